@@ -1,0 +1,43 @@
+"""Where Loopwright keeps things between runs, and a cache of files by the hash of what made them."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import platformdirs
+
+
+def home() -> Path:
+    """`LOOPWRIGHT_HOME`, or the user's cache folder."""
+    return Path(os.environ.get("LOOPWRIGHT_HOME") or platformdirs.user_cache_dir("loopwright"))
+
+
+def digest(*parts: str | bytes) -> str:
+    return hashlib.sha256(b"\0".join(p.encode() if isinstance(p, str) else p for p in parts)).hexdigest()[:32]
+
+
+def cached(folder: str, key: str, make: Callable[[], bytes]) -> bytes:
+    """The bytes kept under `key`, or else those of `make`. A cache that is damaged or read-only only costs time."""
+    path = home() / folder / key
+    with contextlib.suppress(OSError):
+        check, _, content = path.read_bytes().partition(b"\n")
+        if check == digest(content).encode():
+            return content
+    content = make()
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_whole(path, digest(content).encode() + b"\n" + content)
+    return content
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """Replace a file in one step, so that a crash or a full disk never leaves half of one."""
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".partial") as folder:
+        draft = Path(folder) / "draft"
+        draft.write_bytes(content)
+        draft.replace(path)

@@ -1,0 +1,135 @@
+"""The kernel IR: typed statements, for one or more launches. Printers turn it into a language."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TypeAlias
+
+from loopwright.ir.expr import Expr
+from loopwright.ir.index import Guard, Index, Var
+from loopwright.ir.plan import Buffer, Memory
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Local(Expr):
+    """A value that a `Let` has named."""
+
+    number: int
+
+
+@dataclass(frozen=True)
+class Let:
+    """`value` is one operation on locals, constants and registers, or one `Access` with no lookup in it."""
+
+    local: Local
+    value: Expr
+
+
+@dataclass(frozen=True)
+class LetIndex:
+    var: Var
+    value: Index
+
+
+@dataclass(frozen=True)
+class LetLookup:
+    """Make an index of a value: wrap it if negative, and clamp it into the variable's range."""
+
+    var: Var
+    value: Expr
+
+
+@dataclass(frozen=True)
+class Declare:
+    """An array in registers."""
+
+    buffer: Buffer
+    zeroed: bool = False
+
+
+@dataclass(frozen=True)
+class Store:
+    buffer: Buffer
+    address: Index
+    value: Expr
+
+
+@dataclass(frozen=True)
+class Copy:
+    """Move `width` elements, unconverted, between registers and other memory. More than one is one aligned access."""
+
+    target: Buffer
+    target_address: Index
+    source: Buffer
+    source_address: Index
+    width: int
+
+
+@dataclass(frozen=True)
+class For:
+    var: Var
+    unrolled: bool
+    body: tuple[Statement, ...]
+
+
+@dataclass(frozen=True)
+class If:
+    guards: tuple[Guard, ...]
+    body: tuple[Statement, ...]
+    otherwise: tuple[Statement, ...] = ()
+
+
+@dataclass(frozen=True)
+class Sync:
+    """A barrier for the block."""
+
+
+Statement: TypeAlias = Let | LetIndex | LetLookup | Declare | Store | Copy | For | If | Sync
+
+
+@dataclass(frozen=True)
+class Function:
+    """One launch, on a one-dimensional grid."""
+
+    name: str
+    blocks: int
+    threads: int
+    min_blocks: int | None
+    parameters: tuple[Buffer, ...]
+    written: frozenset[Buffer]
+    shared_offsets: Mapping[Buffer, int]
+    shared_bytes: int
+    body: tuple[Statement, ...]
+
+
+@dataclass(frozen=True)
+class Interface:
+    """What to allocate and launch: plain data, which the runtime and the emulator both read."""
+
+    @dataclass(frozen=True)
+    class Call:
+        name: str
+        blocks: int
+        threads: int
+        shared_bytes: int
+        arguments: tuple[int, ...]
+        """Positions in `buffers`."""
+
+    buffers: tuple[Buffer, ...]
+    """The inputs, then the outputs, then the workspace."""
+    alignments: tuple[int, ...]
+    """The bytes to which each buffer must be aligned."""
+    calls: tuple[Call, ...]
+
+    @cached_property
+    def workspace(self) -> tuple[Buffer, ...]:
+        return tuple(buffer for buffer in self.buffers if buffer.memory is Memory.WORKSPACE)
+
+
+@dataclass(frozen=True)
+class Program:
+    functions: tuple[Function, ...]
+    tables: Mapping[Buffer, bytes]
+    interface: Interface

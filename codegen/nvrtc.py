@@ -1,0 +1,79 @@
+"""Compiling CUDA to machine code with NVRTC, which needs no GPU and no driver.
+
+NVRTC is called directly because CuPy's own path flushes subnormals to zero.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from loopwright.codegen.file_cache import cached, digest
+from loopwright.ir.errors import CompileError
+
+
+@dataclass(frozen=True)
+class Compiled:
+    cubin: bytes
+    log: str
+
+    @property
+    def registers(self) -> int:
+        """The most that any of its kernels uses, for each thread."""
+        return max(map(int, re.findall(r"Used (\d+) registers", self.log)), default=0)
+
+    @property
+    def spill_bytes(self) -> int:
+        """Local memory for each thread: spilled registers, and arrays that are indexed at run time."""
+        return max(map(int, re.findall(r"(\d+) bytes stack frame", self.log)), default=0)
+
+
+@functools.cache
+def _library() -> Any:
+    try:
+        from cuda.bindings import nvrtc
+
+        nvrtc.nvrtcVersion()
+    except (ImportError, RuntimeError, OSError) as error:
+        raise CompileError(f"NVRTC cannot be loaded ({error}); pip install cuda-bindings nvidia-cuda-nvrtc") from None
+    return nvrtc
+
+
+@functools.cache
+def compiler_version() -> str:
+    """With the patch number, which NVRTC gives only in the head of its PTX."""
+    found = re.search(rb"V(\d+\.\d+\.\d+)", _run("", ["--gpu-architecture=compute_80"], "PTX")[1])
+    return "nvrtc " + (found.group(1).decode() if found else ".".join(map(str, _library().nvrtcVersion()[1:])))
+
+
+def compile_cuda(source: str, architecture: str) -> Compiled:
+    options = [f"--gpu-architecture={architecture}", "--std=c++17", "--ptxas-options=-v", "--diag-suppress=177,550"]
+    options.append("--no-cache")  # on a hit in the driver's cache, the log would lack the registers
+
+    def make() -> bytes:
+        log, cubin = _run(source, options, "CUBIN")
+        return log.encode() + b"\0" + cubin
+
+    log, _, cubin = cached("cubins", digest(source, compiler_version(), *options), make).partition(b"\0")
+    return Compiled(cubin, log.decode())
+
+
+def _run(source: str, options: list[str], product: str) -> tuple[str, bytes]:
+    nvrtc = _library()
+    _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
+
+    def fetch(name: str) -> bytes:
+        content = bytearray(getattr(nvrtc, f"nvrtcGet{name}Size")(program)[1])
+        getattr(nvrtc, f"nvrtcGet{name}")(program, content)
+        return bytes(content)
+
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
+        log = fetch("ProgramLog").replace(b"\0", b"").decode(errors="replace")
+        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+            raise CompileError(f"NVRTC refused the kernel ({status.name}):\n{log.strip()}")
+        return log, fetch(product)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)

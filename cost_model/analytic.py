@@ -1,0 +1,108 @@
+"""The analytic model: a roofline over each unit of the GPU. It needs no measurement."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Final, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from loopwright.cost_model.counts import Counts, count
+from loopwright.ir.expr import Op, walk
+from loopwright.ir.pipeline import Pipeline
+from loopwright.ir.schedule import Schedule
+from loopwright.ir.target import WARP_LANES, Target
+
+LAUNCH_US: Final = 1.5
+MEMORY_LATENCY_US: Final = 0.6
+BLOCK_LATENCY_US: Final = 0.5
+"""From the end of one block until the next one on that SM has issued its first load."""
+BLOCK_DISPATCH_US: Final = 0.0006
+BANDWIDTH_REACHED: Final = 0.93
+L2_OVER_DRAM: Final = 1.8
+SCHEDULERS: Final = 4
+"""Each issues one warp's instruction a cycle."""
+BARRIER_CYCLES: Final = 40
+SHARED_LATENCY_CYCLES: Final = 30
+OVERLAP: Final = 5.0
+"""The terms are combined by a norm of this order: the largest counts most, but no two overlap perfectly."""
+
+
+class Terms(NamedTuple):
+    """The microseconds that each unit alone would need for a launch."""
+
+    dram: float
+    l2: float
+    l1: float
+    issue: float
+    latency: float
+    dispatch: float
+
+    @property
+    def total_us(self) -> float:
+        return LAUNCH_US + float(sum(term**OVERLAP for term in self) ** (1 / OVERLAP))
+
+
+def terms(counts: Counts, target: Target) -> Terms:
+    c, bytes_per_us = counts, target.bandwidth_gbs * 1e3 * BANDWIDTH_REACHED
+    repeats = max(0.0, c.requested_read_bytes - c.unique_read_bytes)
+    missed = repeats * (0.0 if c.unique_read_bytes < target.l2_bytes / 2 else 0.1)
+    warps, sm_blocks = c.threads / WARP_LANES, math.ceil(c.blocks / target.sms)
+    resident = min(c.resident_blocks, sm_blocks)
+    spilled = max(0.0, c.wanted_registers - c.register_cap) / c.wanted_registers * c.arithmetic
+
+    memory_instructions = c.global_loads + c.global_stores + c.shared_loads + c.shared_stores + c.shuffles
+    instructions = c.arithmetic + c.overhead + memory_instructions + 2 * spilled + 20
+    sm_cycles_a_warp = max(
+        instructions / SCHEDULERS,
+        (c.arithmetic + c.half_rate * 0.2) * WARP_LANES / target.float32_lanes,
+        c.half_rate * WARP_LANES / 64,
+        c.float64 * WARP_LANES / target.float64_lanes,
+    )
+    passes = c.global_lines + c.load_wavefronts + c.store_wavefronts + c.shuffles + spilled
+    exposed_shared = (c.shared_loads - c.prefetched_shared_loads) / 8 + c.shuffles
+    dependent = instructions * (1 + 3 / max(c.accumulators, 1)) + exposed_shared * SHARED_LATENCY_CYCLES
+    block_us = (dependent + c.barriers * BARRIER_CYCLES) / target.clock_mhz
+    block_us = max(block_us, c.prefetched_trips * MEMORY_LATENCY_US) + c.round_trips * MEMORY_LATENCY_US
+    return Terms(
+        dram=(c.unique_read_bytes + missed + c.written_bytes) / bytes_per_us,
+        l2=(c.requested_read_bytes + c.written_bytes) / bytes_per_us / L2_OVER_DRAM,
+        l1=sm_blocks * warps * passes / target.clock_mhz,
+        issue=sm_blocks * warps * sm_cycles_a_warp / target.clock_mhz,
+        latency=math.ceil(sm_blocks / resident) * (block_us + BLOCK_LATENCY_US),
+        dispatch=c.blocks * BLOCK_DISPATCH_US,
+    )
+
+
+def roofline_us(pipeline: Pipeline, target: Target) -> float:
+    """What no schedule beats: inputs and outputs moved once at peak bandwidth, or one instruction an operation."""
+    read = {source for stage in pipeline.stages for source in stage.sources}
+    moved = sum(s.bytes for name, s in pipeline.inputs.items() if name in read) + sum(
+        s.bytes for s in pipeline.output_specs
+    )
+    instructions = 0
+    for stage in pipeline.stages:
+        everywhere = {axis for axis in stage.axes + stage.reduce_axes if axis.extent > 1}
+        names = [
+            n.name for n in walk(stage.body) if isinstance(n, Op) and n.name != "convert" and n.variables == everywhere
+        ]
+        names += ["add" if stage.reducer.kind == "sum" else "fold"] if stage.reducer else []
+        fused = min(names.count("multiply"), names.count("add") + names.count("subtract"))
+        instructions += stage.size * stage.depth * (len(names) - fused)
+    lanes_a_us = target.sms * target.float32_lanes * target.clock_mhz
+    return max(moved / (target.bandwidth_gbs * 1e3), instructions / lanes_a_us)
+
+
+class AnalyticModel:
+    """A roofline over memory, caches, instruction issue and latency."""
+
+    def describe(self, schedule: Schedule) -> float:
+        return sum(terms(count(launch, schedule.target), schedule.target).total_us for launch in schedule.plan.launches)
+
+    def fit(self, descriptions: Sequence[float], times_us: Sequence[float | None]) -> None:
+        """Learn nothing: this model is the baseline for those that do."""
+
+    def predict(self, descriptions: Sequence[float]) -> NDArray[np.float64]:
+        return np.asarray(descriptions, np.float64)

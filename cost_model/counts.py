@@ -1,0 +1,247 @@
+"""Counting what a launch does. Everything is read from the plan, so it means the same for any pipeline."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Final, NamedTuple
+
+from loopwright.cost_model.access_patterns import SECTOR_BYTES, lane_loops, pattern
+from loopwright.ir.dtypes import FLOAT64
+from loopwright.ir.expr import Expr, Op
+from loopwright.ir.index import Atom, Guard, Var
+from loopwright.ir.layout import Owner
+from loopwright.ir.ops import FAST_WHEN_NARROW, OPERATIONS
+from loopwright.ir.plan import SHUFFLE, Access, Action, Ahead, Assign, Barrier, Buffer, Launch, Loop, Memory, Node
+from loopwright.ir.target import MAX_THREAD_REGISTERS, SM_REGISTERS, Target
+
+BASE_REGISTERS: Final = 20
+"""Addresses, counters and temporaries."""
+_FULL_RATE: Final = frozenset({"add", "subtract", "multiply"})
+
+
+@dataclass
+class Counts:
+    """Instructions are those of one thread over its whole life; bytes are those of the whole launch."""
+
+    blocks: float = 0
+    threads: float = 0
+    shared_bytes: float = 0
+    wanted_registers: float = 0
+    register_cap: float = 0
+    resident_blocks: float = 0
+    local_words: float = 0
+    """Register arrays that a loop indexes at run time, which puts them in memory."""
+    arithmetic: float = 0
+    half_rate: float = 0
+    """The part of `arithmetic` that is comparisons, selections and integers."""
+    float64: float = 0
+    overhead: float = 0
+    """Loop counters, guards and address arithmetic."""
+    global_loads: float = 0
+    global_stores: float = 0
+    global_lines: float = 0
+    shared_loads: float = 0
+    shared_stores: float = 0
+    load_wavefronts: float = 0
+    store_wavefronts: float = 0
+    shuffles: float = 0
+    barriers: float = 0
+    round_trips: float = 0
+    """The times that a thread waits for global memory."""
+    prefetched_trips: float = 0
+    prefetched_shared_loads: float = 0
+    bytes_in_flight: float = 0
+    """What one thread can ask of global memory before it waits."""
+    widest_load_bytes: float = 0
+    run_bytes: float = 0
+    """The contiguous bytes that one warp's busiest load covers."""
+    unique_read_bytes: float = 0
+    requested_read_bytes: float = 0
+    """What blocks ask of L2."""
+    written_bytes: float = 0
+    code_size: float = 0
+    accumulators: float = 0
+    inner_reuse: float = 0
+    """How many terms in a row share an operand, in the innermost loops of a reduction."""
+
+
+class _Scope(NamedTuple):
+    loops: tuple[Loop, ...] = ()
+    share: float = 1.0
+    """The part of the iterations that guards let through."""
+    is_ahead: bool = False
+
+
+@dataclass
+class _Counter:
+    launch: Launch
+    counts: Counts = field(default_factory=Counts)
+    requested: defaultdict[Buffer, float] = field(default_factory=lambda: defaultdict(float))
+    batches: defaultdict[tuple[tuple[Var, ...], bool], float] = field(default_factory=lambda: defaultdict(float))
+    """The bytes loaded in each iteration of each serial loop."""
+    in_memory: set[Buffer] = field(default_factory=set)
+    busiest: float = 0
+
+    def __post_init__(self) -> None:
+        self.lanes = lane_loops(self.launch.thread_loops)
+        self.rewritten_in: defaultdict[Buffer, frozenset[Var]] = defaultdict(frozenset)
+        """The loops in which each buffer changes, so that a read of it cannot be hoisted from them."""
+        self._note_writes(self.launch.body, frozenset())
+
+    def _note_writes(self, nodes: Sequence[Node], around: frozenset[Var]) -> None:
+        for node in nodes:
+            if isinstance(node, Assign):
+                for target in node.targets:
+                    self.rewritten_in[target.buffer] |= around
+            elif not isinstance(node, Barrier):
+                self._note_writes(node.body, around | {node.var} if isinstance(node, Loop) else around)
+
+    def visit(self, nodes: Sequence[Node], scope: _Scope) -> None:
+        for node in nodes:
+            match node:
+                case Barrier():
+                    self.counts.barriers += _trips(scope.loops) * scope.share
+                case Assign():
+                    self._assign(node, scope)
+                case Ahead():
+                    share = scope.share * math.prod(map(_share, node.guards))
+                    self.visit(node.body, _Scope(scope.loops, share, is_ahead=bool(node.guards)))
+                case Loop():
+                    loops = (*scope.loops, node) if node.var.extent > 1 else scope.loops
+                    if node.owner is Owner.SERIAL and node.var.extent > 1:
+                        self.counts.overhead += 4 * _trips(loops)
+                    self.visit(node.body, scope._replace(loops=loops))
+
+    def _assign(self, assign: Assign, scope: _Scope) -> None:
+        counts, copies = self.counts, math.prod(x.var.extent for x in scope.loops if x.owner is Owner.REGISTER)
+        variables: dict[Expr, frozenset[Var]] = {}
+        for node in assign.nodes:
+            own = (index.variables for index in node.indices)
+            variables[node] = frozenset().union(*own, *(variables[child] for child in node.children))
+            if isinstance(node, Access):
+                variables[node] |= self.rewritten_in[node.buffer]
+                self._access(node, scope, writes=False)
+            elif isinstance(node, Op):
+                self._operation(node, _trips(_needed(scope.loops, variables[node])) * scope.share)
+        for target in assign.targets:
+            self._access(target, scope, writes=True)
+        counts.code_size += copies * sum(isinstance(node, Op) for node in assign.nodes)
+        for guard in assign.mask:
+            counts.overhead += _trips(_needed(scope.loops, guard.value.variables)) + _trips(scope.loops) / 8
+        if assign.action is Action.REDUCE:
+            counts.accumulators = max(counts.accumulators, sum(target.buffer.size for target in assign.targets))
+            for read in assign.reads:
+                last = max((n for n, loop in enumerate(scope.loops) if loop.var in variables[read]), default=-1)
+                counts.inner_reuse = max(counts.inner_reuse, _trips(scope.loops[last + 1 :]))
+
+    def _operation(self, node: Op, trips: float) -> None:
+        counts, dtype = self.counts, node.operands[-1].dtype
+        if node.name == SHUFFLE:
+            counts.shuffles += trips * math.ceil(node.dtype.bytes / 4)
+            return
+        cost = 3 if dtype.is_narrow and node.name in FAST_WHEN_NARROW else OPERATIONS[node.name].cost
+        if node.name == "add" and any(_is_product(operand) for operand in node.operands):
+            cost = 0  # the two fuse
+        if dtype is FLOAT64:
+            counts.float64 += trips * cost
+        elif cost == 1 and not (dtype.is_float and node.name in _FULL_RATE):
+            counts.half_rate += trips
+        counts.arithmetic += trips * cost
+
+    def _access(self, access: Access, scope: _Scope, *, writes: bool) -> None:
+        counts, buffer, variables = self.counts, access.buffer, access.address.variables
+        if buffer.memory is Memory.REGISTER:
+            if any(loop.owner is Owner.SERIAL and loop.var in variables for loop in scope.loops):
+                self.in_memory.add(buffer)
+                counts.global_lines += _trips(scope.loops)
+            return
+        loops = scope.loops if writes else _needed(scope.loops, variables | self.rewritten_in[buffer])
+        instructions = _trips(loops) / access.width * scope.share
+        irregular = sum(not isinstance(atom, Var) and _moves(atom, scope) for atom in access.address.terms)
+        counts.overhead += instructions * (len(access.guards) + 3 * irregular + buffer.dtype.is_narrow * access.width)
+        shape = pattern(access, self.lanes)
+        if buffer.memory is Memory.SHARED:
+            if writes:
+                counts.shared_stores += instructions
+                counts.store_wavefronts += instructions * shape.wavefronts
+            else:
+                counts.shared_loads += instructions
+                counts.load_wavefronts += instructions * shape.wavefronts
+                counts.prefetched_shared_loads += instructions * scope.is_ahead
+            return
+        counts.global_lines += instructions * shape.lines
+        block_elements = math.prod(
+            x.var.extent for x in scope.loops if x.owner is not Owner.BLOCK and x.var in variables
+        )
+        moved = self.launch.blocks * min(block_elements, buffer.size) * buffer.dtype.bytes * scope.share
+        waste = shape.sectors * SECTOR_BYTES / shape.useful_bytes
+        if writes:
+            counts.global_stores += instructions
+            counts.written_bytes += min(moved, buffer.bytes) * waste**0.5
+            return
+        counts.global_loads += instructions
+        # L1 keeps part of a sector's rest until a later access wants it.
+        self.requested[buffer] += moved * waste**0.5
+        serial = tuple(loop.var for loop in loops if loop.owner is Owner.SERIAL)
+        unrolled = math.prod(loop.var.extent for loop in loops if loop.owner is Owner.REGISTER)
+        self.batches[serial, scope.is_ahead] += unrolled * buffer.dtype.bytes
+        if moved > self.busiest:
+            self.busiest = moved
+            counts.widest_load_bytes, counts.run_bytes = (
+                access.width * buffer.dtype.bytes,
+                shape.useful_bytes / shape.lines,
+            )
+
+
+def count(launch: Launch, target: Target) -> Counts:
+    counter = _Counter(launch)
+    counter.visit(launch.body, _Scope())
+    counts = counter.counts
+    counts.blocks, counts.threads, counts.shared_bytes = launch.blocks, launch.threads, launch.shared_bytes
+    counts.unique_read_bytes = sum(min(moved, buffer.bytes) for buffer, moved in counter.requested.items())
+    counts.requested_read_bytes = sum(counter.requested.values())
+    for (serial, is_ahead), size in counter.batches.items():
+        trips = math.prod(var.extent for var in serial)
+        counts.prefetched_trips += trips * is_ahead
+        counts.round_trips += trips * (not is_ahead) * math.ceil(size / 256)
+    counts.bytes_in_flight = max(counter.batches.values(), default=0)
+    arrays = [buffer for buffer in launch.buffers if buffer.memory is Memory.REGISTER]
+    counts.local_words = sum(buffer.bytes for buffer in counter.in_memory) / 4
+    # A stage's results take over the registers of its accumulators, so the two share a key.
+    words = {(b.tensor, b.field, b.role == "next"): b.bytes / 4 for b in reversed(arrays) if b not in counter.in_memory}
+    live = sum(words.values())
+    counts.wanted_registers = BASE_REGISTERS + max(live, counts.accumulators + min(counts.bytes_in_flight / 4, 32))
+    counts.register_cap = min(
+        MAX_THREAD_REGISTERS, SM_REGISTERS // (launch.threads * (launch.min_blocks or 1)) // 8 * 8
+    )
+    registers = int(min(counts.wanted_registers, counts.register_cap))
+    counts.resident_blocks = max(1, target.resident_blocks(launch.threads, launch.shared_bytes, registers))
+    return counts
+
+
+def _trips(loops: Sequence[Loop]) -> float:
+    return math.prod(loop.var.extent for loop in loops if not loop.owner.is_parallel)
+
+
+def _needed(loops: Sequence[Loop], variables: frozenset[Var]) -> list[Loop]:
+    """The loops that repeat a value: the compiler hoists it from inner loops, and shares it among unrolled copies."""
+    last = max((n for n, loop in enumerate(loops) if loop.var in variables), default=-1)
+    return [loop for loop in loops[: last + 1] if loop.owner is Owner.SERIAL or loop.var in variables]
+
+
+def _moves(atom: Atom, scope: _Scope) -> bool:
+    return any(not loop.owner.is_parallel and loop.var in atom.variables for loop in scope.loops)
+
+
+def _share(guard: Guard) -> float:
+    low, high = guard.value.span
+    return min(1.0, max(0.0, (guard.limit - low) / (high - low + 1)))
+
+
+def _is_product(node: Expr) -> bool:
+    while isinstance(node, Op) and node.name == "convert":
+        node = node.operands[0]
+    return isinstance(node, Op) and node.name == "multiply" and node.dtype.is_float

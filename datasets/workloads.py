@@ -1,0 +1,130 @@
+"""The catalogue: the benchmark cases, each a plain NumPy function with the shapes and types of its inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Final
+
+import ml_dtypes
+import numpy as np
+
+from loopwright.ir.errors import ArgumentError, unknown
+from loopwright.ir.pipeline import Pipeline
+from loopwright.ir.stage import Spec, spec
+from loopwright.ir.tracing import arange, trace
+
+__all__ = ["get", "names"]
+
+
+@dataclass(frozen=True)
+class Workload:
+    group: str
+    function: Callable[..., Any]
+    inputs: tuple[Spec, ...]
+    allow: tuple[str, ...] = ()
+
+
+def _softmax(x: Any) -> Any:
+    e = np.exp(x - x.max(axis=-1, keepdims=True))
+    return e / e.sum(axis=-1, keepdims=True)
+
+
+def _layernorm(x: Any, weight: Any, bias: Any) -> Any:
+    return (x - x.mean(axis=1, keepdims=True)) / np.sqrt(x.var(axis=1, keepdims=True) + 1e-5) * weight + bias
+
+
+def _add_rmsnorm(x: Any, residual: Any, weight: Any) -> Any:
+    total = x + residual
+    return total, total / np.sqrt((total * total).mean(axis=1, keepdims=True) + 1e-6) * weight
+
+
+def _cross_entropy(x: Any, labels: Any) -> Any:
+    top = x.max(axis=1)
+    return top + np.log(np.exp(x - top[:, None]).sum(axis=1)) - np.take_along_axis(x, labels[:, None], axis=1)[:, 0]
+
+
+def _linear_gelu(x: Any, weight: Any, bias: Any) -> Any:
+    y = x @ weight.T + bias
+    return 0.5 * y * (1 + np.tanh(0.7978845608028654 * (y + 0.044715 * y**3)))
+
+
+def _swiglu(x: Any, gate: Any, up: Any) -> Any:
+    gated = x @ gate.T
+    return gated / (1 + np.exp(-gated)) * (x @ up.T)
+
+
+def _nearest_centroid(x: Any, centroids: Any) -> Any:
+    return ((centroids.astype(np.float32) ** 2).sum(axis=1) - 2 * (x @ centroids.T).astype(np.float32)).argmin(axis=1)
+
+
+def _attention(q: Any, k: Any, v: Any) -> Any:
+    return _softmax(q @ k.mT * q.shape[-1] ** -0.5) @ v
+
+
+def _capped_causal_attention(q: Any, k: Any, v: Any) -> Any:
+    at = arange(q.shape[-2])
+    scores = 30 * np.tanh(q @ k.mT * q.shape[-1] ** -0.5 / 30)
+    return _softmax(np.where(at[:, None] < at, -np.inf, scores)) @ v
+
+
+def _case(group: str, function: Callable[..., Any], dtype: str, *shapes: tuple[int, ...]) -> Workload:
+    return Workload(group, function, tuple(spec(shape, dtype) for shape in shapes))
+
+
+def _matmul(group: str, dtype: str, m: int, n: int, k: int) -> Workload:
+    return _case(group, lambda a, b: a @ b, dtype, (m, k), (k, n))
+
+
+def _linear(dtype: str, m: int, n: int, k: int) -> Workload:
+    return _case("tensor", lambda a, w: a @ w.T, dtype, (m, k), (n, k))
+
+
+_SQUARE, _CHANNELS, _LOGITS, _HEADS = (8192, 8192), (64, 256, 3136), (4096, 50257), (4, 16, 4096, 128)
+CATALOGUE: Final = {
+    "row_sum": _case("reduction", lambda x: x.sum(axis=1), "f32", _SQUARE),
+    "col_sum": _case("reduction", lambda x: x.sum(axis=0), "f32", _SQUARE),
+    "full_sum": _case("reduction", lambda x: x.sum(), "f32", (1 << 26,)),
+    "short_rows": _case("reduction", lambda x: x.sum(axis=1), "f32", (1 << 20, 64)),
+    "long_rows": _case("reduction", lambda x: x.sum(axis=1), "f32", (16, 1 << 22)),
+    "channel_sum": _case("reduction", lambda x: x.sum(axis=(0, 2)), "f32", _CHANNELS),
+    "channel_var_mean": _case("reduction", lambda x: (x.var(axis=(0, 2)), x.mean(axis=(0, 2))), "f32", _CHANNELS),
+    "row_and_col_sum": _case("reduction", lambda x: (x.sum(axis=1), x.sum(axis=0)), "f32", _SQUARE),
+    "row_argmax": _case("reduction", lambda x: x.argmax(axis=1), "bf16", _LOGITS),
+    "softmax_f32": _case("fused", _softmax, "f32", _SQUARE),
+    "softmax_long": _case("fused", _softmax, "bf16", (1024, 131072)),
+    "layernorm": _case("fused", _layernorm, "bf16", (32768, 4096), (4096,), (4096,)),
+    "add_rmsnorm": _case("fused", _add_rmsnorm, "bf16", (16384, 4096), (16384, 4096), (4096,)),
+    "cross_entropy": Workload("fused", _cross_entropy, (spec(_LOGITS, "bf16"), spec(_LOGITS[0], "int64"))),
+    "row_cumsum": _case("scan", lambda x: x.cumsum(axis=1), "f32", _SQUARE),
+    "full_cumsum": _case("scan", lambda x: x.cumsum(), "f32", (1 << 26,)),
+    "sgemm_4096": _matmul("simt", "f32", 4096, 4096, 4096),
+    "sgemm_4092": _matmul("simt", "f32", 4092, 4092, 4092),
+    "sgemm_1024": _matmul("simt", "f32", 1024, 1024, 1024),
+    "sgemm_deep": _matmul("simt", "f32", 256, 256, 131072),
+    "min_plus": _case("simt", lambda a, b: (a[:, :, None] + b).min(axis=1), "f32", (2048, 2048), (2048, 2048)),
+    "bf16_4096": _matmul("tensor", "bf16", 4096, 4096, 4096),
+    "bf16_8192": _matmul("tensor", "bf16", 8192, 8192, 8192),
+    "f16_ragged": _matmul("tensor", "f16", 3000, 5000, 2056),
+    "bf16_decode": _linear("bf16", 16, 14336, 8192),
+    "tf32_4096": replace(_linear("f32", 4096, 4096, 4096), allow=("tf32",)),
+    "bf16_batched": _case("tensor", lambda a, b: a @ b, "bf16", (64, 1024, 512), (64, 512, 1024)),
+    "fp8_8192": _case("tensor", lambda a, w: (a @ w.T).astype(ml_dtypes.bfloat16), "e4m3", _SQUARE, _SQUARE),
+    "linear_gelu": _case("epilogue", _linear_gelu, "bf16", (8192, 1024), (4096, 1024), (4096,)),
+    "swiglu": _case("epilogue", _swiglu, "bf16", (8192, 2048), (5632, 2048), (5632, 2048)),
+    "nearest_centroid": _case("chain", _nearest_centroid, "bf16", (262144, 128), (1024, 128)),
+    "attention": _case("chain", _attention, "bf16", _HEADS, _HEADS, _HEADS),
+    "capped_causal_attention": _case("chain", _capped_causal_attention, "bf16", _HEADS, _HEADS, _HEADS),
+}
+
+
+def names() -> list[str]:
+    return list(CATALOGUE)
+
+
+def get(name: str) -> Pipeline:
+    """Trace a workload of the catalogue."""
+    if name not in CATALOGUE:
+        raise ArgumentError(unknown("workload", name, CATALOGUE))
+    workload = CATALOGUE[name]
+    return replace(trace(workload.function, *workload.inputs, allow=workload.allow), name=name)

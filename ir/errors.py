@@ -1,0 +1,55 @@
+"""Every error that Loopwright raises on purpose."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+
+
+class Error(Exception):
+    """The base of every error that Loopwright raises on purpose."""
+
+
+class TraceError(Error):
+    """A function does something that cannot become a pipeline."""
+
+
+class ScheduleError(Error):
+    """A step, or a schedule as a whole, is not legal."""
+
+
+class ArgumentError(Error):
+    """An argument has the wrong value, shape, type or place."""
+
+
+class FormatError(Error):
+    """A stored file is damaged, or comes from a newer release."""
+
+
+class StoreError(Error):
+    """Records cannot be read or written."""
+
+
+class CompileError(Error):
+    """A compiler is missing, or refused the emitted code."""
+
+
+class DeviceError(Error):
+    """The GPU is missing, too small, or refused a launch."""
+
+
+class EmulationError(Error):
+    """The emulator caught a kernel breaking CUDA's rules."""
+
+
+class TuningError(Error):
+    """A search ended with no schedule that works."""
+
+
+def unknown(kind: str, name: object, known: Iterable[str]) -> str:
+    """Say that there is no `kind` called `name`, and offer the nearest names."""
+    names = list(known)
+    near = difflib.get_close_matches(str(name), names, n=3)
+    if near:
+        return f"unknown {kind} {name!r}: did you mean {' or '.join(map(repr, near))}?"
+    return f"unknown {kind} {name!r}: " + (f"choose from {', '.join(names)}" if names else "there is none")

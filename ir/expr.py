@@ -1,0 +1,181 @@
+"""Scalar expressions.
+
+Equal expressions are one object, and every walk is a loop that visits a node once. So a value reused at each of
+fifty levels costs fifty nodes, and a long chain meets no recursion limit.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Final
+
+from loopwright.ir.dtypes import BOOL, INT64, DType
+from loopwright.ir.index import Index, Lookup, Var
+
+_EXISTING: Final[weakref.WeakValueDictionary[Any, Any]] = weakref.WeakValueDictionary()
+
+
+class _Interned(type):
+    def __call__(cls, *fields: Any) -> Any:
+        # By `repr`, a NaN equals itself and -0.0 differs from 0.0.
+        key = (cls, *(repr(field) if type(field) is float else field for field in fields))
+        node = _EXISTING.get(key)
+        return _EXISTING.setdefault(key, super().__call__(*fields)) if node is None else node
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Expr(metaclass=_Interned):
+    """A scalar of type `dtype`. Give the fields of a subclass by position."""
+
+    dtype: DType
+
+    @property
+    def indices(self) -> tuple[Index, ...]:
+        return ()
+
+    def with_indices(self, indices: tuple[Index, ...]) -> Expr:
+        return self
+
+    @cached_property
+    def children(self) -> tuple[Expr, ...]:
+        return tuple(lookup.value for index in self.indices for lookup in index.lookups)
+
+    def with_children(self, new: Mapping[Expr, Expr]) -> Expr:
+        def replace(leaf: Var | Lookup) -> Index | None:
+            return Index({Lookup(new[leaf.value], leaf.extent): 1}) if isinstance(leaf, Lookup) else None
+
+        return self.with_indices(tuple(index.map(replace) for index in self.indices))
+
+    @cached_property
+    def variables(self) -> frozenset[Var]:
+        leaves = (leaf for node in walk([self]) for index in node.indices for leaf in index.leaves)
+        return frozenset(leaf for leaf in leaves if isinstance(leaf, Var))
+
+    def substitute(self, values: Mapping[Var, Index]) -> Expr:
+        return substitute([self], values)[0]
+
+    def __repr__(self) -> str:
+        from loopwright.ir.expr_text import describe
+
+        return describe([self])
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Const(Expr):
+    value: float
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Param(Expr):
+    """An argument of a reducer's `combine` or `finish`."""
+
+    position: int
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class IndexValue(Expr):
+    """An index, used as a number."""
+
+    index: Index
+
+    @property
+    def indices(self) -> tuple[Index, ...]:
+        return (self.index,)
+
+    def with_indices(self, indices: tuple[Index, ...]) -> Expr:
+        return IndexValue(self.dtype, indices[0])
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Load(Expr):
+    """An element of an input, a constant array or a stage. `field` picks among a tuple reducer's results."""
+
+    tensor: str
+    field: int
+    at: tuple[Index, ...]
+
+    @property
+    def indices(self) -> tuple[Index, ...]:
+        return self.at
+
+    def with_indices(self, indices: tuple[Index, ...]) -> Expr:
+        return Load(self.dtype, self.tensor, self.field, indices)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Op(Expr):
+    """An operation of `ir.ops`."""
+
+    name: str
+    operands: tuple[Expr, ...]
+
+    @cached_property
+    def children(self) -> tuple[Expr, ...]:
+        return self.operands
+
+    def with_children(self, new: Mapping[Expr, Expr]) -> Expr:
+        return Op(self.dtype, self.name, tuple(new[operand] for operand in self.operands))
+
+
+def constant(value: float, dtype: DType) -> Const:
+    return Const(dtype, float(value) if dtype.is_float else bool(value) if dtype is BOOL else int(value))
+
+
+def index_value(index: Index) -> Expr:
+    return IndexValue(INT64, index) if index.terms else constant(index.constant, INT64)
+
+
+def convert(value: Expr, dtype: DType) -> Expr:
+    """Give `value` another type without rounding it, as promotion does."""
+    if value.dtype is dtype:
+        return value
+    return constant(value.value, dtype) if isinstance(value, Const) else Op(dtype, "convert", (value,))
+
+
+def walk(roots: Iterable[Expr]) -> list[Expr]:
+    """Every node under `roots`, once, children first."""
+    done: dict[Expr, None] = {}
+    stack = list(roots)[::-1]
+    while stack:
+        node = stack[-1]
+        waiting = [] if node in done else [child for child in node.children if child not in done]
+        if waiting:
+            stack.extend(reversed(waiting))
+        else:
+            done[stack.pop()] = None
+    return list(done)
+
+
+def rewrite(roots: Sequence[Expr], replace: Callable[[Expr], Expr]) -> tuple[Expr, ...]:
+    """Pass every node through `replace`, after its children."""
+    new: dict[Expr, Expr] = {}
+    for node in walk(roots):
+        changed = any(new[child] is not child for child in node.children)
+        new[node] = replace(node.with_children(new) if changed else node)
+    return tuple(new[root] for root in roots)
+
+
+def substitute(roots: Sequence[Expr], values: Mapping[Var, Index]) -> tuple[Expr, ...]:
+    """Replace variables by indices, all at once."""
+    if all(var.index == value for var, value in values.items()):
+        return tuple(roots)
+
+    def leaf_value(leaf: Var | Lookup) -> Index | None:
+        return values.get(leaf) if isinstance(leaf, Var) else None
+
+    def replace(node: Expr) -> Expr:
+        return node.with_indices(tuple(index.map(leaf_value) for index in node.indices)) if node.indices else node
+
+    return rewrite(roots, replace)
+
+
+def apply(roots: Sequence[Expr], arguments: Sequence[Expr]) -> tuple[Expr, ...]:
+    """Put `arguments` in the place of the parameters."""
+    return rewrite(roots, lambda node: arguments[node.position] if isinstance(node, Param) else node)
+
+
+def loads(roots: Iterable[Expr]) -> list[Load]:
+    return [node for node in walk(roots) if isinstance(node, Load)]

@@ -1,0 +1,218 @@
+"""Schedules and pipelines as JSON. `docs/formats.md` describes the result."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from typing import Any, Final
+
+from loopwright.ir.dtypes import as_dtype
+from loopwright.ir.errors import Error, FormatError, unknown
+from loopwright.ir.expr import Const, Expr, IndexValue, Load, Op, Param, constant, walk
+from loopwright.ir.index import Atom, Div, Index, Lookup, Var
+from loopwright.ir.ops import OPERATIONS
+from loopwright.ir.pipeline import Pipeline, as_allowances
+from loopwright.ir.reducers import Monoid
+from loopwright.ir.schedule import Schedule
+from loopwright.ir.stage import Output, Spec, Stage, Table, as_shape, spec
+from loopwright.ir.steps import STEPS, Step
+from loopwright.ir.target import Target
+from loopwright.ir.version import VERSION
+
+SCHEDULE_FORMAT: Final = "loopwright.schedule"
+SCHEDULE_VERSION: Final = 1
+
+
+def schedule_to_json(schedule: Schedule) -> str:
+    """One step a line, so that two schedules compare well and a person can edit one."""
+    head = {"format": SCHEDULE_FORMAT, "version": SCHEDULE_VERSION, "loopwright": VERSION}
+    entries = {key: json.dumps(value) for key, value in {**head, "target": asdict(schedule.target)}.items()}
+    entries["steps"] = "[" + ",".join(f"\n    {json.dumps(step.as_dict())}" for step in schedule.steps) + "\n  ]"
+    entries["pipeline"] = json.dumps(encode_pipeline(schedule.pipeline))
+    return "{\n" + ",\n".join(f'  "{key}": {text}' for key, text in entries.items()) + "\n}\n"
+
+
+def schedule_from_json(text: str | bytes) -> Schedule:
+    if not isinstance(text, str | bytes):
+        raise FormatError(f"expected the text of a schedule, not {type(text).__name__}")
+    if not text.strip():
+        raise FormatError("the schedule is empty")
+    try:
+        data = json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text)
+    except (ValueError, RecursionError) as error:
+        raise FormatError(f"the schedule is not valid JSON, and may be cut short: {error}") from None
+    if not isinstance(data, dict) or data.get("format") != SCHEDULE_FORMAT:
+        raise FormatError(f'this is not a schedule: it lacks "format": "{SCHEDULE_FORMAT}"')
+    version = data.get("version")
+    if version != SCHEDULE_VERSION:
+        newer = isinstance(version, int) and version > SCHEDULE_VERSION
+        raise FormatError(
+            f"the schedule has format version {version!r}, and this release reads version {SCHEDULE_VERSION}"
+            + ("; it comes from a newer Loopwright, so upgrade" if newer else "")
+        )
+    for key, kind in (("pipeline", dict), ("target", dict), ("steps", list)):
+        if not isinstance(data.get(key), kind):
+            raise FormatError(f"the schedule is damaged: its {key!r} is missing or malformed")
+    schedule = Schedule(decode_pipeline(data["pipeline"]), _decode_target(data["target"]))
+    for number, entry in enumerate(data["steps"], 1):
+        try:
+            schedule = schedule.then(_decode_step(entry))
+        except Error as error:
+            raise FormatError(f"the schedule is damaged at step {number}: {error}") from None
+    return schedule
+
+
+def _decode_step(entry: Any) -> Step:
+    if not isinstance(entry, dict) or not isinstance(kind := entry.get("step"), str):
+        raise FormatError(f'a step is an object with a "step" key, not {entry!r}')
+    if kind not in STEPS:
+        raise FormatError(unknown("step", kind, STEPS))
+    arguments = {key: value for key, value in entry.items() if key != "step"}
+    known = STEPS[kind].__match_args__
+    for key in arguments.keys() - set(known):
+        raise FormatError(f"{kind}: {unknown('key', key, known)}")
+    try:
+        return STEPS[kind](**arguments)
+    except TypeError:
+        raise FormatError(f"{kind} takes {', '.join(known)}, but has only {', '.join(arguments) or 'none'}") from None
+
+
+def _decode_target(data: Mapping[str, Any]) -> Target:
+    for key in Target.__match_args__:
+        value = data.get(key)
+        if not (isinstance(value, str) if key == "name" else type(value) is int and value > 0):
+            raise FormatError(f"the schedule is damaged: its target's {key!r} is {value!r}")
+    return Target(**{key: data[key] for key in Target.__match_args__})
+
+
+def fingerprint(pipeline: Pipeline) -> str:
+    """The same for pipelines that compute the same thing, whatever the function was called."""
+    return str(encode_pipeline(pipeline)["digest"])
+
+
+def _digest(data: Mapping[str, Any]) -> str:
+    content = {key: value for key, value in data.items() if key not in ("name", "digest")}
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def encode_pipeline(pipeline: Pipeline) -> dict[str, Any]:
+    def array(name: str, spec: Spec) -> dict[str, Any]:
+        return {"name": name, "shape": list(spec.shape), "dtype": spec.dtype.name}
+
+    data = {
+        "name": pipeline.name,
+        "inputs": [array(name, spec) for name, spec in pipeline.inputs.items()],
+        "tables": [
+            {**array(name, table.spec), "data": base64.b64encode(table.data).decode()}
+            for name, table in pipeline.tables.items()
+        ],
+        "stages": [_encode_stage(stage) for stage in pipeline.stages],
+        "outputs": [{"stage": o.stage, "field": o.field, "shape": list(o.shape)} for o in pipeline.outputs],
+        "returns_tuple": pipeline.returns_tuple,
+        "allow": sorted(pipeline.allow),
+    }
+    return {**data, "digest": _digest(data)}
+
+
+def decode_pipeline(data: Mapping[str, Any]) -> Pipeline:
+    if data.get("digest") != _digest(data):
+        raise FormatError("the pipeline is damaged or was edited: it does not match its digest; trace it again")
+    try:
+        return Pipeline(
+            str(data["name"]),
+            {entry["name"]: spec(entry["shape"], entry["dtype"]) for entry in data["inputs"]},
+            {e["name"]: Table(spec(e["shape"], e["dtype"]), base64.b64decode(e["data"])) for e in data["tables"]},
+            tuple(_decode_stage(entry) for entry in data["stages"]),
+            tuple(Output(entry["stage"], int(entry["field"]), as_shape(entry["shape"])) for entry in data["outputs"]),
+            bool(data["returns_tuple"]),
+            as_allowances(data["allow"]),
+        )
+    except (Error, LookupError, TypeError, ValueError) as error:
+        raise FormatError(f"the pipeline is damaged: {type(error).__name__}: {error}") from None
+
+
+def _encode_stage(stage: Stage) -> dict[str, Any]:
+    reducer = stage.reducer
+    roots = {"body": stage.body}
+    if reducer:
+        roots |= {"identity": reducer.identity, "combine": reducer.combine, "finish": reducer.finish}
+    numbers = {node: n for n, node in enumerate(walk(root for group in roots.values() for root in group))}
+    return {
+        "name": stage.name,
+        "axes": [[axis.name, axis.extent] for axis in stage.axes],
+        "reduce_axes": [[axis.name, axis.extent] for axis in stage.reduce_axes],
+        "reducer": {"kind": reducer.kind, "commutative": reducer.commutative} if reducer else None,
+        "nodes": [_encode_node(node, numbers) for node in numbers],
+        **{key: [numbers[root] for root in group] for key, group in roots.items()},
+    }
+
+
+def _encode_node(node: Expr, numbers: Mapping[Expr, int]) -> list[Any]:
+    def atom(value: Atom) -> Any:
+        if isinstance(value, Var):
+            return value.name
+        if isinstance(value, Lookup):
+            return ["lookup", numbers[value.value], value.extent]
+        return ["div" if isinstance(value, Div) else "mod", index(value.operand), value.divisor]
+
+    def index(value: Index) -> list[Any]:
+        return [value.constant, *([coefficient, atom(term)] for term, coefficient in value.ordered_terms())]
+
+    match node:
+        case Const():
+            # As text, because JSON has no infinities and other readers lose the low bits of an int64.
+            return ["const", node.dtype.name, repr(node.value if node.dtype.is_float else int(node.value))]
+        case Param():
+            return ["param", node.dtype.name, node.position]
+        case IndexValue():
+            return ["index", node.dtype.name, index(node.index)]
+        case Load():
+            return ["load", node.dtype.name, node.tensor, node.field, [index(value) for value in node.at]]
+    assert isinstance(node, Op)
+    return ["op", node.dtype.name, node.name, [numbers[operand] for operand in node.operands]]
+
+
+def _decode_stage(data: Mapping[str, Any]) -> Stage:
+    axes, reduce_axes = (tuple(Var(str(n), int(e)) for n, e in data[key]) for key in ("axes", "reduce_axes"))
+    by_name = {axis.name: axis for axis in axes + reduce_axes}
+    nodes: list[Expr] = []
+    for entry in data["nodes"]:
+        nodes.append(_decode_node(entry, nodes, by_name))
+
+    def roots(key: str) -> tuple[Any, ...]:
+        return tuple(nodes[number] for number in data[key])
+
+    reducer = data["reducer"] and Monoid(
+        data["reducer"]["kind"], roots("identity"), roots("combine"), roots("finish"), data["reducer"]["commutative"]
+    )
+    return Stage(str(data["name"]), axes, roots("body"), reduce_axes, reducer)
+
+
+def _decode_node(entry: Sequence[Any], nodes: Sequence[Expr], axes: Mapping[str, Var]) -> Expr:
+    def atom(value: Any) -> Index:
+        if isinstance(value, str):
+            return axes[value].index
+        kind, operand, number = value
+        if kind == "lookup":
+            return Index({Lookup(nodes[operand], int(number)): 1})
+        return index(operand) // int(number) if kind == "div" else index(operand) % int(number)
+
+    def index(value: Sequence[Any]) -> Index:
+        return Index.sum(((atom(term), int(coefficient)) for coefficient, term in value[1:]), int(value[0]))
+
+    dtype = as_dtype(entry[1])
+    match [entry[0], *entry[2:]]:
+        case ["const", text]:
+            return constant(float(text) if dtype.is_float else int(text), dtype)
+        case ["param", int(position)]:
+            return Param(dtype, position)
+        case ["index", value]:
+            return IndexValue(dtype, index(value))
+        case ["load", str(tensor), int(field), at]:
+            return Load(dtype, tensor, field, tuple(index(value) for value in at))
+        case ["op", name, operands] if name in OPERATIONS:
+            return Op(dtype, name, tuple(nodes[number] for number in operands))
+    raise ValueError(f"unknown expression {entry!r}")

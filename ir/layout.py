@@ -1,0 +1,128 @@
+"""The one layout type: who holds, or where lies, each element of a tile.
+
+A layout is an ordered list of digits. Along an axis, a coordinate is the sum of its digits times their strides.
+The digits of one owner, read in order as a mixed-radix number, give the lane, warp, block or register slot.
+A stage's loops, a tile in registers, a matrix instruction's fragment and a shared buffer are all layouts.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from functools import cached_property
+from typing import NamedTuple
+
+from loopwright.ir.index import ZERO, Index, Var
+
+
+class Owner(StrEnum):
+    SERIAL = "serial"
+    REGISTER = "register"
+    """An unrolled loop: each iteration may keep its values in registers of its own."""
+    LANE = "lane"
+    WARP = "warp"
+    BLOCK = "block"
+
+    @property
+    def is_parallel(self) -> bool:
+        return self not in (Owner.SERIAL, Owner.REGISTER)
+
+
+class Digit(NamedTuple):
+    name: str
+    axis: str
+    extent: int
+    stride: int = 1
+    """How far one step moves along the axis. With 0, every value of the digit holds the same elements."""
+    owner: Owner = Owner.SERIAL
+
+    def var(self, scope: str) -> Var:
+        return Var(self.name, self.extent, scope)
+
+
+class Swizzle(NamedTuple):
+    """Exclusive-or `bits` bits of an offset, from bit `source` on, into those from bit `target` on."""
+
+    bits: int
+    source: int
+    target: int
+
+    def apply(self, offset: Index) -> Index:
+        result = offset
+        for bit in range(self.bits):
+            place = 1 << self.target + bit
+            old = offset // place % 2
+            result += ((old + offset // (1 << self.source + bit)) % 2 - old) * place
+        return result
+
+
+@dataclass(frozen=True)
+class Layout:
+    axes: tuple[Var, ...]
+    """Digits may reach past an axis's extent. That part is its tail."""
+    digits: tuple[Digit, ...]
+    padding: int = 0
+    """In memory: unused elements after each run of the last digit."""
+    swizzle: Swizzle | None = None
+
+    @staticmethod
+    def row_major(axes: Sequence[Var], padding: int = 0) -> Layout:
+        """One serial digit an axis, named after it."""
+        return Layout(tuple(axes), tuple(Digit(axis.name, axis.name, axis.extent) for axis in axes), padding)
+
+    def along(self, axis: str) -> list[Digit]:
+        return [digit for digit in self.digits if digit.axis == axis and digit.stride]
+
+    def coordinates(self, scope: str) -> dict[Var, Index]:
+        """Each axis in terms of the digits."""
+        return {a: Index.sum((d.var(scope).index, d.stride) for d in self.along(a.name)) for a in self.axes}
+
+    def decompose(self, coordinates: Mapping[str, Index]) -> dict[str, Index]:
+        """The inverse of `coordinates`: each digit's value for an element. Digits that replicate are 0."""
+        values = dict.fromkeys((digit.name for digit in self.digits), ZERO)
+        for axis, rest in coordinates.items():
+            for digit in sorted(self.along(axis), key=lambda digit: -digit.stride):
+                if digit.extent > 1:
+                    values[digit.name], rest = rest // digit.stride, rest % digit.stride
+        return values
+
+    def count(self, *owners: Owner) -> int:
+        return math.prod(digit.extent for digit in self.digits if digit.owner in owners)
+
+    def number(self, values: Mapping[str, Index], *owners: Owner) -> Index:
+        """The lane, warp, block or slot that these values of the digits name."""
+        total = ZERO
+        for digit in self.digits:
+            if digit.owner in owners:
+                total = total * digit.extent + values[digit.name]
+        return total
+
+    @cached_property
+    def _pitches(self) -> list[int]:
+        """How many elements of memory lie within each digit, and last within none."""
+        pitches = [1]
+        for position, digit in enumerate(reversed(self.digits)):
+            pitches.append(pitches[-1] * digit.extent + (0 if position else self.padding))
+        return pitches[::-1]
+
+    @property
+    def size(self) -> int:
+        """Elements in memory, padding included."""
+        return self._pitches[0]
+
+    def offset(self, coordinates: Mapping[str, Index]) -> Index:
+        """Where in memory an element lies."""
+        values = self.decompose(coordinates)
+        plain = Index.sum((values[d.name], pitch) for d, pitch in zip(self.digits, self._pitches[1:], strict=True))
+        return self.swizzle.apply(plain) if self.swizzle else plain
+
+    def replacing(self, old: Digit, *new: Digit) -> Layout:
+        position = self.digits.index(old)
+        return replace(self, digits=self.digits[:position] + new + self.digits[position + 1 :])
+
+
+def reach(digits: Sequence[Digit]) -> int:
+    """One more than the highest coordinate that these digits of one axis give."""
+    return sum((digit.extent - 1) * digit.stride for digit in digits) + 1

@@ -1,0 +1,56 @@
+"""The scalar operations. Each is named after the NumPy function that defines it, but for these:
+
+`convert` changes the type and keeps the value; `cast` rounds to its type, as `astype` does; `erf` is SciPy's.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Final, Literal
+
+
+@dataclass(frozen=True)
+class Operation:
+    arity: int
+    domain: Literal["any", "number", "float", "integer", "bits"]
+    """The operands' common type: "float" turns others into floats, and "bits" is an integer or a bool."""
+    ulps: int
+    """The most that a kernel's result is off, in units in the last place. 1 is correct rounding."""
+    cost: int = 1
+    """About how many float32 instructions it takes."""
+    is_test: bool = False
+    """Whether the result is a bool."""
+
+
+def _each(names: str, operation: Operation) -> dict[str, Operation]:
+    return dict.fromkeys(names.split(), operation)
+
+
+OPERATIONS: Final = {
+    **_each("add multiply", Operation(2, "any", 1)),
+    **_each("subtract", Operation(2, "number", 1)),
+    **_each("maximum minimum fmax fmin", Operation(2, "any", 0)),
+    **_each("negative sign floor ceil trunc", Operation(1, "number", 0)),
+    **_each("absolute", Operation(1, "any", 0)),
+    **_each("rint", Operation(1, "float", 0)),
+    **_each("copysign", Operation(2, "float", 0)),
+    **_each("divide", Operation(2, "float", 1, cost=9)),
+    **_each("sqrt", Operation(1, "float", 1, cost=9)),
+    **_each("floor_divide remainder fmod", Operation(2, "number", 2, cost=30)),
+    **_each("power", Operation(2, "number", 8, cost=70)),
+    **_each("exp exp2", Operation(1, "float", 4, cost=8)),
+    **_each("expm1 log log2 log10 log1p tanh erf cbrt sinh cosh", Operation(1, "float", 8, cost=22)),
+    **_each("sin cos tan arcsin arccos arctan arcsinh arccosh arctanh", Operation(1, "float", 8, cost=35)),
+    **_each("arctan2 hypot", Operation(2, "float", 8, cost=35)),
+    **_each("less less_equal greater greater_equal equal not_equal", Operation(2, "any", 0, is_test=True)),
+    **_each("isnan isinf signbit", Operation(1, "float", 0, is_test=True)),
+    **_each("bitwise_and bitwise_or bitwise_xor", Operation(2, "bits", 0)),
+    **_each("invert", Operation(1, "bits", 0)),
+    **_each("left_shift right_shift", Operation(2, "integer", 0, cost=2)),
+    **_each("where", Operation(3, "any", 0)),
+    **_each("convert", Operation(1, "any", 0, cost=0)),
+    **_each("cast", Operation(1, "any", 0, cost=2)),
+}
+
+FAST_WHEN_NARROW: Final = frozenset({"exp", "tanh"})
+"""Operations that use the hardware's approximation where their type has 16 bits or fewer."""

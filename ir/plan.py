@@ -1,0 +1,174 @@
+"""The plan: a schedule with every choice made. Lowering, features and printing all read it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from functools import cached_property
+from typing import Final, NamedTuple, TypeAlias
+
+from loopwright.ir.dtypes import DType
+from loopwright.ir.expr import Expr, walk
+from loopwright.ir.index import Guard, Index, Var
+from loopwright.ir.layout import Owner
+from loopwright.ir.pipeline import Pipeline
+from loopwright.ir.target import VECTOR_BYTES, WARP_LANES, Target
+
+HARDWARE: Final = "\0hardware"
+"""The scope of the variables `lane`, `warp` and `block`."""
+SHUFFLE: Final = "shuffle_xor"
+"""The one operation that a plan adds to `ir.ops`: a value from the lane whose number differs by a mask."""
+
+
+class Memory(StrEnum):
+    INPUT = "input"
+    OUTPUT = "output"
+    WORKSPACE = "workspace"
+    TABLE = "table"
+    SHARED = "shared"
+    REGISTER = "register"
+
+    @property
+    def is_global(self) -> bool:
+        return self not in (Memory.SHARED, Memory.REGISTER)
+
+
+class Buffer(NamedTuple):
+    tensor: str
+    memory: Memory
+    dtype: DType
+    size: int
+    field: int = 0
+    role: str = ""
+    """What it holds, if not the tensor's values: an accumulator, say."""
+
+    @property
+    def bytes(self) -> int:
+        return self.size * self.dtype.bytes
+
+    @property
+    def aligned_bytes(self) -> int:
+        return -(-self.bytes // VECTOR_BYTES) * VECTOR_BYTES
+
+    @property
+    def label(self) -> str:
+        return "_".join(filter(None, (self.tensor, self.role, str(self.field or ""))))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Access(Expr):
+    """An element of a buffer. Where a guard fails, a read gives 0 and a write does nothing."""
+
+    buffer: Buffer
+    address: Index
+    guards: tuple[Guard, ...]
+    width: int
+    """How many elements, along the statement's vector loop, one instruction moves."""
+
+    @property
+    def indices(self) -> tuple[Index, ...]:
+        return (self.address, *(guard.value for guard in self.guards))
+
+    def with_indices(self, indices: tuple[Index, ...]) -> Expr:
+        guards = tuple(Guard(value, guard.limit) for value, guard in zip(indices[1:], self.guards, strict=True))
+        return Access(self.dtype, self.buffer, indices[0], guards, self.width)
+
+
+class Action(StrEnum):
+    MAP = "map"
+    START = "start"
+    REDUCE = "reduce"
+    COMBINE = "combine"
+    FINISH = "finish"
+    COMMIT = "commit"
+    """Move prefetched values to where their readers look."""
+
+
+@dataclass(frozen=True)
+class Assign:
+    """Where `mask` holds, evaluate all `values` and then write them to `targets`."""
+
+    stage: str
+    action: Action
+    targets: tuple[Access, ...]
+    values: tuple[Expr, ...]
+    mask: tuple[Guard, ...] = ()
+    note: str = ""
+    """What it does, in words, where the stage's definition does not say."""
+    ordered: bool = False
+    """Whether barriers that are already in the plan protect its writes."""
+
+    @cached_property
+    def nodes(self) -> list[Expr]:
+        return walk(self.values)
+
+    @cached_property
+    def reads(self) -> list[Access]:
+        return [node for node in self.nodes if isinstance(node, Access)]
+
+
+@dataclass(frozen=True)
+class Loop:
+    var: Var
+    owner: Owner
+    body: tuple[Node, ...]
+    vector: bool = False
+    """If set, the body is one `Assign`."""
+
+
+@dataclass(frozen=True)
+class Ahead:
+    """Where `guards` hold, run `body` for another iteration of the loops around it."""
+
+    iteration: Mapping[Var, Index]
+    guards: tuple[Guard, ...]
+    body: tuple[Node, ...]
+
+
+@dataclass(frozen=True)
+class Barrier:
+    """All threads of the block wait here, and then see each other's writes to shared memory."""
+
+
+Node: TypeAlias = Assign | Loop | Ahead | Barrier
+
+
+def assigns(nodes: Sequence[Node]) -> Iterator[Assign]:
+    for node in nodes:
+        if isinstance(node, Assign):
+            yield node
+        elif not isinstance(node, Barrier):
+            yield from assigns(node.body)
+
+
+@dataclass(frozen=True)
+class Launch:
+    stage: str
+    blocks: int
+    warps: int
+    min_blocks: int | None
+    thread_loops: Mapping[Var, Index]
+    """The value of each parallel loop, from the hardware's `lane`, `warp` and `block`."""
+    body: tuple[Node, ...]
+
+    @property
+    def threads(self) -> int:
+        return self.warps * WARP_LANES
+
+    @cached_property
+    def buffers(self) -> tuple[Buffer, ...]:
+        return tuple(dict.fromkeys(a.buffer for node in assigns(self.body) for a in (*node.reads, *node.targets)))
+
+    @property
+    def shared_bytes(self) -> int:
+        return sum(buffer.aligned_bytes for buffer in self.buffers if buffer.memory is Memory.SHARED)
+
+
+@dataclass(frozen=True)
+class Plan:
+    pipeline: Pipeline
+    target: Target
+    inputs: tuple[Buffer, ...]
+    outputs: tuple[Buffer, ...]
+    launches: tuple[Launch, ...]

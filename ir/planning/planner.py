@@ -1,0 +1,113 @@
+"""Planning a whole schedule: its kernels, their order, and the checks that need every step to be known."""
+
+from __future__ import annotations
+
+import graphlib
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Final
+
+from loopwright.ir.errors import ScheduleError
+from loopwright.ir.layout import Owner
+from loopwright.ir.nest import Nest, Nests
+from loopwright.ir.plan import Buffer, Launch, Memory, Plan
+from loopwright.ir.planning.barriers import with_barriers
+from loopwright.ir.planning.storage import Storage, global_buffers
+from loopwright.ir.planning.threads import ThreadMap
+from loopwright.ir.planning.tree import TreeBuilder
+from loopwright.ir.target import Target
+
+MAX_UNROLLED_COPIES: Final = 8192
+"""Past this many copies of one statement, the compiler takes minutes."""
+MAX_THREAD_BYTES: Final = 8192
+"""What does not fit in registers spills to local memory, which the driver reserves for every resident thread."""
+
+
+def make_plan(nests: Nests, target: Target) -> Plan:
+    buffers = global_buffers(nests)
+    kernels: dict[str, list[Nest]] = {}
+    for nest in nests:
+        kernels.setdefault(nests.root(nest).name, []).append(nest)
+    launches = []
+    for name in _launch_order(nests, kernels):
+        try:
+            if nests[name].stage.size:
+                launches.append(_launch(nests, nests[name], kernels[name], buffers, target))
+        except ScheduleError as error:
+            raise ScheduleError(f"the kernel of stage {name!r} is not legal: {error}") from None
+    pipeline = nests.pipeline
+    inputs = tuple(buffers[name, 0] for name in pipeline.inputs)
+    outputs = tuple(buffers[output.stage, output.field] for output in pipeline.outputs)
+    return Plan(pipeline, target, inputs, outputs, tuple(launches))
+
+
+def _launch_order(nests: Nests, kernels: dict[str, list[Nest]]) -> list[str]:
+    kernel_of = {nest.name: name for name, members in kernels.items() for nest in members}
+    needs = {
+        name: [kernel_of[s] for nest in members for s in nest.stage.sources if kernel_of.get(s, name) != name]
+        for name, members in kernels.items()
+    }
+    try:
+        return list(graphlib.TopologicalSorter(needs).static_order())
+    except graphlib.CycleError as error:
+        cycle = " -> ".join(map(repr, error.args[1]))
+        raise ScheduleError(f"each of these kernels needs the one before it to have ended: {cycle}") from None
+
+
+def _launch(
+    nests: Nests, root: Nest, members: Sequence[Nest], buffers: dict[tuple[str, int], Buffer], target: Target
+) -> Launch:
+    for nest in members:
+        _check_loops(nests, nest)
+        _check_order(nest)
+    threads = ThreadMap(nests, root)
+    body = TreeBuilder(nests, threads, Storage(nests, members, threads, buffers)).build(root)
+    launch = Launch(root.name, threads.blocks, threads.warps, root.min_blocks, threads.values, with_barriers(body))
+    if launch.shared_bytes > target.block_shared_bytes:
+        sizes = ", ".join(f"{b.label} {b.bytes}" for b in launch.buffers if b.memory is Memory.SHARED)
+        raise ScheduleError(
+            f"it needs {launch.shared_bytes} bytes of shared memory ({sizes}), "
+            f"and a block on {target.name} may have {target.block_shared_bytes}; use smaller tiles"
+        )
+    held = sum(buffer.bytes for buffer in launch.buffers if buffer.memory is Memory.REGISTER)
+    if held > MAX_THREAD_BYTES:
+        raise ScheduleError(f"each thread would hold {held} bytes, over {MAX_THREAD_BYTES}; use smaller tiles")
+    if root.min_blocks and root.min_blocks > target.resident_blocks(launch.threads, launch.shared_bytes, 1):
+        raise ScheduleError(f"{root.min_blocks} such blocks do not fit on one SM of {target.name}")
+    return launch
+
+
+def _check_loops(nests: Nests, nest: Nest) -> None:
+    if nest.vector and nest.vector != nest.loops[-1].name:
+        raise ScheduleError(f"vector loop {nest.vector!r} of {nest.name!r} is no longer its innermost")
+    copies = nest.layout.count(Owner.REGISTER)
+    if nest.place:
+        host = nests[nest.place.host]
+        for loop in host.loops[nest.place.depth :]:
+            if loop.owner is Owner.BLOCK:
+                raise ScheduleError(
+                    f"{nest.name!r} is placed outside block loop {loop.name!r}, and blocks share nothing"
+                )
+        if host.vector and nest.place.depth == len(host.loops):
+            raise ScheduleError(f"{nest.name!r} is placed inside vector loop {host.vector!r}")
+        around = nests.around(nest.place.host, nest.place.depth)
+        copies *= math.prod(var.extent for var, owner in around if owner is Owner.REGISTER)
+    if copies > MAX_UNROLLED_COPIES:
+        raise ScheduleError(f"unrolling makes {copies} copies of {nest.name!r}, over {MAX_UNROLLED_COPIES}")
+
+
+def _check_order(nest: Nest) -> None:
+    """Partial states combine within a thread, then across registers, lanes and warps. That must be the terms' order."""
+    if nest.stage.reducer is None or nest.stage.reducer.commutative:
+        return
+    ranks = {Owner.WARP: 0, Owner.LANE: 1, Owner.REGISTER: 2}
+    loops = [loop for loop in nest.loops if nest.reduces(loop) and loop.extent > 1]
+    loops.sort(key=lambda loop: ranks[loop.owner] if loop.name in nest.factored else len(ranks))
+    position = nest.term_position()
+    strides = [position.stride(nest.var(loop)) or 0 for loop in loops]
+    if any(outer <= inner for outer, inner in itertools.pairwise([*strides, 0])):
+        raise ScheduleError(
+            f"the reducer of {nest.name!r} does not commute, and its loops would combine terms out of order: from "
+            "the largest stride to the smallest, they must belong to warps, lanes, registers, then serial loops"
+        )

@@ -1,0 +1,70 @@
+"""Reducers: monoids over a tuple of scalars."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Final
+
+from loopwright.ir.dtypes import BOOL, INT64, DType, extremes
+from loopwright.ir.expr import Const, Expr, Op, Param, constant, convert
+
+
+@dataclass(frozen=True)
+class Monoid:
+    """How a stage folds its terms, which are already lifted to states.
+
+    With a state of n fields, `combine` reads the earlier state as parameters `0..n` and the later one as `n..2n`.
+    Code generation sees only these expressions. `kind` lets the reference use NumPy's own routine.
+    """
+
+    kind: str
+    identity: tuple[Const, ...]
+    combine: tuple[Expr, ...]
+    finish: tuple[Expr, ...]
+    commutative: bool
+
+    @property
+    def state(self) -> tuple[Expr, ...]:
+        """The parameters that stand for one state."""
+        return tuple(Param(field.dtype, position) for position, field in enumerate(self.identity))
+
+
+OPERATION_OF: Final = {
+    "sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum", "xor": "bitwise_xor",
+    "and": "bitwise_and", "or": "bitwise_or", "fmax": "fmax", "fmin": "fmin",
+}  # fmt: skip
+ARG_KINDS: Final = ("argmax", "argmin")
+CUSTOM: Final = "reduce"
+
+
+def simple(kind: str, dtype: DType) -> Monoid:
+    """The reducer that repeats one operation. Narrow floats accumulate in float32."""
+    held = dtype.held
+    lowest, highest = extremes(held)
+    nan = float("nan")
+    identity = {
+        "prod": 1, "max": lowest, "min": highest, "and": -1,
+        "fmax": nan if held.is_float else lowest, "fmin": nan if held.is_float else highest,
+    }.get(kind, 0)  # fmt: skip
+    earlier, later = Param(held, 0), Param(held, 1)
+    combined = Op(held, OPERATION_OF[kind], (earlier, later))
+    return Monoid(kind, (constant(identity, held),), (combined,), (convert(earlier, dtype),), commutative=True)
+
+
+def arg_extreme(kind: str, dtype: DType, position_type: DType) -> Monoid:
+    """`argmax` or `argmin` over (value, position): a NaN beats any number, and the first of equals wins."""
+    held = dtype.held
+    best, best_at, new, new_at = Param(held, 0), Param(position_type, 1), Param(held, 2), Param(position_type, 3)
+
+    def test(name: str, *operands: Expr) -> Expr:
+        return Op(BOOL, name, operands)
+
+    better, tied = test("greater" if kind == "argmax" else "less", new, best), test("equal", new, best)
+    if held.is_float:
+        new_nan, best_nan = test("isnan", new), test("isnan", best)
+        better = test("bitwise_or", better, test("bitwise_and", new_nan, test("invert", best_nan)))
+        tied = test("bitwise_or", tied, new_nan)
+    wins = test("bitwise_or", better, test("bitwise_and", tied, test("less", new_at, best_at)))
+    identity = constant(extremes(held)[kind == "argmin"], held), constant(extremes(position_type)[1], position_type)
+    combine = Op(held, "where", (wins, new, best)), Op(position_type, "where", (wins, new_at, best_at))
+    return Monoid(kind, identity, combine, (convert(best_at, INT64),), commutative=True)

@@ -1,0 +1,166 @@
+"""A schedule: a pipeline, a target, and the steps that say how to run the one on the other."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from loopwright.ir import steps as step
+from loopwright.ir.errors import ArgumentError, ScheduleError
+from loopwright.ir.nest import Nests
+from loopwright.ir.pipeline import Pipeline
+from loopwright.ir.plan import Plan
+from loopwright.ir.plan_text import describe_plan
+from loopwright.ir.planning.planner import make_plan
+from loopwright.ir.target import DEFAULT_TARGET, Target, as_target
+
+if TYPE_CHECKING:
+    import networkx as nx
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Schedule:
+    """Immutable: each step returns a new schedule, or raises an error that says why the step is not legal.
+
+    With no steps, one thread runs each stage, in a launch of its own. What depends on all the steps together, such
+    as the size of a block, is checked when the schedule is built.
+    """
+
+    pipeline: Pipeline
+    target: Target
+    steps: tuple[step.Step, ...]
+    nests: Nests = field(compare=False)
+
+    def __init__(self, pipeline: Pipeline, target: str | Target = DEFAULT_TARGET) -> None:
+        if not isinstance(pipeline, Pipeline):
+            raise ArgumentError(f"expected a pipeline made by trace, not {type(pipeline).__name__}")
+        vars(self).update(pipeline=pipeline, target=as_target(target), steps=(), nests=Nests.of(pipeline))
+
+    def then(self, new: step.Step) -> Schedule:
+        """Apply a step that is given as data."""
+        after, nests = object.__new__(Schedule), new.apply(self.nests)
+        vars(after).update(pipeline=self.pipeline, target=self.target, steps=(*self.steps, new), nests=nests)
+        return after
+
+    def split(self, stage: str, loop: str, factor: int, inner: str | None = None) -> Schedule:
+        """Put a new loop of `factor` iterations, named `inner`, inside `loop`, which keeps its name.
+
+        The factor need not divide: `k in 0..100` by 32 gives `k in 0..4` around `k_inner in 0..32`, and a masked tail.
+        """
+        return self.then(step.Split(stage, loop, factor, inner))
+
+    def fuse(self, stage: str, loops: Sequence[str], name: str | None = None) -> Schedule:
+        """Replace adjacent loops, all reductions or none, by one: `i in 0..5` and `j in 0..7` give `i_j in 0..35`."""
+        return self.then(step.Fuse(stage, _names(loops), name))
+
+    def reorder(self, stage: str, loops: Sequence[str]) -> Schedule:
+        """Put these loops in this order, outermost first, in the places that they hold now."""
+        return self.then(step.Reorder(stage, _names(loops)))
+
+    def bind(self, stage: str, loop: str, to: str) -> Schedule:
+        """Give each iteration of an output loop its own "block", "warp" or "lane". Loops of one owner multiply."""
+        return self.then(step.Bind(stage, loop, to))
+
+    def unroll(self, stage: str, loop: str) -> Schedule:
+        """Unroll a loop fully, so that values indexed by it can stay in registers."""
+        return self.then(step.Unroll(stage, loop))
+
+    def vectorize(self, stage: str, loop: str) -> Schedule:
+        """Unroll the innermost loop, and move up to 16 bytes at once where an access is contiguous and aligned."""
+        return self.then(step.Vectorize(stage, loop))
+
+    def rfactor(self, stage: str, loop: str, across: str, name: str | None = None) -> Schedule:
+        """Give each iteration of a reduction loop a partial state, in its own "register", "lane", "warp" or "block".
+
+        Lanes combine by shuffles and warps through shared memory. Across blocks, the loops move to a new stage,
+        `name` or `<stage>_partial`, and `stage` becomes a fresh reduction of its results in a second launch.
+        """
+        return self.then(step.Rfactor(stage, loop, across, name))
+
+    def inline(self, stage: str) -> Schedule:
+        """Compute an elementwise stage afresh wherever it is read. An output is still written by its own loops."""
+        return self.then(step.Inline(stage))
+
+    def compute_at(self, stage: str, consumer: str, loop: str | None, memory: str | None = None) -> Schedule:
+        """In each iteration of `loop` of `consumer`, first compute the box of `stage` that the iteration reads.
+
+        The box stays in registers if every thread reads only what it made, and otherwise goes to shared memory.
+        `memory="shared"` insists on that; with `"register"`, the stage takes over the consumer's inner loops.
+        """
+        return self.then(step.ComputeAt(stage, consumer, loop, memory))
+
+    def consume_at(self, stage: str, producer: str, loop: str | None) -> Schedule:
+        """In each iteration of `loop` of `producer`, go on to compute `stage` from the results just made.
+
+        The stage takes over the producer's inner loops and threads, and has a fresh loop for each other axis.
+        """
+        return self.then(step.ConsumeAt(stage, producer, loop))
+
+    def cache(
+        self,
+        stage: str,
+        tensor: str,
+        loop: str | None,
+        memory: str = "shared",
+        *,
+        name: str | None = None,
+        read: int = 0,
+        order: Sequence[str] | None = None,
+        pad: int = 0,
+    ) -> Schedule:
+        """In each iteration of `loop`, copy what `stage` reads of `tensor` to "shared" or "register" memory.
+
+        The copy is a stage, `name` or `<tensor>_<memory>`, over the reader's axes. In shared memory it has fresh
+        loops; `order` lists its axes as they lie there, and `pad` adds elements to each row. In registers it takes
+        over the reader's inner loops. `read` picks among several reads of the tensor.
+        """
+        in_order = None if order is None else _names(order)
+        return self.then(step.Cache(stage, tensor, loop, memory, name, read, in_order, pad))
+
+    def prefetch(self, stage: str) -> Schedule:
+        """Double-buffer a placed stage: start its next iteration before the current one's values are used."""
+        return self.then(step.Prefetch(stage))
+
+    def occupy(self, stage: str, blocks: int) -> Schedule:
+        """Cap the registers of a stage's kernel so that this many of its blocks fit on one SM."""
+        return self.then(step.Occupy(stage, blocks))
+
+    @cached_property
+    def plan(self) -> Plan:
+        return make_plan(self.nests, self.target)
+
+    def graph(self) -> nx.DiGraph[str]:
+        """The plan as a graph of launches, loops, statements and buffers, all with the same numeric attributes."""
+        from loopwright.ir.plan_graph import plan_graph
+
+        return plan_graph(self.plan)
+
+    def to_json(self) -> str:
+        from loopwright.ir.formats import schedule_to_json
+
+        return schedule_to_json(self)
+
+    @staticmethod
+    def from_json(text: str | bytes) -> Schedule:
+        """Replay a stored schedule."""
+        from loopwright.ir.formats import schedule_from_json
+
+        return schedule_from_json(text)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Schedule.from_json, (self.to_json(),)
+
+    def __repr__(self) -> str:
+        return f"<schedule of {self.pipeline.name} for {self.target.name}: {len(self.steps)} steps>"
+
+    def __str__(self) -> str:
+        try:
+            return describe_plan(self.plan, self.nests)
+        except ScheduleError as error:
+            return "\n".join([f"not yet a legal schedule: {error}", *map(str, self.steps)])
+
+
+def _names(names: Sequence[str]) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else tuple(names)

@@ -1,0 +1,117 @@
+"""The parts of a pipeline: arrays that it is given, and stages that it computes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from loopwright.ir.dtypes import DType, as_dtype
+from loopwright.ir.errors import ArgumentError
+from loopwright.ir.expr import Expr, Load, loads, rewrite, substitute
+from loopwright.ir.index import Var
+from loopwright.ir.reducers import Monoid
+
+
+@dataclass(frozen=True)
+class Spec:
+    """The shape and element type of a row-major array."""
+
+    shape: tuple[int, ...]
+    dtype: DType
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def bytes(self) -> int:
+        return self.size * self.dtype.bytes
+
+    def __str__(self) -> str:
+        return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
+
+
+def as_shape(shape: int | Sequence[int]) -> tuple[int, ...]:
+    extents = tuple(shape) if isinstance(shape, tuple | list) else (shape,)
+    if not all(isinstance(e, int | np.integer) and not isinstance(e, bool) and e >= 0 for e in extents):
+        raise ArgumentError(f"a shape is a tuple of whole numbers, none negative, not {shape!r}")
+    return tuple(int(str(extent)) for extent in extents)
+
+
+def spec(shape: int | Sequence[int], dtype: Any = "float32") -> Spec:
+    """Describe an input by its shape and element type."""
+    return Spec(as_shape(shape), as_dtype(dtype))
+
+
+@dataclass(frozen=True)
+class Table:
+    """A constant array, compiled into the kernel."""
+
+    spec: Spec
+    data: bytes
+
+    def array(self) -> np.ndarray[Any, Any]:
+        return np.frombuffer(self.data, self.spec.dtype.numpy).reshape(self.spec.shape)
+
+
+@dataclass(frozen=True)
+class Stage:
+    """`body` at every point of `axes`; with a reducer, folded over `reduce_axes` in row-major order."""
+
+    name: str
+    axes: tuple[Var, ...]
+    body: tuple[Expr, ...]
+    reduce_axes: tuple[Var, ...] = ()
+    reducer: Monoid | None = None
+
+    @cached_property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(axis.extent for axis in self.axes)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def depth(self) -> int:
+        """How many terms make one element."""
+        return math.prod(axis.extent for axis in self.reduce_axes)
+
+    @property
+    def dtypes(self) -> tuple[DType, ...]:
+        """The type of each field of the result."""
+        return tuple(value.dtype for value in (self.reducer.finish if self.reducer else self.body))
+
+    @cached_property
+    def loads(self) -> tuple[Load, ...]:
+        return tuple(loads(self.body))
+
+    @cached_property
+    def sources(self) -> tuple[str, ...]:
+        """The names of the tensors that it reads."""
+        return tuple(dict.fromkeys(load.tensor for load in self.loads))
+
+    def inlining(self, producers: Mapping[str, Stage]) -> Stage:
+        """Return this stage with the expressions of elementwise `producers` in the place of their loads."""
+
+        def expand(node: Expr) -> Expr:
+            if not isinstance(node, Load) or node.tensor not in producers:
+                return node
+            producer = producers[node.tensor]
+            return substitute([producer.body[node.field]], dict(zip(producer.axes, node.at, strict=True)))[0]
+
+        return replace(self, body=rewrite(self.body, expand)) if producers.keys() & self.sources else self
+
+
+@dataclass(frozen=True)
+class Output:
+    """One field of a stage, returned with `shape`, which holds the same elements in the same order."""
+
+    stage: str
+    field: int
+    shape: tuple[int, ...]

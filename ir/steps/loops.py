@@ -1,0 +1,165 @@
+"""Steps that shape one stage's loops."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from loopwright.ir.errors import ScheduleError, unknown
+from loopwright.ir.index import unflatten
+from loopwright.ir.layout import Digit, Owner
+from loopwright.ir.names import fresh
+from loopwright.ir.nest import Nest, Nests
+from loopwright.ir.steps.base import Step, require_no_guests, require_serial
+from loopwright.ir.target import WARP_LANES
+
+
+def merged(nest: Nest, loops: Sequence[Digit], name: str) -> Nest:
+    """Replace adjacent loops by one that runs along a new axis."""
+    extents = [loop.extent for loop in loops]
+    axis = nest.new_axis(name, math.prod(extents))
+    rest = nest.without(dict(zip(loops, unflatten(axis.index, extents), strict=True)))
+    position, reduces = nest.loops.index(loops[0]), nest.reduces(loops[0])
+    return rest.with_axis(axis, position, Digit(name, axis.name, axis.extent), reduces=reduces)
+
+
+def owned(nest: Nest, loop: Digit, owner: Owner) -> Nest:
+    require_serial(loop)
+    if owner is Owner.LANE and WARP_LANES % loop.extent:
+        raise ScheduleError(
+            f"loop {loop.name!r} has extent {loop.extent}, which does not divide a warp's {WARP_LANES} lanes; "
+            "split it by a power of two first"
+        )
+    if owner is Owner.BLOCK and nest.place:
+        raise ScheduleError(f"the stage runs inside the blocks of {nest.place.host!r}")
+    return replace(nest, layout=nest.layout.replacing(loop, loop._replace(owner=owner)))
+
+
+def as_owner(name: str, allowed: Sequence[Owner]) -> Owner:
+    if name not in allowed:
+        raise ScheduleError(unknown("owner", name, [owner.value for owner in allowed]))
+    return Owner(name)
+
+
+def _free_loop_name(name: str, taken: set[str]) -> str:
+    if not name or name in taken:
+        raise ScheduleError(f"cannot name a loop {name!r}: the name is empty or taken")
+    return name
+
+
+def _distinct_loops(nest: Nest, names: Sequence[str]) -> list[Digit]:
+    if len(set(names)) != len(names):
+        raise ScheduleError("a loop is named twice")
+    return [nest.loop(name) for name in names]
+
+
+@dataclass(frozen=True)
+class Split(Step):
+    kind = "split"
+    loop: str
+    factor: int
+    inner: str | None = None
+
+    def change(self, nests: Nests, nest: Nest) -> Nests:
+        loop = nest.loop(self.loop)
+        if self.factor < 1:
+            raise ScheduleError("the factor must be at least 1")
+        require_serial(loop)
+        require_no_guests(nests, nest, [loop])
+        taken = {other.name for other in nest.loops}
+        name = _free_loop_name(fresh(f"{loop.name}_inner", taken) if self.inner is None else self.inner, taken)
+        higher = [other for other in nest.layout.along(loop.axis) if other != loop and other.stride >= loop.stride]
+        if loop.extent % self.factor and higher:
+            # A tail belongs to an axis, so a ragged digit in the middle of one becomes an axis itself.
+            nest = merged(nest, [loop], loop.name)
+            loop = nest.loop(loop.name)
+        outer = loop._replace(extent=-(-loop.extent // self.factor), stride=loop.stride * self.factor)
+        inner = loop._replace(name=name, extent=self.factor)
+        return nests.updated(replace(nest, layout=nest.layout.replacing(loop, outer, inner)))
+
+
+@dataclass(frozen=True)
+class Fuse(Step):
+    kind = "fuse"
+    loops: tuple[str, ...]
+    name: str | None = None
+
+    def change(self, nests: Nests, nest: Nest) -> Nests:
+        loops = _distinct_loops(nest, self.loops)
+        if not loops:
+            raise ScheduleError("name the loops to fuse")
+        first = nest.loops.index(loops[0])
+        if list(nest.loops[first : first + len(loops)]) != loops:
+            raise ScheduleError("the loops must be adjacent, outermost first; reorder them")
+        if len({nest.reduces(loop) for loop in loops}) > 1:
+            raise ScheduleError("a reduction loop cannot share a counter with an output loop")
+        for loop in loops:
+            require_serial(loop)
+        require_no_guests(nests, nest, loops)
+        taken = {other.name for other in nest.loops if other not in loops}
+        name = _free_loop_name(fresh("_".join(self.loops), taken) if self.name is None else self.name, taken)
+        return nests.updated(merged(nest, loops, name))
+
+
+@dataclass(frozen=True)
+class Reorder(Step):
+    kind = "reorder"
+    loops: tuple[str, ...]
+
+    def change(self, nests: Nests, nest: Nest) -> Nests:
+        wanted = iter(_distinct_loops(nest, self.loops))
+        digits = tuple(next(wanted) if loop.name in self.loops else loop for loop in nest.loops)
+        require_no_guests(nests, nest, (old for old, new in zip(nest.loops, digits, strict=True) if old != new))
+        return nests.updated(replace(nest, layout=replace(nest.layout, digits=digits)))
+
+
+@dataclass(frozen=True)
+class Bind(Step):
+    kind = "bind"
+    loop: str
+    to: str
+
+    def change(self, nests: Nests, nest: Nest) -> Nests:
+        loop, owner = nest.loop(self.loop), as_owner(self.to, (Owner.BLOCK, Owner.WARP, Owner.LANE))
+        if nest.reduces(loop):
+            raise ScheduleError(
+                f"loop {loop.name!r} is a reduction, so its iterations would race on one result; "
+                f"use rfactor({self.stage!r}, {self.loop!r}, {self.to!r})"
+            )
+        return nests.updated(owned(nest, loop, owner))
+
+
+@dataclass(frozen=True)
+class Unroll(Step):
+    kind = "unroll"
+    loop: str
+
+    def change(self, nests: Nests, nest: Nest) -> Nests:
+        return nests.updated(owned(nest, nest.loop(self.loop), Owner.REGISTER))
+
+
+@dataclass(frozen=True)
+class Vectorize(Step):
+    kind = "vectorize"
+    loop: str
+
+    def change(self, nests: Nests, nest: Nest) -> Nests:
+        loop = nest.loop(self.loop)
+        if loop != nest.loops[-1]:
+            raise ScheduleError(f"only the innermost loop, {nest.loops[-1].name!r}, can be a vector; reorder first")
+        unrolled = nest if loop.owner is Owner.REGISTER else owned(nest, loop, Owner.REGISTER)
+        return nests.updated(replace(unrolled, vector=loop.name))
+
+
+@dataclass(frozen=True)
+class Occupy(Step):
+    kind = "occupy"
+    blocks: int
+
+    def change(self, nests: Nests, nest: Nest) -> Nests:
+        if self.blocks < 1:
+            raise ScheduleError("the number of blocks must be at least 1")
+        if nest.place:
+            raise ScheduleError(f"the stage runs in the kernel of {nests.root(nest).name!r}; name that stage")
+        return nests.updated(replace(nest, min_blocks=self.blocks))

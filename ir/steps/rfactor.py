@@ -1,0 +1,62 @@
+"""The step that spreads a reduction loop over registers, lanes, warps or blocks."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from loopwright.ir.errors import ScheduleError
+from loopwright.ir.expr import Load
+from loopwright.ir.index import Var
+from loopwright.ir.layout import Digit, Owner
+from loopwright.ir.names import fresh
+from loopwright.ir.nest import Nest, Nests
+from loopwright.ir.steps.base import Step, require_serial
+from loopwright.ir.steps.loops import as_owner, owned
+
+
+@dataclass(frozen=True)
+class Rfactor(Step):
+    kind = "rfactor"
+    loop: str
+    across: str
+    name: str | None = None
+
+    def change(self, nests: Nests, nest: Nest) -> Nests:
+        loop = nest.loop(self.loop)
+        owner = as_owner(self.across, (Owner.REGISTER, Owner.LANE, Owner.WARP, Owner.BLOCK))
+        if not nest.reduces(loop):
+            raise ScheduleError(f"loop {loop.name!r} is not a reduction; use bind or unroll")
+        if owner is Owner.BLOCK:
+            return self._across_blocks(nests, nest, loop)
+        if self.name is not None:
+            raise ScheduleError("only partial states across blocks are a stage with a name")
+        if not (owner is Owner.REGISTER and loop.owner is Owner.REGISTER):
+            nest = owned(nest, loop, owner)
+        return nests.updated(replace(nest, factored=nest.factored | {loop.name}))
+
+    def _across_blocks(self, nests: Nests, nest: Nest, loop: Digit) -> Nests:
+        """The loops go to a new stage of partial states, and the stage itself starts afresh as their reduction."""
+        stage, reducer = nest.stage, nest.stage.reducer
+        assert reducer is not None
+        require_serial(loop)
+        if nest.place or nests.guests(nest.name):
+            raise ScheduleError("the stage shares its kernel with others; rfactor across blocks before placing stages")
+        if not reducer.commutative:
+            position = nest.term_position()
+            strides = [position.stride(nest.var(other)) for other in nest.loops if nest.reduces(other)]
+            if loop.extent > 1 and (None in strides or position.stride(nest.var(loop)) != max(filter(None, strides))):
+                raise ScheduleError("the reducer does not commute, so each block must take one unbroken run of terms")
+
+        part = Var(fresh("part", {axis.name for axis in stage.axes + stage.reduce_axes}), loop.extent)
+        name = nests.new_name(self.name, f"{stage.name}_partial")
+        partial_stage = replace(
+            stage, name=name, axes=(part, *stage.axes), reducer=replace(reducer, finish=reducer.state)
+        )
+        axis = nest.new_axis("part", loop.extent)
+        partial = nest.without({loop: axis.index})
+        partial = partial.with_axis(axis, nest.loops.index(loop), loop._replace(owner=Owner.BLOCK), reduces=False)
+        partial = replace(partial, stage=partial_stage, coordinates={part: axis.index, **partial.coordinates})
+
+        at = tuple(axis.index for axis in partial_stage.axes)
+        states = tuple(Load(field.dtype, name, number, at) for number, field in enumerate(reducer.identity))
+        return nests.with_producer(partial, Nest.of(replace(stage, body=states, reduce_axes=(part,))))

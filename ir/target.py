@@ -1,0 +1,76 @@
+"""Targets: the limits and speeds of a card, as data."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, replace
+from typing import Final
+
+from loopwright.ir.errors import ArgumentError, unknown
+
+WARP_LANES: Final = 32
+MAX_BLOCK_THREADS: Final = 1024
+MAX_GRID_BLOCKS: Final = 2**31 - 1
+MAX_THREAD_REGISTERS: Final = 255
+SM_REGISTERS: Final = 65536
+VECTOR_BYTES: Final = 16
+"""The widest load or store of one thread."""
+RESERVED_SHARED_BYTES: Final = 1024
+"""The shared memory that the driver takes for each block."""
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    capability: int
+    """The compute capability times ten: 90 for Hopper."""
+    sms: int
+    clock_mhz: int
+    bandwidth_gbs: int
+    """The peak of device memory, in 10⁹ bytes a second."""
+    l2_bytes: int
+    sm_shared_bytes: int
+    sm_threads: int
+    sm_blocks: int
+    float32_lanes: int
+    """Float32 multiply-adds that one SM starts in a cycle."""
+    float64_lanes: int
+
+    @property
+    def architecture(self) -> str:
+        return f"sm_{self.capability}"
+
+    @property
+    def block_shared_bytes(self) -> int:
+        return self.sm_shared_bytes - RESERVED_SHARED_BYTES
+
+    def resident_blocks(self, threads: int, shared_bytes: int, registers: int) -> int:
+        """How many such blocks fit on one SM at once."""
+        return min(
+            self.sm_blocks,
+            self.sm_threads // threads,
+            self.sm_shared_bytes // (shared_bytes + RESERVED_SHARED_BYTES),
+            SM_REGISTERS // (threads * -(-registers // 8) * 8),
+        )
+
+
+_KIB, _MIB = 1 << 10, 1 << 20
+_H100 = Target("h100", 90, 132, 1980, 3352, 50 * _MIB, 228 * _KIB, 2048, 32, 128, 64)
+TARGETS: Final = {
+    "h100": _H100,
+    "h200": replace(_H100, name="h200", bandwidth_gbs=4814, l2_bytes=60 * _MIB),
+    "a100": Target("a100", 80, 108, 1410, 2039, 40 * _MIB, 164 * _KIB, 2048, 32, 64, 32),
+    "rtx3090": Target("rtx3090", 86, 82, 1695, 936, 6 * _MIB, 100 * _KIB, 1536, 16, 128, 2),
+}
+DEFAULT_TARGET: Final = "h100"
+LOWEST_CAPABILITY: Final = 80
+"""Emitted code uses `max.NaN` and bfloat16 conversions, which came with Ampere."""
+
+
+def as_target(target: str | Target) -> Target:
+    if isinstance(target, Target):
+        return target
+    found = TARGETS.get(re.sub(r"[\s_-]", "", str(target).lower()))
+    if found is None:
+        raise ArgumentError(unknown("target", target, TARGETS))
+    return found

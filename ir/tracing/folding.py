@@ -1,0 +1,100 @@
+"""From a recording, with a stage for each operation, to the stages that are worth scheduling.
+
+An elementwise stage is folded into its reader where that repeats no work. One that is read in several places, or
+broadcast, stays: whether to recompute it is for a schedule to say.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+from loopwright.ir.expr import Expr, Load, Op, rewrite
+from loopwright.ir.index import Index, flatten
+from loopwright.ir.names import fresh
+from loopwright.ir.pipeline import Pipeline
+from loopwright.ir.stage import Output, Stage
+from loopwright.ir.tracing.array import Traced
+from loopwright.ir.tracing.recording import Recording, axes_of
+
+
+def to_pipeline(
+    name: str, recording: Recording, results: Sequence[Traced], returns_tuple: bool, allow: frozenset[str]
+) -> Pipeline:
+    outputs: list[Output] = []
+    for result in results:
+        outputs.append(_output(recording, result, outputs))
+    kept, folded = _partition(recording, {output.stage for output in outputs})
+    stages, inlined = [], dict[str, Stage]()
+    for stage in recording.stages.values():
+        if stage.name in folded:
+            inlined[stage.name] = stage.inlining(inlined)
+        elif stage.name in kept:
+            stages.append(stage.inlining(inlined))
+    # Folding a view can drop a gather along an axis that nothing depends on, and with it a reader.
+    live = {output.stage for output in outputs}
+    for stage in reversed(stages):
+        live.update(stage.sources if stage.name in live else ())
+    stages = [stage for stage in stages if stage.name in live]
+    tables = {table_name: table for table_name, table in recording.tables.items() if table_name in live}
+
+    names: dict[str, str] = {}
+    taken = {*recording.inputs, *tables}
+    for stage in sorted(stages, key=lambda stage: stage.name not in recording.named):
+        names[stage.name] = fresh(recording.labels[stage.name], taken)
+        taken.add(names[stage.name])
+
+    def rename(node: Expr) -> Expr:
+        return (
+            Load(node.dtype, names.get(node.tensor, node.tensor), node.field, node.at)
+            if isinstance(node, Load)
+            else node
+        )
+
+    renamed = tuple(replace(stage, name=names[stage.name], body=rewrite(stage.body, rename)) for stage in stages)
+    returned = tuple(replace(output, stage=names[output.stage]) for output in outputs)
+    return Pipeline(name, recording.inputs, tables, renamed, returned, returns_tuple, allow)
+
+
+def _output(recording: Recording, result: Traced, earlier: Sequence[Output]) -> Output:
+    """The stage that already holds the result in order, or else a new one that copies it."""
+    element, axes = result.element, axes_of(result.shape)
+    if isinstance(element, Load) and element.tensor in recording.stages:
+        stage = recording.stages[element.tensor]
+        in_order = flatten(element.at, stage.shape) == flatten([axis.index for axis in axes], result.shape)
+        is_free = all((output.stage, output.field) != (element.tensor, element.field) for output in earlier)
+        if in_order and is_free and stage.size == result.size:
+            return Output(element.tensor, element.field, result.shape)
+    (load,) = recording.add(Stage(f"output{len(earlier) or ''}", axes, (element,)))
+    assert isinstance(load, Load)
+    return Output(load.tensor, 0, result.shape)
+
+
+def _partition(recording: Recording, outputs: set[str]) -> tuple[set[str], set[str]]:
+    """Name the stages to keep and those to fold. The rest are dead."""
+    uses: defaultdict[str, set[tuple[str, tuple[Index, ...]]]] = defaultdict(set)
+    kept, folded = set[str](), set[str]()
+    for stage in reversed(recording.stages.values()):
+        own = uses[stage.name]
+        if not own and stage.name not in outputs:
+            continue
+        if stage.name in outputs or stage.name in recording.named or stage.reducer or not _folds(recording, stage, own):
+            kept.add(stage.name)
+            own = {(stage.name, tuple(axis.index for axis in stage.axes))}
+        else:
+            folded.add(stage.name)
+        for root, at in own:
+            values = dict(zip(stage.axes, at, strict=True))
+            for load in stage.loads:
+                uses[load.tensor].add((root, tuple(index.substitute(values) for index in load.at)))
+    return kept, folded
+
+
+def _folds(recording: Recording, stage: Stage, uses: set[tuple[str, tuple[Index, ...]]]) -> bool:
+    body = stage.body[0]
+    is_conversion = isinstance(body, Op) and body.name == "convert" and isinstance(body.operands[0], Load)
+    if is_conversion or not stage.loads:
+        return True
+    roots = [recording.stages[root] for root, _ in uses]
+    return len(roots) == 1 and roots[0].size * roots[0].depth <= stage.size

@@ -1,0 +1,126 @@
+"""Tracing `@`, `dot`, `einsum` and their kin. Each becomes a sum of products, like any other reduction."""
+
+from __future__ import annotations
+
+import string
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from loopwright.ir import reducers
+from loopwright.ir.errors import TraceError
+from loopwright.ir.index import ZERO
+from loopwright.ir.tracing.array import Traced, as_traced, handles, view
+from loopwright.ir.tracing.elementwise import astype, is_scalar, operation
+from loopwright.ir.tracing.reductions import fold
+from loopwright.ir.tracing.views import reshape
+
+Operand = tuple[Traced, Sequence[Hashable]]
+"""An array, and a label for each of its dimensions."""
+
+
+def _extents(name: str, operands: Sequence[Operand]) -> dict[Hashable, int]:
+    extents: dict[Hashable, int] = {}
+    for array, labels in operands:
+        for label, extent in zip(labels, array.shape, strict=True):
+            if extents.get(label, 1) == 1:
+                extents[label] = extent
+            elif extent not in (1, extents[label]):
+                shapes = " and ".join(str(array.shape) for array, _ in operands)
+                raise TraceError(f"{name}: shapes {shapes} do not match: {extents[label]} is not {extent}")
+    return extents
+
+
+def contract(name: str, operands: Sequence[Operand], result: Sequence[Hashable]) -> Traced:
+    """Multiply one or two operands, and sum over each label that is not in `result`."""
+    extents = _extents(name, operands)
+    order = [*result, *(label for label in extents if label not in result)]
+
+    def aligned(array: Traced, labels: Sequence[Hashable]) -> Traced:
+        own = [label for label, extent in zip(labels, array.shape, strict=True) if extent != 1]
+        shape = [extents[label] if label in own else 1 for label in order]
+        return view(shape, lambda at: array.broadcast_at([at[order.index(label)] for label in labels] or [ZERO]))
+
+    factors = [aligned(*operand) for operand in operands]
+    term = operation("multiply", *factors) if len(factors) == 2 else factors[0]
+    if len(order) == len(result):
+        return term
+    return fold(name, reducers.simple("sum", term.element.dtype), [term], range(len(result), len(order)), False)[0]
+
+
+def _paired(name: str, a: Traced, b: Traced, a_axes: Sequence[int], b_axes: Sequence[int]) -> Traced:
+    if [a.shape[d] for d in a_axes] != [b.shape[d] for d in b_axes]:
+        raise TraceError(f"{name}: shapes {a.shape} and {b.shape} do not match in the summed dimensions")
+    left = [("a", d) for d in range(a.ndim)]
+    right = [("a", a_axes[b_axes.index(d)]) if d in b_axes else ("b", d) for d in range(b.ndim)]
+    kept = [label for label in left + right if (label in left) != (label in right)]
+    return contract(name, [(a, left), (b, right)], kept)
+
+
+@handles(np.matmul)
+def matmul(a: Any, b: Any, *, dtype: Any = None) -> Traced:
+    a, b = (as_traced(x) if dtype is None else astype(x, dtype) for x in (a, b))
+    if not a.ndim or not b.ndim or a.shape[-1] != b.shape[max(b.ndim - 2, 0)]:
+        raise TraceError(f"matmul: shapes {a.shape} and {b.shape} do not match in the summed dimension")
+    left = [*range(2 - a.ndim, 0), "m", "k"][-a.ndim :]
+    right = [*range(2 - b.ndim, 0), "k", "n"] if b.ndim > 1 else ["k"]
+    result = [*range(2 - max(a.ndim, b.ndim), 0), *(label for label in "mn" if label in left + right)]
+    return contract("matmul", [(a, left), (b, right)], result)
+
+
+@handles(np.dot)
+def dot(a: Any, b: Any) -> Traced:
+    if is_scalar(a) or is_scalar(b) or not as_traced(a).ndim or not as_traced(b).ndim:
+        return operation("multiply", a, b)
+    a, b = as_traced(a), as_traced(b)
+    return _paired("dot", a, b, [a.ndim - 1], [max(b.ndim - 2, 0)])
+
+
+@handles(np.tensordot)
+def tensordot(a: Any, b: Any, axes: Any = 2) -> Traced:
+    a, b = as_traced(a), as_traced(b)
+    a_axes, b_axes = (range(-axes, 0), range(axes)) if isinstance(axes, int) else axes
+    return _paired("tensordot", a, b, normalize_axis_tuple(a_axes, a.ndim), normalize_axis_tuple(b_axes, b.ndim))
+
+
+handles(np.inner)(lambda a, b: tensordot(a, b, (-1, -1)))
+handles(np.vdot)(lambda a, b: dot(reshape(a, -1), reshape(b, -1)))
+handles(np.outer)(lambda a, b: operation("multiply", reshape(a, (-1, 1)), reshape(b, -1)))
+handles(np.vecdot)(lambda a, b: einsum("...k,...k->...", a, b))
+
+
+@handles(np.einsum)
+def einsum(subscripts: Any, *arrays: Any, optimize: Any = False, dtype: Any = None) -> Traced:
+    """Contracts a pair at a time, in the order that NumPy's greedy optimiser finds."""
+    if not isinstance(subscripts, str):
+        raise TraceError("np.einsum can be traced only with its subscripts as a string")
+    traced = [as_traced(array) if dtype is None else astype(array, dtype) for array in arrays]
+    hollow = [np.broadcast_to(np.False_, array.shape) for array in traced]
+    path = np.einsum_path(subscripts, *hollow, optimize=("greedy", 2**62))[0][1:]  # also checks the subscripts
+    given, arrow, wanted = subscripts.replace(" ", "").partition("->")
+    operands: list[Operand] = [(a, _labels(text, a.ndim)) for a, text in zip(traced, given.split(","), strict=True)]
+    counts = Counter(label for _, labels in operands for label in labels)
+    batch = sum(isinstance(label, int) for label in counts)
+    if not arrow:
+        wanted = "..." + "".join(sorted(c for c in string.ascii_letters if counts[c] == 1))
+    if batch and "..." not in wanted:
+        raise TraceError("np.einsum: the result needs '...' for the operands' broadcast dimensions")
+    result = _labels(wanted, len(wanted.replace("...", "")) + batch)
+    for group in path:
+        chosen = [operands.pop(position) for position in sorted(group, reverse=True)][::-1]
+        while len(chosen) > 2 or (chosen and operands):
+            pair, chosen = chosen[:2], chosen[2:]
+            needed = {*result, *(label for _, labels in operands + chosen for label in labels)}
+            kept = [label for label in _extents("einsum", pair) if label in needed]
+            (chosen if chosen else operands).append((contract("einsum", pair, kept), kept))
+        operands += chosen
+    return contract("einsum", operands, result)
+
+
+def _labels(text: str, rank: int) -> list[Hashable]:
+    """Letters stand for themselves, and the dimensions under `...` are numbered from the right."""
+    before, dots, after = text.partition("...")
+    return [*before, *range(len(before + after) - rank if dots else 0, 0), *after]

@@ -1,0 +1,89 @@
+"""The stages and constant arrays that a function has made so far."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import replace
+from typing import Any, Final
+
+import numpy as np
+
+from loopwright.ir.dtypes import as_dtype
+from loopwright.ir.errors import TraceError
+from loopwright.ir.expr import Expr, Load, constant
+from loopwright.ir.index import Var
+from loopwright.ir.names import fresh
+from loopwright.ir.stage import Spec, Stage, Table
+
+MAX_TABLE_BYTES: Final = 64 * 1024
+"""A constant array is written into the kernel's source, so a larger one is better passed as an argument."""
+
+
+def axes_of(shape: Sequence[int]) -> tuple[Var, ...]:
+    """The variables by which every array of this shape is indexed. `k` is left for reductions."""
+    return tuple(Var("ijlmno"[d] if d < 6 else f"i{d}", extent) for d, extent in enumerate(shape))
+
+
+def reduce_axes_of(shape: Sequence[int]) -> tuple[Var, ...]:
+    return tuple(Var("k" if len(shape) == 1 else f"k{d}", extent) for d, extent in enumerate(shape))
+
+
+class Recording:
+    def __init__(self, inputs: dict[str, Spec]) -> None:
+        self.inputs = inputs
+        self.tables: dict[str, Table] = {}
+        self.stages: dict[str, Stage] = {}
+        """By provisional name."""
+        self.labels: dict[str, str] = {}
+        """What each stage is to be called, if it is kept."""
+        self.named: set[str] = set()
+        """The stages that the user named, which are always kept."""
+        self.scalar_mode = False
+        """Set while a reducer's functions run: their operations build one expression, not stages."""
+        self._seen: dict[Stage, str] = {}
+
+    def add(self, stage: Stage) -> tuple[Expr, ...]:
+        """Record a stage, unless it repeats an earlier one, and return a load of each field."""
+        name = self._seen.setdefault(stage, f"\0{len(self.stages)}")
+        self.stages[name], self.labels[name] = replace(stage, name=name), self.labels.get(name, stage.name)
+        at = tuple(axis.index for axis in stage.axes)
+        return tuple(Load(dtype, name, field, at) for field, dtype in enumerate(stage.dtypes))
+
+    def table(self, array: np.ndarray[Any, Any]) -> Expr:
+        dtype = as_dtype(array.dtype)
+        if array.size <= 1:
+            return constant(array.item() if array.size else 0, dtype)
+        if array.nbytes > MAX_TABLE_BYTES:
+            raise TraceError(
+                f"a constant array of {array.nbytes} bytes is over the limit of {MAX_TABLE_BYTES}; "
+                "pass it as an argument, or build it with lw.arange"
+            )
+        table = Table(Spec(array.shape, dtype), array.astype(dtype.numpy).tobytes())
+        known = (name for name, other in self.tables.items() if other == table)
+        name = next(known, None) or fresh("table", {*self.tables, *self.inputs})
+        self.tables[name] = table
+        return Load(dtype, name, 0, tuple(axis.index for axis in axes_of(array.shape)))
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        token = _ACTIVE.set(self)
+        try:
+            yield
+        finally:
+            _ACTIVE.reset(token)
+
+
+_ACTIVE: Final[ContextVar[Recording | None]] = ContextVar("recording", default=None)
+
+
+def is_tracing() -> bool:
+    return _ACTIVE.get() is not None
+
+
+def current() -> Recording:
+    recording = _ACTIVE.get()
+    if recording is None:
+        raise TraceError("this works only inside a function that lw.trace is running")
+    return recording

@@ -1,0 +1,218 @@
+"""Tracing reductions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, Final
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from loopwright.ir import reducers
+from loopwright.ir.dtypes import BOOL, FLOAT64, INT32, INT64, DType, as_dtype
+from loopwright.ir.errors import TraceError
+from loopwright.ir.expr import Expr, IndexValue, Op, Param, apply, constant, convert
+from loopwright.ir.index import flatten
+from loopwright.ir.reducers import Monoid
+from loopwright.ir.stage import Stage
+from loopwright.ir.tracing.array import Traced, as_traced, handles
+from loopwright.ir.tracing.elementwise import astype, call, operation
+from loopwright.ir.tracing.recording import axes_of, current, reduce_axes_of
+from loopwright.ir.tracing.views import broadcast_to, diagonal, reshape
+
+_KIND_OF_UFUNC: Final = {operation: kind for kind, operation in reducers.OPERATION_OF.items()}
+_LOGICAL: Final = {"logical_and": "and", "logical_or": "or", "logical_xor": "xor"}
+
+
+def reduced_axes(rank: int, axis: Any) -> list[int]:
+    return list(range(rank)) if axis is None else sorted(normalize_axis_tuple(axis, rank))
+
+
+def fold(
+    label: str, reducer: Monoid, terms: Sequence[Traced], axis: Any, keepdims: bool, *, numbered: bool = False
+) -> list[Traced]:
+    """Record the reduction of `terms`, one array for each field of the state. `numbered` adds each term's position."""
+    if current().scalar_mode:
+        raise TraceError("a reducer's functions work on scalars, and cannot reduce")
+    shape = np.broadcast_shapes(*(term.shape for term in terms))
+    gone = reduced_axes(len(shape), axis)
+    kept = [extent for d, extent in enumerate(shape) if d not in gone]
+    axes, reduce_axes = axes_of(kept), reduce_axes_of([shape[d] for d in gone])
+    outer, inner = iter(axes), iter(reduce_axes)
+    at = [next(inner if d in gone else outer).index for d in range(len(shape))]
+    body: list[Expr] = [
+        convert(t.broadcast_at(at), field.dtype) for t, field in zip(terms, reducer.identity, strict=False)
+    ]
+    if numbered:
+        position = flatten([axis.index for axis in reduce_axes], [axis.extent for axis in reduce_axes])
+        body.append(IndexValue(reducer.identity[-1].dtype, position))
+    stage = Stage(label, axes, tuple(body), reduce_axes, reducer)
+    if not math.prod(shape):
+        stage = Stage(label, axes, apply(reducer.finish, reducer.identity))
+    results = [Traced(kept, load) for load in current().add(stage)]
+    return [reshape(r, [1 if d in gone else e for d, e in enumerate(shape)]) for r in results] if keepdims else results
+
+
+def _count(a: Traced, axis: Any) -> int:
+    return math.prod(a.shape[d] for d in reduced_axes(a.ndim, axis))
+
+
+def _require_terms(label: str, a: Traced, axis: Any) -> None:
+    if not _count(a, axis):
+        raise TraceError(f"{label} of an axis of length 0 has no value")
+
+
+def _accumulating(a: Traced, dtype: Any, for_integers: DType) -> tuple[Traced, DType]:
+    """The terms and the type of a sum, product or mean."""
+    if dtype is None:
+        return a, a.element.dtype if a.element.dtype.is_float else for_integers
+    return (a if as_dtype(dtype) is a.element.dtype else astype(a, dtype)), as_dtype(dtype)
+
+
+def repeated(kind: str, a: Any, axis: Any, dtype: Any, keepdims: bool, initial: Any = None, where: Any = True) -> Any:
+    """A reduction that repeats one operation."""
+    a = as_traced(a)
+    a, result = _accumulating(a, dtype, INT64 if kind in ("sum", "prod") else a.element.dtype)
+    if result.is_float and kind in ("and", "or", "xor"):
+        raise TraceError(f"a bitwise reduction is not defined for {result}")
+    if kind in ("max", "min", "fmax", "fmin") and initial is None:
+        if where is not True:
+            raise TraceError(f"{kind} with where= needs initial=, as in NumPy")
+        _require_terms(kind, a, axis)
+    reducer = reducers.simple(kind, result)
+    if where is not True:
+        a = np.where(broadcast_to(where, a.shape), a, Traced((), convert(reducer.identity[0], a.element.dtype)))
+    (total,) = fold(kind, reducer, [a], axis, keepdims)
+    start = None if initial is None else Traced((), constant(initial, result))
+    return total if start is None else operation(reducers.OPERATION_OF[kind], total, start)
+
+
+def _summing(kind: str) -> Callable[..., Any]:
+    def handler(
+        a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, initial: Any = None, where: Any = True
+    ) -> Any:
+        return repeated(kind, a, axis, dtype, keepdims, initial, where)
+
+    return handler
+
+
+def _extreme(kind: str) -> Callable[..., Any]:
+    def handler(a: Any, axis: Any = None, *, keepdims: bool = False, initial: Any = None, where: Any = True) -> Any:
+        return repeated(kind, a, axis, None, keepdims, initial, where)
+
+    return handler
+
+
+def _logical(kind: str) -> Callable[..., Any]:
+    def handler(a: Any, axis: Any = None, *, keepdims: bool = False, where: Any = True) -> Any:
+        return repeated(kind, astype(a, BOOL), axis, None, keepdims, None, where)
+
+    return handler
+
+
+def _position_of(kind: str) -> Callable[..., Any]:
+    def handler(a: Any, axis: Any = None, *, keepdims: bool = False) -> Traced:
+        a = as_traced(a)
+        _require_terms(kind, a, axis)
+        reducer = reducers.arg_extreme(kind, a.element.dtype, INT32 if _count(a, axis) < 1 << 30 else INT64)
+        return fold(kind, reducer, [a], axis, keepdims, numbered=True)[0]
+
+    return handler
+
+
+def _averaged(label: str, a: Traced, axis: Any, dtype: DType, keepdims: bool, divisor: float) -> Traced:
+    total = reducers.simple("sum", dtype)
+    quotient = Op(dtype.held, "divide", (total.state[0], constant(divisor, dtype.held)))
+    return fold(label, replace(total, finish=(convert(quotient, dtype),)), [a], axis, keepdims)[0]
+
+
+@handles(np.mean)
+def mean(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Traced:
+    a, result = _accumulating(as_traced(a), dtype, FLOAT64)
+    if not result.is_float:
+        raise TraceError(f"a mean in {result} cannot be traced; use a float type")
+    return _averaged("mean", a, axis, result, keepdims, _count(a, axis))
+
+
+@handles(np.var)
+def var(
+    a: Any, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False, correction: float = 0
+) -> Traced:
+    a, _ = _accumulating(as_traced(a), dtype, FLOAT64)
+    squares = (a - mean(a, axis, keepdims=True)) ** 2
+    return _averaged("var", squares, axis, squares.element.dtype, keepdims, max(_count(a, axis) - ddof - correction, 0))
+
+
+@handles(np.std)
+def std(
+    a: Any, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False, correction: float = 0
+) -> Traced:
+    return operation("sqrt", var(a, axis, dtype, ddof=ddof, keepdims=keepdims, correction=correction))
+
+
+@handles(np.linalg.norm)
+def norm(x: Traced, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
+    x = x if x.element.dtype.is_float else astype(x, FLOAT64)
+    is_vector = len(reduced_axes(x.ndim, axis)) == 1
+    if ord is None or ord == (2 if is_vector else "fro"):
+        return operation("sqrt", repeated("sum", x**2, axis, None, keepdims))
+    if not is_vector or ord not in (1, np.inf):
+        raise TraceError(f"np.linalg.norm with ord={ord!r} cannot be traced")
+    return repeated("sum" if ord == 1 else "max", abs(x), axis, None, keepdims)
+
+
+def combining(function: Callable[..., Any], dtypes: Sequence[DType], states: int) -> Any:
+    """Call one of a reducer's functions on `states` symbolic states. A state of one field is passed bare."""
+    count, recording = len(dtypes), current()
+    fields = [Traced((), Param(dtype, position)) for position, dtype in enumerate(list(dtypes) * states)]
+    arguments = [tuple(fields[n * count : (n + 1) * count]) if count > 1 else fields[n] for n in range(states)]
+    recording.scalar_mode = True
+    try:
+        return function(*arguments)
+    finally:
+        recording.scalar_mode = False
+
+
+@handles("reduce")
+def ufunc_reduce(
+    ufunc: np.ufunc,
+    a: Any,
+    axis: Any = 0,
+    dtype: Any = None,
+    keepdims: bool = False,
+    initial: Any = None,
+    where: Any = True,
+) -> Any:
+    name = ufunc.__name__
+    if name in _LOGICAL:
+        return repeated(_LOGICAL[name], astype(a, BOOL), axis, None, keepdims, initial, where)
+    if name in _KIND_OF_UFUNC:
+        return repeated(_KIND_OF_UFUNC[name], a, axis, dtype, keepdims, initial, where)
+    if name not in ("logaddexp", "hypot") or initial is not None or where is not True:
+        raise TraceError(f"np.{name}.reduce cannot be traced; if it is associative, write it as an lw.Reducer")
+    a, result = _accumulating(as_traced(a), dtype, FLOAT64)
+    combined = combining(lambda earlier, later: call(ufunc, earlier, later), [result.held], 2)
+    identity, finish = constant(ufunc.identity, result.held), convert(Param(result.held, 0), result)
+    return fold(name, Monoid(reducers.CUSTOM, (identity,), (combined.element,), (finish,), True), [a], axis, keepdims)[
+        0
+    ]
+
+
+BY_NAME: Final[dict[str, Callable[..., Any]]] = {
+    "sum": handles(np.sum)(_summing("sum")),
+    "prod": handles(np.prod)(_summing("prod")),
+    "max": handles(np.max, np.amax)(_extreme("max")),
+    "min": handles(np.min, np.amin)(_extreme("min")),
+    "any": handles(np.any)(_logical("or")),
+    "all": handles(np.all)(_logical("and")),
+    "argmax": handles(np.argmax)(_position_of("argmax")),
+    "argmin": handles(np.argmin)(_position_of("argmin")),
+    "mean": mean,
+    "var": var,
+    "std": std,
+}
+handles(np.count_nonzero)(lambda a, axis=None, *, keepdims=False: astype(a, BOOL).sum(axis, keepdims=keepdims))
+handles(np.ptp)(lambda a, axis=None, *, keepdims=False: a.max(axis, keepdims=keepdims) - a.min(axis, keepdims=keepdims))
+handles(np.trace)(lambda a, offset=0, axis1=0, axis2=1: diagonal(a, offset, axis1, axis2).sum(-1))

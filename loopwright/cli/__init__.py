@@ -1,0 +1,41 @@
+"""The command line. Commands import what they need when they run, so that `--help` answers at once."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from typing import Annotated
+
+import typer
+
+from loopwright.cli import doctor, listing, show, tune
+from loopwright.ir.errors import Error
+from loopwright.ir.version import VERSION
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command("tune")(tune.tune)
+app.command("show")(show.show)
+app.command("list")(listing.listing)
+app.command("doctor")(doctor.doctor)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"loopwright {VERSION}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """From a NumPy function to a tuned, checked CUDA kernel."""
+
+
+def main() -> None:
+    warnings.formatwarning = lambda message, *_: f"warning: {message}\n"  # type: ignore[assignment]
+    try:
+        app(prog_name="loopwright")
+    except Error as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,74 @@
+"""`loopwright doctor`."""
+
+from __future__ import annotations
+
+import platform
+from collections.abc import Callable
+from contextlib import closing
+
+from loopwright.cli.output import JsonFlag, print_json, print_table
+from loopwright.ir.errors import CompileError, DeviceError, Error
+from loopwright.ir.version import VERSION
+
+
+def doctor(as_json: JsonFlag = False) -> None:
+    """Say what this machine has, what it lacks, and what each part is needed for."""
+    checks: dict[str, tuple[Callable[[], str], str]] = {
+        "loopwright": (lambda: f"{VERSION} on Python {platform.python_version()}", "everything"),
+        "nvrtc": (_nvrtc, "compiling kernels"),
+        "emulator": (_emulator, "kernel.emulate, and the tests"),
+        "gpu": (_gpu, "running and measuring; without one, times are predicted"),
+        "cupy": (_cupy, "launching kernels"),
+        "store": (_store, "keeping measurements"),
+    }
+    report = {}
+    for name, (check, purpose) in checks.items():
+        try:
+            report[name] = {"ok": True, "detail": check(), "needed_for": purpose}
+        except Error as error:
+            report[name] = {"ok": False, "detail": str(error), "needed_for": purpose}
+    if as_json:
+        print_json(report)
+    else:
+        rows = ([name, "ok" if r["ok"] else "missing", r["detail"], r["needed_for"]] for name, r in report.items())
+        print_table("this machine", ["part", "state", "detail", "needed for"], rows)
+
+
+def _nvrtc() -> str:
+    from loopwright.codegen.nvrtc import compiler_version
+
+    return compiler_version()
+
+
+def _emulator() -> str:
+    import numpy as np
+
+    from loopwright import Schedule, build, trace
+    from loopwright.measure.emulator import host_compiler
+
+    ones = np.ones(3, np.float32)
+    if build(Schedule(trace(lambda x: x.sum(), ones))).emulate(ones) != 3:
+        raise CompileError("the C++ compiler built a kernel that cannot add")
+    return "compiles with " + " ".join(host_compiler() or ())
+
+
+def _gpu() -> str:
+    from loopwright.measure.device import require_card
+
+    card = require_card()
+    return f"{card.name}, {card.target.architecture}, {card.memory_bytes >> 30} GiB, driver {card.driver}"
+
+
+def _cupy() -> str:
+    try:
+        import cupy
+    except ImportError as error:
+        raise DeviceError(f"CuPy cannot be imported ({error}); pip install cupy-cuda13x") from None
+    return str(cupy.__version__)
+
+
+def _store() -> str:
+    from loopwright.datasets.store import Store
+
+    with closing(Store()) as store:
+        return str(store.path)

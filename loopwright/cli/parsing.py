@@ -1,0 +1,77 @@
+"""Reading what the user typed: a workload, its inputs, and pinned decisions."""
+
+from __future__ import annotations
+
+import importlib.util
+import re
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import redirect_stdout
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from loopwright.datasets import workloads
+from loopwright.datasets.records import Choice
+from loopwright.ir.errors import ArgumentError, unknown
+from loopwright.ir.pipeline import Pipeline, as_allowances
+from loopwright.ir.stage import Spec, spec
+from loopwright.ir.tracing import trace
+
+
+def parse_input(text: str) -> Spec:
+    """`8192x8192:float32`, with `x`, `×`, `*` or commas between the extents. No extents make a scalar."""
+    shape, _, dtype = text.partition(":")
+    inside = shape.strip().strip("()[]").strip().removesuffix(",")
+    extents = [extent.strip() for extent in re.split(r"[xX×*,]", inside)] if inside else []
+    if not text.strip() or not all(re.fullmatch(r"0|[1-9][0-9]*(_[0-9]+)*", extent) for extent in extents):
+        raise ArgumentError(f"cannot read --input {text!r}: write the extents and then the type, as 8192x8192:float32")
+    return spec(tuple(map(int, extents)), dtype.strip() or "float32")
+
+
+def parse_pins(texts: Sequence[str]) -> dict[str, Choice]:
+    pins: dict[str, Choice] = {}
+    for text in texts:
+        name, equals, value = (part.strip() for part in text.rpartition("="))
+        if not (name and equals and value):
+            raise ArgumentError(f"cannot read --pin {text!r}: write DECISION=VALUE, as sum.vector=4")
+        truth = {"true": True, "false": False}.get(value.lower())
+        pins[name] = truth if truth is not None else int(value) if value.isdecimal() else value
+    return pins
+
+
+def load_workload(workload: str, inputs: Sequence[str], allow: Sequence[str]) -> Pipeline:
+    """A name from the catalogue, or `FILE.py:FUNCTION`."""
+    allowed = as_allowances(name.strip() for text in allow for name in text.split(","))
+    path, colon, name = workload.rpartition(":")
+    if not colon:
+        if workload.endswith(".py"):
+            raise ArgumentError(f"name a function of the file, as {workload}:FUNCTION")
+        pipeline = workloads.get(workload)
+        if inputs:
+            raise ArgumentError(f"{workload} has inputs of its own; --input goes with FILE.py:FUNCTION")
+        return replace(pipeline, allow=pipeline.allow | allowed)
+    specs = [parse_input(text) for text in inputs]
+    with redirect_stdout(sys.stderr):  # standard output is for the result alone
+        function = _load_function(Path(path), name)
+        try:
+            return replace(trace(function, *specs, allow=allowed), name=name)
+        except ArgumentError as error:
+            raise ArgumentError(f"{error}; give one --input for each argument") from None
+
+
+def _load_function(path: Path, name: str) -> Callable[..., Any]:
+    found = importlib.util.spec_from_file_location("_loopwright_workload", path)
+    if not path.is_file() or found is None or found.loader is None:
+        raise ArgumentError(f"{path} is not a Python file" if path.exists() else f"there is no file {path}")
+    module = sys.modules[found.name] = importlib.util.module_from_spec(found)
+    sys.path.insert(0, str(path.resolve().parent))  # as when Python runs the file, it can import its neighbours
+    try:
+        found.loader.exec_module(module)
+    except (Exception, SystemExit) as error:
+        raise ArgumentError(f"cannot load {path}: {type(error).__name__}: {error}") from None
+    functions = {key: value for key, value in vars(module).items() if callable(value)}
+    if name not in functions:
+        raise ArgumentError(f"in {path}: {unknown('function', name, functions)}")
+    function: Callable[..., Any] = functions[name]
+    return function

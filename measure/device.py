@@ -1,0 +1,101 @@
+"""The GPU that is present, asked through the driver alone, so that the asking creates no context."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Final
+
+from loopwright.ir.errors import DeviceError
+from loopwright.ir.target import DEFAULT_TARGET, LOWEST_CAPABILITY, TARGETS, Target, as_target
+
+LOWEST_DRIVER: Final = 13000
+"""The CUDA release of our NVRTC and CuPy, as the driver numbers it."""
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    driver: str
+    memory_bytes: int
+    target: Target
+
+    def runs(self, target: Target) -> bool:
+        """Machine code runs on later cards of the same major architecture."""
+        own = self.target.capability
+        return target.capability // 10 == own // 10 and target.capability <= own
+
+
+@functools.cache
+def _probe() -> Card | str:
+    """The first visible card, or why there is none to use."""
+    try:
+        from cuda.bindings import driver
+
+        (status,) = driver.cuInit(0)
+    except (ImportError, RuntimeError, OSError):
+        return "no NVIDIA driver was found"
+    if status != driver.CUresult.CUDA_SUCCESS:
+        hidden = " (CUDA_VISIBLE_DEVICES is set)" if "CUDA_VISIBLE_DEVICES" in os.environ else ""
+        return f"the NVIDIA driver offers no GPU: {status.name}{hidden}"
+    version = driver.cuDriverGetVersion()[1]
+    release = f"{version // 1000}.{version % 1000 // 10}"
+    if version < LOWEST_DRIVER:
+        return f"the driver supports CUDA {release}, and CUDA 13 is needed: install NVIDIA driver 580 or later"
+    device = driver.cuDeviceGet(0)[1]
+
+    def attribute(name: str) -> Any:
+        return driver.cuDeviceGetAttribute(getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), device)[1]
+
+    name = driver.cuDeviceGetName(128, device)[1].partition(b"\0")[0].decode().strip()
+    capability = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
+    if capability < LOWEST_CAPABILITY:
+        return f"{name} has compute capability {capability / 10}, and 8.0 (Ampere) or later is needed"
+    float32_lanes = 64 if capability == 80 else 128
+    squeezed = re.sub(r"[^a-z0-9]", "", name.lower().removeprefix("nvidia"))
+    target = Target(
+        next((known for known in TARGETS if known in squeezed), squeezed),
+        capability,
+        attribute("MULTIPROCESSOR_COUNT"),
+        attribute("CLOCK_RATE") // 1000,
+        max(1, attribute("MEMORY_CLOCK_RATE") * attribute("GLOBAL_MEMORY_BUS_WIDTH") // 4_000_000),
+        attribute("L2_CACHE_SIZE"),
+        attribute("MAX_SHARED_MEMORY_PER_MULTIPROCESSOR"),
+        attribute("MAX_THREADS_PER_MULTIPROCESSOR"),
+        attribute("MAX_BLOCKS_PER_MULTIPROCESSOR"),
+        float32_lanes,
+        max(1, float32_lanes // attribute("SINGLE_TO_DOUBLE_PRECISION_PERF_RATIO")),
+    )
+    return Card(name, f"{_module_version()}CUDA {release}", driver.cuDeviceTotalMem(device)[1], target)
+
+
+def _module_version() -> str:
+    try:
+        found = re.search(r"\b\d{3,}\.\d+(\.\d+)?", Path("/proc/driver/nvidia/version").read_text())
+    except OSError:
+        return ""
+    return f"{found.group()}, " if found else ""
+
+
+def present_card() -> Card | None:
+    found = _probe()
+    return found if isinstance(found, Card) else None
+
+
+def require_card() -> Card:
+    found = _probe()
+    if isinstance(found, str):
+        raise DeviceError(found)
+    return found
+
+
+def resolve_target(target: str | Target | None) -> Target:
+    """None is the card that is present, or else the default. So is the present card's own name."""
+    card = present_card()
+    if target is None:
+        return card.target if card else TARGETS[DEFAULT_TARGET]
+    named = as_target(card.target if card and target == card.target.name else target)
+    return card.target if card and isinstance(target, str) and named.name == card.target.name else named

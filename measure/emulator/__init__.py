@@ -1,0 +1,96 @@
+"""The CPU emulator: emitted CUDA text, compiled by the host's C++ compiler against `cuda.h` and `runtime.cpp`."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import shutil
+import subprocess
+import tempfile
+import weakref
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Final
+
+import numpy as np
+
+from loopwright.codegen.cuda_scalars import storage_type
+from loopwright.codegen.file_cache import cached, digest
+from loopwright.codegen.identifiers import identifier
+from loopwright.codegen.kernel_ir import Interface
+from loopwright.ir.errors import CompileError, EmulationError
+from loopwright.ir.plan import Memory
+
+_FOLDER: Final = Path(__file__).parent
+_FLAGS: Final = ("-std=c++17", "-O1", "-w", "-fno-exceptions", "-fno-strict-aliasing", f"-I{_FOLDER}")
+_CHECKS: Final = ("-fsanitize=thread,bounds,alignment", "-fsanitize-undefined-trap-on-error")
+DEFAULT_SECONDS: Final = 600.0
+
+
+def host_compiler() -> list[str] | None:
+    """The command in `CXX`, or the first C++ compiler on the path."""
+    commands = [shlex.split(os.environ["CXX"])] if os.environ.get("CXX") else [["c++"], ["g++"], ["clang++"]]
+    return next((command for command in commands if shutil.which(command[0])), None)
+
+
+class Emulator:
+    """A program compiled for the CPU. A race, a stray access or a hang raises `EmulationError`."""
+
+    def __init__(self, source: str, interface: Interface) -> None:
+        self._interface = interface
+        self._folder = Path(tempfile.mkdtemp(prefix="loopwright-"))
+        weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
+        compiler = host_compiler()
+        if compiler is None:
+            raise CompileError("the emulator needs a C++ compiler: install g++ or clang++, or name one in CXX")
+        self._compiler = compiler
+        runtime = _FOLDER / "runtime.cpp"
+        key = digest(runtime.read_bytes(), (_FOLDER / "cuda.h").read_bytes(), os.uname().machine, *compiler)
+        compiled = cached("emulator", key, lambda: self._compile("runtime.o", *_FLAGS, "-c", str(runtime)).read_bytes())
+        (self._folder / "runtime.o").write_bytes(compiled)
+        (self._folder / "kernel.cpp").write_text(f'#include "cuda.h"\n{source}\n{_launcher(interface)}')
+        self._compile("kernel.o", *_FLAGS, *_CHECKS, "-c", "kernel.cpp")
+        self._runner = self._compile("runner", "kernel.o", "runtime.o")
+
+    def _compile(self, product: str, *arguments: str) -> Path:
+        command = [*self._compiler, *arguments, "-o", product]
+        result = subprocess.run(command, cwd=self._folder, capture_output=True, text=True, check=False)
+        if result.returncode:
+            raise CompileError(f"{self._compiler[0]} refused the kernel:\n{result.stderr.strip()[:2000]}")
+        return self._folder / product
+
+    def run(
+        self, inputs: Sequence[np.ndarray[Any, Any]], *, reverse: bool = False, seconds: float = DEFAULT_SECONDS
+    ) -> list[np.ndarray[Any, Any]]:
+        """Return the outputs, flat. `reverse` runs blocks, warps and lanes from the last to the first."""
+        command = [str(self._runner), "reverse" if reverse else "forward"]
+        data = b"".join(array.tobytes() for array in inputs)
+        try:
+            result = subprocess.run(command, input=data, capture_output=True, timeout=seconds, check=False)
+        except subprocess.TimeoutExpired:
+            raise EmulationError(f"hang: the kernel did not end within {seconds:g} s on the emulator") from None
+        if result.returncode:
+            raise EmulationError(
+                result.stderr.decode().strip() or f"the emulator ended with status {result.returncode}"
+            )
+        outputs, offset = [], 0
+        for buffer in self._interface.buffers:
+            if buffer.memory is Memory.OUTPUT:
+                outputs.append(np.frombuffer(result.stdout, buffer.dtype.numpy, buffer.size, offset).copy())
+                offset += buffer.bytes
+        return outputs
+
+
+def _launcher(interface: Interface) -> str:
+    """The interface as the two tables that `runtime.cpp` reads."""
+    calls, buffers = [], []
+    for call in interface.calls:
+        arguments = ", ".join(f"({storage_type(interface.buffers[n].dtype)}*)at[{n}]" for n in call.arguments)
+        run = f"[](void** at) {{ {call.name}({arguments}); }}"
+        calls.append(f'{{{run}, "{call.name}", {call.blocks}, {call.threads}, {call.shared_bytes}}},')
+    for buffer, alignment in zip(interface.buffers, interface.alignments, strict=True):
+        roles = ", ".join(str(buffer.memory is memory).lower() for memory in (Memory.INPUT, Memory.OUTPUT))
+        buffers.append(f'{{"{buffer.memory} {identifier(buffer.label)}", {buffer.bytes}, {alignment}, {roles}}},')
+    return "\n".join(
+        ["const lw_call lw_calls[] = {", *calls, "{}};", "const lw_buffer lw_buffers[] = {", *buffers, "{}};"]
+    )

@@ -1,0 +1,78 @@
+// What emitted CUDA expects of its compiler, for the host's. Each instruction follows the PTX manual.
+// It includes nothing, because headers would take longer to compile than the kernel.
+#pragma once
+
+#define __global__
+#define __device__ static
+#define __shared__
+#define __forceinline__ inline
+#define __launch_bounds__(...)
+#define __align__(n) __attribute__((aligned(n)))
+#define memcpy __builtin_memcpy
+#define isinf __builtin_isinf
+#define signbit __builtin_signbit
+
+struct lw_position { unsigned x; };
+struct lw_call { void (*run)(void**); const char* name; long long blocks; int threads, shared_bytes; };
+struct lw_buffer { const char* name; long long bytes; int alignment; bool is_input, is_output; };
+
+extern "C" {
+extern lw_position threadIdx, blockIdx;
+extern const lw_call lw_calls[];      // ends with one that has no name
+extern const lw_buffer lw_buffers[];  // likewise
+void __syncthreads();
+unsigned long long lw_exchange(unsigned long long bits, int lane_mask);
+}
+
+#ifndef LW_RUNTIME
+#define LW_UNARY(name) \
+  inline float name##f(float a) { return __builtin_##name##f(a); } \
+  inline float name(float a) { return __builtin_##name##f(a); } \
+  inline double name(double a) { return __builtin_##name(a); }
+#define LW_BINARY(name) \
+  inline float name##f(float a, float b) { return __builtin_##name##f(a, b); } \
+  inline float name(float a, float b) { return __builtin_##name##f(a, b); } \
+  inline double name(double a, double b) { return __builtin_##name(a, b); }
+namespace lw_math {
+LW_UNARY(fabs) LW_UNARY(floor) LW_UNARY(ceil) LW_UNARY(trunc) LW_UNARY(rint) LW_UNARY(sqrt) LW_UNARY(cbrt)
+LW_UNARY(exp) LW_UNARY(exp2) LW_UNARY(expm1) LW_UNARY(log) LW_UNARY(log2) LW_UNARY(log10) LW_UNARY(log1p)
+LW_UNARY(sin) LW_UNARY(cos) LW_UNARY(tan) LW_UNARY(asin) LW_UNARY(acos) LW_UNARY(atan) LW_UNARY(erf)
+LW_UNARY(sinh) LW_UNARY(cosh) LW_UNARY(tanh) LW_UNARY(asinh) LW_UNARY(acosh) LW_UNARY(atanh)
+LW_BINARY(fmax) LW_BINARY(fmin) LW_BINARY(fmod) LW_BINARY(pow) LW_BINARY(atan2) LW_BINARY(hypot) LW_BINARY(copysign)
+}
+using namespace lw_math;
+
+inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
+inline unsigned __float_as_uint(float a) { return __builtin_bit_cast(unsigned, a); }
+
+template <class T> T __shfl_xor_sync(unsigned, T value, int lane_mask) {
+  unsigned long long bits = 0;
+  memcpy(&bits, &value, sizeof value);
+  bits = lw_exchange(bits, lane_mask);
+  memcpy(&value, &bits, sizeof value);
+  return value;
+}
+
+// +0 counts as greater than -0.
+inline float lw_max_nan(float a, float b) { return a != a || b != b ? a + b : a > b || (a == b && signbit(b)) ? a : b; }
+inline float lw_min_nan(float a, float b) { return -lw_max_nan(-a, -b); }
+inline float lw_ex2(float a) { return a < -126 ? 0 : exp2f(a); }
+inline float lw_tanh(float a) { return tanhf(a); }
+
+inline float lw_from_float16(unsigned short a) {
+  const unsigned rest = a & 0x7fff;
+  const float size = rest >= 0x7c00 ? __uint_as_float(0x7f800000 | rest << 13) : __uint_as_float(rest << 13) * 0x1p112f;
+  return a >> 15 ? -size : size;
+}
+inline unsigned short lw_to_float16(float a) {
+  const unsigned sign = __float_as_uint(a) >> 16 & 0x8000, bits = __float_as_uint(a) & 0x7fffffff;
+  if (a != a) return 0x7fff;
+  if (bits < 113 << 23) return sign | (unsigned)rintf(fabsf(a) * 0x1p24f);
+  const unsigned code = ((bits + 0xfff + (bits >> 13 & 1)) >> 13) - (112 << 10);
+  return sign | (code < 0x7c00 ? code : 0x7c00);
+}
+inline unsigned short lw_to_bfloat16(float a) {
+  const unsigned bits = __float_as_uint(a);
+  return a != a ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+#endif

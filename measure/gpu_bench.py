@@ -1,0 +1,88 @@
+"""Checking and timing candidates on the GPU."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, Final
+
+import cupy
+
+from loopwright.ir.errors import DeviceError
+from loopwright.ir.pipeline import Pipeline
+from loopwright.measure.arrays import raw_type
+from loopwright.measure.binary import Binary
+from loopwright.measure.check import Expectation, expectations
+from loopwright.measure.device import require_card
+from loopwright.measure.launch import Launcher
+from loopwright.measure.outcome import Outcome, Status
+from loopwright.measure.support import fill_on_device
+from loopwright.measure.timer import Stopwatch, rotations, time_in_turns
+
+POISONS: Final = (0xFF, 0x7B)
+"""One for each set of inputs. The first is a NaN or -1, either of which may be right; the second is huge."""
+MARGIN_BYTES: Final = 4096
+"""Poisoned bytes on each side of an output, which a stray write would change."""
+ROUNDS, BATCH_US = 3, 1000.0
+FINAL_ROUNDS, FINAL_BATCH_US = 9, 3000.0
+
+
+class GpuBench:
+    def __init__(self, pipeline: Pipeline, seed: int = 0) -> None:
+        card = require_card()
+        input_bytes = sum(spec.bytes for spec in pipeline.inputs.values())
+        try:
+            self._expectations = expectations(pipeline, cupy, fill_on_device, seed)
+            dense = self._expectations[0].inputs
+            copies = rotations(input_bytes, card.target.l2_bytes) - 1
+            self._timed_inputs = [dense, *([array.copy() for array in dense] for _ in range(copies))]
+            self._padded = [cupy.empty(spec.bytes + 2 * MARGIN_BYTES, "uint8") for spec in pipeline.output_specs]
+        except cupy.cuda.memory.OutOfMemoryError as error:
+            raise DeviceError(
+                f"{pipeline.name} does not fit in the {card.memory_bytes >> 30} GiB of {card.name}, together with "
+                f"the float64 reference that checks it: {error}"
+            ) from None
+        self._outputs = [
+            padded[MARGIN_BYTES : padded.size - MARGIN_BYTES].view(raw_type(spec.dtype))
+            for padded, spec in zip(self._padded, pipeline.output_specs, strict=True)
+        ]
+
+    def measure(self, binary: Binary, slow_us: float) -> Outcome:
+        trial = _Trial(binary, self._outputs)
+        for expectation, poison in zip(self._expectations, POISONS, strict=True):
+            outcome = self._check(trial, expectation, poison)
+            if outcome.time_us is None or outcome.time_us > slow_us:
+                return outcome
+        return Outcome(Status.OK, tuple(time_in_turns([trial.rotating(self._timed_inputs)], ROUNDS, BATCH_US)[0]))
+
+    def race(self, binaries: Sequence[Binary]) -> list[Outcome]:
+        trials = [_Trial(binary, self._outputs) for binary in binaries]
+        samples = time_in_turns([trial.rotating(self._timed_inputs) for trial in trials], FINAL_ROUNDS, FINAL_BATCH_US)
+        outcomes = []
+        for trial, times in zip(trials, samples, strict=True):
+            checks = (self._check(trial, *pair) for pair in zip(self._expectations, POISONS, strict=True))
+            outcomes.append(next((c for c in checks if c.status is not Status.OK), Outcome(Status.OK, tuple(times))))
+        return outcomes
+
+    def _check(self, trial: _Trial, expectation: Expectation, poison: int) -> Outcome:
+        for array in (*self._padded, *trial.workspace):
+            array.data.memset_async(poison, array.nbytes)
+        microseconds = Stopwatch(trial.rotating([expectation.inputs])).once()
+        fault = expectation.fault(self._outputs)
+        margins = (side for padded in self._padded for side in (padded[:MARGIN_BYTES], padded[-MARGIN_BYTES:]))
+        if fault is None and any((side.get() != poison).any() for side in margins):
+            fault = "it wrote outside its outputs"
+        return Outcome(Status.WRONG, message=fault) if fault else Outcome(Status.OK, (microseconds,))
+
+
+class _Trial:
+    """A loaded kernel with its buffers."""
+
+    def __init__(self, binary: Binary, outputs: Sequence[Any]) -> None:
+        self._launcher = Launcher(binary)
+        self.workspace = [cupy.empty(buffer.bytes, "uint8") for buffer in binary.interface.workspace]
+        self._written = [array.data.ptr for array in (*outputs, *self.workspace)]
+
+    def rotating(self, input_sets: Sequence[Sequence[Any]]) -> Callable[[], None]:
+        addresses = itertools.cycle([[array.data.ptr for array in inputs] + self._written for inputs in input_sets])
+        return lambda: self._launcher(next(addresses))

@@ -1,0 +1,46 @@
+"""Loading machine code and launching it, through CuPy, on its current device and stream."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Final
+
+import cupy
+import numpy as np
+
+from loopwright.ir.errors import DeviceError
+from loopwright.measure.binary import Binary
+
+DEFAULT_SHARED_BYTES: Final = 48 * 1024
+"""A kernel must ask before it launches with more shared memory than this."""
+CUDA_ERRORS: Final = (cupy.cuda.driver.CUDADriverError, cupy.cuda.runtime.CUDARuntimeError)
+
+
+def load_module(cubin: bytes) -> Any:
+    cupy.cuda.runtime.free(0)  # the runtime makes its context on first use, and loading needs one
+    module = cupy.cuda.function.Module()
+    module.load(cubin)
+    return module
+
+
+class Launcher:
+    def __init__(self, binary: Binary) -> None:
+        self._calls = binary.interface.calls
+        try:
+            self._module = load_module(binary.compiled.cubin)
+            self._functions = [self._module.get_function(call.name) for call in self._calls]
+            for call, function in zip(self._calls, self._functions, strict=True):
+                if call.shared_bytes > DEFAULT_SHARED_BYTES:
+                    attribute = cupy.cuda.driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                    cupy.cuda.driver.funcSetAttribute(function.ptr, attribute, call.shared_bytes)
+        except CUDA_ERRORS as error:
+            raise DeviceError(f"the GPU cannot load this kernel; was it built for another target? {error}") from None
+
+    def __call__(self, addresses: Sequence[int]) -> None:
+        """Launch everything, given the device address of each buffer of the interface."""
+        try:
+            for call, function in zip(self._calls, self._functions, strict=True):
+                arguments = tuple(np.uint64(addresses[number]) for number in call.arguments)
+                function((call.blocks,), (call.threads,), arguments, shared_mem=call.shared_bytes)
+        except CUDA_ERRORS as error:
+            raise DeviceError(f"the launch failed: {error}") from None

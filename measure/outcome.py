@@ -1,0 +1,41 @@
+"""What came of trying a kernel, and the protocol of whatever tries it."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Protocol
+
+from loopwright.measure.binary import Binary
+
+
+class Status(StrEnum):
+    OK = "ok"
+    COMPILE_ERROR = "compile error"
+    LAUNCH_ERROR = "launch error"
+    WRONG = "wrong"
+    TIMEOUT = "timeout"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: Status
+    samples_us: tuple[float, ...] = ()
+    """Only a kernel that passed the check has any."""
+    message: str = ""
+
+    @property
+    def time_us(self) -> float | None:
+        return statistics.median(self.samples_us) if self.samples_us else None
+
+
+class Bench(Protocol):
+    """Holds one pipeline's inputs and reference. It lives in a worker, which a kernel may crash or hang."""
+
+    def measure(self, binary: Binary, slow_us: float) -> Outcome:
+        """Check a kernel and time it. One that takes over `slow_us` is launched only once."""
+
+    def race(self, binaries: Sequence[Binary]) -> list[Outcome]:
+        """Check kernels again and time them at length, in turns."""

@@ -1,0 +1,31 @@
+"""Launching the kernels of `support.cu`."""
+
+from __future__ import annotations
+
+import functools
+from pathlib import Path
+from typing import Any
+
+import cupy
+import numpy as np
+
+from loopwright.codegen.nvrtc import compile_cuda
+from loopwright.measure.device import require_card
+from loopwright.measure.launch import load_module
+
+
+@functools.cache
+def _kernel(name: str) -> Any:
+    source = Path(__file__).with_suffix(".cu").read_text()
+    return load_module(compile_cuda(source, require_card().target.architecture).cubin).get_function(name)
+
+
+def spin(microseconds: float) -> None:
+    _kernel("spin")((1,), (1,), (np.int64(microseconds * require_card().target.clock_mhz),))
+
+
+def fill_on_device(pool: np.ndarray[Any, Any], size: int, seed: int) -> Any:
+    out = cupy.empty(size, pool.dtype)
+    numbers = [np.uint64(number) for number in (size, pool.size, pool.itemsize, seed)]
+    _kernel("fill")((4096,), (256,), (out, numbers[0], cupy.asarray(pool), *numbers[1:]))
+    return out

@@ -1,0 +1,169 @@
+"""The reference, with a bound on how far from it a correct kernel can be, whatever its schedule.
+
+Each value carries a radius. An operation widens it by how far its operands' radii can move the result, and by its own
+rounding. So cancellation loosens the check only where it happens, a comparison too close to call may go either way,
+and arithmetic that float32 does exactly is held to exactly.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any, Final
+
+import numpy as np
+
+from loopwright.ir.dtypes import BOOL, FLOAT64, DType
+from loopwright.ir.expr import Const, Op
+from loopwright.ir.ops import FAST_WHEN_NARROW, OPERATIONS
+from loopwright.ir.reducers import ARG_KINDS, Monoid
+from loopwright.ir.reference import Evaluator, Value
+from loopwright.ir.stage import Stage
+
+LONGEST_CHAIN: Final = 16384
+"""Rounding errors that all lean one way grow with the terms that one accumulator takes. This many are allowed for."""
+EXACT_INTEGERS: Final = 2.0**24
+"""Float32 holds every integer up to here, so a sum that stays below is the same in any order."""
+_FAST_ULPS: Final = 2**13
+"""`tanh.approx` is good to about 11 bits."""
+
+
+def _ulp(dtype: DType) -> float:
+    """Relative to the value. In float64 the reference rounds as much as the kernel does."""
+    return 2.0**-51 if dtype is FLOAT64 else 2.0**-23
+
+
+class TolerantEvaluator(Evaluator):
+    def constant(self, node: Const) -> Value:
+        value = super().constant(node)
+        held = float(node.dtype.held.numpy.type(node.value)) if node.dtype.is_float else node.value
+        return Value(value.data, self.xp.asarray(abs(held - node.value))) if abs(held - node.value) > 0 else value
+
+    def looked_up(self, value: Value, positions: Sequence[Value]) -> Value:
+        for position in positions:
+            if position.radius is not None:
+                value = self._valued(value.data, self.xp.where(position.radius > 0, np.inf, _radius(value)))
+        return value
+
+    def operate(self, node: Op, operands: Sequence[Value]) -> Value:
+        xp, data = self.xp, self.compute(node, [operand.data for operand in operands])
+        radius = self._spread_by(node, operands, data) if any(o.radius is not None for o in operands) else None
+        ulps = OPERATIONS[node.name].ulps
+        if not node.dtype.is_float or not ulps:
+            return self._valued(data, xp.minimum(radius, 1) if node.dtype is BOOL and radius is not None else radius)
+        rounding = self._rounding(
+            data, node.dtype, _FAST_ULPS if node.dtype.is_narrow and node.name in FAST_WHEN_NARROW else ulps
+        )
+        if ulps == 1:
+            exact = data.astype(np.float32) == data
+            rounding = xp.where(exact if radius is None else exact & (radius == 0), 0, rounding)
+        return self._valued(data, rounding if radius is None else radius + rounding)
+
+    def _rounding(self, size: Any, dtype: DType, ulps: float) -> Any:
+        """No bound where the kernel's type overflows and float64 does not. Infinities and NaNs are exact."""
+        xp, info, size = self.xp, np.finfo(dtype.held.numpy), self.xp.abs(size)
+        error = xp.where(size < float(info.max) / 2, size * (ulps * _ulp(dtype)) + float(info.tiny), np.inf)
+        return xp.where(size < np.inf, error, 0)
+
+    def _valued(self, data: Any, radius: Any) -> Value:
+        if radius is None:
+            return Value(data)
+        return Value(*self.xp.broadcast_arrays(data, self.xp.asarray(radius)))
+
+    def _spread_by(self, node: Op, operands: Sequence[Value], data: Any) -> Any:
+        """How far the operands' radii can move the result."""
+        xp, radii = self.xp, [_radius(operand) for operand in operands]
+        if node.name == "where":
+            condition, a, b = operands
+            chosen = xp.where(condition.data, radii[1], radii[2])
+            either = self._distance(a.data, b.data) + radii[1] + radii[2] if condition.radius is not None else 0
+            return xp.where(radii[0] > 0, either, chosen) if condition.radius is not None else chosen
+        if node.name in ("add", "subtract", "negative", "absolute", "convert"):
+            return sum(radii)
+        if OPERATIONS[node.name].is_test and len(operands) == 2:
+            slack = sum(radii)
+            return ((slack > 0) & (self._distance(*(o.data for o in operands)) <= slack) | (slack == np.inf)) * 1.0
+        if not operands[0].data.dtype.kind == "f":
+            return xp.where(sum(radii) > 0, np.inf, 0)
+        sides = [[o.data] if o.radius is None else [o.data - o.radius, o.data + o.radius] for o in operands]
+        spread = functools.reduce(
+            xp.maximum, (self._distance(self.compute(node, c), data) for c in itertools.product(*sides))
+        )
+        unbounded = sum(radii) == np.inf
+        if node.name == "divide" and operands[1].radius is not None:
+            unbounded = unbounded | (xp.abs(operands[1].data) < radii[1])
+        return xp.where(unbounded, np.inf, spread)
+
+    def _distance(self, a: Any, b: Any) -> Any:
+        """0 between two NaNs or equal infinities, and infinite between a NaN and a number."""
+        xp, gap = self.xp, self.xp.abs(a.astype(np.float64, copy=False) - b)
+        return xp.where(gap == gap, gap, xp.where((a == b) | (a != a) & (b != b), 0, np.inf))
+
+    def fold_rows(self, stage: Stage, reducer: Monoid, terms: Sequence[Value]) -> list[Value]:
+        xp, state, first, dtype = self.xp, super().fold_rows(stage, reducer, terms), terms[0], reducer.identity[0].dtype
+        total = state[0].data
+        if reducer.kind in ("max", "min", *ARG_KINDS):
+            return state if first.radius is None else self._extreme(reducer, terms, state)
+        if reducer.kind == "sum" and dtype.is_float:
+            is_whole = first.radius is None or not first.radius.any()
+            is_whole = is_whole and bool((xp.rint(first.data) == first.data).all())
+            carried = 0 if first.radius is None else first.radius.sum(-1)
+            sizes, share = xp.abs(first.data).sum(-1), first.data.shape[-1] / stage.depth
+            return [self._valued(total, carried + self._summing(stage, dtype, total, sizes, is_whole, share))]
+        if reducer.kind == "prod" and dtype.is_float:
+            return [self._valued(total, self._multiplying(dtype, first, total))]
+        if reducer.kind in ("sum", "prod") and dtype is not BOOL and first.radius is not None:
+            carried = first.radius.sum(-1)
+            return [self._valued(total, carried if reducer.kind == "sum" else xp.where(carried > 0, np.inf, 0))]
+        # Folding in pairs rounded log n times on the way to the result; a chain of n does so more often.
+        growth = max(2.0, min(stage.depth, LONGEST_CHAIN) / 16)
+        return [Value(value.data, None if value.radius is None else value.radius * growth) for value in state]
+
+    def _extreme(self, reducer: Monoid, terms: Sequence[Value], state: Sequence[Value]) -> list[Value]:
+        xp, (data, radii), best = self.xp, terms[0], state[0].data
+        gap = self._distance(data, best[..., None])
+        radius = xp.where(radii == np.inf, np.inf, radii - gap).max(-1)
+        values = [self._valued(best, radius)]
+        if reducer.kind in ARG_KINDS:
+            slack = radii + radius[..., None]
+            rivals = (slack > 0) & (gap <= slack)
+            values.append(
+                self._valued(state[1].data, (rivals * self._distance(terms[1].data, state[1].data[..., None])).max(-1))
+            )
+        return values
+
+    def _summing(self, stage: Stage, dtype: DType, total: Any, sizes: Any, is_whole: bool, share: float) -> Any:
+        """The rounding of a sum in any order, from the sum of its terms' `sizes`. `share` of the terms are here."""
+        xp, chain = self.xp, min(stage.depth, LONGEST_CHAIN)
+        error = self._rounding(sizes, dtype, 8 + math.sqrt(chain)) + self._rounding(total, dtype, chain / 4)
+        # The largest partial sum is that of all the terms of one sign.
+        return xp.where((sizes + xp.abs(total)) / 2 <= EXACT_INTEGERS * share, 0, error) if is_whole else error
+
+    def _multiplying(self, dtype: DType, terms: Value, total: Any) -> Any:
+        xp, sizes, info = self.xp, self.xp.abs(terms.data), np.finfo(dtype.numpy)
+        error = self._rounding(total, dtype, sizes.shape[-1])
+        if terms.radius is not None:
+            error = error + self._distance((sizes + terms.radius).prod(-1), xp.abs(total))
+        # In some order, a partial product may overflow, or underflow and then be scaled up.
+        highest, lowest = xp.maximum(sizes, 1).prod(-1), xp.minimum(sizes, 1).prod(-1)
+        error = error + xp.where(lowest < float(info.tiny), float(info.tiny) * highest, 0)
+        return xp.where(highest > float(info.max), np.inf, error)
+
+    def contract(self, stage: Stage, left: Value, right: Value, rank: int) -> Value:
+        xp, total = self.xp, super().contract(stage, left, right, rank).data
+        magnitudes = [xp.abs(factor.data) for factor in (left, right)]
+        sizes = self.sum_of_products(magnitudes[0], magnitudes[1], rank)
+        is_exact = all(factor.radius is None or not factor.radius.any() for factor in (left, right))
+        is_whole = is_exact and all(bool((xp.rint(size) == size).all()) for size in magnitudes)
+        share = math.prod(np.broadcast_shapes(left.data.shape, right.data.shape)[rank:]) / stage.depth
+        error = self._summing(stage, stage.body[0].dtype, total, sizes, is_whole, share)
+        if not is_exact:
+            widest = self.sum_of_products(magnitudes[0] + _radius(left), magnitudes[1] + _radius(right), rank)
+            error = error + self._distance(widest, sizes)
+        return self._valued(total, error)
+
+
+def _radius(value: Value) -> Any:
+    return 0.0 if value.radius is None else value.radius

@@ -1,0 +1,110 @@
+"""What the rules read from a stage, and the small arithmetic that they share."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+
+from loopwright.ir.expr import Load
+from loopwright.ir.index import Var, flatten
+from loopwright.ir.nest import Nests
+from loopwright.ir.schedule import Schedule
+from loopwright.ir.stage import Stage
+from loopwright.ir.target import VECTOR_BYTES
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def powers(high: int, low: int = 1) -> list[int]:
+    """The powers of two from `low` to the first that reaches `high`. Never none."""
+    return [1 << bit for bit in range(min(low.bit_length() - 1, (high - 1).bit_length()), (high - 1).bit_length() + 1)]
+
+
+def bytes_read(nests: Nests, load: Load) -> int:
+    points = math.prod(var.extent for var in load.variables)
+    return min(points, math.prod(nests.shape(load.tensor))) * load.dtype.bytes
+
+
+def lead_load(nests: Nests, stage: Stage) -> Load | None:
+    """The read that moves the most bytes, whose layout the threads should follow."""
+    return max(stage.loads, key=lambda load: bytes_read(nests, load), default=None)
+
+
+def aligned_width(nests: Nests, load: Load, axes: Sequence[Var]) -> int:
+    """The widest aligned vector that `load` allows when `axes` are walked as one, the last fastest."""
+    address, run = flatten(load.at, nests.shape(load.tensor)), 1
+    terms = dict(address.terms)
+    for axis in reversed([axis for axis in axes if axis.extent > 1]):
+        if address.stride(axis) != run:
+            break
+        del terms[axis]
+        run *= axis.extent
+    if run == 1:
+        return 1
+    wraps = any(axis in terms for axis in axes)
+    return math.gcd(VECTOR_BYTES // load.dtype.bytes, address.constant, run * wraps, *terms.values())
+
+
+def state_bytes(stage: Stage) -> int:
+    fields = stage.reducer.identity if stage.reducer else stage.body
+    return sum(max(4, field.dtype.bytes) for field in fields)
+
+
+def product_axes(stage: Stage) -> tuple[Var, Var] | None:
+    """Rows and columns, if some operand is reused along each: it varies with the one and the reduction, not the other."""
+    reduced = set(stage.reduce_axes)
+    operands = [load.variables for load in stage.loads if load.variables & reduced]
+    pairs = [
+        (rows, columns)
+        for rows, columns in itertools.combinations([axis for axis in stage.axes if axis.extent >= 4], 2)
+        if any(rows in used and columns not in used for used in operands)
+        and any(columns in used and rows not in used for used in operands)
+    ]
+    return max(reversed(pairs), key=lambda pair: min(pair[0].extent, 128) * min(pair[1].extent, 128), default=None)
+
+
+def fused(schedule: Schedule, stage: str, loops: Sequence[str], name: str) -> tuple[Schedule, str | None]:
+    """Make one loop of adjacent `loops`, and return its name, or None if there are none."""
+    if len(loops) > 1:
+        return schedule.fuse(stage, loops, name), name
+    return schedule, loops[0] if loops else None
+
+
+def ordered(schedule: Schedule, stage: str, loops: Sequence[str | None]) -> Schedule:
+    """Reorder, unless the loops already stand so. Names of loops that do not exist are passed over."""
+    present = [loop.name for loop in schedule.nests[stage].loops]
+    wanted = [loop for loop in loops if loop in present and loop is not None]
+    return schedule if wanted == [loop for loop in present if loop in wanted] else schedule.reorder(stage, wanted)
+
+
+def carve(schedule: Schedule, stage: str, loop: str, parts: Sequence[tuple[str, int]]) -> Schedule:
+    """Split named parts off a loop, innermost first. A part of extent 1 is left out."""
+    for name, extent in parts:
+        schedule = schedule.split(stage, loop, extent, name) if extent > 1 else schedule
+    return schedule
+
+
+def spread(schedule: Schedule, stage: str, owners: Sequence[tuple[str | None, str]]) -> Schedule:
+    """Give each loop that exists to "block", "warp" or "lane", or have it be an "unroll" or a "vector"."""
+    nest = schedule.nests[stage]
+    loops = {loop.name: loop for loop in nest.loops}
+    for name, owner in owners:
+        if name is None or name not in loops:
+            continue
+        if owner == "unroll":
+            schedule = schedule.unroll(stage, name)
+        elif owner == "vector":
+            schedule = schedule.vectorize(stage, name)
+        elif nest.reduces(loops[name]):
+            schedule = schedule.rfactor(stage, name, owner)
+        else:
+            schedule = schedule.bind(stage, name, owner)
+    return schedule
+
+
+def read_number(stage: Stage, load: Load) -> int:
+    """Which of the stage's reads of its tensor `load` is, as `cache` counts them."""
+    return [other for other in stage.loads if other.tensor == load.tensor].index(load)

@@ -1,0 +1,83 @@
+"""Beam search over partial schedules."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Mapping, Sequence
+from typing import Final
+
+from loopwright.datasets.records import Choice
+from loopwright.search.scoring import Point, Scorer
+from loopwright.search.space import Candidate, Key
+from loopwright.search.strategies.random_search import draw_new
+from loopwright.search.trial import Trial
+
+BEAM_WIDTH: Final = 6
+EXPANSIONS_A_PASS: Final = 80
+"""A pipeline with many decisions gets a narrower beam, so that a pass takes time in proportion to them."""
+LEADERS: Final = 8
+RANDOM_SHARE: Final = 1 / 16
+GREEDY_SHARE: Final = 1 / 2
+MEAN_EXPLORED_RANK: Final = 60
+
+
+class BeamSearch:
+    """Takes decisions in order, keeping the partial schedules whose completions the model finds fastest.
+
+    At first a partial schedule is completed with the defaults. Once there are times, it is completed with the answers
+    of a leading schedule, since defaults misjudge a choice that pays only together with later ones.
+    """
+
+    def __init__(self, scorer: Scorer, seed: int) -> None:
+        self._scorer, self._generator = scorer, random.Random(seed)
+        self._proposed: set[Key] = set()
+        self._leaders: list[Trial] = []
+
+    def ask(self, count: int) -> Sequence[Candidate]:
+        scorer, generator = self._scorer, self._generator
+        if self._leaders:
+            completions = [self._leaders[0].decisions, generator.choice(self._leaders).decisions]
+        else:
+            completions = [scorer.space.default.answers, scorer.space.draw(generator).answers]
+        self._search(completions)
+
+        ranked = [p.key for p in scorer.ranked([p for p in scorer.points.values() if p.key not in self._proposed])]
+        chosen = [] if self._proposed else [scorer.space.default.key]
+        ranked = [key for key in ranked if key not in chosen]
+        while ranked and len(chosen) < count - int(count * RANDOM_SHARE):
+            # The model's favourites are much alike, so half of a batch comes from further down its list.
+            rank = 0 if len(chosen) < count * GREEDY_SHARE else int(generator.expovariate(1 / MEAN_EXPLORED_RANK))
+            chosen.append(ranked.pop(rank % len(ranked)))
+        self._proposed.update(chosen)
+        return [*map(scorer.candidate, chosen), *draw_new(scorer.space, generator, count - len(chosen), self._proposed)]
+
+    def tell(self, trials: Sequence[Trial]) -> None:
+        timed = [trial for trial in (*self._leaders, *trials) if trial.time_us is not None]
+        self._leaders = sorted(timed, key=lambda trial: trial.time_us or 0)[:LEADERS]
+
+    def _search(self, completions: Sequence[Mapping[str, Choice]]) -> None:
+        """Run a beam for each completion, side by side. What they find is left in the scorer."""
+        scorer = self._scorer
+        beams = [[(point, 0)] if point else [] for point in scorer.complete(completions)]
+        width = max(1, min(BEAM_WIDTH, EXPANSIONS_A_PASS // max(1, len(scorer.space.default.decisions))))
+        while any(beams):
+            children = [
+                (number, {**completions[number], **prefix}, len(prefix))
+                for number, beam in enumerate(beams)
+                for point, depth in beam
+                for prefix in _next_prefixes(point, depth)
+            ]
+            points = scorer.complete([answers for _, answers, _ in children])
+            for number in range(len(beams)):
+                depths = {
+                    p: depth for p, (beam, _, depth) in zip(points, children, strict=True) if p and beam == number
+                }
+                beams[number] = [(point, depths[point]) for point in scorer.ranked(list(depths))[:width]]
+
+
+def _next_prefixes(point: Point, depth: int) -> list[dict[str, Choice]]:
+    """The first `depth` answers of `point`, extended in each way up to the next decision that has a choice."""
+    for position, decision in enumerate(point.decisions[depth:], depth):
+        if len(decision.choices) > 1:
+            return [{**dict(point.key[:position]), decision.name: choice} for choice in decision.choices]
+    return []

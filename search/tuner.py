@@ -1,0 +1,71 @@
+"""The tuning loop: ask, judge, refit, tell."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Final
+
+from loopwright.ir.errors import TuningError
+from loopwright.search.judges import Judge
+from loopwright.search.scoring import Scorer
+from loopwright.search.strategies import Strategy
+from loopwright.search.trial import Trial
+
+BATCH: Final = 16
+"""Candidates between two fits of the model. It does not follow the machine, so that a seed fixes a search."""
+
+
+@dataclass(frozen=True)
+class Search:
+    best: Trial
+    trials: tuple[Trial, ...]
+    interrupted: bool
+
+
+def search(
+    scorer: Scorer,
+    strategy: Strategy,
+    judge: Judge,
+    budget: int,
+    deadline: float = math.inf,
+    progress: Callable[[Trial], None] | None = None,
+) -> Search:
+    """Try up to `budget` candidates. Past `deadline`, on the monotonic clock, stop as soon as one has a time."""
+    trials: list[Trial] = []
+
+    def is_late() -> bool:
+        return time.monotonic() > deadline and any(trial.time_us for trial in trials)
+
+    def leaders() -> list[Trial]:
+        return sorted((trial for trial in trials if trial.time_us), key=lambda trial: trial.time_us or 0)
+
+    try:
+        while len(trials) < budget and not is_late():
+            wanted, first = min(BATCH, budget - len(trials)), len(trials)
+            candidates = strategy.ask(wanted)[:wanted]
+            if not candidates:
+                break
+            for trial in judge.judge(candidates, scorer.predict([scorer.point(c) for c in candidates])):
+                trials.append(trial)
+                if progress:
+                    progress(trial)
+                if is_late():
+                    break
+            if judge.measures:
+                scorer.fit({trial.key: trial.time_us for trial in trials})
+            strategy.tell(trials[first:])
+        finalists = judge.finalists(leaders())
+    except KeyboardInterrupt:
+        if not leaders():
+            raise
+        return Search(leaders()[0], tuple(trials), interrupted=True)
+
+    best = min((trial for trial in finalists if trial.time_us), key=lambda trial: trial.time_us or 0, default=None)
+    if best is None:
+        failed = next((trial for trial in (*trials, *finalists) if not trial.time_us), None)
+        cause = f"the first failure was: {failed.status}: {failed.message}" if failed else "the strategy proposed none"
+        raise TuningError(f"none of {len(trials)} candidates works; {cause}")
+    return Search(best, tuple(trials), interrupted=False)
