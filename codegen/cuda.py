@@ -39,9 +39,10 @@ _PREFIXES: Final = {
 }  # fmt: skip
 # Every name that is made from the user's has an underscore, so only such words can clash.
 _RESERVED: Final = (
-    "and_eq char8_t char16_t char32_t co_await co_return co_yield const_cast dynamic_cast not_eq or_eq "
-    "reinterpret_cast size_t static_assert static_cast thread_local va_list wchar_t xor_eq"
-).split()
+    "and_eq", "char8_t", "char16_t", "char32_t", "co_await", "co_return", "co_yield", "const_cast", "dynamic_cast",
+    "not_eq", "or_eq", "reinterpret_cast", "size_t", "static_assert", "static_cast", "thread_local", "va_list",
+    "wchar_t", "xor_eq",
+)  # fmt: skip
 
 
 def print_cuda(program: Program, *, wide_indices: bool = False) -> str:
@@ -70,7 +71,7 @@ class _Printer:
 
     def function(self, function: Function) -> str:
         parameters = ", ".join(
-            f"{'' if b in function.written else 'const '}{scalars.storage_type(b.dtype)}* __restrict__ {self._buffer(b)}"
+            "const " * (b not in function.written) + f"{scalars.storage_type(b.dtype)}* __restrict__ {self._buffer(b)}"
             for b in function.parameters
         )
         bounds = ", ".join(str(bound) for bound in (function.threads, function.min_blocks) if bound)

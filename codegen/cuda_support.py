@@ -47,7 +47,9 @@ FUNCTIONS: Final = {
   memcpy(&words, from, sizeof words);
   *(lw_words<N * sizeof(T)>*)to = words;
 }}""",
-    "lw_from_bfloat16": f"{_HEAD} float lw_from_bfloat16(unsigned short a) {{ return __uint_as_float((unsigned)a << 16); }}",
+    "lw_from_bfloat16": f"""{_HEAD} float lw_from_bfloat16(unsigned short a) {{
+  return __uint_as_float((unsigned)a << 16);
+}}""",
     "lw_from_float8_e5m2": f"{_HEAD} float lw_from_float8_e5m2(unsigned char a) {{ return lw_from_float16(a << 8); }}",
     "lw_from_float8_e4m3fn": f"""{_HEAD} float lw_from_float8_e4m3fn(unsigned char a) {{
   return (a & 127) == 127 ? __uint_as_float(0x7fc00000) : lw_from_float16((a & 128) << 8 | (a & 127) << 7) * 256.f;
@@ -60,7 +62,9 @@ FUNCTIONS: Final = {
   const unsigned code = ((bits + (1 << (cut - 1)) - 1 + (bits >> cut & 1)) >> cut) - ((127 - BIAS) << MANTISSA);
   return sign | (code < OVERFLOW ? code : OVERFLOW);
 }}""",
-    "lw_to_float8_e4m3fn": f"{_HEAD} unsigned char lw_to_float8_e4m3fn(float a) {{ return lw_to_float8<3, 7, 127>(a); }}",
+    "lw_to_float8_e4m3fn": f"""{_HEAD} unsigned char lw_to_float8_e4m3fn(float a) {{
+  return lw_to_float8<3, 7, 127>(a);
+}}""",
     "lw_to_float8_e5m2": f"{_HEAD} unsigned char lw_to_float8_e5m2(float a) {{ return lw_to_float8<2, 15, 124>(a); }}",
     # Rounding to odd first makes a second rounding, to 16 bits or fewer, as good as a single one.
     "lw_round_to_odd": f"""{_HEAD} float lw_round_to_odd(double a) {{

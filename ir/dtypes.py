@@ -130,7 +130,7 @@ def round_to(xp: Any, values: Any, dtype: DType) -> Any:
     """
     if dtype is FLOAT64:
         return values
-    info = ml_dtypes.finfo(dtype.numpy)
+    info = ml_dtypes.finfo(dtype.numpy)  # type: ignore[no-untyped-call, unused-ignore]
     exponent = xp.maximum(xp.frexp(values)[1] - 1, info.minexp) - info.nmant
     rounded = xp.ldexp(xp.rint(xp.ldexp(values, -exponent)), exponent)
     overflow = np.nan if dtype is FLOAT8_E4M3 else np.inf

@@ -23,7 +23,7 @@ class Var(NamedTuple):
     scope: str = ""
 
     @property
-    def index(self) -> Index:
+    def index(self) -> Index:  # type: ignore[override]  # a tuple only because its hash is fast
         return Index({self: 1}) if self.extent > 1 else ZERO
 
     @property

@@ -217,7 +217,7 @@ class Nests:
         while nest.name != host:
             if nest.place is None:
                 return False
-            nest, reached = self.by_name[nest.place.host], nest.place.depth
+            reached, nest = nest.place.depth, self.by_name[nest.place.host]
         return reached >= depth
 
     def around(self, host: str, depth: int) -> list[tuple[Var, Owner]]:

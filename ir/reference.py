@@ -79,7 +79,10 @@ class Evaluator:
                 values = self.evaluate(factors or stage.body, box)
                 if stage.reducer:
                     shape = tuple(map(len, box.values()))
-                    values = [self.contract(stage, *values, rank)] if factors else self.fold(stage, values, shape)
+                    if factors:
+                        values = [self.contract(stage, values[0], values[1], rank)]
+                    else:
+                        values = self.fold(stage, values, shape)
                     values = self.call(stage.reducer.combine, state + values) if state else values
                 state = values
             where = (*(slice(part.start, part.stop) for part in outer.values()), ...)
@@ -119,7 +122,7 @@ class Evaluator:
                     position = Value(self._positions(node.index, box, values).astype(node.dtype.numpy))
                     values[node] = self.looked_up(position, [values[child] for child in node.children])
                 case Load():
-                    values[node] = self.looked_up(self._load(node, box, values), [values[c] for c in node.children])
+                    values[node] = self.looked_up(self.load(node, box, values), [values[c] for c in node.children])
             for child in node.children:
                 uses[child] -= 1
                 if not uses[child]:
@@ -142,7 +145,7 @@ class Evaluator:
             total = total + term * coefficient
         return self.xp.asarray(total)
 
-    def _load(self, load: Load, box: Mapping[Var, Any], values: Mapping[Expr, Value]) -> Value:
+    def load(self, load: Load, box: Mapping[Var, Any], values: Mapping[Expr, Value]) -> Value:
         source = self.tensors[load.tensor][load.field]
         address = flatten(load.at, source.data.shape)
         strides = [address.terms.get(var, 0) for var in box]

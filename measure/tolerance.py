@@ -10,14 +10,16 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Final
 
 import numpy as np
 
-from loopwright.ir.dtypes import BOOL, FLOAT64, DType
-from loopwright.ir.expr import Const, Op
+from loopwright.ir.dtypes import BOOL, FLOAT64, DType, round_to
+from loopwright.ir.expr import Const, Expr, Load, Op
+from loopwright.ir.index import Var
 from loopwright.ir.ops import FAST_WHEN_NARROW, OPERATIONS
+from loopwright.ir.pipeline import Pipeline
 from loopwright.ir.reducers import ARG_KINDS, Monoid
 from loopwright.ir.reference import Evaluator, Value
 from loopwright.ir.stage import Stage
@@ -36,6 +38,19 @@ def _ulp(dtype: DType) -> float:
 
 
 class TolerantEvaluator(Evaluator):
+    def run(self, pipeline: Pipeline, inputs: Sequence[Value]) -> list[Value]:
+        self._outputs = {(output.stage, output.field) for output in pipeline.outputs}
+        return super().run(pipeline, inputs)
+
+    def load(self, load: Load, box: Mapping[Var, Any], values: Mapping[Expr, Value]) -> Value:
+        """Values are held in float32 or wider, but a later launch reads a narrow output as it was stored."""
+        value = super().load(load, box, values)
+        if not (load.dtype.is_narrow and (load.tensor, load.field) in self._outputs):
+            return value
+        ends = (round_to(self.xp, value.data + side * _radius(value), load.dtype) for side in (-1, 1))
+        stored = self.xp.maximum(*(self._distance(end, value.data) for end in ends))
+        return self._valued(value.data, self.xp.maximum(stored, _radius(value)))
+
     def constant(self, node: Const) -> Value:
         value = super().constant(node)
         held = float(node.dtype.held.numpy.type(node.value)) if node.dtype.is_float else node.value
@@ -85,7 +100,7 @@ class TolerantEvaluator(Evaluator):
         if OPERATIONS[node.name].is_test and len(operands) == 2:
             slack = sum(radii)
             return ((slack > 0) & (self._distance(*(o.data for o in operands)) <= slack) | (slack == np.inf)) * 1.0
-        if not operands[0].data.dtype.kind == "f":
+        if operands[0].data.dtype.kind != "f":
             return xp.where(sum(radii) > 0, np.inf, 0)
         sides = [[o.data] if o.radius is None else [o.data - o.radius, o.data + o.radius] for o in operands]
         spread = functools.reduce(

@@ -59,7 +59,7 @@ class Scorer:
         else:
             for key in missing:
                 candidate = self.space.complete(dict(key))
-                self._completions[key] = candidate and self.point(candidate)
+                self._completions[key] = self.point(candidate) if candidate else None
         return [self._completions[key] for key in keys]
 
     def candidate(self, key: Key) -> Candidate:

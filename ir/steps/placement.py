@@ -10,7 +10,7 @@ from loopwright.ir.errors import ScheduleError, unknown
 from loopwright.ir.expr import Load, rewrite
 from loopwright.ir.frames import find_frame
 from loopwright.ir.index import ZERO, Index, Var, flatten
-from loopwright.ir.layout import Digit, Layout, Owner
+from loopwright.ir.layout import Digit, Layout
 from loopwright.ir.names import fresh
 from loopwright.ir.nest import Nest, Nests, Place, Region, bounding_box
 from loopwright.ir.stage import Stage
@@ -223,7 +223,7 @@ def _inheriting(model: Nest, stage: Stage, coordinates: Mapping[Var, Index], kep
         if axis.extent == 1:
             complete.setdefault(axis, ZERO)
         elif axis not in complete:
-            own = Var(fresh(axis.name, {item.name for item in (*axes, *digits)}), axis.extent)
+            own = Var(fresh(axis.name, {a.name for a in axes} | {d.name for d in digits}), axis.extent)
             axes.append(own)
             digits.append(Digit(own.name, own.name, own.extent))
             complete[axis] = own.index

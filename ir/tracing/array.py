@@ -19,10 +19,10 @@ Handler = TypeVar("Handler", bound=Callable[..., Any])
 HANDLERS: Final[dict[object, Callable[..., Any]]] = {}
 """By NumPy function, by the name of a ufunc's method, or by the name of an array's."""
 
-_METHODS: Final = frozenset(
-    "all any argmax argmin astype clip copy cumprod cumsum diagonal dot max mean min prod ravel round squeeze std "
-    "sum swapaxes take trace var".split()
-)
+_METHODS: Final = frozenset({
+    "all", "any", "argmax", "argmin", "astype", "clip", "copy", "cumprod", "cumsum", "diagonal", "dot", "max", "mean",
+    "min", "prod", "ravel", "round", "squeeze", "std", "sum", "swapaxes", "take", "trace", "var",
+})  # fmt: skip
 _SCANS: Final = frozenset({"accumulate", "cumprod", "cumsum"})
 
 

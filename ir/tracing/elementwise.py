@@ -211,8 +211,8 @@ def outer(ufunc: np.ufunc, a: Any, b: Any) -> Any:
 
 
 @handles(np.astype)
-def astype(x: Any, dtype: Any, *, copy: bool = True) -> Traced:
-    x, wanted = as_traced(x), as_dtype(dtype)
+def astype(array: Any, dtype: Any, *, copy: bool = True) -> Traced:
+    x, wanted = as_traced(array), as_dtype(dtype)
     source, element = x.element.dtype, x.element
     # A narrow float that was computed is held wide, so even a cast to its own type rounds it.
     is_stored = isinstance(element, Load) and element.tensor not in current().stages

@@ -89,7 +89,6 @@ def tensordot(a: Any, b: Any, axes: Any = 2) -> Traced:
 handles(np.inner)(lambda a, b: tensordot(a, b, (-1, -1)))
 handles(np.vdot)(lambda a, b: dot(reshape(a, -1), reshape(b, -1)))
 handles(np.outer)(lambda a, b: operation("multiply", reshape(a, (-1, 1)), reshape(b, -1)))
-handles(np.vecdot)(lambda a, b: einsum("...k,...k->...", a, b))
 
 
 @handles(np.einsum)
@@ -118,6 +117,9 @@ def einsum(subscripts: Any, *arrays: Any, optimize: Any = False, dtype: Any = No
             (chosen if chosen else operands).append((contract("einsum", pair, kept), kept))
         operands += chosen
     return contract("einsum", operands, result)
+
+
+handles(np.vecdot)(lambda a, b: einsum("...k,...k->...", a, b))
 
 
 def _labels(text: str, rank: int) -> list[Hashable]:

@@ -33,7 +33,7 @@ def _options(
 
 
 def main() -> None:
-    warnings.formatwarning = lambda message, *_: f"warning: {message}\n"  # type: ignore[assignment]
+    warnings.formatwarning = lambda message, *_: f"warning: {message}\n"
     try:
         app(prog_name="loopwright")
     except Error as error:

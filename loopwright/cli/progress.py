@@ -27,19 +27,19 @@ def live_progress(name: str, budget: int | None, roofline_us: float) -> Iterator
         TimeElapsedColumn(),
         TextColumn("{task.fields[best]}", markup=False),
     )
-    best_us, count = math.inf, 0
+    best_us, best, count = math.inf, "", 0
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
         task = bar.add_task(name, total=budget, best="starting")
 
         def report(trial: Trial) -> None:
-            nonlocal best_us, count
+            nonlocal best_us, best, count
             count += 1
             bar.advance(task)
             if trial.time_us and trial.time_us < best_us:
-                best_us = trial.time_us
+                best_us, shown = trial.time_us, best
                 best = f"best {describe_time(best_us, trial.measured, roofline_us)}"
                 bar.update(task, best=best)
-                if not console.is_terminal:
+                if not console.is_terminal and best != shown:
                     console.out(f"trial {count}: {best}", highlight=False)
 
         yield report

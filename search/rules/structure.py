@@ -54,7 +54,7 @@ def state_bytes(stage: Stage) -> int:
 
 
 def product_axes(stage: Stage) -> tuple[Var, Var] | None:
-    """Rows and columns, if some operand is reused along each: it varies with the one and the reduction, not the other."""
+    """Rows and columns, if along each an operand is reused: it varies with the reduction and the other axis only."""
     reduced = set(stage.reduce_axes)
     operands = [load.variables for load in stage.loads if load.variables & reduced]
     pairs = [

@@ -1,4 +1,4 @@
-"""Search strategies. One only proposes and learns: the tuner owns the budget, the measuring and the model's training."""
+"""Search strategies. One only proposes and learns: the tuner owns the budget, the measuring and the training."""
 
 from __future__ import annotations
 

@@ -1,0 +1,68 @@
+import re
+
+import numpy as np
+import pytest
+
+import loopwright as lw
+from loopwright.codegen import nvrtc
+from loopwright.codegen.cuda import print_cuda
+from loopwright.codegen.lower import lower
+from loopwright.measure.emulator import Emulator
+from support.running import normal
+
+WITHOUT_SCANS = [name for name in lw.workloads.names() if "cumsum" not in name]
+
+
+@pytest.mark.parametrize("name", WITHOUT_SCANS)
+def test_the_catalogue_compiles(name):
+    kernel = lw.build(lw.Space(lw.workloads.get(name), "h100").default.schedule)
+    assert "#include" not in kernel.source
+    assert kernel.cubin.startswith(b"\x7fELF")
+    assert 0 < kernel.registers <= 255
+
+
+@pytest.mark.parametrize("target", ["a100", "rtx3090"])
+def test_other_targets_compile(target):
+    for name in ("row_argmax", "min_plus"):
+        assert lw.build(lw.Space(lw.workloads.get(name), target).sample(0)).cubin.startswith(b"\x7fELF")
+
+
+def test_the_users_names_stay_text(machine):
+    names = ["float", 'a"b', "</script>", "=1+1", "größe", "*/ #error\n", "static assert", "lw shared", "lane", "Float"]
+
+    def function(threadIdx):
+        for name in names:
+            threadIdx = lw.compute(5, lambda i, x=threadIdx: x[i] + 1, name=name)
+        return threadIdx
+
+    schedule = lw.Schedule(lw.trace(function, lw.spec(5))).split(names[0], "i", 2, "for (;;)")
+    kernel = lw.build(lw.Schedule.from_json(schedule.to_json()))
+    assert kernel.cubin
+    assert machine.run(kernel, np.zeros(5, np.float32)).tolist() == [len(names)] * 5
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_wide_indices_give_the_same_result(seed):
+    a = np.rint(normal(23, 45) * 3)
+    program = lower(lw.Space(lw.trace(lambda a: (a @ a.T).max(axis=0), a)).sample(seed).plan)
+    source = print_cuda(program, wide_indices=True)
+    assert "for (int " not in source[source.index("__global__") :]
+    assert Emulator(source, program.interface).run([a])[0].tolist() == (a @ a.T).max(axis=0).tolist()
+
+
+def test_indices_are_wide_only_past_two_billion_elements():
+    for extent, is_wide in ((46_000, False), (51_200, True)):
+        source = lw.build(lw.Space(lw.trace(lambda x: x.sum(axis=1), lw.spec((extent, extent)))).sample(0)).source
+        assert bool(re.search(r"in_x\[.*\(long long\)", source)) == is_wide
+
+
+def test_a_source_is_compiled_once(monkeypatch):
+    source = 'extern "C" __global__ void once(int* out) { *out = 1; }'
+    first = nvrtc.compile_cuda(source, "sm_90")
+    monkeypatch.setattr(nvrtc, "_run", None)
+    assert nvrtc.compile_cuda(source, "sm_90") == first
+
+
+def test_the_compilers_complaint_is_passed_on():
+    with pytest.raises(lw.Error, match='"missing" is undefined'):
+        nvrtc.compile_cuda("__global__ void broken() { missing(); }", "sm_90")

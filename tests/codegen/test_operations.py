@@ -1,0 +1,87 @@
+"""Each scalar operation and conversion against NumPy. On the GPU, the real instructions face the same values."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import special
+
+import loopwright as lw
+from loopwright.ir.ops import OPERATIONS
+from support.running import quietly_traced
+
+NARROW = [np.float16, ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2]
+FLOATS = [0.0, -0.0, 1, -1, 0.5, -0.75, 2.5, -3.5, 7, 20.25, 1e-3, np.inf, -np.inf, np.nan]
+INTEGERS = [0, 1, -1, 2, -3, 7, 31, 32, 64, -100]
+
+
+def run(machine, function, *arrays):
+    return machine.run(lw.build(lw.Space(quietly_traced(function, *arrays)).default.schedule), *arrays)
+
+
+def all_pairs(values, dtype):
+    return [grid.ravel() for grid in np.meshgrid(np.array(values, dtype), np.array(values, dtype))]
+
+
+def operations(domains):
+    names = [name for name, op in OPERATIONS.items() if op.domain in domains and op.arity < 3]
+    return {name: lw.erf if name == "erf" else getattr(np, name) for name in names if name not in ("convert", "cast")}
+
+
+def applying(functions):
+    return lambda *pair: tuple(function(*pair[: OPERATIONS[name].arity]) for name, function in functions.items())
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_float_operations(machine, dtype):
+    functions, arrays = operations({"any", "number", "float"}), all_pairs(FLOATS, dtype)
+    with np.errstate(all="ignore"):
+        expected = applying(functions)(*arrays)
+    for name, ours, right in zip(functions, run(machine, applying(functions), *arrays), expected, strict=True):
+        assert_allclose(ours, right, rtol=8 * np.finfo(dtype).eps, err_msg=name, strict=True)
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+def test_integer_operations(machine, dtype):
+    functions = operations({"any", "number", "integer", "bits"}) | {"power": lambda a, b: a ** (b & 63)}
+    arrays = all_pairs([*INTEGERS, np.iinfo(dtype).min, np.iinfo(dtype).max], dtype)
+    with np.errstate(all="ignore"):
+        expected = applying(functions)(*arrays)
+    for name, ours, right in zip(functions, run(machine, applying(functions), *arrays), expected, strict=True):
+        assert_array_equal(ours, right, err_msg=name, strict=True)
+
+
+def test_bool_operations(machine):
+    functions, arrays = operations({"any", "bits"}), all_pairs([False, True], bool)
+    assert_array_equal(run(machine, applying(functions), *arrays), applying(functions)(*arrays))
+
+
+def every_value(dtype):
+    return np.arange(256 ** np.dtype(dtype).itemsize).astype(f"u{np.dtype(dtype).itemsize}").view(dtype)
+
+
+@pytest.mark.parametrize("dtype", NARROW)
+def test_every_narrow_value_widens_and_every_tie_rounds_to_even(machine, dtype):
+    with np.errstate(all="ignore"):
+        exact = every_value(dtype).astype(np.float32)
+        assert_array_equal(run(machine, lambda x: x.astype(np.float32), every_value(dtype)), exact)
+        finite = np.unique(exact[np.isfinite(exact)])
+        ties = np.append(finite[1:] / 2 + finite[:-1] / 2, finite[-1] + (finite[-1] - finite[-2]) / 2)
+        values = np.concatenate([exact, ties, np.nextafter(ties, 0), np.nextafter(ties, np.inf), finite[-1:] * 3])
+        rounded = run(machine, lambda x: x.astype(dtype), values)
+        assert_array_equal(rounded.astype(np.float32), values.astype(dtype).astype(np.float32))
+
+
+def test_float64_is_rounded_once_on_its_way_to_float16(machine):
+    values = np.array([1 + 2**-11 + 2**-40, 1 + 3 * 2**-11 - 2**-40])
+    assert run(machine, lambda x: x.astype(np.float16), values).tolist() == [1 + 2**-10] * 2
+
+
+def test_the_fast_functions_of_narrow_types_are_good_to_their_last_place(machine):
+    x = np.append(np.linspace(-16, 11, 2001), [-np.inf, np.inf, np.nan]).astype(np.float16)
+    for ours, function in zip(run(machine, lambda x: (np.exp(x), np.tanh(x)), x), (np.exp, np.tanh), strict=True):
+        assert_allclose(ours, function(x.astype(float)), rtol=2**-10, atol=2**-24)
+
+
+def test_erf_is_scipys_outside_a_trace():
+    assert lw.erf(0.5) == special.erf(0.5)

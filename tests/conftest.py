@@ -1,0 +1,25 @@
+import os
+
+import pytest
+
+from loopwright.measure.device import present_card
+from support.running import Emulated, OnGpu
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_home(tmp_path_factory):
+    """Keep the tests' caches and records out of the user's own."""
+    os.environ["LOOPWRIGHT_HOME"] = str(tmp_path_factory.mktemp("home"))
+
+
+def pytest_collection_modifyitems(items):
+    if present_card() is None:
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+
+
+@pytest.fixture(params=[pytest.param(Emulated, id="emulator"), pytest.param(OnGpu, id="gpu", marks=pytest.mark.gpu)])
+def machine(request):
+    """A test that takes this runs on the emulator, in both thread orders, and again under `-m gpu`."""
+    return request.param()

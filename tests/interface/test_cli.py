@@ -1,0 +1,86 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import loopwright as lw
+from loopwright.cli import main
+from loopwright.cli.parsing import parse_input
+
+
+@pytest.fixture
+def run(monkeypatch, capsys, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("warnings.formatwarning", None)  # which `main` replaces
+    Path("größe 1.py").write_text(
+        "print('loading')\ndef squares(x):\n    return (x * x).sum(0)\nbad = lambda x: x.sort()"
+    )
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["loopwright", *arguments])
+        with pytest.raises(SystemExit) as caught:
+            main()
+        return caught.value.code, *capsys.readouterr()
+
+    return run
+
+
+def test_tune_row_sum_with_no_gpu_says_that_its_time_is_predicted():
+    command, environment = [sys.executable, "-m", "loopwright", "tune", "row_sum"], {"CUDA_VISIBLE_DEVICES": ""}
+    result = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, check=True)
+    assert "µs predicted" in result.stdout.splitlines()[-1]
+    assert "measured" not in result.stdout + result.stderr
+
+
+def test_tune_a_users_file_and_show_the_result(run):
+    code, out, err = run(
+        "tune", "größe 1.py:squares", "--input", "300x70:bf16", "--budget", "0", "--out", "a b", "--json"
+    )
+    report = json.loads(out)
+    assert (code, report["measured"], report["trials"] > 0, report["time_us"] > 0) == (0, False, True, True)
+    assert "loading" in err
+    schedule = lw.Schedule.from_json(Path("a b/schedule.json").read_bytes())
+    assert Path("a b/kernel.cu").read_text() == lw.build(schedule).source
+    code, out, _ = run("show", "a b/schedule.json")
+    assert all(str(part) in out for part in (schedule.pipeline, *schedule.steps, schedule))
+
+
+def test_list_and_doctor(run):
+    listed = json.loads(run("list", "--json")[1])
+    assert [row["name"] for row in listed["workloads"]] == lw.workloads.names()
+    assert {"h100", "h200", "a100", "rtx3090"} <= {row["name"] for row in listed["targets"]}
+    assert "optuna" in run("list", "strategies")[1]
+    report = json.loads(run("doctor", "--json")[1])
+    assert (report["nvrtc"]["ok"], report["emulator"]["ok"]) == (True, True)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["tune", "rowsum"], "did you mean 'row_sum'"),
+        (["tune", "row_sum", "--strategy", "bean"], "did you mean 'beam'"),
+        (["tune", "row_sum", "--model", "lerned"], "did you mean 'learned'"),
+        (["tune", "row_sum", "--budget", "-1"], "budget must be"),
+        (["tune", "row_sum", "--pin", "sum.vector"], "DECISION=VALUE"),
+        (["tune", "row_sum", "--out", "größe 1.py"], "cannot write to the folder"),
+        (["tune", "missing.py:f"], "there is no file missing.py"),
+        (["tune", "größe 1.py:square"], "did you mean 'squares'"),
+        (["tune", "größe 1.py:squares"], "one --input for each argument"),
+        (["tune", "größe 1.py:squares", "--input", "8xx8"], "cannot read --input"),
+        (["tune", "größe 1.py:bad", "--input", "8"], "größe 1.py, line 4"),
+        (["show", "missing.json"], "cannot read missing.json"),
+        (["show", "größe 1.py"], "größe 1.py: the schedule is not valid JSON"),
+    ],
+)
+def test_a_mistake_exits_2_with_its_cause(run, arguments, cause):
+    code, out, err = run(*arguments)
+    assert (code, out) == (2, "")
+    assert cause in err
+
+
+@pytest.mark.parametrize("text", ["8192x64:f32", "8192,64:float32", "8192 X 64:FP32", "8192×64", "(8192, 64)"])
+def test_inputs_as_people_write_them(text):
+    assert parse_input(text) == lw.spec((8192, 64), "float32")

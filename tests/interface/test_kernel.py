@@ -1,0 +1,114 @@
+"""Calling a kernel."""
+
+import numpy as np
+import pytest
+
+import loopwright as lw
+from loopwright.measure.device import present_card
+from support.running import normal
+
+X = np.rint(normal(6, 4096) * 3)
+
+
+@pytest.fixture(scope="module")
+def kernel():
+    """Two launches, with a workspace between them."""
+    space = lw.Space(lw.trace(lambda x: x.sum(axis=1), X), pin={"sum.split": 4, "sum.vector": 4})
+    return lw.build(space.default.schedule)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ((X, X), r"takes 1 argument\(s\) \(x: float32\[6, 4096\]\), but was given 2"),
+        ((X.T,), r"'x' must have shape \(6, 4096\), but has \(4096, 6\)"),
+        ((X.astype(np.float64),), "'x' must be float32, but is float64"),
+        (([1.0],), "'x' must be an array.*but is a list"),
+    ],
+)
+def test_a_wrong_argument_is_named(kernel, arguments, cause):
+    for call in (kernel, kernel.emulate):
+        with pytest.raises(lw.Error, match=cause):
+            call(*arguments)
+
+
+def test_an_array_on_the_host_is_refused(kernel):
+    with pytest.raises(lw.Error, match=r"'x' must be on the GPU, but is a numpy\.ndarray"):
+        kernel(X)
+
+
+def test_the_emulator_takes_any_layout(kernel):
+    assert kernel.emulate(np.asfortranarray(X)).tolist() == X.sum(axis=1).tolist()
+
+
+def test_with_nothing_measured_the_time_is_predicted_and_not_stored(tmp_path):
+    other_card = "a100" if present_card() and present_card().target.name != "a100" else "rtx3090"
+    result = lw.tune(lw.trace(lambda x: x.sum(axis=1), X), budget=5, target=other_card, store=tmp_path / "records")
+    assert (result.measured, result.card, len(result.trials)) == (False, None, 5)
+    assert not (tmp_path / "records").exists()
+    assert result.kernel.emulate(X).tolist() == X.sum(axis=1).tolist()
+
+
+@pytest.mark.gpu
+def test_views_that_the_kernel_cannot_read_are_refused(kernel):
+    import cupy
+
+    views = {
+        "aligned to 16 bytes": cupy.zeros(X.size + 1, "float32")[1:].reshape(X.shape),
+        r"strides \(1, 6\)": cupy.zeros(X.T.shape, "float32").T,
+        r"strides \(0, 1\)": cupy.broadcast_to(cupy.zeros(4096, "float32"), X.shape),
+    }
+    for cause, view in views.items():
+        with pytest.raises(lw.Error, match=cause):
+            kernel(view)
+
+
+@pytest.mark.gpu
+def test_two_streams_at_once_share_no_workspace(kernel):
+    import cupy
+
+    from loopwright.measure.support import spin
+
+    inputs, streams = [cupy.asarray(X), cupy.asarray(-X)], [cupy.cuda.Stream(non_blocking=True) for _ in range(2)]
+    cupy.cuda.Device().synchronize()
+    results = []
+    for turn in range(40):
+        with streams[turn % 2]:
+            spin(20_000 if turn < 2 else 0)
+            results.append(kernel(inputs[turn % 2]))
+    cupy.cuda.Device().synchronize()
+    assert [result.tolist() for result in results] == [X.sum(axis=1).tolist(), (-X).sum(axis=1).tolist()] * 20
+
+
+@pytest.mark.gpu
+def test_pytorch_tensors_run_on_pytorchs_stream(kernel):
+    torch = pytest.importorskip("torch")
+    x = torch.from_numpy(X).cuda()
+    kernel(x)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(50_000_000)
+        result = kernel(x.mul_(2))
+        assert isinstance(result, torch.Tensor)
+        assert result.tolist() == (2 * X).sum(axis=1).tolist()
+
+
+@pytest.mark.gpu
+def test_any_dlpack_array_will_do(kernel):
+    import cupy
+
+    class Foreign:
+        array = cupy.asarray(X)
+        __dlpack__, __dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+    assert kernel(Foreign()).tolist() == X.sum(axis=1).tolist()
+
+
+@pytest.mark.gpu
+def test_more_than_two_billion_elements():
+    import cupy
+
+    x = cupy.zeros((51_200, 51_200), "bool")
+    x[-1, -7:] = True
+    pipeline = lw.trace(lambda x: (x.sum(axis=1), x.sum(axis=0), x.argmax()), x)
+    rows, columns, first = lw.build(lw.Space(pipeline).default.schedule)(x)
+    assert (rows[-2:].tolist(), columns[-8:].tolist(), int(first)) == ([0, 7], [0] + [1] * 7, x.size - 7)

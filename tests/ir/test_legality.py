@@ -1,0 +1,82 @@
+"""An illegal step, or an illegal whole, is refused with its reason."""
+
+import pytest
+
+import loopwright as lw
+
+
+def centred(x):
+    total = lw.reduce("sum", 64, 4096, lambda i, k: x[i, k], name="total")
+    return lw.compute(x.shape, lambda i, j: x[i, j] - total[i], name="out")
+
+
+START = lw.Schedule(lw.trace(centred, lw.spec((64, 4096))))
+
+
+@pytest.mark.parametrize(
+    ("steps", "cause"),
+    [
+        (lambda s: s.split("totl", "k", 4), "unknown stage 'totl': did you mean 'total'"),
+        (lambda s: s.split("total", "q", 4), "unknown loop 'q': choose from i, k"),
+        (lambda s: s.split("total", "k", 0), "at least 1"),
+        (lambda s: s.split("total", "k", 2.5), "factor must be a whole number"),
+        (lambda s: s.split("total", "k", 4, "i"), "empty or taken"),
+        (lambda s: s.bind("total", "k", "lane"), "would race.*use rfactor"),
+        (lambda s: s.bind("total", "i", "lane"), "does not divide a warp"),
+        (lambda s: s.bind("total", "i", "thread"), "unknown owner 'thread'"),
+        (lambda s: s.bind("total", "i", "block").unroll("total", "i"), "already bound to blocks"),
+        (lambda s: s.rfactor("total", "i", "warp"), "not a reduction"),
+        (lambda s: s.fuse("total", ["i", "k"]), "cannot share a counter"),
+        (lambda s: s.fuse("out", ["j", "i"]), "must be adjacent"),
+        (lambda s: s.reorder("out", ["i", "i"]), "named twice"),
+        (lambda s: s.vectorize("out", "i"), "only the innermost loop, 'j'"),
+        (lambda s: s.inline("total"), "a reduction has loops of its own"),
+        (lambda s: s.compute_at("out", "total", "i"), "an output must be computed whole"),
+        (lambda s: s.consume_at("out", "total", "k"), "not yet complete"),
+        (lambda s: s.compute_at("total", "out", "i").split("out", "i", 2), "shape the loops first"),
+        (lambda s: s.compute_at("total", "out", "i").bind("total", "i", "block"), "inside the blocks of 'out'"),
+        (lambda s: s.cache("total", "out", "i"), "unknown tensor 'out'"),
+        (lambda s: s.cache("total", "x", "i", "local"), "unknown memory 'local'"),
+        (lambda s: s.cache("total", "x", "i", order=["k"]), "each axis of the tile once"),
+        (lambda s: s.prefetch("total"), "only a stage that cache or compute_at"),
+    ],
+)
+def test_an_illegal_step(steps, cause):
+    with pytest.raises(lw.Error, match=cause):
+        steps(START)
+
+
+@pytest.mark.parametrize(
+    ("steps", "cause"),
+    [
+        (lambda s: s.bind("total", "i", "warp"), "2048 threads, over 1024"),
+        (lambda s: s.cache("total", "x", None), "1048576 bytes of shared memory"),
+        (lambda s: s.cache("total", "x", "i", "register"), "each thread would hold 16388 bytes"),
+        (lambda s: s.unroll("out", "i").unroll("out", "j"), "262144 copies"),
+        (lambda s: s.bind("out", "j", "block").compute_at("total", "out", "i"), "blocks share nothing"),
+        (lambda s: s.bind("total", "i", "block").cache("total", "x", "i").prefetch("x_shared"), "cannot run ahead"),
+        (lambda s: s.occupy("out", 99), "do not fit on one SM"),
+    ],
+)
+def test_an_illegal_whole(steps, cause):
+    schedule = steps(START)
+    assert str(schedule).startswith("not yet a legal schedule")
+    with pytest.raises(lw.Error, match=cause):
+        lw.build(schedule)
+
+
+def test_a_step_leaves_its_schedule_as_it_was():
+    before = str(START)
+    after = START.split("total", "k", 100).bind("total", "i", "block")
+    assert str(START) == before
+    assert "for total.i in 0..64 (block):\n" in str(after)
+    assert "for total.k in 0..41:" in str(after)
+    assert "tail masked" in str(after)
+
+
+def test_the_graph_of_a_schedule_is_numeric():
+    graph = lw.Space(START.pipeline).sample(0).graph()
+    rows = [list(attributes.values()) for _, attributes in graph.nodes(data=True)]
+    assert len({len(row) for row in rows}) == 1
+    assert all(type(value) is float for row in rows for value in row)
+    assert any(attributes["reads"] for *_, attributes in graph.edges(data=True))

@@ -1,0 +1,61 @@
+"""A user's own reducers go the same way as the built-in ones."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import loopwright as lw
+from support.running import normal
+
+
+def _merge_moments(a, b):
+    count = a[0] + b[0]
+    shift, share = b[1] - a[1], b[0] / np.maximum(count, 1)
+    return count, a[1] + shift * share, a[2] + b[2] + shift * shift * a[0] * share
+
+
+MOMENTS = lw.Reducer(
+    (0.0, 0.0, 0.0), _merge_moments, lambda x: (1.0, x, 0.0), lambda s: (s[1], s[2] / s[0]), commutative=True
+)
+RECURRENCE = lw.Reducer((1.0, 0.0), lambda f, g: (f[0] * g[0], f[1] * g[0] + g[1]), finish=lambda state: state[1])
+
+
+@pytest.mark.parametrize("axis", [0, 1, None])
+def test_a_tuple_reducer_with_several_results(machine, axis):
+    x = normal(37, 203) + 5
+    for mean, variance in machine.results(lambda x: MOMENTS(x, axis=axis), x):
+        assert_allclose(mean, x.mean(axis), rtol=1e-5)
+        assert_allclose(variance, x.var(axis), rtol=1e-4)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_reducer_that_does_not_commute_keeps_its_order(machine, axis):
+    gain, offset = np.sign(normal(3, 2999, seed=1)), np.rint(normal(3, 2999) * 4)
+    expected = np.zeros(3)
+    for step in range(2999):
+        expected = expected * gain[:, step] + offset[:, step]
+    arrays = (gain, offset) if axis else (gain.T.copy(), offset.T.copy())
+    for result in machine.results(lambda a, b: RECURRENCE(a, b, axis=axis), *arrays, samples=5):
+        assert result.tolist() == expected.tolist()
+
+
+def test_steps_that_would_break_the_order_are_refused():
+    schedule = lw.Schedule(lw.trace(RECURRENCE, lw.spec(128), lw.spec(128))).split("reduce", "k", 32)
+    with pytest.raises(lw.Error, match="does not commute"):
+        lw.build(schedule.rfactor("reduce", "k_inner", "lane"))
+    with pytest.raises(lw.Error, match="one unbroken run"):
+        schedule.rfactor("reduce", "k_inner", "block")
+
+
+@pytest.mark.parametrize(
+    ("reducer", "cause"),
+    [
+        (lw.Reducer((0.0, 0.0), lambda a, b: a), "identity has 2 field"),
+        (lw.Reducer(0.0, lambda a, b: (a, b)), "combine returned 2"),
+        (lw.Reducer(0, lambda a, b: a + b / 2, lambda x: 1), "start it at 0.0"),
+        (lw.Reducer(0.0, lambda a, b: (a + b).sum()), "cannot reduce"),
+    ],
+)
+def test_a_malformed_reducer_is_explained(reducer, cause):
+    with pytest.raises(lw.Error, match=cause):
+        lw.trace(reducer, lw.spec(8))

@@ -1,0 +1,68 @@
+"""The check is tight enough to catch small faults, and loose enough for any order of rounding."""
+
+import numpy as np
+import pytest
+
+import loopwright as lw
+from loopwright.measure.arrays import raw_type
+from loopwright.measure.check import expectations
+
+
+def faults(function, specs, rival):
+    """What the check says of `rival`, a NumPy function that is given the inputs in float32."""
+    pipeline, found = lw.trace(function, *specs), []
+    dtype = pipeline.output_specs[0].dtype
+    for expectation in expectations(pipeline):
+        inputs = [x.view(s.dtype.numpy).reshape(s.shape) for x, s in zip(expectation.inputs, specs, strict=True)]
+        result = np.asarray(rival(*(x.astype(np.float32) for x in inputs))).astype(dtype.numpy)
+        found.append(expectation.fault([result.reshape(-1).view(raw_type(dtype))]))
+    return [fault for fault in found if fault]
+
+
+def test_one_dropped_term_of_a_long_bfloat16_product_is_caught():
+    specs = [lw.spec((64, 8192), "bf16"), lw.spec((8192, 64), "bf16")]
+    assert not faults(np.matmul, specs, np.matmul)
+    assert faults(np.matmul, specs, lambda a, b: a[:, :-1] @ b[:-1])
+
+
+def test_any_order_of_a_sum_passes_but_narrow_partial_sums_do_not():
+    def row_sum(x):
+        return x.sum(axis=1)
+
+    specs = [lw.spec((16, 4096))]
+    assert not faults(row_sum, specs, lambda x: x.cumsum(axis=1)[:, -1])
+    assert faults(row_sum, specs, lambda x: x.astype(np.float16).cumsum(axis=1)[:, -1])
+    assert faults(row_sum, specs, lambda x: x[:, 1:].sum(axis=1))
+
+
+def test_a_function_that_is_nan_on_normal_values_is_still_checked():
+    def function(x):
+        return np.log(x).sum(axis=1)
+
+    with np.errstate(all="ignore"):
+        assert not faults(function, [lw.spec((8, 500))], function)
+        assert faults(function, [lw.spec((8, 500))], lambda x: function(x) * 1.001)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_softmax_that_is_a_little_off_is_caught(dtype):
+    def softmax(x):
+        e = np.exp(x - x.max(axis=1, keepdims=True))
+        return e / e.sum(axis=1, keepdims=True)
+
+    assert not faults(softmax, [lw.spec((8, 3000), dtype)], softmax)
+    assert faults(softmax, [lw.spec((8, 3000), dtype)], lambda x: softmax(x) * 1.02)
+
+
+def test_an_index_must_point_at_the_extreme():
+    def nearest(a, b):
+        return (a @ b).argmin(axis=1)
+
+    specs = [lw.spec((40, 64)), lw.spec((64, 100))]
+    assert not faults(nearest, specs, nearest)
+    assert faults(nearest, specs, lambda a, b: (a @ b)[:, :90].argmin(axis=1))
+
+
+def test_a_narrow_output_may_feed_the_next_stage_rounded_or_not(machine):
+    pipeline = lw.trace(lambda x: (total := x.sum(axis=1), total - total.mean()), lw.spec((33, 37), "bf16"))
+    machine.check(lw.Schedule(pipeline))

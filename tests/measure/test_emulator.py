@@ -1,0 +1,43 @@
+"""The emulator and the check can fail."""
+
+import pytest
+
+import loopwright as lw
+from loopwright.measure.check import expectations
+from loopwright.measure.emulator import Emulator
+from support.sabotage import PIPELINE, sabotaged
+
+DENSE = expectations(PIPELINE)[0]
+
+
+def test_the_kernel_is_right_before_it_is_broken():
+    assert DENSE.fault(Emulator(*sabotaged("none")).run(DENSE.inputs)) is None
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ("removed barrier", "race on shared memory"),
+        ("stray write", "stray write at byte 20 of 20 in output sum"),
+        ("unguarded load", "stray read at byte .* in input x"),
+        ("wild write", "stray access"),
+        ("divergent barrier", "hang: only 32 of 64 threads reach a barrier"),
+        ("endless loop", "did not end within 1 s"),
+    ],
+)
+def test_the_emulator_catches(fault, cause):
+    emulator = Emulator(*sabotaged(fault))
+    for reverse in (False, True):
+        with pytest.raises(lw.Error, match=cause):
+            emulator.run(DENSE.inputs, reverse=reverse, seconds=1)
+
+
+@pytest.mark.parametrize(("fault", "count"), [("dropped tail", 5), ("unmasked tail", 5), ("missing write", 1)])
+def test_the_check_catches(fault, count):
+    assert DENSE.fault(Emulator(*sabotaged(fault)).run(DENSE.inputs)).startswith(f"{count} of 5 elements of 'sum'")
+
+
+def test_a_missing_compiler_is_explained(monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    with pytest.raises(lw.Error, match=r"needs a C\+\+ compiler: install"):
+        Emulator(*sabotaged("none"))

@@ -1,0 +1,60 @@
+"""The measuring loop on a real card."""
+
+import time
+from contextlib import closing
+
+import pytest
+
+import loopwright as lw
+from loopwright.codegen.nvrtc import compile_cuda
+from loopwright.measure.binary import Binary
+from loopwright.measure.device import require_card
+from loopwright.measure.outcome import Status
+from loopwright.measure.workers import BenchWorker
+from support.sabotage import PIPELINE, sabotaged
+
+pytestmark = pytest.mark.gpu
+
+
+def binary_with(fault):
+    target = require_card().target
+    source, interface = sabotaged(fault, target)
+    return Binary(compile_cuda(source, target.architecture), interface)
+
+
+def test_faulty_kernels_get_no_time_and_the_bench_goes_on():
+    expected = {
+        **dict.fromkeys(["dropped tail", "unmasked tail", "missing write", "stray write"], Status.WRONG),
+        "wild write": Status.LAUNCH_ERROR,
+        "none": Status.OK,
+    }
+    with closing(BenchWorker(PIPELINE)) as bench:
+        for fault, status in expected.items():
+            outcome = bench.measure(binary_with(fault), 1e9)
+            assert (outcome.status, outcome.time_us is None) == (status, fault != "none"), fault
+
+
+def test_the_timer_leaves_out_the_hosts_time():
+    from loopwright.measure.support import spin
+    from loopwright.measure.timer import time_in_turns
+
+    def slow_host():
+        time.sleep(0.005)
+        spin(200)
+
+    (samples,) = time_in_turns([slow_host], rounds=3, batch_us=1000)
+    assert 150 < min(samples) < 4000
+
+
+def test_tuning_measures_once(tmp_path):
+    pipeline = lw.trace(lambda x: (x * x).sum(axis=0), lw.spec((3001, 517), "bf16"))
+    first, second = (lw.tune(pipeline, budget=20, store=tmp_path / "records.sqlite") for _ in range(2))
+    assert (first.measured, first.card) == (True, require_card().name)
+    assert {trial.status for trial in first.trials} == {Status.OK}
+    assert all(trial.reused for trial in second.trials)
+    assert (second.schedule, second.time_us) == (first.schedule, first.time_us)
+
+
+def test_a_workload_too_large_for_the_card_is_refused_at_once():
+    with pytest.raises(lw.Error, match="take 4096 GiB"):
+        lw.tune(lw.trace(lambda x: x.sum(), lw.spec((1 << 20, 1 << 20))))

@@ -1,0 +1,84 @@
+"""The tuning loop with real compilers, workers and store, and a stand-in for the card."""
+
+import itertools
+from contextlib import closing
+
+import pytest
+
+import loopwright as lw
+from loopwright.cost_model.learned import LearnedModel
+from loopwright.datasets.records import Setting
+from loopwright.datasets.store import Store
+from loopwright.measure.outcome import Status
+from loopwright.measure.workers import BenchWorker, CompilerPool
+from loopwright.search.judges import DeviceJudge
+from loopwright.search.scoring import Scorer
+from loopwright.search.strategies import STRATEGIES
+from loopwright.search.tuner import search
+from support.benches import ToyBench, WrongBench
+
+PIPELINE = lw.trace(lambda x: x.sum(axis=1), lw.spec((256, 2048)))
+
+
+@pytest.fixture(scope="module")
+def pool():
+    with closing(CompilerPool(2)) as pool:
+        yield pool
+
+
+@pytest.fixture
+def tune(pool, tmp_path):
+    def tune(strategy="random", *, seed=0, budget=20, bench=ToyBench, store="records", **options):
+        scorer = Scorer(lw.Space(PIPELINE, "h100"), LearnedModel(seed))
+        with closing(Store(tmp_path / store)) as records, closing(BenchWorker(PIPELINE, bench)) as worker:
+            judge = DeviceJudge(PIPELINE, Setting("toy", 1, "", ""), records, pool, worker)
+            return search(scorer, STRATEGIES[strategy](scorer, seed), judge, budget, **options)
+
+    return tune
+
+
+def keys(found):
+    return [trial.key for trial in found.trials]
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_a_seed_fixes_a_search(tune, strategy):
+    first, again, other = tune(strategy), tune(strategy, store="again"), tune(strategy, seed=1)
+    assert len(set(keys(first))) == 20
+    assert keys(first) == keys(again) != keys(other)
+    assert first.best.time_us == min(trial.time_us for trial in first.trials)
+
+
+@pytest.mark.parametrize("strategy", ["beam", "optuna"])
+def test_a_guided_search_learns_from_its_times(tune, strategy):
+    times = [trial.time_us for trial in tune(strategy, budget=48).trials]
+    assert sum(times[32:]) < sum(times[:16])
+
+
+def test_an_interrupted_run_loses_nothing_and_resumes(tune, tmp_path):
+    counter = itertools.count(1)
+
+    def press_ctrl_c(trial):
+        if next(counter) == 7:
+            raise KeyboardInterrupt
+
+    cut = tune(progress=press_ctrl_c)
+    assert (cut.interrupted, cut.best.time_us) == (True, min(trial.time_us for trial in cut.trials))
+    with closing(Store(tmp_path / "records")) as store:
+        assert [record.schedule for record in store.records()] == [t.schedule for t in cut.trials if not t.reused]
+    resumed = tune()
+    assert all(trial.reused for trial in resumed.trials[:7])
+    assert not all(trial.reused for trial in resumed.trials[7:])
+    assert tune(bench=WrongBench).best.key == resumed.best.key  # this bench would fail whatever it was asked
+
+
+def test_a_deadline_ends_the_search_once_there_is_a_time(tune):
+    assert len(tune(deadline=0).trials) == 1
+
+
+def test_wrong_results_are_recorded_shown_and_never_returned(tune, tmp_path, caplog):
+    with pytest.raises(lw.Error, match=r"none of 3 candidates works.*wrong: 1 of 8 elements"):
+        tune(bench=WrongBench, budget=3)
+    assert "WRONG RESULT" in caplog.text
+    with closing(Store(tmp_path / "records")) as store:
+        assert [record.outcome.status for record in store.records()] == [Status.WRONG] * 3

@@ -1,0 +1,50 @@
+"""Random step sequences, such as a careless person might write by hand."""
+
+import random
+
+import loopwright as lw
+from loopwright.cost_model.counts import count
+
+MAX_INSTRUCTIONS = 2e7
+"""A stage placed deep in another's loops is computed again and again, which is legal but slow to emulate."""
+
+
+def random_schedule(pipeline, target, seed, attempts=40):
+    """Keep each step that is accepted and leaves a schedule that can be built. Later stages tend to come first."""
+    rng, schedule = random.Random(seed), lw.Schedule(pipeline, target)
+    if rng.random() < 0.25:
+        schedule = lw.Space(pipeline, target).sample(seed)
+    for attempt in range(attempts):
+        nests = list(schedule.nests)[::-1]
+        nest = nests[min(len(nests) - 1, int(rng.random() * (1 + len(nests) * attempt / attempts)))]
+        try:
+            candidate = _step(rng, schedule, rng.choice([nest, rng.choice(nests)]))
+            counts = [count(launch, candidate.target) for launch in candidate.plan.launches]
+        except lw.Error:
+            continue
+        work = sum(c.blocks * c.threads * (c.arithmetic + c.overhead + 50 * (c.shuffles + c.barriers)) for c in counts)
+        schedule = candidate if work <= MAX_INSTRUCTIONS else schedule
+    return schedule
+
+
+def _step(rng, schedule, nest):
+    name, loops = nest.name, [loop.name for loop in nest.loops]
+    loop, other = rng.choice(loops or ["none"]), rng.choice(list(schedule.nests))
+    there = rng.choice([None, *(loop.name for loop in other.loops)])
+    first = rng.randrange(len(loops) or 1)
+    tensor, memory = rng.choice(nest.stage.sources or ["none"]), rng.choice(["shared", "register"])
+    return rng.choice([
+        lambda: schedule.split(name, loop, rng.choice([2, 3, 4, 4, 8, 32])),
+        lambda: schedule.split(name, loop, rng.choice([2, 4, 5, 16])),
+        lambda: schedule.fuse(name, loops[first : first + 2]),
+        lambda: schedule.reorder(name, rng.sample(loops, min(len(loops), 3))),
+        lambda: schedule.bind(name, loop, rng.choice(["block", "warp", "lane", "lane"])),
+        lambda: schedule.rfactor(name, loop, rng.choice(["block", "warp", "lane", "lane", "register"])),
+        lambda: schedule.unroll(name, rng.choice([x.name for x in nest.loops if x.extent <= 4] or ["none"])),
+        lambda: schedule.vectorize(name, loops[-1] if loops and nest.loops[-1].extent <= 8 else "none"),
+        lambda: schedule.inline(name),
+        lambda: schedule.compute_at(name, other.name, there, rng.choice([None, memory])),
+        lambda: schedule.consume_at(name, other.name, there),
+        lambda: schedule.cache(name, tensor, loop, memory, pad=rng.choice([0, 1, 4]) * (memory == "shared")),
+        lambda: schedule.prefetch(name),
+    ])()  # fmt: skip
