@@ -39,7 +39,7 @@ def tune(name: str, arguments: argparse.Namespace, folder: Path) -> tuple[lw.Res
         strategy=arguments.strategy,
         budget=arguments.measurements - FINALISTS,  # the finalists are measured a second time
         seed=arguments.seed,
-        store=folder / "records.sqlite",
+        store=arguments.store or folder / "records.sqlite",
     )
     return result, time.monotonic() - began
 
@@ -82,7 +82,10 @@ def main() -> None:
     parser.add_argument("--strategy", default="beam")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results")
+    parser.add_argument("--store", type=Path, help="keep the records in this new file")
     arguments = parser.parse_args()
+    if arguments.store and arguments.store.exists():
+        parser.error(f"{arguments.store} exists, and a benchmark starts from a cold store")
     groups = [[name for name, w in CATALOGUE.items() if w.group == case] or [case] for case in arguments.cases]
     names = [lw.workloads.get(name).name for group in groups for name in group]
     card = require_card()

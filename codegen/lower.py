@@ -86,6 +86,16 @@ def _guarded(guards: tuple[Guard, ...], body: Sequence[Statement]) -> list[State
     return [If(guards, tuple(body))] if guards else list(body)
 
 
+def _loop(var: Var, unrolled: bool, body: Sequence[Statement]) -> list[Statement]:
+    """A guard on the whole body that the loop does not change goes outside, where it is one branch and not many."""
+    match body:
+        case [If(guards, inner, ())]:
+            changing = tuple(guard for guard in guards if var in guard.value.variables)
+            fixed = tuple(guard for guard in guards if guard not in changing)
+            return _guarded(fixed, [For(var, unrolled, tuple(_guarded(changing, inner)))])
+    return [For(var, unrolled, tuple(body))]
+
+
 def _is_register(node: Expr) -> bool:
     return isinstance(node, Access) and node.buffer.memory is Memory.REGISTER
 
@@ -109,7 +119,7 @@ class _Lowering:
                 case Loop():
                     body = self.nodes(node.body, iteration)
                     is_code = not node.owner.is_parallel and node.var.extent > 1
-                    statements += [For(node.var, node.owner is Owner.REGISTER, tuple(body))] if is_code else body
+                    statements += _loop(node.var, node.owner is Owner.REGISTER, body) if is_code else body
         return statements
 
     def _assign(self, assign: Assign, iteration: Mapping[Var, Index], vector: Var | None) -> list[Statement]:
@@ -144,7 +154,7 @@ class _Lowering:
         early = any(read.buffer.memory.is_global for read in assign.reads)
         each = [*each, *_guarded(mask, stores)] if early else _guarded(mask, [*each, *stores])
         if vector and vector.extent > 1:
-            each = [For(vector, True, tuple(each))]
+            each = _loop(vector, True, each)
         return [*before, *each, *after]
 
     def _staging(self, access: Access, vector: Var, statements: list[Statement], *, zeroed: bool = True) -> Buffer:

@@ -45,7 +45,7 @@ class Caller:
         device = arrays[0].__dlpack_device__()[1] if arrays else cupy.cuda.runtime.getDevice()
         with cupy.cuda.Device(device):
             if torch is None or tensor is None:
-                return self._launch(arrays, device, lambda spec: cupy.empty(spec.shape, spec.dtype.numpy))
+                return self._launch(arrays, device, _empty)
             with cupy.cuda.Stream.from_external(_Stream(torch.cuda.current_stream(device).cuda_stream)):
                 return self._launch(
                     arrays, device, lambda s: tensor.new_empty(s.shape, dtype=getattr(torch, s.dtype.name))
@@ -76,6 +76,11 @@ class Caller:
             self._launchers[device] = Launcher(self._binary)
         self._launchers[device]([given.address for given in inputs] + [_address(a) for a in outputs + workspace])
         return outputs
+
+
+def _empty(spec: Spec) -> Any:
+    """CuPy allocates no FP8 array itself, but takes one on memory that it is given."""
+    return cupy.ndarray(spec.shape, spec.dtype.numpy, cupy.cuda.alloc(spec.bytes))
 
 
 def _address(array: Any) -> int:

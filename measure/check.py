@@ -34,6 +34,7 @@ _DENSE_DRAWS: Final[tuple[_Draw, ...]] = (
 )
 _NAN_FORBIDDEN, _NAN_REQUIRED, _NAN_ALLOWED = 1, 0, 2
 """Each is the value of `isnan` that would be wrong."""
+_ROW: Final = 4096
 
 
 @dataclass(frozen=True)
@@ -90,9 +91,9 @@ class Expectation:
             # A poisoned bool is neither 0 nor 1.
             values = raw.view(np.uint8) if spec.dtype is BOOL else decode(xp, raw, spec.dtype)
             wrong = (values < bounds.low) | (values > bounds.high) | ((values != values) == bounds.nan)
-            if number in self._positions and not wrong.any():
+            if number in self._positions and not _any(wrong):
                 wrong = self._misses_extreme(*self._positions[number], values)
-            if wrong.any():
+            if _any(wrong):
                 first = int(wrong.argmax())
                 where = [int(n) for n in np.unravel_index(first, spec.shape)]
                 return (
@@ -114,6 +115,12 @@ class Expectation:
             best, chosen = value_at(expected), value_at(given)
             slack = sum(value.radius for value in (best, chosen) if value.radius is not None)
             return (given < 0) | (given >= stage.depth) | (xp.abs(best.data * 1.0 - chosen.data) > slack)
+
+
+def _any(mask: Any) -> bool:
+    """In rows, because CuPy gives a reduction to one value a single block."""
+    whole = mask.size // _ROW * _ROW
+    return bool(mask[:whole].reshape(-1, _ROW).any(axis=1).any() or mask[whole:].any())
 
 
 def fill_on_host(pool: np.ndarray[Any, Any], size: int, seed: int) -> np.ndarray[Any, Any]:

@@ -25,7 +25,10 @@ MAX_COMPILERS: Final = 32
 COMPILE_SECONDS: Final = 120.0
 KERNEL_SECONDS: Final = 20.0
 """How long the checks and timings of one candidate may take before it counts as hung."""
-_SINGLE_THREADED: Final = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+_ENVIRONMENT: Final = {
+    **dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1"),
+    "CUPY_ACCELERATORS": "",  # CuPy takes seconds to compile each reduction that uses CUB
+}
 
 BenchFactory = Callable[[Pipeline], Bench]
 
@@ -43,7 +46,7 @@ def _serve(parent: int) -> None:
 
 
 def _executor(processes: int) -> Any:
-    return loky.ProcessPoolExecutor(processes, initializer=_serve, initargs=(os.getpid(),), env=_SINGLE_THREADED)
+    return loky.ProcessPoolExecutor(processes, initializer=_serve, initargs=(os.getpid(),), env=_ENVIRONMENT)
 
 
 class CompilerPool:

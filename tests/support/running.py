@@ -51,7 +51,7 @@ class OnGpu(Machine):
     def run(self, kernel, *arrays):
 
         inputs = [_amid_nans(array) for array in arrays]
-        first, second = ([out.get() for out in as_tuple(kernel(*inputs))] for _ in range(2))
+        first, second = ([_on_host(out) for out in as_tuple(kernel(*inputs))] for _ in range(2))
         assert [out.tobytes() for out in first] == [out.tobytes() for out in second], "two runs gave different bits"
         return kernel.schedule.pipeline.pack(first)
 
@@ -62,6 +62,12 @@ def _amid_nans(array, margin=4096):
 
     padded = cupy.asarray(np.frombuffer(b"\xff" * margin + array.tobytes() + b"\xff" * margin, np.uint8))
     return cupy.ndarray(array.shape, array.dtype, padded.data + margin)
+
+
+def _on_host(array):
+    import cupy
+
+    return cupy.ndarray(array.shape, f"u{array.itemsize}", array.data).get().view(array.dtype)
 
 
 def as_tuple(value):

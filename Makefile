@@ -1,0 +1,30 @@
+PYTHON ?= python3
+WORKLOAD ?= row_sum
+BIN := .venv/bin
+ENVIRONMENT := .venv/installed
+
+.PHONY: tune test test-gpu lint clean
+
+tune: $(ENVIRONMENT)
+	$(BIN)/loopwright tune $(WORKLOAD)
+
+test: $(ENVIRONMENT)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8
+
+test-gpu: $(ENVIRONMENT)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 -m gpu
+
+lint: $(ENVIRONMENT)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy -p loopwright
+	$(BIN)/lint-imports
+
+clean:
+	rm -rf .venv build dist *.egg-info
+
+$(ENVIRONMENT): pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@

@@ -1,0 +1,28 @@
+"""The examples and the Python in the docs run."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text()]
+
+
+def test_the_row_sum_by_hand(capsys):
+    runpy.run_path(str(ROOT / "examples" / "row_sum_by_hand.py"), run_name="__main__")
+    assert capsys.readouterr().out.count("=> matches the reference") == 5
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_python_in_the_docs(page):
+    names = {}
+    for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
+        exec(block, names)
+    assert "lw" in names
+
+
+def test_the_docs_show_the_benchmarks_own_table():
+    table = (ROOT / "benchmarks" / "results" / "results.md").read_text()
+    assert table in (ROOT / "docs" / "benchmarks.md").read_text()
