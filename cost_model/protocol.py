@@ -20,7 +20,7 @@ class CostModel(Protocol):
         """Whatever the model needs to know of a schedule. It is asked once, so it must not depend on `fit`."""
 
     def fit(self, descriptions: Sequence[Any], times_us: Sequence[float | None]) -> None:
-        """Learn from every measurement of this search so far. A schedule that failed has no time."""
+        """Learn from every measurement of this search. At first there is none; a failure has no time."""
 
     def predict(self, descriptions: Sequence[Any]) -> NDArray[np.float64]:
         """Microseconds for each."""

@@ -67,7 +67,8 @@ class Evaluator:
         xp, rank = self.xp, len(stage.axes)
         data = [xp.empty(stage.shape, wide_type(dtype)) for dtype in stage.dtypes]
         radii: list[Any] = [None] * len(data)
-        factors = _factors(stage) if self._has_matmul else None
+        factors = _factors(stage)
+        factors = factors if factors and self._has_matmul else None
         footprints = [frozenset(stage.axes + stage.reduce_axes)]
         if factors:
             footprints = [frozenset(stage.axes), *(factor.variables for factor in factors)]

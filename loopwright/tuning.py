@@ -83,6 +83,7 @@ def tune(
             records = stack.enter_context(closing(Store(store)))
             bench = stack.enter_context(closing(BenchWorker(pipeline)))
             pool = stack.enter_context(closing(CompilerPool()))
+            cost_model.fit([], [])  # its library loads while the bench computes the reference
             setting = Setting(card.name, card.target.clock_mhz, card.driver, compiler_version())
             judge = DeviceJudge(pipeline, setting, records, pool, bench)
         scorer = Scorer(space, cost_model, pool)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import sys
 import warnings
 from typing import Annotated
@@ -34,6 +35,8 @@ def _options(
 
 def main() -> None:
     warnings.formatwarning = lambda message, *_: f"warning: {message}\n"
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name, or "µs", may not exist in the terminal's encoding
     try:
         app(prog_name="loopwright")
     except Error as error:

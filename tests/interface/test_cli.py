@@ -35,6 +35,13 @@ def test_tune_row_sum_with_no_gpu_says_that_its_time_is_predicted():
     assert "measured" not in result.stdout + result.stderr
 
 
+def test_a_terminal_that_knows_only_ascii():
+    command = [sys.executable, "-m", "loopwright", "tune", "row_sum", "--budget", "1", "--target", "rtx3090"]
+    environment = {"PYTHONIOENCODING": "ascii", "CUDA_VISIBLE_DEVICES": ""}
+    result = subprocess.run(command, env=os.environ | environment, capture_output=True, check=True)
+    assert rb"\xb5s predicted" in result.stdout
+
+
 def test_tune_a_users_file_and_show_the_result(run):
     code, out, err = run(
         "tune", "größe 1.py:squares", "--input", "300x70:bf16", "--budget", "0", "--out", "a b", "--json"
