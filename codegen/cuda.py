@@ -9,7 +9,7 @@ from typing import Final
 import numpy as np
 
 from loopwright.codegen import cuda_scalars as scalars
-from loopwright.codegen.cuda_support import FUNCTIONS, INSTRUCTIONS, support_for
+from loopwright.codegen.cuda_support import FUNCTIONS, INSTRUCTIONS, TYPES, support_for
 from loopwright.codegen.identifiers import Identifiers
 from loopwright.codegen.kernel_ir import (
     Copy,
@@ -28,11 +28,17 @@ from loopwright.codegen.kernel_ir import (
 )
 from loopwright.ir.expr import Const, Expr, IndexValue, Op
 from loopwright.ir.index import Atom, Div, Guard, Index, Lookup, Var
-from loopwright.ir.plan import HARDWARE, Access, Buffer, Memory
+from loopwright.ir.plan import HARDWARE, TICKET, Access, Buffer, Meeting, Memory, Mode
 
 SHARED_ARRAY: Final = "lw_shared"
 _LARGEST_INT: Final = 2**31 - 1
-_HARDWARE: Final = {"lane": "threadIdx.x % 32", "warp": "threadIdx.x / 32", "block": "blockIdx.x"}
+_MEETINGS: Final = {
+    Meeting.BLOCK: "__syncthreads();",
+    Meeting.CLUSTER: "lw_cluster_arrive(), lw_cluster_wait();",
+    Meeting.ANNOUNCE: "lw_cluster_announce();",
+    Meeting.AWAIT_START: "lw_cluster_wait();",
+}
+_READS: Final = {Mode.STREAMING: "lw_read_once", Mode.VOLATILE: "lw_peek", Mode.AWAITED: "lw_await"}
 _PREFIXES: Final = {
     Memory.INPUT: "in", Memory.OUTPUT: "out", Memory.WORKSPACE: "work", Memory.TABLE: "const",
     Memory.SHARED: "smem", Memory.REGISTER: "reg",
@@ -47,7 +53,7 @@ _RESERVED: Final = (
 
 def print_cuda(program: Program, *, wide_indices: bool = False) -> str:
     """An index is an `int` where its range allows. `wide_indices` makes all 64-bit, to test that at small sizes."""
-    reserved = [*_RESERVED, SHARED_ARRAY, *INSTRUCTIONS, *FUNCTIONS, *(function.name for function in program.functions)]
+    reserved = [*_RESERVED, SHARED_ARRAY, *TYPES, *INSTRUCTIONS, *FUNCTIONS, *(f.name for f in program.functions)]
     printer = _Printer(Identifiers(reserved), wide_indices)
     parts = [printer.table(buffer, data) for buffer, data in program.tables.items()]
     code = "\n".join([*parts, *map(printer.function, program.functions)])
@@ -57,6 +63,7 @@ def print_cuda(program: Program, *, wide_indices: bool = False) -> str:
 class _Printer:
     def __init__(self, names: Identifiers, wide_indices: bool) -> None:
         self._names, self._always_wide = names, wide_indices
+        self._cluster_blocks = 1
 
     def table(self, buffer: Buffer, data: bytes) -> str:
         """As words, which hold any type's bits, NaNs too, with no initialiser to run."""
@@ -70,23 +77,42 @@ class _Printer:
         return self._names.of((buffer, "words"), "words", buffer.label)
 
     def function(self, function: Function) -> str:
-        parameters = ", ".join(
-            "const " * (b not in function.written) + f"{scalars.storage_type(b.dtype)}* __restrict__ {self._buffer(b)}"
-            for b in function.parameters
-        )
+        self._cluster_blocks = function.cluster_blocks
+        parameters = ", ".join(self._parameter(buffer, function) for buffer in function.parameters)
         bounds = ", ".join(str(bound) for bound in (function.threads, function.min_blocks) if bound)
+        cluster = f" __cluster_dims__({function.cluster_blocks}, 1, 1)" if function.cluster_blocks > 1 else ""
         lines = [f"extern __shared__ __align__(16) unsigned char {SHARED_ARRAY}[];"] if function.shared_bytes else []
         for buffer, offset in function.shared_offsets.items():
             kind = scalars.storage_type(buffer.dtype)
             lines.append(f"{kind}* const {self._buffer(buffer)} = ({kind}*)({SHARED_ARRAY} + {offset});")
-        lines.append("const int " + ", ".join(f"{name} = {value}" for name, value in _HARDWARE.items()) + ";")
+        lines += self._position(function)
         lines += self._statements(function.body)
         return (
             f"// <<<{function.blocks}, {function.threads}, {function.shared_bytes}>>>\n"
-            f'extern "C" __global__ void __launch_bounds__({bounds})\n{function.name}({parameters}) {{\n'
+            f'extern "C" __global__ void{cluster} __launch_bounds__({bounds})\n{function.name}({parameters}) {{\n'
             + "".join(f"  {line}\n" for line in lines)
             + "}\n"
         )
+
+    def _parameter(self, buffer: Buffer, function: Function) -> str:
+        """Told that memory never changes, the compiler might read it before the wait for the launch that writes it."""
+        is_written, kind = buffer in function.written, scalars.storage_type(buffer.dtype)
+        is_shared = buffer == function.tickets or (
+            function.overlaps and not is_written and buffer.memory != Memory.INPUT
+        )
+        return f"{'const ' * (not is_written)}{kind}* {'__restrict__ ' * (not is_shared)}{self._buffer(buffer)}"
+
+    def _position(self, function: Function) -> Iterator[str]:
+        block = f"blockIdx.x / {function.cluster_blocks}" if function.cluster_blocks > 1 else "blockIdx.x"
+        if function.overlaps:
+            yield "lw_await_previous_launch();"
+        if function.tickets:
+            block = self._element(TICKET, Index({}))
+            yield f"if (threadIdx.x == 0) {block} = atomicAdd((int*){self._buffer(function.tickets)}, 1);"
+            yield _MEETINGS[Meeting.BLOCK]
+        yield f"__builtin_assume(threadIdx.x < {function.threads});"
+        rank = f", cluster = blockIdx.x % {function.cluster_blocks}" if function.cluster_blocks > 1 else ""
+        yield f"const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, block = {block}{rank};"
 
     def _buffer(self, buffer: Buffer) -> str:
         if buffer.memory is Memory.TABLE:
@@ -135,8 +161,9 @@ class _Printer:
                 return self._index(value.index)
             case Access():
                 stored = self._element(value.buffer, value.address)
+                stored = f"{_READS[value.mode]}(&{stored})" if value.mode in _READS else stored
                 guarded = f"{self._condition(value.guards)} ? {stored} : 0" if value.guards else stored
-                return scalars.decoded(value.buffer.dtype, guarded)
+                return scalars.decoded(value.dtype, guarded)
         assert isinstance(value, Op)
         return scalars.operation(value, [self._value(operand) for operand in value.operands])
 
@@ -153,8 +180,8 @@ class _Printer:
                 case Declare(buffer, zeroed):
                     start = " = {}" if zeroed else ""
                     yield f"{scalars.storage_type(buffer.dtype)} {self._buffer(buffer)}[{buffer.size}]{start};"
-                case Store(buffer, address, value):
-                    yield f"{self._element(buffer, address)} = {scalars.encoded(buffer.dtype, self._value(value))};"
+                case Store():
+                    yield self._store(statement)
                 case Copy():
                     yield self._copy(statement)
                 case For(var, unrolled, body):
@@ -170,19 +197,28 @@ class _Printer:
                         yield "} else {"
                         yield from self._indented(otherwise)
                     yield "}"
-                case Sync():
-                    yield "__syncthreads();"
+                case Sync(kind):
+                    yield _MEETINGS[kind]
 
     def _indented(self, statements: Sequence[Statement]) -> Iterator[str]:
         return ("  " + line for line in self._statements(statements))
 
+    def _store(self, store: Store) -> str:
+        place, value = self._element(store.buffer, store.address), self._value(store.value)
+        value = scalars.encoded(store.buffer.dtype, value) if store.value.dtype.is_float else value
+        match store.mode:
+            case Mode.STREAMING:
+                return f"lw_write_once<{scalars.storage_type(store.buffer.dtype)}>(&{place}, {value});"
+            case Mode.TO_CLUSTER:
+                return f"lw_write_to_cluster<{self._cluster_blocks}>(&{place}, {value});"
+            case Mode.VOLATILE:
+                return f"lw_publish(&{place}, {value});"
+        return f"{place} = {value};"
+
     def _copy(self, copy: Copy) -> str:
-        target, source = (
-            self._element(copy.target, copy.target_address),
-            self._element(copy.source, copy.source_address),
-        )
+        target = self._element(copy.target, copy.target_address)
+        source = self._element(copy.source, copy.source_address)
         if copy.width == 1:
             return f"{target} = {source};"
-        return (
-            f"{'lw_load' if copy.target.memory is Memory.REGISTER else 'lw_store'}<{copy.width}>(&{target}, &{source});"
-        )
+        verb = "load" if copy.target.memory is Memory.REGISTER else "store"
+        return f"lw_{verb}{'_once' * (copy.mode is Mode.STREAMING)}<{copy.width}>(&{target}, &{source});"

@@ -10,7 +10,7 @@ import numpy as np
 
 from loopwright.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType, extremes
 from loopwright.ir.expr import Op
-from loopwright.ir.plan import SHUFFLE
+from loopwright.ir.ops import DIVIDE_BY_INVARIANT, ROUNDED, SEAL, SHUFFLE, TIMES_RECIPROCAL, UNSEAL
 
 _TYPES: Final = {FLOAT64: "double", FLOAT32: "float", INT32: "int", INT64: "long long", BOOL: "bool"}
 _INFIX: Final = {
@@ -26,6 +26,10 @@ _LIBRARY_NAMES: Final = {
 _ANY_TYPE: Final = {
     "where": "{0} ? {1} : {2}",
     SHUFFLE: "__shfl_xor_sync(0xffffffffu, {0}, {1})",
+    ROUNDED: "{0}",
+    DIVIDE_BY_INVARIANT: "lw_divide_by_invariant<true>({0}, {1})",
+    TIMES_RECIPROCAL: "lw_divide_by_invariant<false>({0}, {1})",
+    SEAL: "lw_seal({0}, {1})",
 }
 _BY_KIND: Final = {
     "bool": {
@@ -51,7 +55,11 @@ _BY_KIND: Final = {
         "floor_divide": "lw_floor_divide({0}, {1})", "remainder": "lw_remainder({0}, {1})",
     },
 }  # fmt: skip
-_FLOAT32: Final = {"maximum": "lw_max_nan({0}, {1})", "minimum": "lw_min_nan({0}, {1})"}
+# A product written with `*` might be fused into an addition in one place and not in another.
+_BY_HELD_TYPE: Final = {
+    FLOAT32: {"maximum": "lw_max_nan({0}, {1})", "minimum": "lw_min_nan({0}, {1})", "multiply": "__fmul_rn({0}, {1})"},
+    FLOAT64: {"multiply": "__dmul_rn({0}, {1})"},
+}
 _FAST: Final = {"exp": "lw_ex2({0} * 1.44269504f)", "tanh": "lw_tanh({0})"}
 
 
@@ -93,10 +101,12 @@ def operation(node: Op, operands: Sequence[str]) -> str:
     """`operands` are names or literals, so they need no brackets and may be repeated."""
     if node.name in ("convert", "cast"):
         return _conversion(node, operands[0])
+    if node.name == UNSEAL:
+        return f"lw_unseal<{value_type(node.dtype)}>({', '.join(operands)})"
     dtype = node.operands[0].dtype
     template = (
         (_FAST.get(node.name) if dtype.is_narrow else None)
-        or (_FLOAT32.get(node.name) if dtype.held is FLOAT32 else None)
+        or _BY_HELD_TYPE.get(dtype.held, {}).get(node.name)
         or _BY_KIND[dtype.kind].get(node.name)
         or _ANY_TYPE.get(node.name)
     )

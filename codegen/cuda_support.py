@@ -15,7 +15,55 @@ def _instruction(signature: str, result: str, ptx: str, operands: str) -> str:
     return f'{_HEAD} {signature} {{ {result} r; asm("{ptx};" : {operands}); return r; }}'
 
 
+def _effect(signature: str, ptx: str, operands: str = "") -> str:
+    return f'{_HEAD} void {signature} {{ asm volatile("{ptx};" :: {operands} : "memory"); }}'
+
+
+def _streaming(words: int, *, loads: bool) -> str:
+    """The overload for this many 32-bit words. Smaller accesses have no hint."""
+    kind, numbers = f"lw_words<{4 * words}>", ", ".join(f"%{n + (not loads)}" for n in range(words))
+    suffix, registers = (f".v{words}.b32", f"{{{numbers}}}") if words > 1 else (".b32", numbers)
+    parts = ", ".join(f'"{"=" * loads}r"(r.word[{n}])' for n in range(words))
+    if loads:
+        ptx = f"ld.global.nc.L1::evict_first{suffix} {registers}, [%{words}]"
+        return _instruction(f"{kind} lw_ld_evict_first(const {kind}* at)", kind, ptx, f'{parts} : "l"(at)')
+    ptx = f"st.global.cs{suffix} [%0], {registers}"
+    return f'{_HEAD} void lw_st_cs({kind}* at, {kind} r) {{ asm volatile("{ptx};" :: "l"(at), {parts}); }}'
+
+
+TYPES: Final = {
+    "lw_words": "template <int N> struct alignas(N) lw_words { unsigned word[N / 4]; };\n"
+    "template <> struct alignas(2) lw_words<2> { unsigned short half; };\n"
+    "template <> struct lw_words<1> { unsigned char byte; };",
+}
+
 INSTRUCTIONS: Final = {
+    "lw_ld_evict_first": "\n".join(
+        [
+            f"template <class W> {_HEAD} W lw_ld_evict_first(const W* at) {{ return *at; }}",
+            *(_streaming(words, loads=True) for words in (1, 2, 4)),
+        ]
+    ),
+    "lw_st_cs": "\n".join(
+        [
+            f"template <class W> {_HEAD} void lw_st_cs(W* at, W r) {{ *at = r; }}",
+            *(_streaming(words, loads=False) for words in (1, 2, 4)),
+        ]
+    ),
+    "lw_await_previous_launch": _effect("lw_await_previous_launch()", "griddepcontrol.wait"),
+    "lw_cluster_announce": _effect("lw_cluster_announce()", "barrier.cluster.arrive.relaxed"),
+    "lw_cluster_arrive": _effect("lw_cluster_arrive()", "barrier.cluster.arrive.release"),
+    "lw_cluster_wait": _effect("lw_cluster_wait()", "barrier.cluster.wait.acquire"),
+    "lw_mapa": _instruction(
+        "void* lw_mapa(void* at, int rank)", "void*", "mapa.u64 %0, %1, %2", '"=l"(r) : "l"(at), "r"(rank)'
+    ),
+    "lw_publish": _effect(
+        "lw_publish(long long* at, long long word)", "st.relaxed.gpu.global.b64 [%0], %1", '"l"(at), "l"(word)'
+    ),
+    "lw_peek": _instruction(
+        "long long lw_peek(const long long* at)", "long long", "ld.relaxed.gpu.global.b64 %0, [%1]", '"=l"(r) : "l"(at)'
+    ).replace("asm(", "asm volatile("),
+    "lw_await": f"{_HEAD} long long lw_await(const long long* at) {{ long long r; while (!(r = lw_peek(at))); return r; }}",
     "lw_max_nan": _instruction(
         "float lw_max_nan(float a, float b)", "float", "max.NaN.f32 %0, %1, %2", '"=f"(r) : "f"(a), "f"(b)'
     ),
@@ -27,6 +75,9 @@ INSTRUCTIONS: Final = {
     "lw_from_float16": _instruction(
         "float lw_from_float16(unsigned short a)", "float", "cvt.f32.f16 %0, %1", '"=f"(r) : "h"(a)'
     ),
+    "lw_from_bfloat16": _instruction(
+        "float lw_from_bfloat16(unsigned short a)", "float", "mov.b32 %0, {0, %1}", '"=f"(r) : "h"(a)'
+    ),
     "lw_to_float16": _instruction(
         "unsigned short lw_to_float16(float a)", "unsigned short", "cvt.rn.f16.f32 %0, %1", '"=h"(r) : "f"(a)'
     ),
@@ -36,8 +87,6 @@ INSTRUCTIONS: Final = {
 }
 
 FUNCTIONS: Final = {
-    "lw_words": "template <int N> struct alignas(N) lw_words { unsigned word[N / 4]; };\n"
-    "template <> struct alignas(2) lw_words<2> { unsigned short half; };",
     "lw_load": f"""template <int N, class T> {_HEAD} void lw_load(T* to, const T* from) {{
   const lw_words<N * sizeof(T)> words = *(const lw_words<N * sizeof(T)>*)from;
   memcpy(to, &words, sizeof words);
@@ -47,8 +96,39 @@ FUNCTIONS: Final = {
   memcpy(&words, from, sizeof words);
   *(lw_words<N * sizeof(T)>*)to = words;
 }}""",
-    "lw_from_bfloat16": f"""{_HEAD} float lw_from_bfloat16(unsigned short a) {{
-  return __uint_as_float((unsigned)a << 16);
+    "lw_load_once": f"""template <int N, class T> {_HEAD} void lw_load_once(T* to, const T* from) {{
+  const lw_words<N * sizeof(T)> words = lw_ld_evict_first((const lw_words<N * sizeof(T)>*)from);
+  memcpy(to, &words, sizeof words);
+}}""",
+    "lw_store_once": f"""template <int N, class T> {_HEAD} void lw_store_once(T* to, const T* from) {{
+  lw_words<N * sizeof(T)> words;
+  memcpy(&words, from, sizeof words);
+  lw_st_cs((lw_words<N * sizeof(T)>*)to, words);
+}}""",
+    "lw_read_once": f"template <class T> {_HEAD} T lw_read_once(const T* at) {{ T a; lw_load_once<1>(&a, at); return a; }}",
+    "lw_write_once": f"template <class T> {_HEAD} void lw_write_once(T* at, T a) {{ lw_store_once<1>(at, &a); }}",
+    "lw_write_to_cluster": f"""template <int BLOCKS, class T> {_HEAD} void lw_write_to_cluster(T* at, T a) {{
+#pragma unroll
+  for (int rank = 0; rank < BLOCKS; ++rank) *(T*)lw_mapa(at, rank) = a;
+}}""",
+    # A value and the sign that it has arrived travel in one word, so they need no fence between them.
+    "lw_seal": f"""template <class T> {_HEAD} long long lw_seal(T a, int piece) {{
+  unsigned long long bits = 0;
+  memcpy(&bits, &a, sizeof a);
+  return 1LL << 32 | (unsigned)(bits >> 32 * piece);
+}}""",
+    "lw_unseal": f"""template <class T> {_HEAD} T lw_unseal(long long low, long long high = 0) {{
+  const unsigned long long bits = (unsigned long long)high << 32 | (unsigned)low;
+  T a;
+  memcpy(&a, &bits, sizeof a);
+  return a;
+}}""",
+    # The scale keeps the reciprocal a normal number. One correction step rounds as `/` does, with no branch.
+    "lw_divide_by_invariant": f"""template <bool CORRECTED> {_HEAD} float lw_divide_by_invariant(float a, float b) {{
+  const float scale = fabsf(b) < 0x1p-100f ? 0x1p64f : fabsf(b) > 0x1p100f ? 0x1p-64f : 1.f;
+  const float top = __fmul_rn(a, scale), bottom = __fmul_rn(b, scale), reciprocal = 1.f / bottom;
+  const float rough = __fmul_rn(top, reciprocal), exact = fmaf(fmaf(-bottom, rough, top), reciprocal, rough);
+  return CORRECTED && fabsf(exact) > 0 ? exact : rough;
 }}""",
     "lw_from_float8_e5m2": f"{_HEAD} float lw_from_float8_e5m2(unsigned char a) {{ return lw_from_float16(a << 8); }}",
     "lw_from_float8_e4m3fn": f"""{_HEAD} float lw_from_float8_e4m3fn(unsigned char a) {{
@@ -106,12 +186,13 @@ FUNCTIONS: Final = {
 def support_for(code: str) -> str:
     """The definitions that `code` needs, each after those that it needs in turn."""
     needed, pending = set[str](), [code]
-    definitions = {**INSTRUCTIONS, **FUNCTIONS}
+    definitions = {**TYPES, **INSTRUCTIONS, **FUNCTIONS}
     while pending:
         found = definitions.keys() & set(re.findall(r"\blw_\w+", pending.pop())) - needed
         needed |= found
         pending += [definitions[name] for name in found]
-    instructions = [text for name, text in INSTRUCTIONS.items() if name in needed]
-    functions = [text for name, text in FUNCTIONS.items() if name in needed]
-    lines = (["#ifdef __CUDACC__", *instructions, "#endif"] if instructions else []) + functions
+    types, instructions, functions = (
+        [text for name, text in table.items() if name in needed] for table in (TYPES, INSTRUCTIONS, FUNCTIONS)
+    )
+    lines = types + (["#ifdef __CUDACC__", *instructions, "#endif"] if instructions else []) + functions
     return "".join(f"{line}\n" for line in lines)

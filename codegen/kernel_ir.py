@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 from loopwright.ir.expr import Expr
 from loopwright.ir.index import Guard, Index, Var
-from loopwright.ir.plan import Buffer, Memory
+from loopwright.ir.plan import Buffer, Meeting, Memory, Mode
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -21,7 +21,10 @@ class Local(Expr):
 
 @dataclass(frozen=True)
 class Let:
-    """`value` is one operation on locals, constants and registers, or one `Access` with no lookup in it."""
+    """`value` is one operation on locals, constants and registers, or one `Access` with no lookup in it.
+
+    An integer `Access` to a buffer of narrow floats gives their bits, which a `Store` writes as they are.
+    """
 
     local: Local
     value: Expr
@@ -54,6 +57,7 @@ class Store:
     buffer: Buffer
     address: Index
     value: Expr
+    mode: Mode = Mode.PLAIN
 
 
 @dataclass(frozen=True)
@@ -65,6 +69,7 @@ class Copy:
     source: Buffer
     source_address: Index
     width: int
+    mode: Mode
 
 
 @dataclass(frozen=True)
@@ -83,7 +88,7 @@ class If:
 
 @dataclass(frozen=True)
 class Sync:
-    """A barrier for the block."""
+    kind: Meeting
 
 
 Statement: TypeAlias = Let | LetIndex | LetLookup | Declare | Store | Copy | For | If | Sync
@@ -102,6 +107,10 @@ class Function:
     shared_offsets: Mapping[Buffer, int]
     shared_bytes: int
     body: tuple[Statement, ...]
+    cluster_blocks: int
+    tickets: Buffer | None
+    overlaps: bool
+    """Whether it may start while the launch before it ends. It then waits for that one before it touches memory."""
 
 
 @dataclass(frozen=True)
@@ -116,6 +125,8 @@ class Interface:
         shared_bytes: int
         arguments: tuple[int, ...]
         """Positions in `buffers`."""
+        cluster_blocks: int
+        overlaps: bool
 
     buffers: tuple[Buffer, ...]
     """The inputs, then the outputs, then the workspace."""

@@ -21,6 +21,7 @@ BLOCK_LATENCY_US: Final = 0.5
 """From the end of one block until the next one on that SM has issued its first load."""
 BLOCK_DISPATCH_US: Final = 0.0006
 BANDWIDTH_REACHED: Final = 0.93
+STREAMING_GAIN: Final = 0.01
 L2_OVER_DRAM: Final = 1.8
 SCHEDULERS: Final = 4
 """Each issues one warp's instruction a cycle."""
@@ -47,10 +48,13 @@ class Terms(NamedTuple):
 
 def terms(counts: Counts, target: Target) -> Terms:
     c, bytes_per_us = counts, target.bandwidth_gbs * 1e3 * BANDWIDTH_REACHED
-    repeats = max(0.0, c.requested_read_bytes - c.unique_read_bytes)
+    repeats = max(0.0, c.requested_read_bytes - c.unique_read_bytes - c.reread_bytes)
     missed = repeats * (0.0 if c.unique_read_bytes < target.l2_bytes / 2 else 0.1)
     warps, sm_blocks = c.threads / WARP_LANES, math.ceil(c.blocks / target.sms)
     resident = min(c.resident_blocks, sm_blocks)
+    # A second pass finds its data in L2 if what all running blocks read between their passes fits there.
+    between_passes = c.reread_bytes * min(1.0, resident * target.sms / c.blocks)
+    missed += c.reread_bytes * min(1.0, max(0.02, between_passes / (target.l2_bytes / 2) - 0.5))
     spilled = max(0.0, c.wanted_registers - c.register_cap) / c.wanted_registers * c.arithmetic
 
     memory_instructions = c.global_loads + c.global_stores + c.shared_loads + c.shared_stores + c.shuffles
@@ -66,8 +70,10 @@ def terms(counts: Counts, target: Target) -> Terms:
     dependent = instructions * (1 + 3 / max(c.accumulators, 1)) + exposed_shared * SHARED_LATENCY_CYCLES
     block_us = (dependent + c.barriers * BARRIER_CYCLES) / target.clock_mhz
     block_us = max(block_us, c.prefetched_trips * MEMORY_LATENCY_US) + c.round_trips * MEMORY_LATENCY_US
+    block_us += (c.cluster_barriers + c.look_backs + bool(c.look_backs)) * MEMORY_LATENCY_US
+    streamed = c.streamed_read_bytes + c.streamed_written_bytes
     return Terms(
-        dram=(c.unique_read_bytes + missed + c.written_bytes) / bytes_per_us,
+        dram=(c.unique_read_bytes + missed + c.written_bytes - STREAMING_GAIN * streamed) / bytes_per_us,
         l2=(c.requested_read_bytes + c.written_bytes) / bytes_per_us / L2_OVER_DRAM,
         l1=sm_blocks * warps * passes / target.clock_mhz,
         issue=sm_blocks * warps * sm_cycles_a_warp / target.clock_mhz,

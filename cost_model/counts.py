@@ -10,11 +10,25 @@ from typing import Final, NamedTuple
 
 from loopwright.cost_model.access_patterns import SECTOR_BYTES, lane_loops, pattern
 from loopwright.ir.dtypes import FLOAT64
-from loopwright.ir.expr import Expr, Op
+from loopwright.ir.expr import Expr, Op, is_float_product
 from loopwright.ir.index import Atom, Guard, Var
 from loopwright.ir.layout import Owner
-from loopwright.ir.ops import FAST_WHEN_NARROW, OPERATIONS
-from loopwright.ir.plan import SHUFFLE, Access, Action, Ahead, Assign, Barrier, Buffer, Launch, Loop, Memory, Node
+from loopwright.ir.ops import COSTS, FAST_WHEN_NARROW, SHUFFLE
+from loopwright.ir.plan import (
+    Access,
+    Action,
+    Ahead,
+    Assign,
+    Barrier,
+    Buffer,
+    Launch,
+    Loop,
+    Meeting,
+    Memory,
+    Mode,
+    Node,
+    When,
+)
 from loopwright.ir.target import MAX_THREAD_REGISTERS, SM_REGISTERS, Target
 
 BASE_REGISTERS: Final = 20
@@ -49,6 +63,10 @@ class Counts:
     store_wavefronts: float = 0
     shuffles: float = 0
     barriers: float = 0
+    cluster_blocks: float = 0
+    cluster_barriers: float = 0
+    look_backs: float = 0
+    """The times that a block waits for the totals of earlier ones."""
     round_trips: float = 0
     """The times that a thread waits for global memory."""
     prefetched_trips: float = 0
@@ -61,7 +79,13 @@ class Counts:
     unique_read_bytes: float = 0
     requested_read_bytes: float = 0
     """What blocks ask of L2."""
+    reread_bytes: float = 0
+    """The part of those that a block asks for in a later pass, and that L2 may have dropped by then."""
     written_bytes: float = 0
+    streamed_read_bytes: float = 0
+    streamed_written_bytes: float = 0
+    widest_store_bytes: float = 0
+    parked_bytes: float = 0
     code_size: float = 0
     accumulators: float = 0
     inner_reuse: float = 0
@@ -83,6 +107,7 @@ class _Counter:
     batches: defaultdict[tuple[tuple[Var, ...], bool], float] = field(default_factory=lambda: defaultdict(float))
     """The bytes loaded in each iteration of each serial loop."""
     in_memory: set[Buffer] = field(default_factory=set)
+    loaded: set[tuple[Access, tuple[Var, ...]]] = field(default_factory=set)
     busiest: float = 0
 
     def __post_init__(self) -> None:
@@ -102,8 +127,12 @@ class _Counter:
     def visit(self, nodes: Sequence[Node], scope: _Scope) -> None:
         for node in nodes:
             match node:
-                case Barrier():
+                case Barrier(Meeting.BLOCK):
                     self.counts.barriers += _trips(scope.loops) * scope.share
+                case Barrier(Meeting.CLUSTER):
+                    self.counts.cluster_barriers += _trips(scope.loops) * scope.share
+                case When():
+                    self.visit(node.body, scope._replace(share=scope.share * math.prod(map(_share, node.guards))))
                 case Assign():
                     self._assign(node, scope)
                 case Ahead():
@@ -123,16 +152,23 @@ class _Counter:
             variables[node] = frozenset().union(*own, *(variables[child] for child in node.children))
             if isinstance(node, Access):
                 variables[node] |= self.rewritten_in[node.buffer]
-                self._access(node, scope, writes=False)
+                # The passes over a batch read the same elements, which the compiler keeps.
+                key = node, tuple(loop.var for loop in scope.loops)
+                if not (node.buffer.memory.is_global and key in self.loaded):
+                    self._access(node, scope, writes=False)
+                self.loaded.add(key)
             elif isinstance(node, Op):
                 self._operation(node, _trips(_needed(scope.loops, variables[node])) * scope.share)
         for target in assign.targets:
             self._access(target, scope, writes=True)
         counts.code_size += copies * sum(isinstance(node, Op) for node in assign.nodes)
         for guard in assign.mask:
-            counts.overhead += _trips(_needed(scope.loops, guard.value.variables)) + _trips(scope.loops) / 8
-        if assign.action is Action.REDUCE:
-            counts.accumulators = max(counts.accumulators, sum(target.buffer.size for target in assign.targets))
+            # Only the vectors at an edge test each element.
+            counts.overhead += _trips(_needed([x for x in scope.loops if not x.vector], guard.value.variables))
+        if assign.action in (Action.REDUCE, Action.SCAN):
+            counts.accumulators = max(
+                counts.accumulators, sum(t.buffer.size for t in assign.targets if t.buffer.memory is Memory.REGISTER)
+            )
             for read in assign.reads:
                 last = max((n for n, loop in enumerate(scope.loops) if loop.var in variables[read]), default=-1)
                 counts.inner_reuse = max(counts.inner_reuse, _trips(scope.loops[last + 1 :]))
@@ -142,8 +178,8 @@ class _Counter:
         if node.name == SHUFFLE:
             counts.shuffles += trips * math.ceil(node.dtype.bytes / 4)
             return
-        cost = 3 if dtype.is_narrow and node.name in FAST_WHEN_NARROW else OPERATIONS[node.name].cost
-        if node.name == "add" and any(_is_product(operand) for operand in node.operands):
+        cost = 3 if dtype.is_narrow and node.name in FAST_WHEN_NARROW else COSTS[node.name]
+        if node.name == "add" and any(is_float_product(operand) for operand in node.operands):
             cost = 0  # the two fuse
         if dtype is FLOAT64:
             counts.float64 += trips * cost
@@ -158,11 +194,16 @@ class _Counter:
                 self.in_memory.add(buffer)
                 counts.global_lines += _trips(scope.loops)
             return
+        if access.mode in (Mode.VOLATILE, Mode.AWAITED):
+            counts.look_backs += _trips(scope.loops) * (access.mode is Mode.AWAITED)
+            return
         loops = scope.loops if writes else _needed(scope.loops, variables | self.rewritten_in[buffer])
         instructions = _trips(loops) / access.width * scope.share
         irregular = sum(not isinstance(atom, Var) and _moves(atom, scope) for atom in access.address.terms)
         counts.overhead += instructions * (len(access.guards) + 3 * irregular + buffer.dtype.is_narrow * access.width)
         shape = pattern(access, self.lanes)
+        if access.mode is Mode.TO_CLUSTER:
+            instructions *= self.launch.cluster_blocks
         if buffer.memory is Memory.SHARED:
             if writes:
                 counts.shared_stores += instructions
@@ -174,15 +215,20 @@ class _Counter:
             return
         counts.global_lines += instructions * shape.lines
         block_elements = math.prod(
-            x.var.extent for x in scope.loops if x.owner is not Owner.BLOCK and x.var in variables
+            x.var.extent for x in scope.loops if x.owner not in (Owner.BLOCK, Owner.CLUSTER) and x.var in variables
         )
         moved = self.launch.blocks * min(block_elements, buffer.size) * buffer.dtype.bytes * scope.share
         waste = shape.sectors * SECTOR_BYTES / shape.useful_bytes
         if writes:
             counts.global_stores += instructions
             counts.written_bytes += min(moved, buffer.bytes) * waste**0.5
+            counts.streamed_written_bytes += min(moved, buffer.bytes) * (access.mode is Mode.STREAMING)
+            counts.widest_store_bytes = max(counts.widest_store_bytes, access.width * buffer.dtype.bytes)
             return
         counts.global_loads += instructions
+        counts.streamed_read_bytes += min(moved, buffer.bytes) * (access.mode is Mode.STREAMING)
+        if buffer in self.requested:
+            counts.reread_bytes += min(moved, buffer.bytes)
         # L1 keeps part of a sector's rest until a later access wants it.
         self.requested[buffer] += moved * waste**0.5
         serial = tuple(loop.var for loop in loops if loop.owner is Owner.SERIAL)
@@ -201,6 +247,8 @@ def count(launch: Launch, target: Target) -> Counts:
     counter.visit(launch.body, _Scope())
     counts = counter.counts
     counts.blocks, counts.threads, counts.shared_bytes = launch.blocks, launch.threads, launch.shared_bytes
+    counts.cluster_blocks = launch.cluster_blocks
+    counts.parked_bytes = sum(buffer.bytes for buffer in launch.buffers if buffer.is_private)
     counts.unique_read_bytes = sum(min(moved, buffer.bytes) for buffer, moved in counter.requested.items())
     counts.requested_read_bytes = sum(counter.requested.values())
     for (serial, is_ahead), size in counter.batches.items():
@@ -211,7 +259,7 @@ def count(launch: Launch, target: Target) -> Counts:
     arrays = [buffer for buffer in launch.buffers if buffer.memory is Memory.REGISTER]
     counts.local_words = sum(buffer.bytes for buffer in counter.in_memory) / 4
     # A stage's results take over the registers of its accumulators, so the two share a key.
-    words = {(b.tensor, b.field, b.role == "next"): b.bytes / 4 for b in reversed(arrays) if b not in counter.in_memory}
+    words = {(b.tensor, b.field, b.role == "next"): _words(b) for b in reversed(arrays) if b not in counter.in_memory}
     live = sum(words.values())
     counts.wanted_registers = BASE_REGISTERS + max(live, counts.accumulators + min(counts.bytes_in_flight / 4, 32))
     counts.register_cap = min(
@@ -220,6 +268,11 @@ def count(launch: Launch, target: Target) -> Counts:
     registers = int(min(counts.wanted_registers, counts.register_cap))
     counts.resident_blocks = max(1, target.resident_blocks(launch.threads, launch.shared_bytes, registers))
     return counts
+
+
+def _words(buffer: Buffer) -> float:
+    """The compiler mostly keeps a narrow value in a register of its own."""
+    return buffer.size * max(1, buffer.dtype.bytes / 4)
 
 
 def _trips(loops: Sequence[Loop]) -> float:
@@ -239,9 +292,3 @@ def _moves(atom: Atom, scope: _Scope) -> bool:
 def _share(guard: Guard) -> float:
     low, high = guard.value.span
     return min(1.0, max(0.0, (guard.limit - low) / (high - low + 1)))
-
-
-def _is_product(node: Expr) -> bool:
-    while isinstance(node, Op) and node.name == "convert":
-        node = node.operands[0]
-    return isinstance(node, Op) and node.name == "multiply" and node.dtype.is_float

@@ -135,6 +135,18 @@ def convert(value: Expr, dtype: DType) -> Expr:
     return constant(value.value, dtype) if isinstance(value, Const) else Op(dtype, "convert", (value,))
 
 
+def unconverted(node: Expr) -> Expr:
+    """The expression without the changes of type that change nothing in a kernel."""
+    while isinstance(node, Op) and node.name == "convert" and node.operands[0].dtype.held is node.dtype.held:
+        node = node.operands[0]
+    return node
+
+
+def is_float_product(node: Expr) -> bool:
+    node = unconverted(node)
+    return isinstance(node, Op) and node.name == "multiply" and node.dtype.is_float
+
+
 def walk(roots: Iterable[Expr]) -> list[Expr]:
     """Every node under `roots`, once, children first."""
     done: dict[Expr, None] = {}

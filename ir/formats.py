@@ -6,7 +6,7 @@ import base64
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any, Final
 
 from loopwright.ir.dtypes import as_dtype
@@ -15,7 +15,7 @@ from loopwright.ir.expr import Const, Expr, IndexValue, Load, Op, Param, constan
 from loopwright.ir.index import Atom, Div, Index, Lookup, Var
 from loopwright.ir.ops import OPERATIONS
 from loopwright.ir.pipeline import Pipeline, as_allowances
-from loopwright.ir.reducers import Monoid
+from loopwright.ir.reducers import ARG_KINDS, Monoid, arg_extreme
 from loopwright.ir.schedule import Schedule
 from loopwright.ir.stage import Output, Spec, Stage, Table, as_shape, spec
 from loopwright.ir.steps import STEPS, Step
@@ -144,6 +144,7 @@ def _encode_stage(stage: Stage) -> dict[str, Any]:
         "name": stage.name,
         "axes": [[axis.name, axis.extent] for axis in stage.axes],
         "reduce_axes": [[axis.name, axis.extent] for axis in stage.reduce_axes],
+        "scan_axis": stage.scan_axis.name if stage.scan_axis else None,
         "reducer": {"kind": reducer.kind, "commutative": reducer.commutative} if reducer else None,
         "nodes": [_encode_node(node, numbers) for node in numbers],
         **{key: [numbers[root] for root in group] for key, group in roots.items()},
@@ -188,7 +189,9 @@ def _decode_stage(data: Mapping[str, Any]) -> Stage:
     reducer = data["reducer"] and Monoid(
         data["reducer"]["kind"], roots("identity"), roots("combine"), roots("finish"), data["reducer"]["commutative"]
     )
-    return Stage(str(data["name"]), axes, roots("body"), reduce_axes, reducer)
+    if reducer and reducer.kind in ARG_KINDS:
+        reducer = replace(reducer, batch=arg_extreme(reducer.kind, *(f.dtype for f in reducer.identity)).batch)
+    return Stage(str(data["name"]), axes, roots("body"), reduce_axes, reducer, by_name.get(data["scan_axis"]))
 
 
 def _decode_node(entry: Sequence[Any], nodes: Sequence[Expr], axes: Mapping[str, Var]) -> Expr:

@@ -195,8 +195,9 @@ class Index:
 
     def split(self, unit: int) -> tuple[Index, Index]:
         """Return `whole` and `rest` such that this index is `whole * unit + rest`."""
-        whole = {atom: c // unit for atom, c in self.terms.items() if c % unit == 0}
-        rest = {atom: c for atom, c in self.terms.items() if c % unit}
+        # Positive coefficients are reduced, so that equal remainders look equal however they were reached.
+        whole = {atom: c // unit for atom, c in self.terms.items() if c >= unit or c % unit == 0}
+        rest = {atom: c % unit if c > 0 else c for atom, c in self.terms.items() if c % unit}
         carry = Index(rest, self.constant).low // unit
         return Index(whole, carry), Index(rest, self.constant - carry * unit)
 
@@ -212,6 +213,16 @@ class Index:
             if rest.high < unit:
                 return unit, whole, rest
         return 1, self, ZERO
+
+    @property
+    def alignment(self) -> int:
+        """A number that divides every value, or 0 if the index is 0. It sees that `x - x % m` is a multiple of m."""
+        plain = math.gcd(self.constant, *self.terms.values())
+        for atom, coefficient in self.terms.items():
+            if type(atom) is Mod and coefficient < 0:
+                unwrapped = Index.sum(((self, 1), (Index({atom: 1}), -coefficient), (atom.operand, coefficient)))
+                return max(plain, math.gcd(coefficient * atom.divisor, unwrapped.alignment))
+        return plain
 
     def ordered_terms(self) -> list[tuple[Atom, int]]:
         """The terms in an order that does not depend on how the index was built."""
@@ -330,10 +341,12 @@ def below(value: Index, limit: int) -> tuple[Guard, ...]:
     if value.high < limit:
         return ()
     value, limit = Index(value.terms), limit - value.constant
-    if len(value.terms) == 1:
-        ((atom, coefficient),) = value.terms.items()
-        if isinstance(atom, Div) and coefficient == 1:
-            return below(atom.operand, limit * atom.divisor)
+    for atom, sign in value.terms.items():
+        if isinstance(atom, Div) and abs(sign) == 1:
+            rest = Index({other: c * atom.divisor for other, c in value.terms.items() if other is not atom})
+            return below(
+                rest + atom.operand * sign, limit * atom.divisor if sign > 0 else (limit - 1) * atom.divisor + 1
+            )
     unit, coarse, _ = value.coarsen(abs(limit))
     return (Guard(coarse, limit // unit),)
 

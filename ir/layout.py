@@ -23,7 +23,10 @@ class Owner(StrEnum):
     """An unrolled loop: each iteration may keep its values in registers of its own."""
     LANE = "lane"
     WARP = "warp"
+    CLUSTER = "cluster"
+    """The blocks of a cluster, which run at the same time and can write to each other's shared memory."""
     BLOCK = "block"
+    """Blocks, or whole clusters, that share nothing."""
 
     @property
     def is_parallel(self) -> bool:

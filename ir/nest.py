@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 from loopwright.ir.errors import ScheduleError, unknown
 from loopwright.ir.expr import Load
 from loopwright.ir.index import ZERO, Guard, Index, Var, below, flatten
-from loopwright.ir.layout import Digit, Layout, Owner, reach
+from loopwright.ir.layout import Digit, Layout, reach
 from loopwright.ir.names import fresh
-from loopwright.ir.pipeline import Pipeline
 from loopwright.ir.stage import Stage
+
+OnChip: TypeAlias = Literal["shared", "register", "parked"]
+"""Parked values are one thread's own, as in registers, but lie in shared memory."""
 
 
 class Limit(NamedTuple):
@@ -37,11 +39,13 @@ class Place:
 
     host: str
     depth: int
-    memory: Literal["shared", "register"] | None = None
+    memory: OnChip | None = None
     """None leaves the choice to the plan: registers where every thread reads only what it holds."""
     region: Region | None = None
     frame: Mapping[str, str] | None = None
     """Only for a consumer: which of its axes runs along each axis of the host."""
+    starts_at: int | None = None
+    """Only for a consumer that reduces over loops of the host: the depth at which it starts and finishes."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +56,7 @@ class Nest:
     coordinates: Mapping[Var, Index]
     """Each axis of the stage, in terms of the layout's axes and the loops around this nest."""
     reduced: frozenset[str]
-    """The layout's axes that are reduced over."""
+    """The layout's axes along which terms combine, in a reduction or a scan."""
     limits: tuple[Limit, ...] = ()
     """The tails of axes that are no longer in the layout."""
     place: Place | None = None
@@ -61,11 +65,13 @@ class Nest:
     vector: str | None = None
     pipelined: bool = False
     min_blocks: int | None = None
+    streamed: frozenset[str] = frozenset()
+    """The tensors, its own among them, that the caches need not keep."""
 
     @staticmethod
     def of(stage: Stage) -> Nest:
         axes = stage.axes + stage.reduce_axes
-        reduced = frozenset(axis.name for axis in stage.reduce_axes)
+        reduced = frozenset(axis.name for axis in stage.folded_axes)
         return Nest(stage, Layout.row_major(axes), {axis: axis.index for axis in axes}, reduced)
 
     @property
@@ -94,12 +100,23 @@ class Nest:
     def var(self, loop: Digit) -> Var:
         return loop.var(self.name)
 
-    def reduces(self, loop: Digit) -> bool:
+    def folds(self, loop: Digit) -> bool:
         return loop.axis in self.reduced
+
+    def reduces(self, loop: Digit) -> bool:
+        """Whether all iterations of a loop make one result. Those of a scan each have their own."""
+        return loop.axis in self.reduced and self.stage.scan_axis is None
+
+    @property
+    def is_spanning(self) -> bool:
+        """Whether it reduces over loops of its host."""
+        return self.place is not None and self.place.starts_at is not None
 
     @cached_property
     def reduction_depth(self) -> int:
         """How many loops surround the whole reduction."""
+        if self.is_spanning:
+            return 0
         return next((depth for depth, loop in enumerate(self.loops) if self.reduces(loop)), len(self.loops))
 
     @cached_property
@@ -117,7 +134,7 @@ class Nest:
 
     def term_position(self) -> Index:
         """Where in the reduction's own order an iteration's term stands."""
-        axes = self.stage.reduce_axes
+        axes = self.stage.folded_axes
         return flatten([self.point[axis] for axis in axes], [axis.extent for axis in axes])
 
     def guards(self, *, reduces: bool) -> tuple[Guard, ...]:
@@ -142,6 +159,8 @@ class Nest:
             values[axis] = Index.sum([(rest.index, 1), *leaving])
             if values[axis].high >= axis.extent:
                 limits.append(Limit(values[axis], axis.extent, axis.name in self.reduced))
+            if values[axis].low < 0:
+                limits.append(Limit(values[axis] * -1, 1, axis.name in self.reduced))
         return replace(
             self,
             layout=Layout(tuple(axes), digits),
@@ -162,85 +181,6 @@ class Nest:
     def inside(self, depth: int) -> Nest:
         """What is left of the nest within one iteration of its first `depth` loops."""
         return self.without({loop: self.var(loop).index for loop in self.loops[:depth]})
-
-
-@dataclass(frozen=True)
-class Nests:
-    """The nests of a whole pipeline, each after those that it reads."""
-
-    pipeline: Pipeline
-    by_name: Mapping[str, Nest]
-
-    @staticmethod
-    def of(pipeline: Pipeline) -> Nests:
-        return Nests(pipeline, {stage.name: Nest.of(stage) for stage in pipeline.stages})
-
-    def __iter__(self) -> Iterator[Nest]:
-        return iter(self.by_name.values())
-
-    def __getitem__(self, name: str) -> Nest:
-        if name not in self.by_name:
-            raise ScheduleError(unknown("stage", name, self.by_name))
-        return self.by_name[name]
-
-    def shape(self, tensor: str) -> tuple[int, ...]:
-        return self.by_name[tensor].stage.shape if tensor in self.by_name else self.pipeline.arrays[tensor].shape
-
-    def is_output(self, name: str) -> bool:
-        return any(output.stage == name for output in self.pipeline.outputs)
-
-    def readers(self, tensor: str) -> list[Nest]:
-        return [nest for nest in self if tensor in nest.stage.sources]
-
-    def guests(self, host: str) -> list[Nest]:
-        """The nests that are placed in the loops of `host`."""
-        return [nest for nest in self if nest.place and nest.place.host == host]
-
-    def consumers(self, host: str) -> list[Nest]:
-        """The guests that `consume_at` placed."""
-        return [guest for guest in self.guests(host) if guest.place and guest.place.frame is not None]
-
-    def frames(self, host: Nest) -> list[tuple[Stage, Mapping[str, str]]]:
-        """The host and its consumers, each with its frame."""
-        own = {axis.name: axis.name for axis in host.stage.axes}
-        return [(host.stage, own), *((c.stage, c.place.frame or {}) for c in self.consumers(host.name) if c.place)]
-
-    def root(self, nest: Nest) -> Nest:
-        """The nest whose kernel `nest` runs in."""
-        while nest.place:
-            nest = self.by_name[nest.place.host]
-        return nest
-
-    def is_inside(self, nest: Nest, host: str, depth: int) -> bool:
-        """Whether the body of `nest` runs within the first `depth` loops of `host`."""
-        reached = len(nest.loops)
-        while nest.name != host:
-            if nest.place is None:
-                return False
-            reached, nest = nest.place.depth, self.by_name[nest.place.host]
-        return reached >= depth
-
-    def around(self, host: str, depth: int) -> list[tuple[Var, Owner]]:
-        """The first `depth` loops of `host` and all loops around them, outermost first."""
-        nest = self.by_name[host]
-        outer = self.around(nest.place.host, nest.place.depth) if nest.place else []
-        return outer + [(nest.var(loop), loop.owner) for loop in nest.loops[:depth]]
-
-    def updated(self, *nests: Nest) -> Nests:
-        return Nests(self.pipeline, {**self.by_name, **{nest.name: nest for nest in nests}})
-
-    def with_producer(self, producer: Nest, reader: Nest) -> Nests:
-        """Add a new nest just before `reader`, which is updated too."""
-        by_name = {}
-        for name, nest in self.by_name.items():
-            by_name.update({producer.name: producer, name: reader} if name == reader.name else {name: nest})
-        return Nests(self.pipeline, by_name)
-
-    def new_name(self, wanted: str | None, default: str) -> str:
-        taken = {*self.by_name, *self.pipeline.arrays, *(stage.name for stage in self.pipeline.stages)}
-        if wanted is not None and (not wanted or wanted in taken):
-            raise ScheduleError(f"cannot name a stage {wanted!r}: the name is empty or taken")
-        return wanted or fresh(default, taken)
 
 
 def bounding_box(

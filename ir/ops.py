@@ -54,3 +54,26 @@ OPERATIONS: Final = {
 
 FAST_WHEN_NARROW: Final = frozenset({"exp", "tanh"})
 """Operations that use the hardware's approximation where their type has 16 bits or fewer."""
+
+JUMPING: Final = frozenset({
+    "floor", "ceil", "trunc", "rint", "sign", "floor_divide", "remainder", "fmod", "cast",
+    *(name for name, operation in OPERATIONS.items() if operation.is_test),
+})  # fmt: skip
+"""Operations whose result can jump when an operand changes by its last bit."""
+
+SHUFFLE: Final = "shuffle_xor"
+ROUNDED: Final = "rounded"
+DIVIDE_BY_INVARIANT: Final = "divide_by_invariant"
+TIMES_RECIPROCAL: Final = "times_reciprocal"
+SEAL: Final = "seal"
+UNSEAL: Final = "unseal"
+COSTS: Final = {
+    **{name: operation.cost for name, operation in OPERATIONS.items()},
+    SHUFFLE: 1,  # the value in the lane whose number differs by a mask
+    ROUNDED: 0,  # a product that others read too, which must not fuse into an addition and so differ from theirs
+    DIVIDE_BY_INVARIANT: 6,  # the same as `divide`, through a reciprocal that many quotients share
+    TIMES_RECIPROCAL: 2,  # the same, but up to 2 units in the last place of a float32 off
+    SEAL: 1,  # the nth 32 bits of a value, as a 64-bit word that is never 0
+    UNSEAL: 0,  # the value of such words
+}
+"""Every operation of a plan: those of pipelines, and a few that only scheduling makes."""

@@ -21,6 +21,8 @@ ALLOWANCES: Final = ("atomics", "fast_fp8", "tf32")
 
 
 def as_allowances(allow: Iterable[str]) -> frozenset[str]:
+    if not isinstance(allow, Iterable):
+        raise ArgumentError(f"allow must be a set of names from {', '.join(ALLOWANCES)}, not {allow!r}")
     names = frozenset([allow] if isinstance(allow, str) else allow)
     for name in names.difference(ALLOWANCES):
         raise ArgumentError(unknown("allowance", name, ALLOWANCES))
@@ -125,4 +127,6 @@ def definition(stage: Stage) -> str:
     """One line that says what a stage does at a point."""
     kind = stage.reducer.kind if stage.reducer else ""
     operator = {"": "=", "sum": "+=", "prod": "*="}.get(kind, f"{kind}=")
+    if stage.scan_axis:
+        operator = f"= running {kind} along {stage.scan_axis} of"
     return f"{stage.name}[{', '.join(axis.name for axis in stage.axes)}] {operator} {describe(stage.body)}"

@@ -8,7 +8,7 @@ from enum import StrEnum
 from functools import cached_property
 from typing import Final, NamedTuple, TypeAlias
 
-from loopwright.ir.dtypes import DType
+from loopwright.ir.dtypes import INT32, DType
 from loopwright.ir.expr import Expr, walk
 from loopwright.ir.index import Guard, Index, Var
 from loopwright.ir.layout import Owner
@@ -16,9 +16,7 @@ from loopwright.ir.pipeline import Pipeline
 from loopwright.ir.target import VECTOR_BYTES, WARP_LANES, Target
 
 HARDWARE: Final = "\0hardware"
-"""The scope of the variables `lane`, `warp` and `block`."""
-SHUFFLE: Final = "shuffle_xor"
-"""The one operation that a plan adds to `ir.ops`: a value from the lane whose number differs by a mask."""
+"""The scope of the variables `lane`, `warp`, `cluster` (a block's rank in its own) and `block`."""
 
 
 class Memory(StrEnum):
@@ -42,6 +40,8 @@ class Buffer(NamedTuple):
     field: int = 0
     role: str = ""
     """What it holds, if not the tensor's values: an accumulator, say."""
+    is_private: bool = False
+    """In shared memory: each thread touches only its own part, so no barrier is needed."""
 
     @property
     def bytes(self) -> int:
@@ -56,6 +56,22 @@ class Buffer(NamedTuple):
         return "_".join(filter(None, (self.tensor, self.role, str(self.field or ""))))
 
 
+TICKET: Final = Buffer("", Memory.SHARED, INT32, 1, role="ticket")
+"""Where the thread that took a block's number leaves it for the others."""
+
+
+class Mode(StrEnum):
+    PLAIN = "plain"
+    STREAMING = "streaming"
+    """The caches need not keep it."""
+    TO_CLUSTER = "to_cluster"
+    """A write to the same place in the shared memory of every block of the cluster."""
+    VOLATILE = "volatile"
+    """A 64-bit word that running blocks write for each other."""
+    AWAITED = "awaited"
+    """A read of such a word, repeated until it is not 0."""
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Access(Expr):
     """An element of a buffer. Where a guard fails, a read gives 0 and a write does nothing."""
@@ -65,6 +81,7 @@ class Access(Expr):
     guards: tuple[Guard, ...]
     width: int
     """How many elements, along the statement's vector loop, one instruction moves."""
+    mode: Mode
 
     @property
     def indices(self) -> tuple[Index, ...]:
@@ -72,13 +89,14 @@ class Access(Expr):
 
     def with_indices(self, indices: tuple[Index, ...]) -> Expr:
         guards = tuple(Guard(value, guard.limit) for value, guard in zip(indices[1:], self.guards, strict=True))
-        return Access(self.dtype, self.buffer, indices[0], guards, self.width)
+        return Access(self.dtype, self.buffer, indices[0], guards, self.width, self.mode)
 
 
 class Action(StrEnum):
     MAP = "map"
     START = "start"
     REDUCE = "reduce"
+    SCAN = "scan"
     COMBINE = "combine"
     FINISH = "finish"
     COMMIT = "commit"
@@ -127,11 +145,27 @@ class Ahead:
 
 
 @dataclass(frozen=True)
+class When:
+    """Run `body` only where `guards` hold. They are the same for a whole warp, so the body may shuffle."""
+
+    guards: tuple[Guard, ...]
+    body: tuple[Node, ...]
+
+
+class Meeting(StrEnum):
+    BLOCK = "barrier"
+    """All threads of the block wait, and then see each other's writes to shared memory."""
+    CLUSTER = "cluster barrier"
+    ANNOUNCE = "tell the cluster that this block has started"
+    AWAIT_START = "wait until the whole cluster has started"
+
+
+@dataclass(frozen=True)
 class Barrier:
-    """All threads of the block wait here, and then see each other's writes to shared memory."""
+    kind: Meeting = Meeting.BLOCK
 
 
-Node: TypeAlias = Assign | Loop | Ahead | Barrier
+Node: TypeAlias = Assign | Loop | Ahead | When | Barrier
 
 
 def assigns(nodes: Sequence[Node]) -> Iterator[Assign]:
@@ -146,11 +180,15 @@ def assigns(nodes: Sequence[Node]) -> Iterator[Assign]:
 class Launch:
     stage: str
     blocks: int
+    """In the whole grid, however they are clustered."""
     warps: int
     min_blocks: int | None
     thread_loops: Mapping[Var, Index]
-    """The value of each parallel loop, from the hardware's `lane`, `warp` and `block`."""
+    """The value of each parallel loop, from the hardware's variables."""
     body: tuple[Node, ...]
+    cluster_blocks: int = 1
+    tickets: Buffer | None = None
+    """If set, blocks take their numbers from its first word as they start. Any lower number has then started too."""
 
     @property
     def threads(self) -> int:
@@ -158,7 +196,8 @@ class Launch:
 
     @cached_property
     def buffers(self) -> tuple[Buffer, ...]:
-        return tuple(dict.fromkeys(a.buffer for node in assigns(self.body) for a in (*node.reads, *node.targets)))
+        used = [access.buffer for node in assigns(self.body) for access in (*node.reads, *node.targets)]
+        return tuple(dict.fromkeys([*used, self.tickets, TICKET] if self.tickets else used))
 
     @property
     def shared_bytes(self) -> int:

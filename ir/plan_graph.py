@@ -9,15 +9,15 @@ import networkx as nx
 
 from loopwright.ir.expr import Op
 from loopwright.ir.layout import Owner
-from loopwright.ir.ops import OPERATIONS
-from loopwright.ir.plan import Action, Ahead, Assign, Barrier, Buffer, Loop, Memory, Node, Plan
+from loopwright.ir.ops import COSTS
+from loopwright.ir.plan import Action, Ahead, Assign, Barrier, Buffer, Loop, Memory, Node, Plan, When
 
 NODE_ATTRIBUTES: Final = (
     *(f"is_{kind}" for kind in ("launch", "loop", "ahead", "barrier", "buffer", "vector")),
     *(f"owner_{owner}" for owner in Owner),
     *(f"action_{action}" for action in Action),
     *(f"memory_{memory}" for memory in Memory),
-    *("extent", "blocks", "threads", "bytes", "element_bytes", "operations", "guards"),
+    *("extent", "blocks", "cluster_blocks", "threads", "bytes", "element_bytes", "operations", "guards"),
 )
 EDGE_ATTRIBUTES: Final = ("contains", "reads", "writes", "width", "guards")
 
@@ -49,9 +49,7 @@ def plan_graph(plan: Plan) -> nx.DiGraph[str]:
                 case Barrier():
                     name = add("barrier", is_barrier=1)
                 case Assign():
-                    work = sum(
-                        OPERATIONS[n.name].cost for n in node.nodes if isinstance(n, Op) and n.name in OPERATIONS
-                    )
+                    work = sum(COSTS[part.name] for part in node.nodes if isinstance(part, Op))
                     name = add(node.stage, operations=work, guards=len(node.mask), **{f"action_{node.action}": 1})
                     for read in node.reads:
                         link(buffer_node(read.buffer), name, reads=1, width=read.width, guards=len(read.guards))
@@ -61,12 +59,12 @@ def plan_graph(plan: Plan) -> nx.DiGraph[str]:
                     label, owner = f"{node.var.scope}.{node.var.name}", {f"owner_{node.owner}": 1}
                     name = add(label, is_loop=1, is_vector=node.vector, extent=node.var.extent, **owner)
                     visit(name, node.body)
-                case Ahead():
-                    name = add("ahead", is_ahead=1, guards=len(node.guards))
+                case Ahead() | When():
+                    name = add(type(node).__name__.lower(), is_ahead=isinstance(node, Ahead), guards=len(node.guards))
                     visit(name, node.body)
             link(parent, name, contains=1)
 
     for launch in plan.launches:
-        top = add(launch.stage, is_launch=1, blocks=launch.blocks, threads=launch.threads, bytes=launch.shared_bytes)
-        visit(top, launch.body)
+        sizes = {"blocks": launch.blocks, "cluster_blocks": launch.cluster_blocks, "threads": launch.threads}
+        visit(add(launch.stage, is_launch=1, bytes=launch.shared_bytes, **sizes), launch.body)
     return graph

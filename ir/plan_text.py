@@ -6,9 +6,9 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from loopwright.ir.layout import Owner
-from loopwright.ir.nest import Nests
+from loopwright.ir.nests import Nests
 from loopwright.ir.pipeline import definition
-from loopwright.ir.plan import Action, Ahead, Assign, Barrier, Launch, Loop, Memory, Node, Plan, assigns
+from loopwright.ir.plan import Action, Ahead, Assign, Barrier, Launch, Loop, Memory, Mode, Node, Plan, When, assigns
 
 _HOUSEKEEPING = (Action.START, Action.COMBINE, Action.FINISH, Action.COMMIT)
 
@@ -23,7 +23,8 @@ def describe_plan(plan: Plan, nests: Nests) -> str:
 
 def _heading(launch: Launch) -> str:
     shared = f", {launch.shared_bytes} bytes of shared memory" if launch.shared_bytes else ""
-    return f"kernel {launch.stage}: {launch.blocks} block(s) of {launch.threads} threads{shared}"
+    clusters = f", in clusters of {launch.cluster_blocks}" if launch.cluster_blocks > 1 else ""
+    return f"kernel {launch.stage}: {launch.blocks} block(s) of {launch.threads} threads{clusters}{shared}"
 
 
 def _lines(nodes: Sequence[Node], nests: Nests) -> Iterator[str]:
@@ -35,15 +36,17 @@ def _block(node: Node, nests: Nests) -> list[str]:
     inside = list(assigns([node]))
     match node:
         case Barrier():
-            return ["barrier"]
+            return [node.kind.value]
         case Assign():
             return [_statement(node, nests)]
-        case Loop() if len({(a.stage, a.note) for a in inside}) == 1 and inside[0].action in _HOUSEKEEPING:
+        case Loop() | When() if len({(a.stage, a.note) for a in inside}) == 1 and inside[0].action in _HOUSEKEEPING:
             return [_statement(inside[0], nests)]
         case Loop():
             kind = "vector" if node.vector else "unrolled" if node.owner is Owner.REGISTER else node.owner.value
             mark = "" if node.owner is Owner.SERIAL else f" ({kind})"
             head = f"for {node.var.scope}.{node.var.name} in 0..{node.var.extent}{mark}:"
+        case When():
+            head = f"where {' and '.join(map(str, node.guards))}:"
         case Ahead():
             iteration = ", ".join(f"{var} = {value}" for var, value in node.iteration.items())
             head = f"ahead at {iteration}:"
@@ -53,10 +56,12 @@ def _block(node: Node, nests: Nests) -> list[str]:
 def _statement(assign: Assign, nests: Nests) -> str:
     text = f"{assign.stage}: {assign.note}" if assign.note else definition(nests[assign.stage].stage)
     remarks = [f"loads of {read.width}" for read in assign.reads if read.width > 1]
-    if assign.action in (Action.MAP, Action.FINISH, Action.COMMIT):
+    if assign.action in (Action.MAP, Action.SCAN, Action.FINISH, Action.COMMIT):
         for target in assign.targets:
             memory = "registers" if target.buffer.memory is Memory.REGISTER else target.buffer.memory.value
             remarks.append(f"to {memory}" + (f" in stores of {target.width}" if target.width > 1 else ""))
+    if any(access.mode is Mode.STREAMING for access in (*assign.reads, *assign.targets)):
+        remarks.append("streaming")
     if assign.action is Action.REDUCE and assign.mask:
         remarks.append("tail masked")
     return text + (f"  # {', '.join(dict.fromkeys(remarks))}" if remarks else "")

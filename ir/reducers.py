@@ -3,10 +3,28 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Final
+from typing import Final, NamedTuple
 
 from loopwright.ir.dtypes import BOOL, INT64, DType, extremes
-from loopwright.ir.expr import Const, Expr, Op, Param, constant, convert
+from loopwright.ir.expr import Const, Expr, Op, Param, apply, constant, convert
+
+
+class Pass(NamedTuple):
+    """A fold over the terms of a batch. Its results start as `identity`, and each term makes them `step`."""
+
+    identity: tuple[Const, ...]
+    step: tuple[Expr, ...]
+
+
+class Batch(NamedTuple):
+    """How to fold many terms that a thread holds at once, with less work than one `combine` for each.
+
+    With a state of n fields, parameters `0..n` are the state so far and `n..2n` the term. The results of the passes
+    follow, in order. `update` is the new state.
+    """
+
+    passes: tuple[Pass, ...]
+    update: tuple[Expr, ...]
 
 
 @dataclass(frozen=True)
@@ -22,6 +40,7 @@ class Monoid:
     combine: tuple[Expr, ...]
     finish: tuple[Expr, ...]
     commutative: bool
+    batch: Batch | None = None
 
     @property
     def state(self) -> tuple[Expr, ...]:
@@ -67,4 +86,12 @@ def arg_extreme(kind: str, dtype: DType, position_type: DType) -> Monoid:
     wins = test("bitwise_or", better, test("bitwise_and", tied, test("less", new_at, best_at)))
     identity = constant(extremes(held)[kind == "argmin"], held), constant(extremes(position_type)[1], position_type)
     combine = Op(held, "where", (wins, new, best)), Op(position_type, "where", (wins, new_at, best_at))
-    return Monoid(kind, identity, combine, (convert(best_at, INT64),), commutative=True)
+
+    # First the batch's extreme, at one instruction a term, and then the first position that holds it.
+    extreme, first = Param(held, 4), Param(position_type, 5)
+    is_there = test("equal", new, extreme)
+    is_there = test("bitwise_or", is_there, test("isnan", new)) if held.is_float else is_there
+    earliest = Op(position_type, "minimum", (first, Op(position_type, "where", (is_there, new_at, identity[1]))))
+    passes = Pass(identity[:1], (Op(held, OPERATION_OF[kind[3:]], (extreme, new)),)), Pass(identity[1:], (earliest,))
+    batch = Batch(passes, apply(combine, (best, best_at, extreme, first)))
+    return Monoid(kind, identity, combine, (convert(best_at, INT64),), commutative=True, batch=batch)

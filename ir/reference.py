@@ -80,7 +80,9 @@ class Evaluator:
                 values = self.evaluate(factors or stage.body, box)
                 if stage.reducer:
                     shape = tuple(map(len, box.values()))
-                    if factors:
+                    if stage.scan_axis:
+                        values = self.scan(stage, values, shape)
+                    elif factors:
                         values = [self.contract(stage, values[0], values[1], rank)]
                     else:
                         values = self.fold(stage, values, shape)
@@ -123,7 +125,7 @@ class Evaluator:
                     position = Value(self._positions(node.index, box, values).astype(node.dtype.numpy))
                     values[node] = self.looked_up(position, [values[child] for child in node.children])
                 case Load():
-                    values[node] = self.looked_up(self.load(node, box, values), [values[c] for c in node.children])
+                    values[node] = self.looked_up(self._load(node, box, values), [values[c] for c in node.children])
             for child in node.children:
                 uses[child] -= 1
                 if not uses[child]:
@@ -146,7 +148,7 @@ class Evaluator:
             total = total + term * coefficient
         return self.xp.asarray(total)
 
-    def load(self, load: Load, box: Mapping[Var, Any], values: Mapping[Expr, Value]) -> Value:
+    def _load(self, load: Load, box: Mapping[Var, Any], values: Mapping[Expr, Value]) -> Value:
         source = self.tensors[load.tensor][load.field]
         address = flatten(load.at, source.data.shape)
         strides = [address.terms.get(var, 0) for var in box]
@@ -223,6 +225,46 @@ class Evaluator:
             state = self.call(reducer.combine, state + later)
         return state
 
+    def scan(self, stage: Stage, terms: Sequence[Value], shape: tuple[int, ...]) -> list[Value]:
+        """The state after each term of a chunk of `shape`, which holds the whole scan axis."""
+        assert stage.reducer is not None and stage.scan_axis is not None
+        xp, along = self.xp, stage.axes.index(stage.scan_axis)
+        rows = [self._spread(term, shape).map(lambda array: xp.moveaxis(array, along, -1)) for term in terms]
+        return [v.map(lambda array: xp.moveaxis(array, -1, along)) for v in self.scan_rows(stage, stage.reducer, rows)]
+
+    def scan_rows(self, stage: Stage, reducer: Monoid, terms: Sequence[Value]) -> list[Value]:
+        """Scan along the last dimension."""
+        first = terms[0].data
+        if reducer.kind in ("sum", "prod") and reducer.identity[0].dtype is not BOOL:
+            return [Value(getattr(first, f"cum{reducer.kind}")(axis=-1).astype(first.dtype, copy=False))]
+        return self.scan_pairwise(reducer, terms)
+
+    def scan_pairwise(self, reducer: Monoid, terms: Sequence[Value]) -> list[Value]:
+        """Scan the totals of neighbouring pairs, which gives the odd places, and go one term on for the even ones."""
+        xp, shape = self.xp, terms[0].data.shape
+        if shape[-1] < 2:
+            return list(terms)
+
+        def combined(earlier: Sequence[Value], left: slice, right: slice) -> list[Value]:
+            operands = [*(_columns(v, left) for v in earlier), *(_columns(v, right) for v in terms)]
+            return [self._spread(v, operands[-1].data.shape) for v in self.call(reducer.combine, operands)]
+
+        odd = self.scan_pairwise(reducer, combined(terms, slice(0, -1, 2), slice(1, None, 2)))
+        even = combined(odd, slice((shape[-1] - 1) // 2), slice(2, None, 2))
+
+        def woven(dtype: Any, *parts: Any) -> Any:
+            whole = xp.zeros(shape, dtype)
+            for place, part in zip((slice(1), slice(1, None, 2), slice(2, None, 2)), parts, strict=True):
+                whole[..., place] = 0 if part is None else part
+            return whole
+
+        results = []
+        for parts in zip((_columns(term, slice(1)) for term in terms), odd, even, strict=True):
+            data, radii = zip(*parts, strict=True)
+            is_exact = all(radius is None for radius in radii)
+            results.append(Value(woven(data[0].dtype, *data), None if is_exact else woven(np.float64, *radii)))
+        return results
+
     def _spread(self, value: Value, shape: tuple[int, ...]) -> Value:
         return value.map(lambda array: self.xp.broadcast_to(array, shape))
 
@@ -268,6 +310,8 @@ def _columns(value: Value, which: int | slice) -> Value:
 def _factors(stage: Stage) -> tuple[Expr, ...] | None:
     """The two operands, if the stage is a float sum of products in which each operand is reused."""
     term = stage.body[0]
+    if stage.scan_axis:
+        return None
     while isinstance(term, Op) and term.name == "convert" and term.operands[0].dtype.is_float:
         term = term.operands[0]
     if not (stage.reducer and stage.reducer.kind == "sum" and isinstance(term, Op) and term.name == "multiply"):
@@ -278,11 +322,16 @@ def _factors(stage: Stage) -> tuple[Expr, ...] | None:
 
 
 def _chunk_steps(stage: Stage, footprints: Sequence[frozenset[Var]], limit: int) -> dict[Var, int]:
-    """Halve the outermost axes until no array of a chunk is over the limit, so that terms keep their order."""
+    """Halve the outermost axes until no array of a chunk is over the limit, so that terms keep their order.
+
+    A scan's axis stays whole.
+    """
     steps = {axis: max(axis.extent, 1) for axis in stage.axes + stage.reduce_axes}
     for footprint in footprints:
         while math.prod(steps[axis] for axis in footprint) > limit:
-            axis = next(axis for axis, step in steps.items() if axis in footprint and step > 1)
+            axis = next((a for a, step in steps.items() if a in footprint and step > 1 and a != stage.scan_axis), None)
+            if axis is None:
+                break
             steps[axis] = (steps[axis] + 1) // 2
     return steps
 

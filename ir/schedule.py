@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from loopwright.ir import steps as step
 from loopwright.ir.errors import ArgumentError, ScheduleError
-from loopwright.ir.nest import Nests
+from loopwright.ir.nests import Nests
 from loopwright.ir.pipeline import Pipeline
 from loopwright.ir.plan import Plan
 from loopwright.ir.plan_text import describe_plan
@@ -55,12 +55,23 @@ class Schedule:
         """Replace adjacent loops, all reductions or none, by one: `i in 0..5` and `j in 0..7` give `i_j in 0..35`."""
         return self.then(step.Fuse(stage, _names(loops), name))
 
+    def peel(self, stage: str, loop: str, tensor: str, multiple: int, *, read: int = 0) -> Schedule:
+        """Start a contiguous loop early, at the last element of `tensor` whose address is a `multiple` of elements.
+
+        Rows of any width can then be split into aligned vectors, and what lies before and after a row is masked.
+        `tensor` may be the stage itself, to align its stores. `read` picks among several reads of the tensor.
+        """
+        return self.then(step.Peel(stage, loop, tensor, multiple, read))
+
     def reorder(self, stage: str, loops: Sequence[str]) -> Schedule:
         """Put these loops in this order, outermost first, in the places that they hold now."""
         return self.then(step.Reorder(stage, _names(loops)))
 
     def bind(self, stage: str, loop: str, to: str) -> Schedule:
-        """Give each iteration of an output loop its own "block", "warp" or "lane". Loops of one owner multiply."""
+        """Give each iteration of an output loop its own "block", block of a "cluster", "warp" or "lane".
+
+        Loops of one owner multiply. A scan's loop may be bound too: its blocks then pass on their totals in one launch.
+        """
         return self.then(step.Bind(stage, loop, to))
 
     def unroll(self, stage: str, loop: str) -> Schedule:
@@ -72,16 +83,28 @@ class Schedule:
         return self.then(step.Vectorize(stage, loop))
 
     def rfactor(self, stage: str, loop: str, across: str, name: str | None = None) -> Schedule:
-        """Give each iteration of a reduction loop a partial state, in its own "register", "lane", "warp" or "block".
+        """Keep a partial state for each iteration of a loop, across "register", "lane", "warp", "cluster" or "block".
 
-        Lanes combine by shuffles and warps through shared memory. Across blocks, the loops move to a new stage,
-        `name` or `<stage>_partial`, and `stage` becomes a fresh reduction of its results in a second launch.
+        Lanes combine by shuffles, warps through shared memory, and the blocks of a cluster through each other's. Across
+        blocks, the loops move to a new stage, `name` or `<stage>_partial`, and `stage` becomes a fresh reduction of
+        its results in a second launch.
         """
         return self.then(step.Rfactor(stage, loop, across, name))
 
     def inline(self, stage: str) -> Schedule:
-        """Compute an elementwise stage afresh wherever it is read. An output is still written by its own loops."""
+        """Compute an elementwise stage, or a reduction of up to 16 terms, afresh wherever it is read.
+
+        An output is still written by its own loops.
+        """
         return self.then(step.Inline(stage))
+
+    def merge(self, stage: str, into: str) -> Schedule:
+        """Make a reduction part of the earlier reduction `into`, over the same axes, so that one pass serves both.
+
+        If `stage` reads `into`, it must sum `exp(x - max)`, with or without a weight, or `(x - mean) ** 2`. The two
+        then become an online reducer, or Welford's.
+        """
+        return self.then(step.Merge(stage, into))
 
     def compute_at(self, stage: str, consumer: str, loop: str | None, memory: str | None = None) -> Schedule:
         """In each iteration of `loop` of `consumer`, first compute the box of `stage` that the iteration reads.
@@ -94,7 +117,9 @@ class Schedule:
     def consume_at(self, stage: str, producer: str, loop: str | None) -> Schedule:
         """In each iteration of `loop` of `producer`, go on to compute `stage` from the results just made.
 
-        The stage takes over the producer's inner loops and threads, and has a fresh loop for each other axis.
+        The stage takes over the producer's inner loops and threads, and has a fresh loop for each other axis. It may
+        also be a sibling, which reads what the producer reads. If it reduces over the producer's outer loops, it
+        keeps its state across them; across blocks, that makes a stage `<stage>_partial`, as `rfactor` does.
         """
         return self.then(step.ConsumeAt(stage, producer, loop))
 
@@ -110,14 +135,23 @@ class Schedule:
         order: Sequence[str] | None = None,
         pad: int = 0,
     ) -> Schedule:
-        """In each iteration of `loop`, copy what `stage` reads of `tensor` to "shared" or "register" memory.
+        """In each turn of `loop`, copy what `stage` reads of `tensor` to "shared", "register" or "parked" memory.
 
         The copy is a stage, `name` or `<tensor>_<memory>`, over the reader's axes. In shared memory it has fresh
         loops; `order` lists its axes as they lie there, and `pad` adds elements to each row. In registers it takes
-        over the reader's inner loops. `read` picks among several reads of the tensor.
+        over the reader's inner loops, and so it does when parked: in shared memory, each thread with its own part.
+        `read` picks among several reads of the tensor.
         """
         in_order = None if order is None else _names(order)
         return self.then(step.Cache(stage, tensor, loop, memory, name, read, in_order, pad))
+
+    def reuse(self, stage: str, copy: str, *, read: int = 0) -> Schedule:
+        """Read from `copy`, another stage's cache in registers or parked, the elements that it holds."""
+        return self.then(step.Reuse(stage, copy, read))
+
+    def stream(self, stage: str, tensor: str) -> Schedule:
+        """Tell the caches not to keep an input that the stage reads, or with its own name, what it writes."""
+        return self.then(step.Stream(stage, tensor))
 
     def prefetch(self, stage: str) -> Schedule:
         """Double-buffer a placed stage: start its next iteration before the current one's values are used."""

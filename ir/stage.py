@@ -61,13 +61,17 @@ class Table:
 
 @dataclass(frozen=True)
 class Stage:
-    """`body` at every point of `axes`; with a reducer, folded over `reduce_axes` in row-major order."""
+    """`body` at every point of `axes`; with a reducer, folded over `reduce_axes` in row-major order.
+
+    A scan has no `reduce_axes`. Each of its elements folds the terms along `scan_axis`, one of `axes`, up to its own.
+    """
 
     name: str
     axes: tuple[Var, ...]
     body: tuple[Expr, ...]
     reduce_axes: tuple[Var, ...] = ()
     reducer: Monoid | None = None
+    scan_axis: Var | None = None
 
     @cached_property
     def shape(self) -> tuple[int, ...]:
@@ -79,8 +83,18 @@ class Stage:
 
     @property
     def depth(self) -> int:
-        """How many terms make one element."""
+        """How many points of the body there are for each element."""
         return math.prod(axis.extent for axis in self.reduce_axes)
+
+    @property
+    def folded_axes(self) -> tuple[Var, ...]:
+        """The axes along which terms combine."""
+        return (self.scan_axis,) if self.scan_axis else self.reduce_axes
+
+    @property
+    def terms(self) -> int:
+        """The most terms that make one element."""
+        return math.prod(axis.extent for axis in self.folded_axes)
 
     @property
     def dtypes(self) -> tuple[DType, ...]:

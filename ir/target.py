@@ -8,6 +8,7 @@ from typing import Final
 
 from loopwright.ir.errors import ArgumentError, unknown
 
+HOPPER: Final = 90
 WARP_LANES: Final = 32
 MAX_BLOCK_THREADS: Final = 1024
 MAX_GRID_BLOCKS: Final = 2**31 - 1
@@ -43,6 +44,16 @@ class Target:
     @property
     def block_shared_bytes(self) -> int:
         return self.sm_shared_bytes - RESERVED_SHARED_BYTES
+
+    @property
+    def cluster_blocks(self) -> int:
+        """The most blocks in a cluster that every card with clusters allows."""
+        return 8 if self.capability >= HOPPER else 1
+
+    @property
+    def overlaps_launches(self) -> bool:
+        """Whether a launch can start, and then wait, while the one before it ends."""
+        return self.capability >= HOPPER
 
     def resident_blocks(self, threads: int, shared_bytes: int, registers: int) -> int:
         """How many such blocks fit on one SM at once."""

@@ -70,8 +70,10 @@ def tune(
     Measurements go to the SQLite file `store`, by default in the user's cache folder, and are never repeated.
     """
     _check_limits(budget, seconds, seed)
+    if progress is not None and not callable(progress):
+        raise ArgumentError(f"progress must be a function that takes a trial, not {progress!r}")
     deadline = time.monotonic() + (math.inf if seconds is None else seconds)
-    make_strategy, cost_model = as_strategy(strategy), as_model(model, seed % 2**32)
+    make_strategy, cost_model = as_strategy(strategy), as_model(model, int(seed) % 2**32)
     space = Space(pipeline, target, pin=pin, rules=rules)
     card = present_card()
     card = card if card and card.target == space.target and budget != 0 else None
@@ -86,7 +88,7 @@ def tune(
             cost_model.fit([], [])  # its library loads while the bench computes the reference
             setting = Setting(card.name, card.target.clock_mhz, card.driver, compiler_version())
             judge = DeviceJudge(pipeline, setting, records, pool, bench)
-        scorer = Scorer(space, cost_model, pool)
+        scorer = Scorer(space, cost_model, pool, deadline)
         limit = budget or (_UNBOUNDED if card and seconds is not None else DEFAULT_BUDGET)
         found = search(scorer, make_strategy(scorer, int(seed)), judge, limit, deadline, progress)
     best, kernel = found.best, build(found.best.schedule)

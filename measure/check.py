@@ -159,7 +159,7 @@ def expectations(pipeline: Pipeline, xp: Any = np, fill: Fill = fill_on_host, se
             break
     assert dense is not None
 
-    depth = max(stage.depth for stage in pipeline.stages)
+    depth = max(stage.terms for stage in pipeline.stages)
     density = min(2 / 3, EXACT_INTEGERS / depth)
     if any(spec.dtype.is_narrow for spec in pipeline.output_specs):
         density = min(density, 32 / math.sqrt(depth))  # keeps sums under 256, where bfloat16 holds every integer

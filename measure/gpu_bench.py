@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import logging
 from collections.abc import Callable, Sequence
 from typing import Any, Final
 
@@ -23,6 +24,7 @@ POISONS: Final = (0xFF, 0x7B)
 """One for each set of inputs. The first is a NaN or -1, either of which may be right; the second is huge."""
 MARGIN_BYTES: Final = 4096
 """Poisoned bytes on each side of an output, which a stray write would change."""
+LEAST_SHARPNESS: Final = 0.25
 ROUNDS, BATCH_US = 3, 1000.0
 FINAL_ROUNDS, FINAL_BATCH_US = 9, 3000.0
 
@@ -42,6 +44,12 @@ class GpuBench:
                 f"{pipeline.name} does not fit in the {card.memory_bytes >> 30} GiB of {card.name}, together with "
                 f"the float64 reference that checks it: {error}"
             ) from None
+        if max(expectation.sharpness for expectation in self._expectations) < LEAST_SHARPNESS:
+            logging.getLogger("loopwright").warning(
+                "warning: on random inputs, most of one result of %s is NaN or hangs on rounding, as a test for "
+                "equality can. The check says little about that result; compare it with pipeline.reference yourself.",
+                pipeline.name,
+            )
         self._outputs = [
             padded[MARGIN_BYTES : padded.size - MARGIN_BYTES].view(raw_type(spec.dtype))
             for padded, spec in zip(self._padded, pipeline.output_specs, strict=True)

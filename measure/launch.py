@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Sequence
 from typing import Any, Final
 
 import cupy
 import numpy as np
+from cuda.bindings import driver
 
+from loopwright.codegen.kernel_ir import Interface
 from loopwright.ir.errors import DeviceError
 from loopwright.measure.binary import Binary
 
@@ -40,7 +43,26 @@ class Launcher:
         """Launch everything, given the device address of each buffer of the interface."""
         try:
             for call, function in zip(self._calls, self._functions, strict=True):
-                arguments = tuple(np.uint64(addresses[number]) for number in call.arguments)
-                function((call.blocks,), (call.threads,), arguments, shared_mem=call.shared_bytes)
+                arguments = tuple(addresses[number] for number in call.arguments)
+                if call.overlaps:
+                    _launch_overlapping(function, call, arguments)
+                else:
+                    pointers = tuple(map(np.uint64, arguments))
+                    function((call.blocks,), (call.threads,), pointers, shared_mem=call.shared_bytes)
         except CUDA_ERRORS as error:
             raise DeviceError(f"the launch failed: {error}") from None
+
+
+def _launch_overlapping(function: Any, call: Interface.Call, arguments: tuple[int, ...]) -> None:
+    """A programmatic dependent launch, which CuPy cannot ask for. It hides about half of a small launch's cost."""
+    overlap, config = driver.CUlaunchAttribute(), driver.CUlaunchConfig()
+    overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    overlap.value.programmaticStreamSerializationAllowed = 1
+    config.gridDimX, config.blockDimX, config.sharedMemBytes = call.blocks, call.threads, call.shared_bytes
+    config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+    config.hStream = driver.CUstream(cupy.cuda.get_current_stream().ptr)
+    config.attrs, config.numAttrs = [overlap], 1
+    typed = (arguments, (ctypes.c_void_p,) * len(arguments))
+    (status,) = driver.cuLaunchKernelEx(config, driver.CUfunction(function.ptr), typed, 0)
+    if status != driver.CUresult.CUDA_SUCCESS:
+        raise DeviceError(f"the launch failed: {status.name}")

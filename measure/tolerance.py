@@ -10,18 +10,18 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Final
 
 import numpy as np
 
-from loopwright.ir.dtypes import BOOL, FLOAT64, DType, round_to
-from loopwright.ir.expr import Const, Expr, Load, Op
-from loopwright.ir.index import Var
+from loopwright.ir.dtypes import BOOL, FLOAT64, DType
+from loopwright.ir.expr import Const, Op
 from loopwright.ir.ops import FAST_WHEN_NARROW, OPERATIONS
 from loopwright.ir.pipeline import Pipeline
 from loopwright.ir.reducers import ARG_KINDS, Monoid
 from loopwright.ir.reference import Evaluator, Value
+from loopwright.ir.rewrites import second_passes
 from loopwright.ir.stage import Stage
 
 LONGEST_CHAIN: Final = 16384
@@ -39,17 +39,9 @@ def _ulp(dtype: DType) -> float:
 
 class TolerantEvaluator(Evaluator):
     def run(self, pipeline: Pipeline, inputs: Sequence[Value]) -> list[Value]:
-        self._outputs = {(output.stage, output.field) for output in pipeline.outputs}
+        self._rewritable = second_passes(pipeline.stages)
+        """Sums that may be taken around a running mean or maximum, which rounds even where the true one does not."""
         return super().run(pipeline, inputs)
-
-    def load(self, load: Load, box: Mapping[Var, Any], values: Mapping[Expr, Value]) -> Value:
-        """Values are held in float32 or wider, but a later launch reads a narrow output as it was stored."""
-        value = super().load(load, box, values)
-        if not (load.dtype.is_narrow and (load.tensor, load.field) in self._outputs):
-            return value
-        ends = (round_to(self.xp, value.data + side * _radius(value), load.dtype) for side in (-1, 1))
-        stored = self.xp.maximum(*(self._distance(end, value.data) for end in ends))
-        return self._valued(value.data, self.xp.maximum(stored, _radius(value)))
 
     def constant(self, node: Const) -> Value:
         value = super().constant(node)
@@ -66,6 +58,7 @@ class TolerantEvaluator(Evaluator):
         xp, data = self.xp, self.compute(node, [operand.data for operand in operands])
         radius = self._spread_by(node, operands, data) if any(o.radius is not None for o in operands) else None
         ulps = OPERATIONS[node.name].ulps
+        ulps = 2 if node.name == "divide" and node.dtype.is_narrow else ulps  # it may go through a reciprocal
         if not node.dtype.is_float or not ulps:
             return self._valued(data, xp.minimum(radius, 1) if node.dtype is BOOL and radius is not None else radius)
         rounding = self._rounding(
@@ -122,19 +115,34 @@ class TolerantEvaluator(Evaluator):
         if reducer.kind in ("max", "min", *ARG_KINDS):
             return state if first.radius is None else self._extreme(reducer, terms, state)
         if reducer.kind == "sum" and dtype.is_float:
-            is_whole = first.radius is None or not first.radius.any()
-            is_whole = is_whole and bool((xp.rint(first.data) == first.data).all())
+            is_whole = stage.name not in self._rewritable and self._is_whole(first)
             carried = 0 if first.radius is None else first.radius.sum(-1)
             sizes, share = xp.abs(first.data).sum(-1), first.data.shape[-1] / stage.depth
             return [self._valued(total, carried + self._summing(stage, dtype, total, sizes, is_whole, share))]
         if reducer.kind == "prod" and dtype.is_float:
-            return [self._valued(total, self._multiplying(dtype, first, total))]
+            return [self._valued(total, self._multiplying(dtype, first, total, lambda a: a.prod(-1)))]
         if reducer.kind in ("sum", "prod") and dtype is not BOOL and first.radius is not None:
             carried = first.radius.sum(-1)
             return [self._valued(total, carried if reducer.kind == "sum" else xp.where(carried > 0, np.inf, 0))]
-        # Folding in pairs rounded log n times on the way to the result; a chain of n does so more often.
-        growth = max(2.0, min(stage.depth, LONGEST_CHAIN) / 16)
-        return [Value(value.data, None if value.radius is None else value.radius * growth) for value in state]
+        return _chained(stage, state)
+
+    def scan_rows(self, stage: Stage, reducer: Monoid, terms: Sequence[Value]) -> list[Value]:
+        xp, state, first, dtype = self.xp, super().scan_rows(stage, reducer, terms), terms[0], reducer.identity[0].dtype
+        total = state[0].data
+        if reducer.kind not in ("sum", "prod") or dtype is BOOL:
+            return state if reducer.kind in ("max", "min") else _chained(stage, state)
+        carried = 0 if first.radius is None else first.radius.cumsum(-1)
+        if not dtype.is_float:
+            unsure = carried if reducer.kind == "sum" else xp.where(xp.asarray(carried) > 0, np.inf, 0)
+            return state if first.radius is None else [self._valued(total, unsure)]
+        if reducer.kind == "prod":
+            return [self._valued(total, self._multiplying(dtype, first, total, lambda a: a.cumprod(-1)))]
+        sizes = xp.abs(first.data).cumsum(-1)
+        return [self._valued(total, carried + self._summing(stage, dtype, total, sizes, self._is_whole(first), 1))]
+
+    def _is_whole(self, terms: Value) -> bool:
+        is_exact = terms.radius is None or not terms.radius.any()
+        return is_exact and bool((self.xp.rint(terms.data) == terms.data).all())
 
     def _extreme(self, reducer: Monoid, terms: Sequence[Value], state: Sequence[Value]) -> list[Value]:
         xp, (data, radii), best = self.xp, terms[0], state[0].data
@@ -151,18 +159,18 @@ class TolerantEvaluator(Evaluator):
 
     def _summing(self, stage: Stage, dtype: DType, total: Any, sizes: Any, is_whole: bool, share: float) -> Any:
         """The rounding of a sum in any order, from the sum of its terms' `sizes`. `share` of the terms are here."""
-        xp, chain = self.xp, min(stage.depth, LONGEST_CHAIN)
+        xp, chain = self.xp, min(stage.terms, LONGEST_CHAIN)
         error = self._rounding(sizes, dtype, 8 + math.sqrt(chain)) + self._rounding(total, dtype, chain / 4)
         # The largest partial sum is that of all the terms of one sign.
         return xp.where((sizes + xp.abs(total)) / 2 <= EXACT_INTEGERS * share, 0, error) if is_whole else error
 
-    def _multiplying(self, dtype: DType, terms: Value, total: Any) -> Any:
+    def _multiplying(self, dtype: DType, terms: Value, total: Any, multiply: Callable[[Any], Any]) -> Any:
         xp, sizes, info = self.xp, self.xp.abs(terms.data), np.finfo(dtype.numpy)
         error = self._rounding(total, dtype, sizes.shape[-1])
         if terms.radius is not None:
-            error = error + self._distance((sizes + terms.radius).prod(-1), xp.abs(total))
+            error = error + self._distance(multiply(sizes + terms.radius), xp.abs(total))
         # In some order, a partial product may overflow, or underflow and then be scaled up.
-        highest, lowest = xp.maximum(sizes, 1).prod(-1), xp.minimum(sizes, 1).prod(-1)
+        highest, lowest = multiply(xp.maximum(sizes, 1)), multiply(xp.minimum(sizes, 1))
         error = error + xp.where(lowest < float(info.tiny), float(info.tiny) * highest, 0)
         return xp.where(highest > float(info.max), np.inf, error)
 
@@ -178,6 +186,12 @@ class TolerantEvaluator(Evaluator):
             widest = self.sum_of_products(magnitudes[0] + _radius(left), magnitudes[1] + _radius(right), rank)
             error = error + self._distance(widest, sizes)
         return self._valued(total, error)
+
+
+def _chained(stage: Stage, state: Sequence[Value]) -> list[Value]:
+    """Folding in pairs rounded log n times on the way to a result; a chain of n does so more often."""
+    growth = max(2.0, min(stage.terms, LONGEST_CHAIN) / 16)
+    return [Value(value.data, None if value.radius is None else value.radius * growth) for value in state]
 
 
 def _radius(value: Value) -> Any:

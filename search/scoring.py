@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import math
 import pickle
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -31,8 +33,10 @@ class Point:
 
 
 class Scorer:
-    def __init__(self, space: Space, model: CostModel, pool: CompilerPool | None = None) -> None:
-        self.space, self._model = space, model
+    def __init__(
+        self, space: Space, model: CostModel, pool: CompilerPool | None = None, deadline: float = math.inf
+    ) -> None:
+        self.space, self._model, self._deadline = space, model, deadline
         self.points: dict[Key, Point] = {}
         """Everything that has been described so far."""
         self._completions: dict[frozenset[tuple[str, Choice]], Point | None] = {}
@@ -48,7 +52,9 @@ class Scorer:
         return self.points[candidate.key]
 
     def complete(self, partial_answers: Sequence[Mapping[str, Choice]]) -> list[Point | None]:
-        """What `Space.complete` makes of each."""
+        """What `Space.complete` makes of each. Past the deadline, none that is new, so that a strategy soon ends."""
+        if time.monotonic() > self._deadline:
+            return [self._completions.get(frozenset(answers.items())) for answers in partial_answers]
         keys = [frozenset(answers.items()) for answers in partial_answers]
         missing = list(dict.fromkeys(key for key in keys if key not in self._completions))
         if self._pool and len(missing) > 1:
@@ -68,7 +74,7 @@ class Scorer:
         return candidate
 
     def predict(self, points: Sequence[Point]) -> list[float]:
-        return [float(time) for time in self._model.predict([point.description for point in points])] if points else []
+        return [float(us) for us in self._model.predict([point.description for point in points])] if points else []
 
     def ranked(self, points: Sequence[Point]) -> list[Point]:
         """Fastest first, by the model. Ties keep their order."""

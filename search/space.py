@@ -6,6 +6,7 @@ import random
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from numbers import Integral
 from typing import Final
 
 from loopwright.datasets.records import Choice
@@ -17,7 +18,8 @@ from loopwright.ir.target import Target
 from loopwright.measure.device import resolve_target
 from loopwright.search.decisions import C, Choose, Decision, Rule, nearest
 from loopwright.search.rules import RULES
-from loopwright.search.rules.inlining import inlining_rule
+from loopwright.search.rules.rewriting import inlining_rule, merging_rule
+from loopwright.search.rules.structure import is_along_rows
 
 PIN_ATTEMPTS: Final = 400
 """How many random paths are tried to find one on which every pinned value is on offer."""
@@ -64,6 +66,10 @@ class Space:
     ) -> None:
         self._start = Schedule(pipeline, resolve_target(target))
         self.pipeline, self.target = pipeline, self._start.target
+        if not isinstance(pin or {}, Mapping) or not all(isinstance(v, Integral | str) for v in (pin or {}).values()):
+            raise ArgumentError(f"pin must map each decision's name to one value, as {{'sum.vector': 4}}, not {pin!r}")
+        if not isinstance(rules, Sequence) or not all(map(callable, rules)):
+            raise ArgumentError(f"rules must be a list of functions, not {rules!r}")
         self._pins, self._rules = dict(pin or {}), (*rules, *RULES)
         self._offered: dict[str, dict[Choice, None]] = {}
         self.default = self._first_candidate()
@@ -100,6 +106,7 @@ class Space:
         schedule = self._start
         for stage in self.pipeline.stages:
             schedule = inlining_rule(schedule, stage.name, chooser(f"{stage.name}."))
+        schedule = merging_rule(schedule, chooser)
         # A stage that was spread over blocks comes back, with another body, to combine their partial states.
         visited: dict[str, Nest] = {}
         while nest := _next_nest(schedule, visited):
@@ -126,7 +133,9 @@ class Space:
 
     def sample(self, seed: int = 0) -> Schedule:
         """A random schedule, the same one for the same seed."""
-        return self.draw(random.Random(seed)).schedule
+        if not isinstance(seed, Integral):
+            raise ArgumentError(f"seed must be a whole number, not {seed!r}")
+        return self.draw(random.Random(int(seed))).schedule
 
     def _first_candidate(self) -> Candidate:
         """The default, or under pins that it does not allow, the first random path that poses them all."""
@@ -154,11 +163,20 @@ class Space:
 
 
 def _next_nest(schedule: Schedule, visited: Mapping[str, Nest]) -> Nest | None:
-    """Of the stages whose producers are scheduled, the lightest, so that consumers can follow the heavy ones."""
+    """Of the stages whose producers are scheduled, the lightest, so that consumers can follow the heavy ones.
+
+    Among equals, reductions along contiguous rows come first and maps last: each can take the others into its kernel.
+    """
+    nests = schedule.nests
     waiting = {
         nest.name: nest
-        for nest in schedule.nests
+        for nest in nests
         if not (nest.place or nest.is_shaped or visited.get(nest.name) is nest) and nest.stage.size
     }
-    ready = (nest for nest in waiting.values() if waiting.keys().isdisjoint(nest.stage.sources))
-    return min(ready, key=lambda nest: nest.stage.size * nest.stage.depth, default=None)
+
+    def urgency(nest: Nest) -> tuple[int, bool, bool]:
+        stage = nest.stage
+        return stage.size * stage.depth, stage.reducer is None, stage.size == 1 or not is_along_rows(nests, stage)
+
+    ready = [nest for nest in waiting.values() if waiting.keys().isdisjoint(nest.stage.sources)]
+    return min(ready, key=urgency) if len(ready) > 1 else next(iter(ready), None)

@@ -1,5 +1,6 @@
 """From nests to a plan.
 
-`threads` gives loops their lanes and warps, `storage` gives values their memory, `statements` says what a stage
-does, `tree` puts that in loops, and `barriers` orders shared memory. `planner` checks the whole.
+`threads` gives loops their lanes and warps, and `storage` gives values their memory. `statements`, `reduction` and
+`scan` say what one stage does, with `states` and `look_back` to help. `tree` puts the stages of a kernel in their
+loops, `barriers` orders shared memory, and `planner` checks the whole.
 """

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from loopwright.ir.plan import Ahead, Assign, Barrier, Buffer, Loop, Memory, Node, assigns
+from loopwright.ir.plan import Ahead, Assign, Barrier, Buffer, Loop, Meeting, Memory, Mode, Node, assigns
 
 
 class _Effects(NamedTuple):
@@ -24,11 +24,29 @@ def _effects(node: Node) -> _Effects:
     found = list(assigns([node]))
     reads = (read.buffer for assign in found for read in assign.reads)
     writes = (target.buffer for assign in found if not assign.ordered for target in assign.targets)
-    return _Effects(*(frozenset(b for b in buffers if b.memory is Memory.SHARED) for buffers in (reads, writes)))
+    return _Effects(*(frozenset(filter(_is_common, buffers)) for buffers in (reads, writes)))
+
+
+def _is_common(buffer: Buffer) -> bool:
+    return buffer.memory is Memory.SHARED and not buffer.is_private
 
 
 def with_barriers(nodes: Sequence[Node]) -> tuple[Node, ...]:
-    return _order(nodes)[0]
+    ordered = _order(nodes)[0]
+    return (Barrier(Meeting.ANNOUNCE), *_awaiting_start(ordered)) if any(map(_writes_to_cluster, nodes)) else ordered
+
+
+def _writes_to_cluster(node: Node) -> bool:
+    return any(target.mode is Mode.TO_CLUSTER for assign in assigns([node]) for target in assign.targets)
+
+
+def _awaiting_start(nodes: tuple[Node, ...]) -> tuple[Node, ...]:
+    """A block's shared memory exists only once it has started. Wait for that once, as late as possible."""
+    first, node = next((n, node) for n, node in enumerate(nodes) if _writes_to_cluster(node))
+    if isinstance(node, Loop) and (node.owner.is_parallel or node.var.extent == 1):
+        return (*nodes[:first], replace(node, body=_awaiting_start(node.body)), *nodes[first + 1 :])
+    first -= first > 0 and nodes[first - 1] == Barrier(Meeting.CLUSTER)
+    return (*nodes[:first], Barrier(Meeting.AWAIT_START), *nodes[first:])
 
 
 def _order(nodes: Sequence[Node]) -> tuple[tuple[Node, ...], _Effects]:

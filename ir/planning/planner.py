@@ -10,10 +10,12 @@ from typing import Final
 
 from loopwright.ir.errors import ScheduleError
 from loopwright.ir.layout import Owner
-from loopwright.ir.nest import Nest, Nests
-from loopwright.ir.plan import Buffer, Launch, Memory, Plan
+from loopwright.ir.nest import Nest
+from loopwright.ir.nests import Nests
+from loopwright.ir.plan import Launch, Memory, Plan
 from loopwright.ir.planning.barriers import with_barriers
-from loopwright.ir.planning.storage import Storage, global_buffers
+from loopwright.ir.planning.look_back import clearing, mailbox_of
+from loopwright.ir.planning.storage import GlobalBuffers, Storage
 from loopwright.ir.planning.threads import ThreadMap
 from loopwright.ir.planning.tree import TreeBuilder
 from loopwright.ir.target import Target
@@ -25,7 +27,7 @@ MAX_THREAD_BYTES: Final = 8192
 
 
 def make_plan(nests: Nests, target: Target) -> Plan:
-    buffers = global_buffers(nests)
+    buffers = GlobalBuffers(nests)
     kernels: dict[str, list[Nest]] = {}
     for nest in nests:
         kernels.setdefault(nests.root(nest).name, []).append(nest)
@@ -33,13 +35,13 @@ def make_plan(nests: Nests, target: Target) -> Plan:
     for name in _launch_order(nests, kernels):
         try:
             if nests[name].stage.size:
-                launches.append(_launch(nests, nests[name], kernels[name], buffers, target))
+                launch = _launch(nests, nests[name], kernels[name], buffers, target)
+                launches += [clearing(launch.tickets), launch] if launch.tickets else [launch]
         except ScheduleError as error:
             raise ScheduleError(f"the kernel of stage {name!r} is not legal: {error}") from None
     pipeline = nests.pipeline
-    inputs = tuple(buffers[name, 0] for name in pipeline.inputs)
-    outputs = tuple(buffers[output.stage, output.field] for output in pipeline.outputs)
-    return Plan(pipeline, target, inputs, outputs, tuple(launches))
+    inputs = tuple(buffers.read[name, 0] for name in pipeline.inputs)
+    return Plan(pipeline, target, inputs, tuple(buffers.outputs.values()), tuple(launches))
 
 
 def _launch_order(nests: Nests, kernels: dict[str, list[Nest]]) -> list[str]:
@@ -55,15 +57,21 @@ def _launch_order(nests: Nests, kernels: dict[str, list[Nest]]) -> list[str]:
         raise ScheduleError(f"each of these kernels needs the one before it to have ended: {cycle}") from None
 
 
-def _launch(
-    nests: Nests, root: Nest, members: Sequence[Nest], buffers: dict[tuple[str, int], Buffer], target: Target
-) -> Launch:
+def _launch(nests: Nests, root: Nest, members: Sequence[Nest], buffers: GlobalBuffers, target: Target) -> Launch:
     for nest in members:
         _check_loops(nests, nest)
         _check_order(nest)
     threads = ThreadMap(nests, root)
     body = TreeBuilder(nests, threads, Storage(nests, members, threads, buffers)).build(root)
-    launch = Launch(root.name, threads.blocks, threads.warps, root.min_blocks, threads.values, with_barriers(body))
+    launch = Launch(
+        root.name, threads.blocks, threads.warps, root.min_blocks, threads.values, with_barriers(body),
+        threads.cluster_blocks, mailbox_of(body),
+    )  # fmt: skip
+    if launch.cluster_blocks > target.cluster_blocks:
+        most = f"at most {target.cluster_blocks} blocks" if target.cluster_blocks > 1 else "no clusters"
+        raise ScheduleError(f"a cluster would have {launch.cluster_blocks} blocks, and {target.name} allows {most}")
+    if launch.tickets and launch.cluster_blocks > 1:
+        raise ScheduleError("a scan across blocks cannot also use clusters")
     if launch.shared_bytes > target.block_shared_bytes:
         sizes = ", ".join(f"{b.label} {b.bytes}" for b in launch.buffers if b.memory is Memory.SHARED)
         raise ScheduleError(
@@ -98,10 +106,10 @@ def _check_loops(nests: Nests, nest: Nest) -> None:
 
 
 def _check_order(nest: Nest) -> None:
-    """Partial states combine within a thread, then across registers, lanes and warps. That must be the terms' order."""
-    if nest.stage.reducer is None or nest.stage.reducer.commutative:
+    """Partial states combine within a thread, then across registers, lanes, warps and the cluster: the terms' order."""
+    if nest.stage.reducer is None or nest.stage.reducer.commutative or nest.stage.scan_axis:
         return
-    ranks = {Owner.WARP: 0, Owner.LANE: 1, Owner.REGISTER: 2}
+    ranks = {Owner.CLUSTER: 0, Owner.WARP: 1, Owner.LANE: 2, Owner.REGISTER: 3}
     loops = [loop for loop in nest.loops if nest.reduces(loop) and loop.extent > 1]
     loops.sort(key=lambda loop: ranks[loop.owner] if loop.name in nest.factored else len(ranks))
     position = nest.term_position()
@@ -109,5 +117,5 @@ def _check_order(nest: Nest) -> None:
     if any(outer <= inner for outer, inner in itertools.pairwise([*strides, 0])):
         raise ScheduleError(
             f"the reducer of {nest.name!r} does not commute, and its loops would combine terms out of order: from "
-            "the largest stride to the smallest, they must belong to warps, lanes, registers, then serial loops"
+            "the largest stride to the smallest, they must belong to a cluster, warps, lanes, registers, serial loops"
         )

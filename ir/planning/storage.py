@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Final
 
+from loopwright.ir.dtypes import DType
 from loopwright.ir.errors import ScheduleError
-from loopwright.ir.expr import Load
+from loopwright.ir.expr import Load, Op
 from loopwright.ir.frames import find_frame
 from loopwright.ir.index import ZERO, Guard, Index, Var, flatten, within
 from loopwright.ir.layout import Digit, Layout, Owner
-from loopwright.ir.nest import Nest, Nests, Region, bounding_box
-from loopwright.ir.plan import HARDWARE, Access, Buffer, Memory
+from loopwright.ir.nest import Nest, Region, bounding_box
+from loopwright.ir.nests import Nests
+from loopwright.ir.plan import HARDWARE, Access, Buffer, Memory, Mode
 from loopwright.ir.planning.threads import ThreadMap
 from loopwright.ir.target import VECTOR_BYTES
 
@@ -21,58 +24,98 @@ RING_SLOTS: Final = 2
 """A prefetched tile is written to one slot while its readers use the other."""
 
 
-def global_buffers(nests: Nests) -> dict[tuple[str, int], Buffer]:
+class GlobalBuffers:
     """A buffer for every array, output, and field that one kernel writes and another reads."""
-    pipeline = nests.pipeline
-    buffers = {
-        (name, 0): Buffer(name, Memory.INPUT if name in pipeline.inputs else Memory.TABLE, spec.dtype, spec.size)
-        for name, spec in pipeline.arrays.items()
-    }
-    for output, spec in zip(pipeline.outputs, pipeline.output_specs, strict=True):
-        buffers[output.stage, output.field] = Buffer(output.stage, Memory.OUTPUT, spec.dtype, spec.size, output.field)
-    for reader in nests:
-        for load in reader.stage.loads:
-            if (load.tensor, load.field) not in buffers and nests.root(nests[load.tensor]) is not nests.root(reader):
-                size = nests[load.tensor].stage.size
-                buffer = Buffer(load.tensor, Memory.WORKSPACE, load.dtype.held, size, load.field)
-                buffers[load.tensor, load.field] = buffer
-    return buffers
+
+    def __init__(self, nests: Nests) -> None:
+        pipeline = nests.pipeline
+        self.read = {
+            (name, 0): Buffer(name, Memory.INPUT if name in pipeline.inputs else Memory.TABLE, spec.dtype, spec.size)
+            for name, spec in pipeline.arrays.items()
+        }
+        self.outputs = {
+            (output.stage, output.field): Buffer(output.stage, Memory.OUTPUT, spec.dtype, spec.size, output.field)
+            for output, spec in zip(nests.outputs, pipeline.output_specs, strict=True)
+        }
+        for reader in nests:
+            for load in reader.stage.loads:
+                key, made = (load.tensor, load.field), nests.by_name.get(load.tensor)
+                if made and nests.root(made) is not nests.root(reader):
+                    if made.place and made.place.frame is None:
+                        raise ScheduleError(
+                            f"{reader.name!r} reads {made.name!r} from outside the kernel that holds it"
+                        )
+                    # Read back from a narrow output, a value would differ from the same one computed again.
+                    dtype = exact_types(nests, made)[load.field]
+                    output = self.outputs.get(key)
+                    kept = Buffer(load.tensor, Memory.WORKSPACE, dtype, made.stage.size, load.field)
+                    self.read[key] = output if output and output.dtype is dtype else kept
+
+    def written(self, nest: Nest) -> list[Buffer]:
+        keys = [(nest.name, field) for field in range(len(nest.stage.dtypes))]
+        return list(dict.fromkeys(table[key] for table in (self.outputs, self.read) for key in keys if key in table))
 
 
-def access(buffer: Buffer, address: Index, guards: Sequence[Guard] = (), vector: Var | None = None) -> Access:
+def exact_types(nests: Nests, nest: Nest) -> list[DType]:
+    """The narrowest type that holds each field of a stage with no rounding."""
+    stage = nest.stage
+    value = stage.body[0]
+    if value.dtype.is_narrow and stage.reducer is None:
+        if isinstance(value, Load):
+            source = nests.by_name.get(value.tensor)
+            return [exact_types(nests, source)[value.field] if source else value.dtype]
+        if isinstance(value, Op) and value.name == "cast":
+            return [value.dtype]
+    return [dtype.held for dtype in stage.dtypes]
+
+
+def access(
+    buffer: Buffer, address: Index, guards: Sequence[Guard] = (), vector: Var | None = None, mode: Mode = Mode.PLAIN
+) -> Access:
     """An access that is as wide along `vector` as contiguity and alignment prove safe."""
     width = 1
-    if vector and buffer.memory is not Memory.REGISTER and address.stride(vector) == 1:
-        others = (coefficient for atom, coefficient in address.terms.items() if atom != vector)
-        if all(guard.value.stride(vector) is not None for guard in guards):
-            width = math.gcd(VECTOR_BYTES // buffer.dtype.bytes, vector.extent, address.constant, *others)
-    return Access(buffer.dtype, buffer, address, tuple(dict.fromkeys(guards)), width)
+    is_contiguous = vector and buffer.memory is not Memory.REGISTER and address.stride(vector) == 1
+    if vector and is_contiguous and all(guard.value.stride(vector) is not None for guard in guards):
+        width = math.gcd(VECTOR_BYTES // buffer.dtype.bytes, vector.extent, (address - vector.index).alignment)
+    return Access(buffer.dtype, buffer, address, tuple(dict.fromkeys(guards)), width, mode)
 
 
 @dataclass(frozen=True)
 class Tile:
-    """Values in each thread's registers: one for each iteration of `loops`, which are loops of `nest`."""
+    """Each thread's own values: one for each iteration of `loops`, which are loops of `nest`."""
 
     nest: Nest
     loops: tuple[Digit, ...]
     buffers: tuple[Buffer, ...]
+    parked_by: Index | None = None
+    """The thread's number, if the values are parked in shared memory and not in registers."""
 
     @staticmethod
-    def of(nest: Nest, loops: Sequence[Digit], role: str = "", *, states: bool = False) -> Tile:
-        reducer, size = nest.stage.reducer, math.prod(loop.extent for loop in loops)
-        dtypes = [field.dtype for field in reducer.identity] if states and reducer else nest.stage.dtypes
-        buffers = (Buffer(nest.name, Memory.REGISTER, t.held, size, field, role) for field, t in enumerate(dtypes))
+    def of(nest: Nest, loops: Sequence[Digit], dtypes: Iterable[DType], role: str = "") -> Tile:
+        size = math.prod(loop.extent for loop in loops)
+        buffers = (Buffer(nest.name, Memory.REGISTER, dtype, size, field, role) for field, dtype in enumerate(dtypes))
         return Tile(nest, tuple(loops), tuple(buffers))
+
+    def parked(self, thread: Index) -> Tile:
+        threads = thread.high + 1
+        buffers = (b._replace(memory=Memory.SHARED, size=b.size * threads, is_private=True) for b in self.buffers)
+        return replace(self, buffers=tuple(buffers), parked_by=thread)
 
     @property
     def slot(self) -> Index:
         """The slot of the current iteration."""
         return flatten([self.nest.var(loop).index for loop in self.loops], [loop.extent for loop in self.loops])
 
-    @property
+    def at(self, slot: Index, vector: Var | None = None) -> tuple[Access, ...]:
+        if self.parked_by is not None:
+            # Threads interleave by vectors, so that a warp's accesses meet no bank conflict.
+            run = self.loops[-1].extent if self.loops and self.loops[-1].name == self.nest.vector else 1
+            slot = (slot // run * (self.parked_by.high + 1) + self.parked_by) * run + slot % run
+        return tuple(access(buffer, slot, (), vector) for buffer in self.buffers)
+
+    @cached_property
     def current(self) -> tuple[Access, ...]:
-        slot = self.slot
-        return tuple(access(buffer, slot) for buffer in self.buffers)
+        return self.at(self.slot)
 
 
 @dataclass(frozen=True)
@@ -99,9 +142,7 @@ def held_loops(nest: Nest, depth: int) -> list[Digit]:
 class Storage:
     """The memory of one kernel's stages."""
 
-    def __init__(
-        self, nests: Nests, members: Sequence[Nest], threads: ThreadMap, buffers: dict[tuple[str, int], Buffer]
-    ) -> None:
+    def __init__(self, nests: Nests, members: Sequence[Nest], threads: ThreadMap, buffers: GlobalBuffers) -> None:
         self._nests, self._threads, self._global = nests, threads, buffers
         self._slots: dict[tuple[str, str, tuple[Index, ...]], Index] = {}
         self.on_chip: dict[str, Tile | SharedTile] = {}
@@ -114,28 +155,32 @@ class Storage:
         """Registers where every thread reads only what it made itself; otherwise a trip through shared memory."""
         place = nest.place or next((consumer.place for consumer in self._nests.consumers(nest.name)), None)
         for reader, _ in reads:
-            if place is None or not self._nests.is_inside(reader, place.host, place.depth):
+            if place is None or nest.is_spanning or not self._nests.is_inside(reader, place.host, place.depth):
                 raise ScheduleError(f"{reader.name!r} reads {nest.name!r} from outside the loop in which it exists")
         assert place is not None
+        dtypes = exact_types(self._nests, nest)
         if place.memory != "shared":
-            tile = Tile.of(nest, held_loops(nest, 0 if nest.place else place.depth))
+            tile = Tile.of(nest, held_loops(nest, 0 if nest.place else place.depth), dtypes)
             slots = {(nest.name, r.name, r.at(load)): self._locate(tile, r, r.at(load)) for r, load in reads}
             if stray := [reader for (_, reader, _), slot in slots.items() if slot is None]:
-                if place.memory == "register":
+                if place.memory:
                     raise ScheduleError(
-                        f"{nest.name!r} cannot stay in registers: threads of {stray[0]!r} read elements that they "
+                        f"{nest.name!r} cannot stay with its own thread: threads of {stray[0]!r} read elements that they "
                         "do not hold; give both the same loops, or use shared memory"
                     )
             else:
                 self._slots.update((key, slot) for key, slot in slots.items() if slot is not None)
-                return tile
+                return tile.parked(self._threads.thread) if place.memory == "parked" else tile
+        inner = nest.loops if nest.place else nest.loops[place.depth :]
+        if any(loop.owner is Owner.CLUSTER and loop.stride and not nest.reduces(loop) for loop in inner):
+            raise ScheduleError(f"{nest.name!r} is spread over a cluster, and {reads[0][0].name!r} reads across it")
         around = self._nests.around(place.host, place.depth)
         region = place.region or self._consumer_region(nest, [r for r, _ in reads], frozenset(v for v, _ in around))
         copies = [(var.index, var.extent) for var, owner in around if owner in (Owner.WARP, Owner.LANE)]
         if nest.pipelined:
             copies.insert(0, (around[-1][0].index % RING_SLOTS, RING_SLOTS))
         size = region.memory.size * math.prod(count for _, count in copies)
-        buffers = (Buffer(nest.name, Memory.SHARED, t.held, size, field) for field, t in enumerate(nest.stage.dtypes))
+        buffers = (Buffer(nest.name, Memory.SHARED, dtype, size, field) for field, dtype in enumerate(dtypes))
         copy = flatten([index for index, _ in copies], [count for _, count in copies])
         return SharedTile(nest, region, copy, tuple(buffers))
 
@@ -185,23 +230,31 @@ class Storage:
         """`load` with its indices already in terms of loops, and any gathers in them already resolved."""
         tile = self.on_chip.get(load.tensor)
         if isinstance(tile, Tile):
-            return access(tile.buffers[load.field], self._slots[load.tensor, reader.name, load.at])
+            return tile.at(self._slots[load.tensor, reader.name, load.at], vector)[load.field]
         if isinstance(tile, SharedTile):
             return access(tile.buffers[load.field], *tile.element(load.at), vector)
         shape = self._nests.shape(load.tensor)
         guards = [guard for index, extent in zip(load.at, shape, strict=True) for guard in within(index, extent)]
-        return access(self._global[load.tensor, load.field], flatten(load.at, shape), guards, vector)
+        buffer = self._global.read[load.tensor, load.field]
+        return access(buffer, flatten(load.at, shape), guards, vector, _mode(reader, buffer))
 
     def writes(self, nest: Nest, vector: Var | None) -> list[Access]:
         """Every place that the current result of `nest` goes to. The buffer says which field."""
-        tile, stage = self.on_chip.get(nest.name), nest.stage
-        targets = list(tile.current) if isinstance(tile, Tile) else []
-        stored = [self._global[nest.name, f] for f in range(len(stage.dtypes)) if (nest.name, f) in self._global]
+        tile, stage, stored = self.on_chip.get(nest.name), nest.stage, self._global.written(nest)
+        targets = list(tile.at(tile.slot, vector)) if isinstance(tile, Tile) else []
         if stored or isinstance(tile, SharedTile):
             at = [nest.point[axis] for axis in stage.axes]
-            guards = self._threads.one_writer(nest) + nest.guards(reduces=False)
-            targets += [access(buffer, flatten(at, stage.shape), guards, vector) for buffer in stored]
+            exists = nest.guards(reduces=False) + (nest.guards(reduces=True) if stage.scan_axis else ())
+            guards = self._threads.one_writer(nest) + exists
+            targets += [access(b, flatten(at, stage.shape), guards, vector, _mode(nest, b)) for b in stored]
             if isinstance(tile, SharedTile):
                 address, inside = tile.element(at)
-                targets += [access(buffer, address, guards + inside, vector) for buffer in tile.buffers]
+                guards = self._threads.one_writer(nest, (Owner.WARP, Owner.LANE)) + exists + inside
+                targets += [access(buffer, address, guards, vector) for buffer in tile.buffers]
         return targets
+
+
+def _mode(nest: Nest, buffer: Buffer) -> Mode:
+    """A workspace is about to be read, so it is never streamed."""
+    is_streamed = buffer.tensor in nest.streamed and buffer.memory is not Memory.WORKSPACE
+    return Mode.STREAMING if is_streamed else Mode.PLAIN

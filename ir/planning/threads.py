@@ -6,12 +6,13 @@ with the host's inner loops. Whoever needs fewer of them than the other is repli
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from loopwright.ir.errors import ScheduleError
 from loopwright.ir.index import Guard, Index, Var, below
-from loopwright.ir.layout import Owner
-from loopwright.ir.nest import Nest, Nests
+from loopwright.ir.layout import Digit, Owner
+from loopwright.ir.nest import Nest
+from loopwright.ir.nests import Nests
 from loopwright.ir.plan import HARDWARE
 from loopwright.ir.target import MAX_BLOCK_THREADS, MAX_GRID_BLOCKS, WARP_LANES
 
@@ -22,14 +23,16 @@ class ThreadMap:
         self.strides: dict[Var, int] = {}
         """How many lanes, warps or blocks apart the iterations of each parallel loop are."""
         self._owners: dict[Var, Owner] = {}
-        lanes, self.warps, self.blocks = (self._need(root, owner) for owner in (Owner.LANE, Owner.WARP, Owner.BLOCK))
+        counts = {owner: self._need(root, owner) for owner in (Owner.LANE, Owner.WARP, Owner.CLUSTER, Owner.BLOCK)}
+        lanes, self.warps, self.cluster_blocks = counts[Owner.LANE], counts[Owner.WARP], counts[Owner.CLUSTER]
+        self.blocks = counts[Owner.BLOCK] * self.cluster_blocks
         if lanes > WARP_LANES:
             raise ScheduleError(f"its loops take {lanes} lanes, but a warp has {WARP_LANES}; bind some to warps")
         if self.warps * WARP_LANES > MAX_BLOCK_THREADS:
             raise ScheduleError(f"a block would have {self.warps * WARP_LANES} threads, over {MAX_BLOCK_THREADS}")
         if self.blocks > MAX_GRID_BLOCKS:
             raise ScheduleError(f"the grid would have {self.blocks} blocks, over {MAX_GRID_BLOCKS}")
-        counts = {Owner.LANE: WARP_LANES, Owner.WARP: self.warps, Owner.BLOCK: self.blocks}
+        counts[Owner.LANE] = WARP_LANES
         self.hardware = {owner: Var(owner.value, count, HARDWARE) for owner, count in counts.items()}
         self.values: dict[Var, Index] = {
             var: self.hardware[self._owners[var]].index // stride % var.extent for var, stride in self.strides.items()
@@ -54,13 +57,24 @@ class ThreadMap:
                 team *= var.extent
         return team
 
+    @property
+    def thread(self) -> Index:
+        return self.hardware[Owner.WARP].index * WARP_LANES + self.hardware[Owner.LANE].index
+
+    def lane_distances(self, nest: Nest, loops: Sequence[Digit]) -> list[int]:
+        """The masks by which the lanes of these loops differ, from the nearest neighbours to the furthest."""
+        bits = ((loop, bit) for loop in reversed(loops) for bit in range(loop.extent.bit_length() - 1))
+        return [self.strides[nest.var(loop)] << bit for loop, bit in bits]
+
     def distinct(self, nest: Nest, owner: Owner) -> list[Var]:
         """The loops of `owner`, in and around `nest`, whose iterations hold different results."""
         around = self._nests.around(nest.place.host, nest.place.depth) if nest.place else []
         own = [nest.var(loop) for loop in nest.loops if loop.owner is owner and loop.stride and not nest.reduces(loop)]
         return [var for var, its_owner in around if its_owner is owner] + own
 
-    def one_writer(self, nest: Nest, owners: Collection[Owner] = (Owner.WARP, Owner.LANE)) -> tuple[Guard, ...]:
+    def one_writer(
+        self, nest: Nest, owners: Collection[Owner] = (Owner.CLUSTER, Owner.WARP, Owner.LANE)
+    ) -> tuple[Guard, ...]:
         """Guards that pick one of each set of threads that hold the same result."""
         guards: list[Guard] = []
         for owner in owners:

@@ -7,10 +7,13 @@ from typing import NamedTuple
 
 from loopwright.ir.errors import ScheduleError
 from loopwright.ir.index import ZERO, Guard, Var
-from loopwright.ir.nest import Nest, Nests
+from loopwright.ir.nest import Nest
+from loopwright.ir.nests import Nests
 from loopwright.ir.plan import Action, Ahead, Assign, Barrier, Node
-from loopwright.ir.planning.statements import Reduction, Statements, looped
-from loopwright.ir.planning.storage import SharedTile, Storage, Tile, held_loops
+from loopwright.ir.planning.reduction import Reduction
+from loopwright.ir.planning.scan import Scan
+from loopwright.ir.planning.statements import Statements, looped
+from loopwright.ir.planning.storage import SharedTile, Storage, Tile, exact_types, held_loops
 from loopwright.ir.planning.threads import ThreadMap
 
 
@@ -30,32 +33,33 @@ class TreeBuilder:
         self._position = {name: position for position, name in enumerate(nests.by_name)}
 
     def build(self, nest: Nest) -> tuple[Node, ...]:
-        guests = self._guests_by_depth(nest)
-        reducer = nest.stage.reducer
-        reduction = Reduction(nest, reducer, self._threads, self._storage) if reducer else None
-        if reduction:
-            body: tuple[Node, ...] = (reduction.accumulate(),)
-        else:
-            statements = Statements(nest, self._threads, self._storage)
-            body = (statements.store(Action.MAP, statements.terms()),)
+        guests, statements = self._guests_by_depth(nest), self._statements(nest)
+        innermost, body = statements.core(max(guests, default=0))
         ahead = {
             d: self._prefetch(nest, d, early) for d, at in guests.items() if (early := [g for g in at if g.pipelined])
         }
         chained = self._chains(nest, guests)
         last = self._position[nest.name]
-        for depth in range(len(nest.loops), -1, -1):
-            if reduction and depth == nest.reduction_depth:
-                body = (*reduction.start(), *body, *reduction.finish())
+        for depth in range(innermost, -1, -1):
+            if depth == statements.start_depth and not nest.is_spanning:
+                body = (*statements.start(), *body, *statements.finish())
             in_step = [guest for guest in guests.get(depth, ()) if not guest.pipelined]
             before = [node for g in in_step if self._position[g.name] < last for node in self.build(g)]
             after = [node for g in in_step if self._position[g.name] > last for node in self.build(g)]
             body = (*before, *body, *after)
             last = max([last, *(self._position[guest.name] for guest in in_step)])
+            for guest in self._nests.guests(nest.name):
+                if guest.place and guest.place.starts_at == depth:
+                    body = (*self._statements(guest).start(), *body, *self._statements(guest).finish())
             if depth in ahead:
                 body = self._ahead_loop(nest, depth, body, ahead, chained)
             elif depth:
                 body = looped(nest, [nest.loops[depth - 1]], *body)
         return body
+
+    def _statements(self, nest: Nest) -> Statements:
+        kind = Scan if nest.stage.scan_axis else Reduction if nest.stage.reducer else Statements
+        return kind(self._nests, nest, self._threads, self._storage)
 
     def _guests_by_depth(self, nest: Nest) -> dict[int, list[Nest]]:
         guests: dict[int, list[Nest]] = {}
@@ -77,8 +81,8 @@ class TreeBuilder:
                 made = self._nests.by_name.get(source)
                 if made and self._nests.is_inside(made, host.name, depth):
                     raise ScheduleError(f"{nest.name!r} cannot run ahead of {source!r}, which is made in the same loop")
-            statements = Statements(nest, self._threads, self._storage)
-            spare = Tile.of(nest, held_loops(nest, 0), "next").current
+            statements = self._statements(nest)
+            spare = Tile.of(nest, held_loops(nest, 0), exact_types(self._nests, nest), "next").current
             fetch += looped(nest, nest.loops, Assign(nest.name, Action.MAP, spare, statements.terms()))
             first_commit += looped(nest, nest.loops, statements.store(Action.COMMIT, spare, "commit"))
             commits = commit_shared if isinstance(self._storage.on_chip[nest.name], SharedTile) else commit_registers

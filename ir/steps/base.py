@@ -9,9 +9,12 @@ from typing import Any, ClassVar, Final
 
 import numpy as np
 
-from loopwright.ir.errors import ScheduleError
+from loopwright.ir.errors import ScheduleError, unknown
+from loopwright.ir.expr import Load
 from loopwright.ir.layout import Digit, Owner
-from loopwright.ir.nest import Nest, Nests
+from loopwright.ir.nest import Nest
+from loopwright.ir.nests import Nests
+from loopwright.ir.stage import Stage
 
 _FIELD_TYPES: Final[dict[str, tuple[type, str]]] = {
     "str": (str, "a name"),
@@ -61,6 +64,15 @@ class Step(ABC):
         given = self.as_dict()
         options = [f"{f.name}={given[f.name]!r}" for f in fields(self) if f.default is not MISSING and f.name in given]
         return f"{self.kind}({', '.join(required + options)})"
+
+
+def chosen_read(stage: Stage, tensor: str, number: int) -> Load:
+    if tensor not in stage.sources:
+        raise ScheduleError(f"among those it reads: {unknown('tensor', tensor, stage.sources)}")
+    reads = [load for load in stage.loads if load.tensor == tensor]
+    if not 0 <= number < len(reads):
+        raise ScheduleError(f"the stage reads {tensor!r} at {len(reads)} place(s), numbered from 0")
+    return reads[number]
 
 
 def require_serial(loop: Digit) -> None:

@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from loopwright.ir.errors import ScheduleError, unknown
-from loopwright.ir.index import unflatten
+from loopwright.ir.index import Index, flatten, unflatten
 from loopwright.ir.layout import Digit, Owner
 from loopwright.ir.names import fresh
-from loopwright.ir.nest import Nest, Nests
-from loopwright.ir.steps.base import Step, require_no_guests, require_serial
+from loopwright.ir.nest import Nest
+from loopwright.ir.nests import Nests
+from loopwright.ir.steps.base import Step, chosen_read, require_no_guests, require_serial
 from loopwright.ir.target import WARP_LANES
 
 
@@ -20,7 +21,7 @@ def merged(nest: Nest, loops: Sequence[Digit], name: str) -> Nest:
     extents = [loop.extent for loop in loops]
     axis = nest.new_axis(name, math.prod(extents))
     rest = nest.without(dict(zip(loops, unflatten(axis.index, extents), strict=True)))
-    position, reduces = nest.loops.index(loops[0]), nest.reduces(loops[0])
+    position, reduces = nest.loops.index(loops[0]), nest.folds(loops[0])
     return rest.with_axis(axis, position, Digit(name, axis.name, axis.extent), reduces=reduces)
 
 
@@ -92,14 +93,46 @@ class Fuse(Step):
         first = nest.loops.index(loops[0])
         if list(nest.loops[first : first + len(loops)]) != loops:
             raise ScheduleError("the loops must be adjacent, outermost first; reorder them")
-        if len({nest.reduces(loop) for loop in loops}) > 1:
-            raise ScheduleError("a reduction loop cannot share a counter with an output loop")
+        if len({nest.folds(loop) for loop in loops}) > 1:
+            raise ScheduleError("the loop of a reduction or a scan cannot share a counter with an output loop")
         for loop in loops:
             require_serial(loop)
         require_no_guests(nests, nest, loops)
         taken = {other.name for other in nest.loops if other not in loops}
         name = _free_loop_name(fresh("_".join(self.loops), taken) if self.name is None else self.name, taken)
         return nests.updated(merged(nest, loops, name))
+
+
+@dataclass(frozen=True)
+class Peel(Step):
+    kind = "peel"
+    loop: str
+    tensor: str
+    multiple: int
+    read: int = 0
+
+    def change(self, nests: Nests, nest: Nest) -> Nests:
+        loop, stage = nest.loop(self.loop), nest.stage
+        if self.multiple < 1:
+            raise ScheduleError("the multiple must be at least 1")
+        require_serial(loop)
+        require_no_guests(nests, nest, nest.loops)
+        if len(nest.layout.along(loop.axis)) != 1:
+            raise ScheduleError(f"loop {loop.name!r} is part of a split one; peel first, then split")
+        is_own = self.tensor == nest.name
+        at = [axis.index for axis in stage.axes] if is_own else chosen_read(stage, self.tensor, self.read).at
+        address = flatten([index.substitute(nest.coordinates) for index in at], nests.shape(self.tensor))
+        old = next(axis for axis in nest.layout.axes if axis.name == loop.axis)
+        if address.stride(old) != 1 or address.lookups:
+            raise ScheduleError(f"loop {loop.name!r} does not run along contiguous elements of {self.tensor!r}")
+        start = address - old.index
+        terms = {atom: c % self.multiple for atom, c in start.terms.items() if c % self.multiple}  # none negative
+        shift = Index(terms, start.constant) % self.multiple
+        if not nest.folds(loop) and any(var.name in nest.reduced and not var.scope for var in shift.variables):
+            raise ScheduleError("the alignment changes from one term to the next, and a result cannot move with it")
+        axis = nest.new_axis(loop.name, -(-(old.extent + shift.high) // self.multiple) * self.multiple)
+        shifted, digit = nest.without({loop: axis.index - shift}), Digit(loop.name, axis.name, axis.extent)
+        return nests.updated(shifted.with_axis(axis, nest.loops.index(loop), digit, reduces=nest.folds(loop)))
 
 
 @dataclass(frozen=True)
@@ -121,7 +154,7 @@ class Bind(Step):
     to: str
 
     def change(self, nests: Nests, nest: Nest) -> Nests:
-        loop, owner = nest.loop(self.loop), as_owner(self.to, (Owner.BLOCK, Owner.WARP, Owner.LANE))
+        loop, owner = nest.loop(self.loop), as_owner(self.to, (Owner.BLOCK, Owner.CLUSTER, Owner.WARP, Owner.LANE))
         if nest.reduces(loop):
             raise ScheduleError(
                 f"loop {loop.name!r} is a reduction, so its iterations would race on one result; "
@@ -150,6 +183,18 @@ class Vectorize(Step):
             raise ScheduleError(f"only the innermost loop, {nest.loops[-1].name!r}, can be a vector; reorder first")
         unrolled = nest if loop.owner is Owner.REGISTER else owned(nest, loop, Owner.REGISTER)
         return nests.updated(replace(unrolled, vector=loop.name))
+
+
+@dataclass(frozen=True)
+class Stream(Step):
+    kind = "stream"
+    tensor: str
+
+    def change(self, nests: Nests, nest: Nest) -> Nests:
+        allowed = [source for source in nest.stage.sources if source in nests.pipeline.inputs] + [nest.name]
+        if self.tensor not in allowed:
+            raise ScheduleError(f"of the inputs that it reads, and itself: {unknown('tensor', self.tensor, allowed)}")
+        return nests.updated(replace(nest, streamed=nest.streamed | {self.tensor}))
 
 
 @dataclass(frozen=True)

@@ -1,22 +1,26 @@
-"""Steps that say where a stage runs: in its readers, in a consumer's loop, or in a producer's."""
+"""Steps that say where a producer runs: in its readers, or in a loop of one of them."""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Final, Literal
+from typing import Final, get_args
 
 from loopwright.ir.errors import ScheduleError, unknown
-from loopwright.ir.expr import Load, rewrite
-from loopwright.ir.frames import find_frame
+from loopwright.ir.expr import Load, Op, apply, is_float_product, rewrite, substitute
+from loopwright.ir.frames import same_elements
 from loopwright.ir.index import ZERO, Index, Var, flatten
 from loopwright.ir.layout import Digit, Layout
 from loopwright.ir.names import fresh
-from loopwright.ir.nest import Nest, Nests, Place, Region, bounding_box
+from loopwright.ir.nest import Nest, OnChip, Place, Region, bounding_box
+from loopwright.ir.nests import Nests
+from loopwright.ir.ops import ROUNDED
 from loopwright.ir.stage import Stage
-from loopwright.ir.steps.base import Step, require_untouched
+from loopwright.ir.steps.base import Step, chosen_read, require_untouched
 
-_MEMORIES: Final[dict[str, Literal["shared", "register"]]] = {"shared": "shared", "register": "register"}
+MAX_INLINED_TERMS: Final = 16
+_MEMORIES: Final[dict[str, OnChip]] = {name: name for name in get_args(OnChip)}
 
 
 @dataclass(frozen=True)
@@ -24,8 +28,11 @@ class Inline(Step):
     kind = "inline"
 
     def change(self, nests: Nests, nest: Nest) -> Nests:
-        if nest.stage.reducer:
-            raise ScheduleError("a reduction has loops of its own; use compute_at")
+        if nest.stage.scan_axis or nest.stage.depth > MAX_INLINED_TERMS:
+            raise ScheduleError(
+                f"a scan, or a reduction of over {MAX_INLINED_TERMS} terms, needs loops of its own; "
+                "use compute_at or consume_at"
+            )
         readers = nests.readers(nest.name)
         if not readers:
             raise ScheduleError("no stage reads it")
@@ -33,10 +40,9 @@ class Inline(Step):
             require_untouched(nests, nest)
         elif nest.place or nests.guests(nest.name):
             raise ScheduleError("the stage shares its kernel with others; inline before placing stages")
-        nests = nests.updated(*(replace(r, stage=r.stage.inlining({nest.name: nest.stage})) for r in readers))
-        if nests.is_output(nest.name):
-            return nests
-        return Nests(nests.pipeline, {other.name: other for other in nests if other.name != nest.name})
+        producer = {nest.name: _as_expression(nest.stage)}
+        nests = nests.updated(*(replace(reader, stage=reader.stage.inlining(producer)) for reader in readers))
+        return nests if nests.is_output(nest.name) else nests.without(nest.name)
 
 
 @dataclass(frozen=True)
@@ -52,6 +58,8 @@ class ComputeAt(Step):
         require_untouched(nests, nest)
         if nests.is_output(nest.name):
             raise ScheduleError("an output must be computed whole, once; use consume_at on its readers, or inline")
+        if nest.stage.scan_axis:
+            raise ScheduleError("a part of a scan needs all that comes before it; use consume_at on its readers")
         readers = nests.readers(nest.name)
         for reader in readers:
             if not nests.is_inside(reader, host.name, depth):
@@ -60,7 +68,7 @@ class ComputeAt(Step):
                 )
         reads = [(reader, load) for reader in readers for load in reader.stage.loads if load.tensor == nest.name]
         place = Place(host.name, depth, None if self.memory is None else _as_memory(self.memory))
-        if place.memory != "register":
+        if place.memory in (None, "shared"):
             return nests.updated(_boxed(nests, nest.stage, place, [reader.at(load) for reader, load in reads]))
         own = {load.at for reader, load in reads if reader.name == host.name}
         if len(own) != 1 or any(index.lookups for at in own for index in at):
@@ -81,12 +89,7 @@ class Cache(Step):
 
     def change(self, nests: Nests, nest: Nest) -> Nests:
         place = Place(nest.name, nest.depth_inside(self.loop), _as_memory(self.memory))
-        if self.tensor not in nest.stage.sources:
-            raise ScheduleError(f"among those it reads: {unknown('tensor', self.tensor, nest.stage.sources)}")
-        reads = [load for load in nest.stage.loads if load.tensor == self.tensor]
-        if not 0 <= self.read < len(reads):
-            raise ScheduleError(f"the stage reads {self.tensor!r} at {len(reads)} place(s), numbered from 0")
-        load = reads[self.read]
+        load = chosen_read(nest.stage, self.tensor, self.read)
         # The copy runs over the reader's axes, so that a strided, reshaped or gathered operand is a dense tile too.
         axes = axes_by_stride(nest.stage, load, nests.shape(self.tensor))
         stage = Stage(nests.new_name(self.name, f"{self.tensor}_{self.memory}"), axes, (load,))
@@ -102,51 +105,26 @@ class Cache(Step):
 
 
 @dataclass(frozen=True)
-class ConsumeAt(Step):
-    kind = "consume_at"
-    producer: str
-    loop: str | None
+class Reuse(Step):
+    kind = "reuse"
+    copy: str
+    read: int = 0
 
     def change(self, nests: Nests, nest: Nest) -> Nests:
-        host, stage = nests[self.producer], nest.stage
-        depth = host.depth_inside(self.loop)
-        require_untouched(nests, nest)
-        if host.place:
-            raise ScheduleError(
-                f"{host.name!r} is itself placed; name {nests.root(host).name!r}, whose loops it shares"
-            )
-        if depth > host.reduction_depth:
-            raise ScheduleError(
-                f"inside reduction loop {host.loops[host.reduction_depth].name!r}, the results of {host.name!r} "
-                "are not yet complete; name a loop outside it"
-            )
-        for other in nests.consumers(host.name):
-            if other.place and other.place.depth != depth:
-                raise ScheduleError(f"consumer {other.name!r} is at another loop; all must be at the same one")
-        frame = find_frame(stage, nests.frames(host))
+        copy = nests[self.copy]
+        held = copy.stage.body[0]
+        if not (copy.place and copy.place.memory in ("register", "parked") and isinstance(held, Load)):
+            raise ScheduleError(f"{copy.name!r} is not a cache in registers, or a parked one")
+        if copy.stage.reducer or copy is nest or nests.reads_from(copy.name, nest.name):
+            raise ScheduleError(f"{copy.name!r} is not a plain copy that is made before the stage")
 
-        inner = host.inside(depth)
-        source = {frame[a.name]: inner.coordinates[a] for a in host.stage.axes if a.name in frame}
-        coordinates = {axis: source[axis.name] for axis in stage.axes + stage.reduce_axes if axis.name in source}
-        spatial = {axis.name for axis in inner.layout.axes} - inner.reduced
-        consumer = _inheriting(inner, stage, coordinates, spatial, Place(host.name, depth, frame=frame))
-        folded = {var for axis in stage.reduce_axes if axis in coordinates for var in coordinates[axis].variables}
-        kept = {var for axis in stage.axes if axis in coordinates for var in coordinates[axis].variables}
-        if folded & kept or any(var.scope for var in folded):
-            raise ScheduleError(
-                f"it reduces over an axis of {host.name!r} that the outer loops cut up or fuse with another; "
-                "keep that axis whole inside the loop"
-            )
-        reduced = {var.name for var in folded}
-        limits = [limit for limit in inner.limits if not limit.reduces]
-        return nests.updated(
-            replace(
-                consumer,
-                reduced=consumer.reduced | reduced,
-                limits=tuple(limit._replace(reduces=bool(limit.value.variables & folded)) for limit in limits),
-                factored=frozenset(d.name for d in consumer.loops if d.axis in reduced and d.owner.is_parallel),
-            )
-        )
+        load = chosen_read(nest.stage, held.tensor, self.read)
+        names = same_elements(held, load)
+        if names is None or any(axis.extent > 1 and axis not in names for axis in copy.stage.axes):
+            raise ScheduleError(f"it reads {load}, and {copy.name!r} holds {held}")
+        cached = Load(load.dtype, copy.name, 0, tuple(names.get(axis, axis).index for axis in copy.stage.axes))
+        body = rewrite(nest.stage.body, lambda node: cached if node is load else node)
+        return nests.updated(replace(nest, stage=replace(nest.stage, body=body))).in_order()
 
 
 @dataclass(frozen=True)
@@ -172,7 +150,19 @@ def axes_by_stride(stage: Stage, load: Load, shape: Sequence[int]) -> tuple[Var,
     return tuple(sorted((a for a in stage.axes + stage.reduce_axes if a in load.variables), key=distance, reverse=True))
 
 
-def _as_memory(name: str) -> Literal["shared", "register"]:
+def _as_expression(stage: Stage) -> Stage:
+    """An elementwise stage with the same values, to the bit, wherever it is put."""
+    body = stage.body
+    if stage.reducer:
+        points = itertools.product(*([ZERO + n for n in range(axis.extent)] for axis in stage.reduce_axes))
+        state, *terms = (substitute(body, dict(zip(stage.reduce_axes, at, strict=True))) for at in points)
+        for term in terms:
+            state = apply(stage.reducer.combine, state + term)
+        body = apply(stage.reducer.finish, state)
+    return Stage(stage.name, stage.axes, tuple(Op(v.dtype, ROUNDED, (v,)) if is_float_product(v) else v for v in body))
+
+
+def _as_memory(name: str) -> OnChip:
     if name not in _MEMORIES:
         raise ScheduleError(unknown("memory", name, _MEMORIES))
     return _MEMORIES[name]
@@ -206,16 +196,17 @@ def _following(reader: Nest, stage: Stage, place: Place, at: Sequence[Index]) ->
     inner = reader.inside(place.depth)
     coordinates = {axis: index.substitute(inner.coordinates) for axis, index in zip(stage.axes, at, strict=True)}
     used = {var.name for value in coordinates.values() for var in value.variables if not var.scope}
-    return _inheriting(inner, stage, coordinates, used, place)
+    return inheriting(inner, stage, coordinates, used, place)
 
 
-def _inheriting(model: Nest, stage: Stage, coordinates: Mapping[Var, Index], kept: set[str], place: Place) -> Nest:
+def inheriting(model: Nest, stage: Stage, coordinates: Mapping[Var, Index], kept: set[str], place: Place) -> Nest:
     """A nest with the loops of `model` along its axes `kept`, then a fresh loop for each axis not in `coordinates`."""
     digits: list[Digit] = []
+    has_own_axes = any(axis.extent > 1 and axis not in coordinates for axis in stage.axes + stage.reduce_axes)
     for digit in model.loops:
         if digit.axis in kept:
             digits.append(digit)
-        elif digit.owner.is_parallel and any(outer.owner is digit.owner for outer in digits):
+        elif digit.owner.is_parallel and not has_own_axes and any(outer.owner is digit.owner for outer in digits):
             digits.append(digit._replace(axis="", stride=0))  # keeps the outer digits on the same threads
     axes = [axis for axis in model.layout.axes if axis.name in kept]
     complete, reduced = dict(coordinates), set()
@@ -227,6 +218,6 @@ def _inheriting(model: Nest, stage: Stage, coordinates: Mapping[Var, Index], kep
             axes.append(own)
             digits.append(Digit(own.name, own.name, own.extent))
             complete[axis] = own.index
-            reduced |= {own.name} if axis in stage.reduce_axes else set()
+            reduced |= {own.name} if axis in stage.folded_axes else set()
     vector = model.vector if digits and digits[-1].name == model.vector else None
     return Nest(stage, Layout(tuple(axes), tuple(digits)), complete, frozenset(reduced), place=place, vector=vector)

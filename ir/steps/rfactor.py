@@ -1,4 +1,4 @@
-"""The step that spreads a reduction loop over registers, lanes, warps or blocks."""
+"""The step that spreads a reduction loop over registers, lanes, warps, a cluster or blocks."""
 
 from __future__ import annotations
 
@@ -9,7 +9,9 @@ from loopwright.ir.expr import Load
 from loopwright.ir.index import Var
 from loopwright.ir.layout import Digit, Owner
 from loopwright.ir.names import fresh
-from loopwright.ir.nest import Nest, Nests
+from loopwright.ir.nest import Nest
+from loopwright.ir.nests import Nests
+from loopwright.ir.stage import Stage
 from loopwright.ir.steps.base import Step, require_serial
 from loopwright.ir.steps.loops import as_owner, owned
 
@@ -23,7 +25,7 @@ class Rfactor(Step):
 
     def change(self, nests: Nests, nest: Nest) -> Nests:
         loop = nest.loop(self.loop)
-        owner = as_owner(self.across, (Owner.REGISTER, Owner.LANE, Owner.WARP, Owner.BLOCK))
+        owner = as_owner(self.across, (Owner.REGISTER, Owner.LANE, Owner.WARP, Owner.CLUSTER, Owner.BLOCK))
         if not nest.reduces(loop):
             raise ScheduleError(f"loop {loop.name!r} is not a reduction; use bind or unroll")
         if owner is Owner.BLOCK:
@@ -47,16 +49,21 @@ class Rfactor(Step):
             if loop.extent > 1 and (None in strides or position.stride(nest.var(loop)) != max(filter(None, strides))):
                 raise ScheduleError("the reducer does not commute, so each block must take one unbroken run of terms")
 
-        part = Var(fresh("part", {axis.name for axis in stage.axes + stage.reduce_axes}), loop.extent)
-        name = nests.new_name(self.name, f"{stage.name}_partial")
-        partial_stage = replace(
-            stage, name=name, axes=(part, *stage.axes), reducer=replace(reducer, finish=reducer.state)
-        )
+        partial_stage, final = in_parts(nests, stage, loop.extent, self.name)
         axis = nest.new_axis("part", loop.extent)
         partial = nest.without({loop: axis.index})
         partial = partial.with_axis(axis, nest.loops.index(loop), loop._replace(owner=Owner.BLOCK), reduces=False)
-        partial = replace(partial, stage=partial_stage, coordinates={part: axis.index, **partial.coordinates})
+        coordinates = {partial_stage.axes[0]: axis.index, **partial.coordinates}
+        return nests.with_producer(replace(partial, stage=partial_stage, coordinates=coordinates), final)
 
-        at = tuple(axis.index for axis in partial_stage.axes)
-        states = tuple(Load(field.dtype, name, number, at) for number, field in enumerate(reducer.identity))
-        return nests.with_producer(partial, Nest.of(replace(stage, body=states, reduce_axes=(part,))))
+
+def in_parts(nests: Nests, stage: Stage, count: int, name: str | None = None) -> tuple[Stage, Nest]:
+    """A stage of `count` partial states for each result, and `stage` as a fresh reduction of them."""
+    reducer = stage.reducer
+    assert reducer is not None
+    part = Var(fresh("part", {axis.name for axis in stage.axes + stage.reduce_axes}), count)
+    name = nests.new_name(name, f"{stage.name}_partial")
+    partial = replace(stage, name=name, axes=(part, *stage.axes), reducer=replace(reducer, finish=reducer.state))
+    at = tuple(axis.index for axis in partial.axes)
+    states = tuple(Load(field.dtype, name, number, at) for number, field in enumerate(reducer.identity))
+    return partial, Nest.of(replace(stage, body=states, reduce_axes=(part,)))

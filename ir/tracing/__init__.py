@@ -1,8 +1,8 @@
 """From a NumPy function to a pipeline.
 
 `trace` calls the function with `Traced` arrays. NumPy hands each operation on one to `elementwise`, `views`,
-`reductions` or `products`, which add a provisional stage to the `Recording`. `folding` then merges the stages
-that nobody would want to schedule apart.
+`reductions`, `scans` or `products`, which add a provisional stage to the `Recording`. `folding` then merges the
+stages that nobody would want to schedule apart.
 """
 
 from loopwright.ir.tracing import elementwise, products, reductions, views

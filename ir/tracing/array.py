@@ -23,7 +23,6 @@ _METHODS: Final = frozenset({
     "all", "any", "argmax", "argmin", "astype", "clip", "copy", "cumprod", "cumsum", "diagonal", "dot", "max", "mean",
     "min", "prod", "ravel", "round", "squeeze", "std", "sum", "swapaxes", "take", "trace", "var",
 })  # fmt: skip
-_SCANS: Final = frozenset({"accumulate", "cumprod", "cumsum"})
 
 
 def handles(*keys: object) -> Callable[[Handler], Handler]:
@@ -36,8 +35,7 @@ def handles(*keys: object) -> Callable[[Handler], Handler]:
 
 def _dispatch(key: object, name: str, arguments: Sequence[Any], options: dict[str, Any]) -> Any:
     if key not in HANDLERS:
-        hint = ": scans are not supported" if name.rpartition(".")[2] in _SCANS else ""
-        raise TraceError(f"{name} cannot be traced{hint}")
+        raise TraceError(f"{name} cannot be traced")
     if options.pop("out", None) is not None:
         raise TraceError(f"{name} writes into an array (out=, or an operator such as +=); assign a new name instead")
     try:
@@ -129,7 +127,10 @@ class Traced(NDArrayOperatorsMixin):
         raise TraceError("writing into an array (x[...] = ...) cannot be traced; build a new one with np.where")
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
-        raise TraceError("np.asarray, np.array and the like need values, which a traced array does not have yet")
+        raise TraceError(
+            "np.asarray, np.array and the like need values, which a traced array does not have yet; "
+            "so does indexing a constant array by it: pass that array as an argument instead"
+        )
 
     def _needs_value(self, use: str) -> NoReturn:
         raise TraceError(f"{use} needs a value, which a traced array does not have yet; choose with np.where instead")

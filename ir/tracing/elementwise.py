@@ -80,9 +80,8 @@ def operation(name: str, *operands: Any) -> Traced:
         raise TraceError(f"np.{name} is not defined for {dtype} here; convert with astype first")
     if name == "multiply" and not any(map(is_scalar, operands)):
         dtype = product_type(dtype, dtype)
-    if rule.is_test and dtype.is_float:
-        # A value that equals the number as NumPy rounds it must compare equal.
-        operands = tuple(_rounded(value, dtype) if is_scalar(value) else value for value in operands)
+    if dtype.is_float and not rule.ulps:
+        operands = tuple(_rounded(value, dtype) for value in operands)
     elif rule.is_test and dtype is INT32 and any(is_scalar(value) and abs(value) >= 1 << 31 for value in operands):
         dtype = INT64
 
@@ -92,7 +91,10 @@ def operation(name: str, *operands: Any) -> Traced:
     return mapped(name, operands, [dtype] * len(operands), build)
 
 
-def _rounded(value: float, dtype: DType) -> float:
+def _rounded(value: Any, dtype: DType) -> Any:
+    """A number that is compared or selected is rounded as NumPy rounds it, so that it equals itself later."""
+    if not (is_scalar(value) and dtype.is_float):
+        return value
     with np.errstate(all="ignore"):
         return float(round_to(np, np.float64(value), dtype))
 
@@ -227,7 +229,12 @@ def astype(array: Any, dtype: Any, *, copy: bool = True) -> Traced:
 @handles(np.where)
 def where(condition: Any, x: Any, y: Any) -> Traced:
     dtype = common_type([x, y])
-    return mapped("where", [_truth(condition), x, y], [BOOL, dtype, dtype], lambda *v: Op(dtype, "where", v))
+    return mapped(
+        "where",
+        [_truth(condition), _rounded(x, dtype), _rounded(y, dtype)],
+        [BOOL, dtype, dtype],
+        lambda *v: Op(dtype, "where", v),
+    )
 
 
 @handles(np.clip)
@@ -251,7 +258,11 @@ def round_(a: Any, decimals: int = 0) -> Any:
 def full_like(a: Any, fill_value: Any, dtype: Any = None) -> Traced:
     a = as_traced(a)
     wanted = a.element.dtype if dtype is None else as_dtype(dtype)
-    fill = Traced((), constant(fill_value, wanted)) if is_scalar(fill_value) else astype(fill_value, wanted)
+    fill = (
+        Traced((), constant(_rounded(fill_value, wanted), wanted))
+        if is_scalar(fill_value)
+        else astype(fill_value, wanted)
+    )
     return Traced(a.shape, fill.broadcast_at([axis.index for axis in axes_of(a.shape)]))
 
 

@@ -22,8 +22,8 @@ from loopwright.ir.tracing.elementwise import astype, call, operation
 from loopwright.ir.tracing.recording import axes_of, current, reduce_axes_of
 from loopwright.ir.tracing.views import broadcast_to, diagonal, reshape
 
-_KIND_OF_UFUNC: Final = {operation: kind for kind, operation in reducers.OPERATION_OF.items()}
-_LOGICAL: Final = {"logical_and": "and", "logical_or": "or", "logical_xor": "xor"}
+KIND_OF_UFUNC: Final = {operation: kind for kind, operation in reducers.OPERATION_OF.items()}
+LOGICAL_KINDS: Final = {"logical_and": "and", "logical_or": "or", "logical_xor": "xor"}
 
 
 def reduced_axes(rank: int, axis: Any) -> list[int]:
@@ -64,7 +64,7 @@ def _require_terms(label: str, a: Traced, axis: Any) -> None:
         raise TraceError(f"{label} of an axis of length 0 has no value")
 
 
-def _accumulating(a: Traced, dtype: Any, for_integers: DType) -> tuple[Traced, DType]:
+def accumulating(a: Traced, dtype: Any, for_integers: DType) -> tuple[Traced, DType]:
     """The terms and the type of a sum, product or mean."""
     if dtype is None:
         return a, a.element.dtype if a.element.dtype.is_float else for_integers
@@ -74,7 +74,7 @@ def _accumulating(a: Traced, dtype: Any, for_integers: DType) -> tuple[Traced, D
 def repeated(kind: str, a: Any, axis: Any, dtype: Any, keepdims: bool, initial: Any = None, where: Any = True) -> Any:
     """A reduction that repeats one operation."""
     a = as_traced(a)
-    a, result = _accumulating(a, dtype, INT64 if kind in ("sum", "prod") else a.element.dtype)
+    a, result = accumulating(a, dtype, INT64 if kind in ("sum", "prod") else a.element.dtype)
     if result.is_float and kind in ("and", "or", "xor"):
         raise TraceError(f"a bitwise reduction is not defined for {result}")
     if kind in ("max", "min", "fmax", "fmin") and initial is None:
@@ -85,7 +85,11 @@ def repeated(kind: str, a: Any, axis: Any, dtype: Any, keepdims: bool, initial: 
     if where is not True:
         a = np.where(broadcast_to(where, a.shape), a, Traced((), convert(reducer.identity[0], a.element.dtype)))
     (total,) = fold(kind, reducer, [a], axis, keepdims)
-    start = None if initial is None else Traced((), constant(initial, result))
+    start = (
+        None
+        if initial is None
+        else astype(Traced((), constant(initial, FLOAT64 if result.is_float else result)), result)
+    )
     return total if start is None else operation(reducers.OPERATION_OF[kind], total, start)
 
 
@@ -130,7 +134,7 @@ def _averaged(label: str, a: Traced, axis: Any, dtype: DType, keepdims: bool, di
 
 @handles(np.mean)
 def mean(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Traced:
-    a, result = _accumulating(as_traced(a), dtype, FLOAT64)
+    a, result = accumulating(as_traced(a), dtype, FLOAT64)
     if not result.is_float:
         raise TraceError(f"a mean in {result} cannot be traced; use a float type")
     return _averaged("mean", a, axis, result, keepdims, _count(a, axis))
@@ -140,7 +144,7 @@ def mean(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False)
 def var(
     a: Any, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False, correction: float = 0
 ) -> Traced:
-    a, _ = _accumulating(as_traced(a), dtype, FLOAT64)
+    a, _ = accumulating(as_traced(a), dtype, FLOAT64)
     squares = (a - mean(a, axis, keepdims=True)) ** 2
     return _averaged("var", squares, axis, squares.element.dtype, keepdims, max(_count(a, axis) - ddof - correction, 0))
 
@@ -186,18 +190,23 @@ def ufunc_reduce(
     where: Any = True,
 ) -> Any:
     name = ufunc.__name__
-    if name in _LOGICAL:
-        return repeated(_LOGICAL[name], astype(a, BOOL), axis, None, keepdims, initial, where)
-    if name in _KIND_OF_UFUNC:
-        return repeated(_KIND_OF_UFUNC[name], a, axis, dtype, keepdims, initial, where)
-    if name not in ("logaddexp", "hypot") or initial is not None or where is not True:
-        raise TraceError(f"np.{name}.reduce cannot be traced; if it is associative, write it as an lw.Reducer")
-    a, result = _accumulating(as_traced(a), dtype, FLOAT64)
+    if name in LOGICAL_KINDS:
+        return repeated(LOGICAL_KINDS[name], astype(a, BOOL), axis, None, keepdims, initial, where)
+    if name in KIND_OF_UFUNC:
+        return repeated(KIND_OF_UFUNC[name], a, axis, dtype, keepdims, initial, where)
+    if initial is not None or where is not True:
+        raise TraceError(f"np.{name}.reduce cannot be traced with initial= or where=")
+    a, result = accumulating(as_traced(a), dtype, FLOAT64)
+    return fold(name, ufunc_reducer(ufunc, result), [a], axis, keepdims)[0]
+
+
+def ufunc_reducer(ufunc: np.ufunc, result: DType) -> Monoid:
+    """The reducer of a ufunc that is associative, but not one instruction."""
+    if ufunc.__name__ not in ("logaddexp", "hypot"):
+        raise TraceError(f"np.{ufunc.__name__} cannot be traced as a reducer; if it is associative, use lw.Reducer")
     combined = combining(lambda earlier, later: call(ufunc, earlier, later), [result.held], 2)
     identity, finish = constant(ufunc.identity, result.held), convert(Param(result.held, 0), result)
-    return fold(name, Monoid(reducers.CUSTOM, (identity,), (combined.element,), (finish,), True), [a], axis, keepdims)[
-        0
-    ]
+    return Monoid(reducers.CUSTOM, (identity,), (combined.element,), (finish,), commutative=True)
 
 
 BY_NAME: Final[dict[str, Callable[..., Any]]] = {

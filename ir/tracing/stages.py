@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from loopwright.ir import reducers
 from loopwright.ir.dtypes import BOOL, FLOAT32, INT64, DType
 from loopwright.ir.errors import TraceError, unknown
 from loopwright.ir.expr import Expr, Load, constant, loads
+from loopwright.ir.reducers import CUSTOM, Monoid
 from loopwright.ir.stage import Stage, as_shape
-from loopwright.ir.tracing import reductions, views
+from loopwright.ir.tracing import reductions, scans, views
 from loopwright.ir.tracing.array import Traced, as_traced
 from loopwright.ir.tracing.elementwise import astype, is_scalar, operation
 from loopwright.ir.tracing.recording import axes_of, current, is_tracing
@@ -36,7 +36,8 @@ def arange(start: float, stop: float | None = None, step: float = 1, dtype: Any 
 def compute(shape: int | Sequence[int], function: Callable[..., Any], name: str | None = None) -> Any:
     """The array whose element `(i, j, ...)` is `function(i, j, ...)`. A `name` makes it a stage that steps can address.
 
-    The indices are integer arrays that broadcast against each other, so `x[i, 2 * j + 1]` means what it does in NumPy.
+    The indices are integer arrays that broadcast against each other, so `x[i, 2 * j + 1]` means what it does in NumPy,
+    except that an index past the end is clamped.
     """
     shape = as_shape(shape)
     result = views.broadcast_to(_at_indices(function, shape), shape)
@@ -99,7 +100,8 @@ class Reducer:
 
     A state is a scalar or a tuple of them. `lift` makes a state of one element of each array, and `finish` makes the
     result, or a tuple of results, of the last state. Say `commutative=True` where the order of terms does not
-    matter: many more schedules are then legal. Call it like `np.sum`: `reducer(x, axis=1)`.
+    matter: many more schedules are then legal. Call it like `np.sum`, `reducer(x, axis=1)`, or like `np.cumsum`,
+    `reducer.accumulate(x, axis=1)`.
     """
 
     identity: float | tuple[float, ...]
@@ -109,6 +111,13 @@ class Reducer:
     commutative: bool = False
 
     def __call__(self, *arrays: Any, axis: int | Sequence[int] | None = None, keepdims: bool = False) -> Any:
+        return self._record(arrays, lambda monoid, terms: reductions.fold(CUSTOM, monoid, terms, axis, keepdims))
+
+    def accumulate(self, *arrays: Any, axis: int = 0) -> Any:
+        """The result after each term along `axis`, as `np.add.accumulate` gives for sums."""
+        return self._record(arrays, lambda monoid, terms: scans.scan("accumulate", monoid, terms, axis))
+
+    def _record(self, arrays: Sequence[Any], fold: Callable[[Monoid, list[Traced]], list[Traced]]) -> Any:
         identity, traced = _as_tuple(self.identity), [as_traced(array) for array in arrays]
         shape = np.broadcast_shapes(*(array.shape for array in traced))
         lifted = _as_tuple(self.lift(*traced)) if self.lift else tuple(traced)
@@ -132,8 +141,7 @@ class Reducer:
         if loads([*combined, *results]):
             raise TraceError("combine and finish may use only their arguments and scalars; read arrays in lift")
         start = tuple(constant(value, dtype) for value, dtype in zip(identity, dtypes, strict=True))
-        monoid = reducers.Monoid(reducers.CUSTOM, start, tuple(combined), tuple(results), self.commutative)
-        folded = reductions.fold(reducers.CUSTOM, monoid, terms, axis, keepdims)
+        folded = fold(Monoid(CUSTOM, start, tuple(combined), tuple(results), self.commutative), terms)
         return tuple(folded) if isinstance(finished, tuple | list) else folded[0]
 
 

@@ -25,7 +25,10 @@ def parse_input(text: str) -> Spec:
     inside = shape.strip().strip("()[]").strip().removesuffix(",")
     extents = [extent.strip() for extent in re.split(r"[xX×*,]", inside)] if inside else []
     if not text.strip() or not all(re.fullmatch(r"0|[1-9][0-9]*(_[0-9]+)*", extent) for extent in extents):
-        raise ArgumentError(f"cannot read --input {text!r}: write the extents and then the type, as 8192x8192:float32")
+        raise ArgumentError(
+            f"cannot read --input {text!r}: write the extents and then the type, as 8192x8192:float32, "
+            "or :float32 for a scalar"
+        )
     return spec(tuple(map(int, extents)), dtype.strip() or "float32")
 
 

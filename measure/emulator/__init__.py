@@ -22,7 +22,15 @@ from loopwright.ir.errors import CompileError, EmulationError
 from loopwright.ir.plan import Memory
 
 _FOLDER: Final = Path(__file__).parent
-_FLAGS: Final = ("-std=c++17", "-O1", "-w", "-fno-exceptions", "-fno-strict-aliasing", f"-I{_FOLDER}")
+_FLAGS: Final = (
+    "-std=c++17",
+    "-O1",
+    "-w",
+    "-fno-exceptions",
+    "-fno-strict-aliasing",
+    "-ffp-contract=off",
+    f"-I{_FOLDER}",
+)
 _CHECKS: Final = ("-fsanitize=thread,bounds,alignment", "-fsanitize-undefined-trap-on-error")
 DEFAULT_SECONDS: Final = 600.0
 
@@ -87,7 +95,8 @@ def _launcher(interface: Interface) -> str:
     for call in interface.calls:
         arguments = ", ".join(f"({storage_type(interface.buffers[n].dtype)}*)at[{n}]" for n in call.arguments)
         run = f"[](void** at) {{ {call.name}({arguments}); }}"
-        calls.append(f'{{{run}, "{call.name}", {call.blocks}, {call.threads}, {call.shared_bytes}}},')
+        sizes = f"{call.blocks}, {call.threads}, {call.shared_bytes}, {call.cluster_blocks}, {int(call.overlaps)}"
+        calls.append(f'{{{run}, "{call.name}", {sizes}}},')
     for buffer, alignment in zip(interface.buffers, interface.alignments, strict=True):
         roles = ", ".join(str(buffer.memory is memory).lower() for memory in (Memory.INPUT, Memory.OUTPUT))
         buffers.append(f'{{"{buffer.memory} {identifier(buffer.label)}", {buffer.bytes}, {alignment}, {roles}}},')

@@ -7,13 +7,21 @@
 #define __shared__
 #define __forceinline__ inline
 #define __launch_bounds__(...)
+#define __cluster_dims__(...)
+#define __builtin_assume(condition)
 #define __align__(n) __attribute__((aligned(n)))
 #define memcpy __builtin_memcpy
 #define isinf __builtin_isinf
 #define signbit __builtin_signbit
 
 struct lw_position { unsigned x; };
-struct lw_call { void (*run)(void**); const char* name; long long blocks; int threads, shared_bytes; };
+struct lw_call {
+  void (*run)(void**);
+  const char* name;
+  long long blocks;
+  int threads, shared_bytes, cluster_blocks;
+  bool overlaps;
+};
 struct lw_buffer { const char* name; long long bytes; int alignment; bool is_input, is_output; };
 
 extern "C" {
@@ -22,7 +30,13 @@ extern const lw_call lw_calls[];      // ends with one that has no name
 extern const lw_buffer lw_buffers[];  // likewise
 void __syncthreads();
 unsigned long long lw_exchange(unsigned long long bits, int lane_mask);
+void lw_await_previous_launch();
+void lw_cluster_announce(), lw_cluster_arrive(), lw_cluster_wait();
+void* lw_mapa(void* at, int rank);
+long long lw_await(const long long* at);
+extern unsigned char (*lw_own_shared)[];
 }
+#define lw_shared (*lw_own_shared)
 
 #ifndef LW_RUNTIME
 #define LW_UNARY(name) \
@@ -41,6 +55,17 @@ LW_UNARY(sinh) LW_UNARY(cosh) LW_UNARY(tanh) LW_UNARY(asinh) LW_UNARY(acosh) LW_
 LW_BINARY(fmax) LW_BINARY(fmin) LW_BINARY(fmod) LW_BINARY(pow) LW_BINARY(atan2) LW_BINARY(hypot) LW_BINARY(copysign)
 }
 using namespace lw_math;
+
+inline float fmaf(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+inline double fma(double a, double b, double c) { return __builtin_fma(a, b, c); }
+inline float __fmul_rn(float a, float b) { return a * b; }
+inline double __dmul_rn(double a, double b) { return a * b; }
+
+template <class W> W lw_ld_evict_first(const W* at) { return *at; }
+template <class W> void lw_st_cs(W* at, W words) { *at = words; }
+inline void lw_publish(long long* at, long long word) { *at = word; }
+inline long long lw_peek(const long long* at) { return threadIdx.x % 2 ? *at : 0; }  // a peek may come too early
+inline int atomicAdd(int* at, int step) { return (*at += step) - step; }
 
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline unsigned __float_as_uint(float a) { return __builtin_bit_cast(unsigned, a); }
@@ -64,6 +89,7 @@ inline float lw_from_float16(unsigned short a) {
   const float size = rest >= 0x7c00 ? __uint_as_float(0x7f800000 | rest << 13) : __uint_as_float(rest << 13) * 0x1p112f;
   return a >> 15 ? -size : size;
 }
+inline float lw_from_bfloat16(unsigned short a) { return __uint_as_float((unsigned)a << 16); }
 inline unsigned short lw_to_float16(float a) {
   const unsigned sign = __float_as_uint(a) >> 16 & 0x8000, bits = __float_as_uint(a) & 0x7fffffff;
   if (a != a) return 0x7fff;

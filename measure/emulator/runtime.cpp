@@ -1,4 +1,4 @@
-// Runs emitted kernels on the CPU: one block at a time, its threads as fibers.
+// Runs emitted kernels on the CPU: one cluster at a time (most are one block), its threads as fibers.
 //
 // The kernels are compiled with -fsanitize=thread but linked with this file, not with the sanitizer. So the compiler
 // reports each memory access to the hooks below, which check bounds, alignment and races on shared memory exactly.
@@ -19,23 +19,35 @@
 
 namespace {
 
-constexpr int WARP = 32, MAX_THREADS = 1024, MAX_SHARED = 256 << 10, NOBODY = -1, SEVERAL = -2;
-constexpr size_t STACK_BYTES = 256 << 10;
+constexpr int WARP = 32, MAX_CLUSTER = 8, MAX_THREADS = 1024 * MAX_CLUSTER, MAX_SHARED = 256 << 10;
+constexpr int SEVERAL = -1;
+constexpr size_t STACK_BYTES = 128 << 10;
 constexpr size_t MOAT_BYTES = size_t(1) << 24;  // unmapped space around each buffer, so a stray access is attributed
 constexpr unsigned char POISON = 0xff;          // a NaN in every float type
 
-enum class State { running, at_barrier, at_shuffle, ended };
-struct Thread { ucontext_t context; State state; unsigned long long offered, received; int lane_mask; };
-struct Shadow { unsigned long long epoch; int writer, reader; };
+enum class State { running, at_barrier, at_cluster_barrier, at_shuffle, ended };
+struct Thread {
+  ucontext_t context;
+  State state;
+  unsigned long long offered, received;
+  int lane_mask, arrivals, waits;
+  bool releases, has_awaited_launch;
+};
+// Who last wrote or read a byte, and when. Epochs count barriers: accesses within one are not ordered.
+struct Touch { unsigned long long cluster_epoch, block_epoch; int thread; };
+struct Shadow { Touch write, read, remote_read; };
 
-Thread threads[MAX_THREADS];
-Shadow shadows[MAX_SHARED];
+Thread threads[MAX_THREADS];  // those of the whole cluster, block by block
+Shadow shadows[MAX_CLUSTER][MAX_SHARED];
+// Each block's shared array is the middle third of its row, so that accesses on either side are recognised.
+alignas(16) unsigned char shared[MAX_CLUSTER][3 * MAX_SHARED];
 ucontext_t scheduler;
 char* stacks;
 char** addresses;
 const lw_call* call;
 bool reverse, in_kernel;
-unsigned long long epoch;  // counts barriers and blocks: accesses within one epoch are not ordered
+int self;
+unsigned long long cluster_epoch, block_epochs[MAX_CLUSTER];
 
 [[noreturn]] void fail(const char* format, ...) {
   va_list arguments;
@@ -55,40 +67,52 @@ char* reserve(size_t bytes, int protection) {
 
 extern "C" {
 lw_position threadIdx, blockIdx;
-// The kernel's shared array is the middle third of this block, so that accesses on either side are recognised.
-alignas(16) unsigned char lw_shared_block[3 * MAX_SHARED];
-asm(".globl lw_shared\n.set lw_shared, lw_shared_block + 262144");
-static_assert(MAX_SHARED == 262144);
+unsigned char (*lw_own_shared)[];
 }
 
 namespace {
 
-void check_shared(long offset, long bytes, bool writes) {
-  if (offset < 0 || offset + bytes > call->shared_bytes)
+int rank_of(int thread) { return thread / call->threads; }
+
+// An access from another block is ordered only by a cluster barrier.
+bool races(const Touch& earlier, int rank) {
+  if (earlier.cluster_epoch != cluster_epoch || earlier.thread == self) return false;
+  const bool both_local = rank_of(self) == rank && (earlier.thread == SEVERAL || rank_of(earlier.thread) == rank);
+  return !both_local || earlier.block_epoch == block_epochs[rank];
+}
+
+void check_shared(int rank, long offset, long bytes, bool writes) {
+  if (rank >= call->cluster_blocks || offset < 0 || offset + bytes > call->shared_bytes)
     fail("stray %s at byte %ld of %d in shared memory", writes ? "write" : "read", offset, call->shared_bytes);
-  const int self = threadIdx.x;
-  for (Shadow* shadow = shadows + offset; shadow < shadows + offset + bytes; ++shadow) {
-    if (shadow->epoch != epoch) *shadow = {epoch, NOBODY, NOBODY};
-    const bool after_write = shadow->writer != NOBODY && shadow->writer != self;
-    if (after_write || (writes && shadow->reader != NOBODY && shadow->reader != self))
-      fail("race on shared memory: byte %ld is %s with no barrier since another thread %s it", shadow - shadows,
+  const bool is_remote = rank != rank_of(self);
+  if (is_remote && !threads[self].waits) fail("race: block %d of the cluster may not have started", rank);
+  if (is_remote && threads[rank * call->threads].state == State::ended) fail("race: block %d has ended", rank);
+  const Touch now = {cluster_epoch, block_epochs[rank], self};
+  for (Shadow* shadow = shadows[rank] + offset; shadow < shadows[rank] + offset + bytes; ++shadow) {
+    const bool after_write = races(shadow->write, rank);
+    if (after_write || (writes && (races(shadow->read, rank) || races(shadow->remote_read, rank))))
+      fail("race on shared memory: byte %ld is %s with no barrier since another thread %s it", shadow - shadows[rank],
            writes ? "written" : "read", after_write ? "wrote" : "read");
-    if (writes) shadow->writer = self;
-    else shadow->reader = shadow->reader == NOBODY || shadow->reader == self ? self : SEVERAL;
+    Touch& touch = writes ? shadow->write : is_remote ? shadow->remote_read : shadow->read;
+    const bool joins = !writes && !is_remote && races(touch, rank);
+    touch = now;
+    if (joins) touch.thread = SEVERAL;
   }
 }
 
 void check(const void* pointer, long bytes, bool writes) {
   const char* at = (const char*)pointer;
   if (!in_kernel || size_t(at - stacks) < STACK_BYTES * MAX_THREADS) return;
-  const long shared_offset = at - (char*)lw_shared_block - MAX_SHARED;
-  if (-MAX_SHARED <= shared_offset && shared_offset < 2 * MAX_SHARED) return check_shared(shared_offset, bytes, writes);
+  if (const size_t offset = at - (char*)shared; offset < sizeof shared)
+    return check_shared(offset / sizeof shared[0], long(offset % sizeof shared[0]) - MAX_SHARED, bytes, writes);
   for (int n = 0; lw_buffers[n].name; ++n) {
     const lw_buffer& buffer = lw_buffers[n];
     const long offset = at - addresses[n];
     if (offset < -long(MOAT_BYTES) || offset >= buffer.bytes + long(MOAT_BYTES)) continue;
     if (offset < 0 || offset + bytes > buffer.bytes || (writes && buffer.is_input))
       fail("stray %s at byte %ld of %lld in %s", writes ? "write" : "read", offset, buffer.bytes, buffer.name);
+    if (call->overlaps && !threads[self].has_awaited_launch)
+      fail("race: %s is touched while the launch before may still run", buffer.name);
     return;
   }
 }
@@ -99,28 +123,32 @@ void on_signal(int number) {
 }
 
 void pause_as(State state) {
-  Thread& self = threads[threadIdx.x];
-  self.state = state;
-  swapcontext(&self.context, &scheduler);
+  threads[self].state = state;
+  swapcontext(&threads[self].context, &scheduler);
 }
 
 void thread_main() {
   call->run((void**)addresses);
-  threads[threadIdx.x].state = State::ended;
+  threads[self].state = State::ended;
 }
 
 int nth(int n, int count) { return reverse ? count - 1 - n : n; }
 
+int count_in(State state, Thread* first, int count) {
+  int found = 0;
+  for (Thread* thread = first; thread < first + count; ++thread) found += thread->state == state;
+  return found;
+}
+
 // Takes one warp as far as it can go, so that it runs as far ahead of the others as the barriers allow.
 void run_warp(Thread* lanes) {
   for (;;) {
-    int shuffling = 0;
     for (int n = 0; n < WARP; ++n) {
-      Thread& lane = lanes[nth(n, WARP)];
-      threadIdx.x = &lane - threads;
-      if (lane.state == State::running) swapcontext(&scheduler, &lane.context);
-      shuffling += lane.state == State::at_shuffle;
+      self = lanes + nth(n, WARP) - threads;
+      threadIdx.x = self % call->threads;
+      if (threads[self].state == State::running) swapcontext(&scheduler, &threads[self].context);
     }
+    const int shuffling = count_in(State::at_shuffle, lanes, WARP);
     if (!shuffling) return;
     if (shuffling < WARP) fail("hang: only %d lanes of a warp reach a shuffle", shuffling);
     for (int lane = 0; lane < WARP; ++lane) {
@@ -130,23 +158,47 @@ void run_warp(Thread* lanes) {
   }
 }
 
-void run_block() {
-  memset(lw_shared_block + MAX_SHARED, POISON, call->shared_bytes);
-  for (int t = 0; t < call->threads; ++t) {
-    ucontext_t& context = threads[t].context;
-    if (!context.uc_link) getcontext(&context);
-    context.uc_stack = {stacks + t * STACK_BYTES, 0, STACK_BYTES};
-    context.uc_link = &scheduler;
-    makecontext(&context, thread_main, 0);
+// Likewise a block, until it ends or waits for its cluster.
+void run_block(int rank) {
+  Thread* own = threads + rank * call->threads;
+  lw_own_shared = (unsigned char(*)[])(shared[rank] + MAX_SHARED);
+  for (;; ++block_epochs[rank]) {
+    for (int n = 0, warps = call->threads / WARP; n < warps; ++n) run_warp(own + WARP * nth(n, warps));
+    const int waiting = count_in(State::at_barrier, own, call->threads);
+    if (!waiting) return;
+    if (waiting < call->threads) fail("hang: only %d of %d threads reach a barrier", waiting, call->threads);
+    for (int t = 0; t < call->threads; ++t) own[t].state = State::running;
   }
-  for (int waiting = call->threads; waiting;) {
-    ++epoch;
-    for (int t = 0; t < call->threads; ++t) threads[t].state = State::running;
-    for (int n = 0, warps = call->threads / WARP; n < warps; ++n) run_warp(threads + WARP * nth(n, warps));
-    waiting = 0;
-    for (int t = 0; t < call->threads; ++t) waiting += threads[t].state == State::at_barrier;
-    if (waiting && waiting < call->threads) fail("hang: only %d of %d threads reach a barrier", waiting, call->threads);
+}
+
+void run_cluster(long long first_block) {
+  const int blocks = call->cluster_blocks, count = blocks * call->threads;
+  for (int rank = 0; rank < blocks; ++rank) memset(shared[rank] + MAX_SHARED, POISON, call->shared_bytes);
+  for (int t = 0; t < count; ++t) {
+    Thread& thread = threads[t];
+    if (!thread.context.uc_link) getcontext(&thread.context);
+    thread.context.uc_stack = {stacks + t * STACK_BYTES, 0, STACK_BYTES};
+    thread.context.uc_link = &scheduler;
+    makecontext(&thread.context, thread_main, 0);
+    thread.arrivals = thread.waits = 0, thread.has_awaited_launch = false, thread.releases = true;
   }
+  for (int waiting = count; waiting;) {
+    bool orders = true;
+    for (int t = 0; t < count; ++t) orders &= threads[t].releases, threads[t].state = State::running;
+    cluster_epoch += orders;
+    for (int n = 0; n < blocks; ++n) {
+      blockIdx.x = first_block + nth(n, blocks);
+      run_block(nth(n, blocks));
+    }
+    waiting = count_in(State::at_cluster_barrier, threads, count);
+    if (waiting && waiting < count) fail("hang: only %d of %d threads reach a cluster barrier", waiting, count);
+  }
+}
+
+void arrive(bool releases) {
+  Thread& thread = threads[self];
+  if (thread.arrivals++ != thread.waits) fail("hang: a thread arrives twice at a cluster barrier with no wait between");
+  thread.releases = releases;
 }
 
 void load_buffers() {
@@ -169,10 +221,26 @@ extern "C" {
 void __syncthreads() { pause_as(State::at_barrier); }
 
 unsigned long long lw_exchange(unsigned long long bits, int lane_mask) {
-  Thread& self = threads[threadIdx.x];
-  self.offered = bits, self.lane_mask = lane_mask;
+  threads[self].offered = bits, threads[self].lane_mask = lane_mask;
   pause_as(State::at_shuffle);
-  return self.received;
+  return threads[self].received;
+}
+
+void lw_await_previous_launch() { threads[self].has_awaited_launch = true; }
+void lw_cluster_announce() { arrive(false); }
+void lw_cluster_arrive() { arrive(true); }
+void lw_cluster_wait() {
+  if (threads[self].arrivals != threads[self].waits + 1) fail("hang: a thread waits for its cluster but has not arrived");
+  pause_as(State::at_cluster_barrier);
+  ++threads[self].waits;
+}
+void* lw_mapa(void* at, int rank) { return (char*)at + (rank - rank_of(self)) * long(sizeof shared[0]); }
+
+// Blocks run one after another, so a word that is not there yet would never come on a GPU with room for one block.
+long long lw_await(const long long* at) {
+  check(at, sizeof *at, false);
+  if (!*at) fail("hang: a block waits for a word that no earlier block has written");
+  return *at;
 }
 
 #define LW_HOOKS(n) \
@@ -202,10 +270,8 @@ int main(int, char** arguments) {
   load_buffers();
   in_kernel = true;
   for (call = lw_calls; call->name; ++call)
-    for (long long n = 0; n < call->blocks; ++n) {
-      blockIdx.x = nth(n, call->blocks);
-      run_block();
-    }
+    for (long long n = 0, clusters = call->blocks / call->cluster_blocks; n < clusters; ++n)
+      run_cluster(nth(n, clusters) * (long long)call->cluster_blocks);
   for (int n = 0; lw_buffers[n].name; ++n)
     if (lw_buffers[n].is_output) fwrite(addresses[n], 1, lw_buffers[n].bytes, stdout);
 }

@@ -1,55 +1,92 @@
-"""Which later stages can run in a stage's kernel, straight after it."""
+"""Which later stages can run in a stage's kernel, straight after it or beside it."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from typing import Final, NamedTuple
 
 from loopwright.ir.errors import ScheduleError
-from loopwright.ir.frames import find_frame
+from loopwright.ir.expr import Load
+from loopwright.ir.frames import find_frame, same_elements
 from loopwright.ir.index import Var
-from loopwright.ir.nest import Nests
+from loopwright.ir.nests import Nests
 from loopwright.ir.stage import Stage
-from loopwright.search.rules.structure import product_axes
+from loopwright.search.rules.structure import is_read_once, product_axes
 
 MAX_FOLLOWERS: Final = 16
 
 
 class Follower(NamedTuple):
     stage: Stage
+    frame: Mapping[str, str]
     own_axes: tuple[Var, ...]
     """The axes that the host lacks: none for an epilogue, the row for softmax's later passes."""
+    crosses: bool
+    """Whether it reduces over the host's rows, as a column sum does beside a row sum."""
+
+    def reading(self, load: Load) -> tuple[Load, Mapping[Var, Var]] | None:
+        """Its own read of the elements that the host reads at `load` in the same row, and its axis for each."""
+        for own in self.stage.loads:
+            names = same_elements(load, own)
+            if names and all(
+                self.frame.get(axis.name) == own_axis.name
+                or (own_axis in self.own_axes and axis.name not in self.frame)
+                for axis, own_axis in names.items()
+            ):
+                return own, names
+        return None
 
 
-def followers(nests: Nests, host: Stage, widest: int) -> list[Follower]:
-    """The consumers that need nothing but the host's results, each other's, and what earlier kernels made.
+def followers(nests: Nests, host: Stage, widest: int, *, crossing: bool = False) -> list[Follower]:
+    """The stages that need nothing but the host's results, each other's, and what earlier kernels made.
 
     For each of the host's results, one may reduce or write up to `widest` elements.
     """
-    members = [(host, {axis.name: axis.name for axis in host.axes})]
+    members: list[tuple[Stage, Mapping[str, str]]] = [(host, {axis.name: axis.name for axis in host.axes})]
     found: list[Follower] = []
     held = {host.name}
+    streamed = [load for load in host.loads if is_read_once(host, load)]
     for nest in nests:
         stage = nest.stage
-        if nest.place or nest.is_shaped or stage is host or held.isdisjoint(stage.sources) or not stage.size:
+        if nest.place or nest.is_shaped or stage is host or not stage.size or len(found) == MAX_FOLLOWERS:
             continue
-        if not all(source in held or _is_made_earlier(nests, source) for source in stage.sources):
+        if not all(source in held or _is_made_earlier(nests, source, host) for source in stage.sources):
+            continue
+        if nests.reads_from(host.name, stage.name) or (stage.reducer and product_axes(stage)):
             continue
         try:
             frame = find_frame(stage, members)
         except ScheduleError:
             continue
         own = tuple(a for a in stage.axes + stage.reduce_axes if a.extent > 1 and a.name not in frame.values())
-        if stage.reducer and (own != tuple(a for a in stage.reduce_axes if a.extent > 1) or product_axes(stage)):
+        folded = tuple(axis for axis in stage.folded_axes if axis.extent > 1)
+        follower = Follower(stage, frame, own, crosses=bool(stage.reducer) and own != folded)
+        if held.isdisjoint(stage.sources) and not any(map(follower.reading, streamed)):
             continue
-        if math.prod(axis.extent for axis in own) <= widest and len(found) < MAX_FOLLOWERS:
-            found.append(Follower(stage, own))
-            if stage.reducer or not own:  # a whole row of results is not kept for later readers
-                held.add(stage.name)
-                members.append((stage, frame))
+        if math.prod(axis.extent for axis in own) > widest or (
+            follower.crosses and not (crossing and _can_cross(follower, host))
+        ):
+            continue
+        found.append(follower)
+        if not own or (stage.reduce_axes and not follower.crosses):  # a whole row of results is not kept
+            held.add(stage.name)
+            members.append((stage, frame))
     return found
 
 
-def _is_made_earlier(nests: Nests, tensor: str) -> bool:
+def _can_cross(follower: Follower, host: Stage) -> bool:
+    """It must reduce over all of the host's rows, and keep a result for each of the host's terms."""
+    stage = follower.stage
+    return (
+        stage.reducer is not None
+        and stage.reducer.commutative
+        and {axis.name for axis in stage.reduce_axes if axis.extent > 1} == set(follower.frame.values())
+        and stage.size == host.depth
+        and host.size > 1
+    )
+
+
+def _is_made_earlier(nests: Nests, tensor: str, host: Stage) -> bool:
     nest = nests.by_name.get(tensor)
-    return nest is None or nest.place is not None or nest.is_shaped
+    return nest is None or ((nest.place is not None or nest.is_shaped) and not nests.reads_from(tensor, host.name))

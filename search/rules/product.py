@@ -6,7 +6,6 @@ at a time. Operands pass through shared memory, reduced axis outermost, and then
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Final
@@ -19,6 +18,7 @@ from loopwright.ir.steps.placement import axes_by_stride
 from loopwright.ir.target import MAX_THREAD_REGISTERS, SM_REGISTERS, VECTOR_BYTES, WARP_LANES, Target
 from loopwright.search.decisions import Choose
 from loopwright.search.rules.fusion import followers
+from loopwright.search.rules.memory import copied_by_all
 from loopwright.search.rules.structure import (
     aligned_width,
     carve,
@@ -169,15 +169,7 @@ def _stage(schedule: Schedule, name: str, load: Load, side: _Side, step: str, th
     # Storing a tile transposed sends a warp's writes to few banks, unless rows are padded.
     pad = VECTOR_BYTES // max(4, load.dtype.bytes) if axes[-1] != side.axis else 0
     schedule = schedule.cache(name, load.tensor, step, name=shared, read=read_number(stage, load), order=order, pad=pad)
-
-    copy = schedule.nests[shared]
-    size = math.prod(loop.extent for loop in copy.loops)
-    vector = min(aligned_width(nests, load, axes[-1:]), copy.loops[-1].extent, max(1, size // threads))
-    schedule, loop = fused(schedule, shared, [loop.name for loop in copy.loops], "element")
-    assert loop is not None
-    parts = [("vector", vector), ("lane", WARP_LANES), ("warp", threads // WARP_LANES)]
-    owners = [("lane", "lane"), ("warp", "warp"), (loop, "unroll"), ("vector", "vector")]
-    schedule = spread(carve(schedule, shared, loop, parts), shared, owners)
+    schedule = copied_by_all(schedule, shared, aligned_width(nests, load, axes[-1:]), threads)
 
     fragment = schedule.nests.new_name(None, f"{load.tensor}_register")
     schedule = schedule.cache(name, shared, "k_inner", "register", name=fragment)

@@ -8,9 +8,10 @@ from collections.abc import Sequence
 
 from loopwright.ir.expr import Load
 from loopwright.ir.index import Var, flatten
-from loopwright.ir.nest import Nests
+from loopwright.ir.nests import Nests
 from loopwright.ir.schedule import Schedule
 from loopwright.ir.stage import Stage
+from loopwright.ir.steps.placement import axes_by_stride
 from loopwright.ir.target import VECTOR_BYTES
 
 
@@ -33,19 +34,37 @@ def lead_load(nests: Nests, stage: Stage) -> Load | None:
     return max(stage.loads, key=lambda load: bytes_read(nests, load), default=None)
 
 
+def is_along_rows(nests: Nests, stage: Stage) -> bool:
+    """Whether the terms of one result are the neighbours in memory, and not the results."""
+    lead = lead_load(nests, stage)
+    moving = axes_by_stride(stage, lead, nests.shape(lead.tensor)) if lead else ()
+    fastest = moving[-1:] or [axis for axis in stage.axes if axis.extent > 1][-1:]
+    return stage.terms > 1 and (stage.size * stage.depth == stage.terms or any(a in stage.folded_axes for a in fastest))
+
+
+def is_read_once(stage: Stage, load: Load) -> bool:
+    """Whether a load moves with every axis, so that nothing that it reads is broadcast."""
+    return all(axis in load.variables for axis in stage.axes + stage.reduce_axes if axis.extent > 1)
+
+
+def contiguous_axes(nests: Nests, load: Load, axes: Sequence[Var]) -> list[Var]:
+    """The last of `axes` that, walked as one, make `load` read adjacent elements."""
+    address, run = flatten(load.at, nests.shape(load.tensor)), list[Var]()
+    for axis in reversed([axis for axis in axes if axis.extent > 1]):
+        if address.stride(axis) != math.prod(inner.extent for inner in run):
+            break
+        run.insert(0, axis)
+    return run
+
+
 def aligned_width(nests: Nests, load: Load, axes: Sequence[Var]) -> int:
     """The widest aligned vector that `load` allows when `axes` are walked as one, the last fastest."""
-    address, run = flatten(load.at, nests.shape(load.tensor)), 1
-    terms = dict(address.terms)
-    for axis in reversed([axis for axis in axes if axis.extent > 1]):
-        if address.stride(axis) != run:
-            break
-        del terms[axis]
-        run *= axis.extent
-    if run == 1:
+    address, run = flatten(load.at, nests.shape(load.tensor)), contiguous_axes(nests, load, axes)
+    if not run:
         return 1
-    wraps = any(axis in terms for axis in axes)
-    return math.gcd(VECTOR_BYTES // load.dtype.bytes, address.constant, run * wraps, *terms.values())
+    others = [c for atom, c in address.terms.items() if atom not in run]
+    length = math.prod(axis.extent for axis in run) * any(a.extent > 1 and a not in run for a in axes)
+    return math.gcd(VECTOR_BYTES // load.dtype.bytes, address.constant, length, *others)
 
 
 def state_bytes(stage: Stage) -> int:
@@ -88,7 +107,7 @@ def carve(schedule: Schedule, stage: str, loop: str, parts: Sequence[tuple[str, 
 
 
 def spread(schedule: Schedule, stage: str, owners: Sequence[tuple[str | None, str]]) -> Schedule:
-    """Give each loop that exists to "block", "warp" or "lane", or have it be an "unroll" or a "vector"."""
+    """Give each loop that exists to an owner such as "warp", or have it be an "unroll" or a "vector"."""
     nest = schedule.nests[stage]
     loops = {loop.name: loop for loop in nest.loops}
     for name, owner in owners:

@@ -10,10 +10,8 @@ from loopwright.codegen.lower import lower
 from loopwright.measure.emulator import Emulator
 from support.running import normal
 
-WITHOUT_SCANS = [name for name in lw.workloads.names() if "cumsum" not in name]
 
-
-@pytest.mark.parametrize("name", WITHOUT_SCANS)
+@pytest.mark.parametrize("name", lw.workloads.names())
 def test_the_catalogue_compiles(name):
     kernel = lw.build(lw.Space(lw.workloads.get(name), "h100").default.schedule)
     assert "#include" not in kernel.source

@@ -9,7 +9,7 @@ VARIABLES = Var("a", 3), Var("b", 4), Var("c", 8)
 
 
 def random_index(rng, depth):
-    """An index, and a plain function of (a, b, c) with the same values. Neither is ever negative."""
+    """An index, and a plain function of (a, b, c) with the same values."""
     if not depth:
         n = rng.randrange(3)
         return VARIABLES[n].index, lambda *values: values[n]
@@ -17,6 +17,7 @@ def random_index(rng, depth):
     return rng.choice([
         (x * k + y, lambda *v: f(*v) * k + g(*v)),
         (x * -1 + x.high + k, lambda *v: x.high + k - f(*v)),
+        (x - x % k, lambda *v: f(*v) - f(*v) % k),
         (x // k, lambda *v: f(*v) // k),
         (x % k, lambda *v: f(*v) % k),
         (x // k * k + y % k, lambda *v: f(*v) // k * k + g(*v) % k),
@@ -31,6 +32,7 @@ def test_simplifying_keeps_values_ranges_and_guards(seed):
         for values in itertools.product(*(range(var.extent) for var in VARIABLES)):
             at, expected = {var: ZERO + n for var, n in zip(VARIABLES, values, strict=True)}, function(*values)
             assert index.substitute(at) == ZERO + expected
+            assert expected % (index.alignment or 1) == 0
             assert index.low <= expected <= index.high
             assert all(g.value.substitute(at).constant < g.limit for g in below(index, limit)) == (expected < limit)
 

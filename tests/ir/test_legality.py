@@ -30,7 +30,7 @@ START = lw.Schedule(lw.trace(centred, lw.spec((64, 4096))))
         (lambda s: s.fuse("out", ["j", "i"]), "must be adjacent"),
         (lambda s: s.reorder("out", ["i", "i"]), "named twice"),
         (lambda s: s.vectorize("out", "i"), "only the innermost loop, 'j'"),
-        (lambda s: s.inline("total"), "a reduction has loops of its own"),
+        (lambda s: s.inline("total"), "over 16 terms, needs loops of its own"),
         (lambda s: s.compute_at("out", "total", "i"), "an output must be computed whole"),
         (lambda s: s.consume_at("out", "total", "k"), "not yet complete"),
         (lambda s: s.compute_at("total", "out", "i").split("out", "i", 2), "shape the loops first"),

@@ -61,8 +61,3 @@ def test_an_index_must_point_at_the_extreme():
     specs = [lw.spec((40, 64)), lw.spec((64, 100))]
     assert not faults(nearest, specs, nearest)
     assert faults(nearest, specs, lambda a, b: (a @ b)[:, :90].argmin(axis=1))
-
-
-def test_a_narrow_output_may_feed_the_next_stage_rounded_or_not(machine):
-    pipeline = lw.trace(lambda x: (total := x.sum(axis=1), total - total.mean()), lw.spec((33, 37), "bf16"))
-    machine.check(lw.Schedule(pipeline))

@@ -1,14 +1,18 @@
 """A seeded generator of NumPy functions, at sizes that divide by nothing."""
 
+import functools
+import math
 import random
 
 import ml_dtypes
 import numpy as np
 
 import loopwright as lw
+from support.running import quietly_traced
 
 EXTENTS = (1, 2, 3, 5, 7, 8, 11, 12, 16, 20, 33, 37, 48, 67, 100, 131, 260)
-MAX_ELEMENTS = 12_000
+SIZES = range(1, 12_000)
+"""The elements of the first input."""
 DTYPES = [np.float32] * 5 + [np.float64, np.float16, ml_dtypes.bfloat16, np.int32]
 
 _UNARY = [np.abs, np.negative, np.square, lambda x: x * 3 - 1, lambda x: np.maximum(x, 0), lambda x: np.clip(x, -1, 1)]
@@ -16,9 +20,15 @@ _FLOAT_UNARY = [np.tanh, lambda x: np.exp(-abs(x)), lambda x: np.sqrt(x * x + 1)
 _BINARY = [np.add, np.subtract, np.multiply, np.maximum, np.minimum, lambda a, b: np.where(a > 0.25, a, b)]
 
 
-def random_function(seed):
+class _Random(random.Random):
+    def __init__(self, seed, extents, sizes):
+        super().__init__(seed)
+        self.extents, self.sizes = extents, sizes
+
+
+def random_function(seed, extents=EXTENTS, sizes=SIZES):
     """Return a function and the specs of its inputs. It runs on NumPy arrays as well as traced ones."""
-    rng = random.Random(seed)
+    rng = _Random(seed, extents, sizes)
     dtype = rng.choice(DTYPES)
     shapes, program = [], []
     values = []
@@ -27,13 +37,13 @@ def random_function(seed):
         number = len(shapes)
         program.append(lambda inputs, values: inputs[number])
         shapes.append(shape)
-        values.append(np.ones(shape, np.int64 if dtype is np.int32 else np.float64))
+        values.append(_hollow(shape, np.int64 if dtype is np.int32 else np.float64))
         return len(values) - 1
 
     def emit(function, *operands):
-        result = np.asarray(function(*(values[n] for n in operands)))
+        (result,) = quietly_traced(function, *(values[n] for n in operands)).output_specs
         program.append(lambda inputs, values: function(*(values[n] for n in operands)))
-        values.append(result)
+        values.append(_hollow(result.shape, result.dtype.numpy))
         return len(values) - 1
 
     current = new_input(_shape(rng))
@@ -43,6 +53,8 @@ def random_function(seed):
         axis, name = rng.randrange(values[current].ndim), rng.choice(["argmax", "argmin"])
         current = emit(lambda x: getattr(x, name)(axis), current)
     returned = [current] + [rng.randrange(len(values))] * (rng.random() < 0.25)
+    if rng.random() < 0.3:  # a sibling: another reduction of something on the way
+        returned.append(_reduce(rng, rng.randrange(len(values)), values, emit, new_input))
 
     def function(*inputs):
         results = []
@@ -53,11 +65,15 @@ def random_function(seed):
     return function, [lw.spec(shape, dtype) for shape in shapes]
 
 
+def _hollow(shape, dtype):
+    return np.broadcast_to(np.zeros((), dtype), shape)
+
+
 def _shape(rng):
     while True:
-        shape = tuple(rng.choice(EXTENTS) for _ in range(rng.choice([1, 2, 2, 2, 3, 3, 4])))
+        shape = tuple(rng.choice(rng.extents) for _ in range(rng.choice([1, 2, 2, 2, 3, 3, 4])))
         shape = (shape[0] * rng.choice([1, 41]),) if len(shape) == 1 else shape
-        if np.prod(shape) <= MAX_ELEMENTS:
+        if math.prod(shape) in rng.sizes:
             return shape
 
 
@@ -93,6 +109,22 @@ def _normalise(rng, current, values, emit, new_input):
     return emit(lambda x: x - getattr(np, name)(x, axis=axis, keepdims=True), current)
 
 
+def _scan(rng, current, values, emit, new_input):
+    axis = _axis(rng, values[current])
+    scans = [np.cumsum, np.cumsum, np.maximum.accumulate, np.minimum.accumulate]
+    if axis is None or rng.random() < 0.15:
+        return emit(lambda x: np.cumsum(x), current)
+    return emit(functools.partial(rng.choice(scans), axis=axis), current)
+
+
+def _softmax(rng, current, values, emit, new_input):
+    if values[current].dtype.kind != "f":
+        return _normalise(rng, current, values, emit, new_input)
+    over = {"axis": _axes(rng, values[current]), "keepdims": True}
+    exponentials = emit(lambda x: np.exp(x - np.max(x, **over)), current)
+    return emit(rng.choice([lambda e: e / np.sum(e, **over), lambda e: np.log(np.sum(e, **over))]), exponentials)
+
+
 def _view(rng, current, values, emit, new_input):
     x = values[current]
     if not x.ndim:
@@ -117,7 +149,7 @@ def _view(rng, current, values, emit, new_input):
 def _product(rng, current, values, emit, new_input):
     x = values[current]
     columns = rng.choice(EXTENTS[:-3])
-    if x.ndim < 2 or x.size // x.shape[-1] * columns > MAX_ELEMENTS:
+    if x.ndim < 2 or x.size // x.shape[-1] * columns > rng.sizes.stop:
         return _reduce(rng, current, values, emit, new_input)
     transposed = rng.random() < 0.4
     other = new_input((columns, x.shape[-1]) if transposed else (x.shape[-1], columns))
@@ -130,4 +162,4 @@ def _product(rng, current, values, emit, new_input):
     return emit(lambda a, b: product(a, b.T if transposed else b), current, other)
 
 
-_MOVES = [_map, _combine, _reduce, _reduce, _normalise, _view, _view, _product, _product]
+_MOVES = [_map, _combine, _reduce, _reduce, _normalise, _softmax, _scan, _view, _view, _product, _product]

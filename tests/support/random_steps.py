@@ -9,7 +9,7 @@ MAX_INSTRUCTIONS = 2e7
 """A stage placed deep in another's loops is computed again and again, which is legal but slow to emulate."""
 
 
-def random_schedule(pipeline, target, seed, attempts=40):
+def random_schedule(pipeline, target, seed, attempts=60):
     """Keep each step that is accepted and leaves a schedule that can be built. Later stages tend to come first."""
     rng, schedule = random.Random(seed), lw.Schedule(pipeline, target)
     if rng.random() < 0.25:
@@ -32,14 +32,17 @@ def _step(rng, schedule, nest):
     loop, other = rng.choice(loops or ["none"]), rng.choice(list(schedule.nests))
     there = rng.choice([None, *(loop.name for loop in other.loops)])
     first = rng.randrange(len(loops) or 1)
-    tensor, memory = rng.choice(nest.stage.sources or ["none"]), rng.choice(["shared", "register"])
+    tensor, memory = (
+        rng.choice(nest.stage.sources or ["none"]),
+        rng.choice(["shared", "register", "register", "parked"]),
+    )
     return rng.choice([
         lambda: schedule.split(name, loop, rng.choice([2, 3, 4, 4, 8, 32])),
         lambda: schedule.split(name, loop, rng.choice([2, 4, 5, 16])),
         lambda: schedule.fuse(name, loops[first : first + 2]),
         lambda: schedule.reorder(name, rng.sample(loops, min(len(loops), 3))),
-        lambda: schedule.bind(name, loop, rng.choice(["block", "warp", "lane", "lane"])),
-        lambda: schedule.rfactor(name, loop, rng.choice(["block", "warp", "lane", "lane", "register"])),
+        lambda: schedule.bind(name, loop, rng.choice(["block", "cluster", "warp", "lane", "lane"])),
+        lambda: schedule.rfactor(name, loop, rng.choice(["block", "cluster", "warp", "lane", "lane", "register"])),
         lambda: schedule.unroll(name, rng.choice([x.name for x in nest.loops if x.extent <= 4] or ["none"])),
         lambda: schedule.vectorize(name, loops[-1] if loops and nest.loops[-1].extent <= 8 else "none"),
         lambda: schedule.inline(name),
@@ -47,4 +50,8 @@ def _step(rng, schedule, nest):
         lambda: schedule.consume_at(name, other.name, there),
         lambda: schedule.cache(name, tensor, loop, memory, pad=rng.choice([0, 1, 4]) * (memory == "shared")),
         lambda: schedule.prefetch(name),
+        lambda: schedule.peel(name, loop, rng.choice([tensor, name]), rng.choice([2, 4, 8])),
+        lambda: schedule.merge(name, other.name),
+        lambda: schedule.reuse(name, other.name),
+        lambda: schedule.stream(name, rng.choice([tensor, name])),
     ])()  # fmt: skip

@@ -1,0 +1,68 @@
+"""Versioning a loop's body, so that only iterations at a ragged edge pay for its guards."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Final
+
+from loopwright.codegen.guarding import every_element
+from loopwright.ir.expr import Expr, Op, rewrite
+from loopwright.ir.index import Guard, Var
+from loopwright.ir.layout import Owner
+from loopwright.ir.ops import SHUFFLE
+from loopwright.ir.plan import Access, Assign, Loop, Node, assigns
+
+FEWEST_ITERATIONS: Final = 3
+"""A shorter loop is mostly edge."""
+
+
+def interior(loop: Loop) -> tuple[tuple[Guard, ...], tuple[Node, ...]] | None:
+    """A condition under which no guard of an iteration can fail, and the body without them, if that is worth having."""
+    unrolled: set[Var] = set()
+    if loop.owner is not Owner.SERIAL or loop.var.extent < FEWEST_ITERATIONS or not _is_straight(loop.body, unrolled):
+        return None
+    conditions: dict[Guard, tuple[Guard, ...]] = {}
+    for assign in assigns(loop.body):
+        for guard in (*assign.mask, *(g for access in (*assign.reads, *assign.targets) for g in access.guards)):
+            moving = sorted(guard.value.variables & unrolled)
+            if moving and not guard.value.lookups and all(guard.value.stride(var) is not None for var in moving):
+                conditions[guard] = (guard,)
+                for var in moving:
+                    conditions[guard] = every_element(conditions[guard], var)
+    if not conditions:
+        return None
+    return tuple(dict.fromkeys(g for each in conditions.values() for g in each)), _without(loop.body, set(conditions))
+
+
+def _is_straight(nodes: Sequence[Node], unrolled: set[Var]) -> bool:
+    """Whether threads may part ways here, and the code has no loop left. It notes the unrolled loops that it meets."""
+    for node in nodes:
+        if isinstance(node, Assign):
+            if any(isinstance(part, Op) and part.name == SHUFFLE for part in node.nodes):
+                return False
+        elif (
+            not isinstance(node, Loop)
+            or (node.owner is Owner.SERIAL and node.var.extent > 1)
+            or not _is_straight(node.body, unrolled)
+        ):
+            return False
+        elif node.owner is Owner.REGISTER:
+            unrolled.add(node.var)
+    return True
+
+
+def _without(nodes: Sequence[Node], known: set[Guard]) -> tuple[Node, ...]:
+    def bare(access: Access) -> Access:
+        guards = tuple(guard for guard in access.guards if guard not in known)
+        return Access(access.dtype, access.buffer, access.address, guards, access.width, access.mode)
+
+    def stripped(node: Node) -> Node:
+        if isinstance(node, Loop):
+            return replace(node, body=_without(node.body, known))
+        assert isinstance(node, Assign)
+        values: tuple[Expr, ...] = rewrite(node.values, lambda part: bare(part) if isinstance(part, Access) else part)
+        mask = tuple(guard for guard in node.mask if guard not in known)
+        return replace(node, targets=tuple(map(bare, node.targets)), values=values, mask=mask)
+
+    return tuple(map(stripped, nodes))

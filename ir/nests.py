@@ -1,0 +1,119 @@
+"""The nests of a whole pipeline, and who is placed where."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from loopwright.ir.errors import ScheduleError, unknown
+from loopwright.ir.index import Var
+from loopwright.ir.layout import Owner
+from loopwright.ir.names import fresh
+from loopwright.ir.nest import Nest
+from loopwright.ir.pipeline import Pipeline
+from loopwright.ir.stage import Output, Stage
+
+
+@dataclass(frozen=True)
+class Nests:
+    """The nests of a whole pipeline, each after those that it reads."""
+
+    pipeline: Pipeline
+    by_name: Mapping[str, Nest]
+    outputs: tuple[Output, ...]
+    """The pipeline's, but where the stages that merged now hold them."""
+
+    @staticmethod
+    def of(pipeline: Pipeline) -> Nests:
+        return Nests(pipeline, {stage.name: Nest.of(stage) for stage in pipeline.stages}, pipeline.outputs)
+
+    def __iter__(self) -> Iterator[Nest]:
+        return iter(self.by_name.values())
+
+    def __getitem__(self, name: str) -> Nest:
+        if name not in self.by_name:
+            raise ScheduleError(unknown("stage", name, self.by_name))
+        return self.by_name[name]
+
+    def shape(self, tensor: str) -> tuple[int, ...]:
+        return self.by_name[tensor].stage.shape if tensor in self.by_name else self.pipeline.arrays[tensor].shape
+
+    def is_output(self, name: str) -> bool:
+        return any(output.stage == name for output in self.outputs)
+
+    def readers(self, tensor: str) -> list[Nest]:
+        return [nest for nest in self if tensor in nest.stage.sources]
+
+    def guests(self, host: str) -> list[Nest]:
+        """The nests that are placed in the loops of `host`."""
+        return [nest for nest in self if nest.place and nest.place.host == host]
+
+    def consumers(self, host: str) -> list[Nest]:
+        """The guests that `consume_at` placed."""
+        return [guest for guest in self.guests(host) if guest.place and guest.place.frame is not None]
+
+    def frames(self, host: Nest) -> list[tuple[Stage, Mapping[str, str]]]:
+        """The host and its consumers, each with its frame."""
+        own = {axis.name: axis.name for axis in host.stage.axes}
+        return [(host.stage, own), *((c.stage, c.place.frame or {}) for c in self.consumers(host.name) if c.place)]
+
+    def root(self, nest: Nest) -> Nest:
+        """The nest whose kernel `nest` runs in."""
+        while nest.place:
+            nest = self.by_name[nest.place.host]
+        return nest
+
+    def is_inside(self, nest: Nest, host: str, depth: int) -> bool:
+        """Whether the body of `nest` runs within the first `depth` loops of `host`."""
+        reached = len(nest.loops)
+        while nest.name != host:
+            if nest.place is None:
+                return False
+            reached, nest = nest.place.depth, self.by_name[nest.place.host]
+        return reached >= depth
+
+    def around(self, host: str, depth: int) -> list[tuple[Var, Owner]]:
+        """The first `depth` loops of `host` and all loops around them, outermost first."""
+        nest = self.by_name[host]
+        outer = self.around(nest.place.host, nest.place.depth) if nest.place else []
+        return outer + [(nest.var(loop), loop.owner) for loop in nest.loops[:depth]]
+
+    def updated(self, *nests: Nest) -> Nests:
+        return replace(self, by_name={**self.by_name, **{nest.name: nest for nest in nests}})
+
+    def without(self, name: str) -> Nests:
+        return replace(self, by_name={nest.name: nest for nest in self if nest.name != name})
+
+    def reads_from(self, reader: str, tensor: str) -> bool:
+        """Whether `reader` needs `tensor`, directly or through other stages."""
+        reached = {tensor}
+        for nest in self:
+            if not reached.isdisjoint(nest.stage.sources):
+                reached.add(nest.name)
+        return reader in reached and reader != tensor
+
+    def in_order(self) -> Nests:
+        """Move stages up, no further than needed, so that each stands before its readers again."""
+        ordered: dict[str, Nest] = {}
+        stack = list(self)[::-1]
+        while stack:
+            waiting = [self[s] for s in stack[-1].stage.sources if s in self.by_name and s not in ordered]
+            if waiting:
+                stack += waiting
+            else:
+                ordered[stack[-1].name] = stack[-1]
+                stack.pop()
+        return replace(self, by_name=ordered)
+
+    def with_producer(self, producer: Nest, reader: Nest) -> Nests:
+        """Add a new nest just before `reader`, which is updated too."""
+        by_name = {}
+        for name, nest in self.by_name.items():
+            by_name.update({producer.name: producer, name: reader} if name == reader.name else {name: nest})
+        return replace(self, by_name=by_name)
+
+    def new_name(self, wanted: str | None, default: str) -> str:
+        taken = {*self.by_name, *self.pipeline.arrays, *(stage.name for stage in self.pipeline.stages)}
+        if wanted is not None and (not wanted or wanted in taken):
+            raise ScheduleError(f"cannot name a stage {wanted!r}: the name is empty or taken")
+        return wanted or fresh(default, taken)

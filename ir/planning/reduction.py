@@ -1,0 +1,130 @@
+"""The statements of a reduction: its start, its terms, the combining of its partial states, and its finish."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Final
+
+from loopwright.ir.expr import Expr, apply
+from loopwright.ir.index import Index, below, flatten, unflatten
+from loopwright.ir.layout import Digit, Owner
+from loopwright.ir.nest import Nest
+from loopwright.ir.nests import Nests
+from loopwright.ir.plan import Action, Assign, Barrier, Buffer, Meeting, Memory, Mode, Node, When
+from loopwright.ir.planning.statements import looped, simplified
+from loopwright.ir.planning.states import Folding
+from loopwright.ir.planning.storage import Storage, Tile, access, held_loops
+from loopwright.ir.planning.threads import ThreadMap
+from loopwright.ir.reducers import Batch
+
+SMALLEST_BATCH: Final = 4
+"""With fewer terms, the passes of a batch cost more than they save."""
+MOST_GATHERED_ALONE: Final = 4
+"""The states of more warps than this are shared out among the lanes."""
+
+
+class Reduction(Folding):
+    def __init__(self, nests: Nests, nest: Nest, threads: ThreadMap, storage: Storage) -> None:
+        super().__init__(nests, nest, threads, storage)
+        self.start_depth = nest.reduction_depth
+        self._held = held_loops(nest, self.start_depth)
+        self._total = self._partial = self.states(self._held, "acc")
+        if spread := self._factored(Owner.REGISTER):
+            self._partial = self.states([x for x in nest.loops if x in self._held or x in spread], "partial")
+        self._distances = threads.lane_distances(nest, self._factored(Owner.LANE))
+
+    def _factored(self, owner: Owner) -> list[Digit]:
+        nest = self.nest
+        return [loop for loop in nest.loops if loop.name in nest.factored and loop.owner is owner and loop.extent > 1]
+
+    def start(self) -> tuple[Node, ...]:
+        return self.reset(self._partial)
+
+    def core(self, deepest_guest: int) -> tuple[int, tuple[Node, ...]]:
+        nest, depth = self.nest, len(self.nest.loops)
+        while depth > max(deepest_guest, self.start_depth) and nest.loops[depth - 1].owner is Owner.REGISTER:
+            depth -= 1
+        terms = math.prod(loop.extent for loop in nest.loops[depth:] if nest.reduces(loop))
+        if self.reducer.batch and terms >= SMALLEST_BATCH and self._partial is self._total:
+            return depth, self._batched(self.reducer.batch, nest.loops[depth:])
+        return len(nest.loops), (self.take_term(self._partial),)
+
+    def _batched(self, batch: Batch, loops: Sequence[Digit]) -> tuple[Node, ...]:
+        nest, held = self.nest, [loop for loop in loops if not self.nest.reduces(loop)]
+        arguments: list[Expr] = [*self._total.current, *self.terms()]
+        nodes: list[Node] = []
+        for number, each in enumerate(batch.passes, 1):
+            results = Tile.of(nest, held, (field.dtype for field in each.identity), f"pass{number}").current
+            arguments += results
+            step, note = simplified(apply(each.step, arguments)), f"pass {number} over a batch" * (number > 1)
+            nodes += looped(nest, held, Assign(nest.name, Action.START, results, each.identity, note="start a batch"))
+            nodes += looped(
+                nest, loops, Assign(nest.name, Action.REDUCE, results, step, nest.guards(reduces=True), note)
+            )
+        return (*nodes, *looped(nest, held, self.set(self._total, apply(batch.update, arguments), "add the batch")))
+
+    def finish(self) -> tuple[Node, ...]:
+        """Combine the partial states from the nearest to the furthest, which keeps their order, and store."""
+        nest = self.nest
+        result = self.store(Action.FINISH, apply(self.reducer.finish, self._total.current), "finish")
+        rounds = self.across_lanes(self._total, self._distances)
+        across_lanes = looped(nest, self._held, *rounds) if rounds else ()
+        nodes = (*self._across_registers(), *across_lanes, *self._across_warps(), *looped(nest, self._held, result))
+        return looped(nest, [x for x in nest.loops if x.owner.is_parallel], *nodes) if nest.is_spanning else nodes
+
+    def _across_registers(self) -> tuple[Node, ...]:
+        if self._partial is self._total:
+            return ()
+        total = self._total
+        fold = self.set(total, self.combined(total.current, self._partial.current), "combine across registers")
+        return (*self.reset(total), *looped(self.nest, self._partial.loops, fold))
+
+    def _across_warps(self) -> tuple[Node, ...]:
+        """Each warp posts its state in shared memory, in every block of the cluster if the terms span one."""
+        nest, threads, total = self.nest, self.threads, self._total
+        blocks = self._factored(Owner.CLUSTER)
+        spread = blocks + self._factored(Owner.WARP)
+        if not spread:
+            return ()
+        lanes, warps = threads.distinct(nest, Owner.LANE), threads.warps * (threads.cluster_blocks if blocks else 1)
+        shape = [total.buffers[0].size, warps, *(lane.extent for lane in lanes)]
+        scratch = [Buffer(b.tensor, Memory.SHARED, b.dtype, math.prod(shape), b.field, "warps") for b in total.buffers]
+
+        def address(warp: Index) -> Index:
+            return flatten([total.slot, warp, *(lane.index for lane in lanes)], shape)
+
+        own = threads.hardware[Owner.WARP].index + threads.hardware[Owner.CLUSTER].index * threads.warps * bool(blocks)
+        writer, mode = threads.one_writer(nest, [Owner.LANE]), Mode.TO_CLUSTER if blocks else Mode.PLAIN
+        posted = tuple(access(buffer, address(own), writer, mode=mode) for buffer in scratch)
+        note = "post each warp's state" + " to the whole cluster" * bool(blocks)
+        post = looped(
+            nest, self._held, Assign(nest.name, Action.COMBINE, posted, total.current, (), note, bool(blocks))
+        )
+        if blocks:
+            meeting = Barrier(Meeting.CLUSTER)
+            post = (meeting, *post, meeting) if self._repeats() else (*post, meeting)
+
+        count = math.prod(loop.extent for loop in spread)
+        helpers = self._distances[: (count - 1).bit_length()] if count > MOST_GATHERED_ALONE else []
+        each = self.counter("each_warp", -(-count >> len(helpers)))
+        helper = Index.sum((self.lane_bit(distance), 1 << bit) for bit, distance in enumerate(helpers))
+        member = helper * each.extent + nest.var(each).index
+        moves = [
+            (there - nest.var(loop).index, threads.strides[nest.var(loop)] * (threads.warps if loop in blocks else 1))
+            for there, loop in zip(unflatten(member, [loop.extent for loop in spread]), spread, strict=True)
+        ]
+        states = [access(buffer, address(own + Index.sum(moves))) for buffer in scratch]
+        note = "combine across warps"
+        fold = self.set(total, self.combined(total.current, states), note, below(member, count))
+        gather = looped(nest, self._held, *looped(nest, [each], fold), *self.across_lanes(total, helpers, note))
+        # Where the result goes only to memory, only the warp that writes it needs it.
+        needed = () if nest.name in self.storage.on_chip else threads.one_writer(nest, (Owner.CLUSTER, Owner.WARP))
+        return (*post, *self.reset(total), *([When(needed, gather)] if needed else gather))
+
+    def _repeats(self) -> bool:
+        """Whether a block finishes more than once, so that it might post again while others still read."""
+        nest, place = self.nest, self.nest.place
+        around = self.nests.around(place.host, place.depth) if place else []
+        around += [(nest.var(loop), loop.owner) for loop in nest.loops[: self.start_depth]]
+        return any(not owner.is_parallel and var.extent > 1 for var, owner in around)

@@ -1,0 +1,181 @@
+"""Making one reduction of two, so that their terms are read once.
+
+Two that do not depend on each other become a tuple. Where the second is centred on the result of the first, there are
+two forms with a running centre: a sum of exponentials below a maximum, and squared deviations from a mean.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from loopwright.ir.dtypes import BOOL, DType
+from loopwright.ir.expr import Const, Expr, Load, Op, Param, apply, constant, convert, loads, rewrite, unconverted
+from loopwright.ir.reducers import Batch, Monoid, Pass
+from loopwright.ir.stage import Stage
+
+
+@functools.lru_cache(maxsize=256)
+def one_pass(first: Stage, second: Stage) -> Stage | None:
+    """A stage with the results of `first` and then those of `second`, if there is a way to find them together."""
+    if not (first.reducer and second.reducer) or first.scan_axis or second.scan_axis:
+        return None
+    if (first.axes, first.reduce_axes) != (second.axes, second.reduce_axes):
+        return None
+    if first.name not in second.sources:
+        return replace(first, body=first.body + second.body, reducer=_paired(first.reducer, second.reducer))
+    dtype = first.body[0].dtype
+    if second.reducer.kind != "sum" or not dtype.is_float or second.body[0].dtype is not dtype:
+        return None
+    form = {"max": _online_exponentials, "sum": _moments}.get(first.reducer.kind)
+    return form(first, first.reducer, _factors(second.body[0]), second.reducer) if form else None
+
+
+def second_passes(stages: Sequence[Stage]) -> set[str]:
+    """The sums that read another reduction over the same axes, and so may be rewritten around a running centre."""
+    found, centres = set(), dict[str, set[tuple[object, ...]]]()
+    for stage in stages:
+        reached = set().union(*(centres.get(source, ()) for source in stage.sources))
+        if stage.reducer and (stage.axes, stage.reduce_axes) in reached:
+            found.add(stage.name)
+        centres[stage.name] = {(stage.axes, stage.reduce_axes)} if stage.reducer else reached
+    return found
+
+
+def _operands(node: Expr, name: str) -> list[Expr]:
+    node = unconverted(node)
+    return [unconverted(operand) for operand in node.operands] if isinstance(node, Op) and node.name == name else []
+
+
+def _factors(node: Expr) -> list[Expr]:
+    return _operands(node, "multiply") or [unconverted(node)]
+
+
+def _centre(node: Expr, first: Stage, reducer: Monoid) -> Expr | None:
+    """If `node` is the term of `first` less something made of its result alone, that something, over its state."""
+    term, centre = _operands(node, "subtract") or (None, None)
+    own = Load(first.dtypes[0], first.name, 0, tuple(axis.index for axis in first.axes))
+    if centre is None or term is not unconverted(first.body[0]) or loads([centre]) != [own]:
+        return None
+    return unconverted(rewrite([centre], lambda part: reducer.finish[0] if part is own else part)[0])
+
+
+def _op(name: str, *operands: Expr | float) -> Expr:
+    dtype = next(operand.dtype for operand in reversed(operands) if isinstance(operand, Expr))
+    return Op(dtype, name, tuple(x if isinstance(x, Expr) else constant(x, dtype) for x in operands))
+
+
+def _params(dtype: DType, count: int) -> list[Expr]:
+    return [Param(dtype, position) for position in range(count)]
+
+
+def _online_exponentials(first: Stage, maximum: Monoid, factors: Sequence[Expr], total: Monoid) -> Stage | None:
+    """The state is a maximum, and the sum of `weight * exp(term - maximum)`."""
+    dtype = first.body[0].dtype
+    centred = [x for x in factors if any(load.tensor == first.name for load in loads([x]))]
+    gap = _operands(centred[0], "exp") if len(centred) == 1 else []
+    if not gap or _centre(gap[0], first, maximum) is not Param(dtype, 0):
+        return None
+    weight = next((convert(x, dtype) for x in factors if x is not centred[0]), constant(1, dtype))
+    top, sum_, new_top, new_sum, batch_top, batch_sum = _params(dtype, 6)
+
+    def rescaled(value: Expr, old: Expr, new: Expr) -> Expr:
+        # Under a maximum of -inf, the lowest finite number keeps the exponential at 0 and not NaN.
+        gap = _op("subtract", old, _op("fmax", new, float(np.finfo(dtype.numpy).min)))
+        return _op("multiply", value, convert(_op("exp", convert(gap, centred[0].dtype)), dtype))
+
+    both, with_batch = _op("maximum", top, new_top), _op("maximum", top, batch_top)
+    identity = constant(-math.inf, dtype), constant(0, dtype)
+    passes = (
+        Pass(identity[:1], (_op("maximum", batch_top, new_top),)),
+        Pass(identity[1:], (_op("add", batch_sum, rescaled(new_sum, new_top, with_batch)),)),
+    )
+    # NumPy's sum is NaN where every term is -inf.
+    true_sum = _op("where", Op(BOOL, "equal", (top, identity[0])), math.nan, sum_)
+    reducer = Monoid(
+        "max_and_exp",
+        identity,
+        (both, _op("add", rescaled(sum_, top, both), rescaled(new_sum, new_top, both))),
+        (*maximum.finish, *apply(total.finish, [true_sum])),
+        commutative=True,
+        batch=Batch(passes, (with_batch, _op("add", rescaled(sum_, top, with_batch), batch_sum))),
+    )
+    return replace(first, body=(first.body[0], weight), reducer=reducer)
+
+
+def _moments(first: Stage, total: Monoid, factors: Sequence[Expr], squares: Monoid) -> Stage | None:
+    """Chan's form of Welford's: a count, a sum, and the squared deviations from their mean.
+
+    The state holds the sum and not the mean, so that a mean with an infinity in it is still NumPy's.
+    """
+    dtype = first.body[0].dtype
+    centre = _centre(factors[0], first, total) if len(factors) == 2 and factors[0] is factors[1] else None
+    if centre is None or not _is_mean(centre, first.depth):
+        return None
+    count, sum_, m2, new_count, new_sum, new_m2, *of_batch = _params(dtype, 9)
+    batch_count, batch_sum, batch_m2 = of_batch
+
+    both = _op("add", count, new_count)
+    apart = _op("subtract", _op("multiply", new_sum, count), _op("multiply", sum_, new_count))
+    weights = _op("fmax", _op("multiply", _op("multiply", count, new_count), both), 1)
+    between = _op("multiply", _op("divide", apart, weights), apart)
+    combine = both, _op("add", sum_, new_sum), _op("add", _op("add", m2, new_m2), between)
+
+    def mean(sum_: Expr, count: Expr) -> Expr:
+        return _op("divide", sum_, _op("fmax", count, 1))
+
+    deviation = _op("subtract", mean(new_sum, new_count), mean(batch_sum, batch_count))
+    spread = _op("add", _op("multiply", _op("multiply", deviation, new_count), deviation), new_m2)
+    zero = constant(0, dtype)
+    passes = (
+        Pass((zero, zero), (_op("add", batch_count, new_count), _op("add", batch_sum, new_sum))),
+        Pass((zero,), (_op("add", batch_m2, spread),)),
+    )
+    finish = *apply(total.finish, [sum_]), *apply(squares.finish, [m2])
+    batch = Batch(passes, apply(combine, (count, sum_, m2, *of_batch)))
+    reducer = Monoid("moments", (zero, zero, zero), combine, finish, commutative=True, batch=batch)
+    # Adding -0.0 changes no value, so it costs no instruction.
+    return replace(first, body=(constant(1, dtype), first.body[0], constant(-0.0, dtype)), reducer=reducer)
+
+
+def _is_mean(centre: Expr, count: int) -> bool:
+    match _operands(centre, "divide"), _operands(centre, "multiply"):
+        case [Param(), Const(value=divisor)], _:
+            return divisor == count
+        case _, [Param(), Const(value=share)] | [Const(value=share), Param()]:
+            return share == 1 / count
+    return False
+
+
+def _paired(a: Monoid, b: Monoid) -> Monoid:
+    """Both reducers side by side."""
+    fields = [field.dtype for field in a.identity + b.identity]
+    params = [Param(dtype, position) for position, dtype in enumerate(fields * 2)]
+    n, size = len(a.identity), len(fields)
+    own = params[:n] + params[size : size + n], params[n:size] + params[size + n :]
+    combine = apply(a.combine, own[0]) + apply(b.combine, own[1])
+    finish = apply(a.finish, own[0]) + apply(b.finish, own[1])
+    commutative = a.commutative and b.commutative
+    passes, update = list[Pass](), list[Expr]()
+    for reducer, arguments in zip((a, b), own, strict=True):
+        batch = reducer.batch or _as_batch(reducer)
+        for field in (field for each in batch.passes for field in each.identity):
+            params.append(Param(field.dtype, len(params)))
+            arguments.append(params[-1])
+        passes += [Pass(each.identity, apply(each.step, arguments)) for each in batch.passes]
+        update += apply(batch.update, arguments)
+    both = Batch(tuple(passes), tuple(update)) if commutative and (a.batch or b.batch) else None
+    return Monoid(f"{a.kind},{b.kind}", a.identity + b.identity, combine, finish, commutative, both)
+
+
+def _as_batch(reducer: Monoid) -> Batch:
+    n = len(reducer.identity)
+    params = [Param(field.dtype, position) for position, field in enumerate(reducer.identity * 3)]
+    state, term, result = params[:n], params[n : 2 * n], params[2 * n :]
+    return Batch(
+        (Pass(reducer.identity, apply(reducer.combine, result + term)),), apply(reducer.combine, state + result)
+    )

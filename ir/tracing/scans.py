@@ -1,0 +1,61 @@
+"""Tracing scans: `cumsum`, `cumprod` and `ufunc.accumulate`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from loopwright.ir import reducers
+from loopwright.ir.dtypes import BOOL, FLOAT64, INT64
+from loopwright.ir.errors import TraceError
+from loopwright.ir.expr import apply, convert
+from loopwright.ir.reducers import Monoid
+from loopwright.ir.stage import Stage
+from loopwright.ir.tracing.array import Traced, as_traced, handles
+from loopwright.ir.tracing.elementwise import astype
+from loopwright.ir.tracing.recording import axes_of, current
+from loopwright.ir.tracing.reductions import KIND_OF_UFUNC, LOGICAL_KINDS, accumulating, ufunc_reducer
+from loopwright.ir.tracing.views import reshape
+
+
+def scan(label: str, reducer: Monoid, terms: Sequence[Traced], axis: int) -> list[Traced]:
+    """Record the running fold of `terms`, one array for each field of the state."""
+    if current().scalar_mode:
+        raise TraceError("a reducer's functions work on scalars, and cannot scan")
+    shape = np.broadcast_shapes(*(term.shape for term in terms))
+    axes = axes_of(shape)
+    along, at = axes[normalize_axis_index(axis, len(shape))], [each.index for each in axes]
+    body = tuple(convert(t.broadcast_at(at), field.dtype) for t, field in zip(terms, reducer.identity, strict=True))
+    stage = Stage(label, axes, body, (), reducer, along)
+    if along.extent == 1 or not math.prod(shape):
+        stage = Stage(label, axes, apply(reducer.finish, body))
+    return [Traced(shape, load) for load in current().add(stage)]
+
+
+@handles("accumulate")
+def accumulate(ufunc: np.ufunc, a: Any, axis: int = 0, dtype: Any = None) -> Traced:
+    name, a = ufunc.__name__, as_traced(a)
+    kind = LOGICAL_KINDS.get(name) or KIND_OF_UFUNC.get(name)
+    if kind is None:
+        a, result = accumulating(a, dtype, FLOAT64)
+        return scan(f"cum{name}", ufunc_reducer(ufunc, result), [a], axis)[0]
+    a = astype(a, BOOL) if name in LOGICAL_KINDS else a
+    a, result = accumulating(a, dtype, INT64 if kind in ("sum", "prod") else a.element.dtype)
+    if result.is_float and kind in ("and", "or", "xor"):
+        raise TraceError(f"a bitwise scan is not defined for {result}")
+    return scan(f"cum{kind}", reducers.simple(kind, result), [a], axis)[0]
+
+
+def _cumulative(ufunc: np.ufunc) -> Any:
+    def handler(a: Any, axis: int | None = None, dtype: Any = None) -> Traced:
+        return accumulate(ufunc, reshape(a, -1) if axis is None or not np.ndim(a) else a, axis or 0, dtype)
+
+    return handler
+
+
+handles(np.cumsum, np.cumulative_sum)(_cumulative(np.add))
+handles(np.cumprod, np.cumulative_prod)(_cumulative(np.multiply))

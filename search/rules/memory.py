@@ -1,0 +1,116 @@
+"""Decisions about memory that several rules share: aligning loads, issuing them early, and hints to the caches."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Final
+
+from loopwright.ir.expr import Load
+from loopwright.ir.expr import loads as all_loads
+from loopwright.ir.index import Var
+from loopwright.ir.layout import Owner
+from loopwright.ir.nests import Nests
+from loopwright.ir.schedule import Schedule
+from loopwright.ir.target import VECTOR_BYTES, WARP_LANES
+from loopwright.search.decisions import Choose
+from loopwright.search.rules.structure import aligned_width, carve, contiguous_axes, fused, read_number, spread
+
+MAX_STAGED_LOADS: Final = 4
+LINE_VECTORS: Final = 8
+"""The vectors in a 128-byte line of the cache."""
+
+
+def choose_peel(nests: Nests, load: Load | None, axes: Sequence[Var], choose: Choose, *, wanted: bool = True) -> int:
+    """The multiple of elements to which rows of `load` along `axes` are aligned by starting early, or 0."""
+    run = contiguous_axes(nests, load, axes) if load else []
+    if load is None or not run or any(index.lookups for index in load.at):
+        return 0
+    widest, length = VECTOR_BYTES // load.dtype.bytes, math.prod(axis.extent for axis in run)
+    if aligned_width(nests, load, axes) == widest or length < 2 * widest:
+        return 0
+    choices = [0, widest, *[LINE_VECTORS * widest] * (length >= 8 * LINE_VECTORS * widest)]
+    return choose("peel", choices, widest if wanted and length >= 16 * widest else 0)
+
+
+def as_one_loop(
+    schedule: Schedule, stage: str, loops: Sequence[str], name: str, peel: tuple[Load, int, int] | None
+) -> tuple[Schedule, str | None]:
+    """Fuse adjacent loops. `peel` has a load, how many of the last loops are contiguous in it, and the multiple."""
+    if peel:
+        load, count, multiple = peel
+        schedule, run = fused(schedule, stage, loops[-count:], "run")
+        assert run is not None
+        schedule = schedule.peel(stage, run, load.tensor, multiple, read=read_number(schedule.nests[stage].stage, load))
+        loops = [*loops[:-count], run]
+    return fused(schedule, stage, loops, name)
+
+
+def cached(schedule: Schedule, stage: str, load: Load, loop: str | None, memory: str) -> tuple[Schedule, str]:
+    copy = schedule.nests.new_name(None, f"{load.tensor}_{memory}")
+    read = read_number(schedule.nests[stage].stage, load)
+    return schedule.cache(stage, load.tensor, loop, memory, name=copy, read=read), copy
+
+
+def with_early_loads(schedule: Schedule, name: str, loads: str) -> Schedule:
+    """Have a thread issue all loads of its unrolled loops before it uses one ("staged"), or a whole step ahead."""
+    nest = schedule.nests[name]
+    outer = [loop for loop in nest.loops if loop.owner.is_parallel or (loop.owner is Owner.SERIAL and loop.extent > 1)]
+    depth = nest.loops.index(outer[-1]) + 1 if outer else 0
+    unrolled = {nest.var(loop) for loop in nest.loops[depth:]}
+    if loads == "direct" or not unrolled:
+        return schedule
+    kernel = schedule.nests.root(nest).name
+    in_kernel = {other.name for other in schedule.nests if schedule.nests.root(other).name == kernel}
+    moving = [
+        load
+        for load in reversed(nest.stage.loads)
+        if load.tensor not in in_kernel and any(index.variables & unrolled for index in nest.at(load))
+    ]
+    direct = [load for load in moving if not any(index.lookups for index in load.at)]
+    for load in (direct or moving)[:MAX_STAGED_LOADS]:
+        if load in schedule.nests[name].stage.loads and not in_kernel & {x.tensor for x in all_loads([load])}:
+            schedule, copy = cached(schedule, name, load, outer[-1].name if outer else None, "register")
+            if loads == "prefetched" and outer and outer[-1].owner is Owner.SERIAL:
+                schedule = schedule.prefetch(copy)
+    return schedule
+
+
+def copied_by_all(schedule: Schedule, copy: str, width: int, threads: int) -> Schedule:
+    """Spread the loops of a tile in shared memory over every thread of the block, in vectors of up to `width`."""
+    loops = schedule.nests[copy].loops
+    vector = min(width, loops[-1].extent & -loops[-1].extent, max(1, math.prod(x.extent for x in loops) // threads))
+    schedule, loop = fused(schedule, copy, [loop.name for loop in loops], "element")
+    assert loop is not None
+    parts = [("vector", 1 << vector.bit_length() - 1), ("lane", WARP_LANES), ("warp", threads // WARP_LANES)]
+    owners = [("lane", "lane"), ("warp", "warp"), (loop, "unroll"), ("vector", "vector")]
+    return spread(carve(schedule, copy, loop, parts), copy, owners)
+
+
+def with_streaming(schedule: Schedule, root: str, choose: Choose) -> Schedule:
+    """Decide whether a kernel's large inputs, at their last read, and its outputs give way to other data in the caches."""
+    nests, inputs = schedule.nests, schedule.pipeline.inputs
+    members = [nest for nest in nests if nests.root(nest).name == root]
+    last_reader = {
+        load.tensor: nest.name
+        for nest in members
+        for load in nest.stage.loads
+        if load.tensor in inputs and not any(index.lookups for index in load.at)
+    }
+    if not last_reader:
+        return schedule
+    largest = max(inputs[source].bytes for source in last_reader)
+    outputs = [nest.stage for nest in members if nests.is_output(nest.name)]
+    default = (
+        "none"
+        if largest < schedule.target.l2_bytes // 2
+        else "both"
+        if any(s.size > 1 << 16 for s in outputs)
+        else "loads"
+    )
+    streaming = choose("streaming", ["none", "loads", "both"][: 2 + bool(outputs)], default)
+    for source, reader in last_reader.items() if streaming != "none" else ():
+        schedule = schedule.stream(reader, source) if 8 * inputs[source].bytes >= largest else schedule
+    for stage in outputs if streaming == "both" else ():
+        schedule = schedule.stream(stage.name, stage.name)
+    return schedule

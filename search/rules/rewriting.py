@@ -1,0 +1,77 @@
+"""The decisions that change which stages there are: to compute a stage again or store it, and to merge reductions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Final
+
+from loopwright.ir.errors import ScheduleError
+from loopwright.ir.expr import walk
+from loopwright.ir.nests import Nests
+from loopwright.ir.rewrites import one_pass
+from loopwright.ir.schedule import Schedule
+from loopwright.ir.stage import Stage
+from loopwright.ir.steps.placement import MAX_INLINED_TERMS
+from loopwright.search.decisions import Choose
+from loopwright.search.rules.structure import product_axes, state_bytes
+
+MAX_INLINED_NODES: Final = 400
+"""A chain of stencils doubles in size with each stage that is inlined."""
+MAX_MERGED_BYTES: Final = 64
+LONGEST_ROW_READ_TWICE: Final = 16384
+"""A row up to this long stays in one block's registers, where a second pass over it is cheap."""
+
+
+def inlining_rule(schedule: Schedule, name: str, choose: Choose) -> Schedule:
+    nests = schedule.nests
+    stage, readers = nests[name].stage, [reader.stage for reader in nests.readers(name)]
+    if not readers or not stage.size or stage.scan_axis or stage.depth > MAX_INLINED_TERMS:
+        return schedule
+    if stage.reducer and (nests.is_output(name) or any(r.size * r.depth > 4 * stage.size for r in readers)):
+        return schedule
+    copies = max(sum(load.tensor == name for load in reader.loads) for reader in readers)
+    if schedule.pipeline.is_oversized(stage):
+        choices = [True]
+    else:
+        choices = [True, False] if copies * stage.depth * len(walk(stage.body)) <= MAX_INLINED_NODES else [False]
+    # A product would evaluate it again for every tile.
+    default = not any(product_axes(reader) for reader in readers)
+    return schedule.inline(name) if choose("inline", choices, default) else schedule
+
+
+def merging_rule(schedule: Schedule, chooser: Callable[[str], Choose]) -> Schedule:
+    """First each reduction with the one that it is centred on, and then siblings that read the same elements."""
+    for is_centred in (True, False):
+        for name in list(schedule.nests.by_name):
+            nests = schedule.nests
+            second = nests[name].stage
+            for first in _partners(nests, second, is_centred=is_centred):
+                try:
+                    merged = schedule.merge(name, first.name)
+                except ScheduleError:
+                    continue
+                default = not is_centred or second.depth > LONGEST_ROW_READ_TWICE or not _is_spread_again(nests, second)
+                if chooser(f"{name}.")("one_pass" if is_centred else "merge", [True, False], default):
+                    schedule = merged
+                break
+    return schedule
+
+
+def _partners(nests: Nests, second: Stage, *, is_centred: bool) -> list[Stage]:
+    if not second.reduce_axes or not second.size or product_axes(second):
+        return []
+    stages = [nest.stage for nest in nests]
+    return [
+        first
+        for first in stages[: stages.index(second)]
+        if (first.name in second.sources) == is_centred
+        and any(load in first.loads and load.variables & set(second.reduce_axes) for load in second.loads)
+        and state_bytes(first) + state_bytes(second) <= MAX_MERGED_BYTES
+        and not product_axes(first)
+        and one_pass(first, second)
+    ]
+
+
+def _is_spread_again(nests: Nests, stage: Stage) -> bool:
+    """Whether a reader goes over the row once more anyway."""
+    return any(r.stage.size * r.stage.depth >= stage.size * stage.depth for r in nests.readers(stage.name))

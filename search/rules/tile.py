@@ -1,0 +1,153 @@
+"""The rules that work on two-dimensional tiles through shared memory: for transposes, and for a stencil's producer."""
+
+from __future__ import annotations
+
+import math
+from typing import Final
+
+from loopwright.ir.expr import Load
+from loopwright.ir.index import Var
+from loopwright.ir.layout import Owner
+from loopwright.ir.nests import Nests
+from loopwright.ir.schedule import Schedule
+from loopwright.ir.stage import Stage
+from loopwright.ir.steps.placement import axes_by_stride
+from loopwright.ir.target import VECTOR_BYTES, WARP_LANES
+from loopwright.measure.tolerance import LONGEST_CHAIN
+from loopwright.search.decisions import Choose
+from loopwright.search.rules.fusion import followers
+from loopwright.search.rules.memory import copied_by_all, with_streaming
+from loopwright.search.rules.structure import (
+    aligned_width,
+    carve,
+    ceil_div,
+    fused,
+    is_read_once,
+    lead_load,
+    ordered,
+    powers,
+    read_number,
+    spread,
+    state_bytes,
+)
+
+SHORTEST_SIDE: Final = 8
+"""Along a shorter axis, neighbouring threads share their cache lines anyway."""
+MAX_TILE_BYTES: Final = 64 * 1024
+MAX_CROSSWISE_LOADS: Final = 2
+MAX_HALO: Final = 16
+
+
+def transpose_rule(schedule: Schedule, name: str, choose: Choose) -> Schedule | None:
+    """For a stage that reads an array across the axis that is contiguous in its output, or in another array."""
+    nests, stage = schedule.nests, schedule.nests[name].stage
+    if stage.reducer and (not stage.reducer.commutative or state_bytes(stage) > 16):
+        return None
+    lead = lead_load(nests, stage)
+    along = _fastest(nests, stage, lead) if stage.reducer and lead else _last_axes(stage)[-1:]
+    if not along or along[0].extent < SHORTEST_SIDE:
+        return None
+    across = {
+        load: axes[0]
+        for load in stage.loads
+        if is_read_once(stage, load) and (axes := _fastest(nests, stage, load)) and axes != along
+    }
+    other = next((axis for axis in across.values() if axis.extent >= SHORTEST_SIDE), None)
+    if other is None or not choose("tiled", [True, False], True):
+        return None
+    crosswise = [load for load, axis in across.items() if axis == other][:MAX_CROSSWISE_LOADS]
+    following = followers(nests, stage, 1)
+    element_bytes = sum(load.dtype.held.bytes for load in crosswise)
+    schedule, name, loop, threads = _tiled(schedule, stage, along[0], other, element_bytes, choose)
+    blocks = [x.name for x in schedule.nests[name].loops if x.owner is Owner.BLOCK]
+    for follower in following if name == stage.name else ():
+        schedule = schedule.consume_at(follower.stage.name, name, blocks[-1] if blocks else None)
+    for load in crosswise:
+        if load in schedule.nests[name].stage.loads:
+            copy, read = (
+                schedule.nests.new_name(None, f"{load.tensor}_shared"),
+                read_number(schedule.nests[name].stage, load),
+            )
+            # A pad of one word puts each row in another bank.
+            schedule = schedule.cache(name, load.tensor, loop, name=copy, read=read, pad=max(1, 4 // load.dtype.bytes))
+            schedule = copied_by_all(schedule, copy, aligned_width(nests, load, [other]), threads)
+    return with_streaming(schedule, name, choose)
+
+
+def producer_tile_rule(schedule: Schedule, name: str, choose: Choose) -> Schedule | None:
+    """For an elementwise stage that one map reads at several neighbouring places: compute a tile of it in that map."""
+    nests, stage = schedule.nests, schedule.nests[name].stage
+    readers = nests.readers(name)
+    if stage.reducer or nests.is_output(name) or len(readers) != 1 or readers[0].stage.reducer:
+        return None
+    reader, axes = readers[0].stage, _last_axes(readers[0].stage)
+    reads = [load for load in reader.loads if load.tensor == name]
+    others = [nests[source] for source in reader.sources if source != name and source in nests.by_name]
+    if len(reads) < 2 or len(axes) < 2 or not all(other.place or other.is_shaped for other in others):
+        return None
+    for indices in zip(*(load.at for load in reads), strict=True):
+        offsets = [index.constant for index in indices]
+        is_shifted = all(index.terms == indices[0].terms and (index - index.constant).as_var for index in indices)
+        if (
+            not (is_shifted or (len(set(indices)) == 1 and not indices[0].terms))
+            or max(offsets) - min(offsets) > MAX_HALO
+        ):
+            return None
+    halo = math.prod(
+        1 + max(offsets) - min(offsets) for offsets in zip(*([i.constant for i in x.at] for x in reads), strict=True)
+    )
+    if (
+        len(reads[0].variables) != sum(bool(i.terms) for i in reads[0].at)
+        or halo > 4 * MAX_HALO
+        or not choose("tiled", [True, False], True)
+    ):
+        return None
+    schedule, _, loop, threads = _tiled(schedule, reader, axes[-1], axes[-2], 4 * state_bytes(stage), choose)
+    schedule = schedule.compute_at(name, reader.name, loop, "shared")
+    return with_streaming(copied_by_all(schedule, name, 1, threads), reader.name, choose)
+
+
+def _last_axes(stage: Stage) -> list[Var]:
+    return [axis for axis in stage.axes if axis.extent > 1][-2:]
+
+
+def _fastest(nests: Nests, stage: Stage, load: Load) -> list[Var]:
+    if any(index.lookups for index in load.at):
+        return []
+    return list(axes_by_stride(stage, load, nests.shape(load.tensor))[-1:])
+
+
+def _tiled(
+    schedule: Schedule, stage: Stage, along: Var, across: Var, element_bytes: int, choose: Choose
+) -> tuple[Schedule, str, str, int]:
+    """Tile two axes, with vectors `along` one. Return also the stage, the loop that takes a tile, and its threads."""
+    name, widest = (
+        stage.name,
+        VECTOR_BYTES // (max(stage.loads, key=lambda x: x.dtype.bytes) if stage.reducer else stage.body[0]).dtype.bytes,
+    )
+    vector = choose("vector", powers(min(widest, along.extent, 8)), along.extent & -along.extent)
+    lanes = choose("lanes", powers(min(WARP_LANES, ceil_div(along.extent, vector)), 4), 8)
+    height = WARP_LANES // lanes
+    most = max(1, MAX_TILE_BYTES // (vector * WARP_LANES * element_bytes))
+    warps = choose("warps", [n for n in powers(min(16, ceil_div(across.extent, height))) if n <= most], 8)
+    rows = [n for n in powers(min(8, ceil_div(across.extent, height * warps))) if n == 1 or n * warps <= most]
+    unroll = choose("rows", rows, ceil_div(64, height * warps))
+    schedule = carve(schedule, name, along.name, [("vector", vector), ("lane", lanes)])
+    schedule = carve(schedule, name, across.name, [("row_lane", height), ("warp", warps), ("unroll", unroll)])
+
+    blocks, reduced = [axis.name for axis in stage.axes], [axis.name for axis in stage.reduce_axes]
+    schedule = ordered(schedule, name, [*blocks, *reduced, "warp", "row_lane", "lane", "unroll", "vector"])
+    schedule, step = fused(schedule, name, reduced, "tiles")
+    owners = [(loop, "block") for loop in blocks] + [("warp", "warp"), ("row_lane", "lane"), ("lane", "lane")]
+    schedule = spread(schedule, name, [*owners, ("unroll", "unroll"), ("vector", "vector")])
+    if step is None:
+        return schedule, name, blocks[-1], warps * WARP_LANES
+    nest = schedule.nests[name]
+    steps, count = nest.loop(step).extent, math.prod(nest.loop(loop).extent for loop in blocks)
+    fewest = powers(ceil_div(steps * unroll * vector, LONGEST_CHAIN))[-1]
+    splits = powers(max(fewest, min(steps // 2, 64 * schedule.target.sms // count)), fewest)
+    split = choose("split", splits, max(1, 16 * schedule.target.sms // count))
+    if split > 1:
+        schedule = schedule.split(name, step, ceil_div(steps, split), "step").rfactor(name, step, "block")
+        name, step = schedule.nests[name].stage.sources[0], "step"
+    return schedule, name, step, warps * WARP_LANES

@@ -1,0 +1,145 @@
+"""How the threads of the stream rule cover rows and their terms, and which coverings fit on the chip."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Final
+
+from loopwright.ir.target import MAX_BLOCK_THREADS, SM_REGISTERS, WARP_LANES, Target
+from loopwright.measure.tolerance import LONGEST_CHAIN
+from loopwright.search.decisions import Choose
+from loopwright.search.rules.structure import ceil_div, powers
+
+MAX_SCRATCH_BYTES: Final = 48 * 1024
+"""Shared memory in which a kernel's warps combine."""
+MAX_HELD_WORDS: Final = 128
+SPARE_REGISTERS: Final = 24
+MAX_ELEMENTS_IN_FLIGHT: Final = 64
+
+
+@dataclass(frozen=True)
+class Side:
+    """How the threads cover the output loop, or the reduced one."""
+
+    vector: int = 1
+    lanes: int = 1
+    warps: int = 1
+    unroll: int = 1
+    cluster: int = 1
+
+    @property
+    def tile(self) -> int:
+        return self.vector * self.lanes * self.warps * self.unroll * self.cluster
+
+
+@dataclass(frozen=True)
+class Tiling:
+    rows: Side
+    terms: Side
+    is_inner: bool
+    """Whether the reduced loop is the contiguous one."""
+
+    @property
+    def threads(self) -> int:
+        return self.rows.warps * self.terms.warps * WARP_LANES
+
+    def with_rows(self, **changes: int) -> Tiling:
+        return replace(self, rows=replace(self.rows, **changes))
+
+    def with_terms(self, **changes: int) -> Tiling:
+        return replace(self, terms=replace(self.terms, **changes))
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What a kernel needs of the chip, whatever its tiling."""
+
+    target: Target
+    rows: int
+    terms: int
+    vector: int
+    is_inner: bool
+    state_bytes: int
+    """For each row, over all of its reductions."""
+    is_whole: bool = False
+    """Whether later passes need each row's result, so that its terms cannot be split over separate blocks."""
+    held_words: int = 0
+    parked_bytes: int = 0
+    crossing_words: int = 0
+    """These three are for each term: in registers, in shared memory, and in the states of reductions over the rows."""
+    may_cluster: bool = True
+
+    def steps(self, tiling: Tiling) -> int:
+        return ceil_div(self.terms, tiling.terms.tile)
+
+    def words(self, tiling: Tiling) -> int:
+        """The registers that one thread needs for its part of the rows."""
+        terms = self.steps(tiling) * tiling.terms.unroll * tiling.terms.vector
+        return terms * (self.held_words * tiling.rows.vector * tiling.rows.unroll + self.crossing_words)
+
+    def shared_bytes(self, tiling: Tiling) -> int:
+        terms = self.steps(tiling) * tiling.terms.unroll * tiling.terms.vector
+        parked = terms * tiling.rows.vector * tiling.rows.unroll * tiling.threads * self.parked_bytes
+        return parked + self._scratch_bytes(tiling)
+
+    def _scratch_bytes(self, tiling: Tiling) -> int:
+        teams, terms = tiling.terms.warps * tiling.terms.cluster, self.steps(tiling) * tiling.terms.vector
+        crossing = terms * self.crossing_words * 4 * tiling.threads * (tiling.rows.warps > 1)
+        return tiling.rows.tile * teams * self.state_bytes * (teams > 1) + crossing
+
+    def fits(self, tiling: Tiling) -> bool:
+        words = self.words(tiling)
+        return (
+            tiling.threads <= MAX_BLOCK_THREADS
+            and (not self.is_whole or self.steps(tiling) * tiling.terms.vector <= LONGEST_CHAIN)
+            and words <= MAX_HELD_WORDS
+            and (words + SPARE_REGISTERS) * tiling.threads <= SM_REGISTERS
+            and self._scratch_bytes(tiling) <= MAX_SCRATCH_BYTES
+            and self.shared_bytes(tiling) + 1024 <= self.target.block_shared_bytes
+        )
+
+    def with_lanes(self, lanes: int) -> Tiling:
+        """`lanes` along the contiguous loop, and the rest of a warp along the other."""
+        across = self.rows if self.is_inner else self.terms
+        along, other = Side(self.vector, lanes), Side(lanes=min(WARP_LANES // lanes, powers(across)[-1]))
+        return Tiling(other, along, True) if self.is_inner else Tiling(along, other, False)
+
+    def lane_choices(self) -> list[int]:
+        along, across = (self.terms, self.rows) if self.is_inner else (self.rows, self.terms)
+        choices = powers(min(WARP_LANES, ceil_div(along, self.vector)), 1 if self.is_inner else 2)
+        return [n for n in (choices if across > 1 else choices[-1:]) if self.cluster_choices(self.with_lanes(n))]
+
+    def cluster_choices(self, tiling: Tiling) -> list[int]:
+        has_many_rows = ceil_div(self.rows, tiling.rows.tile) > 16 * self.target.sms and not self.is_whole
+        most = 1 if has_many_rows or not self.may_cluster else min(self.target.cluster_blocks, self.steps(tiling) // 2)
+        return [n for n in powers(max(most, 1)) if self.warp_choices(tiling.with_terms(cluster=n))]
+
+    def warp_choices(self, tiling: Tiling) -> list[int]:
+        choices = powers(min(32, self.steps(tiling)))
+        if self.held_words or self.parked_bytes:  # a row that is held should fill its threads evenly
+            choices = sorted([*choices, *(n for n in (3, 6, 12, 24) if n < choices[-1])])
+        return [n for n in choices if self.fits(tiling.with_terms(warps=n))]
+
+
+def choose_tiling(demand: Demand, choose: Choose) -> Tiling:
+    """All but the unrolling of terms."""
+    sms, vectors = demand.target.sms, ceil_div(demand.terms, demand.vector)
+    lanes = min(WARP_LANES, max(2, vectors // 2)) if demand.is_whole and demand.is_inner else WARP_LANES
+    tiling = demand.with_lanes(choose("lanes", demand.lane_choices(), lanes))
+    steps, row_tiles = demand.steps(tiling), ceil_div(demand.rows, tiling.rows.tile)
+
+    is_held, is_crowded = demand.held_words or demand.parked_bytes, row_tiles >= 128
+    cluster = max(ceil_div(steps, 64), sms // row_tiles) if demand.is_whole else 1
+    tiling = tiling.with_terms(cluster=choose("cluster", demand.cluster_choices(tiling), cluster))
+    steps = demand.steps(tiling)
+    warps = min(16 if is_held else 8, ceil_div(steps, 4 if is_held else 8)) if is_crowded else ceil_div(steps, 2)
+    tiling = tiling.with_terms(warps=choose("reduce_warps", demand.warp_choices(tiling), warps))
+
+    most = min(row_tiles, max(1, 16 // tiling.terms.warps))
+    choices = [n for n in powers(most) if n == 1 or demand.fits(tiling.with_rows(warps=n))]
+    tiling = tiling.with_rows(warps=choose("row_warps", choices, ceil_div(4, tiling.terms.warps) if is_crowded else 1))
+    row_tiles = ceil_div(demand.rows, tiling.rows.tile)
+    most = min(8, row_tiles, max(1, MAX_ELEMENTS_IN_FLIGHT * 4 // max(4, demand.state_bytes) // demand.vector))
+    choices = [n for n in powers(most) if n == 1 or demand.fits(tiling.with_rows(unroll=n))]
+    rows = ceil_div(4 if demand.terms > 1 else 2, demand.steps(tiling)) if row_tiles >= 4096 else 1
+    return tiling.with_rows(unroll=choose("rows", choices, rows))
