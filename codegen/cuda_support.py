@@ -63,7 +63,9 @@ INSTRUCTIONS: Final = {
     "lw_peek": _instruction(
         "long long lw_peek(const long long* at)", "long long", "ld.relaxed.gpu.global.b64 %0, [%1]", '"=l"(r) : "l"(at)'
     ).replace("asm(", "asm volatile("),
-    "lw_await": f"{_HEAD} long long lw_await(const long long* at) {{ long long r; while (!(r = lw_peek(at))); return r; }}",
+    "lw_await": f"""{_HEAD} long long lw_await(const long long* at) {{
+  for (;;) if (const long long word = lw_peek(at)) return word;
+}}""",
     "lw_max_nan": _instruction(
         "float lw_max_nan(float a, float b)", "float", "max.NaN.f32 %0, %1, %2", '"=f"(r) : "f"(a), "f"(b)'
     ),
@@ -105,7 +107,11 @@ FUNCTIONS: Final = {
   memcpy(&words, from, sizeof words);
   lw_st_cs((lw_words<N * sizeof(T)>*)to, words);
 }}""",
-    "lw_read_once": f"template <class T> {_HEAD} T lw_read_once(const T* at) {{ T a; lw_load_once<1>(&a, at); return a; }}",
+    "lw_read_once": f"""template <class T> {_HEAD} T lw_read_once(const T* at) {{
+  T value;
+  lw_load_once<1>(&value, at);
+  return value;
+}}""",
     "lw_write_once": f"template <class T> {_HEAD} void lw_write_once(T* at, T a) {{ lw_store_once<1>(at, &a); }}",
     "lw_write_to_cluster": f"""template <int BLOCKS, class T> {_HEAD} void lw_write_to_cluster(T* at, T a) {{
 #pragma unroll

@@ -156,3 +156,86 @@ def test_more_batches_than_a_grid_has_rows(machine):
 def test_a_gather_wraps_negative_indices_and_clamps_the_rest(machine):
     x, at = whole(5, 9), np.array([[-1], [9], [-10], [2**40], [3]])
     assert_exactly(machine, lambda x, at: np.take_along_axis(x, at, 1)[:, 0], [x, at], x[range(5), [8, 8, 0, 8, 3]])
+
+
+@pytest.mark.parametrize("length", [1, 33, 100_003])
+def test_cumsum(machine, length):
+    assert_exactly(machine, np.cumsum, [whole(length)])
+
+
+def test_scans_down_the_columns_and_through_a_zero(machine):
+    signs = np.sign(normal(3, 700))
+    signs[1, 333] = 0
+    assert_exactly(machine, lambda x, signs: (x.cumsum(axis=0), signs.cumprod(axis=1)), [whole(701, 13), signs])
+
+
+def test_a_running_maximum_keeps_a_nan(machine):
+    x = whole(2, 1500)
+    x[1, 777] = NAN
+    assert_exactly(machine, lambda x, n: (np.maximum.accumulate(x, 1), n.cumsum()), [x, np.full(999, 2**30, np.int32)])
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16])
+def test_the_online_softmax_keeps_numpys_results(machine, dtype):
+    x = normal(5, 5203)
+    x[0, :5000], x[1], x[2], x[3, 99], x[4, -1] = -INF, x[1] + 10_000, -INF, NAN, INF
+    x = x.astype(dtype)
+
+    def function(x):
+        return softmax(x), np.exp(x - x.max(axis=1, keepdims=True)).sum(axis=1)
+
+    with np.errstate(invalid="ignore"):
+        expected = function(x.astype(float))
+    for results in machine.results(function, x, pin={"sum.one_pass": True}):
+        for ours, right in zip(results, expected, strict=True):
+            assert_allclose(ours.astype(float), right, rtol=1e-4 if dtype is F32 else 1e-2, atol=1e-30)
+
+
+def test_welford_keeps_numpys_results(machine):
+    x = 10_000 + normal(4, 30_011)
+    x[1, 7], x[2, 20_000], x[3] = INF, NAN, 12_345.5
+    with np.errstate(invalid="ignore"):
+        expected = x.astype(float).var(axis=1), x.astype(float).mean(axis=1)
+    for var, mean in machine.results(lambda x: (x.var(axis=1), x.mean(axis=1)), x, pin={"var.one_pass": True}):
+        assert_allclose(var, expected[0], rtol=0.01, atol=1e-4)
+        assert_allclose(mean, expected[1], rtol=1e-5)
+
+
+def test_a_product_is_the_same_number_to_all_its_readers(machine):
+    """Fused into the subtraction alone, it would differ from its own maximum."""
+    x = np.full((4, 64), -1e30, F32)
+    assert_exactly(machine, lambda x: softmax(x * 0.3), [x], np.full((4, 64), 1 / 64, F32))
+
+
+def test_returning_a_narrow_value_does_not_round_it_for_its_readers(machine):
+    def function(x, y):
+        top = (x * y).max(axis=1, keepdims=True)
+        return top, (x * y == top).sum(axis=1)
+
+    arrays = normal(6, 70, dtype=BF16), normal(6, 70, dtype=BF16, seed=1)
+    assert machine.run(lw.build(lw.Schedule(lw.trace(function, *arrays))), *arrays)[1].tolist() == [1] * 6
+
+
+@pytest.mark.parametrize("dtype", [F32, F16])
+def test_a_number_that_is_selected_equals_itself(machine, dtype):
+    def function(x):
+        return (abs(np.clip(x, -0.1, 0.1)) > 0.1).sum(), (np.where(x > 0, x, 0.1) == 0.1).sum()
+
+    x = normal(300, dtype=dtype)
+    assert lw.trace(function, x).reference(x) == function(x)
+    assert_exactly(machine, function, [x])
+
+
+def test_dividing_a_row_by_one_number_rounds_as_division_does(machine):
+    specials = [0, -0.0, INF, -INF, NAN, 3e38, 1, 6, 33, 2.0**-120]
+    x = np.tile(np.append(normal(502), specials).astype(F32), (12, 1))
+    divisors = np.array([3, 33, -0.1, 0, INF, NAN, 2.0**-140, 2.0**127, 7e-5, 1e30, 1, 49], F32)[:, None]
+    schedule = lw.Schedule(lw.trace(np.divide, x, divisors)).bind("divide", "i", "block")
+    kernel = lw.build(schedule)
+    assert "lw_divide_by_invariant<true>" in kernel.source
+    with np.errstate(all="ignore"):
+        ours, right = machine.run(kernel, x, divisors), x / divisors
+    is_tiny = abs(right) < 1e-37
+    assert_array_equal(ours[~is_tiny], right[~is_tiny])
+    assert_allclose(ours[is_tiny], right[is_tiny], rtol=2e-7, atol=3e-45)
+    assert_array_equal(np.signbit(ours[right == 0]), np.signbit(right[right == 0]))

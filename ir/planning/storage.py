@@ -165,8 +165,8 @@ class Storage:
             if stray := [reader for (_, reader, _), slot in slots.items() if slot is None]:
                 if place.memory:
                     raise ScheduleError(
-                        f"{nest.name!r} cannot stay with its own thread: threads of {stray[0]!r} read elements that they "
-                        "do not hold; give both the same loops, or use shared memory"
+                        f"{nest.name!r} cannot stay with its own thread: threads of {stray[0]!r} read elements "
+                        "that they do not hold; give both the same loops, or use shared memory"
                     )
             else:
                 self._slots.update((key, slot) for key, slot in slots.items() if slot is not None)

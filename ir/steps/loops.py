@@ -121,16 +121,19 @@ class Peel(Step):
             raise ScheduleError(f"loop {loop.name!r} is part of a split one; peel first, then split")
         is_own = self.tensor == nest.name
         at = [axis.index for axis in stage.axes] if is_own else chosen_read(stage, self.tensor, self.read).at
-        address = flatten([index.substitute(nest.coordinates) for index in at], nests.shape(self.tensor))
+        address = flatten(at, nests.shape(self.tensor))
         old = next(axis for axis in nest.layout.axes if axis.name == loop.axis)
-        if address.stride(old) != 1 or address.lookups:
+        # In terms of the stage's own axes, so that stages with the same rows get the very same shift.
+        moving = {axis for axis, value in nest.coordinates.items() if old in value.variables}
+        start = Index({a: c for a, c in address.terms.items() if moving.isdisjoint(a.variables)}, address.constant)
+        if (address - start).substitute(nest.coordinates) != old.index or address.lookups:
             raise ScheduleError(f"loop {loop.name!r} does not run along contiguous elements of {self.tensor!r}")
-        start = address - old.index
-        terms = {atom: c % self.multiple for atom, c in start.terms.items() if c % self.multiple}  # none negative
-        shift = Index(terms, start.constant) % self.multiple
+        positive = {atom: c % self.multiple for atom, c in start.terms.items() if c % self.multiple}
+        own_shift = Index(positive, start.constant) % self.multiple
+        shift = own_shift.substitute(nest.coordinates)
         if not nest.folds(loop) and any(var.name in nest.reduced and not var.scope for var in shift.variables):
             raise ScheduleError("the alignment changes from one term to the next, and a result cannot move with it")
-        axis = nest.new_axis(loop.name, -(-(old.extent + shift.high) // self.multiple) * self.multiple)
+        axis = nest.new_axis(loop.name, -(-(old.extent + own_shift.high) // self.multiple) * self.multiple)
         shifted, digit = nest.without({loop: axis.index - shift}), Digit(loop.name, axis.name, axis.extent)
         return nests.updated(shifted.with_axis(axis, nest.loops.index(loop), digit, reduces=nest.folds(loop)))
 

@@ -29,13 +29,14 @@ class Follower(NamedTuple):
         """Its own read of the elements that the host reads at `load` in the same row, and its axis for each."""
         for own in self.stage.loads:
             names = same_elements(load, own)
-            if names and all(
-                self.frame.get(axis.name) == own_axis.name
-                or (own_axis in self.own_axes and axis.name not in self.frame)
-                for axis, own_axis in names.items()
-            ):
+            if names and all(self._lines_up(*pair) for pair in names.items()):
                 return own, names
         return None
+
+    def _lines_up(self, host_axis: Var, own_axis: Var) -> bool:
+        return (
+            self.frame[host_axis.name] == own_axis.name if host_axis.name in self.frame else own_axis in self.own_axes
+        )
 
 
 def followers(nests: Nests, host: Stage, widest: int, *, crossing: bool = False) -> list[Follower]:

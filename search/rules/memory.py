@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Final
+from typing import Final, NamedTuple
 
 from loopwright.ir.expr import Load
 from loopwright.ir.expr import loads as all_loads
@@ -14,35 +14,53 @@ from loopwright.ir.nests import Nests
 from loopwright.ir.schedule import Schedule
 from loopwright.ir.target import VECTOR_BYTES, WARP_LANES
 from loopwright.search.decisions import Choose
-from loopwright.search.rules.structure import aligned_width, carve, contiguous_axes, fused, read_number, spread
+from loopwright.search.rules.structure import (
+    aligned_width,
+    carve,
+    contiguous_axes,
+    fused,
+    is_gather,
+    read_number,
+    spread,
+)
 
 MAX_STAGED_LOADS: Final = 4
+LARGE_OUTPUT: Final = 1 << 16
 LINE_VECTORS: Final = 8
 """The vectors in a 128-byte line of the cache."""
 
 
-def choose_peel(nests: Nests, load: Load | None, axes: Sequence[Var], choose: Choose, *, wanted: bool = True) -> int:
-    """The multiple of elements to which rows of `load` along `axes` are aligned by starting early, or 0."""
-    run = contiguous_axes(nests, load, axes) if load else []
-    if load is None or not run or any(index.lookups for index in load.at):
-        return 0
+class Peel(NamedTuple):
+    """The last `loops` of a stage run along `load`, and start early, at a `multiple` of its elements."""
+
+    load: Load
+    loops: int
+    multiple: int
+
+
+def choose_peel(nests: Nests, load: Load | None, axes: Sequence[Var], choose: Choose, wanted: bool) -> Peel | None:
+    """Whether to align rows of `load` along `axes` to a vector, or to a whole line, if they are not already."""
+    run = contiguous_axes(nests, load, axes) if load and not is_gather(load) else []
+    if load is None or not run:
+        return None
     widest, length = VECTOR_BYTES // load.dtype.bytes, math.prod(axis.extent for axis in run)
     if aligned_width(nests, load, axes) == widest or length < 2 * widest:
-        return 0
+        return None
     choices = [0, widest, *[LINE_VECTORS * widest] * (length >= 8 * LINE_VECTORS * widest)]
-    return choose("peel", choices, widest if wanted and length >= 16 * widest else 0)
+    multiple = choose("peel", choices, widest if wanted and length >= 16 * widest else 0)
+    return Peel(load, len(run), multiple) if multiple else None
 
 
 def as_one_loop(
-    schedule: Schedule, stage: str, loops: Sequence[str], name: str, peel: tuple[Load, int, int] | None
+    schedule: Schedule, stage: str, loops: Sequence[str], name: str, peel: Peel | None
 ) -> tuple[Schedule, str | None]:
-    """Fuse adjacent loops. `peel` has a load, how many of the last loops are contiguous in it, and the multiple."""
+    """Fuse adjacent loops, after peeling those that are contiguous."""
     if peel:
-        load, count, multiple = peel
-        schedule, run = fused(schedule, stage, loops[-count:], "run")
+        schedule, run = fused(schedule, stage, loops[-peel.loops :], "run")
         assert run is not None
-        schedule = schedule.peel(stage, run, load.tensor, multiple, read=read_number(schedule.nests[stage].stage, load))
-        loops = [*loops[:-count], run]
+        read = read_number(schedule.nests[stage].stage, peel.load)
+        schedule = schedule.peel(stage, run, peel.load.tensor, peel.multiple, read=read)
+        loops = [*loops[: -peel.loops], run]
     return fused(schedule, stage, loops, name)
 
 
@@ -67,7 +85,7 @@ def with_early_loads(schedule: Schedule, name: str, loads: str) -> Schedule:
         for load in reversed(nest.stage.loads)
         if load.tensor not in in_kernel and any(index.variables & unrolled for index in nest.at(load))
     ]
-    direct = [load for load in moving if not any(index.lookups for index in load.at)]
+    direct = [load for load in moving if not is_gather(load)]
     for load in (direct or moving)[:MAX_STAGED_LOADS]:
         if load in schedule.nests[name].stage.loads and not in_kernel & {x.tensor for x in all_loads([load])}:
             schedule, copy = cached(schedule, name, load, outer[-1].name if outer else None, "register")
@@ -88,26 +106,21 @@ def copied_by_all(schedule: Schedule, copy: str, width: int, threads: int) -> Sc
 
 
 def with_streaming(schedule: Schedule, root: str, choose: Choose) -> Schedule:
-    """Decide whether a kernel's large inputs, at their last read, and its outputs give way to other data in the caches."""
+    """Decide whether a kernel's large inputs, at their last read, and its outputs give way to others in the caches."""
     nests, inputs = schedule.nests, schedule.pipeline.inputs
     members = [nest for nest in nests if nests.root(nest).name == root]
     last_reader = {
         load.tensor: nest.name
         for nest in members
         for load in nest.stage.loads
-        if load.tensor in inputs and not any(index.lookups for index in load.at)
+        if load.tensor in inputs and not is_gather(load)
     }
     if not last_reader:
         return schedule
     largest = max(inputs[source].bytes for source in last_reader)
     outputs = [nest.stage for nest in members if nests.is_output(nest.name)]
-    default = (
-        "none"
-        if largest < schedule.target.l2_bytes // 2
-        else "both"
-        if any(s.size > 1 << 16 for s in outputs)
-        else "loads"
-    )
+    default = "both" if any(stage.size >= LARGE_OUTPUT for stage in outputs) else "loads"
+    default = default if largest >= schedule.target.l2_bytes // 2 else "none"
     streaming = choose("streaming", ["none", "loads", "both"][: 2 + bool(outputs)], default)
     for source, reader in last_reader.items() if streaming != "none" else ():
         schedule = schedule.stream(reader, source) if 8 * inputs[source].bytes >= largest else schedule

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from typing import Final
 
-from loopwright.ir.expr import loads as all_loads
 from loopwright.ir.schedule import Schedule
 from loopwright.ir.target import VECTOR_BYTES, WARP_LANES
 from loopwright.measure.tolerance import LONGEST_CHAIN
@@ -28,6 +27,7 @@ from loopwright.search.rules.structure import (
     ceil_div,
     fused,
     is_along_rows,
+    is_gather,
     is_read_once,
     lead_load,
     ordered,
@@ -49,9 +49,9 @@ def scan_rule(schedule: Schedule, name: str, choose: Choose) -> Schedule | None:
         return None
     row_axes, lead = [other for other in stage.axes if other != axis], lead_load(nests, stage)
     count, is_inner = stage.size // axis.extent, is_along_rows(nests, stage)
-    multiple = choose_peel(nests, lead, [axis], choose) if is_inner else 0
+    peel = choose_peel(nests, lead if is_inner else None, [axis], choose, True)
     widest = VECTOR_BYTES // max(stage.dtypes[0].bytes, lead.dtype.bytes if lead else 1)
-    aligned = aligned_width(nests, lead, [axis] if is_inner else row_axes) if lead and not multiple else widest
+    aligned = aligned_width(nests, lead, [axis] if is_inner else row_axes) if lead and not peel else widest
     widest = widest if is_inner else min(widest, max(1, MAX_STATES_SIDE_BY_SIDE_BYTES // state_bytes(stage)))
     vector = choose(
         "vector", [v for v in powers(min(widest, axis.extent if is_inner else count)) if v <= widest], aligned
@@ -59,7 +59,7 @@ def scan_rule(schedule: Schedule, name: str, choose: Choose) -> Schedule | None:
 
     schedule = ordered(schedule, name, [other.name for other in (*row_axes, axis)])
     schedule, rows = fused(schedule, name, [other.name for other in row_axes], "rows")
-    schedule, _ = as_one_loop(schedule, name, [axis.name], "", (lead, 1, multiple) if lead and multiple else None)
+    schedule, _ = as_one_loop(schedule, name, [axis.name], "", peel)
     length = schedule.nests[name].loop(axis.name).extent
     along, across = (length, count) if is_inner else (count, length)
     choices = powers(min(WARP_LANES, ceil_div(along, vector)), 1 if is_inner else 2)
@@ -77,7 +77,7 @@ def scan_rule(schedule: Schedule, name: str, choose: Choose) -> Schedule | None:
 
     ways = ["loop"] * (tiles * unroll <= LONGEST_CHAIN) + ["blocks"] * (tiles > 1)
     by_blocks = choose("across", ways, "loop" if row_blocks >= 2 * target.sms else "blocks") == "blocks"
-    held = [x for x in stage.loads if is_read_once(stage, x) and len(all_loads([x])) == 1][:MAX_STAGED_LOADS]
+    held = [x for x in stage.loads if is_read_once(stage, x) and not is_gather(x)][:MAX_STAGED_LOADS]
     tile_bytes = warps * row_warps * WARP_LANES * unroll * vector * sum(load.dtype.held.bytes for load in held)
     rounds = [n for n in (2, 4) if by_blocks and 0 < n * tile_bytes <= MAX_PARKED_BYTES and n < tiles]
     parked = choose("parked", [0, *rounds], 0)

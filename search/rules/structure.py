@@ -42,6 +42,14 @@ def is_along_rows(nests: Nests, stage: Stage) -> bool:
     return stage.terms > 1 and (stage.size * stage.depth == stage.terms or any(a in stage.folded_axes for a in fastest))
 
 
+def keeps_order(stage: Stage) -> bool:
+    return bool(stage.reduce_axes) and stage.reducer is not None and not stage.reducer.commutative
+
+
+def is_gather(load: Load) -> bool:
+    return any(index.lookups for index in load.at)
+
+
 def is_read_once(stage: Stage, load: Load) -> bool:
     """Whether a load moves with every axis, so that nothing that it reads is broadcast."""
     return all(axis in load.variables for axis in stage.axes + stage.reduce_axes if axis.extent > 1)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Final
 
 from loopwright.ir.expr import Load
@@ -22,6 +23,7 @@ from loopwright.search.rules.structure import (
     carve,
     ceil_div,
     fused,
+    is_gather,
     is_read_once,
     lead_load,
     ordered,
@@ -35,7 +37,7 @@ SHORTEST_SIDE: Final = 8
 """Along a shorter axis, neighbouring threads share their cache lines anyway."""
 MAX_TILE_BYTES: Final = 64 * 1024
 MAX_CROSSWISE_LOADS: Final = 2
-MAX_HALO: Final = 16
+MAX_STENCIL_POINTS: Final = 25
 
 
 def transpose_rule(schedule: Schedule, name: str, choose: Choose) -> Schedule | None:
@@ -85,26 +87,23 @@ def producer_tile_rule(schedule: Schedule, name: str, choose: Choose) -> Schedul
     others = [nests[source] for source in reader.sources if source != name and source in nests.by_name]
     if len(reads) < 2 or len(axes) < 2 or not all(other.place or other.is_shaped for other in others):
         return None
-    for indices in zip(*(load.at for load in reads), strict=True):
-        offsets = [index.constant for index in indices]
-        is_shifted = all(index.terms == indices[0].terms and (index - index.constant).as_var for index in indices)
-        if (
-            not (is_shifted or (len(set(indices)) == 1 and not indices[0].terms))
-            or max(offsets) - min(offsets) > MAX_HALO
-        ):
-            return None
-    halo = math.prod(
-        1 + max(offsets) - min(offsets) for offsets in zip(*([i.constant for i in x.at] for x in reads), strict=True)
-    )
-    if (
-        len(reads[0].variables) != sum(bool(i.terms) for i in reads[0].at)
-        or halo > 4 * MAX_HALO
-        or not choose("tiled", [True, False], True)
-    ):
+    if not _is_stencil(reads) or not choose("tiled", [True, False], True):
         return None
     schedule, _, loop, threads = _tiled(schedule, reader, axes[-1], axes[-2], 4 * state_bytes(stage), choose)
     schedule = schedule.compute_at(name, reader.name, loop, "shared")
     return with_streaming(copied_by_all(schedule, name, 1, threads), reader.name, choose)
+
+
+def _is_stencil(reads: Sequence[Load]) -> bool:
+    """Whether the reads are of one small box, each index an axis of its own plus a constant."""
+    first = [index - index.constant for index in reads[0].at]
+    moving = [index for index in first if index.terms]
+    if len({index.as_var for index in moving} - {None}) != len(moving):
+        return False
+    if any([index - index.constant for index in load.at] != first for load in reads):
+        return False
+    offsets = zip(*([index.constant for index in load.at] for load in reads), strict=True)
+    return math.prod(1 + max(each) - min(each) for each in offsets) <= MAX_STENCIL_POINTS
 
 
 def _last_axes(stage: Stage) -> list[Var]:
@@ -112,19 +111,15 @@ def _last_axes(stage: Stage) -> list[Var]:
 
 
 def _fastest(nests: Nests, stage: Stage, load: Load) -> list[Var]:
-    if any(index.lookups for index in load.at):
-        return []
-    return list(axes_by_stride(stage, load, nests.shape(load.tensor))[-1:])
+    return [] if is_gather(load) else list(axes_by_stride(stage, load, nests.shape(load.tensor))[-1:])
 
 
 def _tiled(
     schedule: Schedule, stage: Stage, along: Var, across: Var, element_bytes: int, choose: Choose
 ) -> tuple[Schedule, str, str, int]:
     """Tile two axes, with vectors `along` one. Return also the stage, the loop that takes a tile, and its threads."""
-    name, widest = (
-        stage.name,
-        VECTOR_BYTES // (max(stage.loads, key=lambda x: x.dtype.bytes) if stage.reducer else stage.body[0]).dtype.bytes,
-    )
+    name, moved = stage.name, stage.loads if stage.reducer else stage.body
+    widest = VECTOR_BYTES // max(value.dtype.bytes for value in moved)
     vector = choose("vector", powers(min(widest, along.extent, 8)), along.extent & -along.extent)
     lanes = choose("lanes", powers(min(WARP_LANES, ceil_div(along.extent, vector)), 4), 8)
     height = WARP_LANES // lanes

@@ -72,6 +72,9 @@ class Demand:
     def steps(self, tiling: Tiling) -> int:
         return ceil_div(self.terms, tiling.terms.tile)
 
+    def row_tiles(self, tiling: Tiling) -> int:
+        return ceil_div(self.rows, tiling.rows.tile)
+
     def words(self, tiling: Tiling) -> int:
         """The registers that one thread needs for its part of the rows."""
         terms = self.steps(tiling) * tiling.terms.unroll * tiling.terms.vector
@@ -110,7 +113,7 @@ class Demand:
         return [n for n in (choices if across > 1 else choices[-1:]) if self.cluster_choices(self.with_lanes(n))]
 
     def cluster_choices(self, tiling: Tiling) -> list[int]:
-        has_many_rows = ceil_div(self.rows, tiling.rows.tile) > 16 * self.target.sms and not self.is_whole
+        has_many_rows = self.row_tiles(tiling) > 16 * self.target.sms and not self.is_whole
         most = 1 if has_many_rows or not self.may_cluster else min(self.target.cluster_blocks, self.steps(tiling) // 2)
         return [n for n in powers(max(most, 1)) if self.warp_choices(tiling.with_terms(cluster=n))]
 
@@ -126,7 +129,7 @@ def choose_tiling(demand: Demand, choose: Choose) -> Tiling:
     sms, vectors = demand.target.sms, ceil_div(demand.terms, demand.vector)
     lanes = min(WARP_LANES, max(2, vectors // 2)) if demand.is_whole and demand.is_inner else WARP_LANES
     tiling = demand.with_lanes(choose("lanes", demand.lane_choices(), lanes))
-    steps, row_tiles = demand.steps(tiling), ceil_div(demand.rows, tiling.rows.tile)
+    steps, row_tiles = demand.steps(tiling), demand.row_tiles(tiling)
 
     is_held, is_crowded = demand.held_words or demand.parked_bytes, row_tiles >= 128
     cluster = max(ceil_div(steps, 64), sms // row_tiles) if demand.is_whole else 1
@@ -138,7 +141,7 @@ def choose_tiling(demand: Demand, choose: Choose) -> Tiling:
     most = min(row_tiles, max(1, 16 // tiling.terms.warps))
     choices = [n for n in powers(most) if n == 1 or demand.fits(tiling.with_rows(warps=n))]
     tiling = tiling.with_rows(warps=choose("row_warps", choices, ceil_div(4, tiling.terms.warps) if is_crowded else 1))
-    row_tiles = ceil_div(demand.rows, tiling.rows.tile)
+    row_tiles = demand.row_tiles(tiling)
     most = min(8, row_tiles, max(1, MAX_ELEMENTS_IN_FLIGHT * 4 // max(4, demand.state_bytes) // demand.vector))
     choices = [n for n in powers(most) if n == 1 or demand.fits(tiling.with_rows(unroll=n))]
     rows = ceil_div(4 if demand.terms > 1 else 2, demand.steps(tiling)) if row_tiles >= 4096 else 1

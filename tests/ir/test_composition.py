@@ -63,7 +63,7 @@ def test_steps_cross(machine, make, steps):
     machine.check(schedule)
 
 
-@pytest.mark.parametrize("across", ["register", "lane", "warp", "block"])
+@pytest.mark.parametrize("across", ["register", "lane", "warp", "cluster", "block"])
 def test_rfactor_across_each_owner(machine, across):
     schedule = lw.Schedule(lw.trace(lambda x: x.argmax(axis=1), lw.spec((3, 45)))).split("argmax", "k", 8)
     machine.check(schedule.rfactor("argmax", "k_inner", across))

@@ -38,6 +38,11 @@ START = lw.Schedule(lw.trace(centred, lw.spec((64, 4096))))
         (lambda s: s.cache("total", "out", "i"), "unknown tensor 'out'"),
         (lambda s: s.cache("total", "x", "i", "local"), "unknown memory 'local'"),
         (lambda s: s.cache("total", "x", "i", order=["k"]), "each axis of the tile once"),
+        (lambda s: s.peel("total", "i", "x", 4), "does not run along contiguous elements"),
+        (lambda s: s.split("total", "k", 4).peel("total", "k", "x", 4), "peel first, then split"),
+        (lambda s: s.merge("out", "total"), "both must be reductions over the same axes"),
+        (lambda s: s.reuse("out", "total"), "not a cache in registers"),
+        (lambda s: s.stream("out", "total"), "unknown tensor 'total'"),
         (lambda s: s.prefetch("total"), "only a stage that cache or compute_at"),
     ],
 )
@@ -55,6 +60,8 @@ def test_an_illegal_step(steps, cause):
         (lambda s: s.unroll("out", "i").unroll("out", "j"), "262144 copies"),
         (lambda s: s.bind("out", "j", "block").compute_at("total", "out", "i"), "blocks share nothing"),
         (lambda s: s.bind("total", "i", "block").cache("total", "x", "i").prefetch("x_shared"), "cannot run ahead"),
+        (lambda s: s.bind("total", "i", "cluster"), "64 blocks, and h100 allows at most 8"),
+        (lambda s: s.cache("total", "x", "i", "parked").reuse("out", "x_parked"), "from outside the kernel"),
         (lambda s: s.occupy("out", 99), "do not fit on one SM"),
     ],
 )

@@ -59,3 +59,19 @@ def test_steps_that_would_break_the_order_are_refused():
 def test_a_malformed_reducer_is_explained(reducer, cause):
     with pytest.raises(lw.Error, match=cause):
         lw.trace(reducer, lw.spec(8))
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((3, 2999), 1), ((2999, 6), 0), ((40_001,), 0)])
+def test_a_linear_recurrence_as_a_scan(machine, shape, axis):
+    gain, offset = np.sign(normal(*shape, seed=1)), np.rint(normal(*shape) * 4)
+    state, expected = 0, []
+    for a, b in zip(np.moveaxis(gain, axis, 0), np.moveaxis(offset, axis, 0), strict=True):
+        expected.append(state := state * a + b)
+    expected = np.moveaxis(np.array(expected), 0, axis)
+
+    def function(a, b):
+        return RECURRENCE.accumulate(a, b, axis=axis)
+
+    assert (lw.trace(function, gain, offset).reference(gain, offset) == expected).all()
+    for result in machine.results(function, gain, offset, samples=4):
+        assert (result == expected).all()

@@ -40,6 +40,9 @@ FUNCTIONS = {
     "einsum of three": (lambda c, x, y: np.einsum("bij,ij,jk->kb", c, x, y), CUBE, X, Y),
     "implicit einsum": (lambda c, y: np.einsum("...j,jA", c, y), CUBE, Y),
     "einsum diagonal": (lambda x: np.einsum("ii->i", x[:, :4]), X),
+    "cumsum": (lambda c: c.cumsum(1) * np.cumprod(c, axis=-1) + c.cumsum().reshape(c.shape), CUBE),
+    "accumulate": (lambda x: np.logaddexp.accumulate(x, 1) - np.fmin.accumulate(x), X),
+    "logical scan": (lambda x: np.logical_or.accumulate(x > 1, 1).cumsum(0), X),
     "identity": (lambda x: x, X),
 }
 

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 import loopwright as lw
@@ -7,7 +8,7 @@ ROW_SUM = lw.trace(lambda x: x.sum(axis=1), lw.spec((512, 8192)))
 
 def test_a_seed_fixes_a_sample():
     space = lw.Space(ROW_SUM, "h100")
-    assert space.sample(seed=5) == lw.Space(ROW_SUM, "h100").sample(seed=5)
+    assert space.sample(seed=5) == lw.Space(ROW_SUM, "h100").sample(seed=np.int64(5))
     assert len({space.sample(seed) for seed in range(20)}) > 15
 
 
@@ -36,6 +37,8 @@ def test_pins_hold_on_every_path():
     [
         ({"pin": {"sum.vectr": 4}}, "did you mean 'sum.vector'"),
         ({"pin": {"sum.vector": 3}}, "its choices are 1, 2, 4"),
+        ({"pin": {"sum.vector": [2, 4]}}, "to one value"),
+        ({"rules": len}, "list of functions"),
         ({"target": "h10"}, "did you mean 'h100'"),
     ],
 )

@@ -1,0 +1,56 @@
+"""Each path of each rule does what it says, and is right."""
+
+import pytest
+
+import loopwright as lw
+from loopwright.ir.plan import Memory, assigns
+from loopwright.measure.check import expectations
+from support.fused_cases import CASES, layernorm_gradients
+
+
+def input_bytes_read(schedule):
+    """Counting each statement that goes over an input as one whole read of it."""
+    launches = schedule.plan.launches
+    reads = {
+        (n, a.stage, r.buffer)
+        for n, x in enumerate(launches)
+        for a in assigns(x.body)
+        for r in a.reads
+        if not r.address.lookups
+    }
+    return sum(buffer.bytes for *_, buffer in reads if buffer.memory is Memory.INPUT)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_path(machine, name):
+    case = CASES[name]
+    space = case.space()
+    default, known = space.default.schedule, expectations(space.pipeline)
+    assert case.shows in str(default)
+    assert sum(any(b.memory is Memory.INPUT for b in launch.buffers) for launch in default.plan.launches) == 1
+    for schedule in (default, *map(space.sample, range(machine.samples - 1))):
+        machine.check(schedule, known)
+
+
+def test_a_layer_norms_gradients_take_one_pass(machine):
+    for rows, columns in ((16384, 4096), (301, 200)):
+        specs = lw.spec((rows, columns)), lw.spec((rows, columns)), lw.spec(columns)
+        schedule = lw.Space(lw.trace(layernorm_gradients, *specs), "h100").default.schedule
+        assert input_bytes_read(schedule) < 2.1 * specs[0].bytes
+    machine.check(schedule)
+
+
+MEMORY_BOUND = [name for name, w in lw.workloads.CATALOGUE.items() if w.group in ("reduction", "fused", "scan")]
+
+
+@pytest.mark.parametrize("name", MEMORY_BOUND)
+def test_by_default_a_memory_bound_case_reads_each_input_once(name):
+    pipeline = lw.workloads.get(name)
+    schedule = lw.Space(pipeline, "h100").default.schedule
+    assert input_bytes_read(schedule) <= sum(spec.bytes for spec in pipeline.inputs.values())
+
+
+def test_a_card_with_no_clusters_is_offered_none():
+    space = lw.Space(lw.workloads.get("softmax_long"), "a100")
+    for seed in range(12):
+        assert "cluster" not in lw.build(space.sample(seed)).source
