@@ -101,7 +101,17 @@ class Cache(Step):
         else:
             copy = _following(nest, stage, place, cached.at)
         body = rewrite(nest.stage.body, lambda node: cached if node is load else node)
-        return nests.with_producer(copy, replace(nest, stage=replace(nest.stage, body=body)))
+        reader = replace(nest, stage=replace(nest.stage, body=body))
+        if self.loop is not None or nest.place is None or nest.place.frame is None:
+            return nests.with_producer(copy, reader)
+        # The top of a consumer is a place in its host, where other consumers can reuse the copy, and where it can be
+        # issued before the host's own work.
+        assert copy.place is not None
+        copy = replace(copy, place=replace(copy.place, host=nest.place.host, depth=nest.place.depth))
+        host = nests[nest.place.host]
+        if any(source in nests.by_name for source in stage.sources):
+            return nests.with_producer(copy, reader)
+        return nests.updated(reader).with_producer(copy, host).in_order()
 
 
 @dataclass(frozen=True)

@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Final
+from typing import Final, TypeAlias
 
-from loopwright.ir.expr import Load
+from loopwright.ir.expr import Expr, Load
 from loopwright.ir.index import Var
 from loopwright.ir.nests import Nests
 from loopwright.ir.stage import Stage
 from loopwright.search.decisions import Choose
 from loopwright.search.rules.fusion import Follower, followers
 from loopwright.search.rules.memory import Peel
-from loopwright.search.rules.structure import is_gather, is_read_once, keeps_order, state_bytes
+from loopwright.search.rules.structure import in_memory_order, is_gather, is_read_once, keeps_order, state_bytes
 from loopwright.search.rules.tiling import Demand
 
 MAX_HELD_LOADS: Final = 4
 SMALL_POINTS: Final = 1 << 20
 """Below this, a launch saved is worth more than a card kept busy."""
+
+
+Reads: TypeAlias = list[tuple[str, Load]]
+"""Stages, each with its load of the same elements."""
 
 
 @dataclass(frozen=True)
@@ -29,21 +34,45 @@ class Row:
     axes: Sequence[Var]
     peel: Peel | None
 
-    def match(self, follower: Follower) -> tuple[Load, list[Var]] | None:
-        """If a follower can take these very loops: its read of the row, and its own axes in this order."""
-        if keeps_order(self.stage) or keeps_order(follower.stage):
-            return None
-        found = (self._read_by(follower, load) for load in ([self.peel.load] if self.peel else self.stage.loads))
-        return next((each for each in found if each and set(each[1]) == set(follower.own_axes)), None)
+    def own_axes(self, nests: Nests, follower: Follower) -> tuple[list[Var], Peel | None, bool]:
+        """The order and the peel of a follower's own axes, and whether they give it the very loops of this row."""
+        may_match = not (keeps_order(self.stage) or keeps_order(follower.stage))
+        for load in [self.peel.load] if self.peel else self.stage.loads:
+            found = follower.reading(load) if may_match and is_read_once(self.stage, load) else None
+            axes = [found[1][axis] for axis in self._long_axes] if found else []
+            if found and set(axes) == set(follower.own_axes):
+                return axes, self.peel._replace(load=found[0]) if self.peel else None, True
+        axes = in_memory_order(nests, follower.stage, follower.own_axes)
+        return (
+            axes,
+            None,
+            may_match and not self.peel and [a.extent for a in axes] == [a.extent for a in self._long_axes],
+        )
 
-    def repeat(self, follower: Follower, load: Load) -> Load | None:
-        """The follower's read of what its thread has read before, at `load`."""
-        match, found = self.match(follower), self._read_by(follower, load)
-        return found[0] if match and found and found[1] == match[1] and not is_gather(load) else None
+    @property
+    def _long_axes(self) -> list[Var]:
+        return [axis for axis in self.axes if axis.extent > 1]
 
-    def _read_by(self, follower: Follower, load: Load) -> tuple[Load, list[Var]] | None:
-        found = follower.reading(load) if is_read_once(self.stage, load) else None
-        return found and (found[0], [found[1][axis] for axis in self.axes if axis.extent > 1])
+    def repeated_reads(self, nests: Nests, following: Sequence[Follower]) -> list[Reads]:
+        """The elements that one thread would read more than once, in this row's pass and those of its followers."""
+        host, by_elements = self.stage, defaultdict[Expr, Reads](list)
+        for load in host.loads:
+            by_elements[load].append((host.name, load))
+        for follower in following:
+            own, _, is_same = self.own_axes(nests, follower)
+            stage = follower.stage
+            names = {axis.name: axis for axis in stage.axes + stage.reduce_axes}
+            as_hosts = {names[follower.frame[axis.name]]: axis.index for axis in host.axes if axis.extent > 1}
+            as_hosts.update((axis, theirs.index) for axis, theirs in zip(own, self._long_axes, strict=False))
+            for load in stage.loads if is_same else ():
+                by_elements[load.substitute(as_hosts)].append((stage.name, load))
+        return [
+            reads
+            for load, reads in by_elements.items()
+            if len(reads) > 1 and isinstance(load, Load) and is_read_once(host, load) and not is_gather(load)
+            if load.tensor not in {host.name, *(follower.stage.name for follower in following)}
+            if _is_unambiguous(load)
+        ]
 
 
 @dataclass(frozen=True)
@@ -52,7 +81,7 @@ class Fusion:
 
     demand: Demand
     following: Sequence[Follower] = ()
-    held: Sequence[Load] = ()
+    held: Sequence[Reads] = ()
     hold: str = "again"
     """Where those wait: in a "register", "parked" in shared memory, or nowhere, to be read "again"."""
 
@@ -73,12 +102,18 @@ def choose_fusion(nests: Nests, row: Row, alone: Demand, possible: Sequence[Foll
     return Fusion(alone, epilogues if options or not epilogues or choose("fuse", [True, False], True) else ())
 
 
+def _is_unambiguous(load: Load) -> bool:
+    """In `x[i + k]`, two axes of one extent could stand for each other."""
+    steps = [(var.extent, *(index.stride(var) for index in load.at)) for var in load.variables]
+    return len(set(steps)) == len(steps)
+
+
 def _ways(nests: Nests, row: Row, alone: Demand, following: Sequence[Follower]) -> dict[str, Fusion]:
     """Each place for the row in which it fits under some tiling."""
     wide = [follower for follower in following if follower.own_axes]
     if not wide:
         return {}
-    held = [load for load in row.stage.loads if any(row.repeat(follower, load) for follower in wide)][:MAX_HELD_LOADS]
+    held = row.repeated_reads(nests, wide)[:MAX_HELD_LOADS]
     row_states = sum(state_bytes(f.stage) for f in wide if f.stage.reducer and not f.crosses)
     whole = replace(
         alone,
@@ -87,7 +122,7 @@ def _ways(nests: Nests, row: Row, alone: Demand, following: Sequence[Follower]) 
         crossing_words=sum(state_bytes(follower.stage) // 4 for follower in wide if follower.crosses),
         may_cluster=alone.may_cluster and not any(follower.stage.scan_axis for follower in wide),
     )
-    stored = [load.dtype if load.tensor in nests.pipeline.arrays else load.dtype.held for load in held]
+    stored = [load.dtype if load.tensor in nests.pipeline.arrays else load.dtype.held for (_, load), *_ in held]
     demands = {
         "register": replace(whole, held_words=sum(max(1, dtype.bytes // 4) for dtype in stored)),
         "parked": replace(whole, parked_bytes=sum(dtype.bytes for dtype in stored)),

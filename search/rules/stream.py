@@ -15,7 +15,6 @@ from loopwright.ir.index import Var
 from loopwright.ir.nests import Nests
 from loopwright.ir.schedule import Schedule
 from loopwright.ir.stage import Stage
-from loopwright.ir.steps.placement import axes_by_stride
 from loopwright.ir.target import VECTOR_BYTES
 from loopwright.measure.tolerance import LONGEST_CHAIN
 from loopwright.search.decisions import C, Choose, nearest
@@ -27,6 +26,7 @@ from loopwright.search.rules.structure import (
     carve,
     ceil_div,
     fused,
+    in_memory_order,
     is_along_rows,
     keeps_order,
     lead_load,
@@ -50,7 +50,7 @@ _OUTER_ORDER: Final = ("row_warp", "cluster", "warp", "lane", "row_lane", "rest"
 
 def stream_rule(schedule: Schedule, name: str, choose: Choose) -> Schedule:
     nests, stage = schedule.nests, schedule.nests[name].stage
-    row_axes, term_axes = _in_memory_order(nests, stage, stage.axes), _in_memory_order(nests, stage, stage.reduce_axes)
+    row_axes, term_axes = in_memory_order(nests, stage, stage.axes), in_memory_order(nests, stage, stage.reduce_axes)
     traced = {*schedule.pipeline.arrays, *(other.name for other in schedule.pipeline.stages)}
     is_first_pass = traced.issuperset(stage.sources)  # a second one combines the partial states of blocks
     is_inner = is_along_rows(nests, stage)
@@ -89,15 +89,6 @@ def _only_default(name: str, choices: Iterable[C], default: C) -> C:
     found = nearest(list(choices), default)
     assert found is not None
     return found
-
-
-def _in_memory_order(nests: Nests, stage: Stage, axes: Sequence[Var]) -> list[Var]:
-    """A map follows its output, and a reducer that does not commute keeps the order of its terms."""
-    lead = lead_load(nests, stage)
-    if lead is None or stage.reducer is None or (keeps_order(stage) and set(axes) & set(stage.reduce_axes)):
-        return list(axes)
-    used = axes_by_stride(stage, lead, nests.shape(lead.tensor))
-    return [axis for axis in axes if axis not in used] + [axis for axis in used if axis in axes]
 
 
 def _choose_vector(nests: Nests, row: Row, axes: Sequence[Var], choose: Choose) -> int:
@@ -182,21 +173,20 @@ def _lay_out(
 def _with_followers(
     schedule: Schedule, name: str, loop: str | None, row: Row, fusion: Fusion, tiling: Tiling, loads: str
 ) -> Schedule:
-    placed: dict[str, Follower] = {}
+    placed = {row.stage.name: name}
     for follower in fusion.following:
         schedule = schedule.consume_at(follower.stage.name, name, loop)
         nest = schedule.nests[follower.stage.name]
         own = nest.name if nest.place else nest.stage.sources[0]  # across blocks, only its partial states are placed
         if follower.own_axes:
-            placed[own] = follower
+            placed[nest.name] = own
             schedule = _follow(schedule, own, follower, row, tiling)
-    for load in fusion.held:
-        schedule, copy = cached(schedule, name, load, loop, fusion.hold)
+    for (first, load), *later in fusion.held:
+        schedule, copy = cached(schedule, placed[first], load, loop if first == name else None, fusion.hold)
         schedule = schedule.prefetch(copy) if loads == "prefetched" else schedule
-        for own, follower in placed.items():
-            if repeated := row.repeat(follower, load):
-                schedule = schedule.reuse(own, copy, read=read_number(schedule.nests[own].stage, repeated))
-    for stage in () if fusion.hold == "register" else (name, *placed):
+        for stage, again in later:
+            schedule = schedule.reuse(placed[stage], copy, read=read_number(schedule.nests[placed[stage]].stage, again))
+    for stage in () if fusion.hold == "register" else placed.values():
         schedule = with_early_loads(schedule, stage, loads)
     return schedule
 
@@ -204,9 +194,8 @@ def _with_followers(
 def _follow(schedule: Schedule, name: str, follower: Follower, row: Row, tiling: Tiling) -> Schedule:
     """Give a follower's own axes the threads that the host's terms have."""
     loop_of = dict(zip(follower.own_axes, schedule.nests[name].loops[-len(follower.own_axes) :], strict=True))
-    match = row.match(follower)
-    axes = match[1] if match else _in_memory_order(schedule.nests, follower.stage, follower.own_axes)
-    own, peel = [loop_of[axis].name for axis in axes], row.peel._replace(load=match[0]) if match and row.peel else None
+    axes, peel, _ = row.own_axes(schedule.nests, follower)
+    own = [loop_of[axis].name for axis in axes]
     schedule, terms = as_one_loop(ordered(schedule, name, own), name, own, "span", peel)
     assert terms is not None
     steps = ceil_div(schedule.nests[name].loop(terms).extent, tiling.terms.tile // tiling.terms.unroll)

@@ -42,6 +42,15 @@ def is_along_rows(nests: Nests, stage: Stage) -> bool:
     return stage.terms > 1 and (stage.size * stage.depth == stage.terms or any(a in stage.folded_axes for a in fastest))
 
 
+def in_memory_order(nests: Nests, stage: Stage, axes: Sequence[Var]) -> list[Var]:
+    """A map follows its output, and a reducer that does not commute keeps the order of its terms."""
+    lead = lead_load(nests, stage)
+    if lead is None or stage.reducer is None or (keeps_order(stage) and set(axes) & set(stage.reduce_axes)):
+        return list(axes)
+    used = axes_by_stride(stage, lead, nests.shape(lead.tensor))
+    return [axis for axis in axes if axis not in used] + [axis for axis in used if axis in axes]
+
+
 def keeps_order(stage: Stage) -> bool:
     return bool(stage.reduce_axes) and stage.reducer is not None and not stage.reducer.commutative
 

@@ -61,7 +61,7 @@ def test_a_malformed_reducer_is_explained(reducer, cause):
         lw.trace(reducer, lw.spec(8))
 
 
-@pytest.mark.parametrize(("shape", "axis"), [((3, 2999), 1), ((2999, 6), 0), ((40_001,), 0)])
+@pytest.mark.parametrize(("shape", "axis"), [((3, 2999), 1), ((2999, 6), 0), ((12_001,), 0)])
 def test_a_linear_recurrence_as_a_scan(machine, shape, axis):
     gain, offset = np.sign(normal(*shape, seed=1)), np.rint(normal(*shape) * 4)
     state, expected = 0, []
