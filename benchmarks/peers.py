@@ -1,4 +1,4 @@
-"""The catalogue's cases as a PyTorch user would write them, and the variants of PyTorch that we are timed against.
+"""The cases as a PyTorch user would write them, and the variants of PyTorch that we are timed against.
 
 Run as a script, it compiles the named cases, which leaves them in Inductor's cache.
 """
@@ -9,9 +9,9 @@ import sys
 from collections.abc import Callable
 
 import torch
+from cases import CASES
+from numpy_on_torch import as_torch
 from torch.nn import functional
-
-from loopwright.datasets.workloads import CATALOGUE
 
 
 def _add_rmsnorm(x, residual, weight):
@@ -23,6 +23,22 @@ def _capped_causal_attention(q, k, v):
     position = torch.arange(q.shape[-2], device=q.device)
     scores = torch.tanh(q @ k.mT * q.shape[-1] ** -0.5 / 30) * 30
     return scores.masked_fill(position > position[:, None], -torch.inf).softmax(-1) @ v
+
+
+def _distillation_loss(teacher, student):
+    return functional.kl_div(student.log_softmax(1), teacher.log_softmax(1), reduction="none", log_target=True).sum(1)
+
+
+def _block_quantise(x):
+    blocks = x.view(x.shape[0], -1, 128).float()
+    scale = blocks.abs().amax(2).clamp(min=1e-6) / 448
+    return (blocks / scale[..., None]).to(torch.float8_e4m3fn).view(x.shape), scale
+
+
+def _volume_rendering(density, step, colour):
+    thickness = (density * step).abs() * 0.05
+    weights = (thickness - thickness.cumsum(1)).exp() * (1 - (-thickness).exp())
+    return (weights[..., None] * colour).sum(1)
 
 
 _UNIT_SCALE = torch.ones((), device="cuda")
@@ -68,28 +84,41 @@ _COMPILED = {
     "swiglu": lambda x, gate, up: functional.silu(x @ gate.T) * (x @ up.T),
     "nearest_centroid": lambda x, c: (c.float().square().sum(dim=1) - 2 * (x @ c.T).float()).argmin(dim=1),
     "capped_causal_attention": _capped_causal_attention,
+    "group_norm_silu": lambda x, weight, bias: functional.silu(functional.group_norm(x, 32, weight, bias)),
+    "distillation_loss": _distillation_loss,
+    "block_quantise": _block_quantise,
+    "volume_rendering": _volume_rendering,
+    "max_pool": lambda x: functional.max_pool2d(x.relu(), 3, 2),
+    "embedding_bag": lambda table, indices, weights: (table[indices] * weights[..., None]).sum(1),
 }
+_EAGER = {"embedding_bag": lambda table, at, w: functional.embedding_bag(at, table, mode="sum", per_sample_weights=w)}
+"""Where one operator beats the expression that compiles best."""
 
 
 def draw(name: str) -> list[torch.Tensor]:
-    """Standard normal inputs. An integer input holds column numbers of the first."""
-    specs = CATALOGUE[name].inputs
+    """Standard normal inputs. An integer input holds numbers of the first one's columns, or of a table's rows."""
+    specs = CASES[name].inputs
     return [
         torch.randn(spec.shape, device="cuda").to(getattr(torch, spec.dtype.name))
         if spec.dtype.is_float
-        else torch.randint(specs[0].shape[-1], spec.shape, device="cuda")
+        else torch.randint(max(specs[0].shape), spec.shape, device="cuda")
         for spec in specs
     ]
 
 
-def variants(name: str) -> dict[str, Callable[..., object]]:
-    torch.backends.cuda.matmul.allow_tf32 = "tf32" in CATALOGUE[name].allow
+def variants(name: str, inputs: list[torch.Tensor]) -> dict[str, Callable[..., object]]:
+    case = CASES[name]
+    torch.backends.cuda.matmul.allow_tf32 = "tf32" in case.allow
     if name in _BY_LIBRARY:
         return {"eager": _BY_LIBRARY[name]}
     torch._dynamo.reset()
-    function, tuning = _COMPILED[name], {"max_autotune": True, "coordinate_descent_tuning": True}
+    if case.group == "sweep":
+        function = _COMPILED["row_sum" if name.startswith("sum") else "softmax_f32"]
+        return {"eager": function, "compile": torch.compile(function, dynamic=False)}
+    function = as_torch(case.function, inputs) if case.group == "random" else _COMPILED[name]
+    tuning = {"max_autotune": True, "coordinate_descent_tuning": True}
     return {
-        "eager": function,
+        "eager": _EAGER.get(name, function),
         "compile": torch.compile(function, dynamic=False),
         "tuned": torch.compile(lambda *inputs: function(*inputs), dynamic=False, options=tuning),
     }
@@ -98,7 +127,7 @@ def variants(name: str) -> dict[str, Callable[..., object]]:
 if __name__ == "__main__":
     for case in sys.argv[1:]:
         inputs = draw(case)
-        for label, variant in variants(case).items():
+        for label, variant in variants(case, inputs).items():
             if label != "eager":
                 variant(*inputs)
     torch.cuda.synchronize()

@@ -1,8 +1,8 @@
 """Tune cases from a cold store, time each winner in turns with PyTorch, and write the table that the docs show.
 
-    python benchmarks/run.py row_sum sgemm_4096 --out benchmarks/results
+    python benchmarks/run.py row_sum sgemm_4096 --out benchmarks/results/mine
 
-Needs a GPU and PyTorch. The folder gets `results.json`, with every sample and schedule, and `results.md`.
+Needs a GPU and PyTorch. It writes `mine.json`, with every sample and schedule, and `mine.md`.
 """
 
 from __future__ import annotations
@@ -20,37 +20,30 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from table import markdown
+from cases import CASES, MEMORY_BOUND_GROUPS, pipeline_of
+from table import markdown, speed_over_peers
 
 import loopwright as lw
 from loopwright.codegen.nvrtc import compiler_version
-from loopwright.datasets.workloads import CATALOGUE
+from loopwright.ir.errors import ArgumentError, unknown
 from loopwright.measure.device import require_card
+from loopwright.measure.workers import keeping_workers
 from loopwright.search.judges import FINALISTS
 
 MEASUREMENTS = 256
 ROUNDS, BATCH_US = 21, 3000.0
-
-
-def tune(name: str, arguments: argparse.Namespace, folder: Path) -> tuple[lw.Result, float]:
-    began = time.monotonic()
-    result = lw.tune(
-        lw.workloads.get(name),
-        strategy=arguments.strategy,
-        budget=arguments.measurements - FINALISTS,  # the finalists are measured a second time
-        seed=arguments.seed,
-        store=arguments.store or folder / "records.sqlite",
-    )
-    return result, time.monotonic() - began
+SMALL_OUTPUT_SHARE = 0.1
 
 
 def relative_error(outputs, references) -> float:
     """The largest ‖out - ref‖ / ‖ref‖ of any output."""
     pairs = zip(outputs, references, strict=True) if isinstance(references, tuple) else [(outputs, references)]
-    return max(float((out.double() - ref.double()).norm() / ref.double().norm()) for out, ref in pairs)
+    return max(
+        float((out.double() - ref.double()).norm() / ref.double().norm().clamp(min=1e-300)) for out, ref in pairs
+    )
 
 
-def race(name: str, kernel: lw.Kernel) -> dict[str, dict]:
+def race(name: str, kernel: lw.Kernel) -> dict:
     import cupy
     import peers
     import torch
@@ -58,45 +51,76 @@ def race(name: str, kernel: lw.Kernel) -> dict[str, dict]:
     from loopwright.measure.timer import rotations, time_in_turns
 
     pipeline = kernel.schedule.pipeline
-    count = rotations(sum(spec.bytes for spec in pipeline.inputs.values()), kernel.schedule.target.l2_bytes)
-    input_sets = [peers.draw(name) for _ in range(count)]
+    read, written = (sum(spec.bytes for spec in specs) for specs in (pipeline.inputs.values(), pipeline.output_specs))
+    input_sets = [peers.draw(name) for _ in range(rotations(read, kernel.schedule.target.l2_bytes))]
     wide = pipeline.reference(*(cupy.from_dlpack(x.double() if x.is_floating_point() else x) for x in input_sets[0]))
     reference = tuple(map(torch.from_dlpack, wide)) if isinstance(wide, tuple) else torch.from_dlpack(wide)
-    rivals = {"loopwright": kernel, **peers.variants(name)}
-    errors = [relative_error(rival(*input_sets[0]), reference) for rival in rivals.values()]
+    rivals = {"loopwright": kernel, **peers.variants(name, input_sets[0])}
+    errors = {label: relative_error(rival(*input_sets[0]), reference) for label, rival in rivals.items()}
+    has_floor = CASES[name].group in (*MEMORY_BOUND_GROUPS, "sweep")
+    if has_floor and written > SMALL_OUTPUT_SHARE * read:
+        source, copy = torch.randn(2, (read + written) // 32 * 4, device="cuda")
+        rivals["copy"] = lambda *inputs: copy.copy_(source)
     turns = itertools.cycle(input_sets)
     samples = time_in_turns([lambda rival=rival: rival(*next(turns)) for rival in rivals.values()], ROUNDS, BATCH_US)
     del wide, reference
     cupy.get_default_memory_pool().free_all_blocks()
     torch.cuda.empty_cache()
+    results = {
+        label: {"time_us": statistics.median(us), "error": errors.get(label), "samples_us": [round(t, 2) for t in us]}
+        for label, us in zip(rivals, samples, strict=True)
+    }
+    return {"rivals": results} | ({"bytes": read + written} if has_floor else {})
+
+
+def run_case(name: str, arguments: argparse.Namespace, store: Path) -> dict:
+    began = time.monotonic()
+    budget = arguments.measurements - FINALISTS  # the finalists are measured a second time
+    result = lw.tune(pipeline_of(name), strategy=arguments.strategy, budget=budget, seed=arguments.seed, store=store)
     return {
-        label: {"time_us": statistics.median(times), "error": error, "samples_us": [round(t, 2) for t in times]}
-        for label, times, error in zip(rivals, samples, errors, strict=True)
+        "tuning_seconds": round(time.monotonic() - began, 1),
+        **race(name, result.kernel),
+        "statuses": Counter(trial.status for trial in result.trials),
+        "trial_times_us": [trial.time_us and round(trial.time_us, 2) for trial in result.trials],
+        "decisions": dict(result.decisions),
+        "schedule": json.loads(result.schedule.to_json()),
     }
 
 
-def main() -> None:
+def compile_peers(names: list[str]) -> None:
+    """Side by side, and before our tuning: both time kernels, and would disturb each other."""
+    script, count = Path(__file__).with_name("peers.py"), min(len(names), os.cpu_count() or 1)
+    for process in [subprocess.Popen([sys.executable, script, *names[n::count]]) for n in range(count)]:
+        process.wait()
+
+
+def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("cases", nargs="+", help="names of workloads, or of their groups")
+    parser.add_argument("cases", nargs="+", help="names of cases, or of their groups")
     parser.add_argument("--measurements", type=int, default=MEASUREMENTS, help="for each case, finalists included")
     parser.add_argument("--strategy", default="beam")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results")
+    parser.add_argument("--out", type=Path, default=Path("results"), help="the files' path, less their suffixes")
     parser.add_argument("--store", type=Path, help="keep the records in this new file")
     arguments = parser.parse_args()
     if arguments.store and arguments.store.exists():
         parser.error(f"{arguments.store} exists, and a benchmark starts from a cold store")
-    groups = [[name for name, w in CATALOGUE.items() if w.group == case] or [case] for case in arguments.cases]
-    names = [lw.workloads.get(name).name for group in groups for name in group]
-    card = require_card()
-    arguments.out.mkdir(parents=True, exist_ok=True)
+    groups = {case.group for case in CASES.values()}
+    for wanted in set(arguments.cases) - groups - CASES.keys():
+        raise ArgumentError(unknown("case", wanted, [*sorted(groups), *CASES]))
+    return arguments, [
+        name for wanted in arguments.cases for name, case in CASES.items() if wanted in (name, case.group)
+    ]
 
-    with tempfile.TemporaryDirectory() as scratch:
-        os.environ["LOOPWRIGHT_HOME"] = scratch  # no kernel is found already compiled
-        # The peers compile side by side, and before our tuning: each times kernels, and would disturb the other.
-        script = Path(__file__).with_name("peers.py")
-        for process in [subprocess.Popen([sys.executable, script, name]) for name in names]:
-            process.wait()
+
+def main() -> None:
+    arguments, names = parse_arguments()
+    card = require_card()
+    arguments.out.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as scratch, keeping_workers():
+        # No kernel of ours is found already compiled, and neither library starts compilers that it does not need.
+        os.environ.update(LOOPWRIGHT_HOME=scratch, CUPY_ACCELERATORS="", TORCHINDUCTOR_COMPILE_THREADS="1")
+        compile_peers(names)
         import torch
 
         report = {
@@ -110,20 +134,19 @@ def main() -> None:
             "options": {key: getattr(arguments, key) for key in ("measurements", "strategy", "seed")},
             "cases": {},
         }
+        failed = []
         for name in names:
-            result, seconds = tune(name, arguments, Path(scratch))
-            report["cases"][name] = {
-                "rivals": race(name, result.kernel),
-                "tuning_seconds": round(seconds, 1),
-                "statuses": Counter(trial.status for trial in result.trials),
-                "trial_times_us": [trial.time_us and round(trial.time_us, 2) for trial in result.trials],
-                "decisions": dict(result.decisions),
-                "schedule": json.loads(result.schedule.to_json()),
-            }
-            (arguments.out / "results.json").write_text(json.dumps(report) + "\n")
-            (arguments.out / "results.md").write_text(markdown(report))
-            print(f"{name}: tuned in {seconds:.0f} s", file=sys.stderr)
+            try:
+                case = report["cases"][name] = run_case(name, arguments, arguments.store or Path(scratch) / "records")
+            except Exception as error:  # the other cases' results are still worth having
+                failed.append(name)
+                print(f"{name}: {type(error).__name__}: {error}", file=sys.stderr)
+                continue
+            Path(f"{arguments.out}.json").write_text(json.dumps(report) + "\n")
+            Path(f"{arguments.out}.md").write_text(markdown(report))
+            print(f"{name}: {speed_over_peers(case):.3f} of the best peer's speed", file=sys.stderr)
     print(markdown(report))
+    sys.exit(f"failed: {', '.join(failed)}" if failed else 0)
 
 
 if __name__ == "__main__":

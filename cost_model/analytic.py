@@ -22,6 +22,7 @@ BLOCK_LATENCY_US: Final = 0.5
 BLOCK_DISPATCH_US: Final = 0.0006
 BANDWIDTH_REACHED: Final = 0.93
 STREAMING_GAIN: Final = 0.01
+"""What cache hints gain a kernel that mostly reads, and cost one that writes as much."""
 L2_OVER_DRAM: Final = 1.8
 SCHEDULERS: Final = 4
 """Each issues one warp's instruction a cycle."""
@@ -71,7 +72,9 @@ def terms(counts: Counts, target: Target) -> Terms:
     block_us = (dependent + c.barriers * BARRIER_CYCLES) / target.clock_mhz
     block_us = max(block_us, c.prefetched_trips * MEMORY_LATENCY_US) + c.round_trips * MEMORY_LATENCY_US
     block_us += (c.cluster_barriers + c.look_backs + bool(c.look_backs)) * MEMORY_LATENCY_US
-    streamed = c.streamed_read_bytes + c.streamed_written_bytes
+    streamed = (c.streamed_read_bytes + c.streamed_written_bytes) * (
+        1 if c.unique_read_bytes > 4 * c.written_bytes else -1
+    )
     return Terms(
         dram=(c.unique_read_bytes + missed + c.written_bytes - STREAMING_GAIN * streamed) / bytes_per_us,
         l2=(c.requested_read_bytes + c.written_bytes) / bytes_per_us / L2_OVER_DRAM,

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
 import numpy as np
 
@@ -34,11 +33,11 @@ _DENSE_DRAWS: Final[tuple[_Draw, ...]] = (
 )
 _NAN_FORBIDDEN, _NAN_REQUIRED, _NAN_ALLOWED = 1, 0, 2
 """Each is the value of `isnan` that would be wrong."""
+SMALL_OUTPUT: Final = 1 << 20
 _ROW: Final = 4096
 
 
-@dataclass(frozen=True)
-class _Bounds:
+class _Bounds(NamedTuple):
     low: Any
     high: Any
     nan: Any
@@ -52,37 +51,22 @@ class Expectation:
         evaluator, specs = TolerantEvaluator(xp), pipeline.inputs.values()
         given = [Value(decode(xp, raw, s.dtype).reshape(s.shape)) for raw, s in zip(inputs, specs, strict=True)]
         results = [value.map(lambda array: array.reshape(-1)) for value in evaluator.run(pipeline, given)]
-        with np.errstate(all="ignore"):
-            self._bounds = [self._bound(v, spec.dtype) for v, spec in zip(results, pipeline.output_specs, strict=True)]
-            self.sharpness = min(self._sharpness(value) for value in results)
-            """Of the output that is checked least: the share of its elements that are held to a number."""
+        self._bounds: list[_Bounds] = []
+        self.sharpness = 1.0
+        """Of the output that is checked least: the share of its elements that are held to a number."""
+        for result, spec in zip(results, pipeline.output_specs, strict=True):
+            # CuPy compiles each operation on first use, which takes longer than NumPy needs for a small array.
+            module = np if spec.size <= SMALL_OUTPUT else xp
+            value = result if module is xp else result.map(xp.asnumpy)
+            with np.errstate(all="ignore"):
+                self._bounds.append(_Bounds(*map(xp.asarray, _bound(module, value, spec.dtype))))
+                self.sharpness = min(self.sharpness, _sharpness(module, value))
         stages = {s.name: s for s in stored_stages(pipeline) if s.reducer and s.reducer.kind in ARG_KINDS}
         self._positions = {
             number: (evaluator, stages[output.stage], result.data)
             for number, (output, result) in enumerate(zip(pipeline.outputs, results, strict=True))
             if output.stage in stages and result.radius is not None
         }
-
-    def _bound(self, value: Value, dtype: DType) -> _Bounds:
-        xp, (data, radius) = self._xp, value
-        radius = xp.zeros(()) if radius is None else radius
-        if not dtype.is_float:
-            exact, slack = data.astype(np.int64), xp.minimum(radius, 2.0**40).astype(np.int64)
-            low, high = (
-                xp.where(slack < 2**40, exact - slack, -(2**63)),
-                xp.where(slack < 2**40, exact + slack, 2**63 - 1),
-            )
-            return _Bounds(low, high, _NAN_ALLOWED)
-        free = ~(radius < np.inf)
-        low, high = (round_to(xp, data + side, dtype) for side in (-radius, radius))
-        nan = xp.where(low != low, xp.where(high != high, _NAN_REQUIRED, _NAN_ALLOWED), _NAN_FORBIDDEN)
-        nan = xp.where(free | (low == low) & (high != high), _NAN_ALLOWED, nan).astype(np.int8)
-        return _Bounds(xp.where(free, -np.inf, low), xp.where(free, np.inf, high), nan)
-
-    def _sharpness(self, value: Value) -> float:
-        size = self._xp.abs(value.data.astype(np.float64))
-        sharp = (size < np.inf) & (True if value.radius is None else value.radius * 4 <= size)
-        return float(sharp.sum()) / size.size if size.size else 1.0
 
     def fault(self, outputs: Sequence[Any]) -> str | None:
         """Say what is wrong with these raw outputs, if anything is."""
@@ -115,6 +99,29 @@ class Expectation:
             best, chosen = value_at(expected), value_at(given)
             slack = sum(value.radius for value in (best, chosen) if value.radius is not None)
             return (given < 0) | (given >= stage.depth) | (xp.abs(best.data * 1.0 - chosen.data) > slack)
+
+
+def _bound(xp: Any, value: Value, dtype: DType) -> _Bounds:
+    data, radius = value
+    radius = xp.zeros(()) if radius is None else radius
+    if not dtype.is_float:
+        exact, slack = data.astype(np.int64), xp.minimum(radius, 2.0**40).astype(np.int64)
+        low, high = (
+            xp.where(slack < 2**40, exact - slack, -(2**63)),
+            xp.where(slack < 2**40, exact + slack, 2**63 - 1),
+        )
+        return _Bounds(low, high, _NAN_ALLOWED)
+    free = ~(radius < np.inf)
+    low, high = (round_to(xp, data + side, dtype) for side in (-radius, radius))
+    nan = xp.where(low != low, xp.where(high != high, _NAN_REQUIRED, _NAN_ALLOWED), _NAN_FORBIDDEN)
+    nan = xp.where(free | (low == low) & (high != high), _NAN_ALLOWED, nan).astype(np.int8)
+    return _Bounds(xp.where(free, -np.inf, low), xp.where(free, np.inf, high), nan)
+
+
+def _sharpness(xp: Any, value: Value) -> float:
+    size = xp.abs(value.data.astype(np.float64))
+    sharp = (size < np.inf) & (True if value.radius is None else value.radius * 4 <= size)
+    return float(sharp.sum()) / size.size if size.size else 1.0
 
 
 def _any(mask: Any) -> bool:

@@ -50,6 +50,7 @@ class GpuBench:
                 "equality can. The check says little about that result; compare it with pipeline.reference yourself.",
                 pipeline.name,
             )
+        cupy.get_default_memory_pool().free_all_blocks()
         self._outputs = [
             padded[MARGIN_BYTES : padded.size - MARGIN_BYTES].view(raw_type(spec.dtype))
             for padded, spec in zip(self._padded, pipeline.output_specs, strict=True)

@@ -8,9 +8,12 @@ from __future__ import annotations
 import concurrent.futures
 import os
 import signal
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, Final
 
 import loky
@@ -28,6 +31,7 @@ KERNEL_SECONDS: Final = 20.0
 _ENVIRONMENT: Final = {
     **dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1"),
     "CUPY_ACCELERATORS": "",  # CuPy takes seconds to compile each reduction that uses CUB
+    "CUPY_NVRTC_USE_PCH": "1",
 }
 
 BenchFactory = Callable[[Pipeline], Bench]
@@ -45,18 +49,55 @@ def _serve(parent: int) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def _executor(processes: int) -> Any:
-    return loky.ProcessPoolExecutor(processes, initializer=_serve, initargs=(os.getpid(),), env=_ENVIRONMENT)
+class _Processes:
+    """An executor with a folder of its own, since a killed process leaves its temporary files behind."""
+
+    def __init__(self, role: str, count: int) -> None:
+        self._key, self._folder = (role, count), tempfile.TemporaryDirectory(prefix="loopwright-")
+        environment = {**_ENVIRONMENT, "TMPDIR": self._folder.name}
+        self._executor = loky.ProcessPoolExecutor(count, initializer=_serve, initargs=(os.getpid(),), env=environment)
+
+    @staticmethod
+    def take(role: str, count: int) -> _Processes:
+        return (_kept.get() or {}).pop((role, count), None) or _Processes(role, count)
+
+    def submit(self, function: Callable[..., Any], *arguments: Any) -> concurrent.futures.Future[Any]:
+        future: concurrent.futures.Future[Any] = self._executor.submit(function, *arguments)
+        return future
+
+    def release(self) -> None:
+        kept = _kept.get()
+        if kept is None or kept.setdefault(self._key, self) is not self:
+            self.kill()
+
+    def kill(self) -> None:
+        self._executor.shutdown(kill_workers=True)
+        self._folder.cleanup()
+
+
+_kept: Final[ContextVar[dict[tuple[str, int], _Processes] | None]] = ContextVar("kept", default=None)
+
+
+@contextmanager
+def keeping_workers() -> Iterator[None]:
+    """Within this, one search hands its workers on to the next, which saves the seconds that they take to start."""
+    kept: dict[tuple[str, int], _Processes] = {}
+    token = _kept.set(kept)
+    try:
+        yield
+    finally:
+        _kept.reset(token)
+        for processes in kept.values():
+            processes.kill()
 
 
 class CompilerPool:
     def __init__(self, processes: int | None = None) -> None:
         self.processes = processes or max(1, min(MAX_COMPILERS, loky.cpu_count() - 1))
-        self._pool = _executor(self.processes)
+        self._pool = _Processes.take("compile", self.processes)
 
     def submit(self, function: Callable[..., Any], *arguments: Any) -> concurrent.futures.Future[Any]:
-        future: concurrent.futures.Future[Any] = self._pool.submit(function, *arguments)
-        return future
+        return self._pool.submit(function, *arguments)
 
     def compile(self, schedules: Sequence[Schedule]) -> Iterator[Binary | Outcome]:
         """Yield each schedule's machine code, or its failure, in order. Later ones compile meanwhile."""
@@ -67,8 +108,8 @@ class CompilerPool:
             except CompileError as error:
                 yield Outcome(Status.COMPILE_ERROR, message=str(error))
             except (loky.BrokenProcessPool, TimeoutError):
-                self.close()
-                self._pool = _executor(self.processes)
+                self._pool.kill()
+                self._pool = _Processes("compile", self.processes)
                 if len(schedules) == 1:
                     yield Outcome(Status.COMPILE_ERROR, message="the compiler crashed, or did not end")
                 else:  # any of those in flight may be the cause, so take them one at a time
@@ -77,15 +118,16 @@ class CompilerPool:
                 return
 
     def close(self) -> None:
-        self._pool.shutdown(kill_workers=True)
+        self._pool.release()
 
 
-_bench: Bench
+_bench: Bench | None = None
 """Exists only in the bench's worker."""
 
 
 def _open_bench(factory: BenchFactory, pipeline: Pipeline) -> None:
     global _bench
+    _bench = None  # an earlier one gives up its memory first
     _bench = factory(pipeline)
 
 
@@ -110,7 +152,7 @@ class BenchWorker:
         self._start()
 
     def _start(self) -> None:
-        self._process = _executor(1)
+        self._process = _Processes.take("bench", 1)
         self._opening = self._process.submit(_open_bench, self._factory, self._pipeline)
 
     def wait_until_ready(self) -> None:
@@ -139,9 +181,9 @@ class BenchWorker:
             failure = Outcome(Status.LAUNCH_ERROR, message=str(error))
         except loky.BrokenProcessPool:
             failure = Outcome(Status.LAUNCH_ERROR, message="it crashed the measuring process")
-        self.close()
+        self._process.kill()
         self._start()
         return failure
 
     def close(self) -> None:
-        self._process.shutdown(kill_workers=True)
+        self._process.release()

@@ -18,6 +18,7 @@ from loopwright.search.rules.structure import in_memory_order, is_gather, is_rea
 from loopwright.search.rules.tiling import Demand
 
 MAX_HELD_LOADS: Final = 4
+LONGEST_ROW_IN_REGISTERS: Final = 32768
 SMALL_POINTS: Final = 1 << 20
 """Below this, a launch saved is worth more than a card kept busy."""
 
@@ -97,7 +98,8 @@ def choose_fusion(nests: Nests, row: Row, alone: Demand, possible: Sequence[Foll
     options = options or _ways(nests, row, alone, [follower for follower in possible if not follower.crosses])
     fills_card = stage.size * target.cluster_blocks >= target.sms * (1 if alone.is_inner else 16)
     if options and choose("fuse", [True, False], fills_card or stage.size * stage.depth < SMALL_POINTS):
-        return options[choose("hold", list(options), next(iter(options)))]
+        is_long = stage.depth > LONGEST_ROW_IN_REGISTERS and "parked" in options
+        return options[choose("hold", list(options), "parked" if is_long else next(iter(options)))]
     epilogues = followers(nests, stage, 1)
     return Fusion(alone, epilogues if options or not epilogues or choose("fuse", [True, False], True) else ())
 

@@ -25,7 +25,7 @@ from loopwright.search.rules.structure import (
 )
 
 MAX_STAGED_LOADS: Final = 4
-LARGE_OUTPUT: Final = 1 << 16
+LARGE_OUTPUT_BYTES: Final = 1 << 18
 LINE_VECTORS: Final = 8
 """The vectors in a 128-byte line of the cache."""
 
@@ -94,10 +94,11 @@ def with_early_loads(schedule: Schedule, name: str, loads: str) -> Schedule:
     return schedule
 
 
-def copied_by_all(schedule: Schedule, copy: str, width: int, threads: int) -> Schedule:
-    """Spread the loops of a tile in shared memory over every thread of the block, in vectors of up to `width`."""
-    loops = schedule.nests[copy].loops
-    vector = min(width, loops[-1].extent & -loops[-1].extent, max(1, math.prod(x.extent for x in loops) // threads))
+def copied_by_all(schedule: Schedule, copy: str, width: int, threads: int, only: Sequence[str] = ()) -> Schedule:
+    """Spread a tile's loops, or `only` some, as one flat run over all threads, in vectors of up to `width`."""
+    loops = [loop for loop in schedule.nests[copy].loops if not only or loop.name in only]
+    size = math.prod(loop.extent for loop in loops)
+    vector = min(width, size & -size, max(1, size // threads))
     schedule, loop = fused(schedule, copy, [loop.name for loop in loops], "element")
     assert loop is not None
     parts = [("vector", 1 << vector.bit_length() - 1), ("lane", WARP_LANES), ("warp", threads // WARP_LANES)]
@@ -119,8 +120,10 @@ def with_streaming(schedule: Schedule, root: str, choose: Choose) -> Schedule:
         return schedule
     largest = max(inputs[source].bytes for source in last_reader)
     outputs = [nest.stage for nest in members if nests.is_output(nest.name)]
-    default = "both" if any(stage.size >= LARGE_OUTPUT for stage in outputs) else "loads"
-    default = default if largest >= schedule.target.l2_bytes // 2 else "none"
+    written = sum(stage.size * stage.dtypes[0].bytes for stage in outputs)
+    # Hints help a kernel that mostly reads, and hinder one that writes as much.
+    default = "none" if largest < max(schedule.target.l2_bytes // 2, 4 * written) else "loads"
+    default = "both" if default == "loads" and written >= LARGE_OUTPUT_BYTES else default
     streaming = choose("streaming", ["none", "loads", "both"][: 2 + bool(outputs)], default)
     for source, reader in last_reader.items() if streaming != "none" else ():
         schedule = schedule.stream(reader, source) if 8 * inputs[source].bytes >= largest else schedule

@@ -169,7 +169,8 @@ def _stage(schedule: Schedule, name: str, load: Load, side: _Side, step: str, th
     # Storing a tile transposed sends a warp's writes to few banks, unless rows are padded.
     pad = VECTOR_BYTES // max(4, load.dtype.bytes) if axes[-1] != side.axis else 0
     schedule = schedule.cache(name, load.tensor, step, name=shared, read=read_number(stage, load), order=order, pad=pad)
-    schedule = copied_by_all(schedule, shared, aligned_width(nests, load, axes[-1:]), threads)
+    width = min(aligned_width(nests, load, axes[-1:]), schedule.nests[shared].loops[-1].extent)
+    schedule = copied_by_all(schedule, shared, width, threads)
 
     fragment = schedule.nests.new_name(None, f"{load.tensor}_register")
     schedule = schedule.cache(name, shared, "k_inner", "register", name=fragment)

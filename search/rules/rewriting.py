@@ -13,7 +13,7 @@ from loopwright.ir.schedule import Schedule
 from loopwright.ir.stage import Stage
 from loopwright.ir.steps.placement import MAX_INLINED_TERMS
 from loopwright.search.decisions import Choose
-from loopwright.search.rules.structure import product_axes, state_bytes
+from loopwright.search.rules.structure import is_along_rows, product_axes, state_bytes
 
 MAX_INLINED_NODES: Final = 400
 """A chain of stencils doubles in size with each stage that is inlined."""
@@ -36,6 +36,8 @@ def inlining_rule(schedule: Schedule, name: str, choose: Choose) -> Schedule:
         choices = [True, False] if copies * stage.depth * len(walk(stage.body)) <= MAX_INLINED_NODES else [False]
     # A product would evaluate it again for every tile.
     default = not any(product_axes(reader) for reader in readers)
+    if stage.reducer and is_along_rows(nests, stage):  # lanes that share a row read it better than one thread does
+        default = default and stage.size > max((spec.size for spec in schedule.pipeline.arrays.values()), default=0)
     return schedule.inline(name) if choose("inline", choices, default) else schedule
 
 

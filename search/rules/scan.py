@@ -38,7 +38,7 @@ from loopwright.search.rules.structure import (
 
 MAX_TILE_WORDS: Final = 128
 """What one thread holds of a tile in registers."""
-MAX_PARKED_BYTES: Final = 64 * 1024
+MAX_PARKED_BYTES: Final = 80 * 1024
 MAX_STATES_SIDE_BY_SIDE_BYTES: Final = 64
 
 
@@ -71,7 +71,7 @@ def scan_rule(schedule: Schedule, name: str, choose: Choose) -> Schedule | None:
     row_tiles, steps = ceil_div(count, row_lanes * row_vector), ceil_div(length, lanes * own_vector)
     most = min(steps, 32, max(1, MAX_TILE_WORDS * 4 // (vector * max(state_bytes(stage), 4 * len(stage.loads)))))
     unroll = choose("unroll", powers(most), 4 if row_tiles >= 4 * target.sms else 16)
-    warps = choose("scan_warps", powers(min(16, ceil_div(steps, unroll))), 4 if row_tiles < 1 << 16 else 1)
+    warps = choose("scan_warps", powers(min(16, ceil_div(steps, unroll))), 16 if unroll <= 4 else 4)
     row_warps = choose("row_warps", powers(min(row_tiles, max(1, 8 // warps))), ceil_div(4, warps))
     tiles, row_blocks = ceil_div(steps, unroll * warps), ceil_div(row_tiles, row_warps)
 
@@ -79,7 +79,7 @@ def scan_rule(schedule: Schedule, name: str, choose: Choose) -> Schedule | None:
     by_blocks = choose("across", ways, "loop" if row_blocks >= 2 * target.sms else "blocks") == "blocks"
     held = [x for x in stage.loads if is_read_once(stage, x) and not is_gather(x)][:MAX_STAGED_LOADS]
     tile_bytes = warps * row_warps * WARP_LANES * unroll * vector * sum(load.dtype.held.bytes for load in held)
-    rounds = [n for n in (2, 4) if by_blocks and 0 < n * tile_bytes <= MAX_PARKED_BYTES and n < tiles]
+    rounds = [n for n in (2, 3, 4, 7, 9) if by_blocks and 0 < n * tile_bytes <= MAX_PARKED_BYTES and n < tiles]
     parked = choose("parked", [0, *rounds], 0)
     loads = choose("loads", ["staged", "prefetched"][: 1 + (tiles > 1 and not by_blocks)], "staged")
     following = followers(nests, stage, 1) if not parked else []

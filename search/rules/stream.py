@@ -8,7 +8,7 @@ passes, get the same threads, which keep their part of the row in registers, par
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Final
 
 from loopwright.ir.index import Var
@@ -44,6 +44,8 @@ from loopwright.search.rules.tiling import (
     choose_tiling,
 )
 
+_SECOND_PASS_DECISIONS: Final = ("vector", "reduce_warps")
+"""Its others change the time too little to be worth measuring."""
 _INNER_ORDER: Final = ("row_warp", "row_lane", "cluster", "warp", "lane", "rest", "step", "row", "unroll", "vector")
 _OUTER_ORDER: Final = ("row_warp", "cluster", "warp", "lane", "row_lane", "rest", "step", "unroll", "row", "row_vector")
 
@@ -53,6 +55,7 @@ def stream_rule(schedule: Schedule, name: str, choose: Choose) -> Schedule:
     row_axes, term_axes = in_memory_order(nests, stage, stage.axes), in_memory_order(nests, stage, stage.reduce_axes)
     traced = {*schedule.pipeline.arrays, *(other.name for other in schedule.pipeline.stages)}
     is_first_pass = traced.issuperset(stage.sources)  # a second one combines the partial states of blocks
+    choose = choose if is_first_pass else _posing_only(_SECOND_PASS_DECISIONS, choose)
     is_inner = is_along_rows(nests, stage)
     possible = followers(nests, stage, 4 * stage.depth if stage.reducer else 1, crossing=True)
     peeled = lead_load(nests, stage) if is_inner and is_first_pass else None
@@ -68,7 +71,7 @@ def stream_rule(schedule: Schedule, name: str, choose: Choose) -> Schedule:
     tiling = choose_tiling(fusion.demand, choose)
     split = _choose_split(fusion.demand, tiling, choose) if is_first_pass and not fusion.demand.is_whole else 1
     passes = _choose_passes(fusion.demand, tiling, choose) if fusion.crosses else 1
-    tiling, loads = _choose_steps(stage, fusion, tiling, split, passes, choose if is_first_pass else _only_default)
+    tiling, loads = _choose_steps(stage, fusion, tiling, split, passes, choose)
 
     if rows:
         side = tiling.rows
@@ -85,10 +88,15 @@ def stream_rule(schedule: Schedule, name: str, choose: Choose) -> Schedule:
     return with_streaming(schedule, name, choose)
 
 
-def _only_default(name: str, choices: Iterable[C], default: C) -> C:
-    found = nearest(list(choices), default)
-    assert found is not None
-    return found
+def _posing_only(names: Collection[str], choose: Choose) -> Choose:
+    def chosen(name: str, choices: Iterable[C], default: C) -> C:
+        if name in names:
+            return choose(name, choices, default)
+        offered = list(choices)
+        found = nearest(offered, default)
+        return offered[0] if found is None else found
+
+    return chosen
 
 
 def _choose_vector(nests: Nests, row: Row, axes: Sequence[Var], choose: Choose) -> int:

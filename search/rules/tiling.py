@@ -136,6 +136,7 @@ def choose_tiling(demand: Demand, choose: Choose) -> Tiling:
     tiling = tiling.with_terms(cluster=choose("cluster", demand.cluster_choices(tiling), cluster))
     steps = demand.steps(tiling)
     warps = min(16 if is_held else 8, ceil_div(steps, 4 if is_held else 8)) if is_crowded else ceil_div(steps, 2)
+    warps = min(warps, 8) if demand.parked_bytes and is_crowded else warps
     tiling = tiling.with_terms(warps=choose("reduce_warps", demand.warp_choices(tiling), warps))
 
     most = min(row_tiles, max(1, 16 // tiling.terms.warps))

@@ -9,7 +9,7 @@ from pathlib import Path
 import loopwright as lw
 from loopwright.measure.binary import compile_schedule
 from loopwright.measure.outcome import Status
-from loopwright.measure.workers import BenchWorker, CompilerPool
+from loopwright.measure.workers import BenchWorker, CompilerPool, keeping_workers
 from support.benches import FragileBench
 
 PIPELINE = lw.trace(lambda x: x + 1, lw.spec(64))
@@ -65,3 +65,14 @@ def test_no_worker_outlives_a_killed_script_that_has_no_main_guard(tmp_path):
     while is_running() and time.monotonic() < deadline:
         time.sleep(0.1)
     assert not is_running()
+
+
+def test_kept_workers_serve_the_next_search_and_then_end():
+    def worker():
+        with closing(CompilerPool(1)) as pool:
+            return pool.submit(os.getpid).result()
+
+    with keeping_workers():
+        first, second = worker(), worker()
+    assert first == second != worker()
+    assert not Path(f"/proc/{first}").exists()

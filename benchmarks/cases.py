@@ -1,0 +1,109 @@
+"""Every case that the benchmarks know: the catalogue's, those that no rule was designed for, and a sweep of widths."""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+
+import loopwright as lw
+from loopwright.datasets.workloads import CATALOGUE, Workload
+from loopwright.search.rules.structure import product_axes
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+from support.random_pipelines import random_function
+from support.running import quietly_traced
+
+SWEEP_ELEMENTS = 1 << 26
+SWEEP_WIDTHS = [8, 32, 128, 512, 2048, 8192, 1 << 15, 1 << 17, 1 << 19, 1 << 22]
+RANDOM_EXTENTS = (3, 8, 31, 64, 100, 257, 1000, 1024, 4096, 5003, 50257, 1 << 17)
+RANDOM_SIZES = range(1 << 25, 1 << 26)
+
+
+def _group_norm_silu(x, weight, bias):
+    groups = x.reshape(x.shape[0], 32, -1)
+    normed = (groups - groups.mean(axis=2, keepdims=True)) / np.sqrt(groups.var(axis=2, keepdims=True) + 1e-5)
+    y = normed.reshape(x.shape) * weight[:, None] + bias[:, None]
+    return y / (1 + np.exp(-y))
+
+
+def _log_softmax(x):
+    shifted = x - x.max(axis=1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
+
+
+def _distillation_loss(teacher, student):
+    target = _log_softmax(teacher)
+    return (np.exp(target) * (target - _log_softmax(student))).sum(axis=1)
+
+
+def _block_quantise(x):
+    blocks = x.reshape(x.shape[0], -1, 128).astype(np.float32)
+    scale = np.maximum(abs(blocks).max(axis=2), 1e-6) / 448
+    return (blocks / scale[..., None]).astype(ml_dtypes.float8_e4m3fn).reshape(x.shape), scale
+
+
+def _volume_rendering(density, step, colour):
+    thickness = abs(density * step) * 0.05
+    weights = np.exp(thickness - thickness.cumsum(axis=1)) * (1 - np.exp(-thickness))
+    return (weights[..., None] * colour).sum(axis=1)
+
+
+def _max_pool(x):
+    windows = np.lib.stride_tricks.sliding_window_view(np.maximum(x, 0), (3, 3), axis=(2, 3))
+    return windows[:, :, ::2, ::2].max(axis=(4, 5))
+
+
+def _embedding_bag(table, indices, weights):
+    return (table[indices] * weights[..., None]).sum(axis=1)
+
+
+def _unseen(function, *inputs):
+    return Workload("unseen", function, tuple(lw.spec(*each) for each in inputs))
+
+
+UNSEEN = {
+    "group_norm_silu": _unseen(_group_norm_silu, ((32, 320, 4096), "f16"), (320, "f16"), (320, "f16")),
+    "distillation_loss": _unseen(_distillation_loss, ((2048, 32000), "f32"), ((2048, 32000), "f32")),
+    "block_quantise": _unseen(_block_quantise, ((16384, 7168), "bf16")),
+    "volume_rendering": _unseen(
+        _volume_rendering, ((65536, 192), "f32"), ((65536, 192), "f32"), ((65536, 192, 3), "f32")
+    ),
+    "max_pool": _unseen(_max_pool, ((64, 64, 113, 113), "f32")),
+    "embedding_bag": _unseen(_embedding_bag, ((1 << 20, 128), "f32"), ((16384, 32), "int64"), ((16384, 32), "f32")),
+}
+
+
+def _drawn(count: int) -> dict[str, Workload]:
+    """The first seeds whose pipelines are bound by memory: on floats, with no product, and reading all of an input."""
+    found, seed = {}, -1
+    while len(found) < count:
+        function, specs = random_function(seed := seed + 1, RANDOM_EXTENTS, RANDOM_SIZES)
+        stages = quietly_traced(function, *specs).stages
+        points = max(stage.size * stage.depth for stage in stages)
+        if specs[0].dtype.is_float and points >= specs[0].size and not any(map(product_axes, stages)):
+            found[f"random_{seed}"] = Workload("random", function, tuple(specs))
+    return found
+
+
+def _sweep() -> dict[str, Workload]:
+    return {
+        f"{kind}_width_{width}": Workload(
+            "sweep", CATALOGUE[name].function, (lw.spec((SWEEP_ELEMENTS // width, width)),)
+        )
+        for kind, name in (("sum", "row_sum"), ("softmax", "softmax_f32"))
+        for even in SWEEP_WIDTHS
+        for width in (even, even + 1)
+    }
+
+
+CASES = {**CATALOGUE, **UNSEEN, **_drawn(6), **_sweep()}
+MEMORY_BOUND_GROUPS = ("reduction", "fused", "scan")
+
+
+def pipeline_of(name: str) -> lw.Pipeline:
+    case = CASES[name]
+    return replace(quietly_traced(case.function, *case.inputs), name=name, allow=frozenset(case.allow))
