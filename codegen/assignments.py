@@ -8,7 +8,8 @@ from typing import TypeVar, cast
 
 from loopwright.codegen.arithmetic import as_stored, with_fused_products
 from loopwright.codegen.guarding import at_values, every_element, guarded, looped, some_element
-from loopwright.codegen.kernel_ir import Copy, Declare, If, Let, LetLookup, Local, Statement, Store
+from loopwright.codegen.kernel_ir import Copy, Declare, If, Let, LetLookup, Local, Round, Statement, Store
+from loopwright.ir.dtypes import FLOAT32
 from loopwright.ir.expr import Const, Expr, Op, substitute, walk
 from loopwright.ir.index import ZERO, Guard, Index, Lookup, Var, below
 from loopwright.ir.plan import Access, Assign, Buffer, Memory, Mode
@@ -43,8 +44,12 @@ class Assignments:
         stores: list[Statement] = []
         for target, value in zip(targets, values, strict=True):
             if vector and target.width > 1:
-                staging = self._staging(target, vector, before, zeroed=False)
-                stores.append(Store(staging, vector.index, named[value]))
+                staging = unrounded = self._staging(target, vector, before, zeroed=False)
+                if target.dtype.bytes == 1 and value.dtype.is_float:  # the compiler pairs only 16-bit conversions
+                    unrounded = staging._replace(dtype=FLOAT32, role=f"{staging.role}_unrounded")
+                    before.append(Declare(unrounded))
+                    after.append(Round(staging, unrounded))
+                stores.append(Store(unrounded, vector.index, named[value]))
                 after += _copies(target, staging, vector, loads=False)
             else:
                 store = Store(target.buffer, target.address, named[value], target.mode)

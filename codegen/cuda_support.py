@@ -8,7 +8,11 @@ from __future__ import annotations
 import re
 from typing import Final
 
+from loopwright.ir.target import Target
+
 _HEAD: Final = "__device__ __forceinline__"
+_FLOAT8_FORMS: Final = {"float8_e4m3fn": "3, 7, 127", "float8_e5m2": "2, 15, 124"}
+"""Mantissa bits, exponent bias, and the code of an overflow."""
 
 
 def _instruction(signature: str, result: str, ptx: str, operands: str) -> str:
@@ -86,6 +90,15 @@ INSTRUCTIONS: Final = {
     "lw_to_bfloat16": _instruction(
         "unsigned short lw_to_bfloat16(float a)", "unsigned short", "cvt.rn.bf16.f32 %0, %1", '"=h"(r) : "f"(a)'
     ),
+    **{
+        f"lw_saturate_{kind}": _instruction(
+            f"unsigned short lw_saturate_{kind}(float high, float low)",
+            "unsigned short",
+            f"cvt.rn.satfinite.{kind}x2.f32 %0, %1, %2",
+            '"=h"(r) : "f"(high), "f"(low)',
+        )
+        for kind in ("e4m3", "e5m2")
+    },
 }
 
 FUNCTIONS: Final = {
@@ -140,7 +153,6 @@ FUNCTIONS: Final = {
     "lw_from_float8_e4m3fn": f"""{_HEAD} float lw_from_float8_e4m3fn(unsigned char a) {{
   return (a & 127) == 127 ? __uint_as_float(0x7fc00000) : lw_from_float16((a & 128) << 8 | (a & 127) << 7) * 256.f;
 }}""",
-    # The hardware's FP8 conversions saturate, and NumPy's do not.
     "lw_to_float8": f"""template <int MANTISSA, int BIAS, int OVERFLOW> {_HEAD} unsigned char lw_to_float8(float a) {{
   const unsigned sign = __float_as_uint(a) >> 24 & 128, bits = __float_as_uint(a) & 0x7fffffff, cut = 23 - MANTISSA;
   if (bits > 0x7f800000) return sign | 127;
@@ -148,10 +160,26 @@ FUNCTIONS: Final = {
   const unsigned code = ((bits + (1 << (cut - 1)) - 1 + (bits >> cut & 1)) >> cut) - ((127 - BIAS) << MANTISSA);
   return sign | (code < OVERFLOW ? code : OVERFLOW);
 }}""",
-    "lw_to_float8_e4m3fn": f"""{_HEAD} unsigned char lw_to_float8_e4m3fn(float a) {{
-  return lw_to_float8<3, 7, 127>(a);
-}}""",
-    "lw_to_float8_e5m2": f"{_HEAD} unsigned char lw_to_float8_e5m2(float a) {{ return lw_to_float8<2, 15, 124>(a); }}",
+    **{
+        f"lw_pair_of_{name}": f"""{_HEAD} unsigned short lw_pair_of_{name}(float high, float low) {{
+  return lw_to_float8<{form}>(high) << 8 | lw_to_float8<{form}>(low);
+}}"""
+        for name, form in _FLOAT8_FORMS.items()
+    },
+    **{
+        f"lw_to_{name}": f"{_HEAD} unsigned char lw_to_{name}(float a) {{ return lw_pair_of_{name}(0.f, a); }}"
+        for name in _FLOAT8_FORMS
+    },
+    **{
+        f"lw_round_to_{name}": f"""template <int N> {_HEAD} void lw_round_to_{name}(unsigned char* to, float* from) {{
+#pragma unroll
+  for (int n = 0; n < N; n += 2) {{
+    const unsigned short pair = lw_pair_of_{name}(from[n + 1], from[n]);
+    memcpy(to + n, &pair, 2);
+  }}
+}}"""
+        for name in _FLOAT8_FORMS
+    },
     # Rounding to odd first makes a second rounding, to 16 bits or fewer, as good as a single one.
     "lw_round_to_odd": f"""{_HEAD} float lw_round_to_odd(double a) {{
   const float near = (float)a;
@@ -188,17 +216,29 @@ FUNCTIONS: Final = {
 }}""",
 }
 
+# The hardware stops at the largest finite value. NumPy goes on to the next code, which is NaN or infinity.
+_WITH_FP8_HARDWARE: Final = {
+    "lw_pair_of_float8_e4m3fn": f"""{_HEAD} unsigned short lw_pair_of_float8_e4m3fn(float high, float low) {{
+  const float nan = __uint_as_float(0x7fc00000);
+  return lw_saturate_e4m3(fabsf(high) > 464.f ? nan : high, fabsf(low) > 464.f ? nan : low);
+}}""",
+    "lw_pair_of_float8_e5m2": f"""{_HEAD} unsigned short lw_pair_of_float8_e5m2(float high, float low) {{
+  return lw_saturate_e5m2(high, low) + 256 * (fabsf(high) >= 61440.f) + (fabsf(low) >= 61440.f);
+}}""",
+}
 
-def support_for(code: str) -> str:
+
+def support_for(code: str, target: Target) -> str:
     """The definitions that `code` needs, each after those that it needs in turn."""
     needed, pending = set[str](), [code]
-    definitions = {**TYPES, **INSTRUCTIONS, **FUNCTIONS}
+    helpers = FUNCTIONS | (_WITH_FP8_HARDWARE if target.converts_fp8 else {})
+    definitions = {**TYPES, **INSTRUCTIONS, **helpers}
     while pending:
         found = definitions.keys() & set(re.findall(r"\blw_\w+", pending.pop())) - needed
         needed |= found
         pending += [definitions[name] for name in found]
     types, instructions, functions = (
-        [text for name, text in table.items() if name in needed] for table in (TYPES, INSTRUCTIONS, FUNCTIONS)
+        [text for name, text in table.items() if name in needed] for table in (TYPES, INSTRUCTIONS, helpers)
     )
     lines = types + (["#ifdef __CUDACC__", *instructions, "#endif"] if instructions else []) + functions
     return "".join(f"{line}\n" for line in lines)

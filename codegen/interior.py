@@ -8,7 +8,7 @@ from typing import Final
 
 from loopwright.codegen.guarding import every_element
 from loopwright.ir.expr import Expr, Op, rewrite
-from loopwright.ir.index import Guard, Var
+from loopwright.ir.index import Guard, Var, below
 from loopwright.ir.layout import Owner
 from loopwright.ir.ops import SHUFFLE
 from loopwright.ir.plan import Access, Assign, Loop, Node, assigns
@@ -20,19 +20,46 @@ FEWEST_ITERATIONS: Final = 3
 def interior(loop: Loop) -> tuple[tuple[Guard, ...], tuple[Node, ...]] | None:
     """A condition under which no guard of an iteration can fail, and the body without them, if that is worth having."""
     unrolled: set[Var] = set()
-    if loop.owner is not Owner.SERIAL or loop.var.extent < FEWEST_ITERATIONS or not _is_straight(loop.body, unrolled):
+    if loop.owner.is_parallel or loop.var.extent < FEWEST_ITERATIONS or not _is_straight(loop.body, unrolled):
         return None
-    conditions: dict[Guard, tuple[Guard, ...]] = {}
-    for assign in assigns(loop.body):
-        for guard in (*assign.mask, *(g for access in (*assign.reads, *assign.targets) for g in access.guards)):
-            moving = sorted(guard.value.variables & unrolled)
-            if moving and not guard.value.lookups and all(guard.value.stride(var) is not None for var in moving):
-                conditions[guard] = (guard,)
-                for var in moving:
-                    conditions[guard] = every_element(conditions[guard], var)
+    guards = [
+        guard
+        for assign in assigns(loop.body)
+        for guard in (*assign.mask, *(g for access in (*assign.reads, *assign.targets) for g in access.guards))
+        if not guard.value.lookups
+    ]
+    if loop.owner is Owner.SERIAL:
+        conditions = {guard: found for guard in guards if (found := _for_whole_step(guard, unrolled)) is not None}
+    elif all(isinstance(node, Assign) or (isinstance(node, Loop) and node.vector) for node in loop.body):
+        conditions = {guard: found for guard in guards if (found := _for_all_threads(guard, loop.var)) is not None}
+    else:
+        return None
     if not conditions:
         return None
     return tuple(dict.fromkeys(g for each in conditions.values() for g in each)), _without(loop.body, set(conditions))
+
+
+def _for_whole_step(guard: Guard, unrolled: set[Var]) -> tuple[Guard, ...] | None:
+    """One test, at run time, for all the unrolled copies of a guard."""
+    moving = sorted(guard.value.variables & unrolled)
+    if not moving or any(guard.value.stride(var) is None for var in moving):
+        return None
+    condition: tuple[Guard, ...] = (guard,)
+    for var in moving:
+        condition = every_element(condition, var)
+    return condition
+
+
+def _for_all_threads(guard: Guard, var: Var) -> tuple[Guard, ...] | None:
+    """A test of an unrolled loop's variable alone, which the compiler settles for each copy, if most pass it."""
+    stride = guard.value.stride(var)
+    if not stride:
+        return None
+    limit = guard.limit - (guard.value - var.index * stride).high
+    passing = sum(stride * value < limit for value in range(var.extent))
+    if 2 * passing <= var.extent:
+        return None
+    return below(var.index, passing) if stride > 0 else below(var.index * -1, passing - var.extent + 1)
 
 
 def _is_straight(nodes: Sequence[Node], unrolled: set[Var]) -> bool:

@@ -10,6 +10,7 @@ from typing import TypeAlias
 from loopwright.ir.expr import Expr
 from loopwright.ir.index import Guard, Index, Var
 from loopwright.ir.plan import Buffer, Meeting, Memory, Mode
+from loopwright.ir.target import Target
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -73,6 +74,14 @@ class Copy:
 
 
 @dataclass(frozen=True)
+class Round:
+    """Fill one array of registers with the float32 values of another, rounded two at a time."""
+
+    target: Buffer
+    source: Buffer
+
+
+@dataclass(frozen=True)
 class For:
     var: Var
     unrolled: bool
@@ -91,7 +100,7 @@ class Sync:
     kind: Meeting
 
 
-Statement: TypeAlias = Let | LetIndex | LetLookup | Declare | Store | Copy | For | If | Sync
+Statement: TypeAlias = Let | LetIndex | LetLookup | Declare | Store | Copy | Round | For | If | Sync
 
 
 @dataclass(frozen=True)
@@ -144,3 +153,4 @@ class Program:
     functions: tuple[Function, ...]
     tables: Mapping[Buffer, bytes]
     interface: Interface
+    target: Target

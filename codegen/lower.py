@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 
 from loopwright.codegen.assignments import Assignments
 from loopwright.codegen.guarding import at_values, guarded, looped
+from loopwright.codegen.hoisting import hoisted
 from loopwright.codegen.identifiers import Identifiers
 from loopwright.codegen.interior import interior
 from loopwright.codegen.kernel_ir import Declare, Function, If, Interface, LetIndex, Program, Statement, Sync
@@ -35,7 +36,7 @@ def lower(plan: Plan) -> Program:
     )
     alignments = tuple(max(widths[buffer], 1) * buffer.dtype.bytes for buffer in buffers)
     tables = {buffer: plan.pipeline.tables[buffer.tensor].data for buffer in used if buffer.memory is Memory.TABLE}
-    return Program(functions, tables, Interface(buffers, alignments, tuple(calls)))
+    return Program(functions, tables, Interface(buffers, alignments, tuple(calls)), plan.target)
 
 
 def _function(launch: Launch, name: str, *, overlaps: bool) -> Function:
@@ -46,7 +47,7 @@ def _function(launch: Launch, name: str, *, overlaps: bool) -> Function:
     body = (
         *(LetIndex(var, value) for var, value in launch.thread_loops.items() if var.extent > 1),
         *(Declare(buffer) for buffer in launch.buffers if buffer.memory is Memory.REGISTER),
-        *_statements(launch.body, {}, Assignments()),
+        *hoisted(_statements(launch.body, {}, Assignments())),
     )
     written = frozenset(target.buffer for assign in assigns(launch.body) for target in assign.targets)
     return Function(

@@ -8,6 +8,7 @@ from typing import Final
 
 from loopwright.ir.errors import ArgumentError, unknown
 
+ADA: Final = 89
 HOPPER: Final = 90
 WARP_LANES: Final = 32
 MAX_BLOCK_THREADS: Final = 1024
@@ -49,6 +50,10 @@ class Target:
     def cluster_blocks(self) -> int:
         """The most blocks in a cluster that every card with clusters allows."""
         return 8 if self.capability >= HOPPER else 1
+
+    @property
+    def converts_fp8(self) -> bool:
+        return self.capability >= ADA
 
     @property
     def overlaps_launches(self) -> bool:

@@ -101,4 +101,22 @@ inline unsigned short lw_to_bfloat16(float a) {
   const unsigned bits = __float_as_uint(a);
   return a != a ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
+// The nearest finite value's code, by search: an even one on a tie.
+inline unsigned short lw_saturate(float a, int mantissa, int bias, int largest) {
+  const auto value = [=](int code) {
+    const int exponent = code >> mantissa, digits = code & (1 << mantissa) - 1;
+    return (digits + (exponent ? 1 << mantissa : 0)) * exp2((double)(exponent ? exponent : 1) - bias - mantissa);
+  };
+  int code = 0;
+  for (int step = 64; step; step /= 2) code += step * (code + step <= largest && value(code + step) <= fabs(a));
+  const double middle = (value(code) + value(code + 1)) / 2;
+  code += code < largest && (fabs(a) > middle || (fabs(a) == middle && code % 2));
+  return a != a ? 127 : signbit(a) ? 128 + code : code;
+}
+inline unsigned short lw_saturate_e4m3(float high, float low) {
+  return lw_saturate(high, 3, 7, 126) << 8 | lw_saturate(low, 3, 7, 126);
+}
+inline unsigned short lw_saturate_e5m2(float high, float low) {
+  return lw_saturate(high, 2, 15, 123) << 8 | lw_saturate(low, 2, 15, 123);
+}
 #endif

@@ -64,3 +64,19 @@ def test_a_source_is_compiled_once(monkeypatch):
 def test_the_compilers_complaint_is_passed_on():
     with pytest.raises(lw.Error, match='"missing" is undefined'):
         nvrtc.compile_cuda("__global__ void broken() { missing(); }", "sm_90")
+
+
+def test_a_value_that_a_loop_does_not_change_is_computed_outside_it():
+    pipeline = lw.trace(lambda x, scale: x / np.maximum(scale, 1)[:, None], lw.spec((4, 8)), lw.spec(4))
+    source = lw.build(lw.Schedule(pipeline).inline("maximum").unroll("divide", "j")).source
+    assert source.index("for (int divide_i") < source.index("= lw_max_nan(") < source.index("for (int divide_j")
+
+
+def test_only_the_last_copy_of_an_unrolled_loop_tests_for_the_tail():
+    schedule = lw.Schedule(lw.trace(lambda x: x.sum(), lw.spec(129))).split("sum", "k", 32, "lane")
+    schedule = schedule.reorder("sum", ["lane", "k"]).rfactor("sum", "lane", "lane").unroll("sum", "k")
+    kernel = lw.build(schedule)
+    interior, edge = kernel.source.split("if (sum_k < 4) {")[1].split("} else {")
+    assert "< 129" in edge
+    assert "< 129" not in interior
+    assert kernel.emulate(np.ones(129, np.float32)) == 129

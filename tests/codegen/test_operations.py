@@ -60,16 +60,30 @@ def every_value(dtype):
     return np.arange(256 ** np.dtype(dtype).itemsize).astype(f"u{np.dtype(dtype).itemsize}").view(dtype)
 
 
+def hard_to_round(dtype):
+    exact = every_value(dtype).astype(np.float32)
+    finite = np.unique(exact[np.isfinite(exact)])
+    ties = np.append(finite[1:] / 2 + finite[:-1] / 2, finite[-1] + (finite[-1] - finite[-2]) / 2)
+    values = np.concatenate([exact, ties, np.nextafter(ties, 0), np.nextafter(ties, np.inf), finite[-1:] * 3])
+    return np.append(values, -values)
+
+
 @pytest.mark.parametrize("dtype", NARROW)
 def test_every_narrow_value_widens_and_every_tie_rounds_to_even(machine, dtype):
     with np.errstate(all="ignore"):
-        exact = every_value(dtype).astype(np.float32)
+        exact, values = every_value(dtype).astype(np.float32), hard_to_round(dtype)
         assert_array_equal(run(machine, lambda x: x.astype(np.float32), every_value(dtype)), exact)
-        finite = np.unique(exact[np.isfinite(exact)])
-        ties = np.append(finite[1:] / 2 + finite[:-1] / 2, finite[-1] + (finite[-1] - finite[-2]) / 2)
-        values = np.concatenate([exact, ties, np.nextafter(ties, 0), np.nextafter(ties, np.inf), finite[-1:] * 3])
         rounded = run(machine, lambda x: x.astype(dtype), values)
         assert_array_equal(rounded.astype(np.float32), values.astype(dtype).astype(np.float32))
+
+
+@pytest.mark.parametrize("dtype", NARROW[2:])
+def test_a_card_with_no_fp8_instructions_rounds_alike(dtype):
+    with np.errstate(all="ignore"):
+        values = hard_to_round(dtype)
+        kernel = lw.build(lw.Space(lw.trace(lambda x: x.astype(dtype), values), "a100").default.schedule)
+        assert "satfinite" not in kernel.source
+        assert_array_equal(kernel.emulate(values).astype(np.float32), values.astype(dtype).astype(np.float32))
 
 
 def test_float64_is_rounded_once_on_its_way_to_float16(machine):

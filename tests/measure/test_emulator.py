@@ -3,8 +3,10 @@
 import pytest
 
 import loopwright as lw
+from loopwright.codegen.lower import lower
 from loopwright.measure.check import expectations
 from loopwright.measure.emulator import Emulator
+from support.fused_cases import CASES
 from support.sabotage import PIPELINE, sabotaged
 
 DENSE = expectations(PIPELINE)[0]
@@ -41,3 +43,21 @@ def test_a_missing_compiler_is_explained(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     with pytest.raises(lw.Error, match=r"needs a C\+\+ compiler: install"):
         Emulator(*sabotaged("none"))
+
+
+@pytest.mark.parametrize(
+    ("case", "removed", "cause"),
+    [
+        ("row across a cluster", "lw_cluster_arrive(), lw_cluster_wait();", "race"),
+        ("row across a cluster", "lw_cluster_announce();", "waits for its cluster but has not arrived"),
+        ("rows and columns", "lw_await_previous_launch();", "while the launch before may still run"),
+        ("scan across blocks", "lw_publish(&", "no earlier block has written"),
+    ],
+)
+def test_the_emulator_catches_missing_synchronisation_between_blocks(case, removed, cause):
+    schedule = CASES[case].space().default.schedule
+    source = lw.build(schedule).source
+    assert removed in source
+    emulator = Emulator(source.replace(removed, "(&" * removed.endswith("&")), lower(schedule.plan).interface)
+    with pytest.raises(lw.Error, match=cause):
+        emulator.run(expectations(schedule.pipeline)[0].inputs)
