@@ -1,12 +1,14 @@
 """Making one reduction of two, so that their terms are read once.
 
 Two that do not depend on each other become a tuple. Where the second is centred on the result of the first, there are
-two forms with a running centre: a sum of exponentials below a maximum, and squared deviations from a mean.
+two forms with a running centre: a sum of exponentials below a maximum, and squared deviations from a mean. And
+where one folds the other's terms over more axes, it can fold the other's states instead.
 """
 
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,7 +16,22 @@ from dataclasses import replace
 import numpy as np
 
 from loopwright.ir.dtypes import BOOL, DType
-from loopwright.ir.expr import Const, Expr, Load, Op, Param, apply, constant, convert, loads, rewrite, unconverted
+from loopwright.ir.expr import (
+    Const,
+    Expr,
+    Load,
+    Op,
+    Param,
+    apply,
+    constant,
+    convert,
+    loads,
+    rewrite,
+    substitute,
+    unconverted,
+)
+from loopwright.ir.frames import same_elements
+from loopwright.ir.index import ZERO, Var
 from loopwright.ir.reducers import Batch, Monoid, Pass
 from loopwright.ir.stage import Stage
 
@@ -33,6 +50,32 @@ def one_pass(first: Stage, second: Stage) -> Stage | None:
         return None
     form = {"max": _online_exponentials, "sum": _moments}.get(first.reducer.kind)
     return form(first, first.reducer, _factors(second.body[0]), second.reducer) if form else None
+
+
+def rolled_up(coarse: Stage, fine: Stage) -> tuple[Stage, Stage] | None:
+    """Both stages anew, if `coarse` folds the very terms of `fine` over more axes, and so can fold its states."""
+    ours, theirs = coarse.reducer, fine.reducer
+    if not (ours and theirs and ours.commutative and coarse.reduce_axes and fine.reduce_axes):
+        return None
+    if (ours.identity, ours.combine) != (theirs.identity, theirs.combine) or coarse.depth <= fine.depth:
+        return None
+    for pair in itertools.product(fine.loads, coarse.loads):
+        names = same_elements(*pair) or {}
+        if (set(names), set(names.values())) != (_long_axes(fine), _long_axes(coarse)):
+            continue
+        folded = {names[axis] for axis in fine.reduce_axes if axis in names}
+        terms = substitute(fine.body, {axis: other.index for axis, other in names.items()})
+        if folded <= set(coarse.reduce_axes) and terms == coarse.body:
+            finish = theirs.finish + tuple(field for field in theirs.state if field not in theirs.finish)
+            at = tuple(names[axis].index if axis in names else ZERO for axis in fine.axes)
+            states = tuple(Load(field.dtype, fine.name, finish.index(field), at) for field in theirs.state)
+            rest = tuple(axis for axis in coarse.reduce_axes if axis not in folded)
+            return replace(coarse, body=states, reduce_axes=rest), replace(fine, reducer=replace(theirs, finish=finish))
+    return None
+
+
+def _long_axes(stage: Stage) -> set[Var]:
+    return {axis for axis in stage.axes + stage.reduce_axes if axis.extent > 1}
 
 
 def second_passes(stages: Sequence[Stage]) -> set[str]:

@@ -106,6 +106,10 @@ class Schedule:
         """
         return self.then(step.Merge(stage, into))
 
+    def roll_up(self, stage: str, finer: str) -> Schedule:
+        """Make a reduction from the states of `finer`, which folds the same terms over fewer axes."""
+        return self.then(step.RollUp(stage, finer))
+
     def compute_at(self, stage: str, consumer: str, loop: str | None, memory: str | None = None) -> Schedule:
         """In each iteration of `loop` of `consumer`, first compute the box of `stage` that the iteration reads.
 
@@ -145,8 +149,15 @@ class Schedule:
         in_order = None if order is None else _names(order)
         return self.then(step.Cache(stage, tensor, loop, memory, name, read, in_order, pad))
 
+    def cache_output(self, stage: str, name: str | None = None) -> Schedule:
+        """Move a stage's work to a new one, `name` or `<stage>_local`, and leave `stage` to copy its results out.
+
+        With `compute_at`, the results are then made in one layout and stored in another.
+        """
+        return self.then(step.CacheOutput(stage, name))
+
     def reuse(self, stage: str, copy: str, *, read: int = 0) -> Schedule:
-        """Read from `copy`, another stage's cache in registers or parked, the elements that it holds."""
+        """Read from `copy`, another stage's cache, the elements that it holds."""
         return self.then(step.Reuse(stage, copy, read))
 
     def stream(self, stage: str, tensor: str) -> Schedule:

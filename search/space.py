@@ -18,7 +18,7 @@ from loopwright.ir.target import Target
 from loopwright.measure.device import resolve_target
 from loopwright.search.decisions import C, Choose, Decision, Rule, nearest
 from loopwright.search.rules import RULES
-from loopwright.search.rules.rewriting import inlining_rule, merging_rule
+from loopwright.search.rules.rewriting import inlining_rule, merging_rule, rolling_rule
 from loopwright.search.rules.structure import is_along_rows
 
 PIN_ATTEMPTS: Final = 400
@@ -106,7 +106,7 @@ class Space:
         schedule = self._start
         for stage in self.pipeline.stages:
             schedule = inlining_rule(schedule, stage.name, chooser(f"{stage.name}."))
-        schedule = merging_rule(schedule, chooser)
+        schedule = rolling_rule(merging_rule(schedule, chooser), chooser)
         # A stage that was spread over blocks comes back, with another body, to combine their partial states.
         visited: dict[str, Nest] = {}
         while nest := _next_nest(schedule, visited):

@@ -13,7 +13,7 @@ from loopwright.ir.index import Var, flatten
 from loopwright.ir.layout import Digit, Owner
 from loopwright.ir.nest import Nest, Place
 from loopwright.ir.nests import Nests
-from loopwright.ir.rewrites import one_pass
+from loopwright.ir.rewrites import one_pass, rolled_up
 from loopwright.ir.steps.base import Step, require_untouched
 from loopwright.ir.steps.placement import inheriting
 from loopwright.ir.steps.rfactor import in_parts
@@ -53,6 +53,23 @@ class Merge(Step):
             for output in nests.outputs
         )
         return replace(nests, outputs=outputs).updated(Nest.of(merged), *readers).without(nest.name).in_order()
+
+
+@dataclass(frozen=True)
+class RollUp(Step):
+    kind = "roll_up"
+    finer: str
+
+    def change(self, nests: Nests, nest: Nest) -> Nests:
+        fine = nests[self.finer]
+        require_untouched(nests, nest)
+        require_untouched(nests, fine)
+        stages = rolled_up(nest.stage, fine.stage)
+        if stages is None:
+            raise ScheduleError(
+                f"it must fold the same terms as {fine.name!r}, with the same commutative reducer, over more axes"
+            )
+        return nests.updated(*map(Nest.of, stages)).in_order()
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import Final, get_args
 from loopwright.ir.errors import ScheduleError, unknown
 from loopwright.ir.expr import Load, Op, apply, is_float_product, rewrite, substitute
 from loopwright.ir.frames import same_elements
-from loopwright.ir.index import ZERO, Index, Var, flatten
+from loopwright.ir.index import ZERO, Index, Var, flatten, within
 from loopwright.ir.layout import Digit, Layout
 from loopwright.ir.names import fresh
 from loopwright.ir.nest import Nest, OnChip, Place, Region, bounding_box
@@ -115,6 +115,19 @@ class Cache(Step):
 
 
 @dataclass(frozen=True)
+class CacheOutput(Step):
+    kind = "cache_output"
+    name: str | None = None
+
+    def change(self, nests: Nests, nest: Nest) -> Nests:
+        require_untouched(nests, nest)
+        local = replace(nest.stage, name=nests.new_name(self.name, f"{nest.name}_local"))
+        at = tuple(axis.index for axis in local.axes)
+        results = tuple(Load(dtype, local.name, field, at) for field, dtype in enumerate(local.dtypes))
+        return nests.with_producer(Nest.of(local), Nest.of(Stage(nest.name, local.axes, results)))
+
+
+@dataclass(frozen=True)
 class Reuse(Step):
     kind = "reuse"
     copy: str
@@ -123,8 +136,8 @@ class Reuse(Step):
     def change(self, nests: Nests, nest: Nest) -> Nests:
         copy = nests[self.copy]
         held = copy.stage.body[0]
-        if not (copy.place and copy.place.memory in ("register", "parked") and isinstance(held, Load)):
-            raise ScheduleError(f"{copy.name!r} is not a cache in registers, or a parked one")
+        if not (copy.place and copy.place.memory and isinstance(held, Load)):
+            raise ScheduleError(f"{copy.name!r} is not a cache")
         if copy.stage.reducer or copy is nest or nests.reads_from(copy.name, nest.name):
             raise ScheduleError(f"{copy.name!r} is not a plain copy that is made before the stage")
 
@@ -133,8 +146,18 @@ class Reuse(Step):
         if names is None or any(axis.extent > 1 and axis not in names for axis in copy.stage.axes):
             raise ScheduleError(f"it reads {load}, and {copy.name!r} holds {held}")
         cached = Load(load.dtype, copy.name, 0, tuple(names.get(axis, axis).index for axis in copy.stage.axes))
+        if copy.place.region and not _holds(nests, copy, nest, cached):
+            raise ScheduleError(f"it reads beyond the tile {copy.name!r}; place it in the same loop, then shape it")
         body = rewrite(nest.stage.body, lambda node: cached if node is load else node)
         return nests.updated(replace(nest, stage=replace(nest.stage, body=body))).in_order()
+
+
+def _holds(nests: Nests, tile: Nest, reader: Nest, load: Load) -> bool:
+    assert tile.place is not None and tile.place.region is not None
+    base, memory = tile.place.region
+    local = {axis.name: at - base[axis.name] for axis, at in zip(tile.stage.axes, reader.at(load), strict=True)}
+    is_beside = nests.is_inside(reader, tile.place.host, tile.place.depth)
+    return is_beside and not any(within(local[axis.name], axis.extent) for axis in memory.axes)
 
 
 @dataclass(frozen=True)

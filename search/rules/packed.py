@@ -1,15 +1,16 @@
 """The rule for rows that are short and of odd width, too short to peel: a block takes many rows as one flat run.
 
 The run goes to shared memory in aligned vectors, and there a thread or a few reduce each row. If a map then goes over
-the rows again, the block writes it as a flat run too, and the reductions are computed at the top of its tile.
+the rows again, the same threads compute it into shared memory, and the block stores that as a flat run too.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Final
+from typing import Final, NamedTuple
 
 from loopwright.ir.expr import Load
+from loopwright.ir.frames import same_elements
 from loopwright.ir.nests import Nests
 from loopwright.ir.schedule import Schedule
 from loopwright.ir.stage import Stage
@@ -25,6 +26,7 @@ from loopwright.search.rules.structure import (
     lead_load,
     ordered,
     powers,
+    read_number,
     spread,
 )
 
@@ -32,6 +34,12 @@ LONGEST_ROW: Final = 160
 FEWEST_ROWS: Final = 256
 MAX_TILE_BYTES: Final = 96 * 1024
 MAX_REDUCTIONS: Final = 3
+
+
+class _Team(NamedTuple):
+    lanes: int
+    """For each row."""
+    warps: int
 
 
 def packed_rule(schedule: Schedule, name: str, choose: Choose) -> Schedule | None:
@@ -45,34 +53,37 @@ def packed_rule(schedule: Schedule, name: str, choose: Choose) -> Schedule | Non
     if aligned_width(nests, lead, stage.reduce_axes) == widest or (sink is None and any(f.own_axes for f in following)):
         return None
     members = [stage, *(f.stage for f in following if f is not sink)] if sink else [stage]
-    row_bytes = sum(
-        member.depth * load.dtype.held.bytes
-        for member in members
-        for load in member.loads
-        if _is_run(nests, member, load)
-    )
-    if row_bytes * WARP_LANES > MAX_TILE_BYTES or not choose("packed", [True, False], True):
+    root = sink.stage if sink else stage
+    runs = [load for load in root.loads if _is_run(nests, root, load)]
+    row_bytes = stage.depth * sum(dtype.held.bytes for dtype in (*(x.dtype for x in runs), *root.dtypes * bool(sink)))
+    if not runs or row_bytes * WARP_LANES > MAX_TILE_BYTES:
+        return None
+    if not choose("packed", [True, False], bool(sink) or lead.dtype.is_narrow):
         return None
     may_share_rows = not any(map(keeps_order, members))
     lanes = choose("lanes", powers(min(8, stage.depth) if may_share_rows else 1), max(1, stage.depth // 16))
-    rows_a_warp = WARP_LANES // lanes
-    warps = choose("warps", [n for n in powers(16, 2) if n * rows_a_warp * row_bytes <= MAX_TILE_BYTES] or [1], 4)
+    warp_bytes = WARP_LANES // lanes * row_bytes
+    warps = choose("warps", [n for n in powers(16) if n * warp_bytes <= MAX_TILE_BYTES], max(4, lanes))
+    team = _Team(lanes, warps)
 
-    root = sink.stage if sink else stage
-    *outer, rows = [axis.name for axis in (root.axes[:-1] if sink else root.axes) if axis.extent > 1]
-    schedule = schedule.split(root.name, rows, warps * rows_a_warp, "tile_row")
+    schedule = schedule.cache_output(root.name) if sink else schedule
+    *outer, rows = _row_names(root)
+    schedule = schedule.split(root.name, rows, warps * WARP_LANES // lanes, "tile_row")
     schedule = spread(schedule, root.name, [(loop, "block") for loop in (*outer, rows)])
     if sink:
-        for member in reversed(members):
-            schedule = schedule.compute_at(member.name, root.name, rows, "shared")
-        for member in members:
-            loop = next(axis.name for axis in reversed(member.axes) if axis.extent > 1)
-            schedule = _by_rows(schedule, member, loop, None, lanes, warps)
-        run, width = ["tile_row", root.axes[-1].name], VECTOR_BYTES // root.dtypes[0].bytes
-        schedule = copied_by_all(schedule, root.name, width, warps * WARP_LANES, run)
+        schedule = _with_sink(schedule, root, members, runs, team)
     else:
-        schedule = _by_rows(schedule, stage, "tile_row", rows, lanes, warps, following)
+        schedule = _by_rows(schedule, name, "tile_row", stage.reduce_axes[0].name, team)
+        for follower in following:
+            schedule = schedule.consume_at(follower.stage.name, name, rows)
+        for load in runs:
+            schedule, copy = cached(schedule, name, load, rows, "shared")
+            schedule = copied_by_all(schedule, copy, VECTOR_BYTES // load.dtype.bytes, warps * WARP_LANES)
     return with_streaming(schedule, root.name, choose)
+
+
+def _row_names(stage: Stage) -> list[str]:
+    return [axis.name for axis in (stage.axes if stage.reducer else stage.axes[:-1]) if axis.extent > 1]
 
 
 def _has_packed_rows(nests: Nests, stage: Stage) -> bool:
@@ -83,7 +94,7 @@ def _has_packed_rows(nests: Nests, stage: Stage) -> bool:
 
 def _is_run(nests: Nests, stage: Stage, load: Load) -> bool:
     """Whether one row of `load` starts where the one before it ends."""
-    axes = [axis for axis in stage.axes if axis.extent > 1][-1:] + list(stage.reduce_axes)
+    axes = [axis for axis in stage.axes + stage.reduce_axes if axis.extent > 1][-2:]
     return load.tensor in nests.pipeline.inputs and len(contiguous_axes(nests, load, axes)) == len(axes) == 2
 
 
@@ -108,25 +119,38 @@ def _sink(nests: Nests, stage: Stage, following: Sequence[Follower]) -> Follower
     return sink if lines_up and is_private and is_plain and is_last else None
 
 
-def _by_rows(
-    schedule: Schedule,
-    stage: Stage,
-    rows: str,
-    tile: str | None,
-    lanes: int,
-    warps: int,
-    epilogues: Sequence[Follower] = (),
+def _with_sink(
+    schedule: Schedule, sink: Stage, members: Sequence[Stage], runs: Sequence[Load], team: _Team
 ) -> Schedule:
-    """Give each row of the tile to `lanes` lanes, which read it from a flat copy in shared memory."""
-    name, terms = stage.name, [axis.name for axis in stage.reduce_axes]
-    schedule = carve(schedule, name, rows, [("row_lane", WARP_LANES // lanes)])
-    schedule = carve(schedule, name, terms[0], [("lane", lanes)]) if terms else schedule
-    schedule = ordered(schedule, name, [rows, "row_lane", "lane", *terms])
-    owners = [(rows, "warp"), ("row_lane", "lane"), ("lane", "lane"), *((loop, "unroll") for loop in terms)]
-    schedule = spread(schedule, name, owners)
-    for follower in epilogues:
-        schedule = schedule.consume_at(follower.stage.name, name, tile)
-    for load in [load for load in stage.loads if _is_run(schedule.nests, stage, load)]:
-        schedule, copy = cached(schedule, name, load, tile, "shared")
-        schedule = copied_by_all(schedule, copy, VECTOR_BYTES // load.dtype.bytes, warps * WARP_LANES)
-    return schedule
+    """Compute the map by rows into a tile, with the row's reductions at the top of each, and copy the tile out."""
+    (local,), rows, along = schedule.nests[sink.name].stage.sources, _row_names(sink)[-1], sink.axes[-1].name
+    threads = team.warps * WARP_LANES
+    schedule = _by_rows(schedule.compute_at(local, sink.name, rows, "shared"), local, rows, along, team)
+    row_loop = [loop.name for loop in schedule.nests[local].loops if loop.name not in ("lane", along)][-1]
+    for member in reversed(members):
+        schedule = schedule.compute_at(member.name, local, row_loop)
+    for load in runs:
+        schedule, copy = cached(schedule, local, load, None, "shared")
+        for member in members:
+            for own in [
+                own for own in member.loads if same_elements(load, own) and _is_run(schedule.nests, member, own)
+            ]:
+                schedule = schedule.reuse(member.name, copy, read=read_number(schedule.nests[member.name].stage, own))
+        schedule = copied_by_all(schedule, copy, VECTOR_BYTES // load.dtype.bytes, threads)
+    for member in members:
+        for terms in member.reduce_axes:
+            schedule = _along_row(schedule, member.name, terms.name, team.lanes)
+    return copied_by_all(schedule, sink.name, VECTOR_BYTES // sink.dtypes[0].bytes, threads, ["tile_row", along])
+
+
+def _by_rows(schedule: Schedule, name: str, rows: str, along: str, team: _Team) -> Schedule:
+    """A warp's rows lie as many apart as a row has lanes. At an odd width, each lane then has a bank of its own."""
+    parts = [("row_warp", min(team.lanes, team.warps)), ("row_lane", WARP_LANES // team.lanes)]
+    schedule = ordered(carve(schedule, name, rows, parts), name, [rows, "row_warp", "row_lane", along])
+    schedule = spread(schedule, name, [(rows, "warp"), ("row_warp", "warp"), ("row_lane", "lane")])
+    return _along_row(schedule, name, along, team.lanes)
+
+
+def _along_row(schedule: Schedule, name: str, along: str, lanes: int) -> Schedule:
+    schedule = ordered(carve(schedule, name, along, [("lane", lanes)]), name, ["lane", along])
+    return spread(schedule, name, [("lane", "lane"), (along, "unroll")])

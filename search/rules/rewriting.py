@@ -8,7 +8,7 @@ from typing import Final
 from loopwright.ir.errors import ScheduleError
 from loopwright.ir.expr import walk
 from loopwright.ir.nests import Nests
-from loopwright.ir.rewrites import one_pass
+from loopwright.ir.rewrites import one_pass, rolled_up
 from loopwright.ir.schedule import Schedule
 from loopwright.ir.stage import Stage
 from loopwright.ir.steps.placement import MAX_INLINED_TERMS
@@ -18,6 +18,8 @@ from loopwright.search.rules.structure import is_along_rows, product_axes, state
 MAX_INLINED_NODES: Final = 400
 """A chain of stencils doubles in size with each stage that is inlined."""
 MAX_MERGED_BYTES: Final = 64
+FEWEST_TERMS_ROLLED_UP: Final = 4
+"""With fewer, the states are hardly less to write and read than the terms are to read again."""
 LONGEST_ROW_READ_TWICE: Final = 16384
 """A row up to this long stays in one block's registers, where a second pass over it is cheap."""
 
@@ -56,6 +58,17 @@ def merging_rule(schedule: Schedule, chooser: Callable[[str], Choose]) -> Schedu
                 if chooser(f"{name}.")("one_pass" if is_centred else "merge", [True, False], default):
                     schedule = merged
                 break
+    return schedule
+
+
+def rolling_rule(schedule: Schedule, chooser: Callable[[str], Choose]) -> Schedule:
+    """Offer to make each reduction from the smallest of those that fold the same terms over fewer axes."""
+    for name in [nest.name for nest in schedule.nests if nest.stage.reduce_axes and nest.stage.size]:
+        coarse = schedule.nests[name].stage
+        finer = [nest.stage for nest in schedule.nests if rolled_up(coarse, nest.stage)]
+        fine = min(finer, key=lambda stage: stage.size, default=None)
+        if fine and chooser(f"{name}.")("roll_up", [True, False], fine.depth >= FEWEST_TERMS_ROLLED_UP):
+            schedule = schedule.roll_up(name, fine.name)
     return schedule
 
 

@@ -30,6 +30,7 @@ from loopwright.search.rules.structure import (
     is_along_rows,
     keeps_order,
     lead_load,
+    least_idle,
     ordered,
     powers,
     read_number,
@@ -137,7 +138,8 @@ def _choose_unroll(stage: Stage, demand: Demand, tiling: Tiling, steps: int, cho
     # Others would leave much of the last round idle.
     choices = [n for n in range(1, most + 1) if n.bit_count() == 1 or (-steps % n * 16 <= steps and steps <= 64)]
     choices = [n for n in choices if n == 1 or not demand.parked_bytes or demand.fits(tiling.with_terms(unroll=n))]
-    return choose("unroll", choices, max(n for n in choices if n == 1 or (n <= 8 and n * elements <= 32)))
+    modest = [n for n in choices if n == 1 or (n <= 9 and n * elements <= 36)]
+    return choose("unroll", choices, least_idle([n for n in modest if 2 * n > modest[-1]], steps))
 
 
 def _choose_passes(demand: Demand, tiling: Tiling, choose: Choose) -> int:
@@ -166,11 +168,12 @@ def _lay_out(
     """Cut up the loop `terms`, and put all loops in order. What is left of `terms` counts the `split` blocks."""
     side, nest = tiling.terms, schedule.nests[name]
     if terms:
-        threads = [("lane", side.lanes), ("warp", side.warps)]
+        threads = [("lane", side.lanes), ("warp", side.warps), ("cluster", side.cluster)]
         own = [("unroll", side.unroll), ("step", ceil_div(nest.loop(terms).extent, side.tile * split))]
-        # Each thread of a reducer that does not commute takes one unbroken run.
+        # Threads that interleave meet a row's ends in their first and last steps only, so the others need no guards.
+        # But each thread of a reducer that does not commute takes one unbroken run.
         middle = own + threads if keeps_order(nest.stage) else threads + own
-        schedule = carve(schedule, name, terms, [("vector", side.vector), *middle, ("cluster", side.cluster)])
+        schedule = carve(schedule, name, terms, [("vector", side.vector), *middle])
     blocks, rest = ([rows, terms], None) if split > 1 else ([rows], terms)
     inner = [rest if loop == "rest" else loop for loop in (_INNER_ORDER if tiling.is_inner else _OUTER_ORDER)]
     schedule = ordered(schedule, name, [*(blocks if tiling.is_inner else blocks[::-1]), "pass", *inner])

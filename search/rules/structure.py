@@ -24,6 +24,12 @@ def powers(high: int, low: int = 1) -> list[int]:
     return [1 << bit for bit in range(min(low.bit_length() - 1, (high - 1).bit_length()), (high - 1).bit_length() + 1)]
 
 
+def least_idle(widths: Sequence[int], work: int) -> int:
+    """The widest of those that, in whole rounds, cover `work` with hardly more to spare than the best."""
+    covered = {width: ceil_div(work, width) * width for width in widths}
+    return max(width for width in widths if 16 * covered[width] <= 17 * min(covered.values()))
+
+
 def bytes_read(nests: Nests, load: Load) -> int:
     points = math.prod(var.extent for var in load.variables)
     return min(points, math.prod(nests.shape(load.tensor))) * load.dtype.bytes

@@ -8,7 +8,7 @@ from typing import Final
 from loopwright.ir.target import MAX_BLOCK_THREADS, SM_REGISTERS, WARP_LANES, Target
 from loopwright.measure.tolerance import LONGEST_CHAIN
 from loopwright.search.decisions import Choose
-from loopwright.search.rules.structure import ceil_div, powers
+from loopwright.search.rules.structure import ceil_div, least_idle, powers
 
 MAX_SCRATCH_BYTES: Final = 48 * 1024
 """Shared memory in which a kernel's warps combine."""
@@ -132,12 +132,14 @@ def choose_tiling(demand: Demand, choose: Choose) -> Tiling:
     steps, row_tiles = demand.steps(tiling), demand.row_tiles(tiling)
 
     is_held, is_crowded = demand.held_words or demand.parked_bytes, row_tiles >= 128
-    cluster = max(ceil_div(steps, 64), sms // row_tiles) if demand.is_whole else 1
+    cluster = max(ceil_div(steps - 1, 64), sms // row_tiles) if demand.is_whole else 1
     tiling = tiling.with_terms(cluster=choose("cluster", demand.cluster_choices(tiling), cluster))
     steps = demand.steps(tiling)
     warps = min(16 if is_held else 8, ceil_div(steps, 4 if is_held else 8)) if is_crowded else ceil_div(steps, 2)
     warps = min(warps, 8) if demand.parked_bytes and is_crowded else warps
-    tiling = tiling.with_terms(warps=choose("reduce_warps", demand.warp_choices(tiling), warps))
+    choices = demand.warp_choices(tiling)
+    warps = least_idle([n for n in choices if warps <= 4 * n <= 4 * warps] or [warps], steps) if is_held else warps
+    tiling = tiling.with_terms(warps=choose("reduce_warps", choices, warps))
 
     most = min(row_tiles, max(1, 16 // tiling.terms.warps))
     choices = [n for n in powers(most) if n == 1 or demand.fits(tiling.with_rows(warps=n))]

@@ -40,6 +40,24 @@ def test_a_layer_norms_gradients_take_one_pass(machine):
     machine.check(schedule)
 
 
+@pytest.mark.parametrize(
+    ("function", "is_offered"),
+    [
+        (lambda x: (x.max(), x.max(axis=1)), True),
+        (lambda x: (x.T.sum(axis=(0, 1)), x.mean(axis=2)), True),
+        (lambda x: (x.max(), x.min(axis=1)), False),
+        (lambda x: (x.sum(), (x * x).sum(axis=1)), False),
+        (lambda x: (x.sum(axis=(0, 1)), x.sum(axis=2)), False),
+        (lambda x: (x[1:].sum(), x[:-1].sum(axis=1)), False),
+        (lambda x: (x.argmax(), x.argmax(axis=1)), False),
+    ],
+)
+def test_a_reduction_rolls_up_only_the_states_of_its_own_terms(machine, function, is_offered):
+    schedule = lw.Space(lw.trace(function, lw.spec((6, 6, 6), "bf16"))).default.schedule
+    assert any(step.kind == "roll_up" for step in schedule.steps) == is_offered
+    machine.check(schedule)
+
+
 MEMORY_BOUND = [name for name, w in lw.workloads.CATALOGUE.items() if w.group in ("reduction", "fused", "scan")]
 
 

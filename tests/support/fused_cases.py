@@ -72,6 +72,13 @@ CASES = {
     "peeled argmax": Case(lambda x: x.argmax(1), "7x3333:f16", {"argmax.peel": 8, "argmax.vector": 8}, "loads of 8"),
     "short odd rows": Case(lambda x: x.max(-1) * 2, "2x302x9", {"max.packed": True}, "loads of 2"),
     "short odd rows, twice": Case(softmax, "1001x33:f16", {"max.packed": True}, "to output in stores of 8"),
+    "short odd rows, shared by lanes": Case(
+        lambda x, y: (x - x.mean(-1, keepdims=True)) / x.std(-1, keepdims=True) + y,
+        "2x300x67 2x300x67",
+        {"mean.packed": True, "mean.lanes": 4},
+        "x_shared[i, j, k]",
+    ),
+    "rolled up": Case(lambda x: (x.mean(1), x.mean((0, 1))), "5x60x33:f16", {"mean_2.roll_up": True}, "mean_2"),
     "welford": Case(lambda x: (x.var((0, 2)), x.mean((0, 2))), "5x6x201", {"var.one_pass": True}, "moments"),
     "siblings": Case(lambda x: (x.min(1), x.argmax(1)), "9x999", {"argmax.merge": True}, "min,argmax"),
     "two outputs": Case(add_rmsnorm, "9x512:bf16 9x512:bf16", {"add.inline": True, "mean.fuse": True}, "add["),

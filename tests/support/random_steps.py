@@ -52,6 +52,8 @@ def _step(rng, schedule, nest):
         lambda: schedule.prefetch(name),
         lambda: schedule.peel(name, loop, rng.choice([tensor, name]), rng.choice([2, 4, 8])),
         lambda: schedule.merge(name, other.name),
+        lambda: schedule.roll_up(name, other.name),
+        lambda: schedule.cache_output(name),
         lambda: schedule.reuse(name, other.name),
         lambda: schedule.stream(name, rng.choice([tensor, name])),
     ])()  # fmt: skip
