@@ -17,6 +17,8 @@ sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support.random_pipelines import random_function
 from support.running import quietly_traced
 
+SWEEPS = {"sum_sweep": "row_sum", "softmax_sweep": "softmax_f32"}
+"""Each group of the sweep, and the case whose function it runs."""
 SWEEP_ELEMENTS = 1 << 26
 SWEEP_WIDTHS = [8, 32, 128, 512, 2048, 8192, 1 << 15, 1 << 17, 1 << 19, 1 << 22]
 RANDOM_EXTENTS = (3, 8, 31, 64, 100, 257, 1000, 1024, 4096, 5003, 50257, 1 << 17)
@@ -91,10 +93,10 @@ def _drawn(count: int) -> dict[str, Workload]:
 
 def _sweep() -> dict[str, Workload]:
     return {
-        f"{kind}_width_{width}": Workload(
-            "sweep", CATALOGUE[name].function, (lw.spec((SWEEP_ELEMENTS // width, width)),)
+        group.replace("sweep", f"width_{width}"): Workload(
+            group, CATALOGUE[name].function, (lw.spec((SWEEP_ELEMENTS // width, width)),)
         )
-        for kind, name in (("sum", "row_sum"), ("softmax", "softmax_f32"))
+        for group, name in SWEEPS.items()
         for even in SWEEP_WIDTHS
         for width in (even, even + 1)
     }

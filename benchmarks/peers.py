@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 
 import torch
-from cases import CASES
+from cases import CASES, SWEEPS
 from numpy_on_torch import as_torch
 from torch.nn import functional
 
@@ -112,8 +112,8 @@ def variants(name: str, inputs: list[torch.Tensor]) -> dict[str, Callable[..., o
     if name in _BY_LIBRARY:
         return {"eager": _BY_LIBRARY[name]}
     torch._dynamo.reset()
-    if case.group == "sweep":
-        function = _COMPILED["row_sum" if name.startswith("sum") else "softmax_f32"]
+    if case.group in SWEEPS:
+        function = _COMPILED[SWEEPS[case.group]]
         return {"eager": function, "compile": torch.compile(function, dynamic=False)}
     function = as_torch(case.function, inputs) if case.group == "random" else _COMPILED[name]
     tuning = {"max_autotune": True, "coordinate_descent_tuning": True}

@@ -25,7 +25,7 @@ from table import markdown, speed_over_peers
 
 import loopwright as lw
 from loopwright.codegen.nvrtc import compiler_version
-from loopwright.ir.errors import ArgumentError, unknown
+from loopwright.ir.errors import unknown
 from loopwright.measure.device import require_card
 from loopwright.measure.workers import keeping_workers
 from loopwright.search.judges import FINALISTS
@@ -57,7 +57,7 @@ def race(name: str, kernel: lw.Kernel) -> dict:
     reference = tuple(map(torch.from_dlpack, wide)) if isinstance(wide, tuple) else torch.from_dlpack(wide)
     rivals = {"loopwright": kernel, **peers.variants(name, input_sets[0])}
     errors = {label: relative_error(rival(*input_sets[0]), reference) for label, rival in rivals.items()}
-    has_floor = CASES[name].group in (*MEMORY_BOUND_GROUPS, "sweep")
+    has_floor = CASES[name].group in MEMORY_BOUND_GROUPS
     if has_floor and written > SMALL_OUTPUT_SHARE * read:
         source, copy = torch.randn(2, (read + written) // 32 * 4, device="cuda")
         rivals["copy"] = lambda *inputs: copy.copy_(source)
@@ -70,14 +70,15 @@ def race(name: str, kernel: lw.Kernel) -> dict:
         label: {"time_us": statistics.median(us), "error": errors.get(label), "samples_us": [round(t, 2) for t in us]}
         for label, us in zip(rivals, samples, strict=True)
     }
-    return {"rivals": results} | ({"bytes": read + written} if has_floor else {})
+    return {"rivals": results, "bytes": read + written, "has_floor": has_floor}
 
 
-def run_case(name: str, arguments: argparse.Namespace, store: Path) -> dict:
+def run_case(name: str, measurements: int, arguments: argparse.Namespace, store: Path) -> dict:
     began = time.monotonic()
-    budget = arguments.measurements - FINALISTS  # the finalists are measured a second time
+    budget = measurements - FINALISTS  # the finalists are measured a second time
     result = lw.tune(pipeline_of(name), strategy=arguments.strategy, budget=budget, seed=arguments.seed, store=store)
     return {
+        "measurements": measurements,
         "tuning_seconds": round(time.monotonic() - began, 1),
         **race(name, result.kernel),
         "statuses": Counter(trial.status for trial in result.trials),
@@ -94,9 +95,10 @@ def compile_peers(names: list[str]) -> None:
         process.wait()
 
 
-def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
+def parse_arguments() -> tuple[argparse.Namespace, dict[str, int]]:
+    """Return also the cases, each with its number of measurements."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("cases", nargs="+", help="names of cases, or of their groups")
+    parser.add_argument("cases", nargs="+", help="names of cases or of groups; NAME:N gives one N measurements")
     parser.add_argument("--measurements", type=int, default=MEASUREMENTS, help="for each case, finalists included")
     parser.add_argument("--strategy", default="beam")
     parser.add_argument("--seed", type=int, default=0)
@@ -105,39 +107,45 @@ def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
     arguments = parser.parse_args()
     if arguments.store and arguments.store.exists():
         parser.error(f"{arguments.store} exists, and a benchmark starts from a cold store")
-    groups = {case.group for case in CASES.values()}
-    for wanted in set(arguments.cases) - groups - CASES.keys():
-        raise ArgumentError(unknown("case", wanted, [*sorted(groups), *CASES]))
-    return arguments, [
-        name for wanted in arguments.cases for name, case in CASES.items() if wanted in (name, case.group)
-    ]
+    chosen = {}
+    for wanted, _, count in (text.partition(":") for text in arguments.cases):
+        names = [name for name, case in CASES.items() if wanted in (name, case.group)]
+        if not names:
+            parser.error(unknown("case", wanted, [*sorted({case.group for case in CASES.values()}), *CASES]))
+        count = count or str(arguments.measurements)
+        if not count.isdecimal() or int(count) <= FINALISTS:
+            parser.error(f"{wanted} needs a whole number of measurements over {FINALISTS}, not {count!r}")
+        chosen.update(dict.fromkeys(names, int(count)))
+    return arguments, chosen
 
 
 def main() -> None:
-    arguments, names = parse_arguments()
+    arguments, chosen = parse_arguments()
     card = require_card()
     arguments.out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch, keeping_workers():
         # No kernel of ours is found already compiled, and neither library starts compilers that it does not need.
         os.environ.update(LOOPWRIGHT_HOME=scratch, CUPY_ACCELERATORS="", TORCHINDUCTOR_COMPILE_THREADS="1")
-        compile_peers(names)
+        compile_peers(list(chosen))
         import torch
 
         report = {
-            "command": " ".join(["python benchmarks/run.py", *arguments.cases]),
+            "command": " ".join(
+                ["python benchmarks/run.py", *arguments.cases, f"--measurements {arguments.measurements}"]
+            ),
             "date": datetime.date.today().isoformat(),
             "card": card.name,
             "driver": card.driver,
             "compiler": compiler_version(),
             "torch": torch.__version__,
             "cpus": os.cpu_count(),
-            "options": {key: getattr(arguments, key) for key in ("measurements", "strategy", "seed")},
+            "options": {key: getattr(arguments, key) for key in ("strategy", "seed")},
             "cases": {},
         }
-        failed = []
-        for name in names:
+        failed, store = [], arguments.store or Path(scratch) / "records"
+        for name, measurements in chosen.items():
             try:
-                case = report["cases"][name] = run_case(name, arguments, arguments.store or Path(scratch) / "records")
+                case = report["cases"][name] = run_case(name, measurements, arguments, store)
             except Exception as error:  # the other cases' results are still worth having
                 failed.append(name)
                 print(f"{name}: {type(error).__name__}: {error}", file=sys.stderr)

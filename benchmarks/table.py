@@ -18,7 +18,7 @@ def speed_over_peers(case: dict) -> float:
 
 def floors_us(cases: dict[str, dict]) -> dict[str, float]:
     """Inputs and outputs, once each: at a copy's speed or, for a small output, at the best that any kernel reached."""
-    bound = {name: case for name, case in cases.items() if "bytes" in case}
+    bound = {name: case for name, case in cases.items() if case["has_floor"]}
     reading = [case for case in bound.values() if "copy" not in case["rivals"]]
     best = max((case["bytes"] / min(times_of(case).values()) for case in reading), default=None)
     return {name: times_of(case).get("copy") or case["bytes"] / best for name, case in bound.items()}
@@ -28,13 +28,12 @@ def markdown(report: dict) -> str:
     cases, floors = report["cases"], floors_us(report["cases"])
     lines = [
         f"{report['card']}, driver {report['driver']}, {report['compiler']}, PyTorch {report['torch']}, "
-        f"{report['cpus']} CPU cores, {report['date']}. Median microseconds, after at most "
-        f"{report['options']['measurements']} measurements a case.",
+        f"{report['cpus']} CPU cores, {report['date']}. Median microseconds.",
         "",
         f"| case | Loopwright | {' | '.join(PEERS.values())} | speed over the best peer |"
         + " floor | time over the floor |" * bool(floors)
-        + " tuning, s |",
-        "|---|" + "--:|" * (len(PEERS) + 3 + 2 * bool(floors)),
+        + " measurements | tuning, s |",
+        "|---|" + "--:|" * (len(PEERS) + 4 + 2 * bool(floors)),
     ]
     for name, case in cases.items():
         times = times_of(case)
@@ -44,9 +43,9 @@ def markdown(report: dict) -> str:
             cells += (
                 [f"{floors[name]:.1f}", f"{times['loopwright'] / floors[name]:.3f}"] if name in floors else [""] * 2
             )
-        lines.append(f"| {name} | {' | '.join(cells)} | {case['tuning_seconds']:.0f} |")
+        lines.append(f"| {name} | {' | '.join(cells)} | {case['measurements']} | {case['tuning_seconds']:.0f} |")
     if len(floors) > 1:
         speed = statistics.geometric_mean(speed_over_peers(cases[name]) for name in floors)
         gap = statistics.geometric_mean(times_of(cases[name])["loopwright"] / us for name, us in floors.items())
-        lines.append(f"| geometric mean of the {len(floors)} with a floor | | | | | **{speed:.3f}** | | {gap:.3f} | |")
+        lines.append(f"| geometric mean of {len(floors)} with floors | | | | | **{speed:.3f}** | | {gap:.3f} | | |")
     return "\n".join(lines) + "\n"

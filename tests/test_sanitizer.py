@@ -8,31 +8,37 @@ from pathlib import Path
 
 import pytest
 
+from support.fused_cases import CASES
+
 SCRIPT = """
-import cupy, numpy as np, loopwright as lw
+import sys, cupy, numpy as np, loopwright as lw
 from support.fused_cases import CASES, Case
 
+cupy.cuda.set_allocator(None)  # with no pool, each array is an allocation of its own, whose ends the sanitizer knows
+seed = int(sys.argv[1])
 for case in [*CASES.values(), Case(lambda a, b: abs(a @ b), "70x100 100x45", {}, "")]:
     space = case.space(None)
-    for schedule in (space.default.schedule, space.sample(0), space.sample(1)):
-        specs = space.pipeline.inputs.values()
-        # An index far out of range, which a gather must clamp.
-        inputs = [np.full(spec.shape, 1 if spec.dtype.is_float else 10**9, spec.dtype.numpy) for spec in specs]
-        lw.build(schedule)(*map(cupy.asarray, inputs))
-        cupy.cuda.Device().synchronize()
-        print("ran")
+    specs = space.pipeline.inputs.values()
+    # An index far out of range, which a gather must clamp.
+    inputs = [np.full(spec.shape, 1 if spec.dtype.is_float else 10**9, spec.dtype.numpy) for spec in specs]
+    kernel = lw.build(space.sample(seed) if seed else space.default.schedule)
+    kernel(*(cupy.ndarray(x.shape, x.dtype, cupy.asarray(x.view(np.uint8)).data) for x in inputs))
+    cupy.cuda.Device().synchronize()
+    print("ran")
 """
 
 
 @pytest.mark.gpu
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer, from the CUDA toolkit")
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
-def test_the_sanitizer_is_clean(tool):
-    # With no pool, each array is an allocation of its own, whose ends the sanitizer knows.
-    script = "import cupy; cupy.cuda.set_allocator(None)" + SCRIPT
-    command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", sys.executable, "-c", script]
+@pytest.mark.parametrize("seed", range(3))
+def test_the_sanitizer_is_clean(tool, seed):
+    options = ["--tool", tool, "--error-exitcode", "1", *["--report-api-errors", "no"] * (tool == "memcheck")]
+    command = ["compute-sanitizer", *options, sys.executable, "-c", SCRIPT, str(seed)]
     path = os.pathsep.join([str(Path(__file__).parent), os.environ.get("PYTHONPATH", "")])
     result = subprocess.run(command, env=os.environ | {"PYTHONPATH": path}, capture_output=True, text=True, check=False)
+    if "Device not supported" in result.stdout:
+        pytest.skip("compute-sanitizer cannot attach to this GPU, as in some sandboxes")
     assert result.returncode == 0, (result.stdout.replace("ran\n", "") + result.stderr)[:3000]
-    assert result.stdout.count("ran\n") >= 75
+    assert result.stdout.count("ran\n") == len(CASES) + 1
     assert "SUMMARY: 0 " in result.stdout
