@@ -19,6 +19,11 @@ def _instruction(signature: str, result: str, ptx: str, operands: str) -> str:
     return f'{_HEAD} {signature} {{ {result} r; asm("{ptx};" : {operands}); return r; }}'
 
 
+def _load(signature: str, result: str, ptx: str, operands: str) -> str:
+    """The compiler takes plain `asm` for arithmetic, and may run it where its guard fails."""
+    return _instruction(signature, result, ptx, operands).replace("asm(", "asm volatile(")
+
+
 def _effect(signature: str, ptx: str, operands: str = "") -> str:
     return f'{_HEAD} void {signature} {{ asm volatile("{ptx};" :: {operands} : "memory"); }}'
 
@@ -30,7 +35,7 @@ def _streaming(words: int, *, loads: bool) -> str:
     parts = ", ".join(f'"{"=" * loads}r"(r.word[{n}])' for n in range(words))
     if loads:
         ptx = f"ld.global.nc.L1::evict_first{suffix} {registers}, [%{words}]"
-        return _instruction(f"{kind} lw_ld_evict_first(const {kind}* at)", kind, ptx, f'{parts} : "l"(at)')
+        return _load(f"{kind} lw_ld_evict_first(const {kind}* at)", kind, ptx, f'{parts} : "l"(at)')
     ptx = f"st.global.cs{suffix} [%0], {registers}"
     return f'{_HEAD} void lw_st_cs({kind}* at, {kind} r) {{ asm volatile("{ptx};" :: "l"(at), {parts}); }}'
 
@@ -64,9 +69,9 @@ INSTRUCTIONS: Final = {
     "lw_publish": _effect(
         "lw_publish(long long* at, long long word)", "st.relaxed.gpu.global.b64 [%0], %1", '"l"(at), "l"(word)'
     ),
-    "lw_peek": _instruction(
+    "lw_peek": _load(
         "long long lw_peek(const long long* at)", "long long", "ld.relaxed.gpu.global.b64 %0, [%1]", '"=l"(r) : "l"(at)'
-    ).replace("asm(", "asm volatile("),
+    ),
     "lw_await": f"""{_HEAD} long long lw_await(const long long* at) {{
   for (;;) if (const long long word = lw_peek(at)) return word;
 }}""",

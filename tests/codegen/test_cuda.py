@@ -6,6 +6,7 @@ import pytest
 import loopwright as lw
 from loopwright.codegen import nvrtc
 from loopwright.codegen.cuda import print_cuda
+from loopwright.codegen.cuda_support import INSTRUCTIONS
 from loopwright.codegen.lower import lower
 from loopwright.measure.emulator import Emulator
 from support.running import normal
@@ -80,3 +81,9 @@ def test_only_the_last_copy_of_an_unrolled_loop_tests_for_the_tail():
     assert "< 129" in edge
     assert "< 129" not in interior
     assert kernel.emulate(np.ones(129, np.float32)) == 129
+
+
+def test_no_instruction_that_touches_memory_can_be_moved_past_its_guard():
+    touching = [line for text in INSTRUCTIONS.values() for line in text.splitlines() if "[%" in line]
+    assert len(touching) >= 8
+    assert all("asm volatile(" in line for line in touching)
