@@ -1,5 +1,6 @@
 """Plot the sweep of row widths. Needs Matplotlib.
 
+python benchmarks/run.py sum_sweep softmax_sweep --measurements 38 --out benchmarks/results/sweep
 python benchmarks/plot_sweep.py benchmarks/results/sweep.json docs/sweep.svg
 """
 
