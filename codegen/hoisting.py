@@ -5,7 +5,7 @@ NVRTC does this for plain C++, but moves nothing that depends on inline PTX, suc
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from loopwright.codegen.kernel_ir import (
@@ -21,6 +21,7 @@ from loopwright.codegen.kernel_ir import (
     Statement,
     Store,
     Sync,
+    nested,
 )
 from loopwright.ir.expr import Expr, Op
 from loopwright.ir.index import Var
@@ -41,13 +42,6 @@ def hoisted(statements: Sequence[Statement]) -> tuple[Statement, ...]:
     return tuple(result)
 
 
-def _within(statements: Sequence[Statement]) -> Iterator[Statement]:
-    for statement in statements:
-        yield statement
-        if isinstance(statement, For | If):
-            yield from _within(statement.body + (statement.otherwise if isinstance(statement, If) else ()))
-
-
 class _Hoister:
     def __init__(self, loop: For) -> None:
         self._loop, self._has_barrier = loop, False
@@ -55,7 +49,7 @@ class _Hoister:
         self._before: dict[Local, Let] = {}
         self._names: dict[Expr, Local] = {}
         self._same_as: dict[Expr, Expr] = {}
-        for statement in _within(loop.body):
+        for statement in nested(loop.body):
             match statement:
                 case Store(buffer) | Copy(buffer) | Round(buffer) | Declare(buffer):
                     self._changing.add(buffer)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeAlias
@@ -101,6 +101,14 @@ class Sync:
 
 
 Statement: TypeAlias = Let | LetIndex | LetLookup | Declare | Store | Copy | Round | For | If | Sync
+
+
+def nested(statements: Sequence[Statement]) -> Iterator[Statement]:
+    """Each statement, and all those inside it."""
+    for statement in statements:
+        yield statement
+        if isinstance(statement, For | If):
+            yield from nested(statement.body + (statement.otherwise if isinstance(statement, If) else ()))
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from loopwright.codegen.assignments import Assignments
+from loopwright.codegen.edge_blocks import with_edge_blocks_apart
 from loopwright.codegen.guarding import at_values, guarded, looped
 from loopwright.codegen.hoisting import hoisted
 from loopwright.codegen.identifiers import Identifiers
@@ -44,10 +45,11 @@ def _function(launch: Launch, name: str, *, overlaps: bool) -> Function:
     offsets = dict(zip(shared, itertools.accumulate((b.aligned_bytes for b in shared), initial=0), strict=False))
     passed = (Memory.INPUT, Memory.WORKSPACE, Memory.OUTPUT)
     parameters = sorted((b for b in launch.buffers if b.memory in passed), key=lambda b: passed.index(b.memory))
+    uniform = frozenset(var for var, value in launch.thread_loops.items() if _is_same_across_block(value))
     body = (
         *(LetIndex(var, value) for var, value in launch.thread_loops.items() if var.extent > 1),
         *(Declare(buffer) for buffer in launch.buffers if buffer.memory is Memory.REGISTER),
-        *hoisted(_statements(launch.body, {}, Assignments())),
+        *with_edge_blocks_apart(hoisted(_statements(launch.body, {}, Assignments())), uniform),
     )
     written = frozenset(target.buffer for assign in assigns(launch.body) for target in assign.targets)
     return Function(
@@ -64,6 +66,10 @@ def _function(launch: Launch, name: str, *, overlaps: bool) -> Function:
         launch.tickets,
         overlaps,
     )
+
+
+def _is_same_across_block(value: Index) -> bool:
+    return all(var.name in (Owner.BLOCK, Owner.CLUSTER) for var in value.variables)
 
 
 def _statements(nodes: Sequence[Node], iteration: Mapping[Var, Index], assignments: Assignments) -> list[Statement]:

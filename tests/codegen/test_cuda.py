@@ -87,3 +87,14 @@ def test_no_instruction_that_touches_memory_can_be_moved_past_its_guard():
     touching = [line for text in INSTRUCTIONS.values() for line in text.splitlines() if "[%" in line]
     assert len(touching) >= 8
     assert all("asm volatile(" in line for line in touching)
+
+
+def test_only_the_last_block_branches_around_the_vector_that_the_array_ends_in(machine):
+    x = np.rint(normal(1001, 33) * 3)
+    pin = {"sum.packed": True, "sum.lanes": 1, "sum.warps": 4}
+    kernel = lw.build(lw.Space(lw.trace(lambda x: x.sum(axis=1), x), "h100", pin=pin).default.schedule)
+    inside, edge = kernel.source.split("\n  if (sum_i < 7) {\n")[1].split("\n  } else {\n")
+    assert "lw_load<4>" in inside
+    assert "else" not in inside
+    assert f"< {x.size}" in edge
+    assert machine.run(kernel, x).tolist() == x.sum(axis=1).tolist()
