@@ -188,7 +188,8 @@ def bounding_box(
 ) -> tuple[dict[str, Index], list[Var]]:
     """The base and the box that hold all `accesses` to a tensor while the variables in `fixed` stand still.
 
-    An axis along which the accesses do not move together with `fixed` is taken whole.
+    An axis along which the accesses do not move together with `fixed` is taken whole. The box leaves out a tail
+    that lies beyond the tensor wherever it starts, so that whole rows stay one contiguous run.
     """
     base, box = {}, []
     for dimension, axis in enumerate(axes):
@@ -204,6 +205,7 @@ def bounding_box(
             box.append(axis)
         else:
             low = min(inner.low for inner in inners)
-            base[axis.name] = outers.pop() + low
-            box.append(Var(axis.name, max(inner.high for inner in inners) - low + 1))
+            base[axis.name] = start = outers.pop() + low
+            length = max(inner.high for inner in inners) - low + 1
+            box.append(Var(axis.name, max(1, min(length, axis.extent - start.low))))
     return base, box

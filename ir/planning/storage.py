@@ -235,6 +235,8 @@ class Storage:
             return access(tile.buffers[load.field], *tile.element(load.at), vector)
         shape = self._nests.shape(load.tensor)
         guards = [guard for index, extent in zip(load.at, shape, strict=True) for guard in within(index, extent)]
+        if reader.place and reader.place.region and load.tensor in reader.streamed:
+            guards += reader.guards(reduces=False)  # what lies past a tile is another block's, and must not be evicted
         buffer = self._global.read[load.tensor, load.field]
         return access(buffer, flatten(load.at, shape), guards, vector, _mode(reader, buffer))
 

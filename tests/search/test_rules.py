@@ -5,7 +5,7 @@ import pytest
 import loopwright as lw
 from loopwright.ir.plan import Memory, assigns
 from loopwright.measure.check import expectations
-from support.fused_cases import CASES, layernorm_gradients
+from support.fused_cases import CASES, layernorm_gradients, softmax
 
 
 def input_bytes_read(schedule):
@@ -72,3 +72,20 @@ def test_a_card_with_no_clusters_is_offered_none():
     space = lw.Space(lw.workloads.get("softmax_long"), "a100")
     for seed in range(12):
         assert "cluster" not in lw.build(space.sample(seed)).source
+
+
+@pytest.mark.parametrize("lanes", [1, 2, 4, 8])
+def test_packed_rows_move_in_whole_vectors_however_many_lanes_share_one(lanes):
+    pin = {"max.packed": True, "max.lanes": lanes}
+    (launch,) = lw.Space(lw.trace(softmax, lw.spec((4099, 33))), "h100", pin=pin).default.schedule.plan.launches
+    assert {x.width for a in assigns(launch.body) for x in (*a.reads, *a.targets) if x.buffer.memory.is_global} == {4}
+
+
+def test_a_streamed_tile_reads_nothing_of_the_next_one():
+    pin = {"sum.packed": True, "sum.lanes": 1, "sum.warps": 4, "sum.streaming": "loads"}
+    (launch,) = lw.Space(
+        lw.trace(lambda x: x.sum(1), lw.spec((1024, 9))), "h100", pin=pin
+    ).default.schedule.plan.launches
+    (copy,) = (assign for assign in assigns(launch.body) if assign.stage == "x_shared")
+    assert copy.targets[0].guards
+    assert set(copy.targets[0].guards) <= set(copy.reads[0].guards)
