@@ -106,6 +106,17 @@ def copied_by_all(schedule: Schedule, copy: str, width: int, threads: int, only:
     return spread(carve(schedule, copy, loop, parts), copy, owners)
 
 
+def with_occupancy(schedule: Schedule, root: str, threads: int, shared: int, words: int, choose: Choose) -> Schedule:
+    """Decide how many blocks share an SM, given a block's `shared` bytes and a thread's `words` of data.
+
+    Left alone, the compiler may spend so many registers that too few blocks run at once. Or, blind to dynamic shared
+    memory, it saves registers for blocks that cannot run, and issues fewer loads at a time.
+    """
+    choices = {schedule.target.resident_blocks(threads, shared + 1024, words + spare) for spare in (16, 32)}
+    blocks = choose("occupancy", sorted(choices | {0}), 0)
+    return schedule.occupy(root, blocks) if blocks else schedule
+
+
 def with_streaming(schedule: Schedule, root: str, choose: Choose) -> Schedule:
     """Decide whether a kernel's large inputs, at their last read, and its outputs give way to others in the caches."""
     nests, inputs = schedule.nests, schedule.pipeline.inputs

@@ -17,10 +17,11 @@ from loopwright.ir.stage import Stage
 from loopwright.ir.target import VECTOR_BYTES, WARP_LANES
 from loopwright.search.decisions import Choose
 from loopwright.search.rules.fusion import Follower, followers
-from loopwright.search.rules.memory import cached, copied_by_all, with_streaming
+from loopwright.search.rules.memory import cached, copied_by_all, with_occupancy, with_streaming
 from loopwright.search.rules.structure import (
     aligned_width,
     carve,
+    ceil_div,
     contiguous_axes,
     keeps_order,
     lead_load,
@@ -41,6 +42,10 @@ class _Team(NamedTuple):
     """For each row."""
     warps: int
 
+    @property
+    def threads(self) -> int:
+        return self.warps * WARP_LANES
+
 
 def packed_rule(schedule: Schedule, name: str, choose: Choose) -> Schedule | None:
     nests, stage = schedule.nests, schedule.nests[name].stage
@@ -58,7 +63,7 @@ def packed_rule(schedule: Schedule, name: str, choose: Choose) -> Schedule | Non
     row_bytes = stage.depth * sum(dtype.held.bytes for dtype in (*(x.dtype for x in runs), *root.dtypes * bool(sink)))
     if not runs or row_bytes * WARP_LANES > MAX_TILE_BYTES:
         return None
-    if not choose("packed", [True, False], bool(sink) or lead.dtype.is_narrow):
+    if not choose("packed", [True, False], True):
         return None
     may_share_rows = not any(map(keeps_order, members))
     lanes = choose("lanes", powers(min(8, stage.depth) if may_share_rows else 1), max(1, stage.depth // 16))
@@ -78,7 +83,9 @@ def packed_rule(schedule: Schedule, name: str, choose: Choose) -> Schedule | Non
             schedule = schedule.consume_at(follower.stage.name, name, rows)
         for load in runs:
             schedule, copy = cached(schedule, name, load, rows, "shared")
-            schedule = copied_by_all(schedule, copy, VECTOR_BYTES // load.dtype.bytes, warps * WARP_LANES)
+            schedule = copied_by_all(schedule, copy, VECTOR_BYTES // load.dtype.bytes, team.threads)
+    words = ceil_div(stage.depth * lead.dtype.bytes, 4 * lanes)
+    schedule = with_occupancy(schedule, root.name, team.threads, warps * warp_bytes, words, choose)
     return with_streaming(schedule, root.name, choose)
 
 
@@ -124,7 +131,6 @@ def _with_sink(
 ) -> Schedule:
     """Compute the map by rows into a tile, with the row's reductions at the top of each, and copy the tile out."""
     (local,), rows, along = schedule.nests[sink.name].stage.sources, _row_names(sink)[-1], sink.axes[-1].name
-    threads = team.warps * WARP_LANES
     schedule = _by_rows(schedule.compute_at(local, sink.name, rows, "shared"), local, rows, along, team)
     row_loop = [loop.name for loop in schedule.nests[local].loops if loop.name not in ("lane", along)][-1]
     for member in reversed(members):
@@ -136,11 +142,11 @@ def _with_sink(
                 own for own in member.loads if same_elements(load, own) and _is_run(schedule.nests, member, own)
             ]:
                 schedule = schedule.reuse(member.name, copy, read=read_number(schedule.nests[member.name].stage, own))
-        schedule = copied_by_all(schedule, copy, VECTOR_BYTES // load.dtype.bytes, threads)
+        schedule = copied_by_all(schedule, copy, VECTOR_BYTES // load.dtype.bytes, team.threads)
     for member in members:
         for terms in member.reduce_axes:
             schedule = _along_row(schedule, member.name, terms.name, team.lanes)
-    return copied_by_all(schedule, sink.name, VECTOR_BYTES // sink.dtypes[0].bytes, threads, ["tile_row", along])
+    return copied_by_all(schedule, sink.name, VECTOR_BYTES // sink.dtypes[0].bytes, team.threads, ["tile_row", along])
 
 
 def _by_rows(schedule: Schedule, name: str, rows: str, along: str, team: _Team) -> Schedule:

@@ -19,6 +19,7 @@ from loopwright.search.rules.memory import (
     cached,
     choose_peel,
     with_early_loads,
+    with_occupancy,
     with_streaming,
 )
 from loopwright.search.rules.structure import (
@@ -35,6 +36,7 @@ from loopwright.search.rules.structure import (
     spread,
     state_bytes,
 )
+from loopwright.search.rules.tiling import MAX_ELEMENTS_IN_FLIGHT
 
 MAX_TILE_WORDS: Final = 128
 """What one thread holds of a tile in registers."""
@@ -81,7 +83,12 @@ def scan_rule(schedule: Schedule, name: str, choose: Choose) -> Schedule | None:
     tile_bytes = warps * row_warps * WARP_LANES * unroll * vector * sum(load.dtype.held.bytes for load in held)
     rounds = [n for n in (2, 3, 4, 7, 9) if by_blocks and 0 < n * tile_bytes <= MAX_PARKED_BYTES and n < tiles]
     parked = choose("parked", [0, *rounds], 0)
-    loads = choose("loads", ["staged", "prefetched"][: 1 + (tiles > 1 and not by_blocks)], "staged")
+    threads = warps * row_warps * WARP_LANES
+    round_words = ceil_div(tile_bytes, 4 * threads)
+    if parked:
+        loads = choose("loads", ["direct", "staged"][: 1 + (parked * round_words <= MAX_ELEMENTS_IN_FLIGHT)], "direct")
+    else:
+        loads = choose("loads", ["staged", "prefetched"][: 1 + (tiles > 1 and not by_blocks)], "staged")
     following = followers(nests, stage, 1) if not parked else []
     if following and not choose("fuse", [True, False], True):
         following = []
@@ -93,11 +100,11 @@ def scan_rule(schedule: Schedule, name: str, choose: Choose) -> Schedule | None:
         parts = [("row_vector", row_vector), ("row_lane", row_lanes), ("row_warp", row_warps)]
         schedule = carve(schedule, name, rows, parts)
     blocks = [rows, axis.name] if is_inner else [axis.name, rows]
-    threads = ["row_warp", "warp", *(["row_lane", "lane"] if is_inner else ["lane", "row_lane"])]
-    outside = [*blocks, *threads] if by_blocks else [rows, *threads, axis.name]
+    team = ["row_warp", "warp", *(["row_lane", "lane"] if is_inner else ["lane", "row_lane"])]
+    outside = [*blocks, *team] if by_blocks else [rows, *team, axis.name]
     schedule = ordered(schedule, name, [*outside, "step", "unroll", "vector", "row_vector"])
     owners = [(rows, "block"), (axis.name if by_blocks else None, "block"), ("unroll", "unroll")]
-    owners += [(loop, loop.removeprefix("row_")) for loop in (*threads, "vector", "row_vector")]
+    owners += [(loop, loop.removeprefix("row_")) for loop in (*team, "vector", "row_vector")]
     schedule = spread(schedule, name, owners)
 
     loops = [loop for loop in schedule.nests[name].loops if loop.name in outside]
@@ -105,5 +112,10 @@ def scan_rule(schedule: Schedule, name: str, choose: Choose) -> Schedule | None:
     for follower in following:
         schedule = schedule.consume_at(follower.stage.name, name, last[0])
     for load in held if parked else ():
-        schedule, _ = cached(schedule, name, load, last[0], "parked")
-    return with_streaming(schedule if parked else with_early_loads(schedule, name, loads), name, choose)
+        schedule, copy = cached(schedule, name, load, last[0], "parked")
+        schedule = schedule.unroll(copy, "step") if loads == "staged" else schedule
+    schedule = schedule if parked else with_early_loads(schedule, name, loads)
+    if by_blocks:  # while a block looks back, only the others on its SM keep memory busy
+        posted = 2 * threads * row_vector * state_bytes(stage) // lanes
+        schedule = with_occupancy(schedule, name, threads, parked * tile_bytes + posted, round_words, choose)
+    return with_streaming(schedule, name, choose)

@@ -20,7 +20,14 @@ from loopwright.measure.tolerance import LONGEST_CHAIN
 from loopwright.search.decisions import C, Choose, nearest
 from loopwright.search.rules.fusion import Follower, followers
 from loopwright.search.rules.holding import Fusion, Row, choose_fusion
-from loopwright.search.rules.memory import as_one_loop, cached, choose_peel, with_early_loads, with_streaming
+from loopwright.search.rules.memory import (
+    as_one_loop,
+    cached,
+    choose_peel,
+    with_early_loads,
+    with_occupancy,
+    with_streaming,
+)
 from loopwright.search.rules.structure import (
     aligned_width,
     carve,
@@ -85,7 +92,8 @@ def stream_rule(schedule: Schedule, name: str, choose: Choose) -> Schedule:
         name, fusion = schedule.nests[name].stage.sources[0], Fusion(alone)
     schedule = _with_followers(schedule, name, "pass" if passes > 1 else rows, row, fusion, tiling, loads)
     if fusion.hold != "again":
-        schedule = _with_occupancy(schedule, name, fusion.demand, tiling, 1 + (loads == "prefetched"), choose)
+        words = fusion.demand.words(tiling) * (1 + (loads == "prefetched"))
+        schedule = with_occupancy(schedule, name, tiling.threads, fusion.demand.shared_bytes(tiling), words, choose)
     return with_streaming(schedule, name, choose)
 
 
@@ -149,17 +157,6 @@ def _choose_passes(demand: Demand, tiling: Tiling, choose: Choose) -> int:
     waves = choose("blocks_per_sm", [n for n in (1, 2, 3, 4, 6, 8, 16) if n <= max(2, fitting)], fitting)
     most = LONGEST_CHAIN // (tiling.rows.unroll * tiling.rows.vector)
     return min(ceil_div(demand.row_tiles(tiling), clusters * waves), most)
-
-
-def _with_occupancy(
-    schedule: Schedule, name: str, demand: Demand, tiling: Tiling, copies: int, choose: Choose
-) -> Schedule:
-    """Left alone, the compiler spends registers freely, and too few blocks run at once to keep memory busy."""
-    shared = demand.shared_bytes(tiling) + 1024
-    words = demand.words(tiling) * copies
-    choices = {schedule.target.resident_blocks(tiling.threads, shared, words + spare) for spare in (16, 32)}
-    blocks = choose("occupancy", sorted(choices | {0}), 0)
-    return schedule.occupy(name, blocks) if blocks else schedule
 
 
 def _lay_out(

@@ -94,6 +94,12 @@ CASES = {
     ),
     "scan across blocks": Case(lambda x: x.cumsum() / 2, "50001:f64", {"cumsum.across": "blocks"}, "look back"),
     "scan parked": Case(lambda x: x.cumsum(), "30000", {"cumsum.parked": 2}, "to shared"),
+    "scan parked at once": Case(
+        lambda x: x.cumsum(),
+        "70001",
+        {"cumsum.parked": 2, "cumsum.loads": "staged", "cumsum.occupancy": 3},
+        "to shared",
+    ),
     "scan down columns": Case(
         lambda x: np.logaddexp.accumulate(x), "900x24", {"cumlogaddexp.across": "blocks"}, "look back"
     ),
