@@ -113,6 +113,15 @@ class Nest:
         return self.place is not None and self.place.starts_at is not None
 
     @cached_property
+    def spanned(self) -> frozenset[Var]:
+        """The loops of its host across which it keeps its state."""
+        folded, kept = (
+            {var for axis in axes for var in self.coordinates[axis].variables if var.scope}
+            for axes in (self.stage.reduce_axes, self.stage.axes)
+        )
+        return frozenset(folded - kept if self.is_spanning else ())
+
+    @cached_property
     def reduction_depth(self) -> int:
         """How many loops surround the whole reduction."""
         if self.is_spanning:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -208,4 +208,6 @@ class Schedule:
 
 
 def _names(names: Sequence[str]) -> tuple[str, ...]:
+    if not isinstance(names, Iterable):
+        raise ScheduleError(f"expected a list of names, not {names!r}")
     return (names,) if isinstance(names, str) else tuple(names)

@@ -131,7 +131,8 @@ class Peel(Step):
         positive = {atom: c % self.multiple for atom, c in start.terms.items() if c % self.multiple}
         own_shift = Index(positive, start.constant) % self.multiple
         shift = own_shift.substitute(nest.coordinates)
-        if not nest.folds(loop) and any(var.name in nest.reduced and not var.scope for var in shift.variables):
+        moves = any(var in nest.spanned if var.scope else var.name in nest.reduced for var in shift.variables)
+        if moves and not nest.folds(loop):
             raise ScheduleError("the alignment changes from one term to the next, and a result cannot move with it")
         axis = nest.new_axis(loop.name, -(-(old.extent + own_shift.high) // self.multiple) * self.multiple)
         shifted, digit = nest.without({loop: axis.index - shift}), Digit(loop.name, axis.name, axis.extent)
@@ -163,6 +164,9 @@ class Bind(Step):
                 f"loop {loop.name!r} is a reduction, so its iterations would race on one result; "
                 f"use rfactor({self.stage!r}, {self.loop!r}, {self.to!r})"
             )
+        for guest in nests.guests(nest.name):
+            if nest.var(loop) in guest.spanned:
+                raise ScheduleError(f"stage {guest.name!r} reduces over that loop; bind it first, then place the stage")
         return nests.updated(owned(nest, loop, owner))
 
 

@@ -21,6 +21,7 @@ START = lw.Schedule(lw.trace(centred, lw.spec((64, 4096))))
         (lambda s: s.split("total", "k", 0), "at least 1"),
         (lambda s: s.split("total", "k", 2.5), "factor must be a whole number"),
         (lambda s: s.split("total", "k", 4, "i"), "empty or taken"),
+        (lambda s: s.reorder("total", None), "expected a list of names"),
         (lambda s: s.bind("total", "k", "lane"), "would race.*use rfactor"),
         (lambda s: s.bind("total", "i", "lane"), "does not divide a warp"),
         (lambda s: s.bind("total", "i", "thread"), "unknown owner 'thread'"),
@@ -74,6 +75,19 @@ def test_an_illegal_whole(steps, cause):
     assert str(schedule).startswith("not yet a legal schedule")
     with pytest.raises(lw.Error, match=cause):
         lw.build(schedule)
+
+
+@pytest.mark.parametrize(
+    ("steps", "cause"),
+    [
+        *((lambda s, to=to: s.bind("sum", "i", to), "bind it first") for to in ("block", "cluster", "warp", "lane")),
+        (lambda s: s.peel("sum_2", "i", "x", 4), "alignment changes from one term to the next"),
+    ],
+)
+def test_a_later_step_cannot_break_a_reduction_across_rows(steps, cause):
+    both = lw.Schedule(lw.trace(lambda x: (x.sum(1), x.sum(0)), lw.spec((8, 37)))).consume_at("sum_2", "sum", "i")
+    with pytest.raises(lw.Error, match=cause):
+        steps(both)
 
 
 def test_a_step_leaves_its_schedule_as_it_was():
