@@ -129,4 +129,5 @@ def definition(stage: Stage) -> str:
     operator = {"": "=", "sum": "+=", "prod": "*="}.get(kind, f"{kind}=")
     if stage.scan_axis:
         operator = f"= running {kind} along {stage.scan_axis} of"
-    return f"{stage.name}[{', '.join(axis.name for axis in stage.axes)}] {operator} {describe(stage.body)}"
+    terms = stage.body[:1] if kind == "prod" else stage.body
+    return f"{stage.name}[{', '.join(axis.name for axis in stage.axes)}] {operator} {describe(terms)}"

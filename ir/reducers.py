@@ -59,6 +59,8 @@ CUSTOM: Final = "reduce"
 def simple(kind: str, dtype: DType) -> Monoid:
     """The reducer that repeats one operation. Narrow floats accumulate in float32."""
     held = dtype.held
+    if kind == "prod" and held.is_float:
+        return _float_product(dtype)
     lowest, highest = extremes(held)
     nan = float("nan")
     identity = {
@@ -68,6 +70,24 @@ def simple(kind: str, dtype: DType) -> Monoid:
     earlier, later = Param(held, 0), Param(held, 1)
     combined = Op(held, OPERATION_OF[kind], (earlier, later))
     return Monoid(kind, (constant(identity, held),), (combined,), (convert(earlier, dtype),), commutative=True)
+
+
+def _float_product(dtype: DType) -> Monoid:
+    """The state is the product, and the largest size of any term."""
+    held = dtype.held
+    earlier, earlier_size, later, later_size = (Param(held, position) for position in range(4))
+    largest, zero = Op(held, "maximum", (earlier_size, later_size)), constant(0, held)
+    has_zero = Op(BOOL, "bitwise_or", tuple(Op(BOOL, "equal", (factor, zero)) for factor in (earlier, later)))
+    combine = times_through_zero(earlier, later, has_zero, largest), largest
+    return Monoid("prod", (constant(1, held), zero), combine, (convert(earlier, dtype),), commutative=True)
+
+
+def times_through_zero(a: Expr, b: Expr, has_zero: Expr, largest: Expr) -> Expr:
+    """`a * b`, but a zero cancels the overflow of a partial result: an infinity though the `largest` term is finite."""
+    dtype = a.dtype
+    cancels = Op(BOOL, "bitwise_and", (has_zero, Op(BOOL, "less", (largest, constant(float("inf"), dtype)))))
+    signed_zero = Op(dtype, "multiply", tuple(Op(dtype, "copysign", (constant(0, dtype), x)) for x in (a, b)))
+    return Op(dtype, "where", (cancels, signed_zero, Op(dtype, "multiply", (a, b))))
 
 
 def arg_extreme(kind: str, dtype: DType, position_type: DType) -> Monoid:

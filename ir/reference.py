@@ -205,7 +205,8 @@ class Evaluator:
             best = getattr(first, reducer.kind)(axis=-1)[..., None]
             return [Value(xp.take_along_axis(term.data, best, -1)[..., 0]) for term in terms]
         if reducer.kind in ("sum", "prod") and reducer.identity[0].dtype is not BOOL:
-            return [Value(xp.asarray(getattr(first, reducer.kind)(axis=-1)).astype(first.dtype, copy=False))]
+            total = xp.asarray(getattr(first, reducer.kind)(axis=-1)).astype(first.dtype, copy=False)
+            return [Value(total), *(Value(xp.asarray(sizes.data.max(axis=-1))) for sizes in terms[1:])]
         if reducer.kind in ("max", "min"):
             return [Value(xp.asarray(getattr(first, reducer.kind)(axis=-1)))]
         assert reducer.kind == CUSTOM or reducer.kind in OPERATION_OF

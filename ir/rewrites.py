@@ -32,7 +32,7 @@ from loopwright.ir.expr import (
 )
 from loopwright.ir.frames import same_elements
 from loopwright.ir.index import ZERO, Var
-from loopwright.ir.reducers import Batch, Monoid, Pass
+from loopwright.ir.reducers import Batch, Monoid, Pass, times_through_zero
 from loopwright.ir.stage import Stage
 
 
@@ -117,37 +117,55 @@ def _params(dtype: DType, count: int) -> list[Expr]:
 
 
 def _online_exponentials(first: Stage, maximum: Monoid, factors: Sequence[Expr], total: Monoid) -> Stage | None:
-    """The state is a maximum, and the sum of `weight * exp(term - maximum)`."""
+    """The state is a maximum, the sum of `weight * exp(term - maximum)`, and if there are weights, the largest.
+
+    Among terms that a mask has made huge and negative, the sum can overflow before the true maximum cancels it.
+    """
     dtype = first.body[0].dtype
     centred = [x for x in factors if any(load.tensor == first.name for load in loads([x]))]
     gap = _operands(centred[0], "exp") if len(centred) == 1 else []
     if not gap or _centre(gap[0], first, maximum) is not Param(dtype, 0):
         return None
-    weight = next((convert(x, dtype) for x in factors if x is not centred[0]), constant(1, dtype))
-    top, sum_, new_top, new_sum, batch_top, batch_sum = _params(dtype, 6)
+    weights = [convert(x, dtype) for x in factors if x is not centred[0]]
+    terms = first.body[0], *(weights or [constant(1, dtype)]), *(_op("absolute", weight) for weight in weights)
+    params, n = _params(dtype, 3 * len(terms)), len(terms)
+    (top, sum_, *size), (new_top, new_sum, *new_size), (batch_top, batch_sum, *batch_size) = (
+        params[start : start + n] for start in (0, n, 2 * n)
+    )
 
-    def rescaled(value: Expr, old: Expr, new: Expr) -> Expr:
+    def factor(old: Expr, new: Expr) -> Expr:
         # Under a maximum of -inf, the lowest finite number keeps the exponential at 0 and not NaN.
         gap = _op("subtract", old, _op("fmax", new, float(np.finfo(dtype.numpy).min)))
-        return _op("multiply", value, convert(_op("exp", convert(gap, centred[0].dtype)), dtype))
+        return convert(_op("exp", convert(gap, centred[0].dtype)), dtype)
+
+    def rescaled(value: Expr, old: Expr, new: Expr, largest: Sequence[Expr]) -> Expr:
+        scale = factor(old, new)
+        vanishes = Op(BOOL, "equal", (scale, constant(0, dtype)))
+        return times_through_zero(value, scale, vanishes, *largest) if largest else _op("multiply", value, scale)
+
+    def larger(ours: Sequence[Expr], theirs: Sequence[Expr]) -> list[Expr]:
+        return [_op("maximum", *pair) for pair in zip(ours, theirs, strict=True)]
 
     both, with_batch = _op("maximum", top, new_top), _op("maximum", top, batch_top)
-    identity = constant(-math.inf, dtype), constant(0, dtype)
+    identity = constant(-math.inf, dtype), *[constant(0, dtype)] * (n - 1)
+    added = _op("add", batch_sum, _op("multiply", new_sum, factor(new_top, with_batch)))
     passes = (
         Pass(identity[:1], (_op("maximum", batch_top, new_top),)),
-        Pass(identity[1:], (_op("add", batch_sum, rescaled(new_sum, new_top, with_batch)),)),
+        Pass(identity[1:], (added, *larger(batch_size, new_size))),
     )
+    total_of_both = _op("add", rescaled(sum_, top, both, size), rescaled(new_sum, new_top, both, new_size))
+    total_with_batch = _op("add", rescaled(sum_, top, with_batch, size), batch_sum)
     # NumPy's sum is NaN where every term is -inf.
     true_sum = _op("where", Op(BOOL, "equal", (top, identity[0])), math.nan, sum_)
     reducer = Monoid(
         "max_and_exp",
         identity,
-        (both, _op("add", rescaled(sum_, top, both), rescaled(new_sum, new_top, both))),
+        (both, total_of_both, *larger(size, new_size)),
         (*maximum.finish, *apply(total.finish, [true_sum])),
         commutative=True,
-        batch=Batch(passes, (with_batch, _op("add", rescaled(sum_, top, with_batch), batch_sum))),
+        batch=Batch(passes, (with_batch, total_with_batch, *larger(size, batch_size))),
     )
-    return replace(first, body=(first.body[0], weight), reducer=reducer)
+    return replace(first, body=terms, reducer=reducer)
 
 
 def _moments(first: Stage, total: Monoid, factors: Sequence[Expr], squares: Monoid) -> Stage | None:

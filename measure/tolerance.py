@@ -120,7 +120,7 @@ class TolerantEvaluator(Evaluator):
             sizes, share = xp.abs(first.data).sum(-1), first.data.shape[-1] / stage.depth
             return [self._valued(total, carried + self._summing(stage, dtype, total, sizes, is_whole, share))]
         if reducer.kind == "prod" and dtype.is_float:
-            return [self._valued(total, self._multiplying(dtype, first, total, lambda a: a.prod(-1)))]
+            return [self._valued(total, self._multiplying(dtype, first, total, lambda a: a.prod(-1))), *state[1:]]
         if reducer.kind in ("sum", "prod") and dtype is not BOOL and first.radius is not None:
             carried = first.radius.sum(-1)
             return [self._valued(total, carried if reducer.kind == "sum" else xp.where(carried > 0, np.inf, 0))]

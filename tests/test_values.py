@@ -169,6 +169,13 @@ def test_scans_down_the_columns_and_through_a_zero(machine):
     assert_exactly(machine, lambda x, signs: (x.cumsum(axis=0), signs.cumprod(axis=1)), [whole(701, 13), signs])
 
 
+def test_a_zero_outlasts_terms_whose_own_product_overflows(machine):
+    x = np.full((4, 700), 2, F32)
+    x[:3, 0], x[1, 500], x[2, 600] = 0, INF, NAN
+    assert_exactly(machine, lambda x: x.cumprod(axis=1), [x])
+    assert_exactly(machine, lambda x: x.prod(axis=1), [x])
+
+
 def test_a_running_maximum_keeps_a_nan(machine):
     x = whole(2, 1500)
     x[1, 777] = NAN
@@ -189,6 +196,18 @@ def test_the_online_softmax_keeps_numpys_results(machine, dtype):
     for results in machine.results(function, x, pin={"sum.one_pass": True}):
         for ours, right in zip(results, expected, strict=True):
             assert_allclose(ours.astype(float), right, rtol=1e-4 if dtype is F32 else 1e-2, atol=1e-30)
+
+
+def test_a_weighted_online_sum_keeps_numpys_results(machine):
+    x = np.full((5, 1000), np.finfo(F32).min)
+    x[:4, 300:350], x[3, 7] = 1, NAN
+    weights = x.copy()
+    weights[1, 900], weights[2, 900] = INF, NAN
+
+    def function(x, weights):
+        return (np.exp(x - x.max(axis=1, keepdims=True)) * weights).sum(axis=1)
+
+    assert_exactly(machine, function, [x, weights], F32([50, NAN, NAN, NAN, -INF]), pin={"sum.one_pass": True})
 
 
 def test_welford_keeps_numpys_results(machine):

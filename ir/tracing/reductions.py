@@ -71,6 +71,11 @@ def accumulating(a: Traced, dtype: Any, for_integers: DType) -> tuple[Traced, DT
     return (a if as_dtype(dtype) is a.element.dtype else astype(a, dtype)), as_dtype(dtype)
 
 
+def lifted(reducer: Monoid, a: Traced) -> list[Traced]:
+    """The terms of a reducer that repeats one operation. A product of floats also follows their sizes."""
+    return [a, abs(a)] if len(reducer.identity) > 1 else [a]
+
+
 def repeated(kind: str, a: Any, axis: Any, dtype: Any, keepdims: bool, initial: Any = None, where: Any = True) -> Any:
     """A reduction that repeats one operation."""
     a = as_traced(a)
@@ -84,7 +89,7 @@ def repeated(kind: str, a: Any, axis: Any, dtype: Any, keepdims: bool, initial: 
     reducer = reducers.simple(kind, result)
     if where is not True:
         a = np.where(broadcast_to(where, a.shape), a, Traced((), convert(reducer.identity[0], a.element.dtype)))
-    (total,) = fold(kind, reducer, [a], axis, keepdims)
+    (total,) = fold(kind, reducer, lifted(reducer, a), axis, keepdims)
     start = (
         None
         if initial is None

@@ -18,7 +18,7 @@ from loopwright.ir.stage import Stage
 from loopwright.ir.tracing.array import Traced, as_traced, handles
 from loopwright.ir.tracing.elementwise import astype
 from loopwright.ir.tracing.recording import axes_of, current
-from loopwright.ir.tracing.reductions import KIND_OF_UFUNC, LOGICAL_KINDS, accumulating, ufunc_reducer
+from loopwright.ir.tracing.reductions import KIND_OF_UFUNC, LOGICAL_KINDS, accumulating, lifted, ufunc_reducer
 from loopwright.ir.tracing.views import reshape
 
 
@@ -47,7 +47,8 @@ def accumulate(ufunc: np.ufunc, a: Any, axis: int = 0, dtype: Any = None) -> Tra
     a, result = accumulating(a, dtype, INT64 if kind in ("sum", "prod") else a.element.dtype)
     if result.is_float and kind in ("and", "or", "xor"):
         raise TraceError(f"a bitwise scan is not defined for {result}")
-    return scan(f"cum{kind}", reducers.simple(kind, result), [a], axis)[0]
+    reducer = reducers.simple(kind, result)
+    return scan(f"cum{kind}", reducer, lifted(reducer, a), axis)[0]
 
 
 def _cumulative(ufunc: np.ufunc) -> Any:
