@@ -76,18 +76,17 @@ def _float_product(dtype: DType) -> Monoid:
     """The state is the product, and the largest size of any term."""
     held = dtype.held
     earlier, earlier_size, later, later_size = (Param(held, position) for position in range(4))
-    largest, zero = Op(held, "maximum", (earlier_size, later_size)), constant(0, held)
-    has_zero = Op(BOOL, "bitwise_or", tuple(Op(BOOL, "equal", (factor, zero)) for factor in (earlier, later)))
-    combine = times_through_zero(earlier, later, has_zero, largest), largest
-    return Monoid("prod", (constant(1, held), zero), combine, (convert(earlier, dtype),), commutative=True)
+    largest, product = Op(held, "maximum", (earlier_size, later_size)), Op(held, "multiply", (earlier, later))
+    combine = through_zero(product, Op(BOOL, "isnan", (product,)), largest), largest
+    return Monoid("prod", (constant(1, held), constant(0, held)), combine, (convert(earlier, dtype),), commutative=True)
 
 
-def times_through_zero(a: Expr, b: Expr, has_zero: Expr, largest: Expr) -> Expr:
-    """`a * b`, but a zero cancels the overflow of a partial result: an infinity though the `largest` term is finite."""
-    dtype = a.dtype
-    cancels = Op(BOOL, "bitwise_and", (has_zero, Op(BOOL, "less", (largest, constant(float("inf"), dtype)))))
-    signed_zero = Op(dtype, "multiply", tuple(Op(dtype, "copysign", (constant(0, dtype), x)) for x in (a, b)))
-    return Op(dtype, "where", (cancels, signed_zero, Op(dtype, "multiply", (a, b))))
+def through_zero(product: Expr, has_zero: Expr, largest: Expr) -> Expr:
+    """Where even the `largest` term is finite, an infinite factor is only an overflow, and a zero cancels it."""
+    is_finite = Op(BOOL, "less", (largest, constant(float("inf"), product.dtype)))
+    return Op(
+        product.dtype, "where", (Op(BOOL, "bitwise_and", (has_zero, is_finite)), constant(0, product.dtype), product)
+    )
 
 
 def arg_extreme(kind: str, dtype: DType, position_type: DType) -> Monoid:

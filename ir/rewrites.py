@@ -32,7 +32,7 @@ from loopwright.ir.expr import (
 )
 from loopwright.ir.frames import same_elements
 from loopwright.ir.index import ZERO, Var
-from loopwright.ir.reducers import Batch, Monoid, Pass, times_through_zero
+from loopwright.ir.reducers import Batch, Monoid, Pass, through_zero
 from loopwright.ir.stage import Stage
 
 
@@ -140,8 +140,8 @@ def _online_exponentials(first: Stage, maximum: Monoid, factors: Sequence[Expr],
 
     def rescaled(value: Expr, old: Expr, new: Expr, largest: Sequence[Expr]) -> Expr:
         scale = factor(old, new)
-        vanishes = Op(BOOL, "equal", (scale, constant(0, dtype)))
-        return times_through_zero(value, scale, vanishes, *largest) if largest else _op("multiply", value, scale)
+        product, vanishes = _op("multiply", value, scale), Op(BOOL, "equal", (scale, constant(0, dtype)))
+        return through_zero(product, vanishes, *largest) if largest else product
 
     def larger(ours: Sequence[Expr], theirs: Sequence[Expr]) -> list[Expr]:
         return [_op("maximum", *pair) for pair in zip(ours, theirs, strict=True)]

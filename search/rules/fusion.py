@@ -23,7 +23,7 @@ class Follower(NamedTuple):
     own_axes: tuple[Var, ...]
     """The axes that the host lacks: none for an epilogue, the row for softmax's later passes."""
     crosses: bool
-    """Whether it reduces over the host's rows, as a column sum does beside a row sum."""
+    """Whether it reduces over the host's results, as a column sum does beside a row sum, or a maximum after a scan."""
 
     def reading(self, load: Load) -> tuple[Load, Mapping[Var, Var]] | None:
         """Its own read of the elements that the host reads at `load` in the same row, and its axis for each."""
@@ -70,22 +70,22 @@ def followers(nests: Nests, host: Stage, widest: int, *, crossing: bool = False)
         ):
             continue
         found.append(follower)
-        if not own or (stage.reduce_axes and not follower.crosses):  # a whole row of results is not kept
+        if not follower.crosses and (not own or stage.reduce_axes):  # a whole row of results is not kept
             held.add(stage.name)
             members.append((stage, frame))
     return found
 
 
 def _can_cross(follower: Follower, host: Stage) -> bool:
-    """It must reduce over all of the host's rows, and keep a result for each of the host's terms."""
+    """Beside a reduction, it must fold all rows and keep each term. After a scan, it folds that axis, or all."""
     stage = follower.stage
-    return (
-        stage.reducer is not None
-        and stage.reducer.commutative
-        and {axis.name for axis in stage.reduce_axes if axis.extent > 1} == set(follower.frame.values())
-        and stage.size == host.depth
-        and host.size > 1
-    )
+    if stage.scan_axis or not (stage.reducer and stage.reducer.commutative):
+        return False
+    folded = {axis.name for axis in stage.reduce_axes if axis.extent > 1}
+    folds_all = folded == set(follower.frame.values())
+    if host.scan_axis:
+        return folds_all or folded == {follower.frame[host.scan_axis.name]}
+    return folds_all and stage.size == host.depth and host.size > 1
 
 
 def _is_made_earlier(nests: Nests, tensor: str, host: Stage) -> bool:

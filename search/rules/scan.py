@@ -6,15 +6,22 @@ block of its own, which holds it on the chip while it looks back for the totals 
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from typing import Final
 
+from loopwright.ir.index import Var
+from loopwright.ir.nests import Nests
 from loopwright.ir.schedule import Schedule
+from loopwright.ir.stage import Stage
 from loopwright.ir.target import VECTOR_BYTES, WARP_LANES
 from loopwright.measure.tolerance import LONGEST_CHAIN
 from loopwright.search.decisions import Choose
 from loopwright.search.rules.fusion import followers
 from loopwright.search.rules.memory import (
+    LINE_VECTORS,
     MAX_STAGED_LOADS,
+    Peel,
     as_one_loop,
     cached,
     choose_peel,
@@ -36,7 +43,7 @@ from loopwright.search.rules.structure import (
     spread,
     state_bytes,
 )
-from loopwright.search.rules.tiling import MAX_ELEMENTS_IN_FLIGHT
+from loopwright.search.rules.tiling import MAX_ELEMENTS_IN_FLIGHT, Demand, Tiling
 
 MAX_TILE_WORDS: Final = 128
 """What one thread holds of a tile in registers."""
@@ -49,73 +56,108 @@ def scan_rule(schedule: Schedule, name: str, choose: Choose) -> Schedule | None:
     axis = stage.scan_axis
     if axis is None:
         return None
-    row_axes, lead = [other for other in stage.axes if other != axis], lead_load(nests, stage)
-    count, is_inner = stage.size // axis.extent, is_along_rows(nests, stage)
-    peel = choose_peel(nests, lead if is_inner else None, [axis], choose, True)
-    widest = VECTOR_BYTES // max(stage.dtypes[0].bytes, lead.dtype.bytes if lead else 1)
-    aligned = aligned_width(nests, lead, [axis] if is_inner else row_axes) if lead and not peel else widest
-    widest = widest if is_inner else min(widest, max(1, MAX_STATES_SIDE_BY_SIDE_BYTES // state_bytes(stage)))
-    vector = choose(
-        "vector", [v for v in powers(min(widest, axis.extent if is_inner else count)) if v <= widest], aligned
-    )
+    row_axes, is_inner = [other for other in stage.axes if other != axis], is_along_rows(nests, stage)
+    possible = followers(nests, stage, 1, crossing=True)
+    peeled = lead_load(nests, stage) if is_inner else None
+    peel = choose_peel(nests, peeled, [axis], choose, not any(follower.crosses for follower in possible))
+    vector = _choose_vector(nests, stage, [axis] if is_inner else row_axes, peel, choose)
 
     schedule = ordered(schedule, name, [other.name for other in (*row_axes, axis)])
     schedule, rows = fused(schedule, name, [other.name for other in row_axes], "rows")
     schedule, _ = as_one_loop(schedule, name, [axis.name], "", peel)
     length = schedule.nests[name].loop(axis.name).extent
-    along, across = (length, count) if is_inner else (count, length)
-    choices = powers(min(WARP_LANES, ceil_div(along, vector)), 1 if is_inner else 2)
-    contiguous_lanes = choose("lanes", choices if across > 1 else choices[-1:], WARP_LANES)
-    other_lanes = min(WARP_LANES // contiguous_lanes, powers(across)[-1])
-    lanes, row_lanes = (contiguous_lanes, other_lanes) if is_inner else (other_lanes, contiguous_lanes)
-    own_vector, row_vector = (vector, 1) if is_inner else (1, vector)
-
-    row_tiles, steps = ceil_div(count, row_lanes * row_vector), ceil_div(length, lanes * own_vector)
-    most = min(steps, 32, max(1, MAX_TILE_WORDS * 4 // (vector * max(state_bytes(stage), 4 * len(stage.loads)))))
-    unroll = choose("unroll", powers(most), 4 if row_tiles >= 4 * target.sms else 16)
-    warps = choose("scan_warps", powers(min(16, ceil_div(steps, unroll))), 16 if unroll <= 4 else 4)
-    row_warps = choose("row_warps", powers(min(row_tiles, max(1, 8 // warps))), ceil_div(4, warps))
-    tiles, row_blocks = ceil_div(steps, unroll * warps), ceil_div(row_tiles, row_warps)
+    demand = Demand(target, stage.size // axis.extent, length, vector, is_inner, state_bytes(stage))
+    tiling = _choose_tiling(demand, len(stage.loads), choose)
+    tiles, unroll = demand.steps(tiling), tiling.terms.unroll
 
     ways = ["loop"] * (tiles * unroll <= LONGEST_CHAIN) + ["blocks"] * (tiles > 1)
-    by_blocks = choose("across", ways, "loop" if row_blocks >= 2 * target.sms else "blocks") == "blocks"
+    fills_card = demand.row_tiles(tiling) >= target.sms * (2 if is_inner else 1)
+    by_blocks = choose("across", ways, "loop" if fills_card else "blocks") == "blocks"
     held = [x for x in stage.loads if is_read_once(stage, x) and not is_gather(x)][:MAX_STAGED_LOADS]
-    tile_bytes = warps * row_warps * WARP_LANES * unroll * vector * sum(load.dtype.held.bytes for load in held)
+    tile_bytes = tiling.threads * unroll * vector * sum(load.dtype.held.bytes for load in held)
+    words = ceil_div(tile_bytes, 4 * tiling.threads)
     rounds = [n for n in (2, 3, 4, 7, 9) if by_blocks and 0 < n * tile_bytes <= MAX_PARKED_BYTES and n < tiles]
     parked = choose("parked", [0, *rounds], 0)
-    threads = warps * row_warps * WARP_LANES
-    round_words = ceil_div(tile_bytes, 4 * threads)
-    if parked:
-        loads = choose("loads", ["direct", "staged"][: 1 + (parked * round_words <= MAX_ELEMENTS_IN_FLIGHT)], "direct")
-    else:
-        loads = choose("loads", ["staged", "prefetched"][: 1 + (tiles > 1 and not by_blocks)], "staged")
-    following = followers(nests, stage, 1) if not parked else []
-    if following and not choose("fuse", [True, False], True):
-        following = []
 
-    thread = [("unroll", unroll), ("step", parked)]
-    parts = [("vector", vector), ("lane", lanes), *thread] if is_inner else [*thread, ("lane", lanes)]
-    schedule = carve(schedule, name, axis.name, [*parts, ("warp", warps)])
+    may_reduce = not peel and (by_blocks or tiles * unroll * vector <= LONGEST_CHAIN)
+    following = [] if parked else possible if may_reduce else followers(nests, stage, 1)
+    following = following if following and choose("fuse", [True, False], True) else []
+    reductions = [follower.stage for follower in following if follower.crosses]
+    if parked:
+        loads = choose("loads", ["direct", "staged"][: 1 + (parked * words <= MAX_ELEMENTS_IN_FLIGHT)], "direct")
+    else:
+        may_prefetch = tiles > 1 and not by_blocks and not reductions
+        loads = choose("loads", ["staged", "prefetched"][: 1 + may_prefetch], "staged")
+
+    schedule, loop = _lay_out(schedule, stage, tiling, rows, parked, by_blocks=by_blocks, is_reduced=bool(reductions))
+    for follower in following:
+        schedule = schedule.consume_at(follower.stage.name, name, loop)
+    for load in held if parked else ():
+        schedule, copy = cached(schedule, name, load, loop, "parked")
+        schedule = schedule.unroll(copy, "step") if loads == "staged" else schedule
+    schedule = schedule if parked else with_early_loads(schedule, name, loads)
+    if by_blocks:  # while a block looks back, only the others on its SM keep memory busy
+        posted = tiling.threads // tiling.terms.lanes * tiling.rows.vector
+        shared = parked * tile_bytes + posted * sum(map(state_bytes, (stage, stage, *reductions)))
+        schedule = with_occupancy(schedule, name, tiling.threads, shared, words, choose)
+    return with_streaming(schedule, name, choose)
+
+
+def _choose_vector(nests: Nests, stage: Stage, axes: Sequence[Var], peel: Peel | None, choose: Choose) -> int:
+    """Along `axes`, which are the scan's own or all the others."""
+    lead = lead_load(nests, stage)
+    widest = VECTOR_BYTES // max(stage.dtypes[0].bytes, lead.dtype.bytes if lead else 1)
+    aligned = aligned_width(nests, lead, axes) if lead and not peel else widest
+    if stage.scan_axis not in axes:
+        widest = min(widest, max(1, MAX_STATES_SIDE_BY_SIDE_BYTES // state_bytes(stage)))
+    sizes = powers(min(widest, math.prod(axis.extent for axis in axes)))
+    return choose("vector", [size for size in sizes if size <= widest], aligned)
+
+
+def _choose_tiling(demand: Demand, loads: int, choose: Choose) -> Tiling:
+    sms, is_inner = demand.target.sms, demand.is_inner
+    # Down columns, a strip one line of the cache wide may give every SM a block, and so spare it the look-back.
+    lanes = WARP_LANES if is_inner else max(LINE_VECTORS, demand.rows // (demand.vector * 2 * sms))
+    tiling = demand.with_lanes(choose("lanes", demand.lane_counts(), lanes))
+    row_tiles, steps = demand.row_tiles(tiling), demand.steps(tiling)
+
+    most = min(steps, 32, max(1, MAX_TILE_WORDS * 4 // (demand.vector * max(demand.state_bytes, 4 * loads))))
+    unroll = choose("unroll", powers(most), 4 if row_tiles >= sms * (4 if is_inner else 1) else 16)
+    warps = 1 if not is_inner and row_tiles >= 32 * sms else 16 if unroll <= 4 else 4
+    warps = choose("scan_warps", powers(min(16, ceil_div(steps, unroll))), warps)
+    row_warps = choose("row_warps", powers(min(row_tiles, max(1, 8 // warps))), ceil_div(4, warps))
+    return tiling.with_terms(unroll=unroll, warps=warps).with_rows(warps=row_warps)
+
+
+def _lay_out(
+    schedule: Schedule,
+    stage: Stage,
+    tiling: Tiling,
+    rows: str | None,
+    parked: int,
+    *,
+    by_blocks: bool,
+    is_reduced: bool,
+) -> tuple[Schedule, str]:
+    """Cut up the loops and give them their owners. Return also the loop at which other stages join."""
+    assert stage.scan_axis is not None
+    name, along, side = stage.name, stage.scan_axis.name, tiling.terms
+    own, lane = [("unroll", side.unroll), ("step", parked)], [("lane", side.lanes)]
+    middle = lane + own if tiling.is_inner else own + lane
+    schedule = carve(schedule, name, along, [("vector", side.vector), *middle, ("warp", side.warps)])
     if rows:
-        parts = [("row_vector", row_vector), ("row_lane", row_lanes), ("row_warp", row_warps)]
+        side = tiling.rows
+        parts = [("row_vector", side.vector), ("row_lane", side.lanes), ("row_warp", side.warps)]
         schedule = carve(schedule, name, rows, parts)
-    blocks = [rows, axis.name] if is_inner else [axis.name, rows]
-    team = ["row_warp", "warp", *(["row_lane", "lane"] if is_inner else ["lane", "row_lane"])]
-    outside = [*blocks, *team] if by_blocks else [rows, *team, axis.name]
+    tile = [loop for loop in ([along, rows] if by_blocks and not tiling.is_inner else [rows, along]) if loop]
+    team = ["row_warp", "warp", *(["row_lane", "lane"] if tiling.is_inner else ["lane", "row_lane"])]
+    # A reduction takes over the threads' loops to combine across them, so it joins outside those.
+    outside = [*tile, *team] if by_blocks or is_reduced else [*tile[:-1], *team, along]
     schedule = ordered(schedule, name, [*outside, "step", "unroll", "vector", "row_vector"])
-    owners = [(rows, "block"), (axis.name if by_blocks else None, "block"), ("unroll", "unroll")]
+    owners = [(rows, "block"), (along if by_blocks else None, "block"), ("unroll", "unroll")]
     owners += [(loop, loop.removeprefix("row_")) for loop in (*team, "vector", "row_vector")]
     schedule = spread(schedule, name, owners)
 
     loops = [loop for loop in schedule.nests[name].loops if loop.name in outside]
-    last = [loop.name for loop in loops if loop.extent > 1 or loop.owner.is_parallel][-1:] or [loops[-1].name]
-    for follower in following:
-        schedule = schedule.consume_at(follower.stage.name, name, last[0])
-    for load in held if parked else ():
-        schedule, copy = cached(schedule, name, load, last[0], "parked")
-        schedule = schedule.unroll(copy, "step") if loads == "staged" else schedule
-    schedule = schedule if parked else with_early_loads(schedule, name, loads)
-    if by_blocks:  # while a block looks back, only the others on its SM keep memory busy
-        posted = 2 * threads * row_vector * state_bytes(stage) // lanes
-        schedule = with_occupancy(schedule, name, threads, parked * tile_bytes + posted, round_words, choose)
-    return with_streaming(schedule, name, choose)
+    innermost = next((loop for loop in reversed(loops) if loop.extent > 1 or loop.owner.is_parallel), loops[-1])
+    return schedule, tile[-1] if is_reduced else innermost.name

@@ -1,4 +1,4 @@
-"""How the threads of the stream rule cover rows and their terms, and which coverings fit on the chip."""
+"""How the threads of the stream and scan rules cover rows and their terms, and which coverings fit on the chip."""
 
 from __future__ import annotations
 
@@ -107,10 +107,14 @@ class Demand:
         along, other = Side(self.vector, lanes), Side(lanes=min(WARP_LANES // lanes, powers(across)[-1]))
         return Tiling(other, along, True) if self.is_inner else Tiling(along, other, False)
 
-    def lane_choices(self) -> list[int]:
+    def lane_counts(self) -> list[int]:
+        """The numbers of lanes that the contiguous loop can use, whether or not the rest then fits."""
         along, across = (self.terms, self.rows) if self.is_inner else (self.rows, self.terms)
         choices = powers(min(WARP_LANES, ceil_div(along, self.vector)), 1 if self.is_inner else 2)
-        return [n for n in (choices if across > 1 else choices[-1:]) if self.cluster_choices(self.with_lanes(n))]
+        return choices if across > 1 else choices[-1:]
+
+    def lane_choices(self) -> list[int]:
+        return [n for n in self.lane_counts() if self.cluster_choices(self.with_lanes(n))]
 
     def cluster_choices(self, tiling: Tiling) -> list[int]:
         has_many_rows = self.row_tiles(tiling) > 16 * self.target.sms and not self.is_whole

@@ -89,3 +89,9 @@ def test_a_streamed_tile_reads_nothing_of_the_next_one():
     (copy,) = (assign for assign in assigns(launch.body) if assign.stage == "x_shared")
     assert copy.targets[0].guards
     assert set(copy.targets[0].guards) <= set(copy.reads[0].guards)
+
+
+def test_by_default_a_scan_that_is_only_reduced_never_reaches_memory():
+    pipeline = lw.trace(lambda p, u: (p.cumsum(1) < u[:, None]).sum(1), lw.spec((4096, 32000)), lw.spec(4096))
+    (launch,) = lw.Space(pipeline, "h100").default.schedule.plan.launches
+    assert not any(buffer.memory is Memory.WORKSPACE for buffer in launch.buffers)

@@ -103,5 +103,14 @@ CASES = {
     "scan down columns": Case(
         lambda x: np.logaddexp.accumulate(x), "900x24", {"cumlogaddexp.across": "blocks"}, "look back"
     ),
+    "scan, then a reduction": Case(
+        lambda x: (np.maximum.accumulate(x, 1) - x).max(1),
+        "5x3000",
+        {"cummax.across": "loop", "cummax.unroll": 2, "cummax.scan_warps": 2, "cummax.fuse": True},
+        "running max",
+    ),
+    "scan across blocks, then a reduction": Case(
+        lambda x: x.cumsum().argmax(), "30000", {"cumsum.across": "blocks", "cumsum.fuse": True}, "argmax_partial"
+    ),
     "scan after softmax": Case(lambda x: softmax(x).cumsum(1), "7x900", _FUSED, "running sum"),
 }
