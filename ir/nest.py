@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from loopwright.ir.errors import ScheduleError, unknown
 from loopwright.ir.expr import Load
-from loopwright.ir.index import ZERO, Guard, Index, Var, below, flatten
+from loopwright.ir.index import ZERO, Guard, Index, Var, below, flatten, within
 from loopwright.ir.layout import Digit, Layout, reach
 from loopwright.ir.names import fresh
 from loopwright.ir.stage import Stage
@@ -31,6 +31,12 @@ class Region(NamedTuple):
 
     base: Mapping[str, Index]
     memory: Layout
+
+    def locate(self, axes: Sequence[Var], at: Sequence[Index]) -> tuple[Index, tuple[Guard, ...]]:
+        """The offset of the element `at` of a tensor with these `axes`, and the conditions that it is in the box."""
+        local = {axis.name: index - self.base[axis.name] for axis, index in zip(axes, at, strict=True)}
+        guards = tuple(guard for axis in self.memory.axes for guard in within(local[axis.name], axis.extent))
+        return self.memory.offset(local), guards
 
 
 @dataclass(frozen=True)

@@ -128,10 +128,8 @@ class SharedTile:
     buffers: tuple[Buffer, ...]
 
     def element(self, at: Sequence[Index]) -> tuple[Index, tuple[Guard, ...]]:
-        base, memory = self.region
-        local = {axis.name: index - base[axis.name] for axis, index in zip(self.nest.stage.axes, at, strict=True)}
-        guards = tuple(guard for axis in memory.axes for guard in within(local[axis.name], axis.extent))
-        return self.copies * memory.size + memory.offset(local), guards
+        offset, guards = self.region.locate(self.nest.stage.axes, at)
+        return self.copies * self.region.memory.size + offset, guards
 
 
 def held_loops(nest: Nest, depth: int) -> list[Digit]:

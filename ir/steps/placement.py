@@ -10,7 +10,7 @@ from typing import Final, get_args
 from loopwright.ir.errors import ScheduleError, unknown
 from loopwright.ir.expr import Load, Op, apply, is_float_product, rewrite, substitute
 from loopwright.ir.frames import same_elements
-from loopwright.ir.index import ZERO, Index, Var, flatten, within
+from loopwright.ir.index import ZERO, Index, Var, flatten
 from loopwright.ir.layout import Digit, Layout
 from loopwright.ir.names import fresh
 from loopwright.ir.nest import Nest, OnChip, Place, Region, bounding_box
@@ -102,16 +102,13 @@ class Cache(Step):
             copy = _following(nest, stage, place, cached.at)
         body = rewrite(nest.stage.body, lambda node: cached if node is load else node)
         reader = replace(nest, stage=replace(nest.stage, body=body))
-        if self.loop is not None or nest.place is None or nest.place.frame is None:
-            return nests.with_producer(copy, reader)
-        # The top of a consumer is a place in its host, where other consumers can reuse the copy, and where it can be
-        # issued before the host's own work.
-        assert copy.place is not None
-        copy = replace(copy, place=replace(copy.place, host=nest.place.host, depth=nest.place.depth))
-        host = nests[nest.place.host]
-        if any(source in nests.by_name for source in stage.sources):
-            return nests.with_producer(copy, reader)
-        return nests.updated(reader).with_producer(copy, host).in_order()
+        if self.loop is None and nest.place and nest.place.frame is not None:
+            # The top of a consumer is a place in its host, where other consumers can reuse the copy.
+            assert copy.place is not None
+            copy = replace(copy, place=replace(copy.place, host=nest.place.host, depth=nest.place.depth))
+            if nests.by_name.keys().isdisjoint(stage.sources):  # a copy of inputs is issued before the host's own work
+                return nests.updated(reader).with_producer(copy, nests[nest.place.host]).in_order()
+        return nests.with_producer(copy, reader)
 
 
 @dataclass(frozen=True)
@@ -154,10 +151,8 @@ class Reuse(Step):
 
 def _holds(nests: Nests, tile: Nest, reader: Nest, load: Load) -> bool:
     assert tile.place is not None and tile.place.region is not None
-    base, memory = tile.place.region
-    local = {axis.name: at - base[axis.name] for axis, at in zip(tile.stage.axes, reader.at(load), strict=True)}
-    is_beside = nests.is_inside(reader, tile.place.host, tile.place.depth)
-    return is_beside and not any(within(local[axis.name], axis.extent) for axis in memory.axes)
+    _, may_miss = tile.place.region.locate(tile.stage.axes, reader.at(load))
+    return nests.is_inside(reader, tile.place.host, tile.place.depth) and not may_miss
 
 
 @dataclass(frozen=True)

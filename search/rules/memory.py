@@ -23,6 +23,7 @@ from loopwright.search.rules.structure import (
     read_number,
     spread,
 )
+from loopwright.search.rules.tiling import SPARE_SHARED_BYTES
 
 MAX_STAGED_LOADS: Final = 4
 LARGE_OUTPUT_BYTES: Final = 1 << 18
@@ -64,10 +65,19 @@ def as_one_loop(
     return fused(schedule, stage, loops, name)
 
 
-def cached(schedule: Schedule, stage: str, load: Load, loop: str | None, memory: str) -> tuple[Schedule, str]:
+def cached(
+    schedule: Schedule,
+    stage: str,
+    load: Load,
+    loop: str | None,
+    memory: str,
+    *,
+    order: Sequence[str] | None = None,
+    pad: int = 0,
+) -> tuple[Schedule, str]:
     copy = schedule.nests.new_name(None, f"{load.tensor}_{memory}")
     read = read_number(schedule.nests[stage].stage, load)
-    return schedule.cache(stage, load.tensor, loop, memory, name=copy, read=read), copy
+    return schedule.cache(stage, load.tensor, loop, memory, name=copy, read=read, order=order, pad=pad), copy
 
 
 def with_early_loads(schedule: Schedule, name: str, loads: str) -> Schedule:
@@ -112,7 +122,9 @@ def with_occupancy(schedule: Schedule, root: str, threads: int, shared: int, wor
     Left alone, the compiler may spend so many registers that too few blocks run at once. Or, blind to dynamic shared
     memory, it saves registers for blocks that cannot run, and issues fewer loads at a time.
     """
-    choices = {schedule.target.resident_blocks(threads, shared + 1024, words + spare) for spare in (16, 32)}
+    choices = {
+        schedule.target.resident_blocks(threads, shared + SPARE_SHARED_BYTES, words + spare) for spare in (16, 32)
+    }
     blocks = choose("occupancy", sorted(choices | {0}), 0)
     return schedule.occupy(root, blocks) if blocks else schedule
 

@@ -18,7 +18,7 @@ from loopwright.ir.steps.placement import axes_by_stride
 from loopwright.ir.target import MAX_THREAD_REGISTERS, SM_REGISTERS, VECTOR_BYTES, WARP_LANES, Target
 from loopwright.search.decisions import Choose
 from loopwright.search.rules.fusion import followers
-from loopwright.search.rules.memory import copied_by_all
+from loopwright.search.rules.memory import cached, copied_by_all
 from loopwright.search.rules.structure import (
     aligned_width,
     carve,
@@ -27,7 +27,6 @@ from loopwright.search.rules.structure import (
     ordered,
     powers,
     product_axes,
-    read_number,
     spread,
     state_bytes,
 )
@@ -163,12 +162,11 @@ def _tile(
 def _stage(schedule: Schedule, name: str, load: Load, side: _Side, step: str, threads: int, prefetch: str) -> Schedule:
     """Copy an operand's tile to shared memory with every thread, and each thread's part of a row on to registers."""
     nests, stage = schedule.nests, schedule.nests[name].stage
-    shared = nests.new_name(None, f"{load.tensor}_shared")
     axes = axes_by_stride(stage, load, nests.shape(load.tensor))
     order = [axis.name for axis in axes if axis != side.axis] + [side.axis.name]
     # Storing a tile transposed sends a warp's writes to few banks, unless rows are padded.
     pad = VECTOR_BYTES // max(4, load.dtype.bytes) if axes[-1] != side.axis else 0
-    schedule = schedule.cache(name, load.tensor, step, name=shared, read=read_number(stage, load), order=order, pad=pad)
+    schedule, shared = cached(schedule, name, load, step, "shared", order=order, pad=pad)
     width = min(aligned_width(nests, load, axes[-1:]), schedule.nests[shared].loops[-1].extent)
     schedule = copied_by_all(schedule, shared, width, threads)
 

@@ -17,7 +17,7 @@ from loopwright.ir.target import VECTOR_BYTES, WARP_LANES
 from loopwright.measure.tolerance import LONGEST_CHAIN
 from loopwright.search.decisions import Choose
 from loopwright.search.rules.fusion import followers
-from loopwright.search.rules.memory import copied_by_all, with_streaming
+from loopwright.search.rules.memory import cached, copied_by_all, with_streaming
 from loopwright.search.rules.structure import (
     aligned_width,
     carve,
@@ -28,7 +28,6 @@ from loopwright.search.rules.structure import (
     lead_load,
     ordered,
     powers,
-    read_number,
     spread,
     state_bytes,
 )
@@ -66,12 +65,8 @@ def transpose_rule(schedule: Schedule, name: str, choose: Choose) -> Schedule | 
         schedule = schedule.consume_at(follower.stage.name, name, blocks[-1] if blocks else None)
     for load in crosswise:
         if load in schedule.nests[name].stage.loads:
-            copy, read = (
-                schedule.nests.new_name(None, f"{load.tensor}_shared"),
-                read_number(schedule.nests[name].stage, load),
-            )
             # A pad of one word puts each row in another bank.
-            schedule = schedule.cache(name, load.tensor, loop, name=copy, read=read, pad=max(1, 4 // load.dtype.bytes))
+            schedule, copy = cached(schedule, name, load, loop, "shared", pad=max(1, 4 // load.dtype.bytes))
             schedule = copied_by_all(schedule, copy, aligned_width(nests, load, [other]), threads)
     return with_streaming(schedule, name, choose)
 

@@ -14,6 +14,8 @@ MAX_SCRATCH_BYTES: Final = 48 * 1024
 """Shared memory in which a kernel's warps combine."""
 MAX_HELD_WORDS: Final = 128
 SPARE_REGISTERS: Final = 24
+SPARE_SHARED_BYTES: Final = 1024
+"""For the small buffers and the padding that a rule's estimate leaves out."""
 MAX_ELEMENTS_IN_FLIGHT: Final = 64
 
 
@@ -98,7 +100,7 @@ class Demand:
             and words <= MAX_HELD_WORDS
             and (words + SPARE_REGISTERS) * tiling.threads <= SM_REGISTERS
             and self._scratch_bytes(tiling) <= MAX_SCRATCH_BYTES
-            and self.shared_bytes(tiling) + 1024 <= self.target.block_shared_bytes
+            and self.shared_bytes(tiling) + SPARE_SHARED_BYTES <= self.target.block_shared_bytes
         )
 
     def with_lanes(self, lanes: int) -> Tiling:
