@@ -148,7 +148,7 @@ def _online_exponentials(first: Stage, maximum: Monoid, factors: Sequence[Expr],
 
     both, with_batch = _op("maximum", top, new_top), _op("maximum", top, batch_top)
     identity = constant(-math.inf, dtype), *[constant(0, dtype)] * (n - 1)
-    added = _op("add", batch_sum, _op("multiply", new_sum, factor(new_top, with_batch)))
+    added = _op("add", batch_sum, rescaled(new_sum, new_top, with_batch, new_size))
     passes = (
         Pass(identity[:1], (_op("maximum", batch_top, new_top),)),
         Pass(identity[1:], (added, *larger(batch_size, new_size))),

@@ -207,7 +207,8 @@ def test_a_weighted_online_sum_keeps_numpys_results(machine):
     def function(x, weights):
         return (np.exp(x - x.max(axis=1, keepdims=True)) * weights).sum(axis=1)
 
-    assert_exactly(machine, function, [x, weights], F32([50, NAN, NAN, NAN, -INF]), pin={"sum.one_pass": True})
+    expected = F32([50, NAN, NAN, NAN, -INF])
+    assert_exactly(machine, function, [x, weights], expected, pin={"sum.one_pass": True}, samples=8)
 
 
 def test_welford_keeps_numpys_results(machine):
