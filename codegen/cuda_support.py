@@ -60,6 +60,7 @@ INSTRUCTIONS: Final = {
         ]
     ),
     "lw_await_previous_launch": _effect("lw_await_previous_launch()", "griddepcontrol.wait"),
+    "lw_admit_next_launch": _effect("lw_admit_next_launch()", "griddepcontrol.launch_dependents"),
     "lw_cluster_announce": _effect("lw_cluster_announce()", "barrier.cluster.arrive.relaxed"),
     "lw_cluster_arrive": _effect("lw_cluster_arrive()", "barrier.cluster.arrive.release"),
     "lw_cluster_wait": _effect("lw_cluster_wait()", "barrier.cluster.wait.acquire"),
@@ -73,7 +74,7 @@ INSTRUCTIONS: Final = {
         "long long lw_peek(const long long* at)", "long long", "ld.relaxed.gpu.global.b64 %0, [%1]", '"=l"(r) : "l"(at)'
     ),
     "lw_await": f"""{_HEAD} long long lw_await(const long long* at) {{
-  for (;;) if (const long long word = lw_peek(at)) return word;
+  for (;; __nanosleep(200)) if (const long long word = lw_peek(at)) return word;
 }}""",
     "lw_max_nan": _instruction(
         "float lw_max_nan(float a, float b)", "float", "max.NaN.f32 %0, %1, %2", '"=f"(r) : "f"(a), "f"(b)'
