@@ -1,7 +1,7 @@
 """Plot the sweep of row widths. Needs Matplotlib.
 
-python benchmarks/run.py sum_sweep softmax_sweep --measurements 38 --out benchmarks/results/sweep
-python benchmarks/plot_sweep.py benchmarks/results/sweep.json docs/sweep.svg
+python benchmarks/run.py sum_sweep softmax_sweep --out sweep
+python benchmarks/plot_sweep.py sweep.json sweep.svg
 """
 
 import json
@@ -20,7 +20,7 @@ RIVALS = {
 def main(results: str, picture: str) -> None:
     report = json.loads(Path(results).read_text())
     pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "loopwright"})
-    figure, panels = pyplot.subplots(1, 2, figsize=(11, 4.2), sharey=True, layout="constrained")
+    figure, panels = pyplot.subplots(1, 2, figsize=(11, 4.5), sharey=True, layout="constrained")
     for kind, panel in zip(("sum", "softmax"), panels, strict=True):
         cases = {int(name.rpartition("_")[2]): case for name, case in report["cases"].items() if name.startswith(kind)}
         for label, (title, colour) in RIVALS.items():
@@ -32,7 +32,7 @@ def main(results: str, picture: str) -> None:
         panel.set(title=f"{kind} of each row", xlabel="row width", ylim=(0, None))
         panel.grid(alpha=0.25)
     panels[0].set_ylabel("GB/s, of inputs and outputs once each")
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=6, frameon=False)
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
     figure.suptitle(f"256 MiB of float32 on {report['card']}")
     figure.savefig(picture, metadata={"Date": None} if picture.endswith(".svg") else None)
 

@@ -107,8 +107,6 @@ class _Printer:
         block = f"blockIdx.x / {function.cluster_blocks}" if function.cluster_blocks > 1 else "blockIdx.x"
         if function.overlaps:
             yield "lw_await_previous_launch();"
-        if function.admits_next:
-            yield "lw_admit_next_launch();"
         if function.tickets:
             block = self._element(TICKET, Index({}))
             yield f"if (threadIdx.x == 0) {block} = atomicAdd((int*){self._buffer(function.tickets)}, 1);"

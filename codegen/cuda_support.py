@@ -60,7 +60,6 @@ INSTRUCTIONS: Final = {
         ]
     ),
     "lw_await_previous_launch": _effect("lw_await_previous_launch()", "griddepcontrol.wait"),
-    "lw_admit_next_launch": _effect("lw_admit_next_launch()", "griddepcontrol.launch_dependents"),
     "lw_cluster_announce": _effect("lw_cluster_announce()", "barrier.cluster.arrive.relaxed"),
     "lw_cluster_arrive": _effect("lw_cluster_arrive()", "barrier.cluster.arrive.release"),
     "lw_cluster_wait": _effect("lw_cluster_wait()", "barrier.cluster.wait.acquire"),

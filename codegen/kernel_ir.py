@@ -128,8 +128,6 @@ class Function:
     tickets: Buffer | None
     overlaps: bool
     """Whether it may start while the launch before it ends. It then waits for that one before it touches memory."""
-    admits_next: bool
-    """Whether the launch after it may start as soon as it has."""
 
 
 @dataclass(frozen=True)

@@ -15,12 +15,15 @@ from loopwright.codegen.interior import interior
 from loopwright.codegen.kernel_ir import Declare, Function, If, Interface, LetIndex, Program, Statement, Sync
 from loopwright.ir.index import Index, Var
 from loopwright.ir.layout import Owner
-from loopwright.ir.plan import Ahead, Assign, Barrier, Buffer, Loop, Memory, Node, Plan, When, assigns
+from loopwright.ir.plan import Ahead, Assign, Barrier, Buffer, Launch, Loop, Memory, Node, Plan, When, assigns
 
 
 def lower(plan: Plan) -> Program:
     names = Identifiers(())
-    functions = tuple(_function(plan, n, names.of(n, "kernel", x.stage)) for n, x in enumerate(plan.launches))
+    functions = tuple(
+        _function(launch, names.of(n, "kernel", launch.stage), overlaps=n > 0 and plan.target.overlaps_launches)
+        for n, launch in enumerate(plan.launches)
+    )
     used = dict.fromkeys(buffer for launch in plan.launches for buffer in launch.buffers)
     buffers = (*plan.inputs, *plan.outputs, *(buffer for buffer in used if buffer.memory is Memory.WORKSPACE))
     widths = Counter[Buffer]()
@@ -37,9 +40,7 @@ def lower(plan: Plan) -> Program:
     return Program(functions, tables, Interface(buffers, alignments, tuple(calls)), plan.target)
 
 
-def _function(plan: Plan, number: int, name: str) -> Function:
-    launch, overlaps = plan.launches[number], plan.target.overlaps_launches
-    clears_mailbox = any(later.tickets for later in plan.launches[number + 1 : number + 2])
+def _function(launch: Launch, name: str, *, overlaps: bool) -> Function:
     shared = [buffer for buffer in launch.buffers if buffer.memory is Memory.SHARED]
     offsets = dict(zip(shared, itertools.accumulate((b.aligned_bytes for b in shared), initial=0), strict=False))
     passed = (Memory.INPUT, Memory.WORKSPACE, Memory.OUTPUT)
@@ -63,8 +64,7 @@ def _function(plan: Plan, number: int, name: str) -> Function:
         body,
         launch.cluster_blocks,
         launch.tickets,
-        overlaps=overlaps and number > 0,
-        admits_next=overlaps and clears_mailbox,
+        overlaps,
     )
 
 

@@ -23,6 +23,7 @@ def test_the_python_in_the_docs(page):
     assert "lw" in names
 
 
-def test_the_docs_show_the_benchmarks_own_table():
-    table = (ROOT / "benchmarks" / "results" / "results.md").read_text()
-    assert table in (ROOT / "docs" / "benchmarks.md").read_text()
+@pytest.mark.parametrize("table", sorted(ROOT.glob("benchmarks/results/*.md")), ids=lambda table: table.stem)
+def test_the_docs_show_or_link_the_benchmarks_own_tables(table):
+    page = (ROOT / "docs" / "benchmarks.md").read_text()
+    assert table.read_text() in page or f"(../benchmarks/results/{table.name})" in page

@@ -63,7 +63,6 @@ inline double __dmul_rn(double a, double b) { return a * b; }
 
 template <class W> W lw_ld_evict_first(const W* at) { return *at; }
 template <class W> void lw_st_cs(W* at, W words) { *at = words; }
-inline void lw_admit_next_launch() {}
 inline void lw_publish(long long* at, long long word) { *at = word; }
 inline long long lw_peek(const long long* at) { return threadIdx.x % 2 ? *at : 0; }  // a peek may come too early
 inline int atomicAdd(int* at, int step) { return (*at += step) - step; }
