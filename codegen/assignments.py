@@ -8,10 +8,11 @@ from typing import TypeVar, cast
 
 from loopwright.codegen.arithmetic import as_stored, with_fused_products
 from loopwright.codegen.guarding import at_values, every_element, guarded, looped, some_element
-from loopwright.codegen.kernel_ir import Copy, Declare, If, Let, LetLookup, Local, Round, Statement, Store
+from loopwright.codegen.kernel_ir import Copy, Declare, If, Issue, Let, LetLookup, Local, Round, Statement, Store
 from loopwright.ir.dtypes import FLOAT32
 from loopwright.ir.expr import Const, Expr, Op, substitute, walk
 from loopwright.ir.index import ZERO, Guard, Index, Lookup, Var, below
+from loopwright.ir.instructions import Instruction, Primitive
 from loopwright.ir.plan import Access, Assign, Buffer, Memory, Mode
 
 NodeT = TypeVar("NodeT", bound=Expr)
@@ -25,6 +26,10 @@ class Assignments:
         """Wide loads, then the statement for each element of the vector, then wide stores."""
         moved = substitute([*assign.targets, *assign.values], iteration)
         targets = [target for target in moved[: len(assign.targets)] if isinstance(target, Access)]
+        if assign.instruction:
+            return [Issue(assign.instruction, moved)]
+        if targets and targets[0].mode is Mode.ASYNC:
+            return _asynchronous_copies(targets[0], cast(Access, moved[1]), vector)
         fused = with_fused_products(moved[len(targets) :])
         values = [as_stored(value, target.dtype) for target, value in zip(targets, fused, strict=True)]
         before: list[Statement] = []
@@ -112,6 +117,15 @@ def _for_each(vector: Var | None, mask: tuple[Guard, ...], body: Sequence[Statem
         return masked
     rare = guarded(some_element(mask, vector), masked)
     return [If(every_element(mask, vector), tuple(looped(vector, True, body)), tuple(rare))]
+
+
+def _asynchronous_copies(target: Access, source: Access, vector: Var | None) -> list[Statement]:
+    """Where the source's guards fail, the instruction writes zeros."""
+    instruction, statements = Instruction(Primitive.COPY_ASYNC, (target.width * target.buffer.dtype.bytes,)), []
+    for start in range(0, vector.extent if vector else 1, target.width):
+        here = {vector: ZERO + start} if vector else {}
+        statements += guarded(at_values(target.guards, here), [Issue(instruction, substitute([target, source], here))])
+    return statements
 
 
 def _copies(access: Access, staging: Buffer, vector: Var, *, loads: bool) -> list[Statement]:

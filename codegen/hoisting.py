@@ -13,6 +13,7 @@ from loopwright.codegen.kernel_ir import (
     Declare,
     For,
     If,
+    Issue,
     Let,
     LetIndex,
     LetLookup,
@@ -55,6 +56,9 @@ class _Hoister:
                     self._changing.add(buffer)
                 case LetIndex(var) | LetLookup(var):
                     self._changing.add(var)
+                case Issue(_, operands):
+                    self._changing.update(operand.buffer for operand in operands if isinstance(operand, Access))
+                    self._has_barrier = True
                 case Sync():
                     self._has_barrier = True
 

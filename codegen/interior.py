@@ -66,7 +66,7 @@ def _is_straight(nodes: Sequence[Node], unrolled: set[Var]) -> bool:
     """Whether threads may part ways here, and the code has no loop left. It notes the unrolled loops that it meets."""
     for node in nodes:
         if isinstance(node, Assign):
-            if any(isinstance(part, Op) and part.name == SHUFFLE for part in node.nodes):
+            if node.instruction or any(isinstance(part, Op) and part.name == SHUFFLE for part in node.nodes):
                 return False
         elif (
             not isinstance(node, Loop)

@@ -9,7 +9,8 @@ from typing import TypeAlias
 
 from loopwright.ir.expr import Expr
 from loopwright.ir.index import Guard, Index, Var
-from loopwright.ir.plan import Buffer, Meeting, Memory, Mode
+from loopwright.ir.instructions import Instruction
+from loopwright.ir.plan import Buffer, Meeting, Memory, Mode, TensorMap
 from loopwright.ir.target import Target
 
 
@@ -98,9 +99,19 @@ class If:
 @dataclass(frozen=True)
 class Sync:
     kind: Meeting
+    threads: int | None = None
+    """If set, only the block's first threads take part."""
 
 
-Statement: TypeAlias = Let | LetIndex | LetLookup | Declare | Store | Copy | Round | For | If | Sync
+@dataclass(frozen=True)
+class Issue:
+    """An access among the operands stands for its address, and for whether its guards hold."""
+
+    instruction: Instruction
+    operands: tuple[Expr, ...]
+
+
+Statement: TypeAlias = Let | LetIndex | LetLookup | Declare | Store | Copy | Round | For | If | Sync | Issue
 
 
 def nested(statements: Sequence[Statement]) -> Iterator[Statement]:
@@ -120,6 +131,8 @@ class Function:
     threads: int
     min_blocks: int | None
     parameters: tuple[Buffer, ...]
+    maps: tuple[TensorMap, ...]
+    """Parameters too, after the others."""
     written: frozenset[Buffer]
     shared_offsets: Mapping[Buffer, int]
     shared_bytes: int
@@ -144,6 +157,7 @@ class Interface:
         """Positions in `buffers`."""
         cluster_blocks: int
         overlaps: bool
+        maps: tuple[TensorMap, ...]
 
     buffers: tuple[Buffer, ...]
     """The inputs, then the outputs, then the workspace."""

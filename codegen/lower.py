@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from loopwright.codegen.assignments import Assignments
 from loopwright.codegen.edge_blocks import with_edge_blocks_apart
@@ -12,53 +12,64 @@ from loopwright.codegen.guarding import at_values, guarded, looped
 from loopwright.codegen.hoisting import hoisted
 from loopwright.codegen.identifiers import Identifiers
 from loopwright.codegen.interior import interior
-from loopwright.codegen.kernel_ir import Declare, Function, If, Interface, LetIndex, Program, Statement, Sync
-from loopwright.ir.index import Index, Var
+from loopwright.codegen.kernel_ir import Declare, For, Function, If, Interface, LetIndex, Program, Statement, Sync
+from loopwright.ir.index import Index, Var, below
 from loopwright.ir.layout import Owner
-from loopwright.ir.plan import Ahead, Assign, Barrier, Buffer, Launch, Loop, Memory, Node, Plan, When, assigns
+from loopwright.ir.plan import HARDWARE, THREAD, Ahead, Assign, Barrier, Launch, Loop, Meeting, Memory, Node, Plan, Producer, When
+from loopwright.ir.target import VECTOR_BYTES, WARP_LANES
 
 
 def lower(plan: Plan) -> Program:
     names = Identifiers(())
     functions = tuple(
-        _function(launch, names.of(n, "kernel", launch.stage), overlaps=n > 0 and plan.target.overlaps_launches)
+        _function(
+            launch,
+            names.of(n, *filter(None, (launch.prefix, "kernel")), launch.stage),
+            overlaps=n > 0 and plan.target.overlaps_launches,
+        )
         for n, launch in enumerate(plan.launches)
     )
     used = dict.fromkeys(buffer for launch in plan.launches for buffer in launch.buffers)
     buffers = (*plan.inputs, *plan.outputs, *(buffer for buffer in used if buffer.memory is Memory.WORKSPACE))
-    widths = Counter[Buffer]()
-    for assign in (assign for launch in plan.launches for assign in assigns(launch.body)):
-        for access in (*assign.reads, *assign.targets):
-            widths[access.buffer] = max(widths[access.buffer], access.width)
+    alignments = {buffer: buffer.dtype.bytes for buffer in buffers}
+    for launch in plan.launches:
+        accesses = (access for assign in launch.statements for access in (*assign.reads, *assign.targets))
+        needs = [(access.buffer, access.width * access.buffer.dtype.bytes) for access in accesses]
+        for buffer, size in (*needs, *((described.buffer, VECTOR_BYTES) for described in launch.maps)):
+            if buffer in alignments:
+                alignments[buffer] = max(alignments[buffer], size)
     calls = (
-        Interface.Call(f.name, f.blocks, f.threads, f.shared_bytes, arguments, f.cluster_blocks, f.overlaps)
+        Interface.Call(f.name, f.blocks, f.threads, f.shared_bytes, arguments, f.cluster_blocks, f.overlaps, f.maps)
         for f in functions
         for arguments in [tuple(map(buffers.index, f.parameters))]
     )
-    alignments = tuple(max(widths[buffer], 1) * buffer.dtype.bytes for buffer in buffers)
     tables = {buffer: plan.pipeline.tables[buffer.tensor].data for buffer in used if buffer.memory is Memory.TABLE}
-    return Program(functions, tables, Interface(buffers, alignments, tuple(calls)), plan.target)
+    return Program(functions, tables, Interface(buffers, tuple(alignments.values()), tuple(calls)), plan.target)
 
 
 def _function(launch: Launch, name: str, *, overlaps: bool) -> Function:
+    # Each swizzled buffer is a whole number of its periods long, so in this order all are aligned.
     shared = [buffer for buffer in launch.buffers if buffer.memory is Memory.SHARED]
+    shared.sort(key=lambda buffer: -buffer.swizzle.period if buffer.swizzle else 0)
     offsets = dict(zip(shared, itertools.accumulate((b.aligned_bytes for b in shared), initial=0), strict=False))
     passed = (Memory.INPUT, Memory.WORKSPACE, Memory.OUTPUT)
-    parameters = sorted((b for b in launch.buffers if b.memory in passed), key=lambda b: passed.index(b.memory))
+    touched = {access.buffer for assign in launch.statements for access in (*assign.reads, *assign.targets)}
+    parameters = [b for b in launch.buffers if b.memory in passed and b in touched]
     uniform = frozenset(var for var, value in launch.thread_loops.items() if _is_same_across_block(value))
+    work = with_edge_blocks_apart(hoisted(_statements(launch.body, {}, Assignments())), uniform)
     body = (
         *(LetIndex(var, value) for var, value in launch.thread_loops.items() if var.extent > 1),
         *(Declare(buffer) for buffer in launch.buffers if buffer.memory is Memory.REGISTER),
-        *with_edge_blocks_apart(hoisted(_statements(launch.body, {}, Assignments())), uniform),
+        *(_with_roles(launch, launch.producer, work) if launch.producer else work),
     )
-    written = frozenset(target.buffer for assign in assigns(launch.body) for target in assign.targets)
     return Function(
         name,
         launch.blocks,
         launch.threads,
         launch.min_blocks,
-        tuple(parameters),
-        written,
+        tuple(sorted(parameters, key=lambda buffer: passed.index(buffer.memory))),
+        launch.maps,
+        frozenset(target.buffer for assign in launch.statements for target in assign.targets),
         offsets,
         launch.shared_bytes,
         body,
@@ -66,6 +77,30 @@ def _function(launch: Launch, name: str, *, overlaps: bool) -> Function:
         launch.tickets,
         overlaps,
     )
+
+
+def _with_roles(launch: Launch, producer: Producer, work: tuple[Statement, ...]) -> list[Statement]:
+    """One branch for each role, as `setmaxnreg` requires."""
+    thread, consumers = Var(THREAD, launch.threads, HARDWARE).index, launch.warps * WARP_LANES
+    setup, entry, fill = (_statements(part, {}, Assignments()) for part in (producer.setup, producer.entry, producer.body))
+    producing = (*entry, *guarded(below(thread, consumers + 1), fill))
+    meeting = Sync(producer.meeting.kind)
+    roles = If(below(thread, consumers), _among(consumers, work), producing)
+    return [*guarded(below(thread, 1), setup), meeting, roles, *[meeting] * (meeting.kind is Meeting.CLUSTER)]
+
+
+def _among(threads: int, statements: Sequence[Statement]) -> tuple[Statement, ...]:
+    def narrowed(statement: Statement) -> Statement:
+        match statement:
+            case Sync():
+                return replace(statement, threads=threads)
+            case For():
+                return replace(statement, body=_among(threads, statement.body))
+            case If(guards, body, otherwise):
+                return If(guards, _among(threads, body), _among(threads, otherwise))
+        return statement
+
+    return tuple(map(narrowed, statements))
 
 
 def _is_same_across_block(value: Index) -> bool:

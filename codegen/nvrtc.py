@@ -54,6 +54,8 @@ def compile_cuda(source: str, architecture: str) -> Compiled:
 
     def make() -> bytes:
         log, cubin = _run(source, options, "CUBIN")
+        if notice := re.search(r".*\(C75\d\d\).*", log):  # it ignored `setmaxnreg`, or made `wgmma` wait
+            raise CompileError(f"the assembler could not keep the kernel as it was planned: {notice.group()}")
         return log.encode() + b"\0" + cubin
 
     log, _, cubin = cached("cubins", digest(source, compiler_version(), *options), make).partition(b"\0")

@@ -5,9 +5,12 @@ from __future__ import annotations
 import functools
 from collections import Counter
 from collections.abc import Mapping
-from typing import Final, NamedTuple
+from typing import Any, Final, NamedTuple
+
+import numpy as np
 
 from loopwright.ir.index import Div, Index, Lookup, Var
+from loopwright.ir.layout import Owner, Swizzle
 from loopwright.ir.plan import HARDWARE, Access
 from loopwright.ir.target import WARP_LANES
 
@@ -15,7 +18,7 @@ SECTOR_BYTES: Final = 32
 LINE_BYTES: Final = 128
 BANKS: Final = 32
 BANK_BYTES: Final = 4
-_LANE: Final = Var("lane", WARP_LANES, HARDWARE)
+LANE: Final = Var("lane", WARP_LANES, HARDWARE)
 
 
 class Pattern(NamedTuple):
@@ -27,24 +30,25 @@ class Pattern(NamedTuple):
 
 
 def lane_loops(thread_loops: Mapping[Var, Index]) -> dict[Var, Index]:
-    return {var: value for var, value in thread_loops.items() if _LANE in value.variables}
+    return {var: value for var, value in thread_loops.items() if LANE in value.variables}
 
 
 def pattern(access: Access, lanes: Mapping[Var, Index]) -> Pattern:
     """The pattern of the first warp's first access. `lanes` has the value of each loop that lanes own."""
-    varying = {_LANE, *lanes}
+    varying = {LANE, *lanes}
     address = Index({atom: c for atom, c in access.address.terms.items() if not varying.isdisjoint(atom.variables)})
     used = frozenset((var, lanes[var]) for var in address.variables if var in lanes)
-    return _pattern(address, used, access.buffer.dtype.bytes, access.width)
+    return _pattern(address, used, access.buffer.dtype.bytes, access.width, access.buffer.swizzle)
 
 
 @functools.lru_cache(maxsize=8192)
-def _pattern(address: Index, lanes: frozenset[tuple[Var, Index]], element_bytes: int, width: int) -> Pattern:
+def _pattern(address: Index, lanes: frozenset[tuple[Var, Index]], element_bytes: int, width: int, swizzle: Swizzle | None) -> Pattern:
     starts = []
     for lane in range(WARP_LANES):
-        values = {_LANE: lane}
+        values = {LANE: lane}
         values.update({var: _evaluate(value, values) for var, value in lanes})
         starts.append(_evaluate(address, values) * element_bytes)
+    starts = [*map(swizzle.apply, starts)] if swizzle else starts
     size = element_bytes * width
     words = {(start + offset) // BANK_BYTES for start in starts for offset in range(0, size, BANK_BYTES)}
     # Wide accesses are served a half or a quarter of the warp at a time, two of which may share a pass.
@@ -59,6 +63,16 @@ def _pattern(address: Index, lanes: frozenset[tuple[Var, Index]], element_bytes:
         len({start // LINE_BYTES for start in starts}),
         passes,
     )
+
+
+@functools.lru_cache(maxsize=8192)
+def distinct_in_wave(indices: tuple[Index, ...], loops: frozenset[tuple[Var, Index]], blocks: int, cluster: int) -> int:
+    """How many values `indices` take in the first `blocks`. `loops` has the value of each loop that blocks own."""
+    hardware = {leaf for _, value in loops for leaf in value.variables}
+    numbers = np.arange(blocks)
+    values: dict[Var, Any] = {x: numbers % cluster if x.name == Owner.CLUSTER else numbers // cluster for x in hardware}
+    values |= {var: _evaluate(value, values) for var, value in loops}
+    return len(set(zip(*(np.broadcast_to(_evaluate(index, values), blocks).tolist() for index in indices), strict=True)))
 
 
 def _one_a_word(starts: set[int]) -> set[int]:
@@ -76,5 +90,5 @@ def _evaluate(index: Index, values: Mapping[Var, int]) -> int:
         else:
             operand = _evaluate(atom.operand, values)
             value = operand // atom.divisor if isinstance(atom, Div) else operand % atom.divisor
-        total += value * coefficient
+        total = total + value * coefficient
     return total

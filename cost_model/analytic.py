@@ -11,7 +11,9 @@ from numpy.typing import NDArray
 
 from loopwright.cost_model.counts import Counts, count
 from loopwright.ir.expr import Op, walk
+from loopwright.ir.instructions import types_fit
 from loopwright.ir.pipeline import Pipeline
+from loopwright.ir.products import is_matrix_product, products
 from loopwright.ir.schedule import Schedule
 from loopwright.ir.target import WARP_LANES, Target
 
@@ -28,6 +30,11 @@ SCHEDULERS: Final = 4
 """Each issues one warp's instruction a cycle."""
 BARRIER_CYCLES: Final = 40
 SHARED_LATENCY_CYCLES: Final = 30
+WGMMA_REACHED: Final = 0.85
+"""The card slows its clock under such a load."""
+MMA_REACHED_ON_HOPPER: Final = 0.55
+TMA_ISSUE_CYCLES: Final = 80
+DRAIN_CYCLES: Final = 150
 OVERLAP: Final = 5.0
 """The terms are combined by a norm of this order: the largest counts most, but no two overlap perfectly."""
 
@@ -39,6 +46,7 @@ class Terms(NamedTuple):
     l2: float
     l1: float
     issue: float
+    tensor: float
     latency: float
     dispatch: float
 
@@ -51,6 +59,8 @@ def terms(counts: Counts, target: Target) -> Terms:
     c, bytes_per_us = counts, target.bandwidth_gbs * 1e3 * BANDWIDTH_REACHED
     repeats = max(0.0, c.requested_read_bytes - c.unique_read_bytes - c.reread_bytes)
     missed = repeats * (0.0 if c.unique_read_bytes < target.l2_bytes / 2 else 0.1)
+    if c.wave_bytes and missed:
+        missed = min(repeats, max(0.0, c.wave_bytes * c.tiles_a_block * c.blocks / target.sms - c.unique_read_bytes))
     warps, sm_blocks = c.threads / WARP_LANES, math.ceil(c.blocks / target.sms)
     resident = min(c.resident_blocks, sm_blocks)
     # A second pass finds its data in L2 if what all running blocks read between their passes fits there.
@@ -70,19 +80,31 @@ def terms(counts: Counts, target: Target) -> Terms:
     exposed_shared = (c.shared_loads - c.prefetched_shared_loads) / 8 + c.shuffles
     dependent = instructions * (1 + 3 / max(c.accumulators, 1)) + exposed_shared * SHARED_LATENCY_CYCLES
     block_us = (dependent + c.barriers * BARRIER_CYCLES) / target.clock_mhz
-    block_us = max(block_us, c.prefetched_trips * MEMORY_LATENCY_US) + c.round_trips * MEMORY_LATENCY_US
+    block_us = max(block_us, c.prefetched_trips * MEMORY_LATENCY_US / max(1, c.ring_slots - 1 - c.is_asynchronous)) + c.round_trips * MEMORY_LATENCY_US
+    block_us = max(block_us, c.tma_loads * TMA_ISSUE_CYCLES / target.clock_mhz)
     block_us += (c.cluster_barriers + c.look_backs + bool(c.look_backs)) * MEMORY_LATENCY_US
     streamed = (c.streamed_read_bytes + c.streamed_written_bytes) * (
         1 if c.unique_read_bytes > 4 * c.written_bytes else -1
     )
+    issue_us = sm_blocks * warps * sm_cycles_a_warp / target.clock_mhz
     return Terms(
         dram=(c.unique_read_bytes + missed + c.written_bytes - STREAMING_GAIN * streamed) / bytes_per_us,
         l2=(c.requested_read_bytes + c.written_bytes) / bytes_per_us / L2_OVER_DRAM,
         l1=sm_blocks * warps * passes / target.clock_mhz,
-        issue=sm_blocks * warps * sm_cycles_a_warp / target.clock_mhz,
+        issue=issue_us,
+        tensor=_tensor_us(c, target, sm_blocks, resident) + issue_us / resident if c.tensor_products else 0.0,
         latency=math.ceil(sm_blocks / resident) * (block_us + BLOCK_LATENCY_US),
         dispatch=c.blocks * BLOCK_DISPATCH_US,
     )
+
+
+def _tensor_us(c: Counts, target: Target, sm_blocks: int, resident: float) -> float:
+    """The tensor cores' own time, and their wait whenever all the warps that feed one have drained it."""
+    share = WGMMA_REACHED if c.is_asynchronous else MMA_REACHED_ON_HOPPER if target.has_tma else 1.0
+    feeding = resident * c.threads / WARP_LANES / SCHEDULERS
+    cycles = c.tensor_products * c.threads / target.tensor_lanes / share + c.tensor_waits * DRAIN_CYCLES / feeding**2
+    cycles += c.tma_stores * DRAIN_CYCLES / resident
+    return sm_blocks * cycles / target.clock_mhz
 
 
 def roofline_us(pipeline: Pipeline, target: Target) -> float:
@@ -91,7 +113,7 @@ def roofline_us(pipeline: Pipeline, target: Target) -> float:
     moved = sum(s.bytes for name, s in pipeline.inputs.items() if name in read) + sum(
         s.bytes for s in pipeline.output_specs
     )
-    instructions = 0
+    instructions = 0.0
     for stage in pipeline.stages:
         everywhere = {axis for axis in stage.axes + stage.reduce_axes if axis.extent > 1}
         names = [
@@ -99,7 +121,10 @@ def roofline_us(pipeline: Pipeline, target: Target) -> float:
         ]
         names += ["add" if stage.reducer.kind == "sum" else "fold"] if stage.reducer else []
         fused = min(names.count("multiply"), names.count("add") + names.count("subtract"))
-        instructions += stage.size * stage.depth * (len(names) - fused)
+        dtypes = [factor.dtype for pair in products(stage) if is_matrix_product(pair) for factor in pair]
+        on_tensor_cores = bool(dtypes) and types_fit(dtypes, pipeline.allow)
+        cost = target.float32_lanes * dtypes[0].bytes / 2 / target.tensor_lanes if on_tensor_cores else 1
+        instructions += stage.size * stage.depth * (len(names) - fused) * min(1, cost)
     lanes_a_us = target.sms * target.float32_lanes * target.clock_mhz
     return max(moved / (target.bandwidth_gbs * 1e3), instructions / lanes_a_us)
 

@@ -8,10 +8,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Final, NamedTuple
 
-from loopwright.cost_model.access_patterns import SECTOR_BYTES, lane_loops, pattern
+from loopwright.cost_model.access_patterns import LANE, LINE_BYTES, SECTOR_BYTES, distinct_in_wave, lane_loops, pattern
 from loopwright.ir.dtypes import FLOAT64
 from loopwright.ir.expr import Expr, Op, is_float_product
-from loopwright.ir.index import Atom, Guard, Var
+from loopwright.ir.index import Atom, Guard, Index, Mod, Var
+from loopwright.ir.instructions import DEPTH_BYTES, WARP_ROWS, WARPGROUP_WARPS, Instruction, Primitive
 from loopwright.ir.layout import Owner
 from loopwright.ir.ops import COSTS, FAST_WHEN_NARROW, SHUFFLE
 from loopwright.ir.plan import (
@@ -27,12 +28,14 @@ from loopwright.ir.plan import (
     Memory,
     Mode,
     Node,
+    TensorMap,
     When,
 )
-from loopwright.ir.target import MAX_THREAD_REGISTERS, SM_REGISTERS, Target
+from loopwright.ir.target import MAX_THREAD_REGISTERS, SM_REGISTERS, WARP_LANES, Target
 
 BASE_REGISTERS: Final = 20
 """Addresses, counters and temporaries."""
+_BESIDE_RESULTS: Final = ("next", "chunk")
 _FULL_RATE: Final = frozenset({"add", "subtract", "multiply"})
 
 
@@ -90,6 +93,22 @@ class Counts:
     accumulators: float = 0
     inner_reuse: float = 0
     """How many terms in a row share an operand, in the innermost loops of a reduction."""
+    is_snake: float = 0
+    tensor_products: float = 0
+    """Multiply-adds on the tensor cores, as so many of 16 bits."""
+    tensor_columns: float = 0
+    tensor_waits: float = 0
+    """The times that a warp leaves the tensor cores none of its work."""
+    is_asynchronous: float = 0
+    ring_slots: float = 0
+    tma_loads: float = 0
+    tma_stores: float = 0
+    multicast_bytes: float = 0
+    asynchronous_copies: float = 0
+    tiles_a_block: float = 0
+    wave_bytes: float = 0
+    """The distinct bytes that one wave of blocks reads, which the order of the tiles decides."""
+    is_prefixed: float = 0
 
 
 class _Scope(NamedTuple):
@@ -102,6 +121,7 @@ class _Scope(NamedTuple):
 @dataclass
 class _Counter:
     launch: Launch
+    sms: int
     counts: Counts = field(default_factory=Counts)
     requested: defaultdict[Buffer, float] = field(default_factory=lambda: defaultdict(float))
     batches: defaultdict[tuple[tuple[Var, ...], bool], float] = field(default_factory=lambda: defaultdict(float))
@@ -115,6 +135,10 @@ class _Counter:
         self.rewritten_in: defaultdict[Buffer, frozenset[Var]] = defaultdict(frozenset)
         """The loops in which each buffer changes, so that a read of it cannot be hoisted from them."""
         self._note_writes(self.launch.body, frozenset())
+        owners = {var: {x.name for x in value.variables} for var, value in self.launch.thread_loops.items()}
+        self.of_blocks = {var for var, names in owners.items() if names <= {Owner.BLOCK, Owner.CLUSTER}}
+        self.unequal = {*self.of_blocks, LANE}
+        self.wave: defaultdict[Buffer, float] = defaultdict(float)
 
     def _note_writes(self, nodes: Sequence[Node], around: frozenset[Var]) -> None:
         for node in nodes:
@@ -132,7 +156,11 @@ class _Counter:
                 case Barrier(Meeting.CLUSTER):
                     self.counts.cluster_barriers += _trips(scope.loops) * scope.share
                 case When():
-                    self.visit(node.body, scope._replace(share=scope.share * math.prod(map(_share, node.guards))))
+                    # A launch lasts as long as its busiest block, and a warp is as busy for one lane as for all.
+                    guards = [g for g in node.guards if self.unequal.isdisjoint(g.value.variables)]
+                    self.visit(node.body, scope._replace(share=scope.share * math.prod(map(_share, guards))))
+                case Assign(instruction=Instruction() as instruction):
+                    self._issue(node, instruction, scope)
                 case Assign():
                     self._assign(node, scope)
                 case Ahead():
@@ -143,6 +171,46 @@ class _Counter:
                     if node.owner is Owner.SERIAL and node.var.extent > 1:
                         self.counts.overhead += 4 * _trips(loops)
                     self.visit(node.body, scope._replace(loops=loops))
+
+    def _issue(self, assign: Assign, instruction: Instruction, scope: _Scope) -> None:
+        counts, trips = self.counts, _trips(scope.loops) * scope.share
+        primitive, constants = instruction
+        counts.overhead += trips * (primitive is not Primitive.PIN_REGISTERS)
+        match primitive, assign.values:
+            case Primitive.MMA | Primitive.WGMMA, (Access() as result, *_):
+                columns, is_async = int(constants[0]), primitive is Primitive.WGMMA
+                counts.tensor_products += trips * WARP_ROWS * columns * (DEPTH_BYTES // 2) / WARP_LANES
+                counts.tensor_columns, counts.is_asynchronous = columns, is_async
+                counts.accumulators = max(counts.accumulators, result.buffer.size)
+                counts.load_wavefronts += is_async * trips * (WARP_ROWS + columns / WARPGROUP_WARPS) / 4
+            case Primitive.AWAIT_WGMMA, _:
+                counts.tensor_waits += trips * (constants == (0,))
+            case Primitive.LOAD_MATRICES, _:
+                counts.shared_loads += trips
+                counts.load_wavefronts += trips * int(constants[0])
+            case Primitive.AWAIT_COPIES, _:
+                counts.ring_slots = int(constants[0]) + 2
+            case Primitive.LOAD_TILE, (_, TensorMap() as source, Access() as signal, *corner):
+                moved = trips * source.box_bytes * self.launch.blocks
+                counts.tma_loads += trips
+                counts.multicast_bytes += moved * (int(constants[0]) - 1)
+                counts.store_wavefronts += trips * source.box_bytes * int(constants[0]) / LINE_BYTES / self.launch.warps
+                counts.ring_slots = max(counts.ring_slots, signal.buffer.size // 2)
+                self.requested[source.buffer] += moved
+                indices = [index for value in corner for index in value.indices]
+                self.wave[source.buffer] += moved / self.launch.blocks * self._distinct_in_wave(indices)
+            case Primitive.EXPECT_BYTES, _:
+                counts.prefetched_trips += trips
+            case Primitive.STORE_TILE, (TensorMap() as target, *_):
+                counts.tma_stores += trips
+                counts.load_wavefronts += trips * target.box_bytes / LINE_BYTES
+                counts.written_bytes += target.buffer.bytes
+
+    def _distinct_in_wave(self, indices: Sequence[Index]) -> float:
+        """How many different tiles the first blocks read, for each tile that one of them goes through in turn."""
+        launch, used = self.launch, frozenset().union(*(index.variables for index in indices))
+        loops = frozenset((var, launch.thread_loops[var]) for var in used & self.of_blocks)
+        return distinct_in_wave(tuple(indices), loops, min(launch.blocks, self.sms), launch.cluster_blocks) / launch.rounds
 
     def _assign(self, assign: Assign, scope: _Scope) -> None:
         counts, copies = self.counts, math.prod(x.var.extent for x in scope.loops if x.owner is Owner.REGISTER)
@@ -171,6 +239,7 @@ class _Counter:
             )
             for read in assign.reads:
                 last = max((n for n, loop in enumerate(scope.loops) if loop.var in variables[read]), default=-1)
+                counts.is_snake = max(counts.is_snake, read.buffer.memory is Memory.REGISTER and _is_flipped(read))
                 counts.inner_reuse = max(counts.inner_reuse, _trips(scope.loops[last + 1 :]))
 
     def _operation(self, node: Op, trips: float) -> None:
@@ -206,7 +275,8 @@ class _Counter:
             instructions *= self.launch.cluster_blocks
         if buffer.memory is Memory.SHARED:
             if writes:
-                counts.shared_stores += instructions
+                counts.asynchronous_copies += instructions * (access.mode is Mode.ASYNC)
+                counts.shared_stores += instructions * (access.mode is not Mode.ASYNC)
                 counts.store_wavefronts += instructions * shape.wavefronts
             else:
                 counts.shared_loads += instructions
@@ -214,9 +284,8 @@ class _Counter:
                 counts.prefetched_shared_loads += instructions * scope.is_ahead
             return
         counts.global_lines += instructions * shape.lines
-        block_elements = math.prod(
-            x.var.extent for x in scope.loops if x.owner not in (Owner.BLOCK, Owner.CLUSTER) and x.var in variables
-        )
+        own = {loop.var for loop in scope.loops} | self.launch.thread_loops.keys()
+        block_elements = math.prod(var.extent for var in variables if var in own and var not in self.of_blocks)
         moved = self.launch.blocks * min(block_elements, buffer.size) * buffer.dtype.bytes * scope.share
         waste = shape.sectors * SECTOR_BYTES / shape.useful_bytes
         if writes:
@@ -226,6 +295,8 @@ class _Counter:
             counts.widest_store_bytes = max(counts.widest_store_bytes, access.width * buffer.dtype.bytes)
             return
         counts.global_loads += instructions
+        if scope.is_ahead:
+            self.wave[buffer] += moved / self.launch.blocks * self._distinct_in_wave([access.address])
         counts.streamed_read_bytes += min(moved, buffer.bytes) * (access.mode is Mode.STREAMING)
         if buffer in self.requested:
             counts.reread_bytes += min(moved, buffer.bytes)
@@ -243,12 +314,16 @@ class _Counter:
 
 
 def count(launch: Launch, target: Target) -> Counts:
-    counter = _Counter(launch)
-    counter.visit(launch.body, _Scope())
+    counter, producer = _Counter(launch, target.sms), launch.producer
     counts = counter.counts
-    counts.blocks, counts.threads, counts.shared_bytes = launch.blocks, launch.threads, launch.shared_bytes
+    counter.visit(producer.body if producer else (), _Scope())
+    counts.overhead = 0  # the producer's is not on the others' path
+    counter.visit(launch.body, _Scope())
+    counts.blocks, counts.threads, counts.shared_bytes = launch.blocks, launch.warps * WARP_LANES, launch.shared_bytes
+    counts.tiles_a_block, counts.is_prefixed = launch.rounds, bool(launch.prefix)
+    counts.wave_bytes = sum(min(moved, buffer.bytes) for buffer, moved in counter.wave.items())
     counts.cluster_blocks = launch.cluster_blocks
-    counts.parked_bytes = sum(buffer.bytes for buffer in launch.buffers if buffer.is_private)
+    counts.parked_bytes = sum(buffer.bytes for buffer in launch.buffers if buffer.is_private and not buffer.role)
     counts.unique_read_bytes = sum(min(moved, buffer.bytes) for buffer, moved in counter.requested.items())
     counts.requested_read_bytes = sum(counter.requested.values())
     for (serial, is_ahead), size in counter.batches.items():
@@ -259,15 +334,21 @@ def count(launch: Launch, target: Target) -> Counts:
     arrays = [buffer for buffer in launch.buffers if buffer.memory is Memory.REGISTER]
     counts.local_words = sum(buffer.bytes for buffer in counter.in_memory) / 4
     # A stage's results take over the registers of its accumulators, so the two share a key.
-    words = {(b.tensor, b.field, b.role == "next"): _words(b) for b in reversed(arrays) if b not in counter.in_memory}
+    words = {(b.tensor, b.field, b.role if b.role in _BESIDE_RESULTS else ""): _words(b) for b in reversed(arrays) if b not in counter.in_memory}
     live = sum(words.values())
     counts.wanted_registers = BASE_REGISTERS + max(live, counts.accumulators + min(counts.bytes_in_flight / 4, 32))
     counts.register_cap = min(
         MAX_THREAD_REGISTERS, SM_REGISTERS // (launch.threads * (launch.min_blocks or 1)) // 8 * 8
     )
     registers = int(min(counts.wanted_registers, counts.register_cap))
+    if producer:
+        counts.register_cap, registers = producer.registers_left, int(counts.register_cap)
     counts.resident_blocks = max(1, target.resident_blocks(launch.threads, launch.shared_bytes, registers))
     return counts
+
+
+def _is_flipped(read: Access) -> bool:
+    return any(isinstance(atom, Mod) and len(atom.variables) > 1 for atom in read.address.terms)
 
 
 def _words(buffer: Buffer) -> float:

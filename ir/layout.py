@@ -12,9 +12,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import cached_property
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from loopwright.ir.index import ZERO, Index, Var
+
+SWIZZLE_BYTES: Final = (32, 64, 128)
+SWIZZLE_ROWS: Final = 8
 
 
 class Owner(StrEnum):
@@ -46,19 +49,22 @@ class Digit(NamedTuple):
 
 
 class Swizzle(NamedTuple):
-    """Exclusive-or `bits` bits of an offset, from bit `source` on, into those from bit `target` on."""
+    """Memory in panels of `rows` rows. In each row, the 16-byte pieces are permuted as the TMA and `wgmma` expect.
 
-    bits: int
-    source: int
-    target: int
+    A piece's number is XORed with that of the 128 bytes that it is in, so a column of pieces meets no bank twice.
+    Offsets are always those before the permutation.
+    """
 
-    def apply(self, offset: Index) -> Index:
-        result = offset
-        for bit in range(self.bits):
-            place = 1 << self.target + bit
-            old = offset // place % 2
-            result += ((old + offset // (1 << self.source + bit)) % 2 - old) * place
-        return result
+    row_bytes: int
+    rows: int
+
+    @property
+    def period(self) -> int:
+        """The bytes after which the pattern repeats, and to which it must be aligned."""
+        return SWIZZLE_ROWS * self.row_bytes
+
+    def apply(self, byte: int) -> int:
+        return byte ^ byte >> 3 & self.row_bytes - 16
 
 
 @dataclass(frozen=True)
@@ -74,6 +80,20 @@ class Layout:
     def row_major(axes: Sequence[Var], padding: int = 0) -> Layout:
         """One serial digit an axis, named after it."""
         return Layout(tuple(axes), tuple(Digit(axis.name, axis.name, axis.extent) for axis in axes), padding)
+
+    @staticmethod
+    def swizzled(axes: Sequence[Var], row_bytes: int, element_bytes: int) -> Layout:
+        """Row-major, but with the last axis cut into panels. The last two axes grow to fill whole ones."""
+        (*outer, rows, columns), width = axes, row_bytes // element_bytes
+        height, panels = -(-rows.extent // SWIZZLE_ROWS) * SWIZZLE_ROWS, -(-columns.extent // width)
+        digits = (
+            *Layout.row_major(outer).digits,
+            Digit("\0panel", columns.name, panels, width),
+            Digit(rows.name, rows.name, height),
+            Digit(columns.name, columns.name, width),
+        )
+        grown = Var(rows.name, height), Var(columns.name, panels * width)
+        return Layout((*outer, *grown), digits, swizzle=Swizzle(row_bytes, height))
 
     def along(self, axis: str) -> list[Digit]:
         return [digit for digit in self.digits if digit.axis == axis and digit.stride]
@@ -118,8 +138,7 @@ class Layout:
     def offset(self, coordinates: Mapping[str, Index]) -> Index:
         """Where in memory an element lies."""
         values = self.decompose(coordinates)
-        plain = Index.sum((values[d.name], pitch) for d, pitch in zip(self.digits, self._pitches[1:], strict=True))
-        return self.swizzle.apply(plain) if self.swizzle else plain
+        return Index.sum((values[d.name], pitch) for d, pitch in zip(self.digits, self._pitches[1:], strict=True))
 
     def replacing(self, old: Digit, *new: Digit) -> Layout:
         position = self.digits.index(old)

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from enum import StrEnum
 from functools import cached_property
 from typing import Literal, NamedTuple, TypeAlias
 
 from loopwright.ir.errors import ScheduleError, unknown
 from loopwright.ir.expr import Load
 from loopwright.ir.index import ZERO, Guard, Index, Var, below, flatten, within
+from loopwright.ir.instructions import MatrixUnit
 from loopwright.ir.layout import Digit, Layout, reach
 from loopwright.ir.names import fresh
 from loopwright.ir.stage import Stage
@@ -37,6 +39,29 @@ class Region(NamedTuple):
         local = {axis.name: index - self.base[axis.name] for axis, index in zip(axes, at, strict=True)}
         guards = tuple(guard for axis in self.memory.axes for guard in within(local[axis.name], axis.extent))
         return self.memory.offset(local), guards
+
+
+class Engine(StrEnum):
+    """What moves the values of a stage that runs ahead."""
+
+    REGISTERS = "registers"
+    ASYNC = "async"
+    TMA = "tma"
+
+
+class Ring(NamedTuple):
+    engine: Engine
+    slots: int
+
+
+class Matrix(NamedTuple):
+    """The innermost `loops` of a nest are one matrix instruction, along these three axes of its stage."""
+
+    unit: MatrixUnit
+    loops: tuple[Digit, ...]
+    rows: Var
+    columns: Var
+    terms: Var
 
 
 @dataclass(frozen=True)
@@ -69,8 +94,15 @@ class Nest:
     factored: frozenset[str] = frozenset()
     """The reduction loops whose iterations each have a partial state."""
     vector: str | None = None
-    pipelined: bool = False
+    ring: Ring | None = None
+    matrix: Matrix | None = None
+    snake: str | None = None
+    """The loop in whose odd iterations those inside it run backwards."""
+    stores_tiles: bool = False
+    persistent: tuple[Digit, ...] = ()
+    """The loops over the blocks, and over the tiles that each takes in turn."""
     min_blocks: int | None = None
+    prefix: str = ""
     streamed: frozenset[str] = frozenset()
     """The tensors, its own among them, that the caches need not keep."""
 
@@ -91,7 +123,12 @@ class Nest:
     @property
     def is_shaped(self) -> bool:
         """Whether a step has changed its loops."""
-        return self.layout != Layout.row_major(self.stage.axes + self.stage.reduce_axes) or bool(self.min_blocks)
+        is_marked = bool(self.min_blocks or self.prefix or self.stores_tiles)
+        return is_marked or self.layout != Layout.row_major(self.stage.axes + self.stage.reduce_axes)
+
+    @property
+    def comes_by_tma(self) -> bool:
+        return self.ring is not None and self.ring.engine is Engine.TMA
 
     def loop(self, name: str) -> Digit:
         for loop in self.loops:
@@ -199,11 +236,11 @@ class Nest:
 
 
 def bounding_box(
-    axes: Sequence[Var], accesses: Sequence[Sequence[Index]], fixed: frozenset[Var]
+    axes: Sequence[Var], accesses: Sequence[Sequence[Index]], fixed: frozenset[Var], *, clamp: bool = True
 ) -> tuple[dict[str, Index], list[Var]]:
     """The base and the box that hold all `accesses` to a tensor while the variables in `fixed` stand still.
 
-    An axis along which the accesses do not move together with `fixed` is taken whole. The box leaves out a tail
+    An axis along which the accesses do not move together with `fixed` is taken whole. `clamp` leaves out a tail
     that lies beyond the tensor wherever it starts, so that whole rows stay one contiguous run.
     """
     base, box = {}, []
@@ -222,5 +259,5 @@ def bounding_box(
             low = min(inner.low for inner in inners)
             base[axis.name] = start = outers.pop() + low
             length = max(inner.high for inner in inners) - low + 1
-            box.append(Var(axis.name, max(1, min(length, axis.extent - start.low))))
+            box.append(Var(axis.name, max(1, min(length, axis.extent - start.low)) if clamp else length))
     return base, box

@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import cached_property
-from typing import Final, NamedTuple, TypeAlias
+from typing import Any, Final, NamedTuple, TypeAlias
 
 from loopwright.ir.dtypes import INT32, DType
 from loopwright.ir.expr import Expr, walk
 from loopwright.ir.index import Guard, Index, Var
-from loopwright.ir.layout import Owner
+from loopwright.ir.instructions import Instruction, Primitive
+from loopwright.ir.layout import Owner, Swizzle
 from loopwright.ir.pipeline import Pipeline
 from loopwright.ir.target import VECTOR_BYTES, WARP_LANES, Target
 
 HARDWARE: Final = "\0hardware"
 """The scope of the variables `lane`, `warp`, `cluster` (a block's rank in its own) and `block`."""
+THREAD: Final = "threadIdx.x"
+"""One more of them, which also counts a producer's threads."""
 
 
 class Memory(StrEnum):
@@ -41,7 +45,8 @@ class Buffer(NamedTuple):
     role: str = ""
     """What it holds, if not the tensor's values: an accumulator, say."""
     is_private: bool = False
-    """In shared memory: each thread touches only its own part, so no barrier is needed."""
+    """In shared memory: each thread touches only its own part, or signals order them, so no barrier is needed."""
+    swizzle: Swizzle | None = None
 
     @property
     def bytes(self) -> int:
@@ -66,6 +71,8 @@ class Mode(StrEnum):
     """The caches need not keep it."""
     TO_CLUSTER = "to_cluster"
     """A write to the same place in the shared memory of every block of the cluster."""
+    ASYNC = "async"
+    """A write to shared memory, of a value in global memory, that arrives some time later."""
     VOLATILE = "volatile"
     """A 64-bit word that running blocks write for each other."""
     AWAITED = "awaited"
@@ -87,9 +94,35 @@ class Access(Expr):
     def indices(self) -> tuple[Index, ...]:
         return (self.address, *(guard.value for guard in self.guards))
 
+    def moved(self, width: int, mode: Mode) -> Access:
+        return Access(self.dtype, self.buffer, self.address, self.guards, width, mode)
+
     def with_indices(self, indices: tuple[Index, ...]) -> Expr:
         guards = tuple(Guard(value, guard.limit) for value, guard in zip(indices[1:], self.guards, strict=True))
         return Access(self.dtype, self.buffer, indices[0], guards, self.width, self.mode)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class TensorMap(Expr):
+    """A global buffer as the TMA sees it, in elements, from the contiguous dimension outwards. Its box is swizzled."""
+
+    buffer: Buffer
+    offset: int
+    extents: tuple[int, ...]
+    strides: tuple[int, ...]
+    box: tuple[int, ...]
+    rounds: bool
+    """Whether float32 is rounded to TF32 on the way."""
+
+    @property
+    def box_bytes(self) -> int:
+        return math.prod(self.box) * self.dtype.bytes
+
+    def __repr__(self) -> str:
+        return f"map({self.buffer.label} + {self.offset}, {self.extents}, {self.strides}, {self.box}, {self.rounds})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return TensorMap, (self.dtype, self.buffer, self.offset, self.extents, self.strides, self.box, self.rounds)
 
 
 class Action(StrEnum):
@@ -101,6 +134,7 @@ class Action(StrEnum):
     FINISH = "finish"
     COMMIT = "commit"
     """Move prefetched values to where their readers look."""
+    ISSUE = "issue"
 
 
 @dataclass(frozen=True)
@@ -116,6 +150,12 @@ class Assign:
     """What it does, in words, where the stage's definition does not say."""
     ordered: bool = False
     """Whether barriers that are already in the plan protect its writes."""
+    instruction: Instruction | None = None
+    """If set, it does all the work. `values` are its operands, and an access among them stands for its address."""
+
+    @property
+    def is_matrix(self) -> bool:
+        return self.instruction is not None and self.instruction.primitive in (Primitive.MMA, Primitive.WGMMA)
 
     @cached_property
     def nodes(self) -> list[Expr]:
@@ -146,7 +186,7 @@ class Ahead:
 
 @dataclass(frozen=True)
 class When:
-    """Run `body` only where `guards` hold. They are the same for a whole warp, so the body may shuffle."""
+    """Run `body` only where `guards` hold. If it shuffles or has a barrier, they are the same for all who take part."""
 
     guards: tuple[Guard, ...]
     body: tuple[Node, ...]
@@ -176,6 +216,20 @@ def assigns(nodes: Sequence[Node]) -> Iterator[Assign]:
             yield from assigns(node.body)
 
 
+class Producer(NamedTuple):
+    """Warps after the others, of which one thread runs `body`. Barriers in the others' code are among those alone."""
+
+    warps: int
+    setup: tuple[Node, ...]
+    """Run by one thread, before all come to `meeting`. If that is the cluster's, they meet again at the end."""
+    meeting: Barrier
+    entry: tuple[Node, ...]
+    """Run by all its threads."""
+    body: tuple[Node, ...]
+    registers_left: int
+    """For each thread of the other warps."""
+
+
 @dataclass(frozen=True)
 class Launch:
     stage: str
@@ -189,14 +243,28 @@ class Launch:
     cluster_blocks: int = 1
     tickets: Buffer | None = None
     """If set, blocks take their numbers from its first word as they start. Any lower number has then started too."""
+    producer: Producer | None = None
+    prefix: str = ""
+    rounds: int = 1
+    """How many tiles a persistent block takes in turn."""
 
     @property
     def threads(self) -> int:
-        return self.warps * WARP_LANES
+        return (self.warps + (self.producer.warps if self.producer else 0)) * WARP_LANES
+
+    @cached_property
+    def statements(self) -> list[Assign]:
+        return list(assigns((*self.producer.body, *self.body) if self.producer else self.body))
+
+    @cached_property
+    def maps(self) -> tuple[TensorMap, ...]:
+        operands = (value for assign in self.statements if assign.instruction for value in assign.values)
+        return tuple(dict.fromkeys(value for value in operands if isinstance(value, TensorMap)))
 
     @cached_property
     def buffers(self) -> tuple[Buffer, ...]:
-        used = [access.buffer for node in assigns(self.body) for access in (*node.reads, *node.targets)]
+        used = [access.buffer for node in self.statements for access in (*node.reads, *node.targets)]
+        used += [described.buffer for described in self.maps]
         return tuple(dict.fromkeys([*used, self.tickets, TICKET] if self.tickets else used))
 
     @property

@@ -17,6 +17,8 @@ def describe_plan(plan: Plan, nests: Nests) -> str:
     lines = []
     for launch in plan.launches:
         lines.append(_heading(launch))
+        if launch.producer:
+            lines += ["  producer warp:", *("    " + line for line in _lines(launch.producer.body, nests))]
         lines += ["  " + line for line in _lines(launch.body, nests)]
     return "\n".join(lines)
 
@@ -24,7 +26,7 @@ def describe_plan(plan: Plan, nests: Nests) -> str:
 def _heading(launch: Launch) -> str:
     shared = f", {launch.shared_bytes} bytes of shared memory" if launch.shared_bytes else ""
     clusters = f", in clusters of {launch.cluster_blocks}" if launch.cluster_blocks > 1 else ""
-    return f"kernel {launch.stage}: {launch.blocks} block(s) of {launch.threads} threads{clusters}{shared}"
+    return f"{launch.prefix + ' ' if launch.prefix else ''}kernel {launch.stage}: {launch.blocks} block(s) of {launch.threads} threads{clusters}{shared}"
 
 
 def _lines(nodes: Sequence[Node], nests: Nests) -> Iterator[str]:
@@ -37,6 +39,8 @@ def _block(node: Node, nests: Nests) -> list[str]:
     match node:
         case Barrier():
             return [node.kind.value]
+        case _ if inside and all(assign.instruction and not assign.note for assign in inside):
+            return []
         case Assign():
             return [_statement(node, nests)]
         case Loop() | When() if len({(a.stage, a.note) for a in inside}) == 1 and inside[0].action in _HOUSEKEEPING:
@@ -60,6 +64,8 @@ def _statement(assign: Assign, nests: Nests) -> str:
         for target in assign.targets:
             memory = "registers" if target.buffer.memory is Memory.REGISTER else target.buffer.memory.value
             remarks.append(f"to {memory}" + (f" in stores of {target.width}" if target.width > 1 else ""))
+    if any(target.mode is Mode.ASYNC for target in assign.targets):
+        remarks.append("asynchronous")
     if any(access.mode is Mode.STREAMING for access in (*assign.reads, *assign.targets)):
         remarks.append("streaming")
     if assign.action is Action.REDUCE and assign.mask:

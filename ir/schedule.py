@@ -82,6 +82,10 @@ class Schedule:
         """Unroll the innermost loop, and move up to 16 bytes at once where an access is contiguous and aligned."""
         return self.then(step.Vectorize(stage, loop))
 
+    def snake(self, stage: str, loop: str) -> Schedule:
+        """In a register tile, run the loops inside `loop` backwards every other time, so a turn keeps its operand."""
+        return self.then(step.Snake(stage, loop))
+
     def rfactor(self, stage: str, loop: str, across: str, name: str | None = None) -> Schedule:
         """Keep a partial state for each iteration of a loop, across "register", "lane", "warp", "cluster" or "block".
 
@@ -138,16 +142,18 @@ class Schedule:
         read: int = 0,
         order: Sequence[str] | None = None,
         pad: int = 0,
+        swizzle: int = 0,
     ) -> Schedule:
         """In each turn of `loop`, copy what `stage` reads of `tensor` to "shared", "register" or "parked" memory.
 
         The copy is a stage, `name` or `<tensor>_<memory>`, over the reader's axes. In shared memory it has fresh
-        loops; `order` lists its axes as they lie there, and `pad` adds elements to each row. In registers it takes
-        over the reader's inner loops, and so it does when parked: in shared memory, each thread with its own part.
+        loops; `order` lists its axes as they lie there, and `pad` adds elements to each row. Or `swizzle` cuts it
+        into panels of that many bytes a row, as the TMA and the tensor cores need. In registers it takes over the
+        reader's inner loops, and so it does when parked: in shared memory, each thread with its own part.
         `read` picks among several reads of the tensor.
         """
         in_order = None if order is None else _names(order)
-        return self.then(step.Cache(stage, tensor, loop, memory, name, read, in_order, pad))
+        return self.then(step.Cache(stage, tensor, loop, memory, name, read, in_order, pad, swizzle))
 
     def cache_output(self, stage: str, name: str | None = None) -> Schedule:
         """Move a stage's work to a new one, `name` or `<stage>_local`, and leave `stage` to copy its results out.
@@ -164,9 +170,55 @@ class Schedule:
         """Tell the caches not to keep an input that the stage reads, or with its own name, what it writes."""
         return self.then(step.Stream(stage, tensor))
 
-    def prefetch(self, stage: str) -> Schedule:
-        """Double-buffer a placed stage: start its next iteration before the current one's values are used."""
-        return self.then(step.Prefetch(stage))
+    def store_tiles(self, stage: str) -> Schedule:
+        """Have each warp gather boxes of the stage's results in shared memory, and the TMA write them out."""
+        return self.then(step.StoreTiles(stage))
+
+    def prefetch(self, stage: str, slots: int = 2, engine: str = "registers") -> Schedule:
+        """Run a placed stage ahead of its loop, into a ring of `slots` buffers.
+
+        Values pass through "registers", which gives two slots; or they go straight to shared memory, by "async" copies
+        of each thread or by the "tma". The TMA is driven by a warp of its own, and a tile that all blocks of a cluster
+        need is loaded once for all of them.
+        """
+        return self.then(step.Prefetch(stage, slots, engine))
+
+    def pack(
+        self,
+        stage: str,
+        operand: int,
+        *,
+        name: str | None = None,
+        order: Sequence[str] | None = None,
+        multiple: int = 1,
+        rounded: bool = False,
+    ) -> Schedule:
+        """Make a stage, `name` or `<tensor>_packed`, of an operand of the terms: of `a @ b`, 0 is `a` and 1 is `b`.
+
+        It has the reader's axes, in `order`, and its rows are padded to a `multiple` of elements. A narrow value that
+        is computed stays float32 unless it is `rounded` to its own type, as the tensor cores need it.
+        """
+        return self.then(step.Pack(stage, operand, name, None if order is None else _names(order), multiple, rounded))
+
+    def unscale(self, stage: str, name: str | None = None) -> Schedule:
+        """Take the factors that all terms share out of a sum, which moves to `name` or `<stage>_unscaled`."""
+        return self.then(step.Unscale(stage, name))
+
+    def tensorize(self, stage: str, instruction: str) -> Schedule:
+        """Give the three innermost loops of a sum of products, rows, columns and terms, to "mma" or "wgmma".
+
+        Their extents are 16 or 64; a multiple of 8, up to 16 or 256; and 32 bytes' worth. They become the loops over
+        warps, lanes and registers in which the instruction leaves its result. Then cache each factor, swizzled.
+        """
+        return self.then(step.Tensorize(stage, instruction))
+
+    def persist(self, stage: str, blocks: int) -> Schedule:
+        """Launch only this many blocks or clusters. The block loops become `worker` and `tile`, which each runs."""
+        return self.then(step.Persist(stage, blocks))
+
+    def prefix(self, stage: str, text: str) -> Schedule:
+        """Start the name of a stage's kernel with `text`. NVIDIA's assembler orders code differently for "cutlass"."""
+        return self.then(step.Prefix(stage, text))
 
     def occupy(self, stage: str, blocks: int) -> Schedule:
         """Cap the registers of a stage's kernel so that this many of its blocks fit on one SM."""

@@ -40,7 +40,17 @@ class Target:
 
     @property
     def architecture(self) -> str:
-        return f"sm_{self.capability}"
+        """Only code for `sm_90a` may use `wgmma`."""
+        return f"sm_{self.capability}" + "a" * (self.capability == HOPPER)
+
+    @property
+    def has_tma(self) -> bool:
+        return self.capability >= HOPPER
+
+    @property
+    def tensor_lanes(self) -> int:
+        """The 16-bit multiply-adds, into float32, that one SM's tensor cores start in a cycle."""
+        return {LOWEST_CAPABILITY: 1024, HOPPER: 2048}.get(self.capability, 256)
 
     @property
     def block_shared_bytes(self) -> int:

@@ -13,6 +13,7 @@ from cuda.bindings import driver
 from loopwright.codegen.kernel_ir import Interface
 from loopwright.ir.errors import DeviceError
 from loopwright.measure.binary import Binary
+from loopwright.measure.tensor_maps import encoded
 
 DEFAULT_SHARED_BYTES: Final = 48 * 1024
 """A kernel must ask before it launches with more shared memory than this."""
@@ -29,6 +30,7 @@ def load_module(cubin: bytes) -> Any:
 class Launcher:
     def __init__(self, binary: Binary) -> None:
         self._calls = binary.interface.calls
+        self._mapped = [[binary.interface.buffers.index(x.buffer) for x in call.maps] for call in self._calls]
         try:
             self._module = load_module(binary.compiled.cubin)
             self._functions = [self._module.get_function(call.name) for call in self._calls]
@@ -42,10 +44,11 @@ class Launcher:
     def __call__(self, addresses: Sequence[int]) -> None:
         """Launch everything, given the device address of each buffer of the interface."""
         try:
-            for call, function in zip(self._calls, self._functions, strict=True):
+            for call, function, mapped in zip(self._calls, self._functions, self._mapped, strict=True):
                 arguments = tuple(addresses[number] for number in call.arguments)
-                if call.overlaps:
-                    _launch_overlapping(function, call, arguments)
+                if call.overlaps or call.maps:
+                    maps = tuple(encoded(x, addresses[number]) for x, number in zip(call.maps, mapped, strict=True))
+                    _launch_through_driver(function, call, arguments, maps)
                 else:
                     pointers = tuple(map(np.uint64, arguments))
                     function((call.blocks,), (call.threads,), pointers, shared_mem=call.shared_bytes)
@@ -53,16 +56,16 @@ class Launcher:
             raise DeviceError(f"the launch failed: {error}") from None
 
 
-def _launch_overlapping(function: Any, call: Interface.Call, arguments: tuple[int, ...]) -> None:
-    """A programmatic dependent launch, which CuPy cannot ask for. It hides about half of a small launch's cost."""
+def _launch_through_driver(function: Any, call: Interface.Call, arguments: tuple[int, ...], maps: tuple[Any, ...]) -> None:
+    """CuPy cannot ask for a programmatic dependent launch, which hides about half of a small launch's cost."""
     overlap, config = driver.CUlaunchAttribute(), driver.CUlaunchConfig()
     overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-    overlap.value.programmaticStreamSerializationAllowed = 1
+    overlap.value.programmaticStreamSerializationAllowed = int(call.overlaps)
     config.gridDimX, config.blockDimX, config.sharedMemBytes = call.blocks, call.threads, call.shared_bytes
     config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
     config.hStream = driver.CUstream(cupy.cuda.get_current_stream().ptr)
     config.attrs, config.numAttrs = [overlap], 1
-    typed = (arguments, (ctypes.c_void_p,) * len(arguments))
+    typed = (arguments + maps, (ctypes.c_void_p,) * len(arguments) + (None,) * len(maps))
     (status,) = driver.cuLaunchKernelEx(config, driver.CUfunction(function.ptr), typed, 0)
     if status != driver.CUresult.CUDA_SUCCESS:
         raise DeviceError(f"the launch failed: {status.name}")

@@ -23,6 +23,7 @@ from loopwright.ir.reducers import ARG_KINDS, Monoid
 from loopwright.ir.reference import Evaluator, Value
 from loopwright.ir.rewrites import second_passes
 from loopwright.ir.stage import Stage
+from loopwright.measure.tensor_tolerance import as_tensor_cores_see, fp8_summing
 
 LONGEST_CHAIN: Final = 16384
 """Rounding errors that all lean one way grow with the terms that one accumulator takes. This many are allowed for."""
@@ -41,6 +42,7 @@ class TolerantEvaluator(Evaluator):
     def run(self, pipeline: Pipeline, inputs: Sequence[Value]) -> list[Value]:
         self._rewritable = second_passes(pipeline.stages)
         """Sums that may be taken around a running mean or maximum, which rounds even where the true one does not."""
+        self._pipeline = pipeline
         return super().run(pipeline, inputs)
 
     def constant(self, node: Const) -> Value:
@@ -175,13 +177,15 @@ class TolerantEvaluator(Evaluator):
         return xp.where(highest > float(info.max), np.inf, error)
 
     def contract(self, stage: Stage, left: Value, right: Value, rank: int) -> Value:
-        xp, total = self.xp, super().contract(stage, left, right, rank).data
+        xp, total, pipeline = self.xp, super().contract(stage, left, right, rank).data, self._pipeline
+        left, right = as_tensor_cores_see(xp, pipeline, stage, left, right)
         magnitudes = [xp.abs(factor.data) for factor in (left, right)]
         sizes = self.sum_of_products(magnitudes[0], magnitudes[1], rank)
         is_exact = all(factor.radius is None or not factor.radius.any() for factor in (left, right))
         is_whole = is_exact and all(bool((xp.rint(size) == size).all()) for size in magnitudes)
         share = math.prod(np.broadcast_shapes(left.data.shape, right.data.shape)[rank:]) / stage.depth
         error = self._summing(stage, stage.body[0].dtype, total, sizes, is_whole, share)
+        error = error + fp8_summing(xp, pipeline, stage, total, sizes, is_whole)
         if not is_exact:
             widest = self.sum_of_products(magnitudes[0] + _radius(left), magnitudes[1] + _radius(right), rank)
             error = error + self._distance(widest, sizes)

@@ -18,6 +18,7 @@ from loopwright.ir.target import Target
 from loopwright.measure.device import resolve_target
 from loopwright.search.decisions import C, Choose, Decision, Rule, nearest
 from loopwright.search.rules import RULES
+from loopwright.search.rules.operands import packing_rule, unscaling_rule
 from loopwright.search.rules.rewriting import inlining_rule, merging_rule, rolling_rule
 from loopwright.search.rules.structure import is_along_rows
 
@@ -106,7 +107,11 @@ class Space:
         schedule = self._start
         for stage in self.pipeline.stages:
             schedule = inlining_rule(schedule, stage.name, chooser(f"{stage.name}."))
+        for name in list(schedule.nests.by_name):
+            schedule = unscaling_rule(schedule, name, chooser(f"{name}."))
         schedule = rolling_rule(merging_rule(schedule, chooser), chooser)
+        for name in [nest.name for nest in schedule.nests if nest.stage.reduce_axes]:
+            schedule = packing_rule(schedule, name, chooser(f"{name}."))
         # A stage that was spread over blocks comes back, with another body, to combine their partial states.
         visited: dict[str, Nest] = {}
         while nest := _next_nest(schedule, visited):

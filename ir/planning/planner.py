@@ -15,9 +15,12 @@ from loopwright.ir.nests import Nests
 from loopwright.ir.plan import Launch, Memory, Plan
 from loopwright.ir.planning.barriers import with_barriers
 from loopwright.ir.planning.look_back import clearing, mailbox_of
+from loopwright.ir.planning.roles import with_producer
 from loopwright.ir.planning.storage import GlobalBuffers, Storage
 from loopwright.ir.planning.threads import ThreadMap
+from loopwright.ir.planning.tile_stores import last_stores
 from loopwright.ir.planning.tree import TreeBuilder
+from loopwright.ir.products import products
 from loopwright.ir.target import Target
 
 MAX_UNROLLED_COPIES: Final = 8192
@@ -61,12 +64,17 @@ def _launch(nests: Nests, root: Nest, members: Sequence[Nest], buffers: GlobalBu
     for nest in members:
         _check_loops(nests, nest)
         _check_order(nest)
+        _check_hardware(nest, target)
     threads = ThreadMap(nests, root)
-    body = TreeBuilder(nests, threads, Storage(nests, members, threads, buffers)).build(root)
+    builder = TreeBuilder(nests, threads, Storage(nests, members, threads, buffers))
+    body = (*builder.build(root), *(last_stores(nest, threads) for nest in members if nest.stores_tiles))
     launch = Launch(
         root.name, threads.blocks, threads.warps, root.min_blocks, threads.values, with_barriers(body),
-        threads.cluster_blocks, mailbox_of(body),
+        threads.cluster_blocks, mailbox_of(body), prefix=root.prefix,
+        rounds=root.persistent[1].extent if root.persistent else 1,
     )  # fmt: skip
+    if builder.rings:
+        launch = with_producer(launch, builder.rings.values(), builder.producer(root), target)
     if launch.cluster_blocks > target.cluster_blocks:
         most = f"at most {target.cluster_blocks} blocks" if target.cluster_blocks > 1 else "no clusters"
         raise ScheduleError(f"a cluster would have {launch.cluster_blocks} blocks, and {target.name} allows {most}")
@@ -86,10 +94,22 @@ def _launch(nests: Nests, root: Nest, members: Sequence[Nest], buffers: GlobalBu
     return launch
 
 
+def _check_hardware(nest: Nest, target: Target) -> None:
+    if (nest.stores_tiles or nest.comes_by_tma) and not target.has_tma:
+        raise ScheduleError(f"{nest.name!r} needs the TMA, which {target.name} lacks")
+    dtypes = [factor.dtype for pair in products(nest.stage) for factor in pair] if nest.matrix else []
+    if nest.matrix and not dtypes:
+        raise ScheduleError(f"{nest.name!r} was tensorized, but is no longer a sum of products")
+    if nest.matrix and not nest.matrix.unit.runs_on(target, dtypes):
+        raise ScheduleError(f"{target.name} has no {nest.matrix.unit.primitive} for {dtypes[0]}")
+
+
 def _check_loops(nests: Nests, nest: Nest) -> None:
+    if nest.loops[: len(nest.persistent)] != nest.persistent:
+        raise ScheduleError(f"the loops that persist made in {nest.name!r} must stay outermost, as they are")
     if nest.vector and nest.vector != nest.loops[-1].name:
         raise ScheduleError(f"vector loop {nest.vector!r} of {nest.name!r} is no longer its innermost")
-    copies = nest.layout.count(Owner.REGISTER)
+    copies = nest.layout.count(Owner.REGISTER) // (nest.matrix.loops[3].extent if nest.matrix else 1)
     if nest.place:
         host = nests[nest.place.host]
         for loop in host.loops[nest.place.depth :]:

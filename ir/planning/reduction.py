@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Final
 
-from loopwright.ir.expr import Expr, apply
-from loopwright.ir.index import Index, below, flatten, unflatten
+from loopwright.ir.errors import ScheduleError
+from loopwright.ir.expr import Expr, apply, rewrite, substitute
+from loopwright.ir.index import Guard, Index, below, flatten, unflatten
 from loopwright.ir.layout import Digit, Owner
 from loopwright.ir.nest import Nest
 from loopwright.ir.nests import Nests
-from loopwright.ir.plan import Action, Assign, Barrier, Buffer, Meeting, Memory, Mode, Node, When
+from loopwright.ir.plan import Access, Action, Assign, Barrier, Buffer, Meeting, Memory, Mode, Node, When
 from loopwright.ir.planning.statements import looped, simplified
 from loopwright.ir.planning.states import Folding
 from loopwright.ir.planning.storage import Storage, Tile, access, held_loops
 from loopwright.ir.planning.threads import ThreadMap
+from loopwright.ir.planning.tile_stores import through_tiles
 from loopwright.ir.reducers import Batch
+from loopwright.ir.steps.loops import snaking_loops
 
 SMALLEST_BATCH: Final = 4
 """With fewer terms, the passes of a batch cost more than they save."""
@@ -48,7 +52,22 @@ class Reduction(Folding):
         terms = math.prod(loop.extent for loop in nest.loops[depth:] if nest.reduces(loop))
         if self.reducer.batch and terms >= SMALLEST_BATCH and self._partial is self._total:
             return depth, self._batched(self.reducer.batch, nest.loops[depth:])
-        return len(nest.loops), (self.take_term(self._partial),)
+        term = self.take_term(self._partial)
+        return len(nest.loops), (self._snaking(term, nest.snake, deepest_guest) if nest.snake else term,)
+
+    def _snaking(self, term: Assign, name: str, deepest_guest: int) -> Assign:
+        nest = self.nest
+        turn, *inner = map(nest.var, snaking_loops(nest, name))
+        if max(deepest_guest, self.start_depth) >= nest.depth_inside(name):
+            raise ScheduleError(f"to snake, loop {name!r} must lie inside the reduction, with no stage placed in it")
+        # Flipping every bit of a counter runs it backwards.
+        flipped = {
+            var: Index.sum(((var.index // (1 << n) + turn.index) % 2, 1 << n) for n in range(var.extent.bit_length() - 1))
+            for var in inner
+        }
+        values = substitute(rewrite(term.values, lambda x: x.moved(1, x.mode) if isinstance(x, Access) else x), flipped)
+        mask = tuple(Guard(guard.value.substitute(flipped), guard.limit) for guard in term.mask)
+        return replace(term, targets=self._partial.at(self._partial.slot.substitute(flipped)), values=values, mask=mask)
 
     def _batched(self, batch: Batch, loops: Sequence[Digit]) -> tuple[Node, ...]:
         nest, held = self.nest, [loop for loop in loops if not self.nest.reduces(loop)]
@@ -70,7 +89,11 @@ class Reduction(Folding):
         result = self.store(Action.FINISH, apply(self.reducer.finish, self._total.current), "finish")
         rounds = self.across_lanes(self._total, self._distances)
         across_lanes = looped(nest, self._held, *rounds) if rounds else ()
-        nodes = (*self._across_registers(), *across_lanes, *self._across_warps(), *looped(nest, self._held, result))
+        if nest.stores_tiles:
+            stores = through_tiles(self.nests, nest, self.threads, self.start_depth, self._held, result)
+        else:
+            stores = looped(nest, self._held, result)
+        nodes = (*self._across_registers(), *across_lanes, *self._across_warps(), *stores)
         return looped(nest, [x for x in nest.loops if x.owner.is_parallel], *nodes) if nest.is_spanning else nodes
 
     def _across_registers(self) -> tuple[Node, ...]:

@@ -3,23 +3,37 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Final
 
-from loopwright.ir.dtypes import FLOAT32
-from loopwright.ir.expr import Const, Expr, Load, Op, rewrite, substitute, walk
+from loopwright.ir.dtypes import BOOL, FLOAT32, INT32, INT64
+from loopwright.ir.errors import ScheduleError
+from loopwright.ir.expr import Const, Expr, IndexValue, Load, Op, constant, rewrite, substitute, walk
+from loopwright.ir.index import Guard, Index
+from loopwright.ir.instructions import Instruction, Primitive
 from loopwright.ir.layout import Digit
 from loopwright.ir.nest import Nest
 from loopwright.ir.nests import Nests
 from loopwright.ir.ops import DIVIDE_BY_INVARIANT, JUMPING, TIMES_RECIPROCAL
-from loopwright.ir.plan import Action, Assign, Loop, Node
-from loopwright.ir.planning.storage import Storage
+from loopwright.ir.plan import Access, Action, Assign, Loop, Mode, Node
+from loopwright.ir.planning.storage import Storage, narrowed
 from loopwright.ir.planning.threads import ThreadMap
+
+SMALLEST_ASYNC_BYTES: Final = 4
 
 
 def looped(nest: Nest, loops: Sequence[Digit], *body: Node) -> tuple[Node, ...]:
     for loop in reversed(loops):
-        vector = loop.name == nest.vector and len(body) == 1 and isinstance(body[0], Assign)
+        vector = loop.name == nest.vector and len(body) == 1 and isinstance(body[0], Assign) and not body[0].instruction
         body = (Loop(nest.var(loop), loop.owner, body, vector),)
     return body
+
+
+def issue(
+    stage: str, primitive: Primitive, *operands: Expr | Index, constants: tuple[int | str, ...] = (), note: str = ""
+) -> Assign:
+    values = tuple(IndexValue(INT32, x) if isinstance(x, Index) else x for x in operands)
+    return Assign(stage, Action.ISSUE, (), values, note=note, instruction=Instruction(primitive, constants))
 
 
 class Statements:
@@ -41,6 +55,14 @@ class Statements:
     def finish(self) -> tuple[Node, ...]:
         return ()
 
+    @property
+    def is_in_flight(self) -> bool:
+        """Whether `core` leaves instructions running, which `drain` waits for."""
+        return False
+
+    def drain(self) -> tuple[Node, ...]:
+        return ()
+
     def terms(self) -> tuple[Expr, ...]:
         """The stage's body at the current iteration."""
         nest = self.nest
@@ -55,7 +77,27 @@ class Statements:
                     return Op(node.dtype, self._division(node), node.operands)
             return node
 
-        return rewrite(substitute(nest.stage.body, nest.point), resolve)
+        values, inside = rewrite(substitute(nest.stage.body, nest.point), resolve), self.storage.zeroed.get(nest.name)
+        return tuple(self._zero_unless(inside, value) for value in values) if inside else values
+
+    def _zero_unless(self, guards: Sequence[Guard], value: Expr) -> Expr:
+        if isinstance(value, Access):
+            return narrowed(value, self._vector, guards)
+        for guard in guards:
+            holds = Op(BOOL, "less", (IndexValue(INT64, guard.value), constant(guard.limit, INT64)))
+            value = Op(value.dtype, "where", (holds, value, constant(0, value.dtype)))
+        return value
+
+    def copy_asynchronously(self, *, ordered: bool) -> Assign:
+        copy = self.store(Action.MAP, self.terms(), ordered=ordered)
+        (target, *others), source = copy.targets, copy.values[0]
+        is_copy = isinstance(source, Access) and source.buffer.memory.is_global and not source.children
+        if others or not isinstance(source, Access) or not is_copy or source.dtype is not source.buffer.dtype:
+            raise ScheduleError(f"only a plain copy from global memory is asynchronous, and {self.nest.name!r} is none")
+        width = min(narrowed(x, self._vector).width for x in (source, target))
+        if width * target.buffer.dtype.bytes < SMALLEST_ASYNC_BYTES:
+            raise ScheduleError(f"{self.nest.name!r} must move {SMALLEST_ASYNC_BYTES} aligned bytes at once, or more")
+        return replace(copy, targets=(target.moved(width, Mode.ASYNC),), values=(source.moved(width, Mode.PLAIN),))
 
     def _division(self, quotient: Op) -> str:
         """The last bits of a float32 are lost on a narrow result that goes nowhere but to memory."""

@@ -41,7 +41,8 @@ class Folding(Statements):
 
     def take_term(self, tile: Tile, note: str = "") -> Assign:
         state = self.combined(tile.current, self.terms())
-        return Assign(self.nest.name, Action.REDUCE, tile.current, state, self.nest.guards(reduces=True), note)
+        mask = () if self.nest.name in self.storage.unmasked else self.nest.guards(reduces=True)
+        return Assign(self.nest.name, Action.REDUCE, tile.current, state, mask, note)
 
     def lane_bit(self, distance: int) -> Index:
         return self.threads.hardware[Owner.LANE].index // distance % 2

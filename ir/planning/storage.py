@@ -6,7 +6,6 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Final
 
 from loopwright.ir.dtypes import DType
 from loopwright.ir.errors import ScheduleError
@@ -18,10 +17,8 @@ from loopwright.ir.nest import Nest, Region, bounding_box
 from loopwright.ir.nests import Nests
 from loopwright.ir.plan import HARDWARE, Access, Buffer, Memory, Mode
 from loopwright.ir.planning.threads import ThreadMap
+from loopwright.ir.planning.zero_fill import bounds, tiles_to_zero
 from loopwright.ir.target import VECTOR_BYTES
-
-RING_SLOTS: Final = 2
-"""A prefetched tile is written to one slot while its readers use the other."""
 
 
 class GlobalBuffers:
@@ -132,6 +129,21 @@ class SharedTile:
         return self.copies * self.region.memory.size + offset, guards
 
 
+def iteration_number(around: Sequence[tuple[Var, Owner]]) -> Index:
+    """How often one thread has been here before."""
+    sequential = [var for var, owner in around if not owner.is_parallel]
+    return flatten([var.index for var in sequential], [var.extent for var in sequential])
+
+
+def narrowed(read: Access, vector: Var | None, guards: Sequence[Guard] = ()) -> Access:
+    """The read with more guards, and so narrow that none of its guards cuts a vector."""
+    guards, width = tuple(dict.fromkeys((*read.guards, *guards))), read.width
+    for value, limit in guards:
+        if vector and vector in value.variables:
+            width = math.gcd(width, limit, (value - vector.index).alignment) if value.stride(vector) == 1 else 1
+    return Access(read.dtype, read.buffer, read.address, guards, width, read.mode)
+
+
 def held_loops(nest: Nest, depth: int) -> list[Digit]:
     """The loops from `depth` inwards over which one thread makes different results."""
     return [loop for loop in nest.loops[depth:] if not loop.owner.is_parallel and not nest.reduces(loop)]
@@ -148,6 +160,14 @@ class Storage:
             reads = [(reader, load) for reader in members for load in reader.stage.loads if load.tensor == nest.name]
             if reads:
                 self.on_chip[nest.name] = self._choose(nest, reads)
+        self.unmasked: set[str] = set()
+        """The sums whose tails read zeros."""
+        self.zeroed: dict[str, tuple[Guard, ...]] = {}
+        """The tiles that hold those zeros, each with the conditions under which it does not."""
+        for nest in members:
+            for tile in tiles_to_zero(nests, nest):
+                self.unmasked.add(nest.name)
+                self.zeroed[tile.name] = bounds(tile, [a for a in nest.stage.reduce_axes if a in tile.stage.axes])
 
     def _choose(self, nest: Nest, reads: Sequence[tuple[Nest, Load]]) -> Tile | SharedTile:
         """Registers where every thread reads only what it made itself; otherwise a trip through shared memory."""
@@ -175,10 +195,13 @@ class Storage:
         around = self._nests.around(place.host, place.depth)
         region = place.region or self._consumer_region(nest, [r for r, _ in reads], frozenset(v for v, _ in around))
         copies = [(var.index, var.extent) for var, owner in around if owner in (Owner.WARP, Owner.LANE)]
-        if nest.pipelined:
-            copies.insert(0, (around[-1][0].index % RING_SLOTS, RING_SLOTS))
-        size = region.memory.size * math.prod(count for _, count in copies)
-        buffers = (Buffer(nest.name, Memory.SHARED, dtype, size, field) for field, dtype in enumerate(dtypes))
+        if nest.ring:
+            number = iteration_number(around if nest.comes_by_tma else around[-1:])
+            copies.insert(0, (number % nest.ring.slots, nest.ring.slots))
+        size, swizzle = region.memory.size * math.prod(count for _, count in copies), region.memory.swizzle
+        if swizzle and dtypes[0] is not nest.stage.dtypes[0]:
+            raise ScheduleError(f"{nest.name!r} is held wider than its type, so it cannot be swizzled; pack it, rounded")
+        buffers = (Buffer(nest.name, Memory.SHARED, x, size, field, swizzle=swizzle) for field, x in enumerate(dtypes))
         copy = flatten([index for index, _ in copies], [count for _, count in copies])
         return SharedTile(nest, region, copy, tuple(buffers))
 
@@ -235,8 +258,11 @@ class Storage:
         guards = [guard for index, extent in zip(load.at, shape, strict=True) for guard in within(index, extent)]
         if reader.place and reader.place.region and load.tensor in reader.streamed:
             guards += reader.guards(reduces=False)  # what lies past a tile is another block's, and must not be evicted
-        buffer = self._global.read[load.tensor, load.field]
+        buffer = self.in_memory(load)
         return access(buffer, flatten(load.at, shape), guards, vector, _mode(reader, buffer))
+
+    def in_memory(self, load: Load) -> Buffer:
+        return self._global.read[load.tensor, load.field]
 
     def writes(self, nest: Nest, vector: Var | None) -> list[Access]:
         """Every place that the current result of `nest` goes to. The buffer says which field."""

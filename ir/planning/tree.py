@@ -1,49 +1,42 @@
-"""The tree of loops of one kernel, with each placed stage at its loop and prefetching stages an iteration ahead."""
+"""The tree of loops of one kernel, with each placed stage at its loop."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import NamedTuple
-
-from loopwright.ir.errors import ScheduleError
-from loopwright.ir.index import ZERO, Guard, Var
+from loopwright.ir.index import Index, below
+from loopwright.ir.instructions import Primitive
 from loopwright.ir.nest import Nest
 from loopwright.ir.nests import Nests
-from loopwright.ir.plan import Action, Ahead, Assign, Barrier, Node
+from loopwright.ir.plan import Node, When
+from loopwright.ir.planning.matrix import MatrixProduct
+from loopwright.ir.planning.prefetching import Prefetching
 from loopwright.ir.planning.reduction import Reduction
+from loopwright.ir.planning.rings import TileRing
 from loopwright.ir.planning.scan import Scan
-from loopwright.ir.planning.statements import Statements, looped
-from loopwright.ir.planning.storage import SharedTile, Storage, Tile, exact_types, held_loops
+from loopwright.ir.planning.statements import Statements, issue, looped
+from loopwright.ir.planning.storage import Storage
 from loopwright.ir.planning.threads import ThreadMap
-
-
-class _Prefetch(NamedTuple):
-    """Stages that run ahead, cut in two: `fetch` computes into spare registers, and `commit` hands the values over."""
-
-    fetch: tuple[Node, ...]
-    first_commit: tuple[Node, ...]
-    commit_shared: tuple[Node, ...]
-    """Ends with its own barrier. The ring's other slot is free, so none is needed before it."""
-    commit_registers: tuple[Node, ...]
+from loopwright.ir.planning.tile_stores import TiledMap
 
 
 class TreeBuilder:
     def __init__(self, nests: Nests, threads: ThreadMap, storage: Storage) -> None:
         self._nests, self._threads, self._storage = nests, threads, storage
         self._position = {name: position for position, name in enumerate(nests.by_name)}
+        self.rings: dict[int, TileRing] = {}
+        """Those of the kernel's own stage, by depth, once it is built."""
 
     def build(self, nest: Nest) -> tuple[Node, ...]:
-        guests, statements = self._guests_by_depth(nest), self._statements(nest)
-        innermost, body = statements.core(max(guests, default=0))
-        ahead = {
-            d: self._prefetch(nest, d, early) for d, at in guests.items() if (early := [g for g in at if g.pipelined])
-        }
-        chained = self._chains(nest, guests)
-        last = self._position[nest.name]
+        guests, tiles = (self._guests_by_depth(nest, by_tma=by_tma) for by_tma in (False, True))
+        rings = {depth: TileRing(self._nests, here, self._threads, self._storage) for depth, here in tiles.items()}
+        self.rings |= rings
+        statements = self._statements(nest)
+        innermost, body = statements.core(max([*guests, *rings], default=0))
+        prefetching = Prefetching(self._nests, nest, guests, self._threads, self._storage)
+        last, is_in_flight = self._position[nest.name], statements.is_in_flight
         for depth in range(innermost, -1, -1):
             if depth == statements.start_depth and not nest.is_spanning:
-                body = (*statements.start(), *body, *statements.finish())
-            in_step = [guest for guest in guests.get(depth, ()) if not guest.pipelined]
+                body, is_in_flight = (*statements.start(), *body, *statements.finish()), False
+            in_step = [guest for guest in guests.get(depth, ()) if not guest.ring]
             before = [node for g in in_step if self._position[g.name] < last for node in self.build(g)]
             after = [node for g in in_step if self._position[g.name] > last for node in self.build(g)]
             body = (*before, *body, *after)
@@ -51,92 +44,57 @@ class TreeBuilder:
             for guest in self._nests.guests(nest.name):
                 if guest.place and guest.place.starts_at == depth:
                     body = (*self._statements(guest).start(), *body, *self._statements(guest).finish())
-            if depth in ahead:
-                body = self._ahead_loop(nest, depth, body, ahead, chained)
-            elif depth:
-                body = looped(nest, [nest.loops[depth - 1]], *body)
+            after = []
+            if depth in rings:
+                body, after = _holding(rings[depth], nest, depth, body, statements if is_in_flight else None)
+                is_in_flight = False
+            body = _if_dealt(nest, depth, body)
+            body = prefetching.loop(depth, body) if depth in prefetching else looped(nest, nest.loops[:depth][-1:], *body)
+            body = (*body, *after)
+        return body
+
+    def producer(self, root: Nest) -> tuple[Node, ...]:
+        """The same loops, as the thread that fills the rings runs them."""
+        body: tuple[Node, ...] = ()
+        for depth in range(max(self.rings), -1, -1):
+            body = (*self.rings[depth].fill(), *body) if depth in self.rings else body
+            body = looped(root, root.loops[:depth][-1:], *_if_dealt(root, depth, body))
         return body
 
     def _statements(self, nest: Nest) -> Statements:
-        kind = Scan if nest.stage.scan_axis else Reduction if nest.stage.reducer else Statements
+        if nest.stage.reducer:
+            kind: type[Statements] = Scan if nest.stage.scan_axis else MatrixProduct if nest.matrix else Reduction
+        else:
+            kind = TiledMap if nest.stores_tiles else Statements
         return kind(self._nests, nest, self._threads, self._storage)
 
-    def _guests_by_depth(self, nest: Nest) -> dict[int, list[Nest]]:
+    def _guests_by_depth(self, nest: Nest, *, by_tma: bool) -> dict[int, list[Nest]]:
         guests: dict[int, list[Nest]] = {}
         for guest in self._nests.guests(nest.name):
             assert guest.place is not None
-            guests.setdefault(guest.place.depth, []).append(guest)
+            if guest.comes_by_tma == by_tma:
+                guests.setdefault(guest.place.depth, []).append(guest)
         return guests
 
-    def _prefetch(self, host: Nest, depth: int, stages: Sequence[Nest]) -> _Prefetch:
-        loop = host.loops[depth - 1]
-        parts: tuple[list[Node], ...] = [], [], [], []
-        fetch, first_commit, commit_shared, commit_registers = parts
-        for nest in stages:
-            if loop.owner.is_parallel:
-                raise ScheduleError(
-                    f"{nest.name!r} cannot run ahead in loop {loop.name!r}, which is bound to {loop.owner}s"
-                )
-            for source in nest.stage.sources:
-                made = self._nests.by_name.get(source)
-                if made and self._nests.is_inside(made, host.name, depth):
-                    raise ScheduleError(f"{nest.name!r} cannot run ahead of {source!r}, which is made in the same loop")
-            statements = self._statements(nest)
-            spare = Tile.of(nest, held_loops(nest, 0), exact_types(self._nests, nest), "next").current
-            fetch += looped(nest, nest.loops, Assign(nest.name, Action.MAP, spare, statements.terms()))
-            first_commit += looped(nest, nest.loops, statements.store(Action.COMMIT, spare, "commit"))
-            commits = commit_shared if isinstance(self._storage.on_chip[nest.name], SharedTile) else commit_registers
-            commits += looped(nest, nest.loops, statements.store(Action.COMMIT, spare, "commit", ordered=True))
-        if commit_shared:
-            commit_shared.append(Barrier())
-        return _Prefetch(*map(tuple, parts))
 
-    def _chains(self, nest: Nest, guests: dict[int, list[Nest]]) -> dict[int, int]:
-        """Pair each depth of prefetched registers with the depth of the shared rings that they alone read.
+def _holding(
+    ring: TileRing, nest: Nest, depth: int, body: tuple[Node, ...], in_flight: Statements | None
+) -> tuple[tuple[Node, ...], list[Node]]:
+    """`body` between taking a slot and freeing it, and what follows its loop.
 
-        The inner stages then run on across the outer loop's iterations, and never wait at the start of one.
-        """
-        chains = {}
-        for outer, rings in guests.items():
-            inner = next((d for d, loop in enumerate(nest.loops, 1) if d > outer and not loop.owner.is_parallel), 0)
-            readers = {guest.name for guest in guests.get(inner, ()) if guest.pipelined}
-            if (
-                inner
-                and readers
-                and not any(outer < depth < inner for depth in guests)
-                and all(isinstance(self._storage.on_chip[name], Tile) for name in readers)
-                and all(ring.pipelined and isinstance(self._storage.on_chip[ring.name], SharedTile) for ring in rings)
-                and all(reader.name in readers for ring in rings for reader in self._nests.readers(ring.name))
-            ):
-                chains[inner] = outer
-        return chains
-
-    def _ahead_loop(
-        self, nest: Nest, depth: int, body: tuple[Node, ...], ahead: dict[int, _Prefetch], chained: dict[int, int]
-    ) -> tuple[Node, ...]:
-        own, loop = ahead[depth], nest.loops[depth - 1]
-        var = nest.var(loop)
-        head: list[Node] = [_next(var, own.fetch)]
-        tail: list[Node] = list(own.commit_registers)
-        prologue: list[Node] = [Ahead({var: ZERO}, (), own.fetch + own.first_commit)]
-        inner = next((inner for inner, outer in chained.items() if outer == depth), None)
-        if inner is not None:
-            first = {var: ZERO, nest.var(nest.loops[inner - 1]): ZERO}
-            prologue.append(Ahead(first, (), ahead[inner].fetch + ahead[inner].first_commit))
-        elif own.commit_shared:
-            tail.append(_next(var, own.commit_shared))
-        if depth in chained:
-            outer = nest.var(nest.loops[chained[depth] - 1])
-            is_last = Guard(var.index * -1, 2 - var.extent)
-            wrapped = ahead[chained[depth]].commit_shared + own.fetch
-            head.append(Ahead({outer: outer.index + 1, var: ZERO}, (is_last, _has_next(outer)), wrapped))
-            prologue = []
-        return (*prologue, *looped(nest, [loop], *head, *body, *tail))
+    Where the tensor cores still read the slot, it is freed one iteration later, so that they never run dry.
+    """
+    var = nest.var(nest.loops[depth - 1]) if depth else None
+    if in_flight is None or var is None or var.extent == 1 or ring.slots == 1 or nest.loops[depth - 1].owner.is_parallel:
+        return (ring.acquire(), *body, *(in_flight.drain() if in_flight else ()), *ring.release()), []
+    wait = issue(nest.name, Primitive.AWAIT_WGMMA, constants=(1,))
+    return (ring.acquire(), *body, wait, ring.release_previous(var)), [*in_flight.drain(), ring.release_last(var)]
 
 
-def _has_next(var: Var) -> Guard:
-    return Guard(var.index, var.extent - 1)
-
-
-def _next(var: Var, body: tuple[Node, ...]) -> Ahead:
-    return Ahead({var: var.index + 1}, (_has_next(var),), body)
+def _if_dealt(nest: Nest, depth: int, body: tuple[Node, ...]) -> tuple[Node, ...]:
+    """In the last round, some persistent blocks get no tile."""
+    if not nest.persistent or depth != len(nest.persistent):
+        return body
+    tile = Index.sum((nest.var(loop).index, loop.stride) for loop in nest.persistent)
+    guards = below(tile, next(axis.extent for axis in nest.layout.axes if axis.name == nest.persistent[0].axis))
+    return (When(guards, body),) if guards else body

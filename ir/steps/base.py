@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import MISSING, dataclass, fields
 from typing import Any, ClassVar, Final
 
@@ -19,6 +19,7 @@ from loopwright.ir.stage import Stage
 _FIELD_TYPES: Final[dict[str, tuple[type, str]]] = {
     "str": (str, "a name"),
     "int": (int, "a whole number"),
+    "bool": (bool, "True or False"),
     "tuple[str, ...]": (tuple, "a list of names"),
 }
 
@@ -37,7 +38,7 @@ class Step(ABC):
                 value = tuple(value) if isinstance(value, list) else int(value)
                 object.__setattr__(self, field.name, value)
             expected, described = _FIELD_TYPES[annotation.removesuffix(" | None")]
-            fits = isinstance(value, expected) and not isinstance(value, bool)
+            fits = isinstance(value, expected) and isinstance(value, bool) == (expected is bool)
             if isinstance(value, tuple):
                 fits = fits and all(isinstance(item, str) for item in value)
             if not fits and not (value is None and annotation.endswith("None")):
@@ -73,6 +74,12 @@ def chosen_read(stage: Stage, tensor: str, number: int) -> Load:
     if not 0 <= number < len(reads):
         raise ScheduleError(f"the stage reads {tensor!r} at {len(reads)} place(s), numbered from 0")
     return reads[number]
+
+
+def require_order(order: Sequence[str] | None, axes: Collection[str]) -> list[str]:
+    if order is not None and sorted(order) != sorted(axes):
+        raise ScheduleError(f"order must name each axis of the tile once: {', '.join(axes)}")
+    return list(axes if order is None else order)
 
 
 def require_serial(loop: Digit) -> None:

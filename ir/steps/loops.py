@@ -205,13 +205,29 @@ class Stream(Step):
 
 
 @dataclass(frozen=True)
-class Occupy(Step):
-    kind = "occupy"
-    blocks: int
+class StoreTiles(Step):
+    kind = "store_tiles"
 
     def change(self, nests: Nests, nest: Nest) -> Nests:
-        if self.blocks < 1:
-            raise ScheduleError("the number of blocks must be at least 1")
-        if nest.place:
-            raise ScheduleError(f"the stage runs in the kernel of {nests.root(nest).name!r}; name that stage")
-        return nests.updated(replace(nest, min_blocks=self.blocks))
+        if nest.stage.scan_axis or nest.is_spanning or (nest.place and nest.place.frame is None):
+            raise ScheduleError("only a map or a reduction that writes whole tiles of an array can store them")
+        return nests.updated(replace(nest, stores_tiles=True))
+
+
+@dataclass(frozen=True)
+class Snake(Step):
+    kind = "snake"
+    loop: str
+
+    def change(self, nests: Nests, nest: Nest) -> Nests:
+        if not nest.stage.reduce_axes:
+            raise ScheduleError("the stage is not a reduction")
+        return nests.updated(replace(nest, snake=snaking_loops(nest, self.loop)[0].name))
+
+
+def snaking_loops(nest: Nest, name: str) -> tuple[Digit, ...]:
+    """The loop `name` and those inside it."""
+    loops = nest.loops[nest.depth_inside(name) - 1 :]
+    if any(loop.owner is not Owner.REGISTER or nest.reduces(loop) or loop.extent.bit_count() > 1 for loop in loops):
+        raise ScheduleError(f"to snake, {name!r} and the loops in it must be unrolled output loops of a power of two")
+    return loops

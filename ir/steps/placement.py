@@ -11,15 +11,16 @@ from loopwright.ir.errors import ScheduleError, unknown
 from loopwright.ir.expr import Load, Op, apply, is_float_product, rewrite, substitute
 from loopwright.ir.frames import same_elements
 from loopwright.ir.index import ZERO, Index, Var, flatten
-from loopwright.ir.layout import Digit, Layout
+from loopwright.ir.layout import SWIZZLE_BYTES, Digit, Layout
 from loopwright.ir.names import fresh
-from loopwright.ir.nest import Nest, OnChip, Place, Region, bounding_box
+from loopwright.ir.nest import Engine, Nest, OnChip, Place, Region, Ring, bounding_box
 from loopwright.ir.nests import Nests
 from loopwright.ir.ops import ROUNDED
 from loopwright.ir.stage import Stage
-from loopwright.ir.steps.base import Step, chosen_read, require_untouched
+from loopwright.ir.steps.base import Step, chosen_read, require_order, require_untouched
 
 MAX_INLINED_TERMS: Final = 16
+_SLOTS: Final = {Engine.REGISTERS: range(2, 3), Engine.ASYNC: range(2, 17), Engine.TMA: range(1, 33)}
 _MEMORIES: Final[dict[str, OnChip]] = {name: name for name in get_args(OnChip)}
 
 
@@ -86,6 +87,7 @@ class Cache(Step):
     read: int = 0
     order: tuple[str, ...] | None = None
     pad: int = 0
+    swizzle: int = 0
 
     def change(self, nests: Nests, nest: Nest) -> Nests:
         place = Place(nest.name, nest.depth_inside(self.loop), _as_memory(self.memory))
@@ -95,9 +97,9 @@ class Cache(Step):
         stage = Stage(nests.new_name(self.name, f"{self.tensor}_{self.memory}"), axes, (load,))
         cached = Load(load.dtype, stage.name, 0, tuple(axis.index for axis in axes))
         if place.memory == "shared":
-            copy = _boxed(nests, stage, place, [nest.at(cached)], self.order, self.pad)
-        elif self.order is not None or self.pad:
-            raise ScheduleError("order and pad are for shared memory")
+            copy = _boxed(nests, stage, place, [nest.at(cached)], self.order, self.pad, self.swizzle)
+        elif self.order is not None or self.pad or self.swizzle:
+            raise ScheduleError("order, pad and swizzle are for shared memory")
         else:
             copy = _following(nest, stage, place, cached.at)
         body = rewrite(nest.stage.body, lambda node: cached if node is load else node)
@@ -158,13 +160,24 @@ def _holds(nests: Nests, tile: Nest, reader: Nest, load: Load) -> bool:
 @dataclass(frozen=True)
 class Prefetch(Step):
     kind = "prefetch"
+    slots: int = 2
+    engine: str = Engine.REGISTERS.value
 
     def change(self, nests: Nests, nest: Nest) -> Nests:
-        if nest.place is None or nest.place.frame is not None or nest.place.depth == 0:
+        if self.engine not in list(Engine):
+            raise ScheduleError(unknown("engine", self.engine, [engine.value for engine in Engine]))
+        engine, place = Engine(self.engine), nest.place
+        if place is None or place.frame is not None or place.depth == 0:
             raise ScheduleError("only a stage that cache or compute_at put inside a loop can run an iteration ahead")
         if nest.stage.reducer:
             raise ScheduleError("a reduction cannot run ahead; prefetch the cache that feeds it")
-        return nests.updated(replace(nest, pipelined=True))
+        if self.slots not in (slots := _SLOTS[engine]):
+            raise ScheduleError(f"engine {self.engine!r} takes from {slots[0]} to {slots[-1]} slots")
+        if engine is not Engine.REGISTERS and place.memory != "shared":
+            raise ScheduleError(f"engine {self.engine!r} copies to shared memory only")
+        if engine is Engine.TMA and not (place.region and place.region.memory.swizzle):
+            raise ScheduleError("the TMA brings swizzled tiles; cache with swizzle=128, 64 or 32")
+        return nests.updated(replace(nest, ring=Ring(engine, self.slots)))
 
 
 def axes_by_stride(stage: Stage, load: Load, shape: Sequence[int]) -> tuple[Var, ...]:
@@ -203,16 +216,19 @@ def _boxed(
     accesses: Sequence[Sequence[Index]],
     order: Sequence[str] | None = None,
     pad: int = 0,
+    swizzle: int = 0,
 ) -> Nest:
     """A nest with fresh loops over the box that holds `accesses`."""
     fixed = frozenset(var for var, _ in nests.around(place.host, place.depth))
-    base, box = bounding_box(stage.axes, accesses, fixed)
+    base, box = bounding_box(stage.axes, accesses, fixed, clamp=not swizzle)
     by_name = {axis.name: axis for axis in box}
-    if order is not None and sorted(order) != sorted(by_name):
-        raise ScheduleError(f"order must name each axis of the tile once: {', '.join(by_name)}")
+    lying = [by_name[name] for name in require_order(order, by_name)]
     if pad < 0:
         raise ScheduleError("pad cannot be negative")
-    region = Region(base, Layout.row_major([by_name[name] for name in order or by_name], pad))
+    if swizzle and (swizzle not in SWIZZLE_BYTES or pad or len(box) < 2):
+        raise ScheduleError("swizzle is 32, 64 or 128 bytes, for a tile of two axes or more with no pad")
+    memory = Layout.swizzled(lying, swizzle, stage.dtypes[0].bytes) if swizzle else Layout.row_major(lying, pad)
+    region = Region(base, memory)
     whole = Nest.of(stage)
     coordinates = {**whole.coordinates, **{a: base[a.name] + by_name[a.name].index for a in stage.axes}}
     layout = Layout.row_major((*box, *stage.reduce_axes))

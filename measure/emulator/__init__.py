@@ -19,7 +19,7 @@ from loopwright.codegen.file_cache import cached, digest
 from loopwright.codegen.identifiers import identifier
 from loopwright.codegen.kernel_ir import Interface
 from loopwright.ir.errors import CompileError, EmulationError
-from loopwright.ir.plan import Memory
+from loopwright.ir.plan import Memory, TensorMap
 
 _FOLDER: Final = Path(__file__).parent
 _FLAGS: Final = (
@@ -27,6 +27,7 @@ _FLAGS: Final = (
     "-O1",
     "-w",
     "-fno-exceptions",
+    "-U_FORTIFY_SOURCE",  # which forbids a jump to another stack
     "-fno-strict-aliasing",
     "-ffp-contract=off",
     f"-I{_FOLDER}",
@@ -53,8 +54,9 @@ class Emulator:
             raise CompileError("the emulator needs a C++ compiler: install g++ or clang++, or name one in CXX")
         self._compiler = compiler
         runtime = _FOLDER / "runtime.cpp"
-        key = digest(runtime.read_bytes(), (_FOLDER / "cuda.h").read_bytes(), os.uname().machine, *compiler)
-        compiled = cached("emulator", key, lambda: self._compile("runtime.o", *_FLAGS, "-c", str(runtime)).read_bytes())
+        sources = (path.read_bytes() for path in (runtime, *sorted(_FOLDER.glob("*.h"))))
+        key = digest(*sources, os.uname().machine, *compiler)
+        compiled = cached("emulator", key, lambda: self._compile("runtime.o", *_FLAGS, "-O2", "-c", str(runtime)).read_bytes())
         (self._folder / "runtime.o").write_bytes(compiled)
         (self._folder / "kernel.cpp").write_text(f'#include "cuda.h"\n{source}\n{_launcher(interface)}')
         self._compile("kernel.o", *_FLAGS, *_CHECKS, "-c", "kernel.cpp")
@@ -89,11 +91,19 @@ class Emulator:
         return outputs
 
 
+def _encoding(described: TensorMap, buffer: int) -> str:
+    size = described.dtype.bytes
+    lists = (f"{{{', '.join(map(str, x))}}}" for x in (described.extents, described.box, described.strides))
+    fields = f"(char*)at[{buffer}] + {described.offset * size}, {len(described.box)}, {size}, {int(described.rounds)}"
+    return f"lw_encode<lw_tensor_map>({{{fields}, {', '.join(lists)}}})"
+
+
 def _launcher(interface: Interface) -> str:
     """The interface as the two tables that `runtime.cpp` reads."""
     calls, buffers = [], []
     for call in interface.calls:
-        arguments = ", ".join(f"({storage_type(interface.buffers[n].dtype)}*)at[{n}]" for n in call.arguments)
+        pointers = (f"({storage_type(interface.buffers[n].dtype)}*)at[{n}]" for n in call.arguments)
+        arguments = ", ".join([*pointers, *(_encoding(x, interface.buffers.index(x.buffer)) for x in call.maps)])
         run = f"[](void** at) {{ {call.name}({arguments}); }}"
         sizes = f"{call.blocks}, {call.threads}, {call.shared_bytes}, {call.cluster_blocks}, {int(call.overlaps)}"
         calls.append(f'{{{run}, "{call.name}", {sizes}}},')

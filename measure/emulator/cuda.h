@@ -5,6 +5,7 @@
 #define __global__
 #define __device__ static
 #define __shared__
+#define __grid_constant__
 #define __forceinline__ inline
 #define __launch_bounds__(...)
 #define __cluster_dims__(...)
@@ -37,6 +38,8 @@ long long lw_await(const long long* at);
 extern unsigned char (*lw_own_shared)[];
 }
 #define lw_shared (*lw_own_shared)
+
+#include "primitives.h"
 
 #ifndef LW_RUNTIME
 #define LW_UNARY(name) \

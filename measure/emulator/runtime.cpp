@@ -1,61 +1,12 @@
 // Runs emitted kernels on the CPU: one cluster at a time (most are one block), its threads as fibers.
 //
-// The kernels are compiled with -fsanitize=thread but linked with this file, not with the sanitizer. So the compiler
-// reports each memory access to the hooks below, which check bounds, alignment and races on shared memory exactly.
-//
 // Usage: runner forward|reverse. Standard input has the inputs' bytes, and standard output gets the outputs'.
-#include <signal.h>
-#include <stdarg.h>
-#include <stdint.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <sys/mman.h>
-#include <ucontext.h>
-#include <unistd.h>
-
-#define LW_RUNTIME
-#include "cuda.h"
+// Forward, asynchronous work ends as early as it can. In reverse, it ends as late.
+#include "asynchronous.h"
+#include "matrices.h"
+#include "memory_checks.h"
 
 namespace {
-
-constexpr int WARP = 32, MAX_CLUSTER = 8, MAX_THREADS = 1024 * MAX_CLUSTER, MAX_SHARED = 256 << 10;
-constexpr int SEVERAL = -1;
-constexpr size_t STACK_BYTES = 128 << 10;
-constexpr size_t MOAT_BYTES = size_t(1) << 24;  // unmapped space around each buffer, so a stray access is attributed
-constexpr unsigned char POISON = 0xff;          // a NaN in every float type
-
-enum class State { running, at_barrier, at_cluster_barrier, at_shuffle, ended };
-struct Thread {
-  ucontext_t context;
-  State state;
-  unsigned long long offered, received;
-  int lane_mask, arrivals, waits;
-  bool releases, has_awaited_launch;
-};
-// Who last wrote or read a byte, and when. Epochs count barriers: accesses within one are not ordered.
-struct Touch { unsigned long long cluster_epoch, block_epoch; int thread; };
-struct Shadow { Touch write, read, remote_read; };
-
-Thread threads[MAX_THREADS];  // those of the whole cluster, block by block
-Shadow shadows[MAX_CLUSTER][MAX_SHARED];
-// Each block's shared array is the middle third of its row, so that accesses on either side are recognised.
-alignas(16) unsigned char shared[MAX_CLUSTER][3 * MAX_SHARED];
-ucontext_t scheduler;
-char* stacks;
-char** addresses;
-const lw_call* call;
-bool reverse, in_kernel;
-int self;
-unsigned long long cluster_epoch, block_epochs[MAX_CLUSTER];
-
-[[noreturn]] void fail(const char* format, ...) {
-  va_list arguments;
-  va_start(arguments, format);
-  vfprintf(stderr, format, arguments);
-  if (call) fprintf(stderr, " (in %s, block %u, thread %u)", call->name, blockIdx.x, threadIdx.x);
-  _exit(1);
-}
 
 char* reserve(size_t bytes, int protection) {
   void* memory = mmap(nullptr, bytes, protection, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
@@ -63,73 +14,22 @@ char* reserve(size_t bytes, int protection) {
   return (char*)memory;
 }
 
-}  // namespace
-
-extern "C" {
-lw_position threadIdx, blockIdx;
-unsigned char (*lw_own_shared)[];
-}
-
-namespace {
-
-int rank_of(int thread) { return thread / call->threads; }
-
-// An access from another block is ordered only by a cluster barrier.
-bool races(const Touch& earlier, int rank) {
-  if (earlier.cluster_epoch != cluster_epoch || earlier.thread == self) return false;
-  const bool both_local = rank_of(self) == rank && (earlier.thread == SEVERAL || rank_of(earlier.thread) == rank);
-  return !both_local || earlier.block_epoch == block_epochs[rank];
-}
-
-void check_shared(int rank, long offset, long bytes, bool writes) {
-  if (rank >= call->cluster_blocks || offset < 0 || offset + bytes > call->shared_bytes)
-    fail("stray %s at byte %ld of %d in shared memory", writes ? "write" : "read", offset, call->shared_bytes);
-  const bool is_remote = rank != rank_of(self);
-  if (is_remote && !threads[self].waits) fail("race: block %d of the cluster may not have started", rank);
-  if (is_remote && threads[rank * call->threads].state == State::ended) fail("race: block %d has ended", rank);
-  const Touch now = {cluster_epoch, block_epochs[rank], self};
-  for (Shadow* shadow = shadows[rank] + offset; shadow < shadows[rank] + offset + bytes; ++shadow) {
-    const bool after_write = races(shadow->write, rank);
-    if (after_write || (writes && (races(shadow->read, rank) || races(shadow->remote_read, rank))))
-      fail("race on shared memory: byte %ld is %s with no barrier since another thread %s it", shadow - shadows[rank],
-           writes ? "written" : "read", after_write ? "wrote" : "read");
-    Touch& touch = writes ? shadow->write : is_remote ? shadow->remote_read : shadow->read;
-    const bool joins = !writes && !is_remote && races(touch, rank);
-    touch = now;
-    if (joins) touch.thread = SEVERAL;
-  }
-}
-
-void check(const void* pointer, long bytes, bool writes) {
-  const char* at = (const char*)pointer;
-  if (!in_kernel || size_t(at - stacks) < STACK_BYTES * MAX_THREADS) return;
-  if (const size_t offset = at - (char*)shared; offset < sizeof shared)
-    return check_shared(offset / sizeof shared[0], long(offset % sizeof shared[0]) - MAX_SHARED, bytes, writes);
-  for (int n = 0; lw_buffers[n].name; ++n) {
-    const lw_buffer& buffer = lw_buffers[n];
-    const long offset = at - addresses[n];
-    if (offset < -long(MOAT_BYTES) || offset >= buffer.bytes + long(MOAT_BYTES)) continue;
-    if (offset < 0 || offset + bytes > buffer.bytes || (writes && buffer.is_input))
-      fail("stray %s at byte %ld of %lld in %s", writes ? "write" : "read", offset, buffer.bytes, buffer.name);
-    if (call->overlaps && !threads[self].has_awaited_launch)
-      fail("race: %s is touched while the launch before may still run", buffer.name);
-    return;
-  }
-}
-
 void on_signal(int number) {
   fail(number == SIGSEGV || number == SIGBUS ? "stray access far from any buffer"
                                              : "a register array was indexed out of range, or an access is misaligned");
 }
 
-void pause_as(State state) {
-  threads[self].state = state;
-  swapcontext(&threads[self].context, &scheduler);
-}
-
 void thread_main() {
   call->run((void**)addresses);
-  threads[self].state = State::ended;
+  require_nothing_pending();
+  pause_as(State::ended);
+}
+
+[[gnu::noinline]] void run_thread() {
+  Thread& thread = threads[self];
+  if (_setjmp(scheduler)) return;
+  if (thread.has_started) _longjmp(thread.paused, 1);
+  thread.has_started = true, setcontext(&thread.context);
 }
 
 int nth(int n, int count) { return reverse ? count - 1 - n : n; }
@@ -140,59 +40,76 @@ int count_in(State state, Thread* first, int count) {
   return found;
 }
 
+void resume(Thread* first, int count) {
+  for (Thread* thread = first; thread < first + count; ++thread) thread->state = State::running;
+}
+
 // Takes one warp as far as it can go, so that it runs as far ahead of the others as the barriers allow.
-void run_warp(Thread* lanes) {
-  for (;;) {
+bool run_warp(Thread* lanes) {
+  for (bool moved = false;; resume(lanes, WARP)) {
     for (int n = 0; n < WARP; ++n) {
       self = lanes + nth(n, WARP) - threads;
       threadIdx.x = self % call->threads;
-      if (threads[self].state == State::running) swapcontext(&scheduler, &threads[self].context);
+      const Thread& thread = threads[self];
+      const bool is_signalled = thread.state == State::at_signal && has_completed(thread.awaited, thread.awaited_phase);
+      if (thread.state == State::running || thread.state == State::yielded || is_signalled)
+        moved = true, run_thread();
     }
-    const int shuffling = count_in(State::at_shuffle, lanes, WARP);
-    if (!shuffling) return;
-    if (shuffling < WARP) fail("hang: only %d lanes of a warp reach a shuffle", shuffling);
-    for (int lane = 0; lane < WARP; ++lane) {
-      lanes[lane].received = lanes[(lane ^ lanes[lane].lane_mask) % WARP].offered;
-      lanes[lane].state = State::running;
-    }
+    if (count_in(State::at_warp_meeting, lanes, WARP) < WARP) return moved;
   }
 }
 
-// Likewise a block, until it ends or waits for its cluster.
-void run_block(int rank) {
+// Likewise each warp of a block, up to its next barrier.
+bool run_block(int rank) {
   Thread* own = threads + rank * call->threads;
-  lw_own_shared = (unsigned char(*)[])(shared[rank] + MAX_SHARED);
+  lw_own_shared = (unsigned char(*)[])shared_of(rank);
+  bool moved = false;
   for (;; ++block_epochs[rank]) {
-    for (int n = 0, warps = call->threads / WARP; n < warps; ++n) run_warp(own + WARP * nth(n, warps));
-    const int waiting = count_in(State::at_barrier, own, call->threads);
-    if (!waiting) return;
-    if (waiting < call->threads) fail("hang: only %d of %d threads reach a barrier", waiting, call->threads);
-    for (int t = 0; t < call->threads; ++t) own[t].state = State::running;
+    for (int n = 0, warps = call->threads / WARP; n < warps; ++n) moved |= run_warp(own + WARP * nth(n, warps));
+    const int count = own->barrier_threads;
+    if (own->state != State::at_barrier || count_in(State::at_barrier, own, count) < count) return moved;
+    resume(own, count);
   }
+}
+
+[[noreturn]] void explain_hang(int count) {
+  for (Thread* lanes = threads; lanes < threads + count; lanes += WARP)
+    if (const int n = count_in(State::at_warp_meeting, lanes, WARP); n && !count_in(State::at_signal, lanes, WARP))
+      fail("hang: only %d lanes of a warp reach a shuffle or a meeting", n);
+  if (const int n = count_in(State::at_signal, threads, count)) fail("hang: %d threads wait for a signal", n);
+  for (Thread* own = threads; own < threads + count; own += call->threads)
+    if (const int n = count_in(State::at_barrier, own, call->threads))
+      fail("hang: only %d of %d threads reach a barrier", n, call->threads);
+  fail("hang: only %d of %d threads reach a cluster barrier", count_in(State::at_cluster_barrier, threads, count), count);
 }
 
 void run_cluster(long long first_block) {
   const int blocks = call->cluster_blocks, count = blocks * call->threads;
-  for (int rank = 0; rank < blocks; ++rank) memset(shared[rank] + MAX_SHARED, POISON, call->shared_bytes);
+  for (int rank = 0; rank < blocks; ++rank) memset(shared_of(rank), POISON, call->shared_bytes);
   for (int t = 0; t < count; ++t) {
     Thread& thread = threads[t];
-    if (!thread.context.uc_link) getcontext(&thread.context);
+    if (!thread.context.uc_stack.ss_sp) getcontext(&thread.context);
     thread.context.uc_stack = {stacks + t * STACK_BYTES, 0, STACK_BYTES};
-    thread.context.uc_link = &scheduler;
     makecontext(&thread.context, thread_main, 0);
-    thread.arrivals = thread.waits = 0, thread.has_awaited_launch = false, thread.releases = true;
+    thread.arrivals = thread.waits = thread.meetings = 0;
+    thread.has_started = thread.has_awaited_launch = thread.may_multiply = false;
   }
-  for (int waiting = count; waiting;) {
-    bool orders = true;
-    for (int t = 0; t < count; ++t) orders &= threads[t].releases, threads[t].state = State::running;
-    cluster_epoch += orders;
+  ++cluster_epoch, resume(threads, count);
+  while (count_in(State::ended, threads, count) < count) {
+    bool moved = false;
     for (int n = 0; n < blocks; ++n) {
       blockIdx.x = first_block + nth(n, blocks);
-      run_block(nth(n, blocks));
+      moved |= run_block(nth(n, blocks));
     }
-    waiting = count_in(State::at_cluster_barrier, threads, count);
-    if (waiting && waiting < count) fail("hang: only %d of %d threads reach a cluster barrier", waiting, count);
+    if (count_in(State::at_cluster_barrier, threads, count) == count) {
+      bool orders = true;
+      for (int t = 0; t < count; ++t) orders &= threads[t].releases;
+      cluster_epoch += orders, resume(threads, count);
+    } else if (!moved && !land_a_tile()) {
+      explain_hang(count);
+    }
   }
+  if (land_a_tile()) fail("race: a block ends while the TMA still writes to it");
 }
 
 void arrive(bool releases) {
@@ -218,12 +135,17 @@ void load_buffers() {
 }  // namespace
 
 extern "C" {
-void __syncthreads() { pause_as(State::at_barrier); }
+void lw_barrier(int count) { threads[self].barrier_threads = count, pause_as(State::at_barrier); }
+void __syncthreads() { lw_barrier(call->threads); }
+void lw_sync_warp() { Meeting({}); }
 
 unsigned long long lw_exchange(unsigned long long bits, int lane_mask) {
-  threads[self].offered = bits, threads[self].lane_mask = lane_mask;
-  pause_as(State::at_shuffle);
-  return threads[self].received;
+  const Meeting lanes({bits});
+  return lanes[(lanes.lane ^ lane_mask) % WARP].bits;
+}
+
+void lw_set_registers(int count, bool) {
+  if (call->threads % (4 * WARP) || count % 8 || count < 24 || count > 256) fail("setmaxnreg cannot give %d", count);
 }
 
 void lw_await_previous_launch() { threads[self].has_awaited_launch = true; }
@@ -242,24 +164,6 @@ long long lw_await(const long long* at) {
   if (!*at) fail("hang: a block waits for a word that no earlier block has written");
   return *at;
 }
-
-#define LW_HOOKS(n) \
-  void __tsan_read##n(void* at) { check(at, n, false); } \
-  void __tsan_write##n(void* at) { check(at, n, true); } \
-  void __tsan_unaligned_read##n(void* at) { check(at, n, false); } \
-  void __tsan_unaligned_write##n(void* at) { check(at, n, true); }
-LW_HOOKS(1) LW_HOOKS(2) LW_HOOKS(4) LW_HOOKS(8) LW_HOOKS(16)
-void __tsan_read_range(void* at, long bytes) { check(at, bytes, false); }
-void __tsan_write_range(void* at, long bytes) { check(at, bytes, true); }
-void* __tsan_memmove(void* to, const void* from, size_t bytes) {
-  check(from, bytes, false), check(to, bytes, true);
-  return memmove(to, from, bytes);
-}
-void* __tsan_memcpy(void* to, const void* from, size_t bytes) { return __tsan_memmove(to, from, bytes); }
-void* __tsan_memset(void* to, int byte, size_t bytes) { return check(to, bytes, true), memset(to, byte, bytes); }
-void __tsan_init() {}
-void __tsan_func_entry(void*) {}
-void __tsan_func_exit() {}
 }
 
 int main(int, char** arguments) {

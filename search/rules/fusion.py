@@ -77,10 +77,15 @@ def followers(nests: Nests, host: Stage, widest: int, *, crossing: bool = False)
 
 
 def _can_cross(follower: Follower, host: Stage) -> bool:
-    """Beside a reduction, it must fold all rows and keep each term. After a scan, it folds that axis, or all."""
+    """Beside a reduction, it must fold all rows and keep each term. After a scan, it folds that axis, or all.
+
+    After a product, it may fold any of its axes.
+    """
     stage = follower.stage
     if stage.scan_axis or not (stage.reducer and stage.reducer.commutative):
         return False
+    if product_axes(host):
+        return not follower.own_axes
     folded = {axis.name for axis in stage.reduce_axes if axis.extent > 1}
     folds_all = folded == set(follower.frame.values())
     if host.scan_axis:

@@ -11,7 +11,11 @@ from loopwright.ir.expr import loads as all_loads
 from loopwright.ir.index import Var
 from loopwright.ir.layout import Owner
 from loopwright.ir.nests import Nests
+from loopwright.ir.planning.statements import SMALLEST_ASYNC_BYTES
+from loopwright.ir.planning.storage import exact_types
 from loopwright.ir.schedule import Schedule
+from loopwright.ir.stage import Stage
+from loopwright.ir.steps.placement import axes_by_stride
 from loopwright.ir.target import VECTOR_BYTES, WARP_LANES
 from loopwright.search.decisions import Choose
 from loopwright.search.rules.structure import (
@@ -74,10 +78,27 @@ def cached(
     *,
     order: Sequence[str] | None = None,
     pad: int = 0,
+    swizzle: int = 0,
 ) -> tuple[Schedule, str]:
     copy = schedule.nests.new_name(None, f"{load.tensor}_{memory}")
     read = read_number(schedule.nests[stage].stage, load)
-    return schedule.cache(stage, load.tensor, loop, memory, name=copy, read=read, order=order, pad=pad), copy
+    schedule = schedule.cache(stage, load.tensor, loop, memory, name=copy, read=read, order=order, pad=pad, swizzle=swizzle)
+    return schedule, copy
+
+
+def copy_width(nests: Nests, stage: Stage, load: Load) -> int:
+    """The widest aligned vector in which a tile of `load` can be read."""
+    return aligned_width(nests, load, axes_by_stride(stage, load, nests.shape(load.tensor))[-1:])
+
+
+def asynchronous_width(nests: Nests, stage: Stage, load: Load, last: Var) -> int:
+    """The same for `cp.async`, into a tile whose rows run along `last`. It is 0 where that would move too little."""
+    made, shape = nests.by_name.get(load.tensor), nests.shape(load.tensor)
+    if is_gather(load) or (made and exact_types(nests, made)[load.field] is not load.dtype):
+        return 0
+    is_along = axes_by_stride(stage, load, shape)[-1] == last
+    width = math.gcd(copy_width(nests, stage, load), last.extent, shape[-1]) if is_along else 1
+    return width if width * load.dtype.bytes >= SMALLEST_ASYNC_BYTES else 0
 
 
 def with_early_loads(schedule: Schedule, name: str, loads: str) -> Schedule:
@@ -104,11 +125,13 @@ def with_early_loads(schedule: Schedule, name: str, loads: str) -> Schedule:
     return schedule
 
 
-def copied_by_all(schedule: Schedule, copy: str, width: int, threads: int, only: Sequence[str] = ()) -> Schedule:
+def copied_by_all(
+    schedule: Schedule, copy: str, width: int, threads: int, only: Sequence[str] = (), *, exactly: bool = False
+) -> Schedule:
     """Spread a tile's loops, or `only` some, as one flat run over all threads, in vectors of up to `width`."""
     loops = [loop for loop in schedule.nests[copy].loops if not only or loop.name in only]
     size = math.prod(loop.extent for loop in loops)
-    vector = min(width, size & -size, max(1, size // threads))
+    vector = min(width, size & -size, width if exactly else max(1, size // threads))
     schedule, loop = fused(schedule, copy, [loop.name for loop in loops], "element")
     assert loop is not None
     parts = [("vector", 1 << vector.bit_length() - 1), ("lane", WARP_LANES), ("warp", threads // WARP_LANES)]

@@ -10,20 +10,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Final
 
-from loopwright.ir.expr import Load
+from loopwright.ir.expr import Expr, Load, Op, loads
 from loopwright.ir.index import Var
+from loopwright.ir.nests import Nests
+from loopwright.ir.products import operands
 from loopwright.ir.schedule import Schedule
 from loopwright.ir.stage import Stage
 from loopwright.ir.steps.placement import axes_by_stride
 from loopwright.ir.target import MAX_THREAD_REGISTERS, SM_REGISTERS, VECTOR_BYTES, WARP_LANES, Target
 from loopwright.search.decisions import Choose
-from loopwright.search.rules.fusion import followers
-from loopwright.search.rules.memory import cached, copied_by_all
+from loopwright.search.rules.grid import Grid, Loops, Tiles, choose_grid, deal, depth_axis, followed, named
+from loopwright.search.rules.memory import asynchronous_width, cached, copied_by_all, copy_width
 from loopwright.search.rules.structure import (
-    aligned_width,
+    bytes_read,
     carve,
     ceil_div,
-    fused,
     ordered,
     powers,
     product_axes,
@@ -38,6 +39,8 @@ MAX_OPERANDS: Final = 4
 """Further operands are read from global memory."""
 MAX_COPY_WORDS: Final = 64
 """What one thread holds of the next tiles."""
+MAX_STREAMED_WORDS: Final = 64
+MAX_ASYNC_SLOT_BYTES: Final = 20 * 1024
 SPARE_REGISTERS: Final = 32
 
 
@@ -60,38 +63,64 @@ def product_rule(schedule: Schedule, name: str, choose: Choose) -> Schedule | No
     axes = product_axes(stage)
     if axes is None or stage.reducer is None:
         return None
-    depth = max(stage.reduce_axes[::-1], key=lambda a: a.extent) if stage.reducer.commutative else stage.reduce_axes[-1]
-    reused = [x for x in reversed(stage.loads) if depth in x.variables and len(x.variables.intersection(axes)) == 1]
-    operands = reused[:MAX_OPERANDS]
+    depth, produced = depth_axis(stage), list[str]()
+    for number, operand in enumerate(operands(stage)):
+        if isinstance(operand, Op) and _is_reused(operand, depth, axes) and operand in operands(stage):
+            # As a stage that is inlined into its tile's copy, it is computed once for a block and not for each thread.
+            produced.append(schedule.nests.new_name(None, f"{name}_operand"))
+            order = [axis.name for axis in _as_read(schedule.nests, stage, operand)]
+            schedule = schedule.pack(name, number, name=produced[-1], order=order)
+            stage = schedule.nests[name].stage
+    nests, reused = schedule.nests, [load for load in reversed(stage.loads) if _is_reused(load, depth, axes)]
+    staged = reused[:MAX_OPERANDS]
     rows, columns = _choose_tiles(stage, axes, target, choose)
     threads = rows.warps * columns.warps * WARP_LANES
-    slice_bytes = sum(_side_of(load, rows, columns).block * load.dtype.held.bytes for load in operands)
+    slice_bytes = sum(_side_of(load, rows, columns).block * load.dtype.held.bytes for load in staged)
 
     most = min(target.block_shared_bytes // 3, MAX_COPY_WORDS * 4 * threads)
     bk = choose("BK", [k for k in powers(min(32, depth.extent), 4) if k * slice_bytes <= most] or [1], 16)
-    steps = stage.depth // depth.extent * ceil_div(depth.extent, bk)
-    blocks = stage.size // (rows.axis.extent * columns.axis.extent)
-    blocks *= ceil_div(rows.axis.extent, rows.block) * ceil_div(columns.axis.extent, columns.block)
-    splits = [n for n in powers(steps) if n == 1 or (n <= steps // 2 and n * blocks <= 8 * target.sms)]
-    split = choose("split", splits, max(1, min(target.sms * 512 // (threads * blocks), steps // 8)))
-    prefetch = choose("prefetch", ["none", "shared", "both"] if operands else ["none"], "both" if operands else "none")
-    following = followers(schedule.nests, stage, 1) if split == 1 else []
-    if following and not choose("fuse", [True, False], True):
-        following = []
+    tiles = Tiles(stage, rows.axis, columns.axis, depth, rows.block, columns.block, bk)
+    grid = choose_grid(nests, tiles, target, max(1, 512 // threads), choose)
+    sides = {"rows": rows, "columns": columns}
+    few = [side for side, own in sides.items() if staged and own.thread * bk <= MAX_STREAMED_WORDS]
+    streamed = sides.get(choose("streamed", ["none", *few], "none"))
+    direct = {x: asynchronous_width(nests, stage, x, _side_of(x, rows, columns).axis) for x in staged}
+    may_skip_registers = all(direct.values()) and not produced and bk * slice_bytes <= MAX_ASYNC_SLOT_BYTES
+    ways = ["none", "shared", "both", *["async"] * may_skip_registers] if staged else ["none"]
+    prefetch = choose("prefetch", ways, "both")
+    slots = choose("slots", range(2, 5), 3) if prefetch == "async" else 2
 
-    schedule, last_block, step = _tile(schedule, stage, rows, columns, depth, bk, ceil_div(steps, split), split, choose)
-    if split > 1:
-        name = schedule.nests[name].stage.sources[0]
-    for load in operands:
-        if load in schedule.nests[name].stage.loads:
-            schedule = _stage(schedule, name, load, _side_of(load, rows, columns), step, threads, prefetch)
-    for follower in following:
-        schedule = schedule.consume_at(follower.stage.name, name, last_block)
+    schedule, loops = _tile(schedule, tiles, grid, rows, columns, choose)
+    name = loops.stage
+    for load in staged:
+        side = _side_of(load, rows, columns)
+        if load not in schedule.nests[name].stage.loads:
+            continue
+        if side is streamed:
+            schedule = _stream(schedule, name, load)
+        else:
+            schedule = _stage(schedule, loops, load, side, threads, prefetch, slots, direct[load])
+    for operand in produced:
+        schedule = schedule.inline(operand)
+    schedule = followed(schedule, grid, loops)
 
     needed = rows.thread * columns.thread * state_bytes(stage) // 4 + SPARE_REGISTERS
-    fitting = target.resident_blocks(threads, 2 * (bk + 1) * (slice_bytes + 64), needed)
+    posted = sum(threads * max(rows.thread, columns.thread) * state_bytes(f.stage) for f in grid.following if f.crosses)
+    fitting = target.resident_blocks(threads, slots * (bk + 1) * (slice_bytes + 64) + posted, needed)
     comfortable = SM_REGISTERS // (threads * min(MAX_THREAD_REGISTERS, needed + SPARE_REGISTERS))
-    return schedule.occupy(name, choose("occupancy", range(1, max(1, min(fitting, 8)) + 1), max(1, comfortable)))
+    occupancy = choose("occupancy", range(1, max(1, min(fitting, 8)) + 1), max(1, comfortable))
+    return named(schedule.occupy(name, occupancy), name, choose)
+
+
+def _is_reused(operand: Expr, depth: Var, axes: Sequence[Var]) -> bool:
+    return depth in operand.variables and len(operand.variables.intersection(axes)) == 1
+
+
+def _as_read(nests: Nests, stage: Stage, operand: Expr) -> list[Var]:
+    """Its axes, in the order of the largest array that it reads."""
+    lead = max(loads([operand]), key=lambda load: bytes_read(nests, load), default=None)
+    lying = axes_by_stride(stage, lead, nests.shape(lead.tensor)) if lead else ()
+    return [*(a for a in stage.axes + stage.reduce_axes if a in operand.variables and a not in lying), *lying]
 
 
 def _side_of(load: Load, rows: _Side, columns: _Side) -> _Side:
@@ -119,61 +148,54 @@ def _choose_tiles(stage: Stage, axes: Sequence[Var], target: Target, choose: Cho
 
 
 def _tile(
-    schedule: Schedule,
-    stage: Stage,
-    rows: _Side,
-    columns: _Side,
-    depth: Var,
-    bk: int,
-    steps: int,
-    split: int,
-    choose: Choose,
-) -> tuple[Schedule, str, str]:
-    """Shape the loops. Return the innermost block loop, and the loop that steps through the reduction."""
-    name, run = stage.name, VECTOR_BYTES // max(4, stage.body[0].dtype.bytes)
+    schedule: Schedule, tiles: Tiles, grid: Grid, rows: _Side, columns: _Side, choose: Choose
+) -> tuple[Schedule, Loops]:
+    name, run = tiles.stage.name, VECTOR_BYTES // max(4, tiles.stage.body[0].dtype.bytes)
     for side, prefix in ((rows, "m"), (columns, "n")):
         # A thread's elements come in runs of 16 bytes, so that neighbouring lanes read neighbouring vectors.
         vector = min(run, side.thread)
         parts = {"vector": vector, "lane": side.lanes, "run": side.thread // vector, "warp": side.warps}
         schedule = carve(schedule, name, side.axis.name, [(f"{prefix}_{part}", n) for part, n in parts.items()])
-    schedule = schedule.split(name, depth.name, bk, "k_inner")
-    batch = [axis.name for axis in stage.axes if axis not in (rows.axis, columns.axis)]
-    outer = [*(axis.name for axis in stage.reduce_axes if axis != depth), depth.name]
-    orders = {
-        "rows": ["m_run", "m_vector", "n_run", "n_vector"],
-        "columns": ["n_run", "m_run", "m_vector", "n_vector"],
-    }
-    tile = orders[choose("order", list(orders) if columns.thread > run and rows.thread > 1 else ["rows"], "rows")]
-    blocks = [*batch, rows.axis.name, columns.axis.name]
-    schedule = ordered(schedule, name, [*blocks, *outer, "m_warp", "n_warp", "m_lane", "n_lane", "k_inner", *tile])
-    schedule, step = fused(schedule, name, outer, "k_outer")
-    assert step is not None
-    owners = [(loop, "block") for loop in blocks] + [
-        (f"{x}_{owner}", owner) for owner in ("warp", "lane") for x in "mn"
-    ]
-    owners += [(loop, "unroll") for loop in ("k_inner", "m_run", "m_vector", "n_run")] + [("n_vector", "vector")]
-    schedule = spread(schedule, name, owners)
-    if split > 1:
-        schedule = schedule.split(name, step, steps, "k_step").reorder(name, [step, *blocks])
-        return schedule.rfactor(name, step, "block"), blocks[-1], "k_step"
-    return schedule, blocks[-1], step
+    schedule = schedule.split(name, tiles.depth.name, tiles.step, "k_inner")
+    orders = ["rows", *["snake"] * (rows.thread > 1), *["columns"] * (columns.thread > run and rows.thread > 1)]
+    order = choose("order", orders, "rows")
+    tile = ["n_run", "m_run", "m_vector"] if order == "columns" else ["m_run", "m_vector", "n_run"]
+    schedule, loops = deal(schedule, tiles, grid, ["m_warp", "n_warp", "m_lane", "n_lane", "k_inner", *tile, "n_vector"])
+    owners = [(f"{side}_{owner}", owner) for owner in ("warp", "lane") for side in "mn"]
+    owners += [(loop, "unroll") for loop in ("k_inner", *tile)] + [("n_vector", "vector")]
+    schedule = spread(schedule, loops.stage, owners)
+    return schedule.snake(loops.stage, "m_vector") if order == "snake" else schedule, loops
 
 
-def _stage(schedule: Schedule, name: str, load: Load, side: _Side, step: str, threads: int, prefetch: str) -> Schedule:
+def _stream(schedule: Schedule, name: str, load: Load) -> Schedule:
+    """Have each thread read its own part of a step from global memory. Lanes that share it get it from L1 at once."""
+    nest = schedule.nests[name]
+    schedule, copy = cached(schedule, name, load, nest.loops[nest.depth_inside("k_inner") - 2].name, "register")
+    lying = schedule.nests[copy].stage.axes[-1]
+    loops = [loop.name for loop in schedule.nests[copy].loops]
+    last = "k_inner" if lying in nest.stage.reduce_axes else loops[-1]
+    schedule = ordered(schedule, copy, [*(loop for loop in loops if loop != last), last])
+    return schedule.vectorize(copy, last)
+
+
+def _stage(
+    schedule: Schedule, loops: Loops, load: Load, side: _Side, threads: int, prefetch: str, slots: int, direct: int
+) -> Schedule:
     """Copy an operand's tile to shared memory with every thread, and each thread's part of a row on to registers."""
-    nests, stage = schedule.nests, schedule.nests[name].stage
+    name, nests, stage = loops.stage, schedule.nests, schedule.nests[loops.stage].stage
     axes = axes_by_stride(stage, load, nests.shape(load.tensor))
     order = [axis.name for axis in axes if axis != side.axis] + [side.axis.name]
     # Storing a tile transposed sends a warp's writes to few banks, unless rows are padded.
     pad = VECTOR_BYTES // max(4, load.dtype.bytes) if axes[-1] != side.axis else 0
-    schedule, shared = cached(schedule, name, load, step, "shared", order=order, pad=pad)
-    width = min(aligned_width(nests, load, axes[-1:]), schedule.nests[shared].loops[-1].extent)
-    schedule = copied_by_all(schedule, shared, width, threads)
+    schedule, shared = cached(schedule, name, load, loops.step, "shared", order=order, pad=pad)
+    width = min(direct if prefetch == "async" else copy_width(nests, stage, load), schedule.nests[shared].loops[-1].extent)
+    schedule = copied_by_all(schedule, shared, width, threads, exactly=prefetch == "async")
 
     fragment = schedule.nests.new_name(None, f"{load.tensor}_register")
     schedule = schedule.cache(name, shared, "k_inner", "register", name=fragment)
     last = schedule.nests[fragment].loops[-1:]
     if last and last[0].name == "m_vector":
         schedule = schedule.vectorize(fragment, "m_vector")
-    schedule = schedule if prefetch == "none" else schedule.prefetch(shared)
-    return schedule.prefetch(fragment) if prefetch == "both" else schedule
+    if prefetch != "none":
+        schedule = schedule.prefetch(shared, slots, "async" if prefetch == "async" else "registers")
+    return schedule.prefetch(fragment) if prefetch in ("both", "async") else schedule

@@ -6,8 +6,9 @@ from collections.abc import Callable
 from typing import Final
 
 from loopwright.ir.errors import ScheduleError
-from loopwright.ir.expr import walk
+from loopwright.ir.expr import Load, walk
 from loopwright.ir.nests import Nests
+from loopwright.ir.products import products, without_scales
 from loopwright.ir.rewrites import one_pass, rolled_up
 from loopwright.ir.schedule import Schedule
 from loopwright.ir.stage import Stage
@@ -37,10 +38,21 @@ def inlining_rule(schedule: Schedule, name: str, choose: Choose) -> Schedule:
     else:
         choices = [True, False] if copies * stage.depth * len(walk(stage.body)) <= MAX_INLINED_NODES else [False]
     # A product would evaluate it again for every tile.
-    default = not any(product_axes(reader) for reader in readers)
+    default = all(not product_axes(reader) or _only_scales(stage, reader) for reader in readers)
     if stage.reducer and is_along_rows(nests, stage):  # lanes that share a row read it better than one thread does
         default = default and stage.size > max((spec.size for spec in schedule.pipeline.arrays.values()), default=0)
     return schedule.inline(name) if choose("inline", choices, default) else schedule
+
+
+def _only_scales(stage: Stage, product: Stage) -> bool:
+    """Whether a map only widens or scales a narrow array, which the tensor cores could take as it is."""
+    if stage.reducer or not products(product):
+        return False
+    before, after = (
+        without_scales(x.body[0], frozenset(x.reduce_axes))[0] for x in (product, product.inlining({stage.name: stage}))
+    )
+    new = [factor for factor in after if factor not in before]
+    return len(before) == len(after) and all(isinstance(x, Load) and x.dtype.is_narrow for x in new)
 
 
 def merging_rule(schedule: Schedule, chooser: Callable[[str], Choose]) -> Schedule:
@@ -73,7 +85,7 @@ def rolling_rule(schedule: Schedule, chooser: Callable[[str], Choose]) -> Schedu
 
 
 def _partners(nests: Nests, second: Stage, *, is_centred: bool) -> list[Stage]:
-    if not second.reduce_axes or not second.size or product_axes(second):
+    if not second.reduce_axes or not second.size:
         return []
     stages = [nest.stage for nest in nests]
     return [
@@ -82,9 +94,18 @@ def _partners(nests: Nests, second: Stage, *, is_centred: bool) -> list[Stage]:
         if (first.name in second.sources) == is_centred
         and any(load in first.loads and load.variables & set(second.reduce_axes) for load in second.loads)
         and state_bytes(first) + state_bytes(second) <= MAX_MERGED_BYTES
-        and not product_axes(first)
+        and _can_share_tiles(first, second)
         and one_pass(first, second)
     ]
+
+
+def _can_share_tiles(first: Stage, second: Stage) -> bool:
+    """Products merge only in pairs, of one type. More would leave each too small a tile."""
+    if not (product_axes(first) or product_axes(second)):
+        return True
+    dtypes = {factor.dtype for stage in (first, second) for pair in products(stage) for factor in pair}
+    is_pair = len(products(first)) == len(products(second)) == len(dtypes) == 1
+    return is_pair and product_axes(first) == product_axes(second) and first.name not in second.sources
 
 
 def _is_spread_again(nests: Nests, stage: Stage) -> bool:

@@ -74,10 +74,10 @@ def as_tuple(value):
     return value if isinstance(value, tuple) else (value,)
 
 
-def quietly_traced(function, *inputs):
+def quietly_traced(function, *inputs, **options):
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*computes in float64")
-        return lw.trace(function, *inputs)
+        return lw.trace(function, *inputs, **options)
 
 
 def normal(*shape, dtype=np.float32, seed=0):

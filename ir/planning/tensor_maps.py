@@ -1,0 +1,43 @@
+"""Describing an array to the TMA, which moves whole boxes of it and clips them at its edges."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Final
+
+from loopwright.ir.errors import ScheduleError
+from loopwright.ir.index import Index, Var
+from loopwright.ir.plan import Buffer, Memory, TensorMap
+from loopwright.ir.target import VECTOR_BYTES
+
+MAX_RANK: Final = 5
+MAX_BOX_EXTENT: Final = 256
+_MAX_EXTENT: Final = 2**31 - 2**16
+"""Coordinates are 32-bit, and a box may start beyond the edge."""
+
+
+def obstacle(address: Index, axes: Sequence[Var], element_bytes: int) -> str | None:
+    """Why the TMA cannot move the elements at `address`, where the last of `axes` runs along the rows of a box."""
+    strides = [address.stride(axis) or 0 for axis in axes]
+    if address.lookups or address.variables != set(axes) or min(strides) < 1:
+        return "each axis must take equal steps forwards"
+    if strides[-1] != 1:
+        return f"axis {axes[-1].name!r} is not contiguous"
+    if any(step * element_bytes % VECTOR_BYTES for step in (address.constant, *strides[:-1])):
+        return f"each row must start at a multiple of {VECTOR_BYTES} bytes"
+    if len(axes) > MAX_RANK or max(axis.extent for axis in axes) > _MAX_EXTENT:
+        return f"it takes at most {MAX_RANK} axes, each shorter than 2³¹"
+    return None
+
+
+def tensor_map(
+    buffer: Buffer, address: Index, axes: Sequence[Var], box: Mapping[Var, int], *, rounds: bool = False
+) -> tuple[TensorMap, list[Var]]:
+    """The map, and the axis along each of its dimensions. `box` has the rows' extent and then the columns'."""
+    problem = obstacle(address, axes, buffer.dtype.bytes)
+    if problem or buffer.memory is Memory.TABLE:
+        raise ScheduleError(f"the TMA cannot move {buffer.tensor!r}: {problem or 'it is a constant'}; pack it first")
+    order = [axes[-1], *sorted(axes[:-1], key=lambda axis: address.terms[axis])]
+    extents, strides = tuple(axis.extent for axis in order), tuple(address.terms[axis] for axis in order)
+    sizes = tuple(box.get(axis, 1) for axis in order)
+    return TensorMap(buffer.dtype, buffer, address.constant, extents, strides, sizes, rounds), order

@@ -1,0 +1,116 @@
+"""Storing results through the TMA: each warp gathers a box in shared memory, and goes on while that is written out."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Final
+
+from loopwright.ir.errors import ScheduleError
+from loopwright.ir.expr import substitute
+from loopwright.ir.index import Index, Var, below, flatten
+from loopwright.ir.instructions import Primitive
+from loopwright.ir.layout import SWIZZLE_BYTES, SWIZZLE_ROWS, Digit, Layout, Owner, Swizzle
+from loopwright.ir.names import fresh
+from loopwright.ir.nest import Nest, Region, bounding_box
+from loopwright.ir.nests import Nests
+from loopwright.ir.plan import Access, Action, Assign, Buffer, Memory, Node, When
+from loopwright.ir.planning.statements import Statements, issue, looped
+from loopwright.ir.planning.storage import access, iteration_number
+from loopwright.ir.planning.tensor_maps import tensor_map
+from loopwright.ir.planning.threads import ThreadMap
+from loopwright.ir.planning.zero_fill import bounds
+
+STAGING_SLOTS: Final = 2
+MAX_BOX_BYTES: Final = 2048
+
+
+class TiledMap(Statements):
+    def core(self, deepest_guest: int) -> tuple[int, tuple[Node, ...]]:
+        nest = self.nest
+        depth = max([deepest_guest, *(n for n, loop in enumerate(nest.loops, 1) if loop.owner is not Owner.REGISTER)])
+        store = self.store(Action.MAP, self.terms())
+        return depth, through_tiles(self.nests, nest, self.threads, depth, nest.loops[depth:], store)
+
+
+def through_tiles(nests: Nests, nest: Nest, threads: ThreadMap, depth: int, loops: Sequence[Digit], store: Assign) -> tuple[Node, ...]:
+    """What stands for `loops` around `store`. They lie within the first `depth` loops of `nest`."""
+    stored = [target for target in store.targets if target.buffer.memory.is_global]
+    if len(stored) != 1:
+        raise ScheduleError(f"to be stored in tiles, {nest.name!r} must write one array, not {len(stored)}")
+    (target,), stage = stored, nest.stage
+    lanes = threads.distinct(nest, Owner.LANE)
+    for outer, inner, cut in _cuts(nest, loops):
+        at = [nest.point[axis].substitute(cut) for axis in stage.axes]
+        moving = frozenset([*lanes, *map(nest.var, inner)])
+        base, box = bounding_box(stage.axes, [at], frozenset().union(*(x.variables for x in at)) - moving, clamp=False)
+        if _is_one_box(box, moving, target.dtype.bytes):
+            break
+    else:
+        raise ScheduleError(
+            f"to be stored in tiles, the lanes and innermost unrolled loops of {nest.name!r} must fill a box of "
+            f"8 or 16 rows of {', '.join(map(str, SWIZZLE_BYTES))} bytes"
+        )
+    rows, columns = (axis for axis in box if axis.extent > 1)
+    inside = set(bounds(nest, stage.axes))
+    others = [guard for guard in nest.guards(reduces=False) if guard not in inside]
+    if any(guard.value.variables & (moving | cut.keys()) for guard in others):
+        raise ScheduleError(f"to be stored in tiles, {nest.name!r} may have tails only at the ends of its axes")
+
+    around = nests.around(nest.name, depth) + [(nest.var(loop), loop.owner) for loop in outer]
+    region, warp = Region(base, Layout.row_major(box)), threads.hardware[Owner.WARP]
+    size, swizzle = region.memory.size, Swizzle(columns.extent * target.dtype.bytes, rows.extent)
+    staging = Buffer(nest.name, Memory.SHARED, target.dtype, warp.extent * STAGING_SLOTS * size, 0, "staging", True, swizzle)
+    start = (warp.index * STAGING_SLOTS + iteration_number(around) % STAGING_SLOTS) * size
+    vector = nest.var(inner[-1]) if inner and inner[-1].name == nest.vector else None
+    staged = access(staging, start + region.locate(stage.axes, at)[0], (), vector)
+    targets = [x for x in substitute(store.targets, cut) if isinstance(x, Access)]
+    targets[store.targets.index(target)] = staged
+    gather = replace(store, targets=tuple(targets), values=substitute(store.values, cut))
+
+    axes = [axis for axis in stage.axes if axis.extent > 1]
+    sizes = {axis: own.extent for axis, own in zip(stage.axes, box, strict=True)}
+    if axes[-1].name != columns.name:
+        raise ScheduleError(f"to be stored in tiles, {nest.name!r} must have its last axis along the rows of a box")
+    described, order = tensor_map(target.buffer, flatten([a.index for a in stage.axes], stage.shape), axes, sizes)
+    operands = described, access(staging, start), *(base[axis.name] for axis in order)
+    send = issue(nest.name, Primitive.STORE_TILE, *operands, note="store by TMA")
+    writer = threads.one_writer(nest, (Owner.CLUSTER, Owner.WARP)) + tuple(others)
+    first_lane, meet = below(threads.hardware[Owner.LANE].index, 1), issue(nest.name, Primitive.SYNC_WARP)
+    return looped(
+        nest,
+        outer,
+        When(first_lane, (issue(nest.name, Primitive.AWAIT_STORES, constants=(STAGING_SLOTS - 1,)),)),
+        meet,
+        *looped(nest, inner, gather),
+        issue(nest.name, Primitive.FENCE_PROXY),
+        meet,
+        When(first_lane, (When(writer, (send,)) if writer else send, issue(nest.name, Primitive.COMMIT_STORES))),
+    )
+
+
+def last_stores(nest: Nest, threads: ThreadMap) -> Node:
+    """A block's shared memory goes when it ends, so it must first have been read."""
+    wait = issue(nest.name, Primitive.AWAIT_STORES, constants=(0,))
+    return When(below(threads.hardware[Owner.LANE].index, 1), (wait,))
+
+
+def _cuts(nest: Nest, loops: Sequence[Digit]) -> Iterator[tuple[list[Digit], list[Digit], dict[Var, Index]]]:
+    """Each way to part the loops into those around a box and those within it, the largest box first."""
+    first = max((n + 1 for n, loop in enumerate(loops) if loop.owner is not Owner.REGISTER), default=0)
+    for position, loop in enumerate(loops[first:], first):
+        yield list(loops[:position]), list(loops[position:]), {}
+        name = fresh(f"{loop.name}_box", {other.name for other in nest.loops})
+        for factor in (32, 16, 8, 4, 2) if loop.name != nest.vector else ():
+            if loop.extent > factor and loop.extent % factor == 0:
+                outer, inner = loop._replace(name=name, extent=loop.extent // factor), loop._replace(extent=factor)
+                cut = {nest.var(loop): nest.var(outer).index * factor + nest.var(inner).index}
+                yield [*loops[:position], outer], [inner, *loops[position + 1 :]], cut
+
+
+def _is_one_box(box: Sequence[Var], moving: frozenset[Var], element_bytes: int) -> bool:
+    sides, elements = [axis.extent for axis in box if axis.extent > 1], math.prod(var.extent for var in moving)
+    if len(sides) != 2 or math.prod(sides) != elements or elements * element_bytes > MAX_BOX_BYTES:
+        return False
+    return sides[0] % SWIZZLE_ROWS == 0 and sides[1] * element_bytes in SWIZZLE_BYTES

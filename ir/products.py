@@ -1,0 +1,67 @@
+"""Reading a stage as a sum of products."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+from loopwright.ir.dtypes import FLOAT32
+from loopwright.ir.expr import Expr, Load, Op, unconverted
+from loopwright.ir.index import Var
+from loopwright.ir.stage import Stage
+
+
+def unwidened(node: Expr) -> Expr:
+    """A value as it was before `astype` or promotion made a float32 of it."""
+    while isinstance(node := unconverted(node), Op) and node.name == "cast" and node.dtype is FLOAT32:
+        narrow = node.operands[0]
+        if not (narrow.dtype.is_narrow and (isinstance(narrow, Load) or _is(narrow, "cast"))):
+            break
+        node = narrow
+    return node
+
+
+@functools.lru_cache(maxsize=1024)
+def products(stage: Stage) -> tuple[tuple[Expr, Expr], ...]:
+    """The two factors of each field, if all fields are sums in which both factors move with every summed axis."""
+    terms = [unconverted(term) for term in stage.body]
+    if not (stage.reducer and stage.reduce_axes and set(stage.reducer.kind.split(",")) == {"sum"}):
+        return ()
+    if not all(term.dtype.is_float and _is(term, "multiply") for term in terms):
+        return ()
+    pairs = tuple((unwidened(term.children[0]), unwidened(term.children[1])) for term in terms)
+    summed = {axis for axis in stage.reduce_axes if axis.extent > 1}
+    return pairs if all(summed <= factor.variables for pair in pairs for factor in pair) else ()
+
+
+def operands(stage: Stage) -> list[Expr]:
+    """What the outermost operation of each term combines, with no repeats: the factors of a product, say."""
+    terms = [term for term in map(unconverted, stage.body) if isinstance(term, Op) and len(term.operands) == 2]
+    return list(dict.fromkeys(unwidened(operand) for term in terms for operand in term.operands))
+
+
+def is_matrix_product(pair: Sequence[Expr]) -> bool:
+    """Whether each factor is reused along an axis of the other."""
+    left, right = (factor.variables for factor in pair)
+    return bool(left - right and right - left)
+
+
+def without_scales(term: Expr, summed: frozenset[Var]) -> tuple[list[Expr], list[tuple[str, Expr]]]:
+    """The factors of a term that move with the `summed` axes, and the scales that "multiply" or "divide" them."""
+    moving, scales, pending = list[Expr](), list[tuple[str, Expr]](), [term]
+    while pending:
+        node = unwidened(pending.pop())
+        if summed.isdisjoint(node.variables):
+            scales.append(("multiply", node))
+        elif _is(node, "multiply"):
+            pending += node.children[::-1]
+        elif _is(node, "divide") and summed.isdisjoint(node.children[1].variables):
+            scales.append(("divide", node.children[1]))
+            pending.append(node.children[0])
+        else:
+            moving.append(node)
+    return moving, scales
+
+
+def _is(node: Expr, name: str) -> bool:
+    return isinstance(node, Op) and node.name == name

@@ -1,0 +1,165 @@
+// Work that goes on while a thread does: cp.async, the TMA, and the signals (mbarriers) that say when it has ended.
+//
+// Memory that such work will write is poisoned until it does, so reading it too soon, or reusing it, spoils the result.
+#pragma once
+
+#include "memory_checks.h"
+
+namespace {
+
+struct Work {
+  void (*run)(const Work&);
+  unsigned char* at;
+  const void* from;
+  unsigned long long numbers[2];
+  lw_product product;
+  lw_tensor tensor;
+  int corner[5], thread, group;
+  Work* next;
+};
+
+struct Queue {
+  Work *first, *last;
+  int groups;
+
+  void add(Work work) {
+    work.thread = self, work.group = groups;
+    if (!reverse) work.run(work), work.run = nullptr;
+    Work* kept = (Work*)memcpy(malloc(sizeof work), &work, sizeof work);
+    (first ? last->next : first) = kept, last = kept;
+  }
+  void end_one() {
+    Work* work = first;
+    first = work->next;
+    if (work->run) work->run(*work);
+    free(work);
+  }
+};
+Queue queues[MAX_THREADS][3], tiles_in_flight;
+
+void require_nothing_pending() {
+  const char* const names[] = {"copy", "store", "wgmma"};
+  for (int kind = 0; kind < 3; ++kind)
+    if (queues[self][kind].first) fail("race: a thread ends with no wait for its last %s", names[kind]);
+}
+
+bool land_a_tile() {
+  if (!tiles_in_flight.first) return false;
+  const bool was_due = tiles_in_flight.first->run;
+  tiles_in_flight.end_one();
+  return was_due || land_a_tile();
+}
+
+struct Signal { int bytes; short pending; unsigned short count : 15, phase : 1; };
+
+Signal& signal_at(const void* at) {
+  Signal& signal = *(Signal*)at;
+  const int rank = ((unsigned char*)at - shared[0]) / sizeof shared[0];
+  if (signal.count == 0x7fff) fail("race: a signal is used before it is initialised");
+  if (has_ended(rank)) fail("race: block %d is signalled after it has ended", rank);
+  return signal;
+}
+
+bool has_completed(const void* at, int phase) { return ((const Signal*)at)->phase != phase; }
+
+void settle(Signal& signal) {
+  if (signal.pending < 0) fail("race: a signal gets more arrivals than its phase counts on");
+  if (!signal.pending && !signal.bytes) signal.phase ^= 1, signal.pending = signal.count;
+}
+
+unsigned swizzled(unsigned address, int row_bytes) { return address ^ (address >> 3 & (row_bytes - 16)); }
+
+// Calls `move` with each element's place in shared memory and, if it is within the array, in global memory.
+template <class Move> int each_element(const Work& work, Move move) {
+  const lw_tensor& tensor = work.tensor;
+  const int offset = (work.at - shared[0]) % sizeof shared[0] - MAX_SHARED, size = tensor.element_bytes;
+  int count = 1;
+  for (int d = 0; d < tensor.rank; ++d) count *= tensor.box[d];
+  if (offset % (8 * tensor.box[0] * size)) fail("a tile at byte %d is not aligned to its swizzle", offset);
+  if (offset < 0 || offset + count * size > call->shared_bytes) fail("stray tile at byte %d of shared memory", offset);
+  for (int n = 0; n < count; ++n) {
+    char* far = tensor.start;
+    for (int d = 0, rest = n; d < tensor.rank && far; rest /= tensor.box[d++]) {
+      const long long x = (long long)work.corner[d] + rest % tensor.box[d];
+      far = 0 <= x && x < tensor.extents[d] ? far + x * tensor.strides[d] * size : nullptr;
+    }
+    move(work.at - offset + swizzled(offset + n * size, tensor.box[0] * size), far, size);
+  }
+  return count * size;
+}
+
+void load_tile(const Work& work) {
+  Signal& signal = signal_at(work.from);
+  signal.bytes -= each_element(work, [&](unsigned char* near, char* far, int size) {
+    unsigned bits = 0;
+    if (far) memcpy(&bits, far, size);
+    if (work.tensor.rounds && ~bits & 0x7f800000) bits = (bits + 0xfff + (bits >> 13 & 1)) & ~0x1fffu;
+    memcpy(near, &bits, size);
+  });
+  settle(signal);
+}
+
+void store_tile(const Work& work) {
+  each_element(work, [](unsigned char* near, char* far, int size) { far && memcpy(far, near, size); });
+}
+
+void require_fenced(unsigned char* near) {
+  const Touch& write = shadows[rank_of(self)][near - shared_of(rank_of(self))].write;
+  if (write.fences == threads[write.thread].fences) fail("race: the TMA reads what was written with no proxy fence since");
+}
+
+}  // namespace
+
+extern "C" {
+void lw_commit(lw_queue kind) { ++queues[self][kind].groups, threads[self].may_multiply &= kind != lw_products; }
+
+void lw_drain(lw_queue kind, int left) {
+  Queue& queue = queues[self][kind];
+  if (kind == lw_products) pause_as(State::yielded);  // a slot that was freed too soon is now filled again
+  while (queue.first && queue.first->group < queue.groups - left) queue.end_one();
+}
+
+void lw_copy(void* at, const void* from, int bytes, bool exists) {
+  if (size_t(at) % bytes || (exists && size_t(from) % bytes)) fail("an asynchronous copy is misaligned");
+  if (exists) check(from, bytes, false);
+  check(at, bytes, true), memset(at, POISON, bytes);
+  const auto run = [](const Work& work) {
+    check(work.at, work.numbers[0], true);
+    work.from ? memcpy(work.at, work.from, work.numbers[0]) : memset(work.at, 0, work.numbers[0]);
+  };
+  queues[self][lw_copies].add({run, (unsigned char*)at, exists ? from : nullptr, {unsigned(bytes)}});
+}
+
+void lw_init(long long* at, int count) { check(at, sizeof *at, true), *(Signal*)at = {0, short(count), (unsigned short)count, 0}; }
+void lw_publish_signals() {}
+void lw_fence_proxy() { ++threads[self].fences; }
+
+void lw_arrive(long long* at, int rank, int bytes) {
+  check(at, sizeof *at, false);
+  Signal& signal = signal_at(rank < 0 ? at : lw_mapa(at, rank));
+  signal.bytes += bytes, --signal.pending;
+  settle(signal);
+}
+
+void lw_await_signal(long long* at, int phase) {
+  check(at, sizeof *at, false), signal_at(at);
+  threads[self].awaited = at, threads[self].awaited_phase = phase;
+  if (!has_completed(at, phase)) pause_as(State::at_signal);
+}
+
+void lw_move_tile(const void* at, const void* map, long long* signal, int blocks, const int* corner) {
+  Work work = {signal ? load_tile : store_tile, (unsigned char*)at, signal};
+  memcpy(&work.tensor, map, sizeof work.tensor), memcpy(work.corner, corner, work.tensor.rank * sizeof *corner);
+  if (size_t(work.tensor.start) % 16) fail("a tensor map is misaligned");
+  each_element(work, [&](unsigned char* near, char* far, int size) {
+    if (far) check(far, size, !signal);
+    if (far && !signal) require_fenced(near);
+  });
+  if (!signal) return queues[self][lw_stores].add(work);
+  for (int rank = 0; rank < blocks; ++rank) {
+    if (blocks > 1) work.at = (unsigned char*)lw_mapa((void*)at, rank), work.from = lw_mapa(signal, rank);
+    each_element(work, [](unsigned char* near, char*, int size) { memset(near, POISON, size); });
+    tiles_in_flight.add(work);
+  }
+}
+}

@@ -1,0 +1,64 @@
+"""What the tensor cores may add to a product's error. For stored 16-bit operands, that is nothing."""
+
+from __future__ import annotations
+
+from typing import Any, Final
+
+import ml_dtypes
+import numpy as np
+
+from loopwright.ir.dtypes import FLOAT32, round_to
+from loopwright.ir.expr import Expr, Load, Op, walk
+from loopwright.ir.instructions import PROMOTED_TERMS, types_fit
+from loopwright.ir.pipeline import Pipeline
+from loopwright.ir.products import products
+from loopwright.ir.reference import Value
+from loopwright.ir.stage import Stage
+
+TF32_BITS: Final = 11
+FP8_SUM_BITS: Final = 14
+"""The significant bits with which Hopper adds FP8 products."""
+
+
+def as_tensor_cores_see(xp: Any, pipeline: Pipeline, stage: Stage, *values: Value) -> list[Value]:
+    """A computed narrow factor may be rounded to its own type, and where that is allowed, a float32 to TF32."""
+    factors = [factor for pair in products(stage) for factor in pair]
+    if not (factors and types_fit([factor.dtype for factor in factors], pipeline.allow)):
+        return list(values)
+    return [_rounded(xp, pipeline, *pair) for pair in zip(factors, values, strict=True)]
+
+
+def _rounded(xp: Any, pipeline: Pipeline, factor: Expr, value: Value) -> Value:
+    is_stored = isinstance(factor, Load) and factor.tensor in pipeline.arrays
+    if factor.dtype.is_narrow and (is_stored or (isinstance(factor, Op) and factor.name == "cast")):
+        return value
+    info = ml_dtypes.finfo(factor.dtype.numpy)  # type: ignore[no-untyped-call, unused-ignore]
+    data, radius = value.data, xp.zeros(()) if value.radius is None else value.radius
+    if factor.dtype is FLOAT32:
+        bits, stays = TF32_BITS, (xp.rint(data) == data) & (xp.abs(data) <= 2**TF32_BITS)
+    else:
+        bits, stays = info.nmant + 1, round_to(xp, data, factor.dtype) == data
+    size = xp.abs(data) + radius
+    rounding = xp.where(size <= float(info.max), xp.maximum(size, float(info.tiny)) * 2.0**-bits, np.inf)
+    return Value(data, radius + xp.where((stays & (radius == 0)) | ~xp.isfinite(data), 0, rounding))
+
+
+def fp8_summing(xp: Any, pipeline: Pipeline, stage: Stage, total: Any, sizes: Any, is_whole: bool) -> Any:
+    """Each term is cut short where the running sum ends. That leans one way only if the terms do."""
+    factors = [factor for pair in products(stage) for factor in pair]
+    if not (factors and all(_comes_from_fp8(pipeline, factor) for factor in factors)):
+        return 0
+    chain = stage.depth if "fast_fp8" in pipeline.allow else min(stage.depth, PROMOTED_TERMS)
+    error = (8 * sizes + chain * xp.abs(total)) * 2.0**-FP8_SUM_BITS
+    return xp.where(error < np.inf, xp.where(is_whole & (sizes + xp.abs(total) < 2**FP8_SUM_BITS), 0, error), 0)
+
+
+def _comes_from_fp8(pipeline: Pipeline, factor: Expr) -> bool:
+    """Through maps alone, which may turn out to be only a widening and a scale."""
+    maps, pending = {stage.name: stage for stage in pipeline.stages if not stage.reducer}, [factor]
+    while pending:
+        for node in walk([pending.pop()]):
+            if node.dtype.is_narrow and node.dtype.bytes == 1:
+                return True
+            pending += maps.pop(node.tensor).body if isinstance(node, Load) and node.tensor in maps else ()
+    return False

@@ -1,0 +1,150 @@
+"""What the rules for products share: dealing tiles out to blocks, and what follows each tile."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Final, NamedTuple
+
+from loopwright.ir.index import Var
+from loopwright.ir.nests import Nests
+from loopwright.ir.schedule import Schedule
+from loopwright.ir.stage import Stage
+from loopwright.ir.target import Target
+from loopwright.search.decisions import Choose
+from loopwright.search.rules.fusion import Follower, followers
+from loopwright.search.rules.structure import carve, ceil_div, fused, ordered, powers, spread
+
+MAX_GROUP: Final = 32
+GROUP_ROWS: Final = 2048
+"""About this many rows at a time make the tiles that run together a square, which asks least of L2."""
+CLUSTER_BLOCKS: Final = 2
+"""Larger clusters leave SMs idle."""
+FEWEST_STEPS_A_PART: Final = 8
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """A block makes `height` rows of `width` columns, and takes `step` terms along `depth` at a time."""
+
+    stage: Stage
+    rows: Var
+    columns: Var
+    depth: Var
+    height: int
+    width: int
+    step: int
+
+    @property
+    def down(self) -> int:
+        return ceil_div(self.rows.extent, self.height)
+
+    @property
+    def across(self) -> int:
+        return ceil_div(self.columns.extent, self.width)
+
+    @property
+    def count(self) -> int:
+        return self.stage.size // (self.rows.extent * self.columns.extent) * self.down * self.across
+
+    @property
+    def steps(self) -> int:
+        return self.stage.depth // self.depth.extent * ceil_div(self.depth.extent, self.step)
+
+
+class Grid(NamedTuple):
+    following: Sequence[Follower]
+    split: int
+    sweeps: bool
+    """Whether one block goes through all the columns, because a follower reduces over them."""
+    cluster: str
+    """Along which the blocks of a cluster lie: "rows", "columns" or "none"."""
+    group: int
+
+
+class Loops(NamedTuple):
+    stage: str
+    """The one that has the loops, which under a split is that of the partial sums."""
+    tile: str
+    """The last of those that pick a tile."""
+    step: str
+
+
+def depth_axis(stage: Stage) -> Var:
+    assert stage.reducer is not None
+    return max(stage.reduce_axes[::-1], key=lambda a: a.extent) if stage.reducer.commutative else stage.reduce_axes[-1]
+
+
+def possible_followers(nests: Nests, stage: Stage) -> list[Follower]:
+    """Reductions over the product's results follow it only if those then never reach memory."""
+    found = followers(nests, stage, 1, crossing=True)
+    inside = {follower.stage.name for follower in found}
+    whole = [stage.name, *(follower.stage.name for follower in found if not follower.crosses)]
+    if any(nests.is_output(name) or not inside >= {r.name for r in nests.readers(name)} for name in whole):
+        return [follower for follower in found if not follower.crosses]
+    return found
+
+
+def folded_axes(following: Sequence[Follower]) -> set[str]:
+    """The product's axes that a follower reduces over."""
+    reducing = ((f.frame, {axis.name for axis in f.stage.reduce_axes}) for f in following if f.crosses)
+    return {axis for frame, folded in reducing for axis, own in frame.items() if own in folded}
+
+
+def choose_grid(
+    nests: Nests, tiles: Tiles, target: Target, resident: int, choose: Choose, *, may_cluster: bool = False
+) -> Grid:
+    """`resident` blocks of such tiles would fill an SM."""
+    count, steps = tiles.count, tiles.steps
+    filling = {target.sms * blocks // count for blocks in (1, 2, 3, 4)}
+    splits = [n for n in {*powers(steps), *filling} if 1 < n <= steps // 2 and n * count <= 8 * target.sms]
+    wanted = max(1, min(target.sms * resident // count, steps // FEWEST_STEPS_A_PART))
+    split = choose("split", [1, *sorted(splits)], wanted)
+    following = possible_followers(nests, tiles.stage) if split == 1 else []
+    following = following if following and choose("fuse", [True, False], True) else []
+    folded = folded_axes(following)
+    may_sweep = folded == {tiles.columns.name} and tiles.across > 1
+    sweeps = may_sweep and choose("sweep", [True, False], count // tiles.across >= target.sms)
+
+    sides = {"rows": (tiles.rows, tiles.down), "columns": (tiles.columns, tiles.across)}
+    free = [side for side, (axis, n) in sides.items() if n > 1 and axis.name not in folded and may_cluster]
+    even = [side for side in free if sides[side][1] % CLUSTER_BLOCKS == 0 and count >= target.sms]
+    cluster = choose("cluster", ["none", *free], (*even, "none")[0]) if free else "none"
+    pair = CLUSTER_BLOCKS if cluster == "rows" else 1
+    down = ceil_div(tiles.down, pair)
+    groups = [n for n in range(1, min(down, MAX_GROUP) + 1) if down % n == 0 and (n == 1 or tiles.across > 1)]
+    is_one_wave = sweeps or count * split <= target.sms * resident
+    group = 1 if is_one_wave else choose("group", groups, max(1, GROUP_ROWS // (tiles.height * pair)))
+    return Grid(following, split, sweeps, cluster, group)
+
+
+def deal(schedule: Schedule, tiles: Tiles, grid: Grid, inner: Sequence[str]) -> tuple[Schedule, Loops]:
+    """Order and bind the loops around a tile. Those `inner` to one step have been split off."""
+    stage, name, rows, columns = tiles.stage, tiles.stage.name, tiles.rows.name, tiles.columns.name
+    if grid.cluster != "none":
+        schedule = schedule.split(name, rows if grid.cluster == "rows" else columns, CLUSTER_BLOCKS, "rank")
+    schedule = carve(schedule, name, rows, [("in_group", grid.group)])
+    batch = [axis.name for axis in stage.axes if axis not in (tiles.rows, tiles.columns)]
+    blocks = [*batch, rows, *[columns] * (not grid.sweeps), *["in_group"] * (grid.group > 1)]
+    picking = [*blocks, *["rank"] * (grid.cluster != "none"), *[columns] * grid.sweeps]
+    summing = [*(axis.name for axis in stage.reduce_axes if axis != tiles.depth), tiles.depth.name]
+    schedule, step = fused(ordered(schedule, name, [*picking, *summing, *inner]), name, summing, "k_outer")
+    assert step is not None
+    schedule = spread(schedule, name, [*((loop, "block") for loop in blocks), ("rank", "cluster")])
+    if grid.split == 1:
+        return schedule, Loops(name, picking[-1], step)
+    schedule = schedule.split(name, step, ceil_div(tiles.steps, grid.split), "k_step")
+    schedule = schedule.reorder(name, [step, *picking]).rfactor(name, step, "block")
+    return schedule, Loops(schedule.nests[name].stage.sources[0], picking[-1], "k_step")
+
+
+def followed(schedule: Schedule, grid: Grid, loops: Loops) -> Schedule:
+    for follower in grid.following:
+        schedule = schedule.consume_at(follower.stage.name, loops.stage, loops.tile)
+    return schedule
+
+
+def named(schedule: Schedule, stage: str, choose: Choose) -> Schedule:
+    """NVIDIA's assembler orders a kernel's instructions differently if its name has "cutlass" in it."""
+    prefix = choose("prefix", ["none", "cutlass"], "none")
+    return schedule if prefix == "none" else schedule.prefix(stage, prefix)
