@@ -125,7 +125,8 @@ class _Printer:
             yield _MEETINGS[Meeting.BLOCK]
         yield f"__builtin_assume(threadIdx.x < {function.threads});"
         rank = f", cluster = blockIdx.x % {function.cluster_blocks}" if function.cluster_blocks > 1 else ""
-        yield f"const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, block = {block}{rank};"
+        warp = "lw_same_in_warp(threadIdx.x / 32)" if function.maps else "threadIdx.x / 32"
+        yield f"const int lane = threadIdx.x % 32, warp = {warp}, block = {block}{rank};"
 
     def _buffer(self, buffer: Buffer) -> str:
         if buffer.memory is Memory.TABLE:

@@ -15,6 +15,8 @@ PRIMITIVES: Final = {
     "lw_operand": f"enum lw_operand {{ {', '.join(f'lw_{name}' for name in OPERAND_TYPES.values())} }};",
     "lw_shared_address": f"{HEAD} unsigned lw_shared_address(const void* at) {{ return __cvta_generic_to_shared(at); }}",
     "lw_to_tf32": pure("int lw_to_tf32(int a)", "int", "cvt.rna.tf32.f32 %0, %1", '"=r"(r) : "f"(__int_as_float(a))'),
+    # After a shuffle, the compiler knows that a warp's number can live in its uniform registers.
+    "lw_same_in_warp": f"{HEAD} int lw_same_in_warp(int a) {{ return __shfl_sync(0xffffffffu, a, 0); }}",
     "lw_sync_warp": f"{HEAD} void lw_sync_warp() {{ __syncwarp(); }}",
     "lw_sync_consumers": effect("lw_sync_consumers()", "bar.sync 1, %0", '"n"(THREADS)', "int THREADS"),
     "lw_commit_copies": effect("lw_commit_copies()", "cp.async.commit_group"),

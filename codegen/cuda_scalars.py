@@ -10,7 +10,7 @@ import numpy as np
 
 from loopwright.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType, extremes
 from loopwright.ir.expr import Op
-from loopwright.ir.ops import DIVIDE_BY_INVARIANT, ROUNDED, SEAL, SHUFFLE, TIMES_RECIPROCAL, UNSEAL
+from loopwright.ir.ops import DIVIDE_BY_INVARIANT, QUICK_DIVIDE, ROUNDED, SEAL, SHUFFLE, TIMES_RECIPROCAL, UNSEAL
 
 _TYPES: Final = {FLOAT64: "double", FLOAT32: "float", INT32: "int", INT64: "long long", BOOL: "bool"}
 _INFIX: Final = {
@@ -29,6 +29,7 @@ _ANY_TYPE: Final = {
     ROUNDED: "{0}",
     DIVIDE_BY_INVARIANT: "lw_divide_by_invariant<true>({0}, {1})",
     TIMES_RECIPROCAL: "lw_divide_by_invariant<false>({0}, {1})",
+    QUICK_DIVIDE: "lw_quick_divide({0}, {1})",
     SEAL: "lw_seal({0}, {1})",
 }
 _BY_KIND: Final = {

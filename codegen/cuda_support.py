@@ -72,6 +72,9 @@ INSTRUCTIONS: Final = {
     "lw_min_nan": pure(
         "float lw_min_nan(float a, float b)", "float", "min.NaN.f32 %0, %1, %2", '"=f"(r) : "f"(a), "f"(b)'
     ),
+    "lw_quick_divide": pure(
+        "float lw_quick_divide(float a, float b)", "float", "div.full.f32 %0, %1, %2", '"=f"(r) : "f"(a), "f"(b)'
+    ),
     "lw_ex2": pure("float lw_ex2(float a)", "float", "ex2.approx.ftz.f32 %0, %1", '"=f"(r) : "f"(a)'),
     "lw_tanh": pure("float lw_tanh(float a)", "float", "tanh.approx.f32 %0, %1", '"=f"(r) : "f"(a)'),
     "lw_from_float16": pure(

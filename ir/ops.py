@@ -65,6 +65,7 @@ SHUFFLE: Final = "shuffle_xor"
 ROUNDED: Final = "rounded"
 DIVIDE_BY_INVARIANT: Final = "divide_by_invariant"
 TIMES_RECIPROCAL: Final = "times_reciprocal"
+QUICK_DIVIDE: Final = "quick_divide"
 SEAL: Final = "seal"
 UNSEAL: Final = "unseal"
 COSTS: Final = {
@@ -73,6 +74,7 @@ COSTS: Final = {
     ROUNDED: 0,  # a product that others read too, which must not fuse into an addition and so differ from theirs
     DIVIDE_BY_INVARIANT: 6,  # the same as `divide`, through a reciprocal that many quotients share
     TIMES_RECIPROCAL: 2,  # the same, but up to 2 units in the last place of a float32 off
+    QUICK_DIVIDE: 4,  # as far off, for any divisor, and with no branch
     SEAL: 1,  # the nth 32 bits of a value, as a 64-bit word that is never 0
     UNSEAL: 0,  # the value of such words
 }

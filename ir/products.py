@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from loopwright.ir.dtypes import FLOAT32
 from loopwright.ir.expr import Expr, Load, Op, unconverted
 from loopwright.ir.index import Var
+from loopwright.ir.ops import ROUNDED
 from loopwright.ir.stage import Stage
 
 
@@ -53,7 +54,7 @@ def without_scales(term: Expr, summed: frozenset[Var]) -> tuple[list[Expr], list
         node = unwidened(pending.pop())
         if summed.isdisjoint(node.variables):
             scales.append(("multiply", node))
-        elif _is(node, "multiply"):
+        elif _is(node, "multiply") or _is(node, ROUNDED):
             pending += node.children[::-1]
         elif _is(node, "divide") and summed.isdisjoint(node.children[1].variables):
             scales.append(("divide", node.children[1]))

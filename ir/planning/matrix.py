@@ -91,8 +91,12 @@ class MatrixProduct(Reduction):
         return access(operand.tile.buffers[0], address)
 
     def start(self) -> tuple[Node, ...]:
-        """An asynchronous instruction is told to overwrite its result the first time, which costs nothing."""
-        return () if self.is_in_flight else super().start()
+        """An asynchronous instruction is told to overwrite its result the first time, which costs nothing.
+
+        But the assembler then takes the last tile's results to be live, and a reduction over them would spill.
+        """
+        is_reduced = any(consumer.stage.reducer for consumer in self.nests.consumers(self.nest.name))
+        return () if self.is_in_flight and not is_reduced else super().start()
 
     def core(self, deepest_guest: int) -> tuple[int, tuple[Node, ...]]:
         nest, outer = self.nest, self._outer

@@ -14,7 +14,7 @@ from loopwright.ir.instructions import Instruction, Primitive
 from loopwright.ir.layout import Digit
 from loopwright.ir.nest import Nest
 from loopwright.ir.nests import Nests
-from loopwright.ir.ops import DIVIDE_BY_INVARIANT, JUMPING, TIMES_RECIPROCAL
+from loopwright.ir.ops import DIVIDE_BY_INVARIANT, JUMPING, QUICK_DIVIDE, TIMES_RECIPROCAL
 from loopwright.ir.plan import Access, Action, Assign, Loop, Mode, Node
 from loopwright.ir.planning.storage import Storage, narrowed
 from loopwright.ir.planning.threads import ThreadMap
@@ -71,10 +71,12 @@ class Statements:
         def resolve(node: Expr) -> Expr:
             if isinstance(node, Load):
                 return self.storage.read(nest, node, self._vector)
-            if isinstance(node, Op) and node.name == "divide" and node.dtype.held is FLOAT32 and repeated:
+            if isinstance(node, Op) and node.name == "divide" and node.dtype.held is FLOAT32:
                 dividend, divisor = node.operands
-                if repeated[0] in dividend.variables - divisor.variables:
-                    return Op(node.dtype, self._division(node), node.operands)
+                is_rough = self._may_be_rough(node)
+                if repeated and repeated[0] in dividend.variables - divisor.variables:
+                    return Op(node.dtype, TIMES_RECIPROCAL if is_rough else DIVIDE_BY_INVARIANT, node.operands)
+                return Op(node.dtype, QUICK_DIVIDE, node.operands) if is_rough else node
             return node
 
         values, inside = rewrite(substitute(nest.stage.body, nest.point), resolve), self.storage.zeroed.get(nest.name)
@@ -99,13 +101,13 @@ class Statements:
             raise ScheduleError(f"{self.nest.name!r} must move {SMALLEST_ASYNC_BYTES} aligned bytes at once, or more")
         return replace(copy, targets=(target.moved(width, Mode.ASYNC),), values=(source.moved(width, Mode.PLAIN),))
 
-    def _division(self, quotient: Op) -> str:
+    def _may_be_rough(self, quotient: Op) -> bool:
         """The last bits of a float32 are lost on a narrow result that goes nowhere but to memory."""
         stage = self.nest.stage
         is_final = quotient.dtype.is_narrow and not stage.reducer and not self.nests.readers(stage.name)
         jumps = (x for x in walk(stage.body) if isinstance(x, Op) and x.name in JUMPING)
         is_smooth = not any(isinstance(part, Op) and part.name == "divide" for part in walk(jumps))
-        return TIMES_RECIPROCAL if is_final and is_smooth and stage.dtypes[0].is_narrow else DIVIDE_BY_INVARIANT
+        return is_final and is_smooth and stage.dtypes[0].is_narrow
 
     def store(self, action: Action, values: Sequence[Expr], note: str = "", *, ordered: bool = False) -> Assign:
         targets = self.storage.writes(self.nest, self._vector)

@@ -84,6 +84,7 @@ template <class T> T __shfl_xor_sync(unsigned, T value, int lane_mask) {
 // +0 counts as greater than -0.
 inline float lw_max_nan(float a, float b) { return a != a || b != b ? a + b : a > b || (a == b && signbit(b)) ? a : b; }
 inline float lw_min_nan(float a, float b) { return -lw_max_nan(-a, -b); }
+inline float lw_quick_divide(float a, float b) { return a / b; }
 inline float lw_ex2(float a) { return a < -126 ? 0 : exp2f(a); }
 inline float lw_tanh(float a) { return tanhf(a); }
 

@@ -34,6 +34,7 @@ inline unsigned lw_shared_address(const void* at) { return (const unsigned char*
 template <int THREADS> void lw_sync_consumers() { lw_barrier(THREADS); }
 template <int N> void lw_grow_registers() { lw_set_registers(N, true); }
 template <int N> void lw_shrink_registers() { lw_set_registers(N, false); }
+inline int lw_same_in_warp(int a) { return a; }
 template <int N> void lw_pin_registers(float*) {}
 
 template <int BYTES> void lw_copy_async(void* at, const void* from, bool exists) { lw_copy(at, from, BYTES, exists); }
