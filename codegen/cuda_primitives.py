@@ -13,7 +13,7 @@ _DEPTHS: Final = {"f16": 16, "bf16": 16, "tf32": 8, "e4m3": 32, "e5m2": 32}
 
 PRIMITIVES: Final = {
     "lw_operand": f"enum lw_operand {{ {', '.join(f'lw_{name}' for name in OPERAND_TYPES.values())} }};",
-    "lw_shared_address": f"{HEAD} unsigned lw_shared_address(const void* at) {{ return __cvta_generic_to_shared(at); }}",
+    "lw_shared_address": f"{HEAD} unsigned lw_shared_address(const void* p) {{ return __cvta_generic_to_shared(p); }}",
     "lw_to_tf32": pure("int lw_to_tf32(int a)", "int", "cvt.rna.tf32.f32 %0, %1", '"=r"(r) : "f"(__int_as_float(a))'),
     # After a shuffle, the compiler knows that a warp's number can live in its uniform registers.
     "lw_same_in_warp": f"{HEAD} int lw_same_in_warp(int a) {{ return __shfl_sync(0xffffffffu, a, 0); }}",
@@ -50,13 +50,15 @@ PRIMITIVES: Final = {
     "lw_await_wgmma": effect("lw_await_wgmma()", "wgmma.wait_group.sync.aligned %0", '"n"(LEFT)', "int LEFT"),
     "lw_grow_registers": effect("lw_grow_registers()", "setmaxnreg.inc.sync.aligned.u32 %0", '"n"(N)', "int N"),
     "lw_shrink_registers": effect("lw_shrink_registers()", "setmaxnreg.dec.sync.aligned.u32 %0", '"n"(N)', "int N"),
-    "lw_pin_registers": f"""template <int N> {HEAD} void lw_pin_registers(float* at) {{
+    "lw_pin_registers": f"""template <int N, int FIRMLY> {HEAD} void lw_pin_registers(float* at) {{
 #pragma unroll
-  for (int n = 0; n < N; ++n) asm volatile("" : "+f"(at[n]) :: "memory");
+  for (int n = 0; n < N; ++n)
+    if (FIRMLY) asm volatile("add.rn.f32 %0, %0, 0f80000000;" : "+f"(at[n]) :: "memory");
+    else asm volatile("" : "+f"(at[n]) :: "memory");
 }}""",
 }
 
-DESCRIPTOR: Final = f"""// In 16 bytes: the address, the step to the next panel, and that to the next 8 rows. Then the swizzle.
+DESCRIPTOR: Final = f"""// In 16 bytes: the address, the steps to the next panel and the next 8 rows. Then the swizzle.
 template <int ROW_BYTES, int ROWS> {HEAD} unsigned long long lw_descriptor(const void* tile, int offset) {{
   const unsigned low = (lw_shared_address(tile) >> 4 & 0x3fff) + (ROWS * ROW_BYTES << 12) + offset;
   return (ROW_BYTES == 128 ? 1ull : ROW_BYTES == 64 ? 2ull : 3ull) << 62 | 1ull * ROW_BYTES << 31 | low;
@@ -109,7 +111,11 @@ def _load_tile(blocks: int, count: int) -> tuple[str, str, str]:
 def _store_tile(count: int) -> tuple[str, str, str]:
     parameters, coordinates = _coordinates(rank := count - 2)
     ptx = f"cp.async.bulk.tensor.{rank}d.global.shared::cta.bulk_group [%0, {numbered(2, rank)}], [%1];"
-    return "", f"const lw_tensor_map& map, const void* at{parameters}", _statement(ptx, [], ['"l"(&map)', _AT, *coordinates])
+    return (
+        "",
+        f"const lw_tensor_map& map, const void* at{parameters}",
+        _statement(ptx, [], ['"l"(&map)', _AT, *coordinates]),
+    )
 
 
 def _load_matrices(count: int, transposed: int, _: int) -> tuple[str, str, str]:

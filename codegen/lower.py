@@ -15,7 +15,21 @@ from loopwright.codegen.interior import interior
 from loopwright.codegen.kernel_ir import Declare, For, Function, If, Interface, LetIndex, Program, Statement, Sync
 from loopwright.ir.index import Index, Var, below
 from loopwright.ir.layout import Owner
-from loopwright.ir.plan import HARDWARE, THREAD, Ahead, Assign, Barrier, Launch, Loop, Meeting, Memory, Node, Plan, Producer, When
+from loopwright.ir.plan import (
+    HARDWARE,
+    THREAD,
+    Ahead,
+    Assign,
+    Barrier,
+    Launch,
+    Loop,
+    Meeting,
+    Memory,
+    Node,
+    Plan,
+    Producer,
+    When,
+)
 from loopwright.ir.target import VECTOR_BYTES, WARP_LANES
 
 
@@ -57,7 +71,7 @@ def _function(launch: Launch, name: str, *, overlaps: bool) -> Function:
     parameters = [b for b in launch.buffers if b.memory in passed and b in touched]
     uniform = frozenset(var for var, value in launch.thread_loops.items() if _is_same_across_block(value))
     work = with_edge_blocks_apart(hoisted(_statements(launch.body, {}, Assignments())), uniform)
-    body = (
+    body: tuple[Statement, ...] = (
         *(LetIndex(var, value) for var, value in launch.thread_loops.items() if var.extent > 1),
         *(Declare(buffer) for buffer in launch.buffers if buffer.memory is Memory.REGISTER),
         *(_with_roles(launch, launch.producer, work) if launch.producer else work),
@@ -82,7 +96,9 @@ def _function(launch: Launch, name: str, *, overlaps: bool) -> Function:
 def _with_roles(launch: Launch, producer: Producer, work: tuple[Statement, ...]) -> list[Statement]:
     """One branch for each role, as `setmaxnreg` requires."""
     thread, consumers = Var(THREAD, launch.threads, HARDWARE).index, launch.warps * WARP_LANES
-    setup, entry, fill = (_statements(part, {}, Assignments()) for part in (producer.setup, producer.entry, producer.body))
+    setup, entry, fill = (
+        _statements(part, {}, Assignments()) for part in (producer.setup, producer.entry, producer.body)
+    )
     producing = (*entry, *guarded(below(thread, consumers + 1), fill))
     meeting = Sync(producer.meeting.kind)
     roles = If(below(thread, consumers), _among(consumers, work), producing)

@@ -42,7 +42,9 @@ def pattern(access: Access, lanes: Mapping[Var, Index]) -> Pattern:
 
 
 @functools.lru_cache(maxsize=8192)
-def _pattern(address: Index, lanes: frozenset[tuple[Var, Index]], element_bytes: int, width: int, swizzle: Swizzle | None) -> Pattern:
+def _pattern(
+    address: Index, lanes: frozenset[tuple[Var, Index]], element_bytes: int, width: int, swizzle: Swizzle | None
+) -> Pattern:
     starts = []
     for lane in range(WARP_LANES):
         values = {LANE: lane}
@@ -72,7 +74,9 @@ def distinct_in_wave(indices: tuple[Index, ...], loops: frozenset[tuple[Var, Ind
     numbers = np.arange(blocks)
     values: dict[Var, Any] = {x: numbers % cluster if x.name == Owner.CLUSTER else numbers // cluster for x in hardware}
     values |= {var: _evaluate(value, values) for var, value in loops}
-    return len(set(zip(*(np.broadcast_to(_evaluate(index, values), blocks).tolist() for index in indices), strict=True)))
+    return len(
+        set(zip(*(np.broadcast_to(_evaluate(index, values), blocks).tolist() for index in indices), strict=True))
+    )
 
 
 def _one_a_word(starts: set[int]) -> set[int]:

@@ -9,7 +9,8 @@ from typing import Final, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from loopwright.cost_model.counts import Counts, count
+from loopwright.cost_model.counting import count
+from loopwright.cost_model.counts import Counts
 from loopwright.ir.expr import Op, walk
 from loopwright.ir.instructions import types_fit
 from loopwright.ir.pipeline import Pipeline
@@ -30,10 +31,12 @@ SCHEDULERS: Final = 4
 """Each issues one warp's instruction a cycle."""
 BARRIER_CYCLES: Final = 40
 SHARED_LATENCY_CYCLES: Final = 30
-WGMMA_REACHED: Final = 0.85
+WGMMA_REACHED: Final = 0.82
 """The card slows its clock under such a load."""
 MMA_REACHED_ON_HOPPER: Final = 0.55
+TMA_SAVING: Final = 0.35
 TMA_ISSUE_CYCLES: Final = 80
+STORE_CYCLES: Final = 10
 DRAIN_CYCLES: Final = 150
 OVERLAP: Final = 5.0
 """The terms are combined by a norm of this order: the largest counts most, but no two overlap perfectly."""
@@ -77,10 +80,14 @@ def terms(counts: Counts, target: Target) -> Terms:
         c.float64 * WARP_LANES / target.float64_lanes,
     )
     passes = c.global_lines + c.load_wavefronts + c.store_wavefronts + c.shuffles + spilled
+    passes *= 0.75 if c.is_asynchronous else 1  # the tensor cores and the TMA overlap on shared memory
     exposed_shared = (c.shared_loads - c.prefetched_shared_loads) / 8 + c.shuffles
     dependent = instructions * (1 + 3 / max(c.accumulators, 1)) + exposed_shared * SHARED_LATENCY_CYCLES
     block_us = (dependent + c.barriers * BARRIER_CYCLES) / target.clock_mhz
-    block_us = max(block_us, c.prefetched_trips * MEMORY_LATENCY_US / max(1, c.ring_slots - 1 - c.is_asynchronous)) + c.round_trips * MEMORY_LATENCY_US
+    block_us = (
+        max(block_us, c.prefetched_trips * MEMORY_LATENCY_US / max(1, c.ring_slots - 1 - c.is_asynchronous))
+        + c.round_trips * MEMORY_LATENCY_US
+    )
     block_us = max(block_us, c.tma_loads * TMA_ISSUE_CYCLES / target.clock_mhz)
     block_us += (c.cluster_barriers + c.look_backs + bool(c.look_backs)) * MEMORY_LATENCY_US
     streamed = (c.streamed_read_bytes + c.streamed_written_bytes) * (
@@ -89,10 +96,14 @@ def terms(counts: Counts, target: Target) -> Terms:
     issue_us = sm_blocks * warps * sm_cycles_a_warp / target.clock_mhz
     return Terms(
         dram=(c.unique_read_bytes + missed + c.written_bytes - STREAMING_GAIN * streamed) / bytes_per_us,
-        l2=(c.requested_read_bytes + c.written_bytes) / bytes_per_us / L2_OVER_DRAM,
+        l2=(c.requested_read_bytes + c.written_bytes - TMA_SAVING * c.tma_bytes + c.tma_partial_bytes / 2)
+        / bytes_per_us
+        / L2_OVER_DRAM,
         l1=sm_blocks * warps * passes / target.clock_mhz,
         issue=issue_us,
-        tensor=_tensor_us(c, target, sm_blocks, resident) + issue_us / resident if c.tensor_products else 0.0,
+        tensor=_tensor_us(c, target, sm_blocks, resident) + issue_us / resident / max(1, warps / 8)
+        if c.tensor_products
+        else 0.0,
         latency=math.ceil(sm_blocks / resident) * (block_us + BLOCK_LATENCY_US),
         dispatch=c.blocks * BLOCK_DISPATCH_US,
     )
@@ -103,7 +114,8 @@ def _tensor_us(c: Counts, target: Target, sm_blocks: int, resident: float) -> fl
     share = WGMMA_REACHED if c.is_asynchronous else MMA_REACHED_ON_HOPPER if target.has_tma else 1.0
     feeding = resident * c.threads / WARP_LANES / SCHEDULERS
     cycles = c.tensor_products * c.threads / target.tensor_lanes / share + c.tensor_waits * DRAIN_CYCLES / feeding**2
-    cycles += c.tma_stores * DRAIN_CYCLES / resident
+    cycles += (c.tma_stores * DRAIN_CYCLES + c.global_stores * c.threads / WARP_LANES * STORE_CYCLES) / resident
+    cycles *= 1 + 0.05 * max(0, 4 - c.ring_slots * resident)
     return sm_blocks * cycles / target.clock_mhz
 
 

@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from loopwright.cost_model.analytic import LAUNCH_US, Terms, terms
-from loopwright.cost_model.counts import Counts, count
+from loopwright.cost_model.counting import count
+from loopwright.cost_model.counts import Counts
 from loopwright.ir.schedule import Schedule
 
 _DERIVED: Final = ("waves", "last_wave_fill", "sm_balance", "resident_warps", "sm_bytes_in_flight", "register_slack")

@@ -26,7 +26,8 @@ def describe_plan(plan: Plan, nests: Nests) -> str:
 def _heading(launch: Launch) -> str:
     shared = f", {launch.shared_bytes} bytes of shared memory" if launch.shared_bytes else ""
     clusters = f", in clusters of {launch.cluster_blocks}" if launch.cluster_blocks > 1 else ""
-    return f"{launch.prefix + ' ' if launch.prefix else ''}kernel {launch.stage}: {launch.blocks} block(s) of {launch.threads} threads{clusters}{shared}"
+    name = f"{launch.prefix} kernel {launch.stage}".lstrip()
+    return f"{name}: {launch.blocks} block(s) of {launch.threads} threads{clusters}{shared}"
 
 
 def _lines(nodes: Sequence[Node], nests: Nests) -> Iterator[str]:

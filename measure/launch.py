@@ -56,7 +56,9 @@ class Launcher:
             raise DeviceError(f"the launch failed: {error}") from None
 
 
-def _launch_through_driver(function: Any, call: Interface.Call, arguments: tuple[int, ...], maps: tuple[Any, ...]) -> None:
+def _launch_through_driver(
+    function: Any, call: Interface.Call, arguments: tuple[int, ...], maps: tuple[Any, ...]
+) -> None:
     """CuPy cannot ask for a programmatic dependent launch, which hides about half of a small launch's cost."""
     overlap, config = driver.CUlaunchAttribute(), driver.CUlaunchConfig()
     overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION

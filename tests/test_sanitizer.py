@@ -9,14 +9,16 @@ from pathlib import Path
 import pytest
 
 from support.fused_cases import CASES
+from support.product_cases import PRODUCTS
 
 SCRIPT = """
 import sys, cupy, numpy as np, loopwright as lw
-from support.fused_cases import CASES, Case
+from support.fused_cases import CASES
+from support.product_cases import PRODUCTS
 
 cupy.cuda.set_allocator(None)  # with no pool, each array is an allocation of its own, whose ends the sanitizer knows
 seed = int(sys.argv[1])
-for case in [*CASES.values(), Case(lambda a, b: abs(a @ b), "70x100 100x45", {}, "")]:
+for case in (CASES | PRODUCTS).values():
     space = case.space(None)
     specs = space.pipeline.inputs.values()
     # An index far out of range, which a gather must clamp.
@@ -40,5 +42,5 @@ def test_the_sanitizer_is_clean(tool, seed):
     if "Device not supported" in result.stdout:
         pytest.skip("compute-sanitizer cannot attach to this GPU, as in some sandboxes")
     assert result.returncode == 0, (result.stdout.replace("ran\n", "") + result.stderr)[:3000]
-    assert result.stdout.count("ran\n") == len(CASES) + 1
+    assert result.stdout.count("ran\n") == len(CASES | PRODUCTS)
     assert "SUMMARY: 0 " in result.stdout

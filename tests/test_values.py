@@ -92,10 +92,52 @@ def test_narrow_floats_accumulate_in_float32(machine, dtype):
     assert_exactly(machine, lambda x: x.sum(dtype=F32), [np.ones(70_000, dtype)], F32(70_000))
 
 
-def test_partial_sums_of_a_split_product_are_not_narrowed(machine):
-    a = np.zeros((8, 512), F16)
+@pytest.mark.parametrize("instruction", ["none", "mma", "wgmma"])
+def test_partial_sums_of_a_split_product_are_not_narrowed(machine, instruction):
+    a, pin = np.zeros((8, 512), F16), {"matmul.split": 4, "matmul.instruction": instruction}
     a[:, [0, 1, -1]] = 2048, 1, -2048
-    assert_exactly(machine, np.matmul, [a, np.ones((512, 8), F16)], np.ones((8, 8), F16), pin={"matmul.split": 4})
+    assert_exactly(machine, np.matmul, [a, np.ones((512, 8), F16)], np.ones((8, 8), F16), pin=pin)
+
+
+@pytest.mark.parametrize("instruction", ["none", "mma", "wgmma"])
+@pytest.mark.parametrize("depth", [7, 72, 4099])
+def test_a_product_keeps_nans_and_infinities_in_their_own_rows_and_columns(machine, instruction, depth):
+    """What lies beside the slices is NaN too, and must not be taken for the zeros of a tail."""
+    a, b = np.full((9, depth + 9), NAN, F16), np.full((depth + 9, 24), NAN, F16)
+    a[:, :depth], b[:depth, :13] = np.sign(normal(9, depth)), np.sign(normal(depth, 13))
+    a[2, depth - 1], a[4, 0], b[depth - 1, 5] = INF, NAN, -INF
+
+    def function(a, b):
+        return a[:, :depth] @ b[:depth, :13]
+
+    with np.errstate(invalid="ignore"):
+        expected = function(a.astype(float), b.astype(float)).astype(F16)
+    assert_exactly(machine, function, [a, b], expected, pin={"matmul.instruction": instruction}, samples=1)
+
+
+@pytest.mark.parametrize("instruction", ["mma", "wgmma"])
+def test_fp8_sums_are_promoted_to_float32(machine, instruction):
+    """The tensor cores alone would lose each 1 beside 2¹⁶."""
+    a, w = np.ones((2, 8, 1024), ml_dtypes.float8_e4m3fn)
+    a[:, :128], w[:, :128], a[:, 0], w[:, 0] = 0, 0, 256, 256
+    expected = np.full((8, 8), 2**16 + 896, F32)
+    assert_exactly(machine, lambda a, w: a @ w.T, [a, w], expected, pin={"matmul.instruction": instruction})
+
+
+@pytest.mark.parametrize("instruction", ["mma", "wgmma"])
+def test_tf32_rounds_to_the_nearest(machine, instruction):
+    a = np.full((8, 8), 1 + 2**-10 - 2**-13, F32)
+    pipeline = lw.trace(lambda a, w: a @ w.T, a, a, allow={"tf32"})
+    kernel = lw.build(lw.Space(pipeline, pin={"matmul.instruction": instruction}).default.schedule)
+    assert_array_equal(machine.run(kernel, a, np.eye(8, dtype=F32)), F32(1 + 2**-10))
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16])
+def test_the_argmin_of_a_product_takes_the_first_of_equals_and_any_nan(machine, dtype):
+    x, centres = np.sign(normal(70, 8)).astype(dtype), np.sign(normal(150, 8, seed=1)).astype(dtype)
+    x[3, 0] = NAN
+    expected = (x.astype(float) @ centres.astype(float).T).argmin(axis=1)
+    assert_exactly(machine, lambda x, c: (x @ c.T).argmin(axis=1), [x, centres], expected, pin={"matmul.fuse": True})
 
 
 def test_an_output_may_feed_another(machine):

@@ -48,7 +48,9 @@ class MatrixProduct(Reduction):
         if nest.loops[len(self._outer) :] != self._matrix.loops or nest.snake:
             raise ScheduleError(f"the loops that tensorize made in {nest.name!r} must stay innermost, as they are")
         if any(loop.owner is Owner.SERIAL and loop.extent > 1 for loop in self._held):
-            raise ScheduleError(f"the results of {nest.name!r} stay in registers, so unroll the output loops in its sum")
+            raise ScheduleError(
+                f"the results of {nest.name!r} stay in registers, so unroll the output loops in its sum"
+            )
         if nest.guards(reduces=True) and nest.name not in storage.unmasked:
             raise ScheduleError(f"the tail of {nest.name!r} must lie beyond its summed axes, and its factors in tiles")
         self._first = {nest.var(loop): ZERO for loop in self._matrix.loops}
@@ -126,12 +128,19 @@ class MatrixProduct(Reduction):
         return self._completion(self._partial) if self.is_in_flight else ()
 
     def finish(self) -> tuple[Node, ...]:
-        return (*self.drain(), *super().finish())
+        """The assembler lifts a lone conversion above the wait, and must then serialise. Adding -0 first stops it."""
+        kernel = (self.nest, *self.nests.consumers(self.nest.name))
+        may_convert_singly = not any(nest.stores_tiles or (nest.place and nest.stage.reducer) for nest in kernel)
+        waits = self._completion(self._partial, firmly=may_convert_singly) if self.is_in_flight else ()
+        return (*waits, *super().finish())
 
-    def _completion(self, results: Tile) -> tuple[Node, ...]:
-        name = self.nest.name
-        pins = (issue(name, Primitive.PIN_REGISTERS, access(b, ZERO), constants=(b.size,)) for b in results.buffers)
-        return issue(name, Primitive.AWAIT_WGMMA, constants=(0,), note="wait for the tensor cores"), *pins
+    def _completion(self, results: Tile, *, firmly: bool = False) -> tuple[Node, ...]:
+        name, wait = self.nest.name, "wait for the tensor cores"
+        pins = (
+            issue(name, Primitive.PIN_REGISTERS, access(buffer, ZERO), constants=(buffer.size, int(firmly)))
+            for buffer in results.buffers
+        )
+        return issue(name, Primitive.AWAIT_WGMMA, constants=(0,), note=wait), *pins
 
     def _chain(self, loops: Sequence[Digit], results: Tile, summing: Sequence[Digit]) -> tuple[Node, ...]:
         """The instructions of `loops`. Terms have been added before, unless all of `summing` are at their start."""

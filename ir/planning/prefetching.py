@@ -113,7 +113,9 @@ class Prefetching:
             # A group is committed even where it is empty, so that each wait counts back the same number.
             commit = issue(host.name, Primitive.COMMIT_COPIES)
             firsts = [Ahead({var: ZERO + n}, (), tuple(own.first_copies)) for n in range(min(own.lead, var.extent))]
-            groups = [node for n in range(own.lead) for node in (*firsts[n : n + 1], commit)]
+            groups: list[Node] = []
+            for n in range(own.lead):
+                groups += [*firsts[n : n + 1], commit]
             prologue = [*groups, *prologue, self._arrival(own)]
             head += [_ahead(var, own.copies, own.lead), commit]
         inner = next((inner for inner, outer in chained.items() if outer == depth), None)

@@ -62,7 +62,9 @@ class Reduction(Folding):
             raise ScheduleError(f"to snake, loop {name!r} must lie inside the reduction, with no stage placed in it")
         # Flipping every bit of a counter runs it backwards.
         flipped = {
-            var: Index.sum(((var.index // (1 << n) + turn.index) % 2, 1 << n) for n in range(var.extent.bit_length() - 1))
+            var: Index.sum(
+                ((var.index // (1 << n) + turn.index) % 2, 1 << n) for n in range(var.extent.bit_length() - 1)
+            )
             for var in inner
         }
         values = substitute(rewrite(term.values, lambda x: x.moved(1, x.mode) if isinstance(x, Access) else x), flipped)

@@ -6,7 +6,6 @@ the slot and its phase from one persistent tile to the next.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 from loopwright.ir.dtypes import FLOAT32, INT64
@@ -111,12 +110,8 @@ class TileRing:
         base = {axis: shared.region.base[axis.name] for axis in tile.stage.axes}
         row_axis, column_axis = (next(a for a in base if a.name == digit.axis) for digit in (rows, columns))
 
-        blocks = self._rank.extent if self._rank and all(self._rank not in x.variables for x in base.values()) else 1
-        whole = math.gcd(rows.extent // SWIZZLE_ROWS, blocks) if panels.extent % blocks else 1
-        whole = whole if panels.extent * whole % blocks == 0 else 1
-        counts = range(whole, rows.extent + 1, whole)
-        strips = next(n for n in counts if rows.extent % (n * SWIZZLE_ROWS) == 0 and rows.extent <= n * MAX_BOX_EXTENT)
-        blocks = 1 if panels.extent * strips % blocks else blocks
+        is_common = self._rank and all(self._rank not in index.variables for index in base.values())
+        strips, blocks = _boxes(panels.extent, rows.extent, self._rank.extent if self._rank and is_common else 1)
         each = Var("box", panels.extent * strips // blocks, tile.name)
         box = each.index + (self._rank.index * each.extent if self._rank and blocks > 1 else ZERO)
         height = rows.extent // strips
@@ -132,7 +127,13 @@ class TileRing:
             rounds=buffer.dtype is FLOAT32 and all(reader.matrix for reader in readers),
         )
         target = access(shared.buffers[0], shared.copies * shared.region.memory.size + box * (height * columns.extent))
-        operands = target, described, self._signal(_FULL, self._number % self.slots), *(base[axis] for axis in order)
+        signal, corner = self._signal(_FULL, self._number % self.slots), [base[axis] for axis in order]
         note = "load by TMA" + ", for the whole cluster" * (blocks > 1)
-        load = issue(tile.name, Primitive.LOAD_TILE, *operands, constants=(blocks,), note=note)
+        load = issue(tile.name, Primitive.LOAD_TILE, target, described, signal, *corner, constants=(blocks,), note=note)
         return Loop(each, Owner.REGISTER, (load,)), blocks > 1
+
+
+def _boxes(panels: int, rows: int, blocks: int) -> tuple[int, int]:
+    """Into how few strips of rows to cut each panel, and among how many `blocks` those can be shared out evenly."""
+    cuts = [n for n in range(1, rows + 1) if rows % (n * SWIZZLE_ROWS) == 0 and rows <= n * MAX_BOX_EXTENT]
+    return next(((strips, blocks) for strips in cuts if panels * strips % blocks == 0), (cuts[0], 1))

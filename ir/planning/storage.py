@@ -200,7 +200,9 @@ class Storage:
             copies.insert(0, (number % nest.ring.slots, nest.ring.slots))
         size, swizzle = region.memory.size * math.prod(count for _, count in copies), region.memory.swizzle
         if swizzle and dtypes[0] is not nest.stage.dtypes[0]:
-            raise ScheduleError(f"{nest.name!r} is held wider than its type, so it cannot be swizzled; pack it, rounded")
+            raise ScheduleError(
+                f"{nest.name!r} is held wider than its type, so it cannot be swizzled; pack it, rounded"
+            )
         buffers = (Buffer(nest.name, Memory.SHARED, x, size, field, swizzle=swizzle) for field, x in enumerate(dtypes))
         copy = flatten([index for index, _ in copies], [count for _, count in copies])
         return SharedTile(nest, region, copy, tuple(buffers))

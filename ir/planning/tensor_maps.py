@@ -12,6 +12,8 @@ from loopwright.ir.target import VECTOR_BYTES
 
 MAX_RANK: Final = 5
 MAX_BOX_EXTENT: Final = 256
+FAST_PITCH_BYTES: Final = 64
+"""Rows that start between such addresses come from L2 far more slowly."""
 _MAX_EXTENT: Final = 2**31 - 2**16
 """Coordinates are 32-bit, and a box may start beyond the edge."""
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Final
+from typing import Final, NamedTuple
 
 from loopwright.ir.errors import ScheduleError
 from loopwright.ir.expr import substitute
@@ -26,6 +26,15 @@ STAGING_SLOTS: Final = 2
 MAX_BOX_BYTES: Final = 2048
 
 
+class _Box(NamedTuple):
+    outer: list[Digit]
+    inner: list[Digit]
+    cut: dict[Var, Index]
+    """A loop that had to be split, in terms of its two parts."""
+    base: dict[str, Index]
+    axes: list[Var]
+
+
 class TiledMap(Statements):
     def core(self, deepest_guest: int) -> tuple[int, tuple[Node, ...]]:
         nest = self.nest
@@ -34,34 +43,29 @@ class TiledMap(Statements):
         return depth, through_tiles(self.nests, nest, self.threads, depth, nest.loops[depth:], store)
 
 
-def through_tiles(nests: Nests, nest: Nest, threads: ThreadMap, depth: int, loops: Sequence[Digit], store: Assign) -> tuple[Node, ...]:
+def through_tiles(
+    nests: Nests, nest: Nest, threads: ThreadMap, depth: int, loops: Sequence[Digit], store: Assign
+) -> tuple[Node, ...]:
     """What stands for `loops` around `store`. They lie within the first `depth` loops of `nest`."""
     stored = [target for target in store.targets if target.buffer.memory.is_global]
     if len(stored) != 1:
         raise ScheduleError(f"to be stored in tiles, {nest.name!r} must write one array, not {len(stored)}")
     (target,), stage = stored, nest.stage
-    lanes = threads.distinct(nest, Owner.LANE)
-    for outer, inner, cut in _cuts(nest, loops):
-        at = [nest.point[axis].substitute(cut) for axis in stage.axes]
-        moving = frozenset([*lanes, *map(nest.var, inner)])
-        base, box = bounding_box(stage.axes, [at], frozenset().union(*(x.variables for x in at)) - moving, clamp=False)
-        if _is_one_box(box, moving, target.dtype.bytes):
-            break
-    else:
-        raise ScheduleError(
-            f"to be stored in tiles, the lanes and innermost unrolled loops of {nest.name!r} must fill a box of "
-            f"8 or 16 rows of {', '.join(map(str, SWIZZLE_BYTES))} bytes"
-        )
+    outer, inner, cut, base, box = _largest_box(nest, threads.distinct(nest, Owner.LANE), loops, target.dtype.bytes)
+    at = [nest.point[axis].substitute(cut) for axis in stage.axes]
+    moving = {*threads.distinct(nest, Owner.LANE), *map(nest.var, inner), *cut}
     rows, columns = (axis for axis in box if axis.extent > 1)
     inside = set(bounds(nest, stage.axes))
     others = [guard for guard in nest.guards(reduces=False) if guard not in inside]
-    if any(guard.value.variables & (moving | cut.keys()) for guard in others):
+    if any(guard.value.variables & moving for guard in others):
         raise ScheduleError(f"to be stored in tiles, {nest.name!r} may have tails only at the ends of its axes")
 
     around = nests.around(nest.name, depth) + [(nest.var(loop), loop.owner) for loop in outer]
     region, warp = Region(base, Layout.row_major(box)), threads.hardware[Owner.WARP]
     size, swizzle = region.memory.size, Swizzle(columns.extent * target.dtype.bytes, rows.extent)
-    staging = Buffer(nest.name, Memory.SHARED, target.dtype, warp.extent * STAGING_SLOTS * size, 0, "staging", True, swizzle)
+    staging = Buffer(
+        nest.name, Memory.SHARED, target.dtype, warp.extent * STAGING_SLOTS * size, 0, "staging", True, swizzle
+    )
     start = (warp.index * STAGING_SLOTS + iteration_number(around) % STAGING_SLOTS) * size
     vector = nest.var(inner[-1]) if inner and inner[-1].name == nest.vector else None
     staged = access(staging, start + region.locate(stage.axes, at)[0], (), vector)
@@ -74,8 +78,8 @@ def through_tiles(nests: Nests, nest: Nest, threads: ThreadMap, depth: int, loop
     if axes[-1].name != columns.name:
         raise ScheduleError(f"to be stored in tiles, {nest.name!r} must have its last axis along the rows of a box")
     described, order = tensor_map(target.buffer, flatten([a.index for a in stage.axes], stage.shape), axes, sizes)
-    operands = described, access(staging, start), *(base[axis.name] for axis in order)
-    send = issue(nest.name, Primitive.STORE_TILE, *operands, note="store by TMA")
+    corner = [base[axis.name] for axis in order]
+    send = issue(nest.name, Primitive.STORE_TILE, described, access(staging, start), *corner, note="store by TMA")
     writer = threads.one_writer(nest, (Owner.CLUSTER, Owner.WARP)) + tuple(others)
     first_lane, meet = below(threads.hardware[Owner.LANE].index, 1), issue(nest.name, Primitive.SYNC_WARP)
     return looped(
@@ -94,6 +98,20 @@ def last_stores(nest: Nest, threads: ThreadMap) -> Node:
     """A block's shared memory goes when it ends, so it must first have been read."""
     wait = issue(nest.name, Primitive.AWAIT_STORES, constants=(0,))
     return When(below(threads.hardware[Owner.LANE].index, 1), (wait,))
+
+
+def _largest_box(nest: Nest, lanes: Sequence[Var], loops: Sequence[Digit], element_bytes: int) -> _Box:
+    for outer, inner, cut in _cuts(nest, loops):
+        at = [nest.point[axis].substitute(cut) for axis in nest.stage.axes]
+        moving = frozenset([*lanes, *map(nest.var, inner)])
+        fixed = frozenset().union(*(index.variables for index in at)) - moving
+        base, box = bounding_box(nest.stage.axes, [at], fixed, clamp=False)
+        if _is_one_box(box, moving, element_bytes):
+            return _Box(outer, inner, cut, base, box)
+    raise ScheduleError(
+        f"to be stored in tiles, the lanes and innermost unrolled loops of {nest.name!r} must fill a box of "
+        f"a multiple of {SWIZZLE_ROWS} rows of 32, 64 or 128 bytes, and at most {MAX_BOX_BYTES} in all"
+    )
 
 
 def _cuts(nest: Nest, loops: Sequence[Digit]) -> Iterator[tuple[list[Digit], list[Digit], dict[Var, Index]]]:

@@ -49,7 +49,9 @@ class TreeBuilder:
                 body, after = _holding(rings[depth], nest, depth, body, statements if is_in_flight else None)
                 is_in_flight = False
             body = _if_dealt(nest, depth, body)
-            body = prefetching.loop(depth, body) if depth in prefetching else looped(nest, nest.loops[:depth][-1:], *body)
+            body = (
+                prefetching.loop(depth, body) if depth in prefetching else looped(nest, nest.loops[:depth][-1:], *body)
+            )
             body = (*body, *after)
         return body
 
@@ -85,7 +87,13 @@ def _holding(
     Where the tensor cores still read the slot, it is freed one iteration later, so that they never run dry.
     """
     var = nest.var(nest.loops[depth - 1]) if depth else None
-    if in_flight is None or var is None or var.extent == 1 or ring.slots == 1 or nest.loops[depth - 1].owner.is_parallel:
+    if (
+        in_flight is None
+        or var is None
+        or var.extent == 1
+        or ring.slots == 1
+        or nest.loops[depth - 1].owner.is_parallel
+    ):
         return (ring.acquire(), *body, *(in_flight.drain() if in_flight else ()), *ring.release()), []
     wait = issue(nest.name, Primitive.AWAIT_WGMMA, constants=(1,))
     return (ring.acquire(), *body, wait, ring.release_previous(var)), [*in_flight.drain(), ring.release_last(var)]

@@ -56,7 +56,9 @@ class Emulator:
         runtime = _FOLDER / "runtime.cpp"
         sources = (path.read_bytes() for path in (runtime, *sorted(_FOLDER.glob("*.h"))))
         key = digest(*sources, os.uname().machine, *compiler)
-        compiled = cached("emulator", key, lambda: self._compile("runtime.o", *_FLAGS, "-O2", "-c", str(runtime)).read_bytes())
+        compiled = cached(
+            "emulator", key, lambda: self._compile("runtime.o", *_FLAGS, "-O2", "-c", str(runtime)).read_bytes()
+        )
         (self._folder / "runtime.o").write_bytes(compiled)
         (self._folder / "kernel.cpp").write_text(f'#include "cuda.h"\n{source}\n{_launcher(interface)}')
         self._compile("kernel.o", *_FLAGS, *_CHECKS, "-c", "kernel.cpp")

@@ -35,7 +35,7 @@ template <int THREADS> void lw_sync_consumers() { lw_barrier(THREADS); }
 template <int N> void lw_grow_registers() { lw_set_registers(N, true); }
 template <int N> void lw_shrink_registers() { lw_set_registers(N, false); }
 inline int lw_same_in_warp(int a) { return a; }
-template <int N> void lw_pin_registers(float*) {}
+template <int N, int FIRMLY> void lw_pin_registers(float*) {}
 
 template <int BYTES> void lw_copy_async(void* at, const void* from, bool exists) { lw_copy(at, from, BYTES, exists); }
 inline void lw_commit_copies() { lw_commit(lw_copies); }

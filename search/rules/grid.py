@@ -144,7 +144,7 @@ def followed(schedule: Schedule, grid: Grid, loops: Loops) -> Schedule:
     return schedule
 
 
-def named(schedule: Schedule, stage: str, choose: Choose) -> Schedule:
+def named(schedule: Schedule, stage: str, choose: Choose, default: str = "none") -> Schedule:
     """NVIDIA's assembler orders a kernel's instructions differently if its name has "cutlass" in it."""
-    prefix = choose("prefix", ["none", "cutlass"], "none")
+    prefix = choose("prefix", ["none", "cutlass"], default)
     return schedule if prefix == "none" else schedule.prefix(stage, prefix)

@@ -82,7 +82,9 @@ def cached(
 ) -> tuple[Schedule, str]:
     copy = schedule.nests.new_name(None, f"{load.tensor}_{memory}")
     read = read_number(schedule.nests[stage].stage, load)
-    schedule = schedule.cache(stage, load.tensor, loop, memory, name=copy, read=read, order=order, pad=pad, swizzle=swizzle)
+    schedule = schedule.cache(
+        stage, load.tensor, loop, memory, name=copy, read=read, order=order, pad=pad, swizzle=swizzle
+    )
     return schedule, copy
 
 

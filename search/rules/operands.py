@@ -6,25 +6,25 @@ import math
 from typing import Final, NamedTuple
 
 from loopwright.ir.dtypes import FLOAT32
-from loopwright.ir.expr import Expr, Load, loads
+from loopwright.ir.expr import Expr, Load
 from loopwright.ir.index import Var, flatten
 from loopwright.ir.instructions import MATRIX_UNITS, MatrixUnit, types_fit
 from loopwright.ir.nests import Nests
 from loopwright.ir.planning.storage import exact_types
-from loopwright.ir.planning.tensor_maps import obstacle
+from loopwright.ir.planning.tensor_maps import FAST_PITCH_BYTES, obstacle
 from loopwright.ir.products import is_matrix_product, operands, products, without_scales
 from loopwright.ir.schedule import Schedule
 from loopwright.ir.stage import Stage
-from loopwright.ir.steps.placement import axes_by_stride
 from loopwright.ir.target import VECTOR_BYTES
 from loopwright.search.decisions import Choose
 from loopwright.search.rules.grid import depth_axis
 from loopwright.search.rules.memory import LINE_VECTORS
-from loopwright.search.rules.structure import bytes_read, product_axes
+from loopwright.search.rules.structure import axes_as_read, product_axes
 
 LEAST_TERMS_TO_PACK: Final = 1 << 26
 """A smaller product takes less time than one more launch."""
 LEAST_REUSE_TO_PACK: Final = 64
+LEAST_REUSE_TO_ALIGN: Final = 6000
 
 
 class Sides(NamedTuple):
@@ -58,11 +58,9 @@ def is_stored_exactly(nests: Nests, operand: Expr) -> bool:
 
 def tile_order(nests: Nests, stage: Stage, sides: Sides, operand: Expr) -> list[Var]:
     """Its axes, ending with the two of a tile. Only 16-bit operands may have their terms apart in memory."""
-    lead = max(loads([operand]), key=lambda load: bytes_read(nests, load), default=None)
-    lying = axes_by_stride(stage, lead, nests.shape(lead.tensor)) if lead else ()
-    own = [sides.of(operand), sides.depth]
-    own = own[::-1] if lying[-1:] == (own[0],) and operand.dtype.bytes == 2 else own
-    return [axis for axis in stage.axes + stage.reduce_axes if axis in operand.variables and axis not in own] + own
+    lying, own = axes_as_read(nests, stage, operand), [sides.of(operand), sides.depth]
+    own = own[::-1] if lying[-1] == own[0] and operand.dtype.bytes == 2 else own
+    return [axis for axis in lying if axis not in own] + own
 
 
 def suits_tma(nests: Nests, stage: Stage, sides: Sides, operand: Expr) -> bool:
@@ -85,18 +83,17 @@ def unscaling_rule(schedule: Schedule, name: str, choose: Choose) -> Schedule:
 
 def packing_rule(schedule: Schedule, name: str, choose: Choose) -> Schedule:
     """Offer a launch of its own for each operand that is computed, or that lies where the TMA cannot fetch it."""
-    original = schedule.nests[name].stage
-    sides = tensor_sides(schedule, original) if original.size else None
-    for number, operand in enumerate(operands(original)) if sides else ():
+    stage = schedule.nests[name].stage
+    sides = tensor_sides(schedule, stage) if stage.size else None
+    for number in range(len(operands(stage))) if sides else ():
         assert sides is not None
         nests, stage = schedule.nests, schedule.nests[name].stage
-        is_exact, needs_tma = is_stored_exactly(nests, operand), sides.units[0].is_asynchronous
-        if operands(stage)[number] is not operand or (is_exact and (not needs_tma or suits_tma(nests, stage, sides, operand))):
+        operand, terms = operands(stage)[number], stage.size * stage.depth
+        order, is_exact = tile_order(nests, stage, sides, operand), is_stored_exactly(nests, operand)
+        least_reuse = _least_reuse_to_pack(nests, stage, sides, operand) if is_exact else 1
+        if least_reuse is None:
             continue
-        order = tile_order(nests, stage, sides, operand)
-        terms = stage.size * stage.depth
-        reuse = terms // math.prod(axis.extent for axis in order)
-        pays = terms >= LEAST_TERMS_TO_PACK and (reuse >= LEAST_REUSE_TO_PACK or not is_exact)
+        pays = terms >= max(LEAST_TERMS_TO_PACK, least_reuse * math.prod(axis.extent for axis in order))
         if choose(f"pack{number}", [True, False], pays):
             vector = VECTOR_BYTES // operand.dtype.bytes
             multiple = vector * (LINE_VECTORS if order[-1].extent >= 4 * LINE_VECTORS * vector else 1)
@@ -104,6 +101,18 @@ def packing_rule(schedule: Schedule, name: str, choose: Choose) -> Schedule:
             schedule = schedule.pack(name, number, order=names, multiple=multiple, rounded=not is_exact)
             schedule = _with_sources_inlined(schedule, operands(schedule.nests[name].stage)[number])
     return schedule
+
+
+def _least_reuse_to_pack(nests: Nests, stage: Stage, sides: Sides, operand: Expr) -> int | None:
+    """How often each element of a stored operand must be used for a better copy to pay, if there is one."""
+    assert isinstance(operand, Load)
+    if not sides.units[0].is_asynchronous:
+        return None
+    if not suits_tma(nests, stage, sides, operand):
+        return LEAST_REUSE_TO_PACK
+    address, order = flatten(operand.at, nests.shape(operand.tensor)), tile_order(nests, stage, sides, operand)
+    pitch = address.terms[order[-2]] * operand.dtype.bytes
+    return LEAST_REUSE_TO_ALIGN if pitch % FAST_PITCH_BYTES and pitch > 8 * FAST_PITCH_BYTES else None
 
 
 def _with_sources_inlined(schedule: Schedule, packed: Expr) -> Schedule:

@@ -10,10 +10,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Final
 
-from loopwright.ir.expr import Expr, Load, Op, loads
+from loopwright.ir.expr import Expr, Load, Op
 from loopwright.ir.index import Var
-from loopwright.ir.nests import Nests
-from loopwright.ir.products import operands
+from loopwright.ir.products import operands, products
 from loopwright.ir.schedule import Schedule
 from loopwright.ir.stage import Stage
 from loopwright.ir.steps.placement import axes_by_stride
@@ -22,7 +21,7 @@ from loopwright.search.decisions import Choose
 from loopwright.search.rules.grid import Grid, Loops, Tiles, choose_grid, deal, depth_axis, followed, named
 from loopwright.search.rules.memory import asynchronous_width, cached, copied_by_all, copy_width
 from loopwright.search.rules.structure import (
-    bytes_read,
+    axes_as_read,
     carve,
     ceil_div,
     ordered,
@@ -63,14 +62,9 @@ def product_rule(schedule: Schedule, name: str, choose: Choose) -> Schedule | No
     axes = product_axes(stage)
     if axes is None or stage.reducer is None:
         return None
-    depth, produced = depth_axis(stage), list[str]()
-    for number, operand in enumerate(operands(stage)):
-        if isinstance(operand, Op) and _is_reused(operand, depth, axes) and operand in operands(stage):
-            # As a stage that is inlined into its tile's copy, it is computed once for a block and not for each thread.
-            produced.append(schedule.nests.new_name(None, f"{name}_operand"))
-            order = [axis.name for axis in _as_read(schedule.nests, stage, operand)]
-            schedule = schedule.pack(name, number, name=produced[-1], order=order)
-            stage = schedule.nests[name].stage
+    depth = depth_axis(stage)
+    schedule, produced = _with_producers_apart(schedule, name, depth, axes)
+    stage = schedule.nests[name].stage
     nests, reused = schedule.nests, [load for load in reversed(stage.loads) if _is_reused(load, depth, axes)]
     staged = reused[:MAX_OPERANDS]
     rows, columns = _choose_tiles(stage, axes, target, choose)
@@ -87,7 +81,7 @@ def product_rule(schedule: Schedule, name: str, choose: Choose) -> Schedule | No
     direct = {x: asynchronous_width(nests, stage, x, _side_of(x, rows, columns).axis) for x in staged}
     may_skip_registers = all(direct.values()) and not produced and bk * slice_bytes <= MAX_ASYNC_SLOT_BYTES
     ways = ["none", "shared", "both", *["async"] * may_skip_registers] if staged else ["none"]
-    prefetch = choose("prefetch", ways, "both")
+    prefetch = choose("prefetch", ways, "shared" if rows.thread * columns.thread >= 64 else "both")
     slots = choose("slots", range(2, 5), 3) if prefetch == "async" else 2
 
     schedule, loops = _tile(schedule, tiles, grid, rows, columns, choose)
@@ -100,8 +94,8 @@ def product_rule(schedule: Schedule, name: str, choose: Choose) -> Schedule | No
             schedule = _stream(schedule, name, load)
         else:
             schedule = _stage(schedule, loops, load, side, threads, prefetch, slots, direct[load])
-    for operand in produced:
-        schedule = schedule.inline(operand)
+    for producer in produced:
+        schedule = schedule.inline(producer)
     schedule = followed(schedule, grid, loops)
 
     needed = rows.thread * columns.thread * state_bytes(stage) // 4 + SPARE_REGISTERS
@@ -109,18 +103,23 @@ def product_rule(schedule: Schedule, name: str, choose: Choose) -> Schedule | No
     fitting = target.resident_blocks(threads, slots * (bk + 1) * (slice_bytes + 64) + posted, needed)
     comfortable = SM_REGISTERS // (threads * min(MAX_THREAD_REGISTERS, needed + SPARE_REGISTERS))
     occupancy = choose("occupancy", range(1, max(1, min(fitting, 8)) + 1), max(1, comfortable))
-    return named(schedule.occupy(name, occupancy), name, choose)
+    return named(schedule.occupy(name, occupancy), name, choose, "cutlass")
+
+
+def _with_producers_apart(schedule: Schedule, name: str, depth: Var, axes: Sequence[Var]) -> tuple[Schedule, list[str]]:
+    """Make stages of computed operands. Inlined into their tiles' copies, they run once a block and not once a lane."""
+    stage, produced = schedule.nests[name].stage, list[str]()
+    for operand in operands(stage):
+        current = operands(schedule.nests[name].stage)
+        if isinstance(operand, Op) and operand in current and _is_reused(operand, depth, axes):
+            produced.append(schedule.nests.new_name(None, f"{name}_operand"))
+            order = [axis.name for axis in axes_as_read(schedule.nests, stage, operand)]
+            schedule = schedule.pack(name, current.index(operand), name=produced[-1], order=order)
+    return schedule, produced
 
 
 def _is_reused(operand: Expr, depth: Var, axes: Sequence[Var]) -> bool:
     return depth in operand.variables and len(operand.variables.intersection(axes)) == 1
-
-
-def _as_read(nests: Nests, stage: Stage, operand: Expr) -> list[Var]:
-    """Its axes, in the order of the largest array that it reads."""
-    lead = max(loads([operand]), key=lambda load: bytes_read(nests, load), default=None)
-    lying = axes_by_stride(stage, lead, nests.shape(lead.tensor)) if lead else ()
-    return [*(a for a in stage.axes + stage.reduce_axes if a in operand.variables and a not in lying), *lying]
 
 
 def _side_of(load: Load, rows: _Side, columns: _Side) -> _Side:
@@ -129,8 +128,11 @@ def _side_of(load: Load, rows: _Side, columns: _Side) -> _Side:
 
 def _choose_tiles(stage: Stage, axes: Sequence[Var], target: Target, choose: Choose) -> tuple[_Side, _Side]:
     (m, n), most = axes, max(1, MAX_ACCUMULATOR_BYTES // state_bytes(stage))
-    is_large = stage.size * ceil_div(stage.depth, 1024) >= target.sms * 64 * 128
-    tn = choose("TN", [t for t in powers(min(16, ceil_div(n.extent, 2)), 4) if t <= most] or [1], 8 if is_large else 4)
+    # A deep sum can be split, so it fills the card with few tiles.
+    filling = stage.size * ceil_div(stage.depth, 256) // (target.sms * 128 * 128)
+    is_large, is_huge = filling >= 1, filling >= 4 and bool(products(stage)) and most >= 128
+    widths = [t for t in powers(min(16, ceil_div(n.extent, 2)), 4) if t <= most] or [1]
+    tn = choose("TN", widths, 16 if is_huge else 8 if is_large else 4)
     tm = choose(
         "TM", [t for t in powers(min(16, ceil_div(m.extent, 2)), 2) if t * tn <= most] or [1], 8 if is_large else 4
     )
@@ -160,7 +162,9 @@ def _tile(
     orders = ["rows", *["snake"] * (rows.thread > 1), *["columns"] * (columns.thread > run and rows.thread > 1)]
     order = choose("order", orders, "rows")
     tile = ["n_run", "m_run", "m_vector"] if order == "columns" else ["m_run", "m_vector", "n_run"]
-    schedule, loops = deal(schedule, tiles, grid, ["m_warp", "n_warp", "m_lane", "n_lane", "k_inner", *tile, "n_vector"])
+    schedule, loops = deal(
+        schedule, tiles, grid, ["m_warp", "n_warp", "m_lane", "n_lane", "k_inner", *tile, "n_vector"]
+    )
     owners = [(f"{side}_{owner}", owner) for owner in ("warp", "lane") for side in "mn"]
     owners += [(loop, "unroll") for loop in ("k_inner", *tile)] + [("n_vector", "vector")]
     schedule = spread(schedule, loops.stage, owners)
@@ -188,7 +192,9 @@ def _stage(
     # Storing a tile transposed sends a warp's writes to few banks, unless rows are padded.
     pad = VECTOR_BYTES // max(4, load.dtype.bytes) if axes[-1] != side.axis else 0
     schedule, shared = cached(schedule, name, load, loops.step, "shared", order=order, pad=pad)
-    width = min(direct if prefetch == "async" else copy_width(nests, stage, load), schedule.nests[shared].loops[-1].extent)
+    width = min(
+        direct if prefetch == "async" else copy_width(nests, stage, load), schedule.nests[shared].loops[-1].extent
+    )
     schedule = copied_by_all(schedule, shared, width, threads, exactly=prefetch == "async")
 
     fragment = schedule.nests.new_name(None, f"{load.tensor}_register")

@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from loopwright.ir.expr import Load
+from loopwright.ir.expr import Expr, Load, loads
 from loopwright.ir.index import Var, flatten
 from loopwright.ir.nests import Nests
 from loopwright.ir.schedule import Schedule
@@ -38,6 +38,13 @@ def bytes_read(nests: Nests, load: Load) -> int:
 def lead_load(nests: Nests, stage: Stage) -> Load | None:
     """The read that moves the most bytes, whose layout the threads should follow."""
     return max(stage.loads, key=lambda load: bytes_read(nests, load), default=None)
+
+
+def axes_as_read(nests: Nests, stage: Stage, value: Expr) -> list[Var]:
+    """The axes that `value` moves with, ending with those of the largest array that it reads, as they lie there."""
+    lead = max(loads([value]), key=lambda load: bytes_read(nests, load), default=None)
+    lying = axes_by_stride(stage, lead, nests.shape(lead.tensor)) if lead else ()
+    return [*(axis for axis in stage.axes + stage.reduce_axes if axis in value.variables - set(lying)), *lying]
 
 
 def is_along_rows(nests: Nests, stage: Stage) -> bool:

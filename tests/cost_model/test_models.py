@@ -6,7 +6,7 @@ from scipy.stats import spearmanr
 
 import loopwright as lw
 from loopwright.cost_model.analytic import AnalyticModel, roofline_us
-from loopwright.cost_model.counts import count
+from loopwright.cost_model.counting import count
 from loopwright.cost_model.features import FEATURE_NAMES, features
 from loopwright.cost_model.learned import LearnedModel
 

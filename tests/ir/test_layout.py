@@ -3,7 +3,7 @@
 import itertools
 
 from loopwright.ir.index import ZERO, Var
-from loopwright.ir.layout import Digit, Layout, Owner, Swizzle
+from loopwright.ir.layout import Digit, Layout, Owner
 
 
 def test_the_accumulator_of_wgmma():
@@ -29,11 +29,10 @@ def test_the_accumulator_of_wgmma():
 
 def test_the_128_byte_swizzle():
     """In rows of 64 bfloat16 values, the 16-byte chunk c of row r lies at chunk c ^ r % 8."""
-    row, column = Var("row", 128), Var("column", 64)
-    layout = Layout((row, column), Layout.row_major((row, column)).digits, swizzle=Swizzle(bits=3, source=6, target=3))
-    offset = layout.offset({"row": row.index, "column": column.index})
-    for r, c in itertools.product(range(0, 128, 3), range(64)):
-        assert offset.substitute({row: ZERO + r, column: ZERO + c}) == ZERO + (r * 64 + (c // 8 ^ r % 8) * 8 + c % 8)
+    layout = Layout.swizzled((Var("row", 13), Var("column", 100)), 128, 2)
+    for r, c in itertools.product(range(13), range(100)):
+        byte = layout.swizzle.apply(2 * layout.offset({"row": ZERO + r, "column": ZERO + c}).constant)
+        assert byte == c // 64 * 16 * 128 + r * 128 + (c // 8 % 8 ^ r % 8) * 16 + c % 8 * 2
 
 
 def test_padding_follows_each_row():

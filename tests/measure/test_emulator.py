@@ -1,5 +1,7 @@
 """The emulator and the check can fail."""
 
+import re
+
 import pytest
 
 import loopwright as lw
@@ -7,6 +9,7 @@ from loopwright.codegen.lower import lower
 from loopwright.measure.check import expectations
 from loopwright.measure.emulator import Emulator
 from support.fused_cases import CASES
+from support.product_cases import PRODUCTS
 from support.sabotage import PIPELINE, sabotaged
 
 DENSE = expectations(PIPELINE)[0]
@@ -61,3 +64,38 @@ def test_the_emulator_catches_missing_synchronisation_between_blocks(case, remov
     emulator = Emulator(source.replace(removed, "(&" * removed.endswith("&")), lower(schedule.plan).interface)
     with pytest.raises(lw.Error, match=cause):
         emulator.run(expectations(schedule.pipeline)[0].inputs)
+
+
+@pytest.mark.parametrize(
+    ("case", "old", "new"),
+    [
+        ("multicast", r"lw_await_signal\(.*\n(?= +lw_begin)", ""),
+        ("a ring of two", r"lw_await_signal\(.*\n(?= +lw_expect)", ""),
+        ("a ring of two", r"lw_await_wgmma<1>", "lw_await_wgmma<2>"),
+        ("multicast", r"lw_await_wgmma<0>\(\);", ""),
+        ("multicast", r"lw_begin_wgmma\(\);", ""),
+        ("multicast", r"lw_fence_proxy\(\);", ""),
+        ("multicast", r"lw_await_stores<0>\(\);", ""),
+        ("a ring of two", r"lw_await_stores<1>\(\);", ""),
+        ("multicast", r"lw_cluster_arrive\(\), lw_cluster_wait\(\);\n(?=})", ""),
+        ("multicast", r"lw_cluster_arrive\(\), lw_cluster_wait\(\);\n(?= )", ""),
+        ("float32: cp.async", r"lw_await_copies<1>", "lw_await_copies<2>"),
+        ("mma: a @ b", r"__syncthreads\(\);", ""),
+    ],
+)
+def test_the_emulator_catches_a_missing_wait_for_asynchronous_work(case, old, new):
+    schedule = PRODUCTS[case].space().default.schedule
+    source, count = re.subn(old, new, lw.build(schedule).source)
+    emulator, dense = Emulator(source, lower(schedule.plan).interface), expectations(schedule.pipeline)[0]
+
+    def is_caught(reverse):
+        try:
+            return (
+                dense.fault([out.view(dense.inputs[0].dtype) for out in emulator.run(dense.inputs, reverse=reverse)])
+                is not None
+            )
+        except lw.Error as error:
+            return "race" in str(error) or "hang" in str(error)
+
+    assert count
+    assert is_caught(False) or is_caught(True)

@@ -58,6 +58,7 @@ _LAYOUTS = {
     "a.T @ b.T": (lambda a, b: a.T @ b.T, "88x136:{} 75x88"),
 }
 _UNSCALED, _PACKED = {"matmul_unscaled.instruction": "wgmma"}, {"matmul.pack0": True, "matmul.pack1": True}
+_RING = WGMMA | {"matmul.slots": 2, "matmul.split": 1}
 PRODUCTS = {
     **{
         f"{unit}: {layout}": Product(function, inputs.format(dtype), {"matmul.instruction": unit}, f"by {unit}")
@@ -82,6 +83,7 @@ PRODUCTS = {
     ),
     "few rows": Product(linear, "5x200:bf16 150x200", WGMMA | {"matmul.swap": True}, "by wgmma"),
     "multicast": Product(matmul, "136x72:bf16 72x136", WGMMA | {"matmul.cluster": "rows"}, "for the whole cluster"),
+    "a ring of two": Product(matmul, "60x328:f16 328x192", _RING | {"matmul.BN": 192}, "ahead at k"),
     "an epilogue": Product(residual_block, "136x72:bf16 72x104 104 136x104", WGMMA, "store by TMA"),
     "an epilogue after a split": Product(
         residual_block, "70x520:f16 520x40 40 70x40", WGMMA | {"matmul.split": 2}, "kernel matmul_partial"
@@ -100,7 +102,9 @@ PRODUCTS = {
     "float32: cp.async": Product(matmul, "70x75 75x52", {"matmul.prefetch": "async"}, "asynchronous"),
     "float32: one operand streamed": Product(matmul, "70x76 76x52", {"matmul.streamed": "rows"}, "a_register"),
     "float32: snake": Product(matmul, "70x75 75x52", {"matmul.order": "snake", "matmul.prefix": "cutlass"}, "cutlass"),
-    "float32: producers": Product(lambda a, b: np.exp(a) @ (b + 1), "70x75 75x52", {"exp.inline": True}, "_shared[i, k] = exp("),
+    "float32: producers": Product(
+        lambda a, b: np.exp(a) @ (b + 1), "70x75 75x52", {"exp.inline": True}, "_shared[i, k] = exp("
+    ),
     "float32: two products": Product(_of("swiglu"), "70x35 52x35 52x35", {"matmul_2.merge": True}, "up_shared"),
     "float32: nearest centroid": Product(_of("nearest_centroid"), "140x19 150x19", {}, "argmin"),
     "min-plus": Product(_of("min_plus"), "70x75 75x52", {"min.prefetch": "async"}, "tail masked"),

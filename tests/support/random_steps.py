@@ -3,7 +3,7 @@
 import random
 
 import loopwright as lw
-from loopwright.cost_model.counts import count
+from loopwright.cost_model.counting import count
 
 MAX_INSTRUCTIONS = 2e7
 """A stage placed deep in another's loops is computed again and again, which is legal but slow to emulate."""
@@ -50,6 +50,12 @@ def _step(rng, schedule, nest):
         lambda: schedule.consume_at(name, other.name, there),
         lambda: schedule.cache(name, tensor, loop, memory, pad=rng.choice([0, 1, 4]) * (memory == "shared")),
         lambda: schedule.prefetch(name),
+        lambda: schedule.prefetch(name, rng.choice([2, 3]), rng.choice(["async", "tma"])),
+        lambda: schedule.cache(name, tensor, loop, swizzle=rng.choice([32, 128])),
+        lambda: schedule.persist(name, rng.choice([2, 3])),
+        lambda: schedule.pack(name, rng.randrange(2), multiple=rng.choice([1, 4])),
+        lambda: rng.choice([schedule.unscale, schedule.store_tiles])(name),
+        lambda: schedule.snake(name, loop),
         lambda: schedule.peel(name, loop, rng.choice([tensor, name]), rng.choice([2, 4, 8])),
         lambda: schedule.merge(name, other.name),
         lambda: schedule.roll_up(name, other.name),

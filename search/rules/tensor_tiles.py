@@ -1,0 +1,94 @@
+"""What the paths for `mma` and `wgmma` share: the loops of a tile, and its operands in shared memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Final
+
+from loopwright.ir.expr import Load
+from loopwright.ir.index import Var
+from loopwright.ir.instructions import (
+    DEPTH_BYTES,
+    PROMOTED_TERMS,
+    MatrixUnit,
+)
+from loopwright.ir.layout import SWIZZLE_BYTES
+from loopwright.ir.schedule import Schedule
+from loopwright.ir.stage import Stage
+from loopwright.search.decisions import Choose
+from loopwright.search.rules.grid import (
+    Grid,
+    Loops,
+    Tiles,
+    deal,
+)
+from loopwright.search.rules.memory import cached
+from loopwright.search.rules.operands import Sides
+from loopwright.search.rules.structure import carve, spread, state_bytes
+
+MAX_SLOTS: Final = 8
+
+
+@dataclass(frozen=True)
+class TensorProduct:
+    stage: Stage
+    sides: Sides
+    unit: MatrixUnit
+    orders: dict[Load, list[Var]]
+    """Each operand, with its axes as they lie in its tile."""
+    promotes: bool
+
+    @property
+    def element_bytes(self) -> int:
+        return next(iter(self.orders)).dtype.bytes
+
+    def is_transposed(self, side: Var) -> bool:
+        return any(order[-1] == side for order in self.orders.values())
+
+    def tile_bytes(self, height: int, width: int, step: int, only: Var | None = None) -> int:
+        sizes = {self.sides.rows: height, self.sides.columns: width}
+        sides = (side for side in map(self.sides.of, self.orders) if only in (None, side))
+        return sum(sizes[side] for side in sides) * step * self.element_bytes
+
+    def choose_step(self, widths: Sequence[int], default: int, choose: Choose) -> int:
+        """Among these `widths` in bytes."""
+        needed = self.sides.depth.extent * self.element_bytes
+        fitting = [n for n in widths if n < 2 * needed and not (self.promotes and n > PROMOTED_TERMS)] or widths[:1]
+        return choose("BK", [n // self.element_bytes for n in fitting], default // self.element_bytes)
+
+
+def tensorized(
+    schedule: Schedule,
+    product: TensorProduct,
+    tiles: Tiles,
+    grid: Grid,
+    row_parts: Sequence[tuple[str, int]],
+    column_parts: Sequence[tuple[str, int]],
+    columns: int,
+) -> tuple[Schedule, Loops]:
+    """Shape the loops. The parts lie between a tile and an instruction of `columns`, innermost first."""
+    name, terms = product.stage.name, DEPTH_BYTES // product.element_bytes
+    schedule = carve(schedule, name, tiles.rows.name, [("m_tile", product.unit.rows), *row_parts])
+    schedule = carve(schedule, name, tiles.columns.name, [("n_tile", columns), *column_parts])
+    schedule = carve(schedule, name, tiles.depth.name, [("k_tile", terms), ("k_inner", tiles.step // terms)])
+    # Promoting one instruction's results at a time takes fewer registers.
+    by_rows = product.promotes and product.unit.is_asynchronous
+    unrolled = ["m_repeat", "k_inner"] if by_rows else ["k_inner", "m_repeat", "n_repeat"]
+    schedule, loops = deal(schedule, tiles, grid, ["m_group", "n_group", *unrolled, "m_tile", "n_tile", "k_tile"])
+    owners = [("m_group", "warp"), ("n_group", "warp"), *((loop, "unroll") for loop in unrolled)]
+    return spread(schedule, loops.stage, owners).tensorize(loops.stage, product.unit.primitive.value), loops
+
+
+def in_tile(
+    schedule: Schedule, product: TensorProduct, tiles: Tiles, stage: str, load: Load, loop: str
+) -> tuple[Schedule, str]:
+    order, sizes = product.orders[load], {tiles.rows: tiles.height, tiles.columns: tiles.width, tiles.depth: tiles.step}
+    swizzle = math.gcd(sizes[order[-1]] * product.element_bytes, SWIZZLE_BYTES[-1])
+    return cached(schedule, stage, load, loop, "shared", order=[axis.name for axis in order], swizzle=swizzle)
+
+
+def scratch_bytes(grid: Grid, warps: int) -> int:
+    """Signals, and the states that followers post for other warps."""
+    return 512 + sum(warps * 256 * state_bytes(f.stage) for f in grid.following if f.crosses and not grid.sweeps)
