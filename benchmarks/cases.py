@@ -1,7 +1,8 @@
-"""Every case that the benchmarks know: the catalogue's, those that no rule was designed for, and a sweep of widths."""
+"""Every case that the benchmarks know: the catalogue's, those that no rule was designed for, and sweeps of sizes."""
 
 from __future__ import annotations
 
+import random
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -102,7 +103,33 @@ def _sweep() -> dict[str, Workload]:
     }
 
 
-CASES = {**CATALOGUE, **UNSEEN, **_drawn(6), **_sweep()}
+def _shapes(count: int, seed: int = 0) -> dict[str, Workload]:
+    """Sides are uniform in their logarithm. One in four is odd, and the others are multiples of 8."""
+    generator, found = random.Random(seed), {}
+    for _ in range(count):
+        sides = (round(2 ** generator.uniform(6, 14)) for _ in range(3))
+        m, n, k = (side | 1 if generator.random() < 0.25 else side // 8 * 8 for side in sides)
+        dtype, is_linear = generator.choice(["bf16", "f16", "f32"]), generator.random() < 0.5
+        specs = lw.spec((m, k), dtype), lw.spec((n, k) if is_linear else (k, n), dtype)
+        function = CATALOGUE["bf16_decode" if is_linear else "bf16_4096"].function
+        found[f"{dtype}_{m}x{n}x{k}{'_linear' * is_linear}"] = Workload("shapes", function, specs)
+    return found
+
+
+PINNED = {
+    "sgemm_4096_plain": ("sgemm_4096", {"matmul.prefix": "none"}),
+    "sgemm_4092_plain": ("sgemm_4092", {"matmul.prefix": "none"}),
+    "bf16_4096_mma": ("bf16_4096", {"matmul.instruction": "mma"}),
+}
+"""Cases of the catalogue, each with a part of its space."""
+CASES = {
+    **CATALOGUE,
+    **{name: replace(CATALOGUE[whole], group="pinned") for name, (whole, _) in PINNED.items()},
+    **UNSEEN,
+    **_drawn(6),
+    **_shapes(12),
+    **_sweep(),
+}
 MEMORY_BOUND_GROUPS = ("reduction", "fused", "scan")
 
 

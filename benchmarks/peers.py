@@ -5,6 +5,7 @@ Run as a script, it compiles the named cases, which leaves them in Inductor's ca
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable
 
@@ -41,7 +42,7 @@ def _volume_rendering(density, step, colour):
     return (weights[..., None] * colour).sum(1)
 
 
-_UNIT_SCALE = torch.ones((), device="cuda")
+_unit_scale = functools.cache(lambda: torch.ones((), device="cuda"))
 _BY_LIBRARY = {
     **dict.fromkeys(
         [
@@ -57,7 +58,7 @@ _BY_LIBRARY = {
         torch.matmul,
     ),
     **dict.fromkeys(["bf16_decode", "tf32_4096"], functional.linear),
-    "fp8_8192": lambda a, w: torch._scaled_mm(a, w.T, _UNIT_SCALE, _UNIT_SCALE, out_dtype=torch.bfloat16),
+    "fp8_8192": lambda a, w: torch._scaled_mm(a, w.T, _unit_scale(), _unit_scale(), out_dtype=torch.bfloat16),
     "attention": functional.scaled_dot_product_attention,
 }
 """Cases that are one call of cuBLAS or of a fused kernel, which compiling does not change."""
@@ -109,6 +110,8 @@ def draw(name: str) -> list[torch.Tensor]:
 def variants(name: str, inputs: list[torch.Tensor]) -> dict[str, Callable[..., object]]:
     case = CASES[name]
     torch.backends.cuda.matmul.allow_tf32 = "tf32" in case.allow
+    if case.group in ("shapes", "pinned"):
+        return {"eager": functional.linear if name.endswith("linear") else torch.matmul}
     if name in _BY_LIBRARY:
         return {"eager": _BY_LIBRARY[name]}
     torch._dynamo.reset()
@@ -122,6 +125,10 @@ def variants(name: str, inputs: list[torch.Tensor]) -> dict[str, Callable[..., o
         "compile": torch.compile(function, dynamic=False),
         "tuned": torch.compile(lambda *inputs: function(*inputs), dynamic=False, options=tuning),
     }
+
+
+def is_compiled(name: str) -> bool:
+    return name not in _BY_LIBRARY and CASES[name].group not in ("shapes", "pinned")
 
 
 if __name__ == "__main__":

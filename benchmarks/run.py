@@ -20,7 +20,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from cases import CASES, MEMORY_BOUND_GROUPS, pipeline_of
+from cases import CASES, MEMORY_BOUND_GROUPS, PINNED, pipeline_of
 from table import markdown, speed_over_peers
 
 import loopwright as lw
@@ -76,7 +76,8 @@ def race(name: str, kernel: lw.Kernel) -> dict:
 def run_case(name: str, measurements: int, arguments: argparse.Namespace, store: Path) -> dict:
     began = time.monotonic()
     budget = measurements - FINALISTS  # the finalists are measured a second time
-    result = lw.tune(pipeline_of(name), strategy=arguments.strategy, budget=budget, seed=arguments.seed, store=store)
+    options = {"strategy": arguments.strategy, "seed": arguments.seed, "pin": PINNED.get(name, ("", {}))[1]}
+    result = lw.tune(pipeline_of(name), budget=budget, store=store, **options)
     return {
         "measurements": measurements,
         "tuning_seconds": round(time.monotonic() - began, 1),
@@ -90,6 +91,9 @@ def run_case(name: str, measurements: int, arguments: argparse.Namespace, store:
 
 def compile_peers(names: list[str]) -> None:
     """Side by side, and before our tuning: both time kernels, and would disturb each other."""
+    import peers
+
+    names = [name for name in names if peers.is_compiled(name)]
     script, count = Path(__file__).with_name("peers.py"), min(len(names), os.cpu_count() or 1)
     for process in [subprocess.Popen([sys.executable, script, *names[n::count]]) for n in range(count)]:
         process.wait()

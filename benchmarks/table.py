@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 
 PEERS = {"eager": "PyTorch eager", "compile": "`torch.compile`", "tuned": "with max-autotune"}
@@ -24,28 +25,39 @@ def floors_us(cases: dict[str, dict]) -> dict[str, float]:
     return {name: times_of(case).get("copy") or case["bytes"] / best for name, case in bound.items()}
 
 
+def error_over_peers(case: dict) -> float:
+    """Against float64, over that of the fastest peer."""
+    rivals = case["rivals"]
+    peer = min((rivals[label] for label in PEERS if label in rivals), key=lambda rival: rival["time_us"])
+    return rivals["loopwright"]["error"] / peer["error"] if peer["error"] else math.nan
+
+
 def markdown(report: dict) -> str:
     cases, floors = report["cases"], floors_us(report["cases"])
-    lines = [
-        f"{report['card']}, driver {report['driver']}, {report['compiler']}, PyTorch {report['torch']}, "
-        f"{report['cpus']} CPU cores, {report['date']}. Median microseconds.",
-        "",
-        f"| case | Loopwright | {' | '.join(PEERS.values())} | speed over the best peer |"
-        + " floor | time over the floor |" * bool(floors)
-        + " measurements | tuning, s |",
-        "|---|" + "--:|" * (len(PEERS) + 4 + 2 * bool(floors)),
-    ]
-    for name, case in cases.items():
-        times = times_of(case)
-        cells = [f"{times[label]:,.1f}" if label in times else "" for label in ("loopwright", *PEERS)]
-        cells.append(f"**{speed_over_peers(case):.3f}**")
-        if floors:
-            cells += (
-                [f"{floors[name]:.1f}", f"{times['loopwright'] / floors[name]:.3f}"] if name in floors else [""] * 2
-            )
-        lines.append(f"| {name} | {' | '.join(cells)} | {case['measurements']} | {case['tuning_seconds']:.0f} |")
+    times = {name: times_of(case) for name, case in cases.items()}
+    columns = {"case": {name: name for name in cases}}
+    for label, title in {"loopwright": "Loopwright", **PEERS}.items():
+        columns[title] = {name: f"{us[label]:,.1f}" for name, us in times.items() if label in us}
+    speeds = {name: speed_over_peers(case) for name, case in cases.items()}
+    gaps = {name: times[name]["loopwright"] / us for name, us in floors.items()}
     if len(floors) > 1:
-        speed = statistics.geometric_mean(speed_over_peers(cases[name]) for name in floors)
-        gap = statistics.geometric_mean(times_of(cases[name])["loopwright"] / us for name, us in floors.items())
-        lines.append(f"| geometric mean of {len(floors)} with floors | | | | | **{speed:.3f}** | | {gap:.3f} | | |")
-    return "\n".join(lines) + "\n"
+        mean = f"geometric mean of {len(floors)} with floors"
+        columns["case"][mean], speeds[mean] = mean, statistics.geometric_mean(speeds[name] for name in floors)
+        gaps[mean] = statistics.geometric_mean(gaps.values())
+    columns["speed over the best peer"] = {name: f"**{speed:.3f}**" for name, speed in speeds.items()}
+    columns["floor"] = {name: f"{us:.1f}" for name, us in floors.items()}
+    columns["time over the floor"] = {name: f"{gap:.3f}" for name, gap in gaps.items()}
+    columns["error over the peer's"] = {name: f"{error_over_peers(c):.2f}" for name, c in cases.items() if not floors}
+    columns["measurements"] = {name: str(case["measurements"]) for name, case in cases.items()}
+    columns["tuning, s"] = {name: f"{case['tuning_seconds']:.0f}" for name, case in cases.items()}
+    columns = {title: cells for title, cells in columns.items() if cells}
+    rows = [list(columns), *([cells.get(name, "") for cells in columns.values()] for name in columns["case"])]
+    head, *body = (f"| {' | '.join(row)} |" for row in rows)
+    return "\n".join([setting(report), "", head, "|---|" + "--:|" * (len(columns) - 1), *body, ""])
+
+
+def setting(report: dict) -> str:
+    return (
+        f"{report['card']}, driver {report['driver']}, {report['compiler']}, PyTorch {report['torch']}, "
+        f"{report['cpus']} CPU cores, {report['date']}. Median microseconds."
+    )

@@ -15,6 +15,11 @@ def test_the_row_sum_by_hand(capsys):
     assert capsys.readouterr().out.count("=> matches the reference") == 5
 
 
+def test_the_matmul_ladder(capsys):
+    runpy.run_path(str(ROOT / "examples" / "matmul_ladder.py"), run_name="__main__")
+    assert capsys.readouterr().out.count("\n") >= 9
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_python_in_the_docs(page):
     names = {}
