@@ -158,7 +158,8 @@ class _Counter:
                 # The passes over a batch read the same elements, which the compiler keeps.
                 key = node, tuple(loop.var for loop in scope.loops)
                 if not (node.buffer.memory.is_global and key in self.loaded):
-                    self._access(node, scope, writes=False)
+                    is_parked = any(x.mode is Mode.ASYNC and x.buffer.is_private for x in assign.targets)
+                    self._access(node, scope, writes=False, is_awaited_once=is_parked)
                 self.loaded.add(key)
             elif isinstance(node, Op):
                 self._operation(node, _trips(_needed(scope.loops, variables[node])) * scope.share)
@@ -191,7 +192,7 @@ class _Counter:
             counts.half_rate += trips
         counts.arithmetic += trips * cost
 
-    def _access(self, access: Access, scope: _Scope, *, writes: bool) -> None:
+    def _access(self, access: Access, scope: _Scope, *, writes: bool, is_awaited_once: bool = False) -> None:
         counts, buffer, variables = self.counts, access.buffer, access.address.variables
         if buffer.memory is Memory.REGISTER:
             if any(loop.owner is Owner.SERIAL and loop.var in variables for loop in scope.loops):
@@ -238,7 +239,9 @@ class _Counter:
         # L1 keeps part of a sector's rest until a later access wants it.
         self.requested[buffer] += moved * waste**0.5
         serial = tuple(loop.var for loop in loops if loop.owner is Owner.SERIAL)
-        unrolled = math.prod(loop.var.extent for loop in loops if loop.owner is Owner.REGISTER)
+        unrolled: float = math.prod(loop.var.extent for loop in loops if loop.owner is Owner.REGISTER)
+        if is_awaited_once:
+            serial, unrolled = (), _trips(loops)
         self.batches[serial, scope.is_ahead] += unrolled * buffer.dtype.bytes
         if moved > self.busiest:
             self.busiest = moved

@@ -127,6 +127,10 @@ class Nest:
         return is_marked or self.layout != Layout.row_major(self.stage.axes + self.stage.reduce_axes)
 
     @property
+    def runs_ahead(self) -> bool:
+        return self.ring is not None and self.ring.slots > 1
+
+    @property
     def comes_by_tma(self) -> bool:
         return self.ring is not None and self.ring.engine is Engine.TMA
 

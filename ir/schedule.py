@@ -179,7 +179,7 @@ class Schedule:
 
         Values pass through "registers", which gives two slots; or they go straight to shared memory, by "async" copies
         of each thread or by the "tma". The TMA is driven by a warp of its own, and a tile that all blocks of a cluster
-        need is loaded once for all of them.
+        need is loaded once for all of them. With one slot, an "async" copy is awaited at once, and may be parked.
         """
         return self.then(step.Prefetch(stage, slots, engine))
 

@@ -31,6 +31,17 @@ class _Parts:
     lead: int = 0
 
 
+class AwaitedCopy(Statements):
+    """With one slot, an asynchronous copy is not ahead. But all its loads are in flight at once, in no register."""
+
+    def core(self, deepest_guest: int) -> tuple[int, tuple[Node, ...]]:
+        return len(self.nest.loops), (self.copy_asynchronously(ordered=False),)
+
+    def finish(self) -> tuple[Node, ...]:
+        wait = issue(self.nest.name, Primitive.AWAIT_COPIES, constants=(0,), note="wait for the copy")
+        return issue(self.nest.name, Primitive.COMMIT_COPIES), wait
+
+
 class Prefetching:
     """The loops of one nest that have such stages."""
 
@@ -38,7 +49,7 @@ class Prefetching:
         self, nests: Nests, host: Nest, guests: Mapping[int, Sequence[Nest]], threads: ThreadMap, storage: Storage
     ) -> None:
         self._nests, self._host, self._threads, self._storage = nests, host, threads, storage
-        early = {depth: [guest for guest in here if guest.ring] for depth, here in guests.items()}
+        early = {depth: [guest for guest in here if guest.runs_ahead] for depth, here in guests.items()}
         self._parts = {depth: self._cut(depth, stages) for depth, stages in early.items() if stages}
         self._chained = self._chains(guests) if self._parts else {}
 
@@ -88,14 +99,14 @@ class Prefetching:
         chains, loops, on_chip = {}, self._host.loops, self._storage.on_chip
         for outer, rings in guests.items():
             inner = next((d for d, loop in enumerate(loops, 1) if d > outer and not loop.owner.is_parallel), 0)
-            readers = {guest.name for guest in guests.get(inner, ()) if guest.ring}
+            readers = {guest.name for guest in guests.get(inner, ()) if guest.runs_ahead}
             sources = {source for name in readers for source in self._nests[name].stage.sources}
             if (
                 inner
                 and readers
                 and not any(outer < depth < inner for depth in guests)
                 and all(isinstance(on_chip[name], Tile) for name in readers)
-                and all(ring.ring and isinstance(on_chip[ring.name], SharedTile) for ring in rings)
+                and all(ring.runs_ahead and isinstance(on_chip[ring.name], SharedTile) for ring in rings)
                 and all(reader.name in readers for ring in rings for reader in self._nests.readers(ring.name))
                 and not any(self._nests[name].comes_by_tma for name in sources & on_chip.keys())
             ):

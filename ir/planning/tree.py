@@ -8,7 +8,7 @@ from loopwright.ir.nest import Nest
 from loopwright.ir.nests import Nests
 from loopwright.ir.plan import Node, When
 from loopwright.ir.planning.matrix import MatrixProduct
-from loopwright.ir.planning.prefetching import Prefetching
+from loopwright.ir.planning.prefetching import AwaitedCopy, Prefetching
 from loopwright.ir.planning.reduction import Reduction
 from loopwright.ir.planning.rings import TileRing
 from loopwright.ir.planning.scan import Scan
@@ -36,7 +36,7 @@ class TreeBuilder:
         for depth in range(innermost, -1, -1):
             if depth == statements.start_depth and not nest.is_spanning:
                 body, is_in_flight = (*statements.start(), *body, *statements.finish()), False
-            in_step = [guest for guest in guests.get(depth, ()) if not guest.ring]
+            in_step = [guest for guest in guests.get(depth, ()) if not guest.runs_ahead]
             before = [node for g in in_step if self._position[g.name] < last for node in self.build(g)]
             after = [node for g in in_step if self._position[g.name] > last for node in self.build(g)]
             body = (*before, *body, *after)
@@ -67,7 +67,7 @@ class TreeBuilder:
         if nest.stage.reducer:
             kind: type[Statements] = Scan if nest.stage.scan_axis else MatrixProduct if nest.matrix else Reduction
         else:
-            kind = TiledMap if nest.stores_tiles else Statements
+            kind = AwaitedCopy if nest.ring else TiledMap if nest.stores_tiles else Statements
         return kind(self._nests, nest, self._threads, self._storage)
 
     def _guests_by_depth(self, nest: Nest, *, by_tma: bool) -> dict[int, list[Nest]]:

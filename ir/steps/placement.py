@@ -20,7 +20,7 @@ from loopwright.ir.stage import Stage
 from loopwright.ir.steps.base import Step, chosen_read, require_order, require_untouched
 
 MAX_INLINED_TERMS: Final = 16
-_SLOTS: Final = {Engine.REGISTERS: range(2, 3), Engine.ASYNC: range(2, 17), Engine.TMA: range(1, 33)}
+_SLOTS: Final = {Engine.REGISTERS: range(2, 3), Engine.ASYNC: range(1, 17), Engine.TMA: range(1, 33)}
 _MEMORIES: Final[dict[str, OnChip]] = {name: name for name in get_args(OnChip)}
 
 
@@ -173,8 +173,8 @@ class Prefetch(Step):
             raise ScheduleError("a reduction cannot run ahead; prefetch the cache that feeds it")
         if self.slots not in (slots := _SLOTS[engine]):
             raise ScheduleError(f"engine {self.engine!r} takes from {slots[0]} to {slots[-1]} slots")
-        if engine is not Engine.REGISTERS and place.memory != "shared":
-            raise ScheduleError(f"engine {self.engine!r} copies to shared memory only")
+        if engine is not Engine.REGISTERS and place.memory not in ("shared", "parked")[: 1 + (self.slots == 1)]:
+            raise ScheduleError(f"engine {self.engine!r} copies to shared memory, or with one slot to parked, only")
         if engine is Engine.TMA and not (place.region and place.region.memory.swizzle):
             raise ScheduleError("the TMA brings swizzled tiles; cache with swizzle=128, 64 or 32")
         return nests.updated(replace(nest, ring=Ring(engine, self.slots)))

@@ -103,6 +103,13 @@ def asynchronous_width(nests: Nests, stage: Stage, load: Load, last: Var) -> int
     return width if width * load.dtype.bytes >= SMALLEST_ASYNC_BYTES else 0
 
 
+def is_in_whole_vectors(nests: Nests, load: Load, axes: Sequence[Var], vector: int) -> bool:
+    """Whether an input's vectors along `axes` are aligned, uncut by any edge, and large enough for `cp.async`."""
+    last = [axis.extent for axis in axes if axis.extent > 1][-1:]
+    whole = math.gcd(aligned_width(nests, load, axes), *last, *nests.shape(load.tensor)[-1:])
+    return load.tensor in nests.pipeline.inputs and whole % vector == 0 and vector * load.dtype.bytes == VECTOR_BYTES
+
+
 def with_early_loads(schedule: Schedule, name: str, loads: str) -> Schedule:
     """Have a thread issue all loads of its unrolled loops before it uses one ("staged"), or a whole step ahead."""
     nest = schedule.nests[name]

@@ -25,6 +25,7 @@ from loopwright.search.rules.memory import (
     as_one_loop,
     cached,
     choose_peel,
+    is_in_whole_vectors,
     with_early_loads,
     with_occupancy,
     with_streaming,
@@ -47,7 +48,7 @@ from loopwright.search.rules.tiling import MAX_ELEMENTS_IN_FLIGHT, Demand, Tilin
 
 MAX_TILE_WORDS: Final = 128
 """What one thread holds of a tile in registers."""
-MAX_PARKED_BYTES: Final = 80 * 1024
+MAX_PARKED_BYTES: Final = 112 * 1024
 MAX_STATES_SIDE_BY_SIDE_BYTES: Final = 64
 
 
@@ -60,31 +61,37 @@ def scan_rule(schedule: Schedule, name: str, choose: Choose) -> Schedule | None:
     possible = followers(nests, stage, 1, crossing=True)
     peeled = lead_load(nests, stage) if is_inner else None
     peel = choose_peel(nests, peeled, [axis], choose, not any(follower.crosses for follower in possible))
-    vector = _choose_vector(nests, stage, [axis] if is_inner else row_axes, peel, choose)
+    along = [axis] if is_inner else row_axes
+    vector = _choose_vector(nests, stage, along, peel, choose)
 
     schedule = ordered(schedule, name, [other.name for other in (*row_axes, axis)])
     schedule, rows = fused(schedule, name, [other.name for other in row_axes], "rows")
     schedule, _ = as_one_loop(schedule, name, [axis.name], "", peel)
     length = schedule.nests[name].loop(axis.name).extent
     demand = Demand(target, stage.size // axis.extent, length, vector, is_inner, state_bytes(stage))
-    tiling = _choose_tiling(demand, len(stage.loads), choose)
+    held = [x for x in stage.loads if is_read_once(stage, x) and not is_gather(x)][:MAX_STAGED_LOADS]
+    is_whole = bool(held) and not peel and all(is_in_whole_vectors(nests, load, along, vector) for load in held)
+    # Blocks that look back hide their wait only behind data on the chip, and shared memory holds the most.
+    is_long = demand.rows < target.sms and demand.rows * length >= target.sms * MAX_PARKED_BYTES
+    parks = is_inner and is_whole and is_long and not possible
+    tiling = _choose_tiling(demand, len(stage.loads), choose, parks=parks)
     tiles, unroll = demand.steps(tiling), tiling.terms.unroll
 
     ways = ["loop"] * (tiles * unroll <= LONGEST_CHAIN) + ["blocks"] * (tiles > 1)
     fills_card = demand.row_tiles(tiling) >= target.sms * (2 if is_inner else 1)
     by_blocks = choose("across", ways, "loop" if fills_card else "blocks") == "blocks"
-    held = [x for x in stage.loads if is_read_once(stage, x) and not is_gather(x)][:MAX_STAGED_LOADS]
     tile_bytes = tiling.threads * unroll * vector * sum(load.dtype.held.bytes for load in held)
     words = ceil_div(tile_bytes, 4 * tiling.threads)
-    rounds = [n for n in (2, 3, 4, 7, 9) if by_blocks and 0 < n * tile_bytes <= MAX_PARKED_BYTES and n < tiles]
-    parked = choose("parked", [0, *rounds], 0)
+    rounds = [n for n in (2, 3, 4, 5, 6, 7, 9) if by_blocks and 0 < n * tile_bytes <= MAX_PARKED_BYTES and n < tiles]
+    parked = choose("parked", [0, *rounds], 9 // len(held) if parks else 0)
 
     may_reduce = not peel and (by_blocks or tiles * unroll * vector <= LONGEST_CHAIN)
     following = [] if parked else possible if may_reduce else followers(nests, stage, 1)
     following = following if following and choose("fuse", [True, False], True) else []
     reductions = [follower.stage for follower in following if follower.crosses]
     if parked:
-        loads = choose("loads", ["direct", "staged"][: 1 + (parked * words <= MAX_ELEMENTS_IN_FLIGHT)], "direct")
+        ways = [*["async"] * is_whole, "direct", *["staged"] * (parked * words <= MAX_ELEMENTS_IN_FLIGHT)]
+        loads = choose("loads", ways, ways[0])
     else:
         may_prefetch = tiles > 1 and not by_blocks and not reductions
         loads = choose("loads", ["staged", "prefetched"][: 1 + may_prefetch], "staged")
@@ -95,6 +102,7 @@ def scan_rule(schedule: Schedule, name: str, choose: Choose) -> Schedule | None:
     for load in held if parked else ():
         schedule, copy = cached(schedule, name, load, loop, "parked")
         schedule = schedule.unroll(copy, "step") if loads == "staged" else schedule
+        schedule = schedule.prefetch(copy, 1, "async") if loads == "async" else schedule
     schedule = schedule if parked else with_early_loads(schedule, name, loads)
     if by_blocks:  # while a block looks back, only the others on its SM keep memory busy
         posted = tiling.threads // tiling.terms.lanes * tiling.rows.vector
@@ -114,7 +122,7 @@ def _choose_vector(nests: Nests, stage: Stage, axes: Sequence[Var], peel: Peel |
     return choose("vector", [size for size in sizes if size <= widest], aligned)
 
 
-def _choose_tiling(demand: Demand, loads: int, choose: Choose) -> Tiling:
+def _choose_tiling(demand: Demand, loads: int, choose: Choose, *, parks: bool) -> Tiling:
     sms, is_inner = demand.target.sms, demand.is_inner
     # Down columns, a strip one line of the cache wide may give every SM a block, and so spare it the look-back.
     lanes = WARP_LANES if is_inner else max(LINE_VECTORS, demand.rows // (demand.vector * 2 * sms))
@@ -122,8 +130,8 @@ def _choose_tiling(demand: Demand, loads: int, choose: Choose) -> Tiling:
     row_tiles, steps = demand.row_tiles(tiling), demand.steps(tiling)
 
     most = min(steps, 32, max(1, MAX_TILE_WORDS * 4 // (demand.vector * max(demand.state_bytes, 4 * loads))))
-    unroll = choose("unroll", powers(most), 4 if row_tiles >= sms * (4 if is_inner else 1) else 16)
-    warps = 1 if not is_inner and row_tiles >= 32 * sms else 16 if unroll <= 4 else 4
+    unroll = choose("unroll", powers(most), 2 if parks else 4 if row_tiles >= sms * (4 if is_inner else 1) else 16)
+    warps = 1 if not is_inner and row_tiles >= 32 * sms else 8 if parks else 16 if unroll <= 4 else 4
     warps = choose("scan_warps", powers(min(16, ceil_div(steps, unroll))), warps)
     row_warps = choose("row_warps", powers(min(row_tiles, max(1, 8 // warps))), ceil_div(4, warps))
     return tiling.with_terms(unroll=unroll, warps=warps).with_rows(warps=row_warps)

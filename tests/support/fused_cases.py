@@ -93,7 +93,7 @@ CASES = {
         lambda x: np.sqrt((x * x).cumsum(1)), "5x3001", {"cumsum.across": "loop", "cumsum.fuse": True}, "sqrt"
     ),
     "scan across blocks": Case(lambda x: x.cumsum() / 2, "50001:f64", {"cumsum.across": "blocks"}, "look back"),
-    "scan parked": Case(lambda x: x.cumsum(), "30000", {"cumsum.parked": 2}, "to shared"),
+    "scan parked": Case(lambda x: x.cumsum(), "30000", {"cumsum.parked": 2}, "asynchronous"),
     "scan parked at once": Case(
         lambda x: x.cumsum(),
         "70001",
