@@ -124,6 +124,14 @@ def test_fp8_sums_are_promoted_to_float32(machine, instruction):
     assert_exactly(machine, lambda a, w: a @ w.T, [a, w], expected, pin={"matmul.instruction": instruction})
 
 
+def test_fast_fp8_sums_are_not(machine):
+    a = np.ones((8, 1024), ml_dtypes.float8_e4m3fn)
+    a[:, 0] = 256
+    pipeline = lw.trace(lambda a: a @ a.T, a, allow={"fast_fp8"})
+    kernel = lw.build(lw.Space(pipeline, pin={"matmul.instruction": "wgmma", "matmul.split": 1}).default.schedule)
+    assert (machine.run(kernel, a) < 2**16 + 128).all()
+
+
 @pytest.mark.parametrize("instruction", ["mma", "wgmma"])
 def test_tf32_rounds_to_the_nearest(machine, instruction):
     a = np.full((8, 8), 1 + 2**-10 - 2**-13, F32)

@@ -27,19 +27,31 @@ float decoded(const void* at, lw_operand type, bool rounds = false) {
                                                                            : small_float(bits, 4, 3, false);
 }
 
+// The terms of an FP8 sum keep only the 14 bits from the top of the largest of them, the sum so far included.
+void cut_short(double (&terms)[DEPTH_BYTES + 1]) {
+  double largest = 0;
+  for (double term : terms) largest = __builtin_fmax(largest, __builtin_fabs(term));
+  if (!largest || __builtin_isinf(largest)) return;
+  const double unit = __builtin_ldexp(1, __builtin_ilogb(largest) - 13);
+  for (double& term : terms) term = __builtin_trunc(term / unit) * unit;
+}
+
 // Thread `lane` holds, of every 8 columns, two neighbours in row lane / 4 and two in the row 8 below.
 template <class Element> void multiply(const lw_product& product, float* d, int lane, bool adds, Element element) {
   const int depth = DEPTH_BYTES / size_of(product.types[0]);
   float rows[2][DEPTH_BYTES];
   for (int k = 0; k < 2 * depth; ++k) rows[k % 2][k / 2] = element(0, lane / 4 + k % 2 * 8, k / 2);
   for (int n = 0; n < product.columns / 4; ++n) {
-    float* pair = d + n / 2 * 4 + n % 2;
-    double sums[2] = {adds ? pair[0] : 0., adds ? pair[2] : 0.};
-    for (int k = 0; k < depth; ++k) {
-      const double b = element(1, n / 2 * 8 + lane % 4 * 2 + n % 2, k);
-      sums[0] += rows[0][k] * b, sums[1] += rows[1][k] * b;
+    float column[DEPTH_BYTES];
+    for (int k = 0; k < depth; ++k) column[k] = element(1, n / 2 * 8 + lane % 4 * 2 + n % 2, k);
+    for (int half = 0; half < 2; ++half) {
+      float& result = d[n / 2 * 4 + 2 * half + n % 2];
+      double terms[DEPTH_BYTES + 1] = {adds ? result : 0.};
+      for (int k = 0; k < depth; ++k) terms[k + 1] = double(rows[half][k]) * column[k];
+      if (depth == DEPTH_BYTES) cut_short(terms);
+      for (int k = 1; k <= depth; ++k) terms[0] += terms[k];
+      result = terms[0];
     }
-    pair[0] = sums[0], pair[2] = sums[1];
   }
 }
 
