@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
-from loopwright.ir.dtypes import FLOAT32
-from loopwright.ir.expr import Expr, Load, Op, unconverted
+from loopwright.ir.dtypes import FLOAT32, DType
+from loopwright.ir.expr import Expr, Load, Op, unconverted, walk
 from loopwright.ir.index import Var
 from loopwright.ir.ops import ROUNDED
 from loopwright.ir.stage import Stage
@@ -30,7 +30,7 @@ def products(stage: Stage) -> tuple[tuple[Expr, Expr], ...]:
         return ()
     if not all(term.dtype.is_float and _is(term, "multiply") for term in terms):
         return ()
-    pairs = tuple((unwidened(term.children[0]), unwidened(term.children[1])) for term in terms)
+    pairs = tuple(map(_narrowest, terms))
     summed = {axis for axis in stage.reduce_axes if axis.extent > 1}
     return pairs if all(summed <= factor.variables for pair in pairs for factor in pair) else ()
 
@@ -38,7 +38,20 @@ def products(stage: Stage) -> tuple[tuple[Expr, Expr], ...]:
 def operands(stage: Stage) -> list[Expr]:
     """What the outermost operation of each term combines, with no repeats: the factors of a product, say."""
     terms = [term for term in map(unconverted, stage.body) if isinstance(term, Op) and len(term.operands) == 2]
-    return list(dict.fromkeys(unwidened(operand) for term in terms for operand in term.operands))
+    return list(dict.fromkeys(operand for term in terms for operand in _narrowest(term)))
+
+
+def _narrowest(term: Expr) -> tuple[Expr, Expr]:
+    """Both operands before any widening, but that of FP8 to the 16-bit type of the other."""
+
+    def beside(operand: Expr, other: DType) -> Expr:
+        narrow = unwidened(operand)
+        if narrow.dtype.is_narrow and other.is_narrow and narrow.dtype.bytes < other.bytes:
+            return next((x for x in walk([operand]) if x.dtype is other and unwidened(x) is narrow), narrow)
+        return narrow
+
+    left, right = term.children
+    return beside(left, unwidened(right).dtype), beside(right, unwidened(left).dtype)
 
 
 def is_matrix_product(pair: Sequence[Expr]) -> bool:

@@ -15,6 +15,7 @@ from loopwright.ir.reducers import ARG_KINDS
 from loopwright.ir.reference import Value, stored_stages
 from loopwright.ir.stage import Spec, Stage
 from loopwright.measure.arrays import decode, raw_type
+from loopwright.measure.tensor_tolerance import may_round_a_factor
 from loopwright.measure.tolerance import EXACT_INTEGERS, TolerantEvaluator
 
 POOL_SIZE: Final = 1 << 20
@@ -33,6 +34,7 @@ _DENSE_DRAWS: Final[tuple[_Draw, ...]] = (
 )
 _NAN_FORBIDDEN, _NAN_REQUIRED, _NAN_ALLOWED = 1, 0, 2
 """Each is the value of `isnan` that would be wrong."""
+FEW_TERMS: Final = 48
 SMALL_OUTPUT: Final = 1 << 20
 _ROW: Final = 4096
 
@@ -135,9 +137,10 @@ def fill_on_host(pool: np.ndarray[Any, Any], size: int, seed: int) -> np.ndarray
 
 
 def expectations(pipeline: Pipeline, xp: Any = np, fill: Fill = fill_on_host, seed: int = 0) -> list[Expectation]:
-    """Two sets of inputs: dense random values, which are also timed, and sparse -1, 0 and 1.
+    """Sets of inputs: dense random values, which are also timed, and sparse -1, 0 and 1.
 
-    Sums of the sparse ones are exact, so one dropped term shows even in a long bfloat16 product.
+    Sums of the sparse ones are exact, so one dropped term shows even in a long bfloat16 product. Where a factor is
+    computed and rounded they are not, so a third set has so few terms that each outweighs the rounding of all.
     """
     random = np.random.default_rng(seed)
     extents = [
@@ -171,7 +174,11 @@ def expectations(pipeline: Pipeline, xp: Any = np, fill: Fill = fill_on_host, se
     if any(spec.dtype.is_narrow for spec in pipeline.output_specs):
         density = min(density, 32 / math.sqrt(depth))  # keeps sums under 256, where bfloat16 holds every integer
 
-    def sparse(random: np.random.Generator, size: int) -> np.ndarray[Any, Any]:
-        return random.choice([-1, 0, 1], size, p=[density / 2, 1 - density, density / 2])
+    densities = [density]
+    if FEW_TERMS / depth < density and any(may_round_a_factor(pipeline, stage) for stage in pipeline.stages):
+        densities.append(FEW_TERMS / depth)
 
-    return [dense, expect(sparse, sparse)]
+    def sparse(density: float) -> _Draw:
+        return lambda random, size: random.choice([-1, 0, 1], size, p=[density / 2, 1 - density, density / 2])
+
+    return [dense, *(expect(sparse(density), sparse(density)) for density in densities)]

@@ -21,7 +21,7 @@ from loopwright.measure.support import fill_on_device
 from loopwright.measure.timer import Stopwatch, rotations, time_in_turns
 
 POISONS: Final = (0xFF, 0x7B)
-"""One for each set of inputs. The first is a NaN or -1, either of which may be right; the second is huge."""
+"""The sets of inputs take them in turn. The first is a NaN or -1, either of which may be right; the second is huge."""
 MARGIN_BYTES: Final = 4096
 """Poisoned bytes on each side of an output, which a stray write would change."""
 LEAST_SHARPNESS: Final = 0.25
@@ -58,7 +58,7 @@ class GpuBench:
 
     def measure(self, binary: Binary, slow_us: float) -> Outcome:
         trial = _Trial(binary, self._outputs)
-        for expectation, poison in zip(self._expectations, POISONS, strict=True):
+        for expectation, poison in zip(self._expectations, itertools.cycle(POISONS)):
             outcome = self._check(trial, expectation, poison)
             if outcome.time_us is None or outcome.time_us > slow_us:
                 return outcome
@@ -69,7 +69,7 @@ class GpuBench:
         samples = time_in_turns([trial.rotating(self._timed_inputs) for trial in trials], FINAL_ROUNDS, FINAL_BATCH_US)
         outcomes = []
         for trial, times in zip(trials, samples, strict=True):
-            checks = (self._check(trial, *pair) for pair in zip(self._expectations, POISONS, strict=True))
+            checks = (self._check(trial, *pair) for pair in zip(self._expectations, itertools.cycle(POISONS)))
             outcomes.append(next((c for c in checks if c.status is not Status.OK), Outcome(Status.OK, tuple(times))))
         return outcomes
 

@@ -11,7 +11,7 @@ from loopwright.ir.dtypes import FLOAT32, round_to
 from loopwright.ir.expr import Expr, Load, Op, walk
 from loopwright.ir.instructions import PROMOTED_TERMS, types_fit
 from loopwright.ir.pipeline import Pipeline
-from loopwright.ir.products import products
+from loopwright.ir.products import is_matrix_product, products
 from loopwright.ir.reference import Value
 from loopwright.ir.stage import Stage
 
@@ -22,15 +22,26 @@ FP8_SUM_BITS: Final = 14
 
 def as_tensor_cores_see(xp: Any, pipeline: Pipeline, stage: Stage, *values: Value) -> list[Value]:
     """A computed narrow factor may be rounded to its own type, and where that is allowed, a float32 to TF32."""
-    factors = [factor for pair in products(stage) for factor in pair]
-    if not (factors and types_fit([factor.dtype for factor in factors], pipeline.allow)):
-        return list(values)
-    return [_rounded(xp, pipeline, *pair) for pair in zip(factors, values, strict=True)]
+    factors = _tensor_factors(pipeline, stage)
+    return [_rounded(xp, pipeline, *pair) for pair in zip(factors, values, strict=True)] if factors else list(values)
+
+
+def may_round_a_factor(pipeline: Pipeline, stage: Stage) -> bool:
+    """Even where the inputs are small whole numbers."""
+    return not all(_is_given(pipeline, factor) for factor in _tensor_factors(pipeline, stage))
+
+
+def _tensor_factors(pipeline: Pipeline, stage: Stage) -> list[Expr]:
+    factors = [factor for pair in products(stage) if is_matrix_product(pair) for factor in pair]
+    return factors if factors and types_fit([factor.dtype for factor in factors], pipeline.allow) else []
+
+
+def _is_given(pipeline: Pipeline, factor: Expr) -> bool:
+    return isinstance(factor, Load) and factor.tensor in pipeline.arrays
 
 
 def _rounded(xp: Any, pipeline: Pipeline, factor: Expr, value: Value) -> Value:
-    is_stored = isinstance(factor, Load) and factor.tensor in pipeline.arrays
-    if factor.dtype.is_narrow and (is_stored or (isinstance(factor, Op) and factor.name == "cast")):
+    if factor.dtype.is_narrow and (_is_given(pipeline, factor) or (isinstance(factor, Op) and factor.name == "cast")):
         return value
     info = ml_dtypes.finfo(factor.dtype.numpy)  # type: ignore[no-untyped-call, unused-ignore]
     data, radius = value.data, xp.zeros(()) if value.radius is None else value.radius

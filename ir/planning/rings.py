@@ -41,6 +41,8 @@ class TileRing:
         self._signals = Buffer(self._name, Memory.SHARED, INT64, 2 * self.slots, role="signals", is_private=True)
         ranks = [var for var, owner in around if owner is Owner.CLUSTER and var.extent == threads.cluster_blocks > 1]
         self._rank = ranks[0] if ranks else None
+        readers = [reader for tile in tiles for reader in nests.readers(tile.name)]
+        self._is_read_by_threads = not all(reader.matrix and reader.matrix.unit.is_asynchronous for reader in readers)
         self._loads = [self._load(tile) for tile in tiles]
 
     def _signal(self, kind: int, slot: Index) -> Access:
@@ -84,7 +86,8 @@ class TileRing:
             tell = issue(self._name, Primitive.SIGNAL_BLOCK, signal, lane, note="free the slot, in the whole cluster")
         else:
             tell = issue(self._name, Primitive.SIGNAL, signal, note="free the slot")
-        return issue(self._name, Primitive.SYNC_WARP), When(below(lane, self._blocks), (tell,))
+        fence = [issue(self._name, Primitive.FENCE_PROXY)] * self._is_read_by_threads
+        return *fence, issue(self._name, Primitive.SYNC_WARP), When(below(lane, self._blocks), (tell,))
 
     def release_previous(self, var: Var) -> Node:
         return Ahead({var: var.index - 1}, below(var.index * -1, 0), self.release())

@@ -112,9 +112,11 @@ def choose_grid(
     cluster = choose("cluster", ["none", *free], (*even, "none")[0]) if free else "none"
     pair = CLUSTER_BLOCKS if cluster == "rows" else 1
     down = ceil_div(tiles.down, pair)
-    groups = [n for n in range(1, min(down, MAX_GROUP) + 1) if down % n == 0 and (n == 1 or tiles.across > 1)]
+    groups = [n for n in range(1, min(down, MAX_GROUP if tiles.across > 1 else 1) + 1) if down % n == 0]
+    if len(groups) < 3:  # a ragged last group multiplies zeros
+        groups += [n for n in range(2, MAX_GROUP // 2 + 1) if 0 < -down % n <= down // 32 and tiles.across > 1]
     is_one_wave = sweeps or count * split <= target.sms * resident
-    group = 1 if is_one_wave else choose("group", groups, max(1, GROUP_ROWS // (tiles.height * pair)))
+    group = 1 if is_one_wave else choose("group", sorted(groups), max(1, GROUP_ROWS // (tiles.height * pair)))
     return Grid(following, split, sweeps, cluster, group)
 
 

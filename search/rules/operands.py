@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Final, NamedTuple
 
-from loopwright.ir.dtypes import FLOAT32
+from loopwright.ir.dtypes import BFLOAT16, FLOAT32
 from loopwright.ir.expr import Expr, Load
 from loopwright.ir.index import Var, flatten
 from loopwright.ir.instructions import MATRIX_UNITS, MatrixUnit, types_fit
@@ -71,12 +71,17 @@ def suits_tma(nests: Nests, stage: Stage, sides: Sides, operand: Expr) -> bool:
 
 
 def unscaling_rule(schedule: Schedule, name: str, choose: Choose) -> Schedule:
-    """Offer to apply scales after the sum, where that leaves factors that the tensor cores take."""
+    """Offer to apply scales after the sum, where that leaves factors that the tensor cores take as they are.
+
+    Unscaled products of bfloat16 or float32 values could leave float32's range.
+    """
     stage = schedule.nests[name].stage
     if not (stage.size and product_axes(stage) and [*map(is_matrix_product, products(stage))] == [True]):
         return schedule
     moving, scales = without_scales(stage.body[0], frozenset(stage.reduce_axes))
     if not (scales and len(moving) == 2 and types_fit([x.dtype for x in moving], schedule.pipeline.allow)):
+        return schedule
+    if any(factor.dtype in (BFLOAT16, FLOAT32) or not is_stored_exactly(schedule.nests, factor) for factor in moving):
         return schedule
     return schedule.unscale(name) if choose("unscale", [True, False], True) else schedule
 

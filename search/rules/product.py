@@ -76,7 +76,7 @@ def product_rule(schedule: Schedule, name: str, choose: Choose) -> Schedule | No
     tiles = Tiles(stage, rows.axis, columns.axis, depth, rows.block, columns.block, bk)
     grid = choose_grid(nests, tiles, target, max(1, 512 // threads), choose)
     sides = {"rows": rows, "columns": columns}
-    few = [side for side, own in sides.items() if staged and own.thread * bk <= MAX_STREAMED_WORDS]
+    few = [side for side, own in sides.items() if staged and bk > 1 and own.thread * bk <= MAX_STREAMED_WORDS]
     streamed = sides.get(choose("streamed", ["none", *few], "none"))
     direct = {x: asynchronous_width(nests, stage, x, _side_of(x, rows, columns).axis) for x in staged}
     may_skip_registers = all(direct.values()) and not produced and bk * slice_bytes <= MAX_ASYNC_SLOT_BYTES

@@ -20,6 +20,7 @@ from loopwright.ir.target import RESERVED_SHARED_BYTES, WARP_LANES
 from loopwright.search.decisions import Choose
 from loopwright.search.rules.grid import (
     CLUSTER_BLOCKS,
+    FEWEST_STEPS_A_PART,
     Tiles,
     choose_grid,
     folded_axes,
@@ -34,6 +35,8 @@ SPARE_REGISTERS: Final = 30
 MAX_RING_BYTES: Final = 192 * 1024
 """The rest of shared memory stages the results."""
 MAX_RESIDENT_BYTES: Final = 64 * 1024
+SPLIT_CYCLES: Final = 4000
+PARTIAL_SUMS_A_CYCLE: Final = 300
 EDGE_COST: Final = 24
 """Loading one more row of an operand takes about as long as multiplying this many results."""
 
@@ -74,7 +77,7 @@ def by_warpgroups(schedule: Schedule, product: TensorProduct, choose: Choose) ->
         and _has_registers(product, groups, repeats, width, n)
         and n * (warps + WARPGROUP_WARPS) * WARP_LANES <= target.sm_threads
     ]
-    occupancy = choose("occupancy", [1, *crowds], 1)
+    occupancy = choose("occupancy", [1, *crowds], min(3, ceil_div(tiles.count, target.sms)) if groups == 1 else 1)
     slots = choose("slots", range(min(2, most_slots(occupancy)), most_slots(occupancy) + 1), MAX_SLOTS)
     nest, per_cluster = schedule.nests[loops.stage], 1 if grid.cluster == "none" else CLUSTER_BLOCKS
     workers = target.sms * occupancy // per_cluster
@@ -107,7 +110,7 @@ def _has_registers(product: TensorProduct, groups: int, repeats: int, width: int
 
 def _choose_warpgroup_tile(schedule: Schedule, product: TensorProduct, choose: Choose) -> tuple[int, int, int]:
     """How many warpgroups, how many instructions each has down the rows, and how many columns."""
-    stage, (rows, columns, *_), unit = product.stage, product.sides, product.unit
+    stage, (rows, columns, *_), unit, target = product.stage, product.sides, product.unit, schedule.target
     finest = 2 * COLUMN_GROUP if product.is_transposed(columns) else COLUMN_GROUP
     widths = [n for n in (finest, 16, 24, *range(32, unit.most_columns + 1, 16)) if n % finest == 0]
     widths = [n for n in dict.fromkeys(widths) if n <= next((w for w in widths if w >= columns.extent), n)]
@@ -128,7 +131,10 @@ def _choose_warpgroup_tile(schedule: Schedule, product: TensorProduct, choose: C
         work = height * max(width, (width + 128) / 2) * len(stage.body) * (1 + 0.1 * abs(shape[0] - best_groups))
         work += EDGE_COST * product.tile_bytes(height, width, 1) / product.element_bytes
         is_shallow = 4 * product.tile_bytes(height, width, SWIZZLE_BYTES[-1] // product.element_bytes) > MAX_RING_BYTES
-        return ceil_div(count, schedule.target.sms) * work * 1.1 ** (bool(width % 64) + is_shallow)
+        split = max(1, min(target.sms // count, stage.depth // (FEWEST_STEPS_A_PART * 64)))
+        cycles = ceil_div(count * split, target.sms) * work * stage.depth / split / target.tensor_lanes
+        combining = (SPLIT_CYCLES + split * stage.size / PARTIAL_SUMS_A_CYCLE) * (split > 1)
+        return cycles * 1.1 ** (bool(width % 64) + is_shallow) + combining
 
     for position, name in enumerate(("warpgroups", "repeats", "BN")):
         chosen = choose(name, sorted({shape[position] for shape in shapes}), min(shapes, key=cost)[position])

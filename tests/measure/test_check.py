@@ -25,6 +25,15 @@ def test_one_dropped_term_of_a_long_bfloat16_product_is_caught():
     assert faults(np.matmul, specs, lambda a, b: a[:, :-1] @ b[:-1])
 
 
+def test_a_computed_factor_may_be_rounded_but_no_term_dropped():
+    def function(a, b):
+        return np.exp(a) @ b
+
+    specs = [lw.spec((8, 4096), "bf16"), lw.spec((4096, 512), "bf16")]
+    assert not faults(function, specs, lambda a, b: np.exp(a).astype(specs[0].dtype.numpy).astype(np.float32) @ b)
+    assert faults(function, specs, lambda a, b: function(a[:, :-1], b[:-1]))
+
+
 def test_any_order_of_a_sum_passes_but_narrow_partial_sums_do_not():
     def row_sum(x):
         return x.sum(axis=1)

@@ -88,3 +88,30 @@ def test_the_space_offers_only_products_that_can_launch(target):
         space = lw.Space(traced(functions[number], dtype, *shapes), target)
         for schedule in (space.default.schedule, space.sample(seed), space.sample(-seed - 1)):
             assert all(launch.shared_bytes <= space.target.block_shared_bytes for launch in schedule.plan.launches)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "factor", "is_offered"),
+    [("f16", lambda a: a, True), ("f16", lambda a: a - 3, False), ("bf16", lambda a: a, False)],
+)
+def test_scales_leave_a_sum_only_if_its_factors_stay_exact_and_in_range(dtype, factor, is_offered):
+    specs = lw.spec((64, 64), dtype), lw.spec((64, 1)), lw.spec((64, 64), dtype)
+    space = lw.Space(lw.trace(lambda a, scale, b: (factor(a) * scale) @ b, *specs))
+    assert ("matmul.unscale" in space.complete({"multiply.inline": True}).answers) == is_offered
+
+
+def test_a_product_one_term_at_a_time_streams_no_operand():
+    space = lw.Space(traced(matmul, "f64", (300, 64), (64, 300)), pin={"matmul.BK": 1})
+    assert space.complete({**space.default.answers, "matmul.streamed": "rows"}).answers["matmul.streamed"] == "none"
+
+
+def test_by_default_a_deep_product_is_split_and_keeps_large_tiles():
+    answers = lw.Space(traced(matmul, "bf16", (256, 65536), (65536, 256)), "h100").default.answers
+    assert answers["matmul.split"] > 8
+    assert answers["matmul.BN"] >= 128
+
+
+def test_a_prime_number_of_row_tiles_is_still_grouped(machine):
+    space = lw.Space(traced(matmul, "f32", (37 * 16 - 3, 5), (5, 2000)), pin={"matmul.BM": 16, "matmul.BN": 32})
+    assert space.default.answers["matmul.group"] == 2
+    machine.check(space.default.schedule)

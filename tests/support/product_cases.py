@@ -77,6 +77,10 @@ PRODUCTS = {
     "odd sizes, in place": Product(matmul, "67x75:bf16 75x53", MMA, "by mma"),
     "a slice of each": Product(lambda a, b: a[3:, 8:77] @ b[2:71, :50], "70x88:bf16 80x56", WGMMA, "by wgmma"),
     "computed operands": Product(lambda a, b: np.exp(a / 4) @ (b + 1), "70x72:f16 72x56", WGMMA, "by wgmma"),
+    "FP8 weights": Product(lambda x, w: x @ w.astype(BF16).T, "70x72:bf16 56x72:e4m3", WGMMA, "kernel matmul_packed"),
+    "overlapping windows": Product(
+        lambda x, w: np.lib.stride_tricks.sliding_window_view(x, 72)[::8] @ w, "640:bf16 72x56", WGMMA, "by TMA"
+    ),
     "batches": Product(matmul, "3x1x70x40:bf16 2x40x56", WGMMA, "by wgmma"),
     "two summed axes": Product(
         lambda a, b: np.einsum("hmk,nhk->mn", a, b), "3x70x40:bf16 56x3x40", {"einsum.instruction": "wgmma"}, "by wgmma"
