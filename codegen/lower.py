@@ -69,8 +69,7 @@ def _function(launch: Launch, name: str, *, overlaps: bool) -> Function:
     passed = (Memory.INPUT, Memory.WORKSPACE, Memory.OUTPUT)
     touched = {access.buffer for assign in launch.statements for access in (*assign.reads, *assign.targets)}
     parameters = [b for b in launch.buffers if b.memory in passed and b in touched]
-    uniform = frozenset(var for var, value in launch.thread_loops.items() if _is_same_across_block(value))
-    work = with_edge_blocks_apart(hoisted(_statements(launch.body, {}, Assignments())), uniform)
+    work = with_edge_blocks_apart(hoisted(_statements(launch.body, {}, Assignments())), launch.block_loops)
     body: tuple[Statement, ...] = (
         *(LetIndex(var, value) for var, value in launch.thread_loops.items() if var.extent > 1),
         *(Declare(buffer) for buffer in launch.buffers if buffer.memory is Memory.REGISTER),
@@ -117,10 +116,6 @@ def _among(threads: int, statements: Sequence[Statement]) -> tuple[Statement, ..
         return statement
 
     return tuple(map(narrowed, statements))
-
-
-def _is_same_across_block(value: Index) -> bool:
-    return all(var.name in (Owner.BLOCK, Owner.CLUSTER) for var in value.variables)
 
 
 def _statements(nodes: Sequence[Node], iteration: Mapping[Var, Index], assignments: Assignments) -> list[Statement]:

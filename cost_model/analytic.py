@@ -12,9 +12,8 @@ from numpy.typing import NDArray
 from loopwright.cost_model.counting import count
 from loopwright.cost_model.counts import Counts
 from loopwright.ir.expr import Op, walk
-from loopwright.ir.instructions import types_fit
 from loopwright.ir.pipeline import Pipeline
-from loopwright.ir.products import is_matrix_product, products
+from loopwright.ir.products import tensor_factors
 from loopwright.ir.schedule import Schedule
 from loopwright.ir.target import WARP_LANES, Target
 
@@ -133,9 +132,8 @@ def roofline_us(pipeline: Pipeline, target: Target) -> float:
         ]
         names += ["add" if stage.reducer.kind == "sum" else "fold"] if stage.reducer else []
         fused = min(names.count("multiply"), names.count("add") + names.count("subtract"))
-        dtypes = [factor.dtype for pair in products(stage) if is_matrix_product(pair) for factor in pair]
-        on_tensor_cores = bool(dtypes) and types_fit(dtypes, pipeline.allow)
-        cost = target.float32_lanes * dtypes[0].bytes / 2 / target.tensor_lanes if on_tensor_cores else 1
+        factors = tensor_factors(stage, pipeline.allow)
+        cost = target.float32_lanes * factors[0].dtype.bytes / 2 / target.tensor_lanes if factors else 1
         instructions += stage.size * stage.depth * (len(names) - fused) * min(1, cost)
     lanes_a_us = target.sms * target.float32_lanes * target.clock_mhz
     return max(moved / (target.bandwidth_gbs * 1e3), instructions / lanes_a_us)

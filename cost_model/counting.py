@@ -65,9 +65,7 @@ class _Counter:
         self.rewritten_in: defaultdict[Buffer, frozenset[Var]] = defaultdict(frozenset)
         """The loops in which each buffer changes, so that a read of it cannot be hoisted from them."""
         self._note_writes(self.launch.body, frozenset())
-        owners = {var: {x.name for x in value.variables} for var, value in self.launch.thread_loops.items()}
-        self.of_blocks = {var for var, names in owners.items() if names <= {Owner.BLOCK, Owner.CLUSTER}}
-        self.unequal = {*self.of_blocks, LANE}
+        self.unequal = {*self.launch.block_loops, LANE}
         self.wave: defaultdict[Buffer, float] = defaultdict(float)
 
     def _note_writes(self, nodes: Sequence[Node], around: frozenset[Var]) -> None:
@@ -142,7 +140,7 @@ class _Counter:
     def _distinct_in_wave(self, indices: Sequence[Index]) -> float:
         """How many different tiles the first blocks read, for each tile that one of them goes through in turn."""
         launch, used = self.launch, frozenset().union(*(index.variables for index in indices))
-        loops = frozenset((var, launch.thread_loops[var]) for var in used & self.of_blocks)
+        loops = frozenset((var, launch.thread_loops[var]) for var in used & launch.block_loops)
         return (
             distinct_in_wave(tuple(indices), loops, min(launch.blocks, self.sms), launch.cluster_blocks) / launch.rounds
         )
@@ -221,7 +219,7 @@ class _Counter:
             return
         counts.global_lines += instructions * shape.lines
         own = {loop.var for loop in scope.loops} | self.launch.thread_loops.keys()
-        block_elements = math.prod(var.extent for var in variables if var in own and var not in self.of_blocks)
+        block_elements = math.prod(var.extent for var in variables if var in own and var not in self.launch.block_loops)
         moved = self.launch.blocks * min(block_elements, buffer.size) * buffer.dtype.bytes * scope.share
         waste = shape.sectors * SECTOR_BYTES / shape.useful_bytes
         if writes:

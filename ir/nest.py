@@ -63,6 +63,15 @@ class Matrix(NamedTuple):
     columns: Var
     terms: Var
 
+    @property
+    def thread_loops(self) -> list[Digit]:
+        return [loop for loop in self.loops if loop.owner.is_parallel]
+
+    @property
+    def depth(self) -> int:
+        """How many terms it takes."""
+        return self.loops[len(self.thread_loops)].extent
+
 
 @dataclass(frozen=True)
 class Place:

@@ -252,9 +252,20 @@ class Launch:
     def threads(self) -> int:
         return (self.warps + (self.producer.warps if self.producer else 0)) * WARP_LANES
 
+    @property
+    def nodes(self) -> tuple[Node, ...]:
+        """The producer's, and then the others'."""
+        return (*self.producer.body, *self.body) if self.producer else self.body
+
     @cached_property
     def statements(self) -> list[Assign]:
-        return list(assigns((*self.producer.body, *self.body) if self.producer else self.body))
+        return list(assigns(self.nodes))
+
+    @cached_property
+    def block_loops(self) -> frozenset[Var]:
+        """The parallel loops that have one value in all threads of a block."""
+        owners, loops = (Owner.BLOCK, Owner.CLUSTER), self.thread_loops.items()
+        return frozenset(var for var, value in loops if all(leaf.name in owners for leaf in value.variables))
 
     @cached_property
     def maps(self) -> tuple[TensorMap, ...]:

@@ -66,6 +66,5 @@ def plan_graph(plan: Plan) -> nx.DiGraph[str]:
 
     for launch in plan.launches:
         sizes = {"blocks": launch.blocks, "cluster_blocks": launch.cluster_blocks, "threads": launch.threads}
-        body = (*launch.producer.body, *launch.body) if launch.producer else launch.body
-        visit(add(launch.stage, is_launch=1, bytes=launch.shared_bytes, **sizes), body)
+        visit(add(launch.stage, is_launch=1, bytes=launch.shared_bytes, **sizes), launch.nodes)
     return graph

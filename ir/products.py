@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from loopwright.ir.dtypes import FLOAT32, DType
 from loopwright.ir.expr import Expr, Load, Op, unconverted, walk
 from loopwright.ir.index import Var
+from loopwright.ir.instructions import types_fit
 from loopwright.ir.ops import ROUNDED
 from loopwright.ir.stage import Stage
 
@@ -33,6 +34,23 @@ def products(stage: Stage) -> tuple[tuple[Expr, Expr], ...]:
     pairs = tuple(map(_narrowest, terms))
     summed = {axis for axis in stage.reduce_axes if axis.extent > 1}
     return pairs if all(summed <= factor.variables for pair in pairs for factor in pair) else ()
+
+
+def factors(stage: Stage) -> list[Expr]:
+    """Those of all its products, in order."""
+    return [factor for pair in products(stage) for factor in pair]
+
+
+def tensor_factors(stage: Stage, allow: frozenset[str]) -> list[Expr]:
+    """The factors of its matrix products, if tensor cores take their types."""
+    found = [factor for pair in products(stage) if is_matrix_product(pair) for factor in pair]
+    return found if types_fit([factor.dtype for factor in found], allow) else []
+
+
+def has_a_factor_for_each(stage: Stage, rows: Var, columns: Var) -> bool:
+    """Whether in each product one factor moves with the rows alone, and the other with the columns alone."""
+    apart = {frozenset([rows]), frozenset([columns])}
+    return all({factor.variables & {rows, columns} for factor in pair} == apart for pair in products(stage))
 
 
 def operands(stage: Stage) -> list[Expr]:

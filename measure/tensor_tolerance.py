@@ -9,9 +9,9 @@ import numpy as np
 
 from loopwright.ir.dtypes import FLOAT32, round_to
 from loopwright.ir.expr import Expr, Load, Op, walk
-from loopwright.ir.instructions import PROMOTED_TERMS, types_fit
+from loopwright.ir.instructions import PROMOTED_TERMS
 from loopwright.ir.pipeline import Pipeline
-from loopwright.ir.products import is_matrix_product, products
+from loopwright.ir.products import factors, tensor_factors
 from loopwright.ir.reference import Value
 from loopwright.ir.stage import Stage
 
@@ -22,18 +22,13 @@ FP8_SUM_BITS: Final = 14
 
 def as_tensor_cores_see(xp: Any, pipeline: Pipeline, stage: Stage, *values: Value) -> list[Value]:
     """A computed narrow factor may be rounded to its own type, and where that is allowed, a float32 to TF32."""
-    factors = _tensor_factors(pipeline, stage)
-    return [_rounded(xp, pipeline, *pair) for pair in zip(factors, values, strict=True)] if factors else list(values)
+    found = tensor_factors(stage, pipeline.allow)
+    return [_rounded(xp, pipeline, *pair) for pair in zip(found, values, strict=True)] if found else list(values)
 
 
 def may_round_a_factor(pipeline: Pipeline, stage: Stage) -> bool:
     """Even where the inputs are small whole numbers."""
-    return not all(_is_given(pipeline, factor) for factor in _tensor_factors(pipeline, stage))
-
-
-def _tensor_factors(pipeline: Pipeline, stage: Stage) -> list[Expr]:
-    factors = [factor for pair in products(stage) if is_matrix_product(pair) for factor in pair]
-    return factors if factors and types_fit([factor.dtype for factor in factors], pipeline.allow) else []
+    return not all(_is_given(pipeline, factor) for factor in tensor_factors(stage, pipeline.allow))
 
 
 def _is_given(pipeline: Pipeline, factor: Expr) -> bool:
@@ -56,8 +51,8 @@ def _rounded(xp: Any, pipeline: Pipeline, factor: Expr, value: Value) -> Value:
 
 def fp8_summing(xp: Any, pipeline: Pipeline, stage: Stage, total: Any, sizes: Any, is_whole: bool) -> Any:
     """Each term is cut short where the running sum ends. That leans one way only if the terms do."""
-    factors = [factor for pair in products(stage) for factor in pair]
-    if not (factors and all(_comes_from_fp8(pipeline, factor) for factor in factors)):
+    found = factors(stage)
+    if not (found and all(_comes_from_fp8(pipeline, factor) for factor in found)):
         return 0
     chain = stage.depth if "fast_fp8" in pipeline.allow else min(stage.depth, PROMOTED_TERMS)
     error = (8 * sizes + chain * xp.abs(total)) * 2.0**-FP8_SUM_BITS

@@ -71,8 +71,6 @@ class MatrixProduct(Reduction):
         tile = self.storage.on_chip.get(factor.tensor) if isinstance(factor, Load) else None
         if not isinstance(factor, Load) or not isinstance(tile, SharedTile) or not tile.region.memory.swizzle:
             raise ScheduleError(f"{name} reads swizzled tiles in shared memory, and {factor} is none; cache it so")
-        if tile.buffers[0].dtype is not factor.dtype:
-            raise ScheduleError(f"{factor} is held wider than {factor.dtype}; pack it, rounded")
         if self._unit.is_asynchronous and not tile.nest.comes_by_tma:
             raise ScheduleError(f"{name} reads tiles that the TMA brings; prefetch {factor.tensor!r} with it")
         side = matrix.rows if matrix.rows in factor.variables else matrix.columns
@@ -112,7 +110,7 @@ class MatrixProduct(Reduction):
             return depth, self._chain(outer[depth:], self._partial, summing)
 
         summing = [loop for loop in outer[depth:] if nest.reduces(loop) and loop.name not in nest.factored]
-        if math.prod(loop.extent for loop in summing) * self._matrix.loops[3].extent > PROMOTED_TERMS:
+        if math.prod(loop.extent for loop in summing) * self._matrix.depth > PROMOTED_TERMS:
             raise ScheduleError(
                 f"FP8 sums move to float32 every {PROMOTED_TERMS} terms, so no more can be unrolled around the "
                 'instruction, except with allow={"fast_fp8"}'
@@ -145,7 +143,7 @@ class MatrixProduct(Reduction):
     def _chain(self, loops: Sequence[Digit], results: Tile, summing: Sequence[Digit]) -> tuple[Node, ...]:
         """The instructions of `loops`. Terms have been added before, unless all of `summing` are at their start."""
         nest, firsts = self.nest, results.at(results.slot.substitute(self._first))
-        warps = self._matrix.loops[:3]
+        warps = self._matrix.thread_loops
         if not self._unit.is_asynchronous:
             steps = max((n + 1 for n, x in enumerate(loops) if nest.reduces(x) or x.owner.is_parallel), default=0)
             return looped(nest, [*loops[:steps], *warps], *self._from_fragments(loops[steps:], firsts))

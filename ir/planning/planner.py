@@ -20,7 +20,7 @@ from loopwright.ir.planning.storage import GlobalBuffers, Storage
 from loopwright.ir.planning.threads import ThreadMap
 from loopwright.ir.planning.tile_stores import last_stores
 from loopwright.ir.planning.tree import TreeBuilder
-from loopwright.ir.products import products
+from loopwright.ir.products import factors
 from loopwright.ir.target import Target
 
 MAX_UNROLLED_COPIES: Final = 8192
@@ -97,10 +97,12 @@ def _launch(nests: Nests, root: Nest, members: Sequence[Nest], buffers: GlobalBu
 def _check_hardware(nest: Nest, target: Target) -> None:
     if (nest.stores_tiles or nest.comes_by_tma) and not target.has_tma:
         raise ScheduleError(f"{nest.name!r} needs the TMA, which {target.name} lacks")
-    dtypes = [factor.dtype for pair in products(nest.stage) for factor in pair] if nest.matrix else []
-    if nest.matrix and not dtypes:
+    if nest.matrix is None:
+        return
+    dtypes = [factor.dtype for factor in factors(nest.stage)]
+    if not dtypes:
         raise ScheduleError(f"{nest.name!r} was tensorized, but is no longer a sum of products")
-    if nest.matrix and not nest.matrix.unit.runs_on(target, dtypes):
+    if not nest.matrix.unit.runs_on(target, dtypes):
         raise ScheduleError(f"{target.name} has no {nest.matrix.unit.primitive} for {dtypes[0]}")
 
 
@@ -109,7 +111,7 @@ def _check_loops(nests: Nests, nest: Nest) -> None:
         raise ScheduleError(f"the loops that persist made in {nest.name!r} must stay outermost, as they are")
     if nest.vector and nest.vector != nest.loops[-1].name:
         raise ScheduleError(f"vector loop {nest.vector!r} of {nest.name!r} is no longer its innermost")
-    copies = nest.layout.count(Owner.REGISTER) // (nest.matrix.loops[3].extent if nest.matrix else 1)
+    copies = nest.layout.count(Owner.REGISTER) // (nest.matrix.depth if nest.matrix else 1)
     if nest.place:
         host = nests[nest.place.host]
         for loop in host.loops[nest.place.depth :]:

@@ -37,7 +37,8 @@ class TileRing:
             raise ScheduleError(f"the TMA can bring {self._name!r} only in a loop of the whole block; place it outside")
         if any(tile.ring != ring for tile in tiles):
             raise ScheduleError(f"the tiles that the TMA brings beside {self._name!r} must have as many slots as it")
-        self._number = iteration_number(around)
+        number = iteration_number(around)
+        self._slot, self._round = number % self.slots, number // self.slots
         self._signals = Buffer(self._name, Memory.SHARED, INT64, 2 * self.slots, role="signals", is_private=True)
         ranks = [var for var, owner in around if owner is Owner.CLUSTER and var.extent == threads.cluster_blocks > 1]
         self._rank = ranks[0] if ranks else None
@@ -68,7 +69,7 @@ class TileRing:
 
     def fill(self) -> tuple[Node, ...]:
         """The producer's part of an iteration. In the first round, the phase before the first counts as complete."""
-        slot, phase = self._number % self.slots, (self._number // self.slots + 1) % 2
+        slot, phase = self._slot, (self._round + 1) % 2
         size = sum(self._shared(tile).buffers[0].bytes for tile in self._tiles) // self.slots
         return (
             issue(self._name, Primitive.AWAIT_SIGNAL, self._signal(_EMPTY, slot), phase, note="wait for a free slot"),
@@ -77,11 +78,11 @@ class TileRing:
         )
 
     def acquire(self) -> Node:
-        signal, phase = self._signal(_FULL, self._number % self.slots), self._number // self.slots % 2
+        signal, phase = self._signal(_FULL, self._slot), self._round % 2
         return issue(self._name, Primitive.AWAIT_SIGNAL, signal, phase, note="wait for a full slot")
 
     def release(self) -> tuple[Node, ...]:
-        lane, signal = self._threads.hardware[Owner.LANE].index, self._signal(_EMPTY, self._number % self.slots)
+        lane, signal = self._threads.hardware[Owner.LANE].index, self._signal(_EMPTY, self._slot)
         if self.spans_cluster:
             tell = issue(self._name, Primitive.SIGNAL_BLOCK, signal, lane, note="free the slot, in the whole cluster")
         else:
@@ -130,7 +131,7 @@ class TileRing:
             rounds=buffer.dtype is FLOAT32 and all(reader.matrix for reader in readers),
         )
         target = access(shared.buffers[0], shared.copies * shared.region.memory.size + box * (height * columns.extent))
-        signal, corner = self._signal(_FULL, self._number % self.slots), [base[axis] for axis in order]
+        signal, corner = self._signal(_FULL, self._slot), [base[axis] for axis in order]
         note = "load by TMA" + ", for the whole cluster" * (blocks > 1)
         load = issue(tile.name, Primitive.LOAD_TILE, target, described, signal, *corner, constants=(blocks,), note=note)
         return Loop(each, Owner.REGISTER, (load,)), blocks > 1

@@ -104,10 +104,11 @@ class Statements:
     def _may_be_rough(self, quotient: Op) -> bool:
         """The last bits of a float32 are lost on a narrow result that goes nowhere but to memory."""
         stage = self.nest.stage
-        is_final = quotient.dtype.is_narrow and not stage.reducer and not self.nests.readers(stage.name)
+        if not (quotient.dtype.is_narrow and stage.dtypes[0].is_narrow) or stage.reducer:
+            return False
         jumps = (x for x in walk(stage.body) if isinstance(x, Op) and x.name in JUMPING)
         is_smooth = not any(isinstance(part, Op) and part.name == "divide" for part in walk(jumps))
-        return is_final and is_smooth and stage.dtypes[0].is_narrow
+        return is_smooth and not self.nests.readers(stage.name)
 
     def store(self, action: Action, values: Sequence[Expr], note: str = "", *, ordered: bool = False) -> Assign:
         targets = self.storage.writes(self.nest, self._vector)

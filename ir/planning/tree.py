@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from loopwright.ir.index import Index, below
 from loopwright.ir.instructions import Primitive
+from loopwright.ir.layout import Digit
 from loopwright.ir.nest import Nest
 from loopwright.ir.nests import Nests
 from loopwright.ir.plan import Node, When
@@ -46,7 +47,8 @@ class TreeBuilder:
                     body = (*self._statements(guest).start(), *body, *self._statements(guest).finish())
             after = []
             if depth in rings:
-                body, after = _holding(rings[depth], nest, depth, body, statements if is_in_flight else None)
+                in_flight = statements if is_in_flight else None
+                body, after = _holding(rings[depth], nest, nest.loops[depth - 1], body, in_flight)
                 is_in_flight = False
             body = _if_dealt(nest, depth, body)
             body = (
@@ -80,22 +82,15 @@ class TreeBuilder:
 
 
 def _holding(
-    ring: TileRing, nest: Nest, depth: int, body: tuple[Node, ...], in_flight: Statements | None
+    ring: TileRing, nest: Nest, loop: Digit, body: tuple[Node, ...], in_flight: Statements | None
 ) -> tuple[tuple[Node, ...], list[Node]]:
     """`body` between taking a slot and freeing it, and what follows its loop.
 
     Where the tensor cores still read the slot, it is freed one iteration later, so that they never run dry.
     """
-    var = nest.var(nest.loops[depth - 1]) if depth else None
-    if (
-        in_flight is None
-        or var is None
-        or var.extent == 1
-        or ring.slots == 1
-        or nest.loops[depth - 1].owner.is_parallel
-    ):
+    if in_flight is None or loop.extent == 1 or loop.owner.is_parallel or ring.slots == 1:
         return (ring.acquire(), *body, *(in_flight.drain() if in_flight else ()), *ring.release()), []
-    wait = issue(nest.name, Primitive.AWAIT_WGMMA, constants=(1,))
+    var, wait = nest.var(loop), issue(nest.name, Primitive.AWAIT_WGMMA, constants=(1,))
     return (ring.acquire(), *body, wait, ring.release_previous(var)), [*in_flight.drain(), ring.release_last(var)]
 
 

@@ -8,7 +8,7 @@ from loopwright.ir.expr import Expr, Load
 from loopwright.ir.index import Guard, Var, within
 from loopwright.ir.nest import Nest
 from loopwright.ir.nests import Nests
-from loopwright.ir.products import products
+from loopwright.ir.products import factors
 
 
 def bounds(nest: Nest, axes: Sequence[Var]) -> tuple[Guard, ...]:
@@ -24,7 +24,7 @@ def tiles_to_zero(nests: Nests, nest: Nest) -> list[Nest]:
     stage, tail = nest.stage, nest.guards(reduces=True)
     if not tail or not set(tail) <= set(bounds(nest, stage.reduce_axes)):
         return []
-    tiles = [_first_copy(nests, nest, factor) for pair in products(stage) for factor in pair]
+    tiles = [_first_copy(nests, nest, factor) for factor in factors(stage)]
     return [tile for tile in tiles if tile] if all(tiles) else []
 
 

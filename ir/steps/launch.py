@@ -14,6 +14,11 @@ from loopwright.ir.steps.base import Step, require_no_guests
 from loopwright.ir.steps.loops import merged
 
 
+def _require_blocks(count: int) -> None:
+    if count < 1:
+        raise ScheduleError("the number of blocks must be at least 1")
+
+
 def _require_root(nests: Nests, nest: Nest) -> None:
     if nest.place:
         raise ScheduleError(f"the stage runs in the kernel of {nests.root(nest).name!r}; name that stage")
@@ -25,8 +30,7 @@ class Occupy(Step):
     blocks: int
 
     def change(self, nests: Nests, nest: Nest) -> Nests:
-        if self.blocks < 1:
-            raise ScheduleError("the number of blocks must be at least 1")
+        _require_blocks(self.blocks)
         _require_root(nests, nest)
         return nests.updated(replace(nest, min_blocks=self.blocks))
 
@@ -38,8 +42,7 @@ class Persist(Step):
 
     def change(self, nests: Nests, nest: Nest) -> Nests:
         _require_root(nests, nest)
-        if self.blocks < 1:
-            raise ScheduleError("the number of blocks must be at least 1")
+        _require_blocks(self.blocks)
         loops = tuple(loop for loop in nest.loops if loop.owner is Owner.BLOCK)
         if nest.persistent or not loops or loops != nest.loops[: len(loops)]:
             raise ScheduleError("its outermost loops, and no others, must be bound to blocks, and not yet persist")

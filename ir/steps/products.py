@@ -13,7 +13,7 @@ from loopwright.ir.layout import Digit, Owner
 from loopwright.ir.names import fresh
 from loopwright.ir.nest import Matrix, Nest
 from loopwright.ir.nests import Nests
-from loopwright.ir.products import operands, products, without_scales
+from loopwright.ir.products import factors, has_a_factor_for_each, operands, without_scales
 from loopwright.ir.stage import Stage
 from loopwright.ir.steps.base import Step, require_no_guests, require_order, require_serial, require_untouched
 
@@ -79,9 +79,8 @@ class Tensorize(Step):
     def change(self, nests: Nests, nest: Nest) -> Nests:
         if self.instruction not in MATRIX_UNITS:
             raise ScheduleError(unknown("instruction", self.instruction, MATRIX_UNITS))
-        unit, pairs = MATRIX_UNITS[self.instruction], products(nest.stage)
-        dtypes = [factor.dtype for pair in pairs for factor in pair]
-        if not pairs or any(term.dtype is not FLOAT32 for term in nest.stage.body):
+        unit, dtypes = MATRIX_UNITS[self.instruction], [factor.dtype for factor in factors(nest.stage)]
+        if not dtypes or any(term.dtype is not FLOAT32 for term in nest.stage.body):
             raise ScheduleError("it is not a float32 sum of products whose two factors move with every summed axis")
         if not types_fit(dtypes, nests.pipeline.allow):
             raise ScheduleError(
@@ -104,15 +103,11 @@ class Tensorize(Step):
                 f"{unit.most_columns}, and {depth} terms, not {rows.extent}, {columns.extent} and {terms.extent}"
             )
         axes = _axis_of(nest, rows), _axis_of(nest, columns), _axis_of(nest, terms)
-        if any({factor.variables.intersection(axes[:2]) for factor in pair} != _each(axes[:2]) for pair in pairs):
+        if not has_a_factor_for_each(nest.stage, *axes[:2]):
             raise ScheduleError("one factor must move with the rows alone, and the other with the columns alone")
         digits = _fragment(nest, unit, rows, columns, terms)
         layout = replace(nest.layout, digits=nest.loops[:-3] + digits)
         return nests.updated(replace(nest, layout=layout, vector=digits[-1].name, matrix=Matrix(unit, digits, *axes)))
-
-
-def _each(axes: tuple[Var, ...]) -> set[frozenset[Var]]:
-    return {frozenset([axis]) for axis in axes}
 
 
 def _axis_of(nest: Nest, loop: Digit) -> Var:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Final, NamedTuple
 
-from loopwright.ir.expr import Load
+from loopwright.ir.expr import Expr, Load
 from loopwright.ir.expr import loads as all_loads
 from loopwright.ir.index import Var
 from loopwright.ir.layout import Owner
@@ -88,6 +88,14 @@ def cached(
     return schedule, copy
 
 
+def is_stored_exactly(nests: Nests, operand: Expr) -> bool:
+    """Whether it lies in memory in its own type."""
+    if not isinstance(operand, Load):
+        return False
+    made = nests.by_name.get(operand.tensor)
+    return made is None or exact_types(nests, made)[operand.field] is operand.dtype
+
+
 def copy_width(nests: Nests, stage: Stage, load: Load) -> int:
     """The widest aligned vector in which a tile of `load` can be read."""
     return aligned_width(nests, load, axes_by_stride(stage, load, nests.shape(load.tensor))[-1:])
@@ -95,9 +103,9 @@ def copy_width(nests: Nests, stage: Stage, load: Load) -> int:
 
 def asynchronous_width(nests: Nests, stage: Stage, load: Load, last: Var) -> int:
     """The same for `cp.async`, into a tile whose rows run along `last`. It is 0 where that would move too little."""
-    made, shape = nests.by_name.get(load.tensor), nests.shape(load.tensor)
-    if is_gather(load) or (made and exact_types(nests, made)[load.field] is not load.dtype):
+    if is_gather(load) or not is_stored_exactly(nests, load):
         return 0
+    shape = nests.shape(load.tensor)
     is_along = axes_by_stride(stage, load, shape)[-1] == last
     width = math.gcd(copy_width(nests, stage, load), last.extent, shape[-1]) if is_along else 1
     return width if width * load.dtype.bytes >= SMALLEST_ASYNC_BYTES else 0

@@ -10,15 +10,21 @@ from loopwright.ir.expr import Expr, Load
 from loopwright.ir.index import Var, flatten
 from loopwright.ir.instructions import MATRIX_UNITS, MatrixUnit, types_fit
 from loopwright.ir.nests import Nests
-from loopwright.ir.planning.storage import exact_types
 from loopwright.ir.planning.tensor_maps import FAST_PITCH_BYTES, obstacle
-from loopwright.ir.products import is_matrix_product, operands, products, without_scales
+from loopwright.ir.products import (
+    has_a_factor_for_each,
+    is_matrix_product,
+    operands,
+    products,
+    tensor_factors,
+    without_scales,
+)
 from loopwright.ir.schedule import Schedule
 from loopwright.ir.stage import Stage
 from loopwright.ir.target import VECTOR_BYTES
 from loopwright.search.decisions import Choose
 from loopwright.search.rules.grid import depth_axis
-from loopwright.search.rules.memory import LINE_VECTORS
+from loopwright.search.rules.memory import LINE_VECTORS, is_stored_exactly
 from loopwright.search.rules.structure import axes_as_read, product_axes
 
 LEAST_TERMS_TO_PACK: Final = 1 << 26
@@ -39,21 +45,12 @@ class Sides(NamedTuple):
 
 def tensor_sides(schedule: Schedule, stage: Stage) -> Sides | None:
     """The axes of a sum of products that some tensor core of the target can take, once its operands are ready."""
-    axes, pairs = product_axes(stage), products(stage)
-    dtypes = [factor.dtype for pair in pairs for factor in pair]
-    if not (axes and pairs and types_fit(dtypes, schedule.pipeline.allow)) or stage.body[0].dtype is not FLOAT32:
+    axes = product_axes(stage)
+    if not (axes and has_a_factor_for_each(stage, *axes)) or stage.body[0].dtype is not FLOAT32 or stage.depth <= 1:
         return None
-    apart = {frozenset([axis]) for axis in axes}
-    units = [unit for unit in MATRIX_UNITS.values() if unit.runs_on(schedule.target, dtypes)]
-    if not units or any({factor.variables.intersection(axes) for factor in pair} != apart for pair in pairs):
-        return None
-    return Sides(*axes, depth_axis(stage), units) if stage.depth > 1 else None
-
-
-def is_stored_exactly(nests: Nests, operand: Expr) -> bool:
-    """Whether it lies in memory in its own type."""
-    made = nests.by_name.get(operand.tensor) if isinstance(operand, Load) else None
-    return isinstance(operand, Load) and (made is None or exact_types(nests, made)[operand.field] is operand.dtype)
+    dtypes = [factor.dtype for factor in tensor_factors(stage, schedule.pipeline.allow)]
+    units = [unit for unit in MATRIX_UNITS.values() if dtypes and unit.runs_on(schedule.target, dtypes)]
+    return Sides(*axes, depth_axis(stage), units) if units else None
 
 
 def tile_order(nests: Nests, stage: Stage, sides: Sides, operand: Expr) -> list[Var]:
@@ -90,8 +87,9 @@ def packing_rule(schedule: Schedule, name: str, choose: Choose) -> Schedule:
     """Offer a launch of its own for each operand that is computed, or that lies where the TMA cannot fetch it."""
     stage = schedule.nests[name].stage
     sides = tensor_sides(schedule, stage) if stage.size else None
-    for number in range(len(operands(stage))) if sides else ():
-        assert sides is not None
+    if sides is None:
+        return schedule
+    for number in range(len(operands(stage))):
         nests, stage = schedule.nests, schedule.nests[name].stage
         operand, terms = operands(stage)[number], stage.size * stage.depth
         order, is_exact = tile_order(nests, stage, sides, operand), is_stored_exactly(nests, operand)

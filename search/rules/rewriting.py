@@ -8,7 +8,7 @@ from typing import Final
 from loopwright.ir.errors import ScheduleError
 from loopwright.ir.expr import Load, walk
 from loopwright.ir.nests import Nests
-from loopwright.ir.products import products, without_scales
+from loopwright.ir.products import factors, products, without_scales
 from loopwright.ir.rewrites import one_pass, rolled_up
 from loopwright.ir.schedule import Schedule
 from loopwright.ir.stage import Stage
@@ -103,7 +103,7 @@ def _can_share_tiles(first: Stage, second: Stage) -> bool:
     """Products merge only in pairs, of one type. More would leave each too small a tile."""
     if not (product_axes(first) or product_axes(second)):
         return True
-    dtypes = {factor.dtype for stage in (first, second) for pair in products(stage) for factor in pair}
+    dtypes = {factor.dtype for factor in factors(first) + factors(second)}
     is_pair = len(products(first)) == len(products(second)) == len(dtypes) == 1
     return is_pair and product_axes(first) == product_axes(second) and first.name not in second.sources
 

@@ -9,21 +9,12 @@ from typing import Final
 
 from loopwright.ir.expr import Load
 from loopwright.ir.index import Var
-from loopwright.ir.instructions import (
-    DEPTH_BYTES,
-    PROMOTED_TERMS,
-    MatrixUnit,
-)
+from loopwright.ir.instructions import DEPTH_BYTES, PROMOTED_TERMS, MatrixUnit
 from loopwright.ir.layout import SWIZZLE_BYTES
 from loopwright.ir.schedule import Schedule
 from loopwright.ir.stage import Stage
 from loopwright.search.decisions import Choose
-from loopwright.search.rules.grid import (
-    Grid,
-    Loops,
-    Tiles,
-    deal,
-)
+from loopwright.search.rules.grid import Grid, Loops, Tiles, deal
 from loopwright.search.rules.memory import cached
 from loopwright.search.rules.operands import Sides
 from loopwright.search.rules.structure import carve, spread, state_bytes

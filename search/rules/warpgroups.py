@@ -6,10 +6,7 @@ import itertools
 from typing import Final
 
 from loopwright.ir.index import flatten
-from loopwright.ir.instructions import (
-    COLUMN_GROUP,
-    WARPGROUP_WARPS,
-)
+from loopwright.ir.instructions import COLUMN_GROUP, WARPGROUP_WARPS
 from loopwright.ir.layout import SWIZZLE_BYTES, Owner
 from loopwright.ir.planning.roles import register_shares
 from loopwright.ir.planning.storage import GlobalBuffers
@@ -136,8 +133,9 @@ def _choose_warpgroup_tile(schedule: Schedule, product: TensorProduct, choose: C
         combining = (SPLIT_CYCLES + split * stage.size / PARTIAL_SUMS_A_CYCLE) * (split > 1)
         return cycles * 1.1 ** (bool(width % 64) + is_shallow) + combining
 
+    shapes.sort(key=cost)
     for position, name in enumerate(("warpgroups", "repeats", "BN")):
-        chosen = choose(name, sorted({shape[position] for shape in shapes}), min(shapes, key=cost)[position])
+        chosen = choose(name, sorted({shape[position] for shape in shapes}), shapes[0][position])
         shapes = [shape for shape in shapes if shape[position] == chosen]
     return shapes[0]
 
