@@ -86,7 +86,7 @@ class Evaluator:
                         values = [self.contract(stage, values[0], values[1], rank)]
                     else:
                         values = self.fold(stage, values, shape)
-                    values = self.call(stage.reducer.combine, state + values) if state else values
+                    values = self.combine(stage.reducer, state + values) if state else values
                 state = values
             where = (*(slice(part.start, part.stop) for part in outer.values()), ...)
             for field, value in enumerate(self.call(stage.reducer.finish, state) if stage.reducer else state):
@@ -107,6 +107,9 @@ class Evaluator:
 
     def call(self, roots: Sequence[Expr], arguments: Sequence[Value]) -> list[Value]:
         return self.evaluate(roots, {}, arguments)
+
+    def combine(self, reducer: Monoid, states: Sequence[Value]) -> list[Value]:
+        return self.call(reducer.combine, states)
 
     def evaluate(self, roots: Sequence[Expr], box: Mapping[Var, Any], arguments: Sequence[Value] = ()) -> list[Value]:
         """Evaluate where each variable is a range, along a dimension of its own, or an array of positions."""
@@ -220,10 +223,10 @@ class Evaluator:
                 leftovers.append([_columns(term, -1) for term in terms])
             pairs = [_columns(term, slice(start, length // 2 * 2, 2)) for start in (0, 1) for term in terms]
             shape = pairs[0].data.shape
-            terms = [self._spread(value, shape) for value in self.call(reducer.combine, pairs)]
+            terms = [self._spread(value, shape) for value in self.combine(reducer, pairs)]
         state = [_columns(term, 0) for term in terms]
         for later in reversed(leftovers):
-            state = self.call(reducer.combine, state + later)
+            state = self.combine(reducer, state + later)
         return state
 
     def scan(self, stage: Stage, terms: Sequence[Value], shape: tuple[int, ...]) -> list[Value]:
@@ -248,7 +251,7 @@ class Evaluator:
 
         def combined(earlier: Sequence[Value], left: slice, right: slice) -> list[Value]:
             operands = [*(_columns(v, left) for v in earlier), *(_columns(v, right) for v in terms)]
-            return [self._spread(v, operands[-1].data.shape) for v in self.call(reducer.combine, operands)]
+            return [self._spread(v, operands[-1].data.shape) for v in self.combine(reducer, operands)]
 
         odd = self.scan_pairwise(reducer, combined(terms, slice(0, -1, 2), slice(1, None, 2)))
         even = combined(odd, slice((shape[-1] - 1) // 2), slice(2, None, 2))

@@ -39,11 +39,20 @@ def _ulp(dtype: DType) -> float:
 
 
 class TolerantEvaluator(Evaluator):
+    _is_combining = False
+
     def run(self, pipeline: Pipeline, inputs: Sequence[Value]) -> list[Value]:
         self._rewritable = second_passes(pipeline.stages)
         """Sums that may be taken around a running mean or maximum, which rounds even where the true one does not."""
         self._pipeline = pipeline
         return super().run(pipeline, inputs)
+
+    def combine(self, reducer: Monoid, states: Sequence[Value]) -> list[Value]:
+        self._is_combining = True
+        try:
+            return super().combine(reducer, states)
+        finally:
+            self._is_combining = False
 
     def constant(self, node: Const) -> Value:
         value = super().constant(node)
@@ -68,6 +77,9 @@ class TolerantEvaluator(Evaluator):
         )
         if ulps == 1:
             exact = data.astype(np.float32) == data
+            if self._is_combining:  # a kernel groups the terms in its own way, which rounds fractions elsewhere
+                for operand in operands:
+                    exact = exact & (xp.rint(operand.data) == operand.data)
             rounding = xp.where(exact if radius is None else exact & (radius == 0), 0, rounding)
         return self._valued(data, rounding if radius is None else radius + rounding)
 

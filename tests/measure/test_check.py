@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import loopwright as lw
+from loopwright.datasets import layers
 from loopwright.measure.arrays import raw_type
 from loopwright.measure.check import expectations
 
@@ -70,3 +71,15 @@ def test_an_index_must_point_at_the_extreme():
     specs = [lw.spec((40, 64)), lw.spec((64, 100))]
     assert not faults(nearest, specs, nearest)
     assert faults(nearest, specs, lambda a, b: (a @ b)[:, :90].argmin(axis=1))
+
+
+def test_a_users_reducer_may_round_where_the_references_own_grouping_is_exact():
+    def in_turn(gate, x, forgotten=None):
+        hidden = np.zeros_like(x)
+        for t in range(x.shape[1]):
+            hidden[:, t] = x[:, t] + (t not in (0, forgotten)) * hidden[:, t - 1] / (1 + gate[:, t] ** 2)
+        return hidden
+
+    specs = [lw.spec((200, 130))] * 2
+    assert not faults(layers.recurrence, specs, in_turn)
+    assert len(faults(layers.recurrence, specs, lambda gate, x: in_turn(gate, x, forgotten=77))) == 2

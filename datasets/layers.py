@@ -1,0 +1,94 @@
+"""Layers of real models as plain NumPy functions, for the catalogue and the generator."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from loopwright.ir.tracing import Reducer, arange, erf
+
+
+def softmax(x: Any) -> Any:
+    e = np.exp(x - x.max(axis=-1, keepdims=True))
+    return e / e.sum(axis=-1, keepdims=True)
+
+
+def layernorm(x: Any, weight: Any, bias: Any) -> Any:
+    return (x - x.mean(axis=1, keepdims=True)) / np.sqrt(x.var(axis=1, keepdims=True) + 1e-5) * weight + bias
+
+
+def add_rmsnorm(x: Any, residual: Any, weight: Any) -> Any:
+    total = x + residual
+    return total, total / np.sqrt((total * total).mean(axis=1, keepdims=True) + 1e-6) * weight
+
+
+def cross_entropy(x: Any, labels: Any) -> Any:
+    top = x.max(axis=1)
+    return top + np.log(np.exp(x - top[:, None]).sum(axis=1)) - np.take_along_axis(x, labels[:, None], axis=1)[:, 0]
+
+
+def linear_gelu(x: Any, weight: Any, bias: Any) -> Any:
+    y = x @ weight.T + bias
+    return 0.5 * y * (1 + np.tanh(0.7978845608028654 * (y + 0.044715 * y**3)))
+
+
+def swiglu(x: Any, gate: Any, up: Any) -> Any:
+    gated = x @ gate.T
+    return gated / (1 + np.exp(-gated)) * (x @ up.T)
+
+
+def nearest_centroid(x: Any, centroids: Any) -> Any:
+    return ((centroids.astype(np.float32) ** 2).sum(axis=1) - 2 * (x @ centroids.T).astype(np.float32)).argmin(axis=1)
+
+
+def attention(q: Any, k: Any, v: Any) -> Any:
+    return softmax(q @ k.mT * q.shape[-1] ** -0.5) @ v
+
+
+def capped_causal_attention(q: Any, k: Any, v: Any) -> Any:
+    at = arange(q.shape[-2])
+    scores = 30 * np.tanh(q @ k.mT * q.shape[-1] ** -0.5 / 30)
+    return softmax(np.where(at[:, None] < at, -np.inf, scores)) @ v
+
+
+def log_softmax(x: Any) -> Any:
+    shifted = x - x.max(axis=1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
+
+
+def rmsnorm(x: Any, weight: Any) -> Any:
+    return x / np.sqrt((x * x).mean(axis=1, keepdims=True) + 1e-6) * weight
+
+
+def batchnorm(x: Any) -> Any:
+    return (x - x.mean(axis=(0, 2), keepdims=True)) / np.sqrt(x.var(axis=(0, 2), keepdims=True) + 1e-5)
+
+
+def layernorm_gradients(normed: Any, upstream: Any, weight: Any) -> Any:
+    scaled = upstream * weight
+    centred = scaled - scaled.mean(axis=1, keepdims=True) - normed * (scaled * normed).mean(axis=1, keepdims=True)
+    return centred, (upstream * normed).sum(axis=0)
+
+
+def bias_gelu(x: Any, bias: Any) -> Any:
+    y = x + bias
+    return 0.5 * y * (1 + erf(y * 0.7071067811865476))
+
+
+def max_pool(x: Any) -> Any:
+    return np.lib.stride_tricks.sliding_window_view(x, (2, 2), axis=(1, 2))[:, ::2, ::2].max(axis=(3, 4))
+
+
+def linear_relu(x: Any, weight: Any, bias: Any) -> Any:
+    return np.maximum(x @ weight.T + bias, 0)
+
+
+def recurrence(gate: Any, x: Any) -> Any:
+    """`h[t] = a[t] * h[t - 1] + x[t]`, with `a` between 0 and 1."""
+    steps = Reducer(
+        identity=(1.0, 0.0),
+        combine=lambda earlier, later: (earlier[0] * later[0], earlier[1] * later[0] + later[1]),
+        finish=lambda state: state[1],
+    )
+    return steps.accumulate(1 / (1 + gate * gate), x, axis=1)
