@@ -12,7 +12,7 @@ import numpy as np
 
 import loopwright as lw
 from loopwright.datasets.workloads import CATALOGUE, Workload
-from loopwright.search.rules.structure import product_axes
+from loopwright.ir.products import product_axes
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support.random_pipelines import random_function

@@ -21,7 +21,7 @@ from scipy import stats
 
 import loopwright as lw
 from loopwright.codegen.nvrtc import compiler_version
-from loopwright.measure.binary import Binary
+from loopwright.measure.binary import CRASHED, Binary, compile_schedule
 from loopwright.measure.device import require_card
 from loopwright.measure.workers import CompilerPool
 
@@ -94,11 +94,12 @@ def main() -> None:
     with closing(CompilerPool()) as pool:
         for family, (case, pin) in FAMILIES.items():
             schedules, inputs = neighbours(case, pin), peers.draw(case)
-            binaries = list(pool.compile([schedule.prefix("matmul", name) for schedule in schedules for name in NAMES]))
+            named = [schedule.prefix("matmul", name) for schedule in schedules for name in NAMES]
+            binaries = [built.binary for built in pool.map(compile_schedule, named, CRASHED)]
             report["families"][family] = [
                 {"steps": list(map(str, schedule.steps)), **compare(case, *pair, inputs)}
                 for schedule, *pair in zip(schedules, binaries[::2], binaries[1::2], strict=True)
-                if all(isinstance(binary, Binary) for binary in pair)
+                if all(pair)
             ]
     Path(f"{out}.json").write_text(json.dumps(report) + "\n")
     Path(f"{out}.md").write_text(markdown(report))

@@ -27,7 +27,7 @@ import loopwright as lw
 from loopwright.codegen.nvrtc import compiler_version
 from loopwright.ir.errors import unknown
 from loopwright.measure.device import require_card
-from loopwright.measure.workers import keeping_workers
+from loopwright.measure.processes import keeping_workers
 from loopwright.search.judges import FINALISTS
 
 MEASUREMENTS = 256
@@ -77,7 +77,7 @@ def run_case(name: str, measurements: int, arguments: argparse.Namespace, store:
     began = time.monotonic()
     budget = measurements - FINALISTS  # the finalists are measured a second time
     options = {"strategy": arguments.strategy, "seed": arguments.seed, "pin": PINNED.get(name, ("", {}))[1]}
-    result = lw.tune(pipeline_of(name), budget=budget, store=store, **options)
+    result = lw.tune(pipeline_of(name), budget=budget, early_stop=False, store=store, **options)
     return {
         "measurements": measurements,
         "tuning_seconds": round(time.monotonic() - began, 1),

@@ -6,7 +6,7 @@ import contextlib
 import hashlib
 import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import platformdirs
@@ -35,9 +35,15 @@ def cached(folder: str, key: str, make: Callable[[], bytes]) -> bytes:
     return content
 
 
-def write_whole(path: Path, content: bytes) -> None:
-    """Replace a file in one step, so that a crash or a full disk never leaves half of one."""
+@contextlib.contextmanager
+def writing_whole(path: Path) -> Iterator[Path]:
+    """Give a draft that then replaces the file in one step, so that a crash or a full disk never leaves half of one."""
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".partial") as folder:
         draft = Path(folder) / "draft"
-        draft.write_bytes(content)
+        yield draft
         draft.replace(path)
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    with writing_whole(path) as draft:
+        draft.write_bytes(content)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import Any, Final, NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from loopwright.ir.target import WARP_LANES
 
 SECTOR_BYTES: Final = 32
 LINE_BYTES: Final = 128
+PAGE_BYTES: Final = 4096
 BANKS: Final = 32
 BANK_BYTES: Final = 4
 LANE: Final = Var("lane", WARP_LANES, HARDWARE)
@@ -27,6 +29,31 @@ class Pattern(NamedTuple):
     lines: int
     wavefronts: int
     """The passes that shared memory needs to serve it."""
+
+
+class Runs(NamedTuple):
+    """The contiguous bytes that an access covers: in one step of a block, in its whole life, and in the whole grid."""
+
+    block: int
+    loop: int
+    grid: int
+    alignment: int
+    """The power of two that divides the start of each of a block's runs, up to a page."""
+
+
+def runs(access: Access, serial: Set[Var], of_blocks: Set[Var]) -> Runs:
+    strides = sorted(((abs(c), atom) for atom, c in access.address.terms.items()), key=lambda pair: pair[0])
+
+    def run(excluded: Set[Var]) -> int:
+        length = 1
+        for stride, atom in strides:
+            if stride == length and isinstance(atom, Var) and atom not in excluded:
+                length *= atom.extent
+        return length
+
+    block, size = run(serial | of_blocks), access.buffer.dtype.bytes
+    starts = math.gcd(access.address.constant, *(stride for stride, _ in strides if stride >= block))
+    return Runs(block * size, run(of_blocks) * size, run(set()) * size, math.gcd(starts * size, PAGE_BYTES))
 
 
 def lane_loops(thread_loops: Mapping[Var, Index]) -> dict[Var, Index]:

@@ -8,7 +8,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Final, NamedTuple
 
-from loopwright.cost_model.access_patterns import LANE, LINE_BYTES, SECTOR_BYTES, distinct_in_wave, lane_loops, pattern
+from loopwright.cost_model.access_patterns import (
+    LANE,
+    LINE_BYTES,
+    SECTOR_BYTES,
+    distinct_in_wave,
+    lane_loops,
+    pattern,
+    runs,
+)
 from loopwright.cost_model.counts import Counts
 from loopwright.ir.dtypes import FLOAT64
 from loopwright.ir.expr import Expr, Op, is_float_product
@@ -59,6 +67,7 @@ class _Counter:
     in_memory: set[Buffer] = field(default_factory=set)
     loaded: set[tuple[Access, tuple[Var, ...]]] = field(default_factory=set)
     busiest: float = 0
+    busiest_store: float = 0
 
     def __post_init__(self) -> None:
         self.lanes = lane_loops(self.launch.thread_loops)
@@ -98,6 +107,7 @@ class _Counter:
                     loops = (*scope.loops, node) if node.var.extent > 1 else scope.loops
                     if node.owner is Owner.SERIAL and node.var.extent > 1:
                         self.counts.overhead += 4 * _trips(loops)
+                        self.counts.loop_trips += _trips(loops)
                     self.visit(node.body, scope._replace(loops=loops))
 
     def _issue(self, assign: Assign, instruction: Instruction, scope: _Scope) -> None:
@@ -127,6 +137,7 @@ class _Counter:
                 self.requested[source.buffer] += moved
                 row_bytes = (n * source.dtype.bytes for n in (source.box[0], source.offset, *source.strides[1:]))
                 counts.tma_bytes += moved
+                counts.element_bytes, counts.run_bytes = source.dtype.bytes, source.box[0] * source.dtype.bytes
                 counts.tma_partial_bytes += moved * bool(math.gcd(*row_bytes) % FAST_PITCH_BYTES)
                 indices = [index for value in corner for index in value.indices]
                 self.wave[source.buffer] += moved / self.launch.blocks * self._distinct_in_wave(indices)
@@ -166,7 +177,9 @@ class _Counter:
         counts.code_size += copies * sum(isinstance(node, Op) for node in assign.nodes)
         for guard in assign.mask:
             # Only the vectors at an edge test each element.
-            counts.overhead += _trips(_needed([x for x in scope.loops if not x.vector], guard.value.variables))
+            tests = _trips(_needed([x for x in scope.loops if not x.vector], guard.value.variables))
+            counts.overhead += tests
+            counts.masked_terms += tests
         if assign.action in (Action.REDUCE, Action.SCAN):
             counts.accumulators = max(
                 counts.accumulators, sum(t.buffer.size for t in assign.targets if t.buffer.memory is Memory.REGISTER)
@@ -188,6 +201,7 @@ class _Counter:
             counts.float64 += trips * cost
         elif cost == 1 and not (dtype.is_float and node.name in _FULL_RATE):
             counts.half_rate += trips
+        counts.special += trips * (cost > 2)
         counts.arithmetic += trips * cost
 
     def _access(self, access: Access, scope: _Scope, *, writes: bool, is_awaited_once: bool = False) -> None:
@@ -204,6 +218,10 @@ class _Counter:
         instructions = _trips(loops) / access.width * scope.share
         irregular = sum(not isinstance(atom, Var) and _moves(atom, scope) for atom in access.address.terms)
         counts.overhead += instructions * (len(access.guards) + 3 * irregular + buffer.dtype.is_narrow * access.width)
+        counts.guarded_accesses += instructions * bool(access.guards)
+        counts.irregular_addresses += instructions * irregular
+        unrolled: float = math.prod(loop.var.extent for loop in loops if loop.owner is Owner.REGISTER)
+        counts.unrolled_accesses += unrolled / access.width
         shape = pattern(access, self.lanes)
         if access.mode is Mode.TO_CLUSTER:
             instructions *= self.launch.cluster_blocks
@@ -222,7 +240,13 @@ class _Counter:
         block_elements = math.prod(var.extent for var in variables if var in own and var not in self.launch.block_loops)
         moved = self.launch.blocks * min(block_elements, buffer.size) * buffer.dtype.bytes * scope.share
         waste = shape.sectors * SECTOR_BYTES / shape.useful_bytes
+        serial = tuple(loop.var for loop in loops if loop.owner is Owner.SERIAL)
         if writes:
+            if moved > self.busiest_store:
+                self.busiest_store, counts.store_sector_use = moved, 1 / waste
+                counts.store_block_run_bytes, counts.store_loop_run_bytes, _, counts.store_alignment = runs(
+                    access, set(serial), self.launch.block_loops
+                )
             counts.global_stores += instructions
             counts.written_bytes += min(moved, buffer.bytes) * waste**0.5
             counts.streamed_written_bytes += min(moved, buffer.bytes) * (access.mode is Mode.STREAMING)
@@ -236,17 +260,18 @@ class _Counter:
             counts.reread_bytes += min(moved, buffer.bytes)
         # L1 keeps part of a sector's rest until a later access wants it.
         self.requested[buffer] += moved * waste**0.5
-        serial = tuple(loop.var for loop in loops if loop.owner is Owner.SERIAL)
-        unrolled: float = math.prod(loop.var.extent for loop in loops if loop.owner is Owner.REGISTER)
-        if is_awaited_once:
-            serial, unrolled = (), _trips(loops)
-        self.batches[serial, scope.is_ahead] += unrolled * buffer.dtype.bytes
+        batch, elements = ((), _trips(loops)) if is_awaited_once else (serial, unrolled)
+        self.batches[batch, scope.is_ahead] += elements * buffer.dtype.bytes
         if moved > self.busiest:
-            self.busiest = moved
-            counts.widest_load_bytes, counts.run_bytes = (
-                access.width * buffer.dtype.bytes,
-                shape.useful_bytes / shape.lines,
-            )
+            self.busiest, counts.load_sector_use, counts.element_bytes = moved, 1 / waste, buffer.dtype.bytes
+            counts.widest_load_bytes = access.width * buffer.dtype.bytes
+            counts.run_bytes, counts.load_steps = shape.useful_bytes / shape.lines, serial[-1].extent if serial else 0
+            (
+                counts.load_block_run_bytes,
+                counts.load_loop_run_bytes,
+                counts.load_grid_run_bytes,
+                counts.load_alignment,
+            ) = runs(access, set(serial), self.launch.block_loops)
 
 
 def count(launch: Launch, target: Target) -> Counts:
@@ -258,7 +283,7 @@ def count(launch: Launch, target: Target) -> Counts:
     counts.blocks, counts.threads, counts.shared_bytes = launch.blocks, launch.warps * WARP_LANES, launch.shared_bytes
     counts.tiles_a_block, counts.is_prefixed = launch.rounds, bool(launch.prefix)
     counts.wave_bytes = sum(min(moved, buffer.bytes) for buffer, moved in counter.wave.items())
-    counts.cluster_blocks = launch.cluster_blocks
+    counts.cluster_blocks, counts.min_blocks = launch.cluster_blocks, launch.min_blocks or 0
     counts.parked_bytes = sum(buffer.bytes for buffer in launch.buffers if buffer.is_private and not buffer.role)
     counts.unique_read_bytes = sum(min(moved, buffer.bytes) for buffer, moved in counter.requested.items())
     counts.requested_read_bytes = sum(counter.requested.values())

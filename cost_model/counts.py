@@ -78,3 +78,25 @@ class Counts:
     wave_bytes: float = 0
     """The distinct bytes that one wave of blocks reads, which the order of the tiles decides."""
     is_prefixed: float = 0
+    special: float = 0
+    """Operations that take several instructions, as `exp` and division do."""
+    loop_trips: float = 0
+    guarded_accesses: float = 0
+    masked_terms: float = 0
+    irregular_addresses: float = 0
+    """Divisions, remainders and gathers that are computed again and again."""
+    unrolled_accesses: float = 0
+    min_blocks: float = 0
+    # The rest describe the load, and the store, that move the most.
+    element_bytes: float = 0
+    load_steps: float = 0
+    """The trips of the innermost loop around it that is not unrolled."""
+    load_sector_use: float = 0
+    load_block_run_bytes: float = 0
+    load_loop_run_bytes: float = 0
+    load_grid_run_bytes: float = 0
+    load_alignment: float = 0
+    store_sector_use: float = 0
+    store_block_run_bytes: float = 0
+    store_loop_run_bytes: float = 0
+    store_alignment: float = 0

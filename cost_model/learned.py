@@ -1,47 +1,117 @@
-"""The learned model: trees that predict how far each measured time lies from the analytic model's."""
+"""The learned models: ensembles that are fitted to a dataset, and then adapt to the times of each search."""
 
 from __future__ import annotations
 
+import copy
+import os
 from collections.abc import Sequence
-from typing import Any, Final
+from typing import ClassVar, Final, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
-from loopwright.cost_model.features import features
-from loopwright.ir.schedule import Schedule
+from loopwright.cost_model import network, scaling, trees
+from loopwright.cost_model.adaptation import Correction, Prior
+from loopwright.cost_model.batches import Batch, Lessons
+from loopwright.cost_model.features import FEATURE_NAMES, Floats, features
+from loopwright.cost_model.model_files import Arrays, reading_model, write_model
+from loopwright.cost_model.protocol import CostModel, Timings
+from loopwright.ir.errors import ArgumentError, FormatError
 
-TREES: Final = 48
-FAILURE_SLOWDOWN: Final = 10.0
-"""A failed schedule is learned as this many times slower than the best."""
+PARTS: Final = {"trees": trees, "network": network}
+SECOND_LAUNCH_WEIGHT: Final = 0.1
+MOST_REMEMBERED: Final = 30_000
 
 
-class LearnedModel:
-    """Trees that correct the analytic model from the times of this search."""
+class LearnedModel(CostModel):
+    """The trees and the network together."""
+
+    parts: ClassVar[tuple[str, ...]] = ("trees", "network")
+    describe = staticmethod(features)
 
     def __init__(self, seed: int = 0) -> None:
-        self._seed = seed
-        self._forest: Any = None
+        self._seed, self._names = seed, list(FEATURE_NAMES)
+        self._arrays: dict[str, Arrays] = {}
+        self._correction: Correction | None = None
+        self._remembered: dict[bytes, Prior] = {}
+        """A search asks about the same schedules after every batch."""
 
-    def describe(self, schedule: Schedule) -> NDArray[np.float64]:
-        return features(schedule)
+    def fit(self, workloads: Sequence[Timings]) -> None:
+        lessons = Lessons(workloads)
+        arrays = {part: PARTS[part].fit(lessons, self._seed) for part in self.parts}
+        self._arrays = {"scaling": scaling.fit(lessons.rows), **arrays}
+        self._names, self._correction, self._remembered = lessons.names, None, {}
 
-    def fit(self, descriptions: Sequence[NDArray[np.float64]], times_us: Sequence[float | None]) -> None:
-        from sklearn.ensemble import ExtraTreesRegressor
+    def predict(self, descriptions: Sequence[Floats]) -> Floats:
+        if not len(descriptions):
+            return np.zeros(0)
+        prior = self._prior(descriptions)
+        return np.exp(self._correction.log_us(prior) if self._correction else prior.mean)
 
-        best = min(filter(None, times_us), default=None)
-        if best is None:
-            return
-        rows, times = np.array(descriptions), np.array([time or FAILURE_SLOWDOWN * best for time in times_us])
-        # Only the order at the fast end decides a search.
-        forest = ExtraTreesRegressor(TREES, max_features=0.5, random_state=self._seed)
-        self._forest = forest.fit(np.log1p(rows), np.log(times / rows[:, 0]), sample_weight=(best / times) ** 2)
+    def uncertainty(self, descriptions: Sequence[Floats]) -> Floats:
+        if not len(descriptions):
+            return np.zeros(0)
+        prior = self._prior(descriptions)
+        return np.sqrt(self._correction.variance(prior) if self._correction else prior.variance())
 
-    def predict(self, descriptions: Sequence[NDArray[np.float64]]) -> NDArray[np.float64]:
-        rows = np.array(descriptions)
-        if self._forest is None:
-            return rows[:, 0]
-        inputs = np.log1p(rows).astype(np.float32)
-        # Asking the trees directly skips checks that cost more than a small batch does.
-        ratios = np.mean([tree.tree_.predict(inputs).reshape(-1) for tree in self._forest.estimators_], axis=0)
-        return np.asarray(rows[:, 0] * np.exp(ratios))
+    def adapted(self, descriptions: Sequence[Floats], times_us: Sequence[float | None]) -> Self:
+        model = copy.copy(self)
+        model._correction = Correction(self._prior(descriptions), times_us) if any(times_us) else None
+        return model
+
+    def _prior(self, descriptions: Sequence[Floats]) -> Prior:
+        keys = [description.tobytes() for description in descriptions]
+        found = {key: self._remembered.get(key) for key in keys}
+        if new := {key: each for key, each in zip(keys, descriptions, strict=True) if found[key] is None}:
+            if len(self._remembered) > MOST_REMEMBERED:
+                self._remembered.clear()
+            for key, *row in zip(new, *self._consult(Batch(list(new.values()), self._names)), strict=True):
+                found[key] = self._remembered[key] = Prior(*row)
+        return Prior(*map(np.array, zip(*filter(None, map(found.get, keys)), strict=True)))
+
+    def _consult(self, batch: Batch) -> Prior:
+        self._check_fitted()
+        log_us = np.vstack([PARTS[part].predict(self._arrays[part], batch) for part in self.parts]).T
+        first, second = (scaling.scaled(self._arrays["scaling"], batch.rows[batch.launch(n)]) for n in (0, 1))
+        return Prior(log_us, np.hstack([first, SECOND_LAUNCH_WEIGHT * second]) / len(self._names))
+
+    def _check_fitted(self) -> None:
+        if not self._arrays:
+            raise ArgumentError(f"this {type(self).__name__} is new: get one from lw.train, or load one from a file")
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """What it has adapted to is not kept."""
+        self._check_fitted()
+        head = {"parts": self.parts, "features": self._names, "seen": sorted(self.seen), "seed": self._seed}
+        arrays = {f"{part}.{name}": array for part, each in self._arrays.items() for name, array in each.items()}
+        write_model(path, head, arrays)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        """The file may have more parts than this model needs."""
+        with reading_model(path) as (head, arrays):
+            if missing := [part for part in cls.parts if part not in head["parts"]]:
+                raise FormatError(f"it has no {missing[0]}")
+            if unknown := [name for name in head["features"] if name not in FEATURE_NAMES]:
+                raise FormatError(f"it reads the feature {unknown[0]!r}, which this release lacks; upgrade Loopwright")
+            model = cls(int(head["seed"]))
+            model._names, model.seen = list(head["features"]), frozenset(head["seen"])
+            for part in ("scaling", *cls.parts):
+                prefix = f"{part}."
+                model._arrays[part] = {
+                    name.removeprefix(prefix): x for name, x in arrays.items() if name.startswith(prefix)
+                }
+            if not np.isfinite(model.predict([np.ones((2, len(FEATURE_NAMES)))])).all():
+                raise FormatError("it is damaged: its predictions are not numbers")
+        return model
+
+
+class TreeModel(LearnedModel):
+    """Gradient-boosted trees that correct the analytic model."""
+
+    parts = ("trees",)
+
+
+class NetworkModel(LearnedModel):
+    """A network that predicts the coefficients of the analytic model's terms."""
+
+    parts = ("network",)

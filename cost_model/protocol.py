@@ -1,40 +1,70 @@
-"""What a search needs of a cost model, and the models that have names."""
+"""What searching, training and evaluating need of a cost model."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any, Final, Protocol, runtime_checkable
+import os
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol, Self, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
 
-from loopwright.cost_model.analytic import AnalyticModel
-from loopwright.cost_model.learned import LearnedModel
-from loopwright.ir.errors import ArgumentError, unknown
+from loopwright.ir.errors import ArgumentError
 from loopwright.ir.schedule import Schedule
+
+
+class Timings(NamedTuple):
+    """The schedules of one workload that were timed on one model of card."""
+
+    digest: str
+    descriptions: Sequence[Any]
+    times_us: NDArray[np.float64]
 
 
 @runtime_checkable
 class CostModel(Protocol):
+    """A subclass needs only `describe`, `fit` and `predict`. Any other class must have every member."""
+
+    seen: frozenset[str] = frozenset()
+    """The digests of the workloads that it was fitted to. `train` sets it, and `save` should keep it."""
+
+    @abstractmethod
     def describe(self, schedule: Schedule) -> Any:
-        """Whatever the model needs to know of a schedule. It is asked once, so it must not depend on `fit`."""
+        """Whatever the model needs to know of a schedule. It may run in another process, and must not depend on `fit`.
 
-    def fit(self, descriptions: Sequence[Any], times_us: Sequence[float | None]) -> None:
-        """Learn from every measurement of this search. At first there is none; a failure has no time."""
+        A partial schedule comes completed with the default of each open decision.
+        """
 
+    @abstractmethod
+    def fit(self, workloads: Sequence[Timings]) -> None:
+        """Learn from a dataset, afresh."""
+
+    @abstractmethod
     def predict(self, descriptions: Sequence[Any]) -> NDArray[np.float64]:
         """Microseconds for each."""
 
+    def uncertainty(self, descriptions: Sequence[Any]) -> NDArray[np.float64]:
+        """The standard deviation of the logarithm of each prediction."""
+        return np.zeros(len(descriptions))
 
-MODELS: Final[dict[str, Callable[[int], CostModel]]] = {
-    "learned": LearnedModel,
-    "analytic": lambda seed: AnalyticModel(),
-}
+    def adapted(self, descriptions: Sequence[Any], times_us: Sequence[float | None]) -> CostModel:
+        """A model that also knows all the times of one search so far. A failure has none. This one must not change."""
+        return self
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        raise ArgumentError(f"{type(self).__name__} cannot be saved: it has no `save` of its own")
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        raise ArgumentError(f"{cls.__name__} cannot be loaded: it has no `load` of its own")
 
 
-def as_model(model: str | CostModel, seed: int) -> CostModel:
-    if isinstance(model, CostModel):
-        return model
-    if not isinstance(model, str) or model not in MODELS:
-        raise ArgumentError(unknown("model", model, MODELS))
-    return MODELS[model](seed)
+def checked_predictions(model: CostModel, descriptions: Sequence[Any]) -> NDArray[np.float64]:
+    times = np.asarray(model.predict(descriptions), np.float64)
+    if times.shape != (len(descriptions),) or not (times > 0).all():
+        raise ArgumentError(
+            f"{type(model).__name__}.predict must give {len(descriptions)} positive times, one for each schedule, "
+            f"not {np.array2string(times, threshold=8)}"
+        )
+    return times

@@ -1,20 +1,35 @@
-"""A record: one schedule tried on one machine, with all that is needed to understand it alone."""
+"""A record: one schedule tried on one card, with all that is needed to understand it alone."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import TypeAlias
+import itertools
+from collections.abc import Iterable, Iterator
+from enum import StrEnum
+from typing import Final, NamedTuple, TypeAlias
 
+from loopwright.ir.errors import Error
+from loopwright.ir.formats import schedule_from_parts
 from loopwright.ir.schedule import Schedule
 from loopwright.ir.version import VERSION
-from loopwright.measure.outcome import Outcome
+from loopwright.measure.outcome import Outcome, Status
 
 Choice: TypeAlias = bool | int | str
 
 
-@dataclass(frozen=True)
-class Setting:
+class Origin(StrEnum):
+    """Why a schedule was measured."""
+
+    TUNING = "tuning"
+    RANDOM = "random"
+    GUIDED = "guided"
+    EXHAUSTIVE = "exhaustive"
+    FINALIST = "finalist"
+    REPEAT = "repeat"
+    ANCHOR = "anchor"
+    RENEWAL = "renewal"
+
+
+class Setting(NamedTuple):
     """Where a time was measured. A time is never reused in another setting."""
 
     card: str
@@ -24,17 +39,57 @@ class Setting:
     loopwright: str = VERSION
 
 
-@dataclass(frozen=True)
-class Record:
-    schedule: Schedule
-    decisions: Mapping[str, Choice]
+class Record(NamedTuple):
+    """Plain values, so that a store's rows and a dataset's are the same. `docs/formats.md` describes each."""
+
+    digest: str
+    pipeline: str
+    target: str
+    steps: str
+    decisions: str
+    origin: str
+    pins: str
+    repeat: str
+    status: str
+    message: str
+    time_us: float | None
+    samples_us: tuple[float, ...]
+    source_hash: str
     code_hash: str
-    """Of the machine code and its grids; where compiling failed, of the steps."""
-    outcome: Outcome
-    setting: Setting
+    registers: int | None
+    spill_bytes: int | None
+    shared_bytes: int | None
     date: str
-    registers: int | None = None
-    spill_bytes: int | None = None
-    shared_bytes: int | None = None
-    race: str = ""
-    """For a finalist's second timing: a hash that it shares with those whose turns it took."""
+    device: str
+    card: str
+    clock_mhz: int
+    driver: str
+    compiler: str
+    loopwright: str
+
+    @property
+    def outcome(self) -> Outcome:
+        return Outcome(Status(self.status), self.samples_us, self.message)
+
+    @property
+    def schedule(self) -> Schedule:
+        return schedule_from_parts(self.pipeline, self.target, self.steps)
+
+    def replayed(self) -> Schedule | None:
+        """None if today's compiler refuses its steps."""
+        try:
+            schedule = self.schedule
+            return schedule if schedule.plan else None
+        except Error:
+            return None
+
+
+IDENTITY: Final = ("digest", *Setting._fields, "code_hash", "repeat", "pins", "decisions")
+"""Two records that agree in these are duplicates."""
+
+
+def in_chunks(records: Iterable[Record], most: int = 256) -> Iterator[list[Record]]:
+    """Neighbours of one pipeline, as tasks for workers."""
+    for _, neighbours in itertools.groupby(records, lambda record: record.digest):
+        while chunk := list(itertools.islice(neighbours, most)):
+            yield chunk

@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 from typing import Any, Final
 
 import ml_dtypes
-import numpy as np
 
+from loopwright.datasets import layers
 from loopwright.ir.errors import ArgumentError, unknown
 from loopwright.ir.pipeline import Pipeline
 from loopwright.ir.stage import Spec, spec
-from loopwright.ir.tracing import arange, trace
+from loopwright.ir.tracing import trace
 
 __all__ = ["get", "names"]
 
@@ -23,49 +23,6 @@ class Workload:
     function: Callable[..., Any]
     inputs: tuple[Spec, ...]
     allow: tuple[str, ...] = ()
-
-
-def _softmax(x: Any) -> Any:
-    e = np.exp(x - x.max(axis=-1, keepdims=True))
-    return e / e.sum(axis=-1, keepdims=True)
-
-
-def _layernorm(x: Any, weight: Any, bias: Any) -> Any:
-    return (x - x.mean(axis=1, keepdims=True)) / np.sqrt(x.var(axis=1, keepdims=True) + 1e-5) * weight + bias
-
-
-def _add_rmsnorm(x: Any, residual: Any, weight: Any) -> Any:
-    total = x + residual
-    return total, total / np.sqrt((total * total).mean(axis=1, keepdims=True) + 1e-6) * weight
-
-
-def _cross_entropy(x: Any, labels: Any) -> Any:
-    top = x.max(axis=1)
-    return top + np.log(np.exp(x - top[:, None]).sum(axis=1)) - np.take_along_axis(x, labels[:, None], axis=1)[:, 0]
-
-
-def _linear_gelu(x: Any, weight: Any, bias: Any) -> Any:
-    y = x @ weight.T + bias
-    return 0.5 * y * (1 + np.tanh(0.7978845608028654 * (y + 0.044715 * y**3)))
-
-
-def _swiglu(x: Any, gate: Any, up: Any) -> Any:
-    gated = x @ gate.T
-    return gated / (1 + np.exp(-gated)) * (x @ up.T)
-
-
-def _nearest_centroid(x: Any, centroids: Any) -> Any:
-    return ((centroids.astype(np.float32) ** 2).sum(axis=1) - 2 * (x @ centroids.T).astype(np.float32)).argmin(axis=1)
-
-
-def _attention(q: Any, k: Any, v: Any) -> Any:
-    return _softmax(q @ k.mT * q.shape[-1] ** -0.5) @ v
-
-
-def _capped_causal_attention(q: Any, k: Any, v: Any) -> Any:
-    at = arange(q.shape[-2])
-    scores = 30 * np.tanh(q @ k.mT * q.shape[-1] ** -0.5 / 30)
-    return _softmax(np.where(at[:, None] < at, -np.inf, scores)) @ v
 
 
 def _case(group: str, function: Callable[..., Any], dtype: str, *shapes: tuple[int, ...]) -> Workload:
@@ -91,11 +48,11 @@ CATALOGUE: Final = {
     "channel_var_mean": _case("reduction", lambda x: (x.var(axis=(0, 2)), x.mean(axis=(0, 2))), "f32", _CHANNELS),
     "row_and_col_sum": _case("reduction", lambda x: (x.sum(axis=1), x.sum(axis=0)), "f32", _SQUARE),
     "row_argmax": _case("reduction", lambda x: x.argmax(axis=1), "bf16", _LOGITS),
-    "softmax_f32": _case("fused", _softmax, "f32", _SQUARE),
-    "softmax_long": _case("fused", _softmax, "bf16", (1024, 131072)),
-    "layernorm": _case("fused", _layernorm, "bf16", (32768, 4096), (4096,), (4096,)),
-    "add_rmsnorm": _case("fused", _add_rmsnorm, "bf16", (16384, 4096), (16384, 4096), (4096,)),
-    "cross_entropy": Workload("fused", _cross_entropy, (spec(_LOGITS, "bf16"), spec(_LOGITS[0], "int64"))),
+    "softmax_f32": _case("fused", layers.softmax, "f32", _SQUARE),
+    "softmax_long": _case("fused", layers.softmax, "bf16", (1024, 131072)),
+    "layernorm": _case("fused", layers.layernorm, "bf16", (32768, 4096), (4096,), (4096,)),
+    "add_rmsnorm": _case("fused", layers.add_rmsnorm, "bf16", (16384, 4096), (16384, 4096), (4096,)),
+    "cross_entropy": Workload("fused", layers.cross_entropy, (spec(_LOGITS, "bf16"), spec(_LOGITS[0], "int64"))),
     "row_cumsum": _case("scan", lambda x: x.cumsum(axis=1), "f32", _SQUARE),
     "full_cumsum": _case("scan", lambda x: x.cumsum(), "f32", (1 << 26,)),
     "sgemm_4096": _matmul("simt", "f32", 4096, 4096, 4096),
@@ -110,11 +67,11 @@ CATALOGUE: Final = {
     "tf32_4096": replace(_linear("f32", 4096, 4096, 4096), allow=("tf32",)),
     "bf16_batched": _case("tensor", lambda a, b: a @ b, "bf16", (64, 1024, 512), (64, 512, 1024)),
     "fp8_8192": _case("tensor", lambda a, w: (a @ w.T).astype(ml_dtypes.bfloat16), "e4m3", _SQUARE, _SQUARE),
-    "linear_gelu": _case("epilogue", _linear_gelu, "bf16", (8192, 1024), (4096, 1024), (4096,)),
-    "swiglu": _case("epilogue", _swiglu, "bf16", (8192, 2048), (5632, 2048), (5632, 2048)),
-    "nearest_centroid": _case("chain", _nearest_centroid, "bf16", (262144, 128), (1024, 128)),
-    "attention": _case("chain", _attention, "bf16", _HEADS, _HEADS, _HEADS),
-    "capped_causal_attention": _case("chain", _capped_causal_attention, "bf16", _HEADS, _HEADS, _HEADS),
+    "linear_gelu": _case("epilogue", layers.linear_gelu, "bf16", (8192, 1024), (4096, 1024), (4096,)),
+    "swiglu": _case("epilogue", layers.swiglu, "bf16", (8192, 2048), (5632, 2048), (5632, 2048)),
+    "nearest_centroid": _case("chain", layers.nearest_centroid, "bf16", (262144, 128), (1024, 128)),
+    "attention": _case("chain", layers.attention, "bf16", _HEADS, _HEADS, _HEADS),
+    "capped_causal_attention": _case("chain", layers.capped_causal_attention, "bf16", _HEADS, _HEADS, _HEADS),
 }
 
 

@@ -38,6 +38,10 @@ class DeviceError(Error):
     """The GPU is missing, too small, or refused a launch."""
 
 
+class ClusterError(Error):
+    """A Dask cluster cannot be reached, or lacks the workers that are needed."""
+
+
 class EmulationError(Error):
     """The emulator caught a kernel breaking CUDA's rules."""
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import functools
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
@@ -56,8 +57,39 @@ def schedule_from_json(text: str | bytes) -> Schedule:
     for key, kind in (("pipeline", dict), ("target", dict), ("steps", list)):
         if not isinstance(data.get(key), kind):
             raise FormatError(f"the schedule is damaged: its {key!r} is missing or malformed")
-    schedule = Schedule(decode_pipeline(data["pipeline"]), _decode_target(data["target"]))
-    for number, entry in enumerate(data["steps"], 1):
+    return _replay(decode_pipeline(data["pipeline"]), data["target"], data["steps"])
+
+
+def compact_json(value: Any) -> str:
+    return json.dumps(value, separators=(",", ":"))
+
+
+def steps_to_json(schedule: Schedule) -> str:
+    return compact_json([step.as_dict() for step in schedule.steps])
+
+
+@functools.lru_cache(maxsize=64)
+def pipeline_from_json(text: str) -> Pipeline:
+    return decode_pipeline(_parsed("pipeline", text, dict))
+
+
+def schedule_from_parts(pipeline: str, target: str, steps: str) -> Schedule:
+    """From the three pieces of JSON that a record holds."""
+    return _replay(pipeline_from_json(pipeline), _parsed("target", target, dict), _parsed("steps", steps, list))
+
+
+def _parsed(part: str, text: str, kind: type) -> Any:
+    try:
+        if isinstance(value := json.loads(text), kind):
+            return value
+    except (ValueError, TypeError, RecursionError):
+        pass
+    raise FormatError(f"a record is damaged: its {part} is not the JSON that was written, but {str(text)[:40]!r}")
+
+
+def _replay(pipeline: Pipeline, target: Mapping[str, Any], steps: Sequence[Any]) -> Schedule:
+    schedule = Schedule(pipeline, _decode_target(target))
+    for number, entry in enumerate(steps, 1):
         try:
             schedule = schedule.then(_decode_step(entry))
         except Error as error:

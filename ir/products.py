@@ -1,8 +1,9 @@
-"""Reading a stage as a sum of products."""
+"""Reading a stage as a product of two operands."""
 
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Sequence
 
 from loopwright.ir.dtypes import FLOAT32, DType
@@ -11,6 +12,19 @@ from loopwright.ir.index import Var
 from loopwright.ir.instructions import types_fit
 from loopwright.ir.ops import ROUNDED
 from loopwright.ir.stage import Stage
+
+
+def product_axes(stage: Stage) -> tuple[Var, Var] | None:
+    """Rows and columns, if along each an operand is reused: it varies with the reduction and the other axis only."""
+    reduced = set(stage.reduce_axes)
+    operands = [load.variables for load in stage.loads if load.variables & reduced]
+    pairs = [
+        (rows, columns)
+        for rows, columns in itertools.combinations([axis for axis in stage.axes if axis.extent >= 4], 2)
+        if any(rows in used and columns not in used for used in operands)
+        and any(columns in used and rows not in used for used in operands)
+    ]
+    return max(reversed(pairs), key=lambda pair: min(pair[0].extent, 128) * min(pair[1].extent, 128), default=None)
 
 
 def unwidened(node: Expr) -> Expr:

@@ -93,10 +93,14 @@ LOWEST_CAPABILITY: Final = 80
 """Emitted code uses `max.NaN` and bfloat16 conversions, which came with Ampere."""
 
 
+def plain_name(name: object) -> str:
+    return re.sub(r"[\s_-]", "", str(name).lower())
+
+
 def as_target(target: str | Target) -> Target:
     if isinstance(target, Target):
         return target
-    found = TARGETS.get(re.sub(r"[\s_-]", "", str(target).lower()))
+    found = TARGETS.get(plain_name(target))
     if found is None:
         raise ArgumentError(unknown("target", target, TARGETS))
     return found

@@ -15,6 +15,9 @@ from loopwright.ir.errors import Error
 from loopwright.ir.version import VERSION as __version__
 
 if TYPE_CHECKING:
+    from loopwright import dataset
+    from loopwright.collecting import collect
+    from loopwright.cost_model.protocol import CostModel
     from loopwright.datasets import workloads
     from loopwright.ir.pipeline import Pipeline
     from loopwright.ir.schedule import Schedule
@@ -22,27 +25,33 @@ if TYPE_CHECKING:
     from loopwright.ir.tracing import Reducer, arange, compute, erf, reduce, trace
     from loopwright.kernel import Kernel, build
     from loopwright.search.space import Space
+    from loopwright.training import evaluate, train
     from loopwright.tuning import Result, tune
 
 __all__ = [
-    "Error", "Kernel", "Pipeline", "Reducer", "Result", "Schedule", "Space", "__version__", "arange", "build",
-    "compute", "erf", "reduce", "spec", "trace", "tune", "workloads",
+    "CostModel", "Error", "Kernel", "Pipeline", "Reducer", "Result", "Schedule", "Space", "__version__", "arange",
+    "build", "collect", "compute", "dataset", "erf", "evaluate", "reduce", "spec", "trace", "train", "tune",
+    "workloads",
 ]  # fmt: skip
 
+_SUBMODULES = {"dataset": "dataset", "workloads": "datasets.workloads"}
 _MODULES = {
+    "collecting": ["collect"],
+    "cost_model.protocol": ["CostModel"],
     "ir.pipeline": ["Pipeline"],
     "ir.schedule": ["Schedule"],
     "ir.stage": ["spec"],
     "ir.tracing": ["Reducer", "arange", "compute", "erf", "reduce", "trace"],
     "kernel": ["Kernel", "build"],
     "search.space": ["Space"],
+    "training": ["evaluate", "train"],
     "tuning": ["Result", "tune"],
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name == "workloads":
-        return importlib.import_module("loopwright.datasets.workloads")
+    if name in _SUBMODULES:
+        return importlib.import_module(f"loopwright.{_SUBMODULES[name]}")
     for module, names in _MODULES.items():
         if name in names:
             return getattr(importlib.import_module(f"loopwright.{module}"), name)

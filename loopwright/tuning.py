@@ -2,28 +2,26 @@
 
 from __future__ import annotations
 
-import math
-import numbers
 import os
-import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from typing import Final
 
-from loopwright.codegen.nvrtc import compiler_version
-from loopwright.cost_model.protocol import CostModel, as_model
-from loopwright.datasets.records import Choice, Setting
+from loopwright.cost_model.models import DEFAULT_MODEL, ModelLike, as_model
+from loopwright.datasets.records import Choice
 from loopwright.datasets.store import Store
-from loopwright.ir.errors import ArgumentError, DeviceError
 from loopwright.ir.pipeline import Pipeline
 from loopwright.ir.schedule import Schedule
 from loopwright.ir.target import Target
 from loopwright.kernel import Kernel, build
-from loopwright.measure.device import Card, present_card
-from loopwright.measure.workers import BenchWorker, CompilerPool
+from loopwright.measure.cluster import cluster_lab
+from loopwright.measure.device import answers_to, present_card
+from loopwright.measure.lab import Lab, local_lab
+from loopwright.options import check_count, check_progress, check_seed, deadline_after
 from loopwright.search.decisions import Rule
 from loopwright.search.judges import DeviceJudge, Judge, ModelJudge
+from loopwright.search.recording import Recorder
 from loopwright.search.scoring import Scorer
 from loopwright.search.space import Space
 from loopwright.search.strategies import StrategyFactory, as_strategy
@@ -47,6 +45,8 @@ class Result:
     """Where it was measured."""
     interrupted: bool
     """Whether Ctrl-C ended the search, so that this is the best so far."""
+    stopped_early: str | None
+    """Why the search ended before its limits, if it did."""
 
 
 def tune(
@@ -55,64 +55,49 @@ def tune(
     strategy: str | StrategyFactory = "beam",
     budget: int | None = None,
     seconds: float | None = None,
+    early_stop: bool = True,
     seed: int = 0,
-    model: str | CostModel = "learned",
+    model: ModelLike = DEFAULT_MODEL,
     target: str | Target | None = None,
     store: str | os.PathLike[str] | None = None,
     pin: Mapping[str, Choice] | None = None,
     rules: Sequence[Rule] = (),
+    scheduler: str | None = None,
     progress: Callable[[Trial], None] | None = None,
 ) -> Result:
     """Search a pipeline's space and return the fastest kernel that passed the check.
 
     The search ends after `budget` candidates or `seconds`, whichever comes first; with neither, after 64 candidates.
+    It ends sooner at the floor or when no gain is likely, unless `early_stop` is off.
     With no GPU, a `target` that is not the GPU present, or `budget=0`, nothing is run and the time is predicted.
     Measurements go to the SQLite file `store`, by default in the user's cache folder, and are never repeated.
+    With the address of a Dask `scheduler`, its workers compile and measure.
     """
-    _check_limits(budget, seconds, seed)
-    if progress is not None and not callable(progress):
-        raise ArgumentError(f"progress must be a function that takes a trial, not {progress!r}")
-    deadline = time.monotonic() + (math.inf if seconds is None else seconds)
-    make_strategy, cost_model = as_strategy(strategy), as_model(model, int(seed) % 2**32)
-    space = Space(pipeline, target, pin=pin, rules=rules)
-    card = present_card()
-    card = card if card and card.target == space.target and budget != 0 else None
+    check_count("budget", budget, least=0)
+    check_progress(progress)
+    seed, deadline = check_seed(seed), deadline_after(seconds)
+    make_strategy, cost_model = as_strategy(strategy), as_model(model)
     with ExitStack() as stack:
+        lab = None if budget == 0 else _open_lab(stack, scheduler, target)
+        space = Space(pipeline, lab.card.target if lab else target, pin=pin, rules=rules)
         judge: Judge = ModelJudge()
-        pool = None
-        if card:
-            _check_fits(pipeline, card)
-            records = stack.enter_context(closing(Store(store)))
-            bench = stack.enter_context(closing(BenchWorker(pipeline)))
-            pool = stack.enter_context(closing(CompilerPool()))
-            cost_model.fit([], [])  # its library loads while the bench computes the reference
-            setting = Setting(card.name, card.target.clock_mhz, card.driver, compiler_version())
-            judge = DeviceJudge(pipeline, setting, records, pool, bench)
-        scorer = Scorer(space, cost_model, pool, deadline)
-        limit = budget or (_UNBOUNDED if card and seconds is not None else DEFAULT_BUDGET)
-        found = search(scorer, make_strategy(scorer, int(seed)), judge, limit, deadline, progress)
-    best, kernel = found.best, build(found.best.schedule)
+        if lab:
+            recorder = Recorder(pipeline, lab.gpus[0], stack.enter_context(closing(Store(store))))
+            judge = DeviceJudge(stack.enter_context(closing(recorder)), lab.cores)
+            lab.gpus[0].prepare(pipeline)
+        scorer = Scorer(space, cost_model, lab.cores if lab else None, deadline)
+        limit = budget or (_UNBOUNDED if lab and seconds is not None else DEFAULT_BUDGET)
+        found = search(scorer, make_strategy(scorer, seed), judge, limit, deadline, progress, early_stop=early_stop)
+    best, card = found.best, lab.card.name if lab else None
     assert best.time_us is not None
-    kernel.cubin  # noqa: B018 - a winner that was only predicted must at least compile
-    name = card.name if card else None
     return Result(
-        best.schedule, kernel, best.time_us, best.measured, best.decisions, found.trials, name, found.interrupted
-    )
+        best.schedule, build(best.schedule), best.time_us, best.measured, best.decisions, found.trials, card,
+        found.interrupted, found.stopped_early,
+    )  # fmt: skip
 
 
-def _check_limits(budget: object, seconds: object, seed: object) -> None:
-    if budget is not None and not (isinstance(budget, numbers.Integral) and int(budget) >= 0):
-        raise ArgumentError(f"budget must be a whole number of candidates, 0 or more, not {budget!r}")
-    if seconds is not None and not (isinstance(seconds, numbers.Real) and 0 < float(seconds) < math.inf):
-        raise ArgumentError(f"seconds must be a positive number, not {seconds!r}")
-    if not isinstance(seed, numbers.Integral):
-        raise ArgumentError(f"seed must be a whole number, not {seed!r}")
-
-
-def _check_fits(pipeline: Pipeline, card: Card) -> None:
-    needed = sum(spec.bytes for spec in (*pipeline.inputs.values(), *pipeline.output_specs))
-    if needed > card.memory_bytes:
-        raise DeviceError(
-            f"the inputs and outputs of {pipeline.name} take {needed / 2**30:.0f} GiB, "
-            f"and {card.name} has {card.memory_bytes / 2**30:.0f} GiB"
-        )
+def _open_lab(stack: ExitStack, scheduler: str | None, target: str | Target | None) -> Lab | None:
+    if scheduler is not None:
+        return stack.enter_context(cluster_lab(scheduler, target))
+    card = present_card()
+    return stack.enter_context(local_lab([card])) if card and answers_to(card, target) else None

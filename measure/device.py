@@ -5,15 +5,17 @@ from __future__ import annotations
 import functools
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Final
 
 from loopwright.ir.errors import DeviceError
-from loopwright.ir.target import DEFAULT_TARGET, LOWEST_CAPABILITY, TARGETS, Target, as_target
+from loopwright.ir.target import DEFAULT_TARGET, LOWEST_CAPABILITY, TARGETS, Target, as_target, plain_name
 
 LOWEST_DRIVER: Final = 13000
 """The CUDA release of our NVRTC and CuPy, as the driver numbers it."""
+MOST_CARDS: Final = 64
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,9 @@ class Card:
     driver: str
     memory_bytes: int
     target: Target
+    uuid: str
+    visible_as: str
+    """The value of CUDA_VISIBLE_DEVICES under which a process sees this card alone."""
 
     def runs(self, target: Target) -> bool:
         """Machine code runs on later cards of the same major architecture."""
@@ -30,8 +35,8 @@ class Card:
 
 
 @functools.cache
-def _probe() -> Card | str:
-    """The first visible card, or why there is none to use."""
+def _probe(ordinal: int) -> Card | str:
+    """A visible card, or why it cannot be used."""
     try:
         from cuda.bindings import driver
 
@@ -45,7 +50,9 @@ def _probe() -> Card | str:
     release = f"{version // 1000}.{version % 1000 // 10}"
     if version < LOWEST_DRIVER:
         return f"the driver supports CUDA {release}, and CUDA 13 is needed: install NVIDIA driver 580 or later"
-    device = driver.cuDeviceGet(0)[1]
+    if not 0 <= ordinal < (count := driver.cuDeviceGetCount()[1]):
+        return f"there is no GPU {ordinal}: this machine shows {count}, numbered from 0"
+    device = driver.cuDeviceGet(ordinal)[1]
 
     def attribute(name: str) -> Any:
         return driver.cuDeviceGetAttribute(getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), device)[1]
@@ -69,7 +76,15 @@ def _probe() -> Card | str:
         float32_lanes,
         max(1, float32_lanes // attribute("SINGLE_TO_DOUBLE_PRECISION_PERF_RATIO")),
     )
-    return Card(name, f"{_module_version()}CUDA {release}", driver.cuDeviceTotalMem(device)[1], target)
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return Card(
+        name,
+        f"{_module_version()}CUDA {release}",
+        driver.cuDeviceTotalMem(device)[1],
+        target,
+        bytes(driver.cuDeviceGetUuid(device)[1].bytes).hex(),
+        visible.split(",")[ordinal].strip() if visible else str(ordinal),
+    )
 
 
 def _module_version() -> str:
@@ -81,21 +96,33 @@ def _module_version() -> str:
 
 
 def present_card() -> Card | None:
-    found = _probe()
+    found = _probe(0)
     return found if isinstance(found, Card) else None
 
 
-def require_card() -> Card:
-    found = _probe()
+def require_card(ordinal: int = 0) -> Card:
+    found = _probe(ordinal)
     if isinstance(found, str):
         raise DeviceError(found)
     return found
 
 
+def local_cards(ordinals: Sequence[int] | None = None) -> list[Card]:
+    """These visible cards, or all that can be used."""
+    if ordinals is not None:
+        return [require_card(ordinal) for ordinal in dict.fromkeys(ordinals)]
+    return [card for card in map(_probe, range(MOST_CARDS)) if isinstance(card, Card)] or [require_card()]
+
+
 def resolve_target(target: str | Target | None) -> Target:
     """None is the card that is present, or else the default. So is the present card's own name."""
     card = present_card()
-    if target is None:
-        return card.target if card else TARGETS[DEFAULT_TARGET]
-    named = as_target(card.target if card and target == card.target.name else target)
-    return card.target if card and isinstance(target, str) and named.name == card.target.name else named
+    if card and answers_to(card, target):
+        return card.target
+    return TARGETS[DEFAULT_TARGET] if target is None else as_target(target)
+
+
+def answers_to(card: Card, target: str | Target | None) -> bool:
+    if isinstance(target, Target):
+        return target == card.target
+    return target is None or plain_name(target) == card.target.name

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import logging
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, Final
 
@@ -59,7 +60,7 @@ class GpuBench:
     def measure(self, binary: Binary, slow_us: float) -> Outcome:
         trial = _Trial(binary, self._outputs)
         for expectation, poison in zip(self._expectations, itertools.cycle(POISONS)):
-            outcome = self._check(trial, expectation, poison)
+            outcome = self._check(trial, expectation, poison, slow_us)
             if outcome.time_us is None or outcome.time_us > slow_us:
                 return outcome
         return Outcome(Status.OK, tuple(time_in_turns([trial.rotating(self._timed_inputs)], ROUNDS, BATCH_US)[0]))
@@ -73,15 +74,19 @@ class GpuBench:
             outcomes.append(next((c for c in checks if c.status is not Status.OK), Outcome(Status.OK, tuple(times))))
         return outcomes
 
-    def _check(self, trial: _Trial, expectation: Expectation, poison: int) -> Outcome:
+    def _check(self, trial: _Trial, expectation: Expectation, poison: int, slow_us: float = math.inf) -> Outcome:
         for array in (*self._padded, *trial.workspace):
             array.data.memset_async(poison, array.nbytes)
-        microseconds = Stopwatch(trial.rotating([expectation.inputs])).once()
+        watch = Stopwatch(trial.rotating([expectation.inputs]))
+        microseconds, had_gaps = watch.once()
         fault = expectation.fault(self._outputs)
         margins = (side for padded in self._padded for side in (padded[:MARGIN_BYTES], padded[-MARGIN_BYTES:]))
         if fault is None and any((side.get() != poison).any() for side in margins):
             fault = "it wrote outside its outputs"
-        return Outcome(Status.WRONG, message=fault) if fault else Outcome(Status.OK, (microseconds,))
+        if fault:
+            return Outcome(Status.WRONG, message=fault)
+        # A first launch often keeps the device waiting, which must not pass for a slow kernel's time.
+        return Outcome(Status.OK, (watch.sample(1) if had_gaps and microseconds > slow_us else microseconds,))
 
 
 class _Trial:

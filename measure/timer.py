@@ -29,9 +29,9 @@ class Stopwatch:
         self._call = call
         self._host_us = 40.0
 
-    def once(self) -> float:
-        """One call, exactly: a host that is slow to queue it can only make it look slower."""
-        return self._batch(1)[0]
+    def once(self) -> tuple[float, bool]:
+        """One call, exactly, and whether the host was so slow to queue it that it may look slower than it is."""
+        return self._batch(1)
 
     def sample(self, calls: int) -> float:
         """The mean over `calls` in a row, all of them queued before the first began."""
@@ -59,7 +59,7 @@ class Stopwatch:
 def time_in_turns(calls: Sequence[Callable[[], object]], rounds: int, batch_us: float) -> list[list[float]]:
     """Microseconds a call, one sample a round. Rivals take turns, so that a drifting clock hits them alike."""
     watches = [Stopwatch(call) for call in calls]
-    sizes = [min(MAX_BATCH_CALLS, math.ceil(batch_us / watch.once())) for watch in watches]
+    sizes = [min(MAX_BATCH_CALLS, math.ceil(batch_us / watch.once()[0])) for watch in watches]
     samples: list[list[float]] = [[] for _ in calls]
     for number in range(rounds):
         for turn in range(len(calls)):

@@ -1,139 +1,132 @@
-"""Worker processes: a pool that lowers and compiles, and one process that owns the GPU and may be lost.
-
-loky starts them without importing the user's script again, so a script needs no `__main__` guard.
-"""
+"""This machine's workers: a pool that plans and compiles, and for each GPU one process that may be lost."""
 
 from __future__ import annotations
 
-import concurrent.futures
-import os
+import logging
+import pickle
 import signal
-import tempfile
 import threading
-import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
-from typing import Any, Final
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any, Final, TypeVar
 
 import loky
 
-from loopwright.ir.errors import CompileError, DeviceError, Error
+from loopwright.ir.errors import DeviceError, Error
 from loopwright.ir.pipeline import Pipeline
-from loopwright.ir.schedule import Schedule
-from loopwright.measure.binary import Binary, compile_schedule
+from loopwright.measure.binary import Binary
+from loopwright.measure.device import Card
 from loopwright.measure.outcome import Bench, Outcome, Status
+from loopwright.measure.processes import Processes, Role, withdraw
 
-MAX_COMPILERS: Final = 32
-COMPILE_SECONDS: Final = 120.0
+MAX_COMPILERS: Final = 64
+COMPILER_NICENESS: Final = 15
+"""The process that feeds a GPU must not wait for a core."""
+TASK_SECONDS: Final = 300
 KERNEL_SECONDS: Final = 20.0
 """How long the checks and timings of one candidate may take before it counts as hung."""
-_ENVIRONMENT: Final = {
-    **dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1"),
-    "CUPY_ACCELERATORS": "",  # CuPy takes seconds to compile each reduction that uses CUB
-    "CUPY_NVRTC_USE_PCH": "1",
-}
+OPEN_BENCHES: Final = 12
 
+Item = TypeVar("Item")
+Value = TypeVar("Value")
 BenchFactory = Callable[[Pipeline], Bench]
 
 
-def _serve(parent: int) -> None:
-    """Leave Ctrl-C to the parent, and do not outlive it even if it is killed."""
-
-    def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.2)
-        os._exit(1)
-
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=watch, daemon=True).start()
-
-
-class _Processes:
-    """An executor with a folder of its own, since a killed process leaves its temporary files behind."""
-
-    def __init__(self, role: str, count: int) -> None:
-        self._key, self._folder = (role, count), tempfile.TemporaryDirectory(prefix="loopwright-")
-        environment = {**_ENVIRONMENT, "TMPDIR": self._folder.name}
-        self._executor = loky.ProcessPoolExecutor(count, initializer=_serve, initargs=(os.getpid(),), env=environment)
-
-    @staticmethod
-    def take(role: str, count: int) -> _Processes:
-        return (_kept.get() or {}).pop((role, count), None) or _Processes(role, count)
-
-    def submit(self, function: Callable[..., Any], *arguments: Any) -> concurrent.futures.Future[Any]:
-        future: concurrent.futures.Future[Any] = self._executor.submit(function, *arguments)
-        return future
-
-    def release(self) -> None:
-        kept = _kept.get()
-        if kept is None or kept.setdefault(self._key, self) is not self:
-            self.kill()
-
-    def kill(self) -> None:
-        self._executor.shutdown(kill_workers=True)
-        self._folder.cleanup()
-
-
-_kept: Final[ContextVar[dict[tuple[str, int], _Processes] | None]] = ContextVar("kept", default=None)
-
-
-@contextmanager
-def keeping_workers() -> Iterator[None]:
-    """Within this, one search hands its workers on to the next, which saves the seconds that they take to start."""
-    kept: dict[tuple[str, int], _Processes] = {}
-    token = _kept.set(kept)
+def _within_time(function: Callable[[Item], Value], item: Item) -> Value:
+    signal.alarm(TASK_SECONDS)  # its default action ends the process, even inside the compiler
     try:
-        yield
+        return function(item)
     finally:
-        _kept.reset(token)
-        for processes in kept.values():
-            processes.kill()
+        signal.alarm(0)
 
 
 class CompilerPool:
+    """Several threads may use it at once."""
+
     def __init__(self, processes: int | None = None) -> None:
-        self.processes = processes or max(1, min(MAX_COMPILERS, loky.cpu_count() - 1))
-        self._pool = _Processes.take("compile", self.processes)
+        self.processes = processes or min(MAX_COMPILERS, int(loky.cpu_count()))
+        self._role, self._lock = Role(self.processes, COMPILER_NICENESS), threading.Lock()
+        self._pool = Processes.take(self._role)
 
-    def submit(self, function: Callable[..., Any], *arguments: Any) -> concurrent.futures.Future[Any]:
-        return self._pool.submit(function, *arguments)
+    def map(self, function: Callable[[Item], Value], items: Iterable[Item], lost: Value) -> Generator[Value]:
+        """Yield each result in order, while later ones are made. One that crashes or hangs its process gives `lost`."""
+        pending = deque((item, self._submit(function, item)) for item in items)
+        try:
+            while pending:
+                item, future = pending.popleft()
+                try:
+                    yield future.result()
+                except loky.BrokenProcessPool:
+                    pending = deque(
+                        (other, self._submit(function, other) if later.done() and later.exception() else later)
+                        for other, later in pending
+                    )
+                    yield self._alone(function, item, lost)
+        finally:
+            for _, future in pending:
+                withdraw(future)
 
-    def compile(self, schedules: Sequence[Schedule]) -> Iterator[Binary | Outcome]:
-        """Yield each schedule's machine code, or its failure, in order. Later ones compile meanwhile."""
-        futures = [self.submit(compile_schedule, schedule) for schedule in schedules]
-        for number, future in enumerate(futures):
-            try:
-                yield future.result(COMPILE_SECONDS)
-            except CompileError as error:
-                yield Outcome(Status.COMPILE_ERROR, message=str(error))
-            except (loky.BrokenProcessPool, TimeoutError):
-                self._pool.kill()
-                self._pool = _Processes("compile", self.processes)
-                if len(schedules) == 1:
-                    yield Outcome(Status.COMPILE_ERROR, message="the compiler crashed, or did not end")
-                else:  # any of those in flight may be the cause, so take them one at a time
-                    for schedule in schedules[number:]:
-                        yield from self.compile([schedule])
-                return
+    def _submit(self, function: Callable[[Item], Value], item: Item) -> Future[Value]:
+        with self._lock:
+            while True:
+                try:
+                    return self._pool.submit(_within_time, function, item)
+                except loky.BrokenProcessPool:
+                    self._pool.kill()
+                    self._pool = Processes(self._role)
+
+    @staticmethod
+    def _alone(function: Callable[[Item], Value], item: Item, lost: Value) -> Value:
+        """Any of the tasks in flight may have broken the pool."""
+        process = Processes(Role(1, COMPILER_NICENESS))
+        try:
+            result: Value = process.submit(_within_time, function, item).result()
+            return result
+        except loky.BrokenProcessPool:
+            return lost
+        finally:
+            process.kill()
 
     def close(self) -> None:
         self._pool.release()
 
 
-_bench: Bench | None = None
-"""Exists only in the bench's worker."""
+_benches: Final[dict[bytes, Bench]] = {}
+"""In a GPU's worker: those that are open, by pickled pipeline, the last used last."""
 
 
-def _open_bench(factory: BenchFactory, pipeline: Pipeline) -> None:
-    global _bench
-    _bench = None  # an earlier one gives up its memory first
-    _bench = factory(pipeline)
+def _open_bench(factory: BenchFactory, pickled: bytes) -> None:
+    if pickled in _benches:
+        return
+    while len(_benches) >= OPEN_BENCHES:
+        del _benches[next(iter(_benches))]
+    if _benches:
+        try:
+            _benches[pickled] = _guarded(factory, pickle.loads(pickled))
+            return
+        except DeviceError as error:  # it may fit alone
+            logging.getLogger("loopwright").warning("warning: trying again with the GPU to itself: %s", error)
+        _benches.clear()
+    _benches[pickled] = _guarded(factory, pickle.loads(pickled))
 
 
-def _ask_bench(method: str, *arguments: Any) -> Any:
+def _ask_bench(pickled: bytes, method: str, *arguments: Any) -> Any:
+    """None if it is not open."""
+    if pickled not in _benches:
+        return None
+    bench = _benches[pickled] = _benches.pop(pickled)
+    return _guarded(getattr(bench, method), *arguments)
+
+
+def _close_bench(pickled: bytes) -> None:
+    _benches.pop(pickled, None)
+
+
+def _guarded(function: Callable[..., Value], *arguments: Any) -> Value:
     try:
-        return getattr(_bench, method)(*arguments)
+        return function(*arguments)
     except Exception as error:  # CuPy's errors do not all survive pickling
         raise DeviceError(str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}") from None
 
@@ -145,45 +138,79 @@ def gpu_bench(pipeline: Pipeline) -> Bench:
 
 
 class BenchWorker:
-    """A `Bench` in a process of its own. A fault leaves a CUDA context unusable, so the process is then replaced."""
+    """One GPU, in a process of its own. A fault leaves a CUDA context unusable, so the process is then replaced.
 
-    def __init__(self, pipeline: Pipeline, factory: BenchFactory = gpu_bench, seconds: float = KERNEL_SECONDS) -> None:
-        self._pipeline, self._factory, self._seconds = pipeline, factory, seconds
-        self._start()
+    Threads take turns, so nothing else runs on the card while a kernel is timed.
+    """
 
-    def _start(self) -> None:
-        self._process = _Processes.take("bench", 1)
-        self._opening = self._process.submit(_open_bench, self._factory, self._pipeline)
+    def __init__(self, card: Card, factory: BenchFactory = gpu_bench, seconds: float = KERNEL_SECONDS) -> None:
+        self.card, self._factory, self._seconds = card, factory, seconds
+        self._role, self._lock = Role(1, device=card.visible_as), threading.Lock()
+        self._process = Processes.take(self._role)
+        self._opening: tuple[Pipeline, Future[None]] | None = None
+        self._pickled: dict[Pipeline, bytes] = {}
+        """Those that this process has been told to open."""
 
-    def wait_until_ready(self) -> None:
-        try:
-            self._opening.result()
-        except loky.BrokenProcessPool:
-            raise DeviceError("the measuring process died while it computed the reference") from None
+    def prepare(self, pipeline: Pipeline) -> None:
+        with self._lock:
+            self._finish_opening(pipeline)
+            self._begin_opening(pipeline)
 
-    def measure(self, binary: Binary, slow_us: float) -> Outcome:
-        outcome: Outcome = self._ask(self._seconds, "measure", binary, slow_us)
+    def measure(self, pipeline: Pipeline, binary: Binary, slow_us: float) -> Outcome:
+        outcome: Outcome = self._ask(pipeline, self._seconds, "measure", binary, slow_us)
         return outcome
 
-    def race(self, binaries: Sequence[Binary]) -> list[Outcome]:
-        outcomes: list[Outcome] | Outcome = self._ask(3 * self._seconds * len(binaries), "race", binaries)
+    def race(self, pipeline: Pipeline, binaries: Sequence[Binary]) -> list[Outcome]:
+        outcomes: list[Outcome] | Outcome = self._ask(pipeline, 3 * self._seconds * len(binaries), "race", binaries)
         if isinstance(outcomes, list):
             return outcomes
-        return [outcomes] if len(binaries) == 1 else [self.race([binary])[0] for binary in binaries]
+        return [outcomes] if len(binaries) == 1 else [self.race(pipeline, [binary])[0] for binary in binaries]
 
-    def _ask(self, seconds: float, method: str, *arguments: Any) -> Any:
-        self.wait_until_ready()
+    def release(self, pipeline: Pipeline) -> None:
+        with self._lock, suppress(loky.BrokenProcessPool):
+            self._process.submit(_close_bench, self._pickled.pop(pipeline, b""))
+
+    def _begin_opening(self, pipeline: Pipeline) -> None:
+        pickled = self._pickled.setdefault(pipeline, pickle.dumps(pipeline))
+        self._opening = pipeline, self._process.submit(_open_bench, self._factory, pickled)
+
+    def _finish_opening(self, asking_for: Pipeline) -> None:
+        """The reference takes as long as it takes. Its failure is reported only to those who need it."""
+        if self._opening is None:
+            return
+        (pipeline, future), self._opening = self._opening, None
         try:
-            return self._process.submit(_ask_bench, method, *arguments).result(seconds)
+            future.result()
+        except (DeviceError, loky.BrokenProcessPool) as error:
+            self._restart()
+            if pipeline == asking_for:
+                died = DeviceError("the measuring process died while it computed the reference")
+                raise error if isinstance(error, DeviceError) else died from None
+
+    def _ask(self, pipeline: Pipeline, seconds: float, method: str, *arguments: Any) -> Any:
+        with self._lock:
+            while True:
+                self._finish_opening(pipeline)
+                pickled = self._pickled.get(pipeline)
+                if pickled and (answer := self._try(seconds, pickled, method, *arguments)) is not None:
+                    return answer
+                self._begin_opening(pipeline)
+
+    def _try(self, seconds: float, *request: Any) -> Any:
+        try:
+            return self._process.submit(_ask_bench, *request).result(seconds)
         except TimeoutError:
             failure = Outcome(Status.TIMEOUT, message=f"it did not end within {seconds:g} s")
         except DeviceError as error:
             failure = Outcome(Status.LAUNCH_ERROR, message=str(error))
         except loky.BrokenProcessPool:
             failure = Outcome(Status.LAUNCH_ERROR, message="it crashed the measuring process")
-        self._process.kill()
-        self._start()
+        self._restart()
         return failure
+
+    def _restart(self) -> None:
+        self._process.kill()
+        self._process, self._pickled = Processes(self._role), {}
 
     def close(self) -> None:
         self._process.release()

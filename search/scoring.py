@@ -1,23 +1,30 @@
-"""A space as a cost model sees it. Each path is planned and described once, however often the model is refitted."""
+"""A space as a cost model sees it. Each path is planned and described once, however often the model adapts."""
 
 from __future__ import annotations
 
 import functools
 import math
 import pickle
+import random
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import cloudpickle
+import numpy as np
 
-from loopwright.cost_model.protocol import CostModel
+from loopwright.cost_model.features import Floats
+from loopwright.cost_model.protocol import CostModel, checked_predictions
 from loopwright.datasets.records import Choice
-from loopwright.measure.workers import CompilerPool
+from loopwright.ir.schedule import Schedule
+from loopwright.measure.lab import Cores
 from loopwright.search.decisions import Decision
 from loopwright.search.space import Candidate, Key, Space
+
+Request = Mapping[str, Choice] | int
+"""Answers to complete, or the seed of a random path."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,63 +40,80 @@ class Point:
 
 
 class Scorer:
-    def __init__(
-        self, space: Space, model: CostModel, pool: CompilerPool | None = None, deadline: float = math.inf
-    ) -> None:
-        self.space, self._model, self._deadline = space, model, deadline
+    def __init__(self, space: Space, model: CostModel, cores: Cores | None = None, deadline: float = math.inf) -> None:
+        self.space, self._trained, self._model, self._deadline = space, model, model, deadline
         self.points: dict[Key, Point] = {}
         """Everything that has been described so far."""
         self._completions: dict[frozenset[tuple[str, Choice]], Point | None] = {}
-        self._pool = pool if pool and pool.processes > 2 else None
+        self._cores = cores if cores and cores.processes > 2 else None
         try:
-            self._shipped = cloudpickle.dumps((space, model)) if self._pool else b""
+            self._shipped = cloudpickle.dumps((space, model.describe)) if self._cores else b""
         except (pickle.PicklingError, TypeError):  # a user's model or rule that must stay in this process
-            self._pool = None
+            self._cores = None
 
     def point(self, candidate: Candidate) -> Point:
         if candidate.key not in self.points:
-            self.points[candidate.key] = Point(candidate.decisions, self._model.describe(candidate.schedule))
+            self.points[candidate.key] = Point(candidate.decisions, self._trained.describe(candidate.schedule))
         return self.points[candidate.key]
 
     def complete(self, partial_answers: Sequence[Mapping[str, Choice]]) -> list[Point | None]:
         """What `Space.complete` makes of each. Past the deadline, none that is new, so that a strategy soon ends."""
-        if time.monotonic() > self._deadline:
-            return [self._completions.get(frozenset(answers.items())) for answers in partial_answers]
         keys = [frozenset(answers.items()) for answers in partial_answers]
-        missing = list(dict.fromkeys(key for key in keys if key not in self._completions))
-        if self._pool and len(missing) > 1:
-            futures = [self._pool.submit(_describe, self._shipped, dict(key)) for key in missing]
-            for key, future in zip(missing, futures, strict=True):
-                point = future.result()
-                self._completions[key] = point and self.points.setdefault(point.key, point)
+        if time.monotonic() <= self._deadline:
+            missing = list(dict.fromkeys(key for key in keys if key not in self._completions))
+            self._completions.update(zip(missing, self._describe(list(map(dict, missing))), strict=True))
+        return [self._completions.get(key) for key in keys]
+
+    def draw(self, generator: random.Random, count: int) -> list[Point]:
+        """Random paths, some of which may be the same."""
+        return list(filter(None, self._describe([generator.getrandbits(62) for _ in range(count)])))
+
+    def _describe(self, requests: Sequence[Request]) -> list[Point | None]:
+        if self._cores and len(requests) > 1:
+            points = list(self._cores.map(functools.partial(_describe_shipped, self._shipped), requests, None))
         else:
-            for key in missing:
-                candidate = self.space.complete(dict(key))
-                self._completions[key] = self.point(candidate) if candidate else None
-        return [self._completions[key] for key in keys]
+            points = [_describe(self.space, self._trained.describe, request, self.points) for request in requests]
+        return [point and self.points.setdefault(point.key, point) for point in points]
 
     def candidate(self, key: Key) -> Candidate:
         candidate = self.space.complete(dict(key))
         assert candidate is not None
         return candidate
 
-    def predict(self, points: Sequence[Point]) -> list[float]:
-        return [float(us) for us in self._model.predict([point.description for point in points])] if points else []
+    def predict(self, points: Sequence[Point], optimism: float = 0.0) -> list[float]:
+        """Microseconds, less `optimism` standard deviations."""
+        if not points:
+            return []
+        times = checked_predictions(self._model, [point.description for point in points])
+        if optimism:
+            times = times * np.exp(-optimism * self.uncertainty(points))
+        return list(map(float, times))
 
-    def ranked(self, points: Sequence[Point]) -> list[Point]:
+    def uncertainty(self, points: Sequence[Point]) -> Floats:
+        return np.asarray(self._model.uncertainty([point.description for point in points]), np.float64)
+
+    def ranked(self, points: Sequence[Point], optimism: float = 0.0) -> list[Point]:
         """Fastest first, by the model. Ties keep their order."""
-        times = self.predict(points)
+        times = self.predict(points, optimism)
         return [points[n] for n in sorted(range(len(points)), key=times.__getitem__)]
 
-    def fit(self, times_us: Mapping[Key, float | None]) -> None:
-        self._model.fit([self.points[key].description for key in times_us], list(times_us.values()))
+    def adapt(self, times_us: Mapping[Key, float | None]) -> None:
+        self._model = self._trained.adapted([self.points[key].description for key in times_us], [*times_us.values()])
 
 
-_unpickled = functools.lru_cache(maxsize=1)(pickle.loads)
+unshipped = functools.lru_cache(maxsize=32)(pickle.loads)
+"""In a worker, what its parent pickled once for many tasks."""
 
 
-def _describe(shipped: bytes, answers: Mapping[str, Choice]) -> Point | None:
-    """Runs in a worker of the pool."""
-    space, model = _unpickled(shipped)
-    candidate = space.complete(answers)
-    return None if candidate is None else Point(candidate.decisions, model.describe(candidate.schedule))
+def _describe(
+    space: Space, describe: Callable[[Schedule], Any], request: Request, known: Mapping[Key, Point]
+) -> Point | None:
+    candidate = space.draw(random.Random(request)) if isinstance(request, int) else space.complete(request)
+    if candidate is None:
+        return None
+    return known.get(candidate.key) or Point(candidate.decisions, describe(candidate.schedule))
+
+
+def _describe_shipped(shipped: bytes, request: Request) -> Point | None:
+    space, describe = unshipped(shipped)
+    return _describe(space, describe, request, {})

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from numbers import Integral
@@ -135,6 +135,25 @@ class Space:
             if candidate := self.walk(lambda name, choices, default: generator.choice(choices)):
                 return candidate
         return self.default
+
+    def candidates(self) -> Iterator[Candidate]:
+        """Every path through the tree."""
+        pending: list[tuple[Choice, ...]] = [()]
+        while pending:
+            if candidate := self._first_below(pending.pop(), pending):
+                yield candidate
+
+    def _first_below(self, prefix: tuple[Choice, ...], branches: list[tuple[Choice, ...]]) -> Candidate | None:
+        """Follow `prefix` and then the defaults, and add each branch that is passed by to `branches`."""
+        taken: list[Choice] = []
+
+        def answer(name: str, choices: Sequence[Choice], default: Choice) -> Choice:
+            if len(taken) >= len(prefix):
+                branches.extend((*taken, choice) for choice in choices if choice != default)
+            taken.append(prefix[len(taken)] if len(taken) < len(prefix) else default)
+            return taken[-1]
+
+        return self.walk(answer)
 
     def sample(self, seed: int = 0) -> Schedule:
         """A random schedule, the same one for the same seed."""

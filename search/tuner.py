@@ -1,4 +1,4 @@
-"""The tuning loop: ask, judge, refit, tell."""
+"""The tuning loop: ask, judge, adapt, tell."""
 
 from __future__ import annotations
 
@@ -11,18 +11,20 @@ from typing import Final
 from loopwright.ir.errors import TuningError
 from loopwright.search.judges import Judge
 from loopwright.search.scoring import Scorer
+from loopwright.search.stopping import reason_to_stop
 from loopwright.search.strategies import Strategy
 from loopwright.search.trial import Trial
 
 BATCH: Final = 16
-"""Candidates between two fits of the model. It does not follow the machine, so that a seed fixes a search."""
+"""Candidates between two adaptations of the model. It does not follow the machine, so that a seed fixes a search."""
 
 
 @dataclass(frozen=True)
 class Search:
     best: Trial
     trials: tuple[Trial, ...]
-    interrupted: bool
+    interrupted: bool = False
+    stopped_early: str | None = None
 
 
 def search(
@@ -32,9 +34,12 @@ def search(
     budget: int,
     deadline: float = math.inf,
     progress: Callable[[Trial], None] | None = None,
+    *,
+    early_stop: bool = False,
 ) -> Search:
     """Try up to `budget` candidates. Past `deadline`, on the monotonic clock, stop as soon as one has a time."""
     trials: list[Trial] = []
+    reason = None
 
     def is_late() -> bool:
         return time.monotonic() > deadline and any(trial.time_us for trial in trials)
@@ -55,8 +60,10 @@ def search(
                 if is_late():
                     break
             if judge.measures:
-                scorer.fit({trial.key: trial.time_us for trial in trials})
+                scorer.adapt({trial.key: trial.time_us for trial in trials})
             strategy.tell(trials[first:])
+            if early_stop and len(trials) < budget and (reason := reason_to_stop(scorer, trials, first)):
+                break
         finalists = judge.finalists(leaders())
     except KeyboardInterrupt:
         if not leaders():
@@ -68,4 +75,4 @@ def search(
         failed = next((trial for trial in (*trials, *finalists) if not trial.time_us), None)
         cause = f"the first failure was: {failed.status}: {failed.message}" if failed else "the strategy proposed none"
         raise TuningError(f"none of {len(trials)} candidates works; {cause}")
-    return Search(best, tuple(trials), interrupted=False)
+    return Search(best, tuple(trials), stopped_early=reason)

@@ -9,13 +9,17 @@ from typing import Annotated
 
 import typer
 
-from loopwright.cli import doctor, listing, show, tune
+from loopwright.cli import collect, dataset, doctor, evaluate, listing, show, train, tune
 from loopwright.ir.errors import Error
 from loopwright.ir.version import VERSION
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command("tune")(tune.tune)
 app.command("show")(show.show)
+app.command("collect")(collect.collect)
+app.command("dataset")(dataset.dataset)
+app.command("train")(train.train)
+app.command("evaluate")(evaluate.evaluate)
 app.command("list")(listing.listing)
 app.command("doctor")(doctor.doctor)
 

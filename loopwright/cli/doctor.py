@@ -20,6 +20,7 @@ def doctor(as_json: JsonFlag = False) -> None:
         "gpu": (_gpu, "running and measuring; without one, times are predicted"),
         "cupy": (_cupy, "launching kernels"),
         "store": (_store, "keeping measurements"),
+        "dask": (_dask, "--scheduler"),
     }
     report = {}
     for name, (check, purpose) in checks.items():
@@ -53,10 +54,11 @@ def _emulator() -> str:
 
 
 def _gpu() -> str:
-    from loopwright.measure.device import require_card
+    from loopwright.measure.device import local_cards
 
-    card = require_card()
-    return f"{card.name}, {card.target.architecture}, {card.memory_bytes >> 30} GiB, driver {card.driver}"
+    return "; ".join(
+        f"{c.name}, {c.target.architecture}, {c.memory_bytes >> 30} GiB, driver {c.driver}" for c in local_cards()
+    )
 
 
 def _cupy() -> str:
@@ -65,6 +67,12 @@ def _cupy() -> str:
     except ImportError as error:
         raise DeviceError(f"CuPy cannot be imported ({error}); pip install cupy-cuda13x") from None
     return str(cupy.__version__)
+
+
+def _dask() -> str:
+    from loopwright.measure.cluster import import_dask
+
+    return str(import_dask().__version__)
 
 
 def _store() -> str:

@@ -12,11 +12,11 @@ from loopwright.ir.errors import ArgumentError, unknown
 
 def listing(
     kind: Annotated[
-        str | None, typer.Argument(help="workloads, strategies, models or targets; all by default.")
+        str | None, typer.Argument(help="workloads, kinds, strategies, models or targets; all by default.")
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """List the workloads, strategies, models and targets."""
+    """List the workloads, the kinds that `collect` generates, strategies, models and targets."""
     sections = _sections()
     if kind is not None and kind not in sections:
         raise ArgumentError(unknown("list", kind, sections))
@@ -30,7 +30,8 @@ def listing(
 
 
 def _sections() -> dict[str, list[dict[str, Any]]]:
-    from loopwright.cost_model.protocol import MODELS
+    from loopwright.cost_model.models import MODELS
+    from loopwright.datasets.generator import KINDS
     from loopwright.datasets.workloads import CATALOGUE
     from loopwright.ir.target import TARGETS
     from loopwright.measure.device import present_card
@@ -43,8 +44,9 @@ def _sections() -> dict[str, list[dict[str, Any]]]:
             {"name": name, "group": workload.group, "inputs": [str(spec) for spec in workload.inputs]}
             for name, workload in CATALOGUE.items()
         ],
+        "kinds": [{"name": name, "share": kind.share} for name, kind in KINDS.items()],
         "strategies": [{"name": name, "about": _summary(strategy)} for name, strategy in STRATEGIES.items()],
-        "models": [{"name": name, "about": _summary(make(0))} for name, make in MODELS.items()],
+        "models": [{"name": name, "about": _summary(model)} for name, model in MODELS.items()],
         "targets": [
             {"name": name, "architecture": t.architecture, "sms": t.sms, "bandwidth_gbs": t.bandwidth_gbs}
             for name, t in targets.items()

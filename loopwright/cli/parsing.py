@@ -1,4 +1,4 @@
-"""Reading what the user typed: a workload, its inputs, and pinned decisions."""
+"""Reading what the user typed: a workload, its inputs, pinned decisions and a model."""
 
 from __future__ import annotations
 
@@ -11,6 +11,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
+
+from loopwright.codegen.file_cache import digest
+from loopwright.cost_model.models import ModelLike
+from loopwright.cost_model.protocol import CostModel
 from loopwright.datasets import workloads
 from loopwright.datasets.records import Choice
 from loopwright.ir.errors import ArgumentError, unknown
@@ -45,7 +50,7 @@ def parse_pins(texts: Sequence[str]) -> dict[str, Choice]:
 
 def load_workload(workload: str, inputs: Sequence[str], allow: Sequence[str]) -> Pipeline:
     """A name from the catalogue, or `FILE.py:FUNCTION`."""
-    allowed = as_allowances(name.strip() for text in allow for name in text.split(","))
+    allowed = as_allowances(parse_list(allow))
     path, colon, name = workload.rpartition(":")
     if not colon:
         if workload.endswith(".py"):
@@ -63,8 +68,39 @@ def load_workload(workload: str, inputs: Sequence[str], allow: Sequence[str]) ->
             raise ArgumentError(f"{error}; give one --input for each argument") from None
 
 
+def load_model(text: str) -> ModelLike:
+    """A name, a model's file, `FILE.py:CLASS`, or `FILE.py:CLASS=SAVED` to load what that class saved."""
+    found = re.fullmatch(r"(.+\.py):(\w+)(?:=(.+))?", text)
+    if not found:
+        if text.endswith(".py"):
+            raise ArgumentError(f"name a class of the file, as {text}:CLASS")
+        return text
+    path, name, saved = found.groups()
+    with redirect_stdout(sys.stderr):
+        kind: Any = _load_function(Path(path), name)
+        try:
+            model: CostModel = kind.load(saved) if saved else kind()
+        except Exception as error:
+            raise ArgumentError(f"cannot make the model {text}: {type(error).__name__}: {error}") from None
+    return model
+
+
+def parse_list(texts: Sequence[str] | None) -> list[str]:
+    """An option may be repeated, or hold several values with commas between."""
+    return [value.strip() for text in texts or () for value in text.split(",")]
+
+
+def parse_devices(texts: Sequence[str] | None) -> list[int] | None:
+    values = parse_list(texts)
+    if values in ([], ["all"]):
+        return None
+    if not all(value.isdecimal() for value in values):
+        raise ArgumentError(f"cannot read --devices {','.join(values)!r}: write the GPUs' numbers, as 0,1")
+    return list(map(int, values))
+
+
 def _load_function(path: Path, name: str) -> Callable[..., Any]:
-    found = importlib.util.spec_from_file_location("_loopwright_workload", path)
+    found = importlib.util.spec_from_file_location(f"_loopwright_{digest(str(path.resolve()))}", path)
     if not path.is_file() or found is None or found.loader is None:
         raise ArgumentError(f"{path} is not a Python file" if path.exists() else f"there is no file {path}")
     module = sys.modules[found.name] = importlib.util.module_from_spec(found)
@@ -73,8 +109,9 @@ def _load_function(path: Path, name: str) -> Callable[..., Any]:
         found.loader.exec_module(module)
     except (Exception, SystemExit) as error:
         raise ArgumentError(f"cannot load {path}: {type(error).__name__}: {error}") from None
+    cloudpickle.register_pickle_by_value(module)  # workers cannot import it
     functions = {key: value for key, value in vars(module).items() if callable(value)}
     if name not in functions:
-        raise ArgumentError(f"in {path}: {unknown('function', name, functions)}")
+        raise ArgumentError(f"in {path}: {unknown('function or class', name, functions)}")
     function: Callable[..., Any] = functions[name]
     return function

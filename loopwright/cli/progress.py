@@ -1,35 +1,47 @@
-"""Live progress of a search, on standard error."""
+"""Live progress of a search or a collection, on standard error."""
 
 from __future__ import annotations
 
 import math
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Final
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
 
+from loopwright.cost_model.roofline import roofline_us
+from loopwright.measure.outcome import Status
+from loopwright.search.tally import Collection
 from loopwright.search.trial import Trial
 
+LINE_SECONDS: Final = 15.0
 
-def describe_time(time_us: float, measured: bool, roofline_us: float) -> str:
-    return f"{time_us:.1f} µs {'measured' if measured else 'predicted'}, {roofline_us / time_us:.0%} of the roofline"
+
+def describe_time(time_us: float, measured: bool, roofline: float) -> str:
+    return f"{time_us:.1f} µs {'measured' if measured else 'predicted'}, {roofline / time_us:.0%} of the roofline"
 
 
 @contextmanager
-def live_progress(name: str, budget: int | None, roofline_us: float) -> Iterator[Callable[[Trial], None]]:
-    """A bar on a terminal; elsewhere, a line for each new best."""
+def _bar(name: str, total: int | None) -> Iterator[tuple[Progress, TaskID]]:
     console = Console(stderr=True)
     columns = (
         TextColumn("{task.description}", markup=False),
         BarColumn(),
         MofNCompleteColumn(),
         TimeElapsedColumn(),
-        TextColumn("{task.fields[best]}", markup=False),
+        TextColumn("{task.fields[note]}", markup=False),
     )
-    best_us, best, count = math.inf, "", 0
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
-        task = bar.add_task(name, total=budget, best="starting")
+        yield bar, bar.add_task(name, total=total, note="starting")
+
+
+@contextmanager
+def tuning_progress(name: str, budget: int | None) -> Iterator[Callable[[Trial], None]]:
+    """A bar on a terminal; elsewhere, a line for each new best."""
+    best_us, best, count = math.inf, "", 0
+    with _bar(name, budget) as (bar, task):
 
         def report(trial: Trial) -> None:
             nonlocal best_us, best, count
@@ -37,9 +49,29 @@ def live_progress(name: str, budget: int | None, roofline_us: float) -> Iterator
             bar.advance(task)
             if trial.time_us and trial.time_us < best_us:
                 best_us, shown = trial.time_us, best
-                best = f"best {describe_time(best_us, trial.measured, roofline_us)}"
-                bar.update(task, best=best)
-                if not console.is_terminal and best != shown:
-                    console.out(f"trial {count}: {best}", highlight=False)
+                roofline = roofline_us(trial.schedule.pipeline, trial.schedule.target)
+                best = f"best {describe_time(best_us, trial.measured, roofline)}"
+                bar.update(task, note=best)
+                if not bar.console.is_terminal and best != shown:
+                    bar.console.out(f"trial {count}: {best}", highlight=False)
+
+        yield report
+
+
+@contextmanager
+def collecting_progress(records: int | None) -> Iterator[Callable[[Collection], None]]:
+    """A bar on a terminal; elsewhere, a line now and then."""
+    began = last_line = time.monotonic()
+    with _bar("collecting", records) as (bar, task):
+
+        def report(so_far: Collection) -> None:
+            nonlocal last_line
+            now, done = time.monotonic(), so_far.measured + so_far.resumed
+            failed = so_far.measured - so_far.statuses[Status.OK]
+            note = f"{so_far.workloads} workloads done, {failed} failed, {so_far.measured / (now - began):.1f} a second"
+            bar.update(task, completed=done, note=note)
+            if not bar.console.is_terminal and now > last_line + LINE_SECONDS:
+                last_line = now
+                bar.console.out(f"{done} records, {note}", highlight=False)
 
         yield report

@@ -11,8 +11,9 @@ from loopwright.ir.expr import Load
 from loopwright.ir.frames import find_frame, same_elements
 from loopwright.ir.index import Var
 from loopwright.ir.nests import Nests
+from loopwright.ir.products import product_axes
 from loopwright.ir.stage import Stage
-from loopwright.search.rules.structure import is_read_once, product_axes
+from loopwright.search.rules.structure import is_read_once
 
 MAX_FOLLOWERS: Final = 16
 

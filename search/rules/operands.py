@@ -15,6 +15,7 @@ from loopwright.ir.products import (
     has_a_factor_for_each,
     is_matrix_product,
     operands,
+    product_axes,
     products,
     tensor_factors,
     without_scales,
@@ -25,7 +26,7 @@ from loopwright.ir.target import VECTOR_BYTES
 from loopwright.search.decisions import Choose
 from loopwright.search.rules.grid import depth_axis
 from loopwright.search.rules.memory import LINE_VECTORS, is_stored_exactly
-from loopwright.search.rules.structure import axes_as_read, product_axes
+from loopwright.search.rules.structure import axes_as_read
 
 LEAST_TERMS_TO_PACK: Final = 1 << 26
 """A smaller product takes less time than one more launch."""

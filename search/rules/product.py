@@ -12,7 +12,7 @@ from typing import Final
 
 from loopwright.ir.expr import Expr, Load, Op
 from loopwright.ir.index import Var
-from loopwright.ir.products import operands, products
+from loopwright.ir.products import operands, product_axes, products
 from loopwright.ir.schedule import Schedule
 from loopwright.ir.stage import Stage
 from loopwright.ir.steps.placement import axes_by_stride
@@ -26,7 +26,6 @@ from loopwright.search.rules.structure import (
     ceil_div,
     ordered,
     powers,
-    product_axes,
     spread,
     state_bytes,
 )

@@ -8,13 +8,13 @@ from typing import Final
 from loopwright.ir.errors import ScheduleError
 from loopwright.ir.expr import Load, walk
 from loopwright.ir.nests import Nests
-from loopwright.ir.products import factors, products, without_scales
+from loopwright.ir.products import factors, product_axes, products, without_scales
 from loopwright.ir.rewrites import one_pass, rolled_up
 from loopwright.ir.schedule import Schedule
 from loopwright.ir.stage import Stage
 from loopwright.ir.steps.placement import MAX_INLINED_TERMS
 from loopwright.search.decisions import Choose
-from loopwright.search.rules.structure import is_along_rows, product_axes, state_bytes
+from loopwright.search.rules.structure import is_along_rows, state_bytes
 
 MAX_INLINED_NODES: Final = 400
 """A chain of stencils doubles in size with each stage that is inlined."""

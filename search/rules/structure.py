@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Sequence
 
@@ -100,19 +99,6 @@ def aligned_width(nests: Nests, load: Load, axes: Sequence[Var]) -> int:
 def state_bytes(stage: Stage) -> int:
     fields = stage.reducer.identity if stage.reducer else stage.body
     return sum(max(4, field.dtype.bytes) for field in fields)
-
-
-def product_axes(stage: Stage) -> tuple[Var, Var] | None:
-    """Rows and columns, if along each an operand is reused: it varies with the reduction and the other axis only."""
-    reduced = set(stage.reduce_axes)
-    operands = [load.variables for load in stage.loads if load.variables & reduced]
-    pairs = [
-        (rows, columns)
-        for rows, columns in itertools.combinations([axis for axis in stage.axes if axis.extent >= 4], 2)
-        if any(rows in used and columns not in used for used in operands)
-        and any(columns in used and rows not in used for used in operands)
-    ]
-    return max(reversed(pairs), key=lambda pair: min(pair[0].extent, 128) * min(pair[1].extent, 128), default=None)
 
 
 def fused(schedule: Schedule, stage: str, loops: Sequence[str], name: str) -> tuple[Schedule, str | None]:

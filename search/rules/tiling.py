@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass, replace
 from typing import Final
 
@@ -116,7 +117,7 @@ class Demand:
         return choices if across > 1 else choices[-1:]
 
     def lane_choices(self) -> list[int]:
-        return [n for n in self.lane_counts() if self.cluster_choices(self.with_lanes(n))]
+        return list(_lane_choices(self))
 
     def cluster_choices(self, tiling: Tiling) -> list[int]:
         has_many_rows = self.row_tiles(tiling) > 16 * self.target.sms and not self.is_whole
@@ -128,6 +129,12 @@ class Demand:
         if self.held_words or self.parked_bytes:  # a row that is held should fill its threads evenly
             choices = sorted([*choices, *(n for n in (3, 6, 12, 24) if n < choices[-1])])
         return [n for n in choices if self.fits(tiling.with_terms(warps=n))]
+
+
+@functools.lru_cache(maxsize=1024)
+def _lane_choices(demand: Demand) -> tuple[int, ...]:
+    """This tries hundreds of tilings, and every path through a space asks it again."""
+    return tuple(n for n in demand.lane_counts() if demand.cluster_choices(demand.with_lanes(n)))
 
 
 def choose_tiling(demand: Demand, choose: Choose) -> Tiling:

@@ -19,7 +19,7 @@ class Strategy(Protocol):
         """Propose up to `count` candidates that it has not proposed before. None means that the search is over."""
 
     def tell(self, trials: Sequence[Trial]) -> None:
-        """Learn from finished trials, failed ones included. The model has already been refitted to them."""
+        """Learn from finished trials, failed ones included. The model has already adapted to them."""
 
 
 StrategyFactory = Callable[[Scorer, int], Strategy]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import random
 from collections.abc import Mapping, Sequence
 from typing import Final
@@ -18,7 +19,9 @@ EXPANSIONS_A_PASS: Final = 80
 LEADERS: Final = 8
 RANDOM_SHARE: Final = 1 / 16
 GREEDY_SHARE: Final = 1 / 2
-MEAN_EXPLORED_RANK: Final = 60
+MEAN_EXPLORED_RANK: Final = 40
+OPTIMISM: Final = 1.0
+"""In standard deviations."""
 
 
 class BeamSearch:
@@ -41,13 +44,13 @@ class BeamSearch:
             completions = [scorer.space.default.answers, scorer.space.draw(generator).answers]
         self._search(completions)
 
-        ranked = [p.key for p in scorer.ranked([p for p in scorer.points.values() if p.key not in self._proposed])]
         chosen = [] if self._proposed else [scorer.space.default.key]
-        ranked = [key for key in ranked if key not in chosen]
-        while ranked and len(chosen) < count - int(count * RANDOM_SHARE):
-            # The model's favourites are much alike, so half of a batch comes from further down its list.
-            rank = 0 if len(chosen) < count * GREEDY_SHARE else int(generator.expovariate(1 / MEAN_EXPLORED_RANK))
-            chosen.append(ranked.pop(rank % len(ranked)))
+        left = [point for key, point in scorer.points.items() if key not in self._proposed and key not in chosen]
+        chosen += [point.key for point in scorer.ranked(left)[: math.ceil(count * GREEDY_SHARE) - len(chosen)]]
+        # The model's favourites are much alike, so the rest of a batch is what it is unsure of, from down the list.
+        hopeful = [point.key for point in scorer.ranked(left, OPTIMISM) if point.key not in chosen]
+        while hopeful and len(chosen) < count - int(count * RANDOM_SHARE):
+            chosen.append(hopeful.pop(int(generator.expovariate(1 / MEAN_EXPLORED_RANK)) % len(hopeful)))
         self._proposed.update(chosen)
         return [*map(scorer.candidate, chosen), *draw_new(scorer.space, generator, count - len(chosen), self._proposed)]
 

@@ -1,14 +1,9 @@
-import random
-
-import numpy as np
 import pytest
-from scipy.stats import spearmanr
 
 import loopwright as lw
-from loopwright.cost_model.analytic import AnalyticModel, roofline_us
 from loopwright.cost_model.counting import count
-from loopwright.cost_model.features import FEATURE_NAMES, features
-from loopwright.cost_model.learned import LearnedModel
+from loopwright.cost_model.features import FEATURE_NAMES, analytic_us, features
+from loopwright.cost_model.roofline import roofline_us
 
 ROW_SUM = lw.trace(lambda x: x.sum(axis=1), lw.spec((8192, 8192)))
 
@@ -37,21 +32,18 @@ def test_bank_conflicts_are_seen(pad, passes):
 
 
 def test_the_analytic_model_prefers_coalescing_and_respects_the_roofline():
-    model = AnalyticModel()
-    assert roofline_us(ROW_SUM, by_rows().target) < model.describe(coalesced()) < model.describe(by_rows()) / 2
+    good, bad = (analytic_us(features(schedule)) for schedule in (coalesced(), by_rows()))
+    assert roofline_us(ROW_SUM, by_rows().target) < good < bad / 2
 
 
 def test_features_do_not_depend_on_names():
     renamed = lw.trace(lambda y: lw.reduce("sum", 8192, 8192, lambda i, k: y[i, k], name="z"), lw.spec((8192, 8192)))
     ours, theirs = (features(lw.Space(pipeline, "h100").sample(3)) for pipeline in (ROW_SUM, renamed))
-    assert len(ours) == len(FEATURE_NAMES)
+    assert ours.shape[1] == len(set(FEATURE_NAMES))
     assert ours.tolist() == theirs.tolist()
 
 
-def test_the_learned_model_finds_what_the_analytic_one_misses():
-    space, generator, model = lw.Space(ROW_SUM, "h100"), random.Random(0), LearnedModel()
-    rows = np.array([model.describe(space.draw(generator).schedule) for _ in range(160)])
-    made_up_us = 100 + abs(np.log2(rows[:, FEATURE_NAMES.index("threads")]) - 8) * 40
-    before = spearmanr(model.predict(rows[120:]), made_up_us[120:]).statistic
-    model.fit(rows[:120], [*made_up_us[:119], None])
-    assert spearmanr(model.predict(rows[120:]), made_up_us[120:]).statistic > max(0.7, before + 0.3)
+def test_the_contiguous_runs_of_a_load_are_seen():
+    counts = count(coalesced().plan.launches[0], coalesced().target)
+    assert (counts.load_block_run_bytes, counts.load_loop_run_bytes, counts.load_alignment) == (512, 32768, 512)
+    assert count(by_rows().plan.launches[0], by_rows().target).load_sector_use == 4 / 32

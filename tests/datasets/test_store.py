@@ -1,49 +1,43 @@
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import replace
 
 import pytest
 
 import loopwright as lw
-from loopwright.datasets.records import Record, Setting
+from loopwright.datasets.records import Setting
 from loopwright.datasets.store import Store
-from loopwright.measure.outcome import Outcome, Status
+from support.records import RECORD, SCHEDULE
 
-PIPELINE = lw.trace(lambda x: x.sum(axis=1), lw.spec((64, 500)))
-SETTING = Setting("a card'; --", 1980, "580", "nvrtc 13")
-RECORD = Record(
-    lw.Space(PIPELINE, "h100").sample(0), {"sum.vector": 4, "sum.fuse": True}, "abc",
-    Outcome(Status.OK, (3.0, 1.0, 2.0)), SETTING, "2026-01-01T00:00:00+00:00", 32, 0, 128,
-)  # fmt: skip
+SETTING = Setting(*RECORD[-5:])
 
 
 def test_a_record_is_on_disk_and_whole_as_soon_as_it_is_added(tmp_path):
     path = tmp_path / "größe 1" / "records.sqlite"
     with closing(Store(path)) as writer, closing(Store(path)) as reader:
-        writer.add(RECORD)
-        writer.add(RECORD)
-        assert list(reader.records()) == [RECORD]
-        assert reader.outcomes(PIPELINE, SETTING)["abc", ""].time_us == 2.0
+        writer.add([RECORD])
+        writer.add([RECORD])
+        assert reader.records() == reader.records_of(RECORD.digest, SETTING) == [RECORD]
+        assert reader.records()[0].schedule == SCHEDULE
 
 
 @pytest.mark.parametrize("key", ["card", "driver", "compiler", "loopwright"])
 def test_times_from_elsewhere_are_not_taken_for_ours(tmp_path, key):
     with closing(Store(tmp_path / "records.sqlite")) as store:
-        store.add(RECORD)
-        assert not store.outcomes(PIPELINE, replace(SETTING, **{key: "another"}))
+        store.add([RECORD])
+        assert not store.records_of(RECORD.digest, SETTING._replace(**{key: "another"}))
 
 
 def test_several_runs_share_a_store(tmp_path):
     def write(run):
         with closing(Store(tmp_path / "records.sqlite")) as store:
             for number in range(10):
-                store.add(replace(RECORD, code_hash=f"{run}-{number}"))
+                store.add([RECORD._replace(code_hash=f"{run}-{number}")])
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(write, range(4)))
     with closing(Store(tmp_path / "records.sqlite")) as store:
-        assert len(store.outcomes(PIPELINE, SETTING)) == 40
+        assert len(store.records()) == 40
 
 
 @pytest.mark.parametrize(

@@ -7,25 +7,7 @@ from pathlib import Path
 import pytest
 
 import loopwright as lw
-from loopwright.cli import main
 from loopwright.cli.parsing import parse_input
-
-
-@pytest.fixture
-def run(monkeypatch, capsys, tmp_path):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("warnings.formatwarning", None)  # which `main` replaces
-    Path("größe 1.py").write_text(
-        "print('loading')\ndef squares(x):\n    return (x * x).sum(0)\nbad = lambda x: x.sort()"
-    )
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["loopwright", *arguments])
-        with pytest.raises(SystemExit) as caught:
-            main()
-        return caught.value.code, *capsys.readouterr()
-
-    return run
 
 
 def test_tune_row_sum_with_no_gpu_says_that_its_time_is_predicted():
@@ -78,6 +60,21 @@ def test_list_and_doctor(run):
         (["tune", "größe 1.py:squares"], "one --input for each argument"),
         (["tune", "größe 1.py:squares", "--input", "8xx8"], "cannot read --input"),
         (["tune", "größe 1.py:bad", "--input", "8"], "größe 1.py, line 4"),
+        (["tune", "row_sum", "--model", "missing.npz"], "cannot read missing.npz"),
+        (["tune", "row_sum", "--model", "größe 1.py:squares"], "cannot make the model"),
+        (["collect"], "the generator never ends"),
+        (["collect", "--records", "5", "--kinds", "softmx"], "did you mean 'softmax'"),
+        (["collect", "--records", "5", "--pin", "sum.vector=4"], "pipelines of your own"),
+        (["collect", "row_sum", "--devices", "first"], "cannot read --devices"),
+        (["collect", "row_sum", "--devices", "63"], "collecting needs a GPU"),
+        (["collect", "row_sum", "--each", "0"], "each must be"),
+        (["dataset", "missing.sqlite"], "cannot read missing.sqlite"),
+        (["dataset", "größe 1.py"], "not a Loopwright dataset"),
+        (["dataset", "--out", "records.txt"], "end it in .parquet, .csv or .sqlite"),
+        (["dataset", "--features"], "give --out"),
+        (["train", "--out", "größe 1.py"], "exists and is not a model"),
+        (["train", "--out", "no/such.npz"], "in a folder that exists"),
+        (["train", "--out", "m.npz", "--model", "analytic"], "cannot be saved"),
         (["show", "missing.json"], "cannot read missing.json"),
         (["show", "größe 1.py"], "größe 1.py: the schedule is not valid JSON"),
     ],

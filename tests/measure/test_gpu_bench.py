@@ -28,9 +28,9 @@ def test_faulty_kernels_get_no_time_and_the_bench_goes_on():
         "wild write": Status.LAUNCH_ERROR,
         "none": Status.OK,
     }
-    with closing(BenchWorker(PIPELINE)) as bench:
+    with closing(BenchWorker(require_card())) as bench:
         for fault, status in expected.items():
-            outcome = bench.measure(binary_with(fault), 1e9)
+            outcome = bench.measure(PIPELINE, binary_with(fault), 1e9)
             assert (outcome.status, outcome.time_us is None) == (status, fault != "none"), fault
 
 
@@ -58,3 +58,21 @@ def test_tuning_measures_once(tmp_path):
 def test_a_workload_too_large_for_the_card_is_refused_at_once():
     with pytest.raises(lw.Error, match="take 4096 GiB"):
         lw.tune(lw.trace(lambda x: x.sum(), lw.spec((1 << 20, 1 << 20))))
+
+
+def test_a_slow_host_does_not_make_a_kernel_look_slow(monkeypatch):
+    from loopwright.measure.gpu_bench import GpuBench
+    from loopwright.measure.launch import Launcher
+
+    launch, delays = Launcher.__call__, iter([0.2])
+    monkeypatch.setattr(Launcher, "__call__", lambda *arguments: time.sleep(next(delays, 0)) or launch(*arguments))
+    outcome = GpuBench(PIPELINE).measure(binary_with("none"), slow_us=100_000)
+    assert len(outcome.samples_us) > 1
+    assert outcome.time_us < 100_000
+
+
+def test_collecting_on_the_local_cards_resumes(tmp_path):
+    pipeline, store = lw.trace(lambda x: x.max(axis=1), lw.spec((3001, 517))), tmp_path / "records.sqlite"
+    first, second = (lw.collect(pipeline, records=records, store=store, devices=[0]) for records in (10, 24))
+    assert (first.statuses, second.statuses, second.resumed) == ({"ok": 10}, {"ok": 14}, 10)
+    assert set(lw.dataset.load(store).card) == {require_card().name}

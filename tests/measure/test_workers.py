@@ -3,14 +3,19 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
 
 import loopwright as lw
 from loopwright.measure.binary import compile_schedule
 from loopwright.measure.outcome import Status
-from loopwright.measure.workers import BenchWorker, CompilerPool, keeping_workers
-from support.benches import FragileBench
+from loopwright.measure.processes import keeping_workers
+from loopwright.measure.workers import OPEN_BENCHES, BenchWorker, CompilerPool
+from support.benches import FragileBench, toy_card
 
 PIPELINE = lw.trace(lambda x: x + 1, lw.spec(64))
 
@@ -20,10 +25,10 @@ def with_warps(warps, target="h100"):
 
 
 def test_the_worker_comes_back_after_a_crash_a_hang_and_a_fault():
-    binaries = [compile_schedule(with_warps(warps)) for warps in (1, 2, 3, 4)]
-    with closing(BenchWorker(PIPELINE, FragileBench, seconds=2)) as bench:
-        crash, hang, fault, good = (bench.measure(binary, 1e9) for binary in binaries)
-        race = bench.race(binaries[2:])
+    binaries = [compile_schedule(with_warps(warps)).binary for warps in (1, 2, 3, 4)]
+    with closing(BenchWorker(toy_card(), FragileBench, seconds=2)) as bench:
+        crash, hang, fault, good = (bench.measure(PIPELINE, binary, 1e9) for binary in binaries)
+        race = bench.race(PIPELINE, binaries[2:])
     assert (crash.status, crash.time_us) == (Status.LAUNCH_ERROR, None)
     assert hang.status is Status.TIMEOUT
     assert (fault.status, "illegal memory access" in fault.message) == (Status.LAUNCH_ERROR, True)
@@ -36,9 +41,38 @@ def test_the_pool_keeps_order_and_reports_what_does_not_compile():
 
     unknown_card = replace(with_warps(1).target, capability=7)
     with closing(CompilerPool(2)) as pool:
-        first, failed, last = pool.compile([with_warps(2), with_warps(1, unknown_card), with_warps(4)])
-    assert [binary.interface.calls[0].threads for binary in (first, last)] == [64, 128]
-    assert (failed.status, "NVRTC refused" in failed.message) == (Status.COMPILE_ERROR, True)
+        first, failed, last = pool.map(compile_schedule, [with_warps(2), with_warps(1, unknown_card), with_warps(4)], 0)
+    assert [built.binary.interface.calls[0].threads for built in (first, last)] == [64, 128]
+    assert (failed.binary, "NVRTC refused" in failed.error) == (None, True)
+
+
+def test_a_task_that_kills_its_process_costs_no_other_task_in_any_thread():
+    def work(first):
+        return list(
+            pool.map(lambda n: os.abort() if n == 3 else time.sleep(0.02) or n, range(first, first + 6), "lost")
+        )
+
+    with closing(CompilerPool(2)) as pool, ThreadPoolExecutor(2) as threads:
+        assert list(threads.map(work, (0, 10))) == [[0, 1, 2, "lost", 4, 5], [*range(10, 16)]]
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
+def test_a_pool_closes_quietly_on_tasks_that_were_given_up():
+    with closing(CompilerPool(1)) as pool, closing(pool.map(time.sleep, [0] + [60] * 20, "lost")) as results:
+        assert next(results) is None
+
+
+def test_one_worker_serves_more_pipelines_than_it_keeps_open_and_outlives_one_that_cannot_open():
+    def bench_of(pipeline):
+        if pipeline.inputs["x"].size == 7:
+            raise MemoryError("no room")
+        return SimpleNamespace(measure=lambda *_: pipeline.inputs["x"].size)
+
+    sizes = [*range(8, 10 + OPEN_BENCHES), 8]
+    with closing(BenchWorker(toy_card(), bench_of)) as bench:
+        with pytest.raises(lw.Error, match="MemoryError: no room"):
+            bench.measure(lw.trace(lambda x: x + 1, lw.spec(7)), None, 0)
+        assert [bench.measure(lw.trace(lambda x: x + 1, lw.spec(size)), None, 0) for size in sizes] == sizes
 
 
 def test_no_worker_outlives_a_killed_script_that_has_no_main_guard(tmp_path):
@@ -47,7 +81,7 @@ def test_no_worker_outlives_a_killed_script_that_has_no_main_guard(tmp_path):
         "import os, time\n"
         "from loopwright.measure.workers import CompilerPool\n"
         "pool = CompilerPool(1)\n"
-        "print(pool.submit(os.getpid).result(), flush=True)\n"
+        "print(*pool.map(lambda _: os.getpid(), [0], None), flush=True)\n"
         "time.sleep(60)\n"
     )
     with subprocess.Popen([sys.executable, script], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as parent:
@@ -70,7 +104,7 @@ def test_no_worker_outlives_a_killed_script_that_has_no_main_guard(tmp_path):
 def test_kept_workers_serve_the_next_search_and_then_end():
     def worker():
         with closing(CompilerPool(1)) as pool:
-            return pool.submit(os.getpid).result()
+            return next(pool.map(lambda _: os.getpid(), [0], None))
 
     with keeping_workers():
         first, second = worker(), worker()

@@ -73,7 +73,7 @@ def test_the_prefix_is_a_decision_that_the_model_sees_and_a_pin_turns_off(name):
 )
 def test_the_features_see(decision, values, feature):
     space, column = lw.Space(lw.workloads.get("bf16_8192"), "h100"), FEATURE_NAMES.index(feature)
-    first, second = (features(space.complete({f"matmul.{decision}": value}).schedule)[column] for value in values)
+    first, second = (features(space.complete({f"matmul.{decision}": value}).schedule)[0, column] for value in values)
     assert first != second
 
 

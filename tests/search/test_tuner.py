@@ -1,37 +1,33 @@
-"""The tuning loop with real compilers, workers and store, and a stand-in for the card."""
+"""The tuning loop with the real compiler, model and store, and a stand-in for the card."""
 
 import itertools
 from contextlib import closing
 
+import numpy as np
 import pytest
 
 import loopwright as lw
-from loopwright.cost_model.learned import LearnedModel
-from loopwright.datasets.records import Setting
+from loopwright.cost_model.analytic import AnalyticModel
+from loopwright.cost_model.models import as_model
+from loopwright.cost_model.roofline import roofline_us
 from loopwright.datasets.store import Store
-from loopwright.measure.outcome import Status
-from loopwright.measure.workers import BenchWorker, CompilerPool
+from loopwright.measure.outcome import Outcome, Status
 from loopwright.search.judges import DeviceJudge
+from loopwright.search.recording import Recorder
 from loopwright.search.scoring import Scorer
 from loopwright.search.strategies import STRATEGIES
 from loopwright.search.tuner import search
-from support.benches import ToyBench, WrongBench
+from support.benches import InProcess, ToyBench, ToyGpu, WrongBench
 
 PIPELINE = lw.trace(lambda x: x.sum(axis=1), lw.spec((256, 2048)))
 
 
-@pytest.fixture(scope="module")
-def pool():
-    with closing(CompilerPool(2)) as pool:
-        yield pool
-
-
 @pytest.fixture
-def tune(pool, tmp_path):
-    def tune(strategy="random", *, seed=0, budget=20, bench=ToyBench, store="records", **options):
-        scorer = Scorer(lw.Space(PIPELINE, "h100"), LearnedModel(seed))
-        with closing(Store(tmp_path / store)) as records, closing(BenchWorker(PIPELINE, bench)) as worker:
-            judge = DeviceJudge(PIPELINE, Setting("toy", 1, "", ""), records, pool, worker)
+def tune(tmp_path):
+    def tune(strategy="random", *, seed=0, budget=20, bench=ToyBench, store="records", model="learned", **options):
+        scorer = Scorer(lw.Space(PIPELINE, "h100"), as_model(model))
+        with closing(Store(tmp_path / store)) as records:
+            judge = DeviceJudge(Recorder(PIPELINE, ToyGpu(bench), records), InProcess())
             return search(scorer, STRATEGIES[strategy](scorer, seed), judge, budget, **options)
 
     return tune
@@ -82,3 +78,31 @@ def test_wrong_results_are_recorded_shown_and_never_returned(tune, tmp_path, cap
     assert "WRONG RESULT" in caplog.text
     with closing(Store(tmp_path / "records")) as store:
         assert [record.outcome.status for record in store.records()] == [Status.WRONG] * 3
+
+
+def steady(time_us):
+    class SteadyBench(ToyBench):
+        def measure(self, binary, slow_us):
+            return Outcome(Status.OK, (time_us,))
+
+    return SteadyBench
+
+
+def test_a_search_stops_at_the_floor_unless_told_not_to(tune):
+    at_the_floor = steady(1.07 * roofline_us(PIPELINE, lw.Space(PIPELINE, "h100").target))
+    found = tune(bench=at_the_floor, early_stop=True)
+    assert (len(found.trials), found.stopped_early) == (16, "the floor is reached")
+    assert len(tune(bench=at_the_floor).trials) == 20
+
+
+def test_only_a_strategy_that_has_looked_around_may_find_no_gain_likely(tune):
+    class Sure(AnalyticModel):
+        def predict(self, descriptions):
+            return np.full(len(descriptions), 50.0)
+
+        def uncertainty(self, descriptions):
+            return np.full(len(descriptions), doubt)
+
+    for strategy, doubt, trials in [("beam", 0.001, 32), ("beam", 0.1, 33), ("random", 0.001, 33)]:  # noqa: B007
+        found = tune(strategy, bench=steady(50.0), budget=33, early_stop=True, model=Sure())
+        assert (len(found.trials), found.stopped_early) == (trials, "no gain is likely" if trials < 33 else None)

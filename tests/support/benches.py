@@ -1,9 +1,21 @@
-"""Stand-ins for the GPU, which run in a real worker process."""
+"""Stand-ins for the GPU."""
 
 import os
 import time
+from collections import Counter
 
+from loopwright.ir.target import TARGETS
+from loopwright.measure.device import Card
 from loopwright.measure.outcome import Outcome, Status
+
+
+def toy_card(number=0, target="h100"):
+    return Card(f"toy {target}", "no driver", 1 << 36, TARGETS[target], f"uuid {number}", str(number))
+
+
+def card_of_this_worker():
+    """What a Dask worker sees: TOY_CARD is its number and its target."""
+    return toy_card(*os.environ["TOY_CARD"].split()) if "TOY_CARD" in os.environ else None
 
 
 class ToyBench:
@@ -14,7 +26,7 @@ class ToyBench:
 
     def measure(self, binary, slow_us):
         calls = binary.interface.calls
-        return Outcome(Status.OK, (10.0 * len(calls) + (1024 - calls[0].threads) / 32,))
+        return Outcome(Status.OK, (10.0 * len(calls) + (1024 - calls[0].threads) / 32,) * 3)
 
     def race(self, binaries):
         return [self.measure(binary, 0) for binary in binaries]
@@ -37,3 +49,34 @@ class FragileBench(ToyBench):
 class WrongBench(ToyBench):
     def measure(self, binary, slow_us):
         return Outcome(Status.WRONG, message="1 of 8 elements is wrong")
+
+
+class InProcess:
+    """Cores with no processes to start."""
+
+    processes = 1
+
+    def map(self, function, items, lost):
+        return (function(item) for item in items)
+
+    def close(self):
+        pass
+
+
+class ToyGpu:
+    """A bench with no process around it. It counts its kernels."""
+
+    def __init__(self, bench=ToyBench, card=None):
+        self.card, self.bench, self.measured = card or toy_card(), bench, Counter()
+
+    def measure(self, pipeline, binary, slow_us):
+        self.measured[pipeline.name] += 1
+        return self.bench(pipeline).measure(binary, slow_us)
+
+    def race(self, pipeline, binaries):
+        return self.bench(pipeline).race(binaries)
+
+    def prepare(self, pipeline):
+        pass
+
+    release = prepare

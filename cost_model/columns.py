@@ -1,0 +1,42 @@
+"""Columns that a written dataset may have beside its records: features, and CUDA text."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from loopwright.cost_model.features import FEATURE_NAMES, features, slowest_launch
+from loopwright.datasets.records import Record, in_chunks
+from loopwright.ir.errors import CompileError
+from loopwright.measure.binary import emit
+from loopwright.measure.lab import Cores
+
+
+def extra_columns(records: Sequence[Record], cores: Cores, *, with_features: bool, with_source: bool) -> dict[str, Any]:
+    """As today's compiler sees each schedule. They are empty for one whose steps it refuses."""
+    columns: dict[str, Any] = {}
+    if with_features:
+        rows = np.array(_gathered(_features, records, cores), np.float32).reshape(-1, len(FEATURE_NAMES))
+        columns |= {f"feature_{name}": column for name, column in zip(FEATURE_NAMES, rows.T, strict=True)}
+    if with_source:
+        columns["source"] = _gathered(_sources, records, cores)
+    return columns
+
+
+def _gathered(task: Any, records: Sequence[Record], cores: Cores) -> list[Any]:
+    values = [value for chunk in cores.map(task, in_chunks(records), list[Any]()) for value in chunk]
+    if len(values) < len(records):
+        raise CompileError("a worker crashed while it replayed the records")
+    return values
+
+
+def _features(records: Sequence[Record]) -> list[Any]:
+    missing = np.full(len(FEATURE_NAMES), math.nan)
+    return [slowest_launch(features(schedule)) if (schedule := r.replayed()) else missing for r in records]
+
+
+def _sources(records: Sequence[Record]) -> list[Any]:
+    return [emit(schedule)[0] if (schedule := record.replayed()) else "" for record in records]

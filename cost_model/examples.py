@@ -1,0 +1,72 @@
+"""Records as a model sees them: replayed and described, a workload at a time, on all cores."""
+
+from __future__ import annotations
+
+import functools
+import io
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, Final
+
+import numpy as np
+
+from loopwright.codegen.file_cache import cached, digest
+from loopwright.cost_model.features import Floats, features
+from loopwright.cost_model.protocol import Timings
+from loopwright.datasets.records import Record, in_chunks
+from loopwright.ir.errors import ArgumentError
+from loopwright.ir.schedule import Schedule
+from loopwright.measure.lab import Cores
+
+Describe = Callable[[Schedule], Any]
+_FEATURE_SOURCES: Final = ("access_patterns", "counting", "counts", "features", "roofline", "terms")
+
+
+def by_workload(records: Sequence[Record]) -> list[list[Record]]:
+    """The first timing of each distinct kernel, grouped by workload and model of card, in a fixed order."""
+    groups: defaultdict[tuple[str, str], dict[str, Record]] = defaultdict(dict)
+    for record in records:
+        if record.time_us is not None and not record.repeat:
+            groups[record.digest, record.card].setdefault(record.code_hash, record)
+    return [[group[code] for code in sorted(group)] for _, group in sorted(groups.items())]
+
+
+def timings(groups: Sequence[Sequence[Record]], describe: Describe, cores: Cores) -> list[Timings]:
+    descriptions = described([record for group in groups for record in group], describe, cores)
+    return [
+        Timings(group[0].digest, [next(descriptions) for _ in group], np.array([r.time_us for r in group], float))
+        for group in groups
+    ]
+
+
+def described(records: Sequence[Record], describe: Describe, cores: Cores) -> Iterator[Any]:
+    task = _features_of if describe is features else functools.partial(_describe_each, describe)
+    for chunk in cores.map(task, in_chunks(records), None):
+        if chunk is None:
+            raise ArgumentError("the model's `describe` crashed its process, or did not end")
+        yield from chunk
+
+
+def _describe_each(describe: Describe, records: Sequence[Record]) -> list[Any] | None:
+    return [describe(record.schedule) for record in records]
+
+
+def _features_of(records: Sequence[Record]) -> list[Any] | None:
+    """Replaying a dataset takes minutes, so the built-in features are kept for as long as their code is the same."""
+
+    def make() -> bytes:
+        rows: list[Floats] = [features(record.schedule) for record in records]
+        np.savez_compressed(file := io.BytesIO(), rows=np.concatenate(rows), ends=np.cumsum(list(map(len, rows))))
+        return file.getvalue()
+
+    key = digest(_code_digest(), *(part for r in records for part in (r.digest, r.target, r.steps)))
+    with np.load(io.BytesIO(cached("features", key, make))) as kept:
+        return np.split(kept["rows"], kept["ends"][:-1])
+
+
+@functools.cache
+def _code_digest() -> str:
+    here = Path(__file__).parent
+    sources = [*sorted((here.parent / "ir").rglob("*.py")), *(here / f"{name}.py" for name in _FEATURE_SOURCES)]
+    return digest(*(path.read_bytes() for path in sources))

@@ -1,0 +1,129 @@
+"""Whether records still describe the machine code that the compiler makes of their schedules."""
+
+from __future__ import annotations
+
+import itertools
+import random
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Final
+
+from loopwright.codegen.nvrtc import compiler_version
+from loopwright.datasets.labels import labels
+from loopwright.datasets.noise import Spread, repeat_noise, spread
+from loopwright.datasets.records import Origin, Record, in_chunks
+from loopwright.measure.binary import compile_schedule, emit, source_hash
+from loopwright.measure.lab import Cores
+
+SAMPLED_A_KIND: Final = 12
+RETIMED_A_KIND: Final = 24
+LEAST_NOISE: Final = Spread(0, median=0.01, ninth_decile=0.025)
+"""Two cards of one model differ by about this much, which repeats on one of them do not show."""
+NOISE_MARGIN: Final = 2.0
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """On the records of one kind of pipeline, from one model of card."""
+
+    kind: str
+    card: str
+    checked: int
+    stale: Sequence[Record]
+    """Of those that were checked."""
+    retimed: Spread | None = None
+    """Between old times and those of today's code, if enough have been taken."""
+    is_renewed: bool = False
+
+    @property
+    def state(self) -> str:
+        return "renewed" if self.is_renewed else "stale" if self.stale else "fresh"
+
+
+def audit(records: Sequence[Record], cores: Cores, *, every_record: bool = False) -> list[Verdict]:
+    """Check a sample of each kind, or all."""
+    noise, kinds = repeat_noise(records), _by_kind(r for r in records if not r.repeat)
+    renewals = _by_kind(r for r in records if r.origin == Origin.RENEWAL)
+    checked = {kind: group if every_record else _sample(group, SAMPLED_A_KIND) for kind, group in kinds.items()}
+    stale = _by_kind(_stale([record for group in checked.values() for record in group], cores))
+    verdicts = []
+    for kind in sorted(kinds):
+        retimed = _retimed(kinds[kind], renewals[kind], cores) if stale[kind] else None
+        is_renewed = retimed is not None and agrees(retimed, noise)
+        verdicts.append(Verdict(*kind, len(checked[kind]), stale[kind], retimed, is_renewed))
+    return verdicts
+
+
+def trusted(records: Sequence[Record], cores: Cores) -> tuple[list[Record], list[Verdict]]:
+    """Less the stale ones. Every record is checked of a kind whose sample shows any, unless it has been renewed."""
+    suspects = {(verdict.kind, verdict.card) for verdict in audit(records, cores) if verdict.state == "stale"}
+    verdicts = audit([record for record in records if _kind(record) in suspects], cores, every_record=True)
+    verdicts = [verdict for verdict in verdicts if verdict.state == "stale"]
+    dropped = {(record.digest, record.code_hash) for verdict in verdicts for record in verdict.stale}
+    return [record for record in records if (record.digest, record.code_hash) not in dropped], verdicts
+
+
+def to_retime(verdict: Verdict, records: Sequence[Record], cores: Cores) -> list[Record]:
+    """A sample of the kind's stale records. Those that were launched only once are too rough to compare."""
+    timed = [r for r in records if _kind(r) == (verdict.kind, verdict.card) and len(r.samples_us) > 1 and not r.repeat]
+    found: list[Record] = []
+    waiting = iter(_sample(timed, len(timed)))
+    while len(found) < RETIMED_A_KIND and (batch := list(itertools.islice(waiting, RETIMED_A_KIND))):
+        found += [record for record in _stale(batch, cores) if record.replayed()]
+    return found[:RETIMED_A_KIND]
+
+
+def agrees(retimed: Spread, noise: Spread) -> bool:
+    median, ninth_decile = max(noise.median, LEAST_NOISE.median), max(noise.ninth_decile, LEAST_NOISE.ninth_decile)
+    return retimed.median <= NOISE_MARGIN * median and retimed.ninth_decile <= NOISE_MARGIN * ninth_decile
+
+
+def _retimed(records: Sequence[Record], renewals: Sequence[Record], cores: Cores) -> Spread | None:
+    """A renewal counts only while its own machine code is still today's."""
+    outdated = set(_stale(renewals, cores))
+    new = {(r.digest, r.steps): r for r in renewals if r not in outdated}
+    pairs = {
+        key: (record.time_us, new[key].time_us)
+        for record in records
+        if (key := (record.digest, record.steps)) in new and record.code_hash != new[key].code_hash
+    }
+    return spread(list(pairs.values())) if len(pairs) >= RETIMED_A_KIND // 2 else None
+
+
+def _kind(record: Record) -> tuple[str, str]:
+    return labels(record.pipeline).kind, record.card
+
+
+def _by_kind(records: Iterable[Record]) -> defaultdict[tuple[str, str], list[Record]]:
+    groups = defaultdict(list)
+    for record in records:
+        groups[_kind(record)].append(record)
+    return groups
+
+
+def _sample(records: Sequence[Record], count: int) -> list[Record]:
+    """The same whatever their order."""
+    ordered = sorted(records, key=lambda record: (record.digest, record.code_hash, record.decisions))
+    return random.Random(0).sample(ordered, min(count, len(ordered)))
+
+
+def _stale(records: Sequence[Record], cores: Cores) -> list[Record]:
+    chunks = list(in_chunks(records, most=16))
+    answers = cores.map(_which_are_current, chunks, list[int]())
+    return [r for chunk, current in zip(chunks, answers, strict=True) for n, r in enumerate(chunk) if n not in current]
+
+
+def _which_are_current(records: Sequence[Record]) -> list[int]:
+    return [number for number, record in enumerate(records) if is_current(record)]
+
+
+def is_current(record: Record) -> bool:
+    """It compiles only if the CUDA text or the compiler has changed."""
+    schedule = record.replayed()
+    if schedule is None:
+        return False
+    if record.compiler == compiler_version() and source_hash(*emit(schedule)) == record.source_hash:
+        return True
+    binary = compile_schedule(schedule).binary
+    return binary.code_hash == record.code_hash if binary else record.registers is None

@@ -1,0 +1,91 @@
+"""`loopwright collect`."""
+
+from __future__ import annotations
+
+import math
+from contextlib import closing
+from typing import TYPE_CHECKING, Annotated, Final
+
+import typer
+
+from loopwright.cli import flags
+from loopwright.cli.output import INTERRUPTED, JsonFlag, print_json
+from loopwright.ir.errors import ArgumentError
+
+if TYPE_CHECKING:
+    from loopwright.search.tally import Collection
+
+NOTABLE_DRIFT: Final = 0.05
+
+
+def collect(
+    workloads: Annotated[
+        list[str] | None, typer.Argument(help="Catalogue names, or FILE.py:FUNCTION. By default, generated ones.")
+    ] = None,
+    inputs: flags.Inputs = None,
+    records: Annotated[int | None, typer.Option(help="Stop when the store has this many of these workloads.")] = None,
+    seconds: flags.Seconds = None,
+    each: Annotated[
+        int | None, typer.Option(help="Schedules of each workload: 100, or its share of --records.")
+    ] = None,
+    exhaustive: Annotated[bool, typer.Option("--exhaustive", help="Measure every schedule that --pin leaves.")] = False,
+    kinds: Annotated[list[str] | None, typer.Option(help="Generate only these; see `loopwright list kinds`.")] = None,
+    renew: Annotated[
+        list[str] | None, typer.Option(metavar="DATA", help="Instead, time a sample of these stale records again.")
+    ] = None,
+    model: flags.Model = "learned",
+    seed: Annotated[int, typer.Option(help="Fixes the generated workloads and the sampling.")] = 0,
+    target: Annotated[str | None, typer.Option(help="The model of card to use, where there are several.")] = None,
+    devices: Annotated[list[str] | None, typer.Option(help="The GPUs' numbers, as 0,1. By default, all.")] = None,
+    allow: flags.Allow = None,
+    pin: flags.Pin = None,
+    store: flags.Store = None,
+    scheduler: flags.Scheduler = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Measure many schedules into a store, for a dataset. The same command resumes a run."""
+    from loopwright import collecting, options
+    from loopwright.cli.parsing import load_model, load_workload, parse_devices, parse_list, parse_pins
+    from loopwright.cli.progress import collecting_progress
+    from loopwright.datasets.store import Store, default_store_path
+
+    if (inputs or allow) and not workloads:
+        raise ArgumentError("--input and --allow describe a workload of your own; name one, as FILE.py:FUNCTION")
+    if renew and (workloads or each or exhaustive or kinds or pin):
+        raise ArgumentError("--renew takes its workloads and schedules from the records, and so no others")
+    pipelines = [load_workload(name, inputs or (), allow or ()) for name in workloads] if workloads else None
+    with collecting_progress(records) as progress:
+        if renew:
+            from loopwright.datasets import files
+            from loopwright.search import renewal
+            from loopwright.search.tally import Tally
+
+            options.check_count("records", records)
+            old, deadline = files.read(renew), options.deadline_after(seconds)
+            with collecting.open_lab(parse_devices(devices), scheduler, target) as lab, closing(Store(store)) as kept:
+                tally = Tally(lab.card.name, records or math.inf, deadline, progress)
+                report = renewal.renew(files.merged([*old, *kept.records()]), lab, kept, tally)
+        else:
+            report = collecting.collect(
+                pipelines, store=store, records=records, seconds=seconds, each=each, exhaustive=exhaustive,
+                pin=parse_pins(pin or ()), kinds=parse_list(kinds), seed=seed, model=load_model(model), target=target,
+                devices=parse_devices(devices), scheduler=scheduler, progress=progress,
+            )  # fmt: skip
+    path = str(store or default_store_path())
+    if as_json:
+        print_json({**vars(report), "store": path})
+    else:
+        _print(report, path)
+    if report.interrupted:
+        raise typer.Exit(INTERRUPTED)
+
+
+def _print(report: Collection, store: str) -> None:
+    notes = [f"{count} {status}" for status, count in report.statuses.items()]
+    notes += [f"{report.resumed} already stored"] * bool(report.resumed) + ["interrupted"] * report.interrupted
+    notes += [f"{len(report.skipped)} workloads skipped"] * bool(report.skipped)
+    print(f"{report.measured} records in {report.seconds:.1f} s on {report.card}", *notes, sep=", ")
+    if report.drift:
+        doubt = ": the card is shared, or throttling" * (report.drift > NOTABLE_DRIFT)
+        print(f"the anchor kernels' times moved by {report.drift:.1%}{doubt}")
+    print(f"stored in {store}")

@@ -1,0 +1,21 @@
+"""Arguments and options that several commands take."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+Inputs = Annotated[list[str] | None, typer.Option("--input", help="One for each argument: 8192x8192:float32.")]
+Allow = Annotated[list[str] | None, typer.Option(help="Looser arithmetic: tf32, fast_fp8, atomics.")]
+Pin = Annotated[list[str] | None, typer.Option(help="Fix a decision: sum.vector=4.")]
+Seconds = Annotated[float | None, typer.Option(help="Stop after this long.")]
+Store = Annotated[Path | None, typer.Option(help="The SQLite file of measurements.")]
+Scheduler = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Compile and measure on this Dask cluster.")]
+Model = Annotated[str, typer.Option(help="learned, trees, network, analytic, a trained file, or FILE.py:CLASS.")]
+Data = Annotated[
+    list[str] | None, typer.Argument(help="Stores, Parquet or CSV files, or `shipped`, which is the default.")
+]
+Split = Annotated[str, typer.Option(help="What is held out: workloads, kinds, kind:NAME, none or all.")]
+TrainingSeed = Annotated[int, typer.Option(help="Fixes the training.")]

@@ -1,0 +1,44 @@
+"""`loopwright train`."""
+
+from __future__ import annotations
+
+import sys
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from loopwright.cli import flags
+from loopwright.cli.output import JsonFlag, print_json
+from loopwright.ir.errors import ArgumentError
+
+
+def train(
+    out: Annotated[Path, typer.Option(help="The file for the model, which --model then takes: mine.npz.")],
+    data: flags.Data = None,
+    model: flags.Model = "learned",
+    split: flags.Split = "workloads",
+    seed: flags.TrainingSeed = 0,
+    as_json: JsonFlag = False,
+) -> None:
+    """Fit a cost model to measurements, less those that the split holds out."""
+    began = time.monotonic()
+    from loopwright import training
+    from loopwright.cli.parsing import load_model
+    from loopwright.cost_model.models import check_can_save
+
+    chosen = load_model(model)
+    if any(out.resolve() == Path(source).resolve() for source in data or ()):
+        raise ArgumentError(f"--out {out} is the data itself")
+    check_can_save(chosen, out)  # now, and not after minutes of training
+    print("replaying the records and fitting; the shipped dataset takes some minutes", file=sys.stderr)
+    trained = training.train(*data or (), model=chosen, split=split, seed=seed)
+    trained.save(out)
+    seconds = time.monotonic() - began
+    if as_json:
+        print_json(
+            {"model": model, "split": split, "workloads": len(trained.seen), "out": str(out), "seconds": seconds}
+        )
+    else:
+        print(f"fitted {model} to {len(trained.seen)} workloads in {seconds:.0f} s, and wrote {out}")

@@ -1,0 +1,101 @@
+"""`collect`: measuring many schedules of many pipelines, for a dataset."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, closing
+from typing import Final
+
+from loopwright.cost_model.models import DEFAULT_MODEL, ModelLike, as_model
+from loopwright.datasets.generator import generate
+from loopwright.datasets.records import Choice
+from loopwright.datasets.store import Store
+from loopwright.ir.errors import ArgumentError, DeviceError
+from loopwright.ir.pipeline import Pipeline
+from loopwright.ir.target import Target
+from loopwright.measure.cluster import cluster_lab
+from loopwright.measure.device import local_cards
+from loopwright.measure.lab import Lab, local_lab, of_one_model
+from loopwright.options import check_count, check_progress, check_seed, deadline_after
+from loopwright.search.collector import Collector, Job
+from loopwright.search.tally import Collection, Tally
+
+DEFAULT_EACH: Final = 100
+
+
+def collect(
+    pipelines: Pipeline | Iterable[Pipeline] | None = None,
+    *,
+    store: str | os.PathLike[str] | None = None,
+    records: int | None = None,
+    seconds: float | None = None,
+    each: int | None = None,
+    exhaustive: bool = False,
+    pin: Mapping[str, Choice] | None = None,
+    kinds: Sequence[str] = (),
+    seed: int = 0,
+    model: ModelLike = DEFAULT_MODEL,
+    target: str | Target | None = None,
+    devices: Sequence[int] | None = None,
+    scheduler: str | None = None,
+    progress: Callable[[Collection], None] | None = None,
+) -> Collection:
+    """Measure `each` schedules, or all, of every pipeline into the store, until `records` or `seconds` are reached.
+
+    With no pipelines, they come from the seeded generator, of these `kinds` or of all. What the store already has of a
+    pipeline counts, so the same call resumes a run. It uses the GPUs numbered `devices`, by default all, or those of
+    the Dask cluster at `scheduler`. `each` is by default 100, or the given pipelines' even share of `records`.
+    """
+    check_count("records", records)
+    check_count("each", each)
+    check_progress(progress)
+    seed, deadline, guide = check_seed(seed), deadline_after(seconds), as_model(model)
+    if exhaustive and each is not None:
+        raise ArgumentError("each cannot go with exhaustive, which measures every schedule")
+    if pipelines is None:
+        if records is None and seconds is None:
+            raise ArgumentError("the generator never ends: give a number of records or of seconds")
+        if pin or exhaustive:
+            raise ArgumentError("pin and exhaustive need pipelines of your own, since decisions differ between kinds")
+        pipelines = generate(seed, [kinds] if isinstance(kinds, str) else kinds)
+    elif kinds:
+        raise ArgumentError("kinds choose among generated pipelines, so they cannot go with pipelines of your own")
+    given = [pipelines] if isinstance(pipelines, Pipeline | str) or not isinstance(pipelines, Iterable) else pipelines
+    if isinstance(given, Sequence):
+        given = list(_distinct(given))
+        each = each or (math.ceil(records / len(given)) if records and given else None)
+    jobs = (Job(pipeline, None if exhaustive else each or DEFAULT_EACH, pin or {}) for pipeline in _distinct(given))
+    with open_lab(devices, scheduler, target) as lab, closing(Store(store)) as kept:
+        return Collector(lab, kept, guide, Tally(lab.card.name, records or math.inf, deadline, progress), seed).run(
+            jobs
+        )
+
+
+def _distinct(pipelines: Iterable[object]) -> Iterator[Pipeline]:
+    seen: set[Pipeline] = set()
+    for pipeline in pipelines:
+        if not isinstance(pipeline, Pipeline):
+            raise ArgumentError(f"expected a pipeline made by trace, not {type(pipeline).__name__}")
+        if pipeline not in seen:
+            seen.add(pipeline)
+            yield pipeline
+
+
+def open_lab(
+    devices: Sequence[int] | None, scheduler: str | None, target: str | Target | None
+) -> AbstractContextManager[Lab]:
+    if scheduler is not None:
+        if devices is not None:
+            raise ArgumentError("devices are this machine's, so they cannot go with a scheduler")
+        return cluster_lab(scheduler, target)
+    is_list = isinstance(devices, Sequence) and devices and all(isinstance(n, numbers.Integral) for n in devices)
+    if devices is not None and not is_list:
+        raise ArgumentError(f"devices must be a list of the GPUs' numbers, as [0, 1], not {devices!r}")
+    try:
+        cards = local_cards(devices)
+    except DeviceError as error:
+        raise DeviceError(f"collecting needs a GPU, here or behind a Dask scheduler: {error}") from None
+    return local_lab(of_one_model(cards, target))

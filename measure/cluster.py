@@ -1,0 +1,225 @@
+"""A lab on a Dask cluster. Results come back to the client, which alone writes the store.
+
+Each Dask worker runs our own worker processes, so a kernel or compiler that crashes does not take it down.
+"""
+
+from __future__ import annotations
+
+import functools
+import multiprocessing
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import CancelledError
+from contextlib import contextmanager, suppress
+from typing import Any, Final
+
+from loopwright.codegen.nvrtc import compiler_version
+from loopwright.ir.errors import ClusterError
+from loopwright.ir.pipeline import Pipeline
+from loopwright.ir.target import Target
+from loopwright.ir.version import VERSION
+from loopwright.measure.binary import Binary
+from loopwright.measure.device import Card, present_card
+from loopwright.measure.lab import Lab, of_one_model
+from loopwright.measure.outcome import Outcome
+from loopwright.measure.workers import BenchFactory, BenchWorker, CompilerPool, Item, Value, gpu_bench
+
+CONNECT_SECONDS: Final = 10
+PATIENCE_SECONDS: Final = 120.0
+"""How long a cluster may lack the workers that are needed, as while a batch system starts new ones."""
+POLL_SECONDS: Final = 0.5
+Probe = Callable[[], Card | None]
+
+
+def import_dask() -> Any:
+    try:
+        import distributed
+    except ImportError:
+        raise ClusterError("Dask is not installed: pip install 'loopwright[dask]'") from None
+    return distributed
+
+
+@contextmanager
+def cluster_lab(
+    address: str, target: str | Target | None, probe: Probe = present_card, factory: BenchFactory = gpu_bench
+) -> Iterator[Lab]:
+    """One worker times on each GPU, and the others compile."""
+    try:
+        client = import_dask().Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
+    except (OSError, ValueError, TypeError) as error:
+        raise ClusterError(f"cannot reach a Dask scheduler at {address!r}: {error}") from None
+    with client:
+        cluster = _Cluster(client, probe)
+        cards = of_one_model(cluster.wait_for("sees a GPU", cluster.cards), target)
+        yield Lab(cluster, [_RemoteGpu(cluster, card, factory) for card in cards])
+
+
+class _Cluster:
+    def __init__(self, client: Any, probe: Probe) -> None:
+        self._client, self._probe, self._lock = client, probe, threading.RLock()
+        self._versions = _versions()
+        self._probed: set[str] = set()
+        self._seen_by: dict[str, Card] = {}
+        self._timers: dict[str, str] = {}
+        """The address of the one worker that times on each GPU, by its UUID."""
+        self.processes = sum(self.wait_for("has joined", self._threads).values())
+
+    def _threads(self) -> dict[str, int]:
+        """Of each worker that is there now."""
+        with _reaching():
+            return dict(self._client.nthreads())
+
+    def wait_for(self, what: str, find: Callable[[], Value | None]) -> Value:
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while not (found := find()):
+            if time.monotonic() > deadline:
+                raise ClusterError(f"no worker of the cluster {what}, after {PATIENCE_SECONDS:g} s")
+            time.sleep(POLL_SECONDS)
+        return found
+
+    def cards(self) -> list[Card]:
+        """Take note of the workers that came and went."""
+        with self._lock:
+            alive = self._threads().keys()
+            if new := sorted(alive - self._probed):
+                with _reaching():
+                    answers = self._client.run(self._probe, workers=new, on_error="return")
+                for address, card in sorted(answers.items()):
+                    if isinstance(card, Card):
+                        self._seen_by[address] = card
+                self._probed.update(new)
+            self._timers = {uuid: address for uuid, address in self._timers.items() if address in alive}
+            for address, card in self._seen_by.items():
+                if address in alive:
+                    self._timers.setdefault(card.uuid, address)
+            return [self._seen_by[address] for address in self._timers.values()]
+
+    def timer_like(self, card: Card) -> tuple[str, Card]:
+        """The worker of this very GPU or, if that is gone, of another of its model and driver."""
+
+        def find() -> tuple[str, Card] | None:
+            with self._lock:
+                alike = [
+                    c for c in self.cards() if (c.name, c.target, c.driver) == (card.name, card.target, card.driver)
+                ]
+                found = max(alike, key=lambda other: other.uuid == card.uuid, default=None)
+                return (self._timers[found.uuid], found) if found else None
+
+        return self.wait_for(f"sees an {card.name} any more", find)
+
+    def submit(self, function: Callable[..., Any], *arguments: Any, **placement: Any) -> Any:
+        # Closed over, so that Dask does not search the arguments for tasks of its own.
+        task = functools.partial(_on_worker, self._versions, function, *arguments)
+        with _reaching():
+            return self._client.submit(task, pure=False, **placement)
+
+    def result(self, future: Any, worker: str | None = None) -> Any:
+        """Raises `_Lost` if the task's worker is gone."""
+        from distributed import KilledWorker
+
+        while True:
+            try:
+                return future.result(POLL_SECONDS * 4)
+            except (KilledWorker, CancelledError):
+                self._threads()  # an error, if it is the scheduler that is gone
+                raise _Lost from None
+            except TimeoutError:
+                if worker is None:
+                    self.wait_for("is left", self._threads)
+                elif worker not in self._threads():
+                    future.cancel()
+                    raise _Lost from None
+
+    def map(self, function: Callable[[Item], Value], items: Iterable[Item], lost: Value) -> Generator[Value]:
+        self.cards()
+        compilers = sorted(self._threads().keys() - set(self._timers.values()))
+        placement = {"workers": compilers, "allow_other_workers": True} if compilers else {}
+        pending = deque((item, self.submit(_compute, function, item, lost, **placement)) for item in items)
+        try:
+            while pending:
+                item, future = pending.popleft()
+                try:
+                    yield self.result(future)
+                except _Lost:  # our own processes take the crashes, so the task is not to blame
+                    pending.appendleft((item, self.submit(_compute, function, item, lost)))
+        finally:
+            pending.clear()  # Dask cancels a task when its future is dropped
+
+
+class _Lost(Exception):
+    pass
+
+
+@contextmanager
+def _reaching() -> Iterator[None]:
+    from distributed.client import ClosedClientError
+
+    try:
+        yield
+    except (OSError, RuntimeError, AttributeError, CancelledError, ClosedClientError) as error:
+        raise ClusterError(f"the Dask scheduler no longer answers: {error}") from None
+
+
+class _RemoteGpu:
+    def __init__(self, cluster: _Cluster, card: Card, factory: BenchFactory) -> None:
+        self._cluster, self._factory = cluster, factory
+        self._worker, self.card = cluster.timer_like(card)
+
+    def prepare(self, pipeline: Pipeline) -> None:
+        self._ask("prepare", pipeline)
+
+    def measure(self, pipeline: Pipeline, binary: Binary, slow_us: float) -> Outcome:
+        outcome: Outcome = self._ask("measure", pipeline, binary, slow_us)
+        return outcome
+
+    def race(self, pipeline: Pipeline, binaries: Sequence[Binary]) -> list[Outcome]:
+        return list(self._ask("race", pipeline, binaries))
+
+    def release(self, pipeline: Pipeline) -> None:
+        with suppress(_Lost, ClusterError):
+            self._ask_once("release", pipeline)
+
+    def _ask(self, method: str, *arguments: Any) -> Any:
+        while True:
+            try:
+                return self._ask_once(method, *arguments)
+            except _Lost:
+                self._worker, self.card = self._cluster.timer_like(self.card)
+
+    def _ask_once(self, method: str, *arguments: Any) -> Any:
+        worker, cluster = self._worker, self._cluster
+        future = cluster.submit(_time, self.card, self._factory, method, *arguments, workers=[worker], priority=1)
+        return cluster.result(future, worker)
+
+
+# What follows runs on the Dask workers.
+
+_starting: Final = threading.Lock()
+_pool, _bench = functools.cache(CompilerPool), functools.cache(BenchWorker)
+
+
+def _versions() -> str:
+    return f"Loopwright {VERSION} with {compiler_version()}"
+
+
+def _on_worker(expected: str, function: Callable[..., Value], *arguments: Any) -> Value:
+    if _versions() != expected:
+        raise ClusterError(f"a worker has {_versions()}, and this machine {expected}; install the same on all")
+    multiprocessing.current_process().daemon = False  # or it may not start processes; ours end when it does
+    return function(*arguments)
+
+
+def _compute(function: Callable[[Item], Value], item: Item, lost: Value) -> Value:
+    from distributed import get_worker
+
+    with _starting:
+        pool = _pool(get_worker().state.nthreads)
+    return next(pool.map(function, [item], lost))
+
+
+def _time(card: Card, factory: BenchFactory, method: str, *arguments: Any) -> Any:
+    with _starting:
+        bench = _bench(card, factory)
+    return getattr(bench, method)(*arguments)

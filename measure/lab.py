@@ -1,0 +1,70 @@
+"""A lab: the cores that compile and the GPUs that time, on this machine or on a cluster."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from typing import NamedTuple, Protocol
+
+from loopwright.ir.errors import DeviceError
+from loopwright.ir.pipeline import Pipeline
+from loopwright.ir.target import Target
+from loopwright.measure.binary import Binary
+from loopwright.measure.device import Card, answers_to
+from loopwright.measure.outcome import Outcome
+from loopwright.measure.workers import BenchFactory, BenchWorker, CompilerPool, Item, Value, gpu_bench
+
+
+class Cores(Protocol):
+    processes: int
+
+    def map(self, function: Callable[[Item], Value], items: Iterable[Item], lost: Value) -> Generator[Value]:
+        """Yield each result in order, while later ones are made. One that crashes or hangs its process gives `lost`."""
+
+
+class Gpu(Protocol):
+    card: Card
+
+    def prepare(self, pipeline: Pipeline) -> None:
+        """Start on a pipeline's inputs and reference, so that its first kernel need not wait for them."""
+
+    def measure(self, pipeline: Pipeline, binary: Binary, slow_us: float) -> Outcome:
+        """Check a kernel and time it. One that takes over `slow_us` is launched only once."""
+
+    def race(self, pipeline: Pipeline, binaries: Sequence[Binary]) -> list[Outcome]:
+        """Check kernels again and time them at length, in turns."""
+
+    def release(self, pipeline: Pipeline) -> None:
+        """Give up a pipeline's memory."""
+
+
+class Lab(NamedTuple):
+    cores: Cores
+    gpus: Sequence[Gpu]
+    """All of one model."""
+
+    @property
+    def card(self) -> Card:
+        return self.gpus[0].card
+
+
+def of_one_model(cards: Sequence[Card], target: str | Target | None) -> list[Card]:
+    """Those like the first that answers to `target`. Times from different models of card are never pooled."""
+    first = next((card for card in cards if answers_to(card, target)), None)
+    if first is None:
+        present = ", ".join(dict.fromkeys(f"{card.target.name} ({card.name})" for card in cards))
+        raise DeviceError(f"no GPU is the target {getattr(target, 'name', target)!r}; there is only {present}")
+    others = {card.name for card in cards if (card.name, card.target) != (first.name, first.target)}
+    if others and target is None:
+        logging.getLogger("loopwright").warning(
+            "warning: measuring on %s alone; name a target to use %s instead", first.name, " or ".join(sorted(others))
+        )
+    return [card for card in cards if (card.name, card.target) == (first.name, first.target)]
+
+
+@contextmanager
+def local_lab(cards: Sequence[Card], factory: BenchFactory = gpu_bench) -> Iterator[Lab]:
+    with ExitStack() as stack:
+        gpus = [stack.enter_context(closing(BenchWorker(card, factory))) for card in cards]
+        yield Lab(stack.enter_context(closing(CompilerPool())), gpus)

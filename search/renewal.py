@@ -1,0 +1,45 @@
+"""Timing a sample of a dataset's stale records again, with today's machine code."""
+
+from __future__ import annotations
+
+import json
+import time
+from collections.abc import Sequence
+from contextlib import closing, suppress
+
+from loopwright.datasets.freshness import audit, to_retime
+from loopwright.datasets.records import Origin, Record, in_chunks
+from loopwright.datasets.store import Store
+from loopwright.ir.errors import DeviceError
+from loopwright.measure.binary import CRASHED, compile_schedule
+from loopwright.measure.lab import Lab
+from loopwright.search.recording import Entry, Recorder
+from loopwright.search.tally import Collection, LimitReached, Tally
+
+
+def renew(records: Sequence[Record], lab: Lab, store: Store, tally: Tally) -> Collection:
+    """The new times go to the store. Read together with the old ones, they renew each kind in which they agree."""
+    began, ours = time.monotonic(), [record for record in records if record.card == lab.card.name]
+    if not ours:
+        cards = ", ".join(sorted({record.card for record in records})) or "no card"
+        raise DeviceError(f"the records are from {cards}, so {lab.card.name} cannot renew them")
+    stale = [verdict for verdict in audit(ours, lab.cores) if verdict.state == "stale"]
+    chosen = [record for verdict in stale for record in to_retime(verdict, ours, lab.cores)]
+    try:
+        with suppress(LimitReached):
+            for chunk in in_chunks(sorted(chosen, key=lambda record: record.digest)):
+                _retime(chunk, lab, store, tally)
+    except KeyboardInterrupt:
+        tally.report.interrupted = True
+    tally.report.seconds = time.monotonic() - began
+    return tally.report
+
+
+def _retime(records: Sequence[Record], lab: Lab, store: Store, tally: Tally) -> None:
+    schedules = [record.schedule for record in records]
+    with closing(Recorder(schedules[0].pipeline, lab.gpus[0], store)) as recorder:
+        for record, built in zip(records, lab.cores.map(compile_schedule, schedules, CRASHED), strict=True):
+            tally.check_time()
+            tally.reserve(1)
+            tally.note(recorder.measure_again(Entry(record.steps, json.loads(record.decisions), built), Origin.RENEWAL))
+    tally.report.workloads += 1

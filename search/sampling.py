@@ -1,0 +1,64 @@
+"""Choosing what to measure for a dataset: random schedules for breadth, and guided ones to fill the fast end."""
+
+from __future__ import annotations
+
+import math
+import random
+from collections.abc import Iterable, Mapping
+from typing import Final
+
+from loopwright.datasets.records import Choice, Origin
+from loopwright.search.scoring import Point, Scorer
+from loopwright.search.space import Key
+
+RANDOM_SHARE: Final = 0.3
+SCREENED: Final = 3
+"""The model picks each guided schedule from this many new ones."""
+PARENTS: Final = 10
+OPTIMISM: Final = 1.0
+MORE_CHANGES: Final = 0.55
+"""The chance that a variant differs from its parent in one more decision."""
+
+
+class Sampler:
+    """Guided schedules are variants of the fastest measured and of the model's favourites."""
+
+    def __init__(self, scorer: Scorer, seed: str) -> None:
+        self._scorer, self._generator = scorer, random.Random(seed)
+        self._times: dict[Key, float | None] = {}
+        self._default = scorer.point(scorer.space.default)
+
+    def ask(self, count: int) -> list[tuple[Key, Origin]]:
+        """Up to `count` that it has not been told of."""
+        scorer, generator = self._scorer, self._generator
+        drawn = scorer.draw(generator, math.ceil(count * RANDOM_SHARE))
+        chosen = {} if self._default.key in self._times else {self._default.key: Origin.GUIDED}
+        chosen |= {point.key: Origin.RANDOM for point in drawn if point.key not in self._times}
+        wanted = max(0, count - len(chosen))
+        measured = sorted((key for key, us in self._times.items() if us), key=lambda key: self._times[key] or 0)
+        self._vary([scorer.points[key] for key in measured[:PARENTS]] or [self._default], wanted * (SCREENED - 1))
+        self._vary(self._favourites(chosen)[:PARENTS] or [self._default], wanted)
+        chosen |= {point.key: Origin.GUIDED for point in self._favourites(chosen)[:wanted]}
+        return list(chosen.items())[:count]
+
+    def tell(self, times_us: Mapping[Key, float | None]) -> None:
+        self._times.update(times_us)
+        self._scorer.adapt(self._times)
+
+    def _favourites(self, chosen: Iterable[Key]) -> list[Point]:
+        taken = {*self._times, *chosen}
+        return self._scorer.ranked([point for key, point in self._scorer.points.items() if key not in taken], OPTIMISM)
+
+    def _vary(self, parents: list[Point], count: int) -> None:
+        self._scorer.complete([variant(self._generator.choice(parents), self._generator) for _ in range(count)])
+
+
+def variant(parent: Point, generator: random.Random) -> dict[str, Choice]:
+    """The parent's answers, with one or a few changed."""
+    answers, open_decisions = dict(parent.key), [d for d in parent.decisions if len(d.choices) > 1]
+    generator.shuffle(open_decisions)
+    for decision in open_decisions:
+        answers[decision.name] = generator.choice([choice for choice in decision.choices if choice != decision.value])
+        if generator.random() > MORE_CHANGES:
+            break
+    return answers

@@ -1,0 +1,51 @@
+"""When more of a search is not worth its time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Final
+
+import numpy as np
+
+from loopwright.cost_model.roofline import roofline_us
+from loopwright.cost_model.terms import BANDWIDTH_REACHED
+from loopwright.search.scoring import Scorer
+from loopwright.search.trial import Trial
+
+SMALL_GAIN: Final = 0.005
+"""About the noise of one measurement."""
+SCORED_A_TRIAL: Final = 4
+"""The model speaks for the space only if the strategy has had it score this many schedules for each one tried."""
+
+
+def reason_to_stop(scorer: Scorer, trials: Sequence[Trial], last_batch: int) -> str | None:
+    """`last_batch` is where the latest trials begin."""
+    best_us, earlier_us = (
+        min((t.time_us for t in some if t.time_us), default=math.inf) for some in (trials, trials[:last_batch])
+    )
+    floor_us = roofline_us(scorer.space.pipeline, scorer.space.target) / BANDWIDTH_REACHED
+    if trials[0].measured and best_us <= floor_us * (1 + SMALL_GAIN):
+        return "the floor is reached"
+    if (
+        best_us == math.inf
+        or earlier_us > best_us * (1 + SMALL_GAIN)
+        or len(scorer.points) < SCORED_A_TRIAL * len(trials)
+    ):
+        return None
+    if not trials[0].measured or _expected_gain(scorer, trials, best_us) < SMALL_GAIN:
+        return "no gain is likely"
+    return None
+
+
+def _expected_gain(scorer: Scorer, trials: Sequence[Trial], best_us: float) -> float:
+    """From the most promising schedule that is left. A model that gives no uncertainty cannot rule a gain out."""
+    from scipy.special import ndtr
+
+    tried = {trial.key for trial in trials}
+    left = [point for key, point in scorer.points.items() if key not in tried]
+    spread = scorer.uncertainty(left)
+    if not (spread > 0).all():
+        return math.inf
+    lead = np.log(best_us / np.array(scorer.predict(left))) / spread
+    return float((spread * (lead * ndtr(lead) + np.exp(-(lead**2) / 2) / math.sqrt(2 * math.pi))).max())

@@ -1,0 +1,145 @@
+"""Measuring one space for a dataset: a sample of it, or all."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import json
+import math
+import random
+import threading
+from collections.abc import Generator, Mapping, Sequence
+from contextlib import closing
+from typing import Final
+
+import cloudpickle
+
+from loopwright.cost_model.protocol import CostModel
+from loopwright.datasets.records import Choice, Origin
+from loopwright.datasets.store import Store
+from loopwright.ir.errors import ArgumentError
+from loopwright.ir.formats import compact_json, fingerprint, steps_to_json
+from loopwright.measure.binary import CRASHED, compile_schedule
+from loopwright.measure.lab import Cores, Gpu
+from loopwright.measure.outcome import Outcome
+from loopwright.search.anchors import Anchors
+from loopwright.search.recording import Entry, Recorder
+from loopwright.search.sampling import Sampler
+from loopwright.search.scoring import Scorer, unshipped
+from loopwright.search.space import Key, Space
+from loopwright.search.tally import Tally
+
+ROUNDS, LEAST_ROUND, MOST_ROUND = 4, 16, 96
+"""The model adapts between rounds."""
+TURN: Final = 12
+IDLE_ROUNDS: Final = 4
+"""After this many in a row with nothing new, a space is taken to be used up."""
+REPEATS: Final = 2
+"""How many of each pipeline's kernels are timed a second time, to measure the noise."""
+MOST_PATHS: Final = 10_000
+
+
+class Station:
+    """A GPU that several surveys share. They take it a batch at a time, as their references may not all fit on it."""
+
+    def __init__(self, gpu: Gpu, store: Store) -> None:
+        self.gpu, self.anchors = gpu, Anchors(gpu, store)
+        self.turn = threading.Semaphore(2)  # one stores a record while the other measures
+
+    def close(self) -> None:
+        self.anchors.close()
+
+
+class Survey:
+    def __init__(
+        self, space: Space, cores: Cores, recorder: Recorder, station: Station, tally: Tally, seed: int
+    ) -> None:
+        self._space, self._cores, self._recorder, self._station, self._tally = space, cores, recorder, station, tally
+        self._shipped = cloudpickle.dumps(space)
+        self._generator = random.Random(f"{seed} {fingerprint(space.pipeline)}")
+        self._timed: list[Entry] = []
+
+    def sample(self, count: int, model: CostModel) -> int:
+        """Return how many of `count` the store now has."""
+        earlier = {record.code_hash: record for record in self._recorder.earlier if not record.repeat}
+        done = min(count, len(earlier))
+        self._tally.note(resumed=done)
+        if done == count:
+            return done
+        scorer = Scorer(self._space, model, self._cores)
+        sampler = Sampler(scorer, f"{self._generator.random()} {done}")
+        answers = [json.loads(record.decisions) for record in earlier.values()]
+        known = zip(scorer.complete(answers), answers, earlier.values(), strict=True)
+        sampler.tell({p.key: record.time_us for p, given, record in known if p and dict(p.key) == given})
+        idle = 0
+        while done < count and idle < IDLE_ROUNDS:
+            self._tally.check_time()
+            size = min(count - done, MOST_ROUND, max(LEAST_ROUND, math.ceil(count / ROUNDS)))
+            asked, before, times = dict(sampler.ask(size)), done, {}
+            with closing(self._compiled(list(asked))) as entries:
+                for key, entry in entries:
+                    is_new = not self._recorder.knows(entry)
+                    times[key] = self._measure(entry, asked[key], is_new).time_us
+                    done += is_new
+            sampler.tell(times)
+            idle = 0 if done > before else idle + 1
+        return done
+
+    def exhaust(self, pin: Mapping[str, Choice]) -> None:
+        keys, pins = next(self._cores.map(_all_keys, [self._shipped], None)), compact_json(dict(sorted(pin.items())))
+        if keys is None:
+            raise ArgumentError(
+                f"{self._space.pipeline.name} has too many schedules to measure all; pin decisions until it has "
+                f"{MOST_PATHS:,} or fewer"
+            )
+        earlier = {record.decisions for record in self._recorder.earlier if record.pins == pins}
+        missing = [key for key in keys if compact_json(dict(key)) not in earlier]
+        self._tally.note(resumed=len(keys) - len(missing))
+        self._tally.reserve(len(keys) - len(missing))
+        self._generator.shuffle(missing)  # so that drift does not follow any decision
+        for first in range(0, len(missing), MOST_ROUND):
+            with closing(self._compiled(missing[first : first + MOST_ROUND])) as entries:
+                for _, entry in entries:
+                    self._tally.reserve(1)  # as it goes, since the size of a space is not known beforehand
+                    self._measure(entry, Origin.EXHAUSTIVE, True, pins)
+
+    def repeat_some(self) -> None:
+        for entry in self._generator.sample(self._timed, min(REPEATS, len(self._timed))):
+            self._recorder.measure_again(entry, Origin.REPEAT)
+
+    def _compiled(self, keys: Sequence[Key]) -> Generator[tuple[Key, Entry]]:
+        """Each comes during a turn on the GPU."""
+        with closing(self._cores.map(functools.partial(_compile, self._shipped), keys, None)) as entries:
+            for first in range(0, len(keys), TURN):
+                ready = []
+                for key, entry in zip(keys[first : first + TURN], entries, strict=False):
+                    self._tally.check_time()
+                    ready.append((key, entry or Entry(_steps(self._space, key), dict(key), CRASHED)))
+                with self._station.turn:
+                    self._station.anchors.time_if_due()
+                    for pair in ready:
+                        self._tally.check_time()
+                        yield pair
+
+    def _measure(self, entry: Entry, origin: Origin, is_new: bool, pins: str = "") -> Outcome:
+        outcome = self._recorder.measure(entry, origin, pins)
+        if is_new:
+            self._tally.note(outcome)
+            self._timed += [entry] * (len(outcome.samples_us) > 1)
+        return outcome
+
+
+def _steps(space: Space, key: Key) -> str:
+    candidate = space.complete(dict(key))
+    assert candidate is not None
+    return steps_to_json(candidate.schedule)
+
+
+def _compile(shipped: bytes, key: Key) -> Entry | None:
+    candidate = unshipped(shipped).complete(dict(key))
+    return Entry(steps_to_json(candidate.schedule), candidate.answers, compile_schedule(candidate.schedule))
+
+
+def _all_keys(shipped: bytes) -> list[Key] | None:
+    keys = [candidate.key for candidate in itertools.islice(unshipped(shipped).candidates(), MOST_PATHS + 1)]
+    return keys if len(keys) <= MOST_PATHS else None

@@ -1,0 +1,50 @@
+from contextlib import closing
+
+import pytest
+
+from loopwright.datasets.freshness import audit, is_current, trusted
+from loopwright.datasets.store import Store
+from loopwright.measure.binary import compile_schedule
+from loopwright.measure.lab import Lab
+from loopwright.search.renewal import renew
+from loopwright.search.tally import Tally
+from support.benches import InProcess, ToyBench, ToyGpu, toy_card
+from support.records import RECORD, SCHEDULE, drawn, record_of, row_sums
+
+
+def outdated(record):
+    return record._replace(source_hash="other text", code_hash=f"other code than {record.code_hash}")
+
+
+def test_only_the_machine_code_decides():
+    compiled = RECORD._replace(code_hash=compile_schedule(SCHEDULE).binary.code_hash)
+    assert is_current(compiled._replace(source_hash="a comment has changed"))
+    assert is_current(compiled._replace(compiler="nvrtc 12"))
+    assert not is_current(RECORD._replace(compiler="nvrtc 12", code_hash="what that made"))
+    assert not is_current(outdated(RECORD))
+    assert not is_current(RECORD._replace(steps='[{"step": "bind", "stage": "sum", "loop": "gone", "to": "lane"}]'))
+
+
+def test_only_the_stale_records_of_a_kind_are_dropped():
+    fresh = [record_of(candidate) for candidate in drawn(row_sums(256), 4)]
+    other = record_of(row_sums(512, "other").default)
+    kept, (verdict,) = trusted([*fresh[1:], outdated(fresh[0]), other], InProcess())
+    assert (kept, verdict.kind, verdict.checked, len(verdict.stale)) == ([*fresh[1:], other], "row_sum", 4, 1)
+
+
+@pytest.mark.parametrize(("slowdown", "state"), [(1.01, "renewed"), (1.1, "stale")])
+def test_a_sample_that_agrees_when_timed_again_renews_its_kind(tmp_path, slowdown, state):
+    def old(candidate):
+        time_us = ToyBench(None).measure(compile_schedule(candidate.schedule).binary, 0).time_us / slowdown
+        return outdated(record_of(candidate, time_us))._replace(card=toy_card().name)
+
+    records = list(map(old, drawn(row_sums(256), 26)))
+    assert [verdict.state for verdict in audit(records, InProcess())] == ["stale"]
+    with closing(Store(tmp_path / "new.sqlite")) as store:
+        assert renew(records, Lab(InProcess(), [ToyGpu()]), store, Tally("toy")).measured == 24
+        renewals = store.records()
+    assert [verdict.state for verdict in audit(records + renewals, InProcess())] == [state]
+    assert set(records) & set(trusted(records + renewals, InProcess())[0]) == (
+        set(records) if slowdown < 1.1 else set()
+    )
+    assert [verdict.state for verdict in audit(records + list(map(outdated, renewals)), InProcess())] == ["stale"]

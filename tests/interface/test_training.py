@@ -1,0 +1,121 @@
+"""`train`, `evaluate` and `dataset`, with a user's own model and made-up times."""
+
+import json
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+import loopwright as lw
+from loopwright.datasets import files, splits
+from support.benches import InProcess
+from support.records import drawn, record_of, row_sums
+
+MODEL = """
+import json
+import numpy as np
+import loopwright as lw
+
+class ByThreads(lw.CostModel):
+    def describe(self, schedule):
+        return schedule.plan.launches[0].threads
+
+    def fit(self, workloads):
+        self.slope = np.mean([np.mean(w.times_us / w.descriptions) for w in workloads])
+
+    def predict(self, descriptions):
+        return self.slope * np.array(descriptions)
+
+    def save(self, path):
+        path.write_text(json.dumps([self.slope, sorted(self.seen)]))
+
+    @classmethod
+    def load(cls, path):
+        model = cls()
+        with open(path) as file:
+            model.slope, seen = json.load(file)
+        model.seen = frozenset(seen)
+        return model
+"""
+
+
+@pytest.fixture(scope="module")
+def records():
+    spaces = [row_sums(256, "plain"), row_sums(512, "plain"), row_sums(1024, "layernorm")]
+    return [record_of(c, c.schedule.plan.launches[0].threads / 4) for space in spaces for c in drawn(space, 8)]
+
+
+@pytest.fixture
+def files_of_a_user(run, records):
+    Path("mine.py").write_text(MODEL)
+    files.write(records, "mine.sqlite")
+
+
+@pytest.fixture
+def no_processes(monkeypatch):
+    monkeypatch.setattr("loopwright.training.CompilerPool", InProcess)
+    monkeypatch.setattr("loopwright.measure.workers.CompilerPool", InProcess)
+
+
+def test_a_users_model_is_trained_saved_loaded_and_scored(run, files_of_a_user):
+    code, out, _ = run("train", "mine.sqlite", "--model=mine.py:ByThreads", "--split=kinds", "--out=m.json", "--json")
+    assert (code, json.loads(out)["workloads"]) == (0, 2)
+    out = run("evaluate", "mine.sqlite", "--model", "mine.py:ByThreads=m.json", "--split=all", "--least=5", "--json")[1]
+    report = json.loads(out)
+    assert (report["fitted"], report["workloads"]) == (False, {"all": 1, "reduction": 1})  # the one it has not seen
+    scores = report["scores"]["all"]
+    assert list(scores["model"].values()) == pytest.approx([1, 1, 1, 0])
+    assert scores["random"]["top_1"] < 1
+    assert scores["analytic"]["time_error"] > 0
+
+
+def test_a_new_model_is_fitted_to_the_rest_and_never_scored_on_what_it_saw(run, files_of_a_user, no_processes):
+    code, out, _ = run("evaluate", "mine.sqlite", "--model", "mine.py:ByThreads", "--split=kind:plain", "--least=5")
+    assert (code, "fitted to the rest" in out, "0.0%" in out) == (0, True, True)
+    run("train", "mine.sqlite", "--model=mine.py:ByThreads", "--split=none", "--out=m.json")
+    code, _, err = run("evaluate", "mine.sqlite", "--model=mine.py:ByThreads=m.json", "--split=kinds", "--least=5")
+    assert (code, "that the model has not seen" in err) == (2, True)
+
+
+def test_stale_records_are_left_out_aloud(records, tmp_path, no_processes, caplog):
+    stale = [record._replace(source_hash="old", code_hash=f"old {record.code_hash}") for record in records[-2:]]
+    files.write([*records[:-2], *stale], tmp_path / "a.parquet")
+    result = lw.evaluate(tmp_path / "a.parquet", model="analytic", split="kinds", least=2)
+    assert result.schedules["all"] == 6
+    assert "left out 2 of the 8 records of layernorm" in caplog.text
+
+
+def test_splits_are_frozen_and_keep_a_workload_on_one_side(records):
+    assert [splits.is_held_out(f"{number:032x}") for number in (0, 7, 8, 17)] == [True, False, True, False]
+    assert {"row_argmax", "layernorm", "running_max", "swiglu"} == splits.HELD_OUT_KINDS
+    kept, held_out = splits.split([records[0]._replace(origin="exhaustive"), *records[1:]], "workloads")
+    assert set(records[1:8]) <= set(held_out)
+    assert {record.digest for record in kept}.isdisjoint(record.digest for record in held_out)
+
+
+def test_a_table_gets_features_and_source_if_asked(run, files_of_a_user, no_processes):
+    code, out, _ = run("dataset", "mine.sqlite", "mine.sqlite", "--out", "all.csv", "--features", "--source", "--json")
+    table, summary = pd.read_csv("all.csv"), json.loads(out)
+    assert (code, len(table), summary["workloads"]) == (0, 24, 3)
+    assert {row["state"] for row in summary["freshness"]} == {"fresh"}
+    for row in table.itertuples():
+        assert row.source == lw.build(lw.dataset.schedule(row)).source
+        assert row.feature_launches == row.source.count("__global__")
+    assert "0 of 20 checked" in run("dataset", "all.csv")[1]
+
+
+def test_what_is_no_model_or_predicts_nonsense_is_named():
+    class Halfway:
+        def describe(self, schedule):
+            return 0
+
+    class Broken(Halfway, lw.CostModel):
+        fit = None
+
+        def predict(self, descriptions):
+            return [float("nan")] * len(descriptions)
+
+    with pytest.raises(lw.Error, match="Halfway is not a cost model: it lacks adapted, fit"):
+        lw.tune(row_sums(64).pipeline, model=Halfway())
+    with pytest.raises(lw.Error, match=r"Broken\.predict must give \d+ positive times"):
+        lw.tune(row_sums(64).pipeline, model=Broken(), budget=0)
