@@ -18,14 +18,14 @@ from loopwright.cost_model.features import Floats
 from loopwright.cost_model.model_files import Arrays
 from loopwright.cost_model.terms import LAUNCH_US, OVERLAP, Terms
 
-MEMBERS: Final = 4
+MEMBERS: Final = 5
 WIDTHS: Final = (128, 96)
 EPOCHS, LEAST_STEPS = 60, 300
 WORKLOADS_A_STEP, SCHEDULES_EACH = 12, 24
 LEARNING_RATE, WEIGHT_DECAY, INPUT_NOISE = 4e-3, 0.5, 0.05
 LEVEL_WEIGHT: Final = 0.4
 """Of the error in a time itself, beside that in how the times of one workload differ."""
-SMALL_ERROR: Final = 0.03
+SMALL_ERROR: Final = 0.015
 """The loss is quadratic below this, and linear above."""
 SERIAL_SHARE: Final = 0.02
 """How much of each term overlaps with no other, before training."""

@@ -70,7 +70,12 @@ def _read_parquet(path: Path) -> pd.DataFrame:
 
 def _read_csv(path: Path) -> pd.DataFrame:
     try:
-        table = pd.read_csv(path, dtype=str, keep_default_na=False, index_col=False, compression=None)
+        with path.open("rb") as file:
+            header = file.readline().decode()
+            file.seek(0)
+            table = pd.read_csv(
+                file, sep=max(",;\t", key=header.count), dtype=str, keep_default_na=False, index_col=False
+            ).rename(columns=lambda name: name.strip().lower())
     except pd.errors.EmptyDataError:
         raise FormatError("it is empty") from None
     except ValueError as error:

@@ -38,7 +38,7 @@ def to_table(records: Sequence[Record]) -> pd.DataFrame:
 
 def from_table(table: pd.DataFrame) -> list[Record]:
     """Columns that are not a record's are passed over."""
-    versions = {str(version) for version in table.get("format_version", ())} - {str(DATASET_VERSION)}
+    versions = {str(x).strip().removesuffix(".0") for x in table.get("format_version", ())} - {str(DATASET_VERSION)}
     if versions:
         raise FormatError(
             f"it has format version {min(versions)!r}, and this release reads version {DATASET_VERSION}; "

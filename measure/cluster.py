@@ -24,7 +24,7 @@ from loopwright.measure.binary import Binary
 from loopwright.measure.device import Card, present_card
 from loopwright.measure.lab import Lab, of_one_model
 from loopwright.measure.outcome import Outcome
-from loopwright.measure.workers import BenchFactory, BenchWorker, CompilerPool, Item, Value, gpu_bench
+from loopwright.measure.workers import BenchFactory, BenchWorker, CompilerPool, Item, Value, eager, gpu_bench
 
 CONNECT_SECONDS: Final = 10
 PATIENCE_SECONDS: Final = 120.0
@@ -132,12 +132,14 @@ class _Cluster:
                     future.cancel()
                     raise _Lost from None
 
+    @eager
     def map(self, function: Callable[[Item], Value], items: Iterable[Item], lost: Value) -> Generator[Value]:
         self.cards()
         compilers = sorted(self._threads().keys() - set(self._timers.values()))
         placement = {"workers": compilers, "allow_other_workers": True} if compilers else {}
         pending = deque((item, self.submit(_compute, function, item, lost, **placement)) for item in items)
         try:
+            yield lost  # to `eager`
             while pending:
                 item, future = pending.popleft()
                 try:

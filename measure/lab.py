@@ -20,7 +20,7 @@ class Cores(Protocol):
     processes: int
 
     def map(self, function: Callable[[Item], Value], items: Iterable[Item], lost: Value) -> Generator[Value]:
-        """Yield each result in order, while later ones are made. One that crashes or hangs its process gives `lost`."""
+        """Start all at once, and yield their results in order. One that crashes or hangs its process gives `lost`."""
 
 
 class Gpu(Protocol):

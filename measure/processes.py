@@ -23,6 +23,7 @@ _ENVIRONMENT: Final = {
     **dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1"),
     "CUPY_ACCELERATORS": "",  # CuPy takes seconds to compile each reduction that uses CUB
     "CUPY_NVRTC_USE_PCH": "1",
+    "LOKY_MAX_MEMORY_LEAK_SIZE": "2e10",  # loky replaces a worker that has grown by 300 MB, as loading cuBLAS does
     # NVRTC spends a fifth of its time on memory that malloc has just handed back to the system.
     "GLIBC_TUNABLES": ":".join(
         f"glibc.malloc.{setting}"

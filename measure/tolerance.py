@@ -39,7 +39,8 @@ def _ulp(dtype: DType) -> float:
 
 
 class TolerantEvaluator(Evaluator):
-    _is_combining = False
+    _may_be_regrouped = False
+    """Whether fractions are being combined. A kernel groups them in its own way, and so rounds elsewhere."""
 
     def run(self, pipeline: Pipeline, inputs: Sequence[Value]) -> list[Value]:
         self._rewritable = second_passes(pipeline.stages)
@@ -48,11 +49,11 @@ class TolerantEvaluator(Evaluator):
         return super().run(pipeline, inputs)
 
     def combine(self, reducer: Monoid, states: Sequence[Value]) -> list[Value]:
-        self._is_combining = True
+        self._may_be_regrouped = not all(self._is_whole(state) for state in states if state.data.dtype.kind == "f")
         try:
             return super().combine(reducer, states)
         finally:
-            self._is_combining = False
+            self._may_be_regrouped = False
 
     def constant(self, node: Const) -> Value:
         value = super().constant(node)
@@ -72,14 +73,13 @@ class TolerantEvaluator(Evaluator):
         ulps = 2 if node.name == "divide" and node.dtype.is_narrow else ulps  # it may go through a reciprocal
         if not node.dtype.is_float or not ulps:
             return self._valued(data, xp.minimum(radius, 1) if node.dtype is BOOL and radius is not None else radius)
+        may_cancel = self._may_be_regrouped and node.name in ("add", "subtract")
+        size = sum(xp.abs(operand.data) for operand in operands) if may_cancel else data
         rounding = self._rounding(
-            data, node.dtype, _FAST_ULPS if node.dtype.is_narrow and node.name in FAST_WHEN_NARROW else ulps
+            size, node.dtype, _FAST_ULPS if node.dtype.is_narrow and node.name in FAST_WHEN_NARROW else ulps
         )
-        if ulps == 1:
+        if ulps == 1 and not self._may_be_regrouped:
             exact = data.astype(np.float32) == data
-            if self._is_combining:  # a kernel groups the terms in its own way, which rounds fractions elsewhere
-                for operand in operands:
-                    exact = exact & (xp.rint(operand.data) == operand.data)
             rounding = xp.where(exact if radius is None else exact & (radius == 0), 0, rounding)
         return self._valued(data, rounding if radius is None else radius + rounding)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import pickle
 import signal
@@ -10,7 +11,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import Any, Final, TypeVar
+from typing import Any, Final, ParamSpec, TypeVar
 
 import loky
 
@@ -31,7 +32,20 @@ OPEN_BENCHES: Final = 12
 
 Item = TypeVar("Item")
 Value = TypeVar("Value")
+Arguments = ParamSpec("Arguments")
 BenchFactory = Callable[[Pipeline], Bench]
+
+
+def eager(function: Callable[Arguments, Generator[Value]]) -> Callable[Arguments, Generator[Value]]:
+    """Run a generator to its first `yield` when it is called, and drop that value. Closing it then always cleans up."""
+
+    @functools.wraps(function)
+    def started(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Generator[Value]:
+        generator = function(*arguments, **keywords)
+        next(generator)
+        return generator
+
+    return started
 
 
 def _within_time(function: Callable[[Item], Value], item: Item) -> Value:
@@ -50,10 +64,12 @@ class CompilerPool:
         self._role, self._lock = Role(self.processes, COMPILER_NICENESS), threading.Lock()
         self._pool = Processes.take(self._role)
 
+    @eager
     def map(self, function: Callable[[Item], Value], items: Iterable[Item], lost: Value) -> Generator[Value]:
-        """Yield each result in order, while later ones are made. One that crashes or hangs its process gives `lost`."""
+        """Start all at once, and yield their results in order. One that crashes or hangs its process gives `lost`."""
         pending = deque((item, self._submit(function, item)) for item in items)
         try:
+            yield lost  # to `eager`
             while pending:
                 item, future = pending.popleft()
                 try:

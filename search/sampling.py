@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import math
 import random
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Final
 
 from loopwright.datasets.records import Choice, Origin
@@ -26,28 +25,34 @@ class Sampler:
     def __init__(self, scorer: Scorer, seed: str) -> None:
         self._scorer, self._generator = scorer, random.Random(seed)
         self._times: dict[Key, float | None] = {}
+        self._taken: set[Key] = set()
         self._default = scorer.point(scorer.space.default)
 
     def ask(self, count: int) -> list[tuple[Key, Origin]]:
-        """Up to `count` that it has not been told of."""
+        """Up to `count` that it has neither given before nor been told of."""
+        if not count:
+            return []
         scorer, generator = self._scorer, self._generator
-        drawn = scorer.draw(generator, math.ceil(count * RANDOM_SHARE))
-        chosen = {} if self._default.key in self._times else {self._default.key: Origin.GUIDED}
-        chosen |= {point.key: Origin.RANDOM for point in drawn if point.key not in self._times}
-        wanted = max(0, count - len(chosen))
+        # Rounded at random, so that small rounds keep the share too.
+        drawn = scorer.draw(generator, int(count * RANDOM_SHARE + generator.random()))
+        chosen = {self._default.key: Origin.GUIDED} | {point.key: Origin.RANDOM for point in drawn}
+        chosen = dict([pair for pair in chosen.items() if pair[0] not in self._taken][:count])
+        self._taken.update(chosen)
+        wanted = count - len(chosen)
         measured = sorted((key for key, us in self._times.items() if us), key=lambda key: self._times[key] or 0)
         self._vary([scorer.points[key] for key in measured[:PARENTS]] or [self._default], wanted * (SCREENED - 1))
-        self._vary(self._favourites(chosen)[:PARENTS] or [self._default], wanted)
-        chosen |= {point.key: Origin.GUIDED for point in self._favourites(chosen)[:wanted]}
-        return list(chosen.items())[:count]
+        self._vary(self._favourites()[:PARENTS] or [self._default], wanted)
+        chosen |= {point.key: Origin.GUIDED for point in self._favourites()[:wanted]}
+        self._taken.update(chosen)
+        return list(chosen.items())
 
     def tell(self, times_us: Mapping[Key, float | None]) -> None:
         self._times.update(times_us)
+        self._taken.update(times_us)
         self._scorer.adapt(self._times)
 
-    def _favourites(self, chosen: Iterable[Key]) -> list[Point]:
-        taken = {*self._times, *chosen}
-        return self._scorer.ranked([point for key, point in self._scorer.points.items() if key not in taken], OPTIMISM)
+    def _favourites(self) -> list[Point]:
+        return self._scorer.ranked([p for key, p in self._scorer.points.items() if key not in self._taken], OPTIMISM)
 
     def _vary(self, parents: list[Point], count: int) -> None:
         self._scorer.complete([variant(self._generator.choice(parents), self._generator) for _ in range(count)])

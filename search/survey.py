@@ -8,8 +8,8 @@ import json
 import math
 import random
 import threading
-from collections.abc import Generator, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from contextlib import ExitStack, closing
 from typing import Final
 
 import cloudpickle
@@ -29,10 +29,11 @@ from loopwright.search.scoring import Scorer, unshipped
 from loopwright.search.space import Key, Space
 from loopwright.search.tally import Tally
 
-ROUNDS, LEAST_ROUND, MOST_ROUND = 4, 16, 96
+ROUNDS, LEAST_ROUND, MOST_ROUND = 5, 16, 96
 """The model adapts between rounds."""
 TURN: Final = 12
-IDLE_ROUNDS: Final = 4
+"""The kernels that a survey measures before it lets another have the GPU."""
+IDLE_ROUNDS: Final = 6
 """After this many in a row with nothing new, a space is taken to be used up."""
 REPEATS: Final = 2
 """How many of each pipeline's kernels are timed a second time, to measure the noise."""
@@ -71,18 +72,24 @@ class Survey:
         answers = [json.loads(record.decisions) for record in earlier.values()]
         known = zip(scorer.complete(answers), answers, earlier.values(), strict=True)
         sampler.tell({p.key: record.time_us for p, given, record in known if p and dict(p.key) == given})
-        idle = 0
-        while done < count and idle < IDLE_ROUNDS:
-            self._tally.check_time()
-            size = min(count - done, MOST_ROUND, max(LEAST_ROUND, math.ceil(count / ROUNDS)))
-            asked, before, times = dict(sampler.ask(size)), done, {}
-            with closing(self._compiled(list(asked))) as entries:
-                for key, entry in entries:
-                    is_new = not self._recorder.knows(entry)
-                    times[key] = self._measure(entry, asked[key], is_new).time_us
-                    done += is_new
-            sampler.tell(times)
-            idle = 0 if done > before else idle + 1
+        self._station.gpu.prepare(self._space.pipeline)
+        size, idle = min(MOST_ROUND, max(LEAST_ROUND, math.ceil(count / ROUNDS))), 0
+        with ExitStack() as started:
+            # The next round compiles while this one is measured, so the model that picks it is one round behind.
+            asked: dict[Key, Origin] = {}
+            entries: Iterable[Entry | None] = ()
+            while done < count and idle < IDLE_ROUNDS:
+                self._tally.check_time()
+                upcoming = dict(sampler.ask(min(size, count - done - len(asked))))
+                compiling = started.enter_context(closing(self._compiled(upcoming)))
+                before, times = done, {}
+                with closing(self._in_turns(list(asked), entries)) as ready:
+                    for key, entry in ready:
+                        is_new = not self._recorder.knows(entry)
+                        times[key] = self._measure(entry, asked[key], is_new).time_us
+                        done += is_new
+                sampler.tell(times)
+                asked, entries, idle = upcoming, compiling, 0 if done > before else idle + 1
         return done
 
     def exhaust(self, pin: Mapping[str, Choice]) -> None:
@@ -98,7 +105,8 @@ class Survey:
         self._tally.reserve(len(keys) - len(missing))
         self._generator.shuffle(missing)  # so that drift does not follow any decision
         for first in range(0, len(missing), MOST_ROUND):
-            with closing(self._compiled(missing[first : first + MOST_ROUND])) as entries:
+            some = missing[first : first + MOST_ROUND]
+            with closing(self._compiled(some)) as compiling, closing(self._in_turns(some, compiling)) as entries:
                 for _, entry in entries:
                     self._tally.reserve(1)  # as it goes, since the size of a space is not known beforehand
                     self._measure(entry, Origin.EXHAUSTIVE, True, pins)
@@ -107,19 +115,18 @@ class Survey:
         for entry in self._generator.sample(self._timed, min(REPEATS, len(self._timed))):
             self._recorder.measure_again(entry, Origin.REPEAT)
 
-    def _compiled(self, keys: Sequence[Key]) -> Generator[tuple[Key, Entry]]:
+    def _compiled(self, keys: Iterable[Key]) -> Generator[Entry | None]:
+        return self._cores.map(functools.partial(_compile, self._shipped), keys, None)
+
+    def _in_turns(self, keys: Sequence[Key], entries: Iterable[Entry | None]) -> Generator[tuple[Key, Entry]]:
         """Each comes during a turn on the GPU."""
-        with closing(self._cores.map(functools.partial(_compile, self._shipped), keys, None)) as entries:
-            for first in range(0, len(keys), TURN):
-                ready = []
-                for key, entry in zip(keys[first : first + TURN], entries, strict=False):
+        pairs = zip(keys, entries, strict=True)
+        while ready := list(itertools.islice(pairs, TURN)):
+            with self._station.turn:
+                self._station.anchors.time_if_due()
+                for key, entry in ready:
                     self._tally.check_time()
-                    ready.append((key, entry or Entry(_steps(self._space, key), dict(key), CRASHED)))
-                with self._station.turn:
-                    self._station.anchors.time_if_due()
-                    for pair in ready:
-                        self._tally.check_time()
-                        yield pair
+                    yield key, entry or Entry(_steps(self._space, key), dict(key), CRASHED)
 
     def _measure(self, entry: Entry, origin: Origin, is_new: bool, pins: str = "") -> Outcome:
         outcome = self._recorder.measure(entry, origin, pins)

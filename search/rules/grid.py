@@ -92,14 +92,21 @@ def folded_axes(following: Sequence[Follower]) -> set[str]:
 
 
 def choose_grid(
-    nests: Nests, tiles: Tiles, target: Target, resident: int, choose: Choose, *, may_cluster: bool = False
+    nests: Nests,
+    tiles: Tiles,
+    target: Target,
+    resident: int,
+    choose: Choose,
+    *,
+    may_cluster: bool = False,
+    fewest_parts: int = 1,
 ) -> Grid:
     """`resident` blocks of such tiles would fill an SM."""
     count, steps = tiles.count, tiles.steps
     filling = {target.sms * blocks // count for blocks in (1, 2, 3, 4)}
     splits = [n for n in {*powers(steps), *filling} if 1 < n <= steps // 2 and n * count <= 8 * target.sms]
     wanted = max(1, min(target.sms * resident // count, steps // FEWEST_STEPS_A_PART))
-    split = choose("split", [1, *sorted(splits)], wanted)
+    split = choose("split", [fewest_parts, *sorted(n for n in splits if n > fewest_parts)], wanted)
     following = possible_followers(nests, tiles.stage) if split == 1 else []
     following = following if following and choose("fuse", [True, False], True) else []
     folded = folded_axes(following)

@@ -13,11 +13,12 @@ from loopwright.ir.instructions import DEPTH_BYTES, PROMOTED_TERMS, MatrixUnit
 from loopwright.ir.layout import SWIZZLE_BYTES
 from loopwright.ir.schedule import Schedule
 from loopwright.ir.stage import Stage
+from loopwright.measure.tolerance import LONGEST_CHAIN
 from loopwright.search.decisions import Choose
 from loopwright.search.rules.grid import Grid, Loops, Tiles, deal
 from loopwright.search.rules.memory import cached
 from loopwright.search.rules.operands import Sides
-from loopwright.search.rules.structure import carve, spread, state_bytes
+from loopwright.search.rules.structure import carve, ceil_div, spread, state_bytes
 
 MAX_SLOTS: Final = 8
 
@@ -34,6 +35,12 @@ class TensorProduct:
     @property
     def element_bytes(self) -> int:
         return next(iter(self.orders)).dtype.bytes
+
+    @property
+    def fewest_parts(self) -> int:
+        """The tensor cores cut each running sum short, so their errors all lean one way and grow with its length."""
+        instructions = self.stage.depth * self.element_bytes // DEPTH_BYTES
+        return 1 if self.promotes else max(1, ceil_div(instructions, LONGEST_CHAIN // 4))
 
     def is_transposed(self, side: Var) -> bool:
         return any(order[-1] == side for order in self.orders.values())

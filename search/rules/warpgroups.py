@@ -49,7 +49,7 @@ def by_warpgroups(schedule: Schedule, product: TensorProduct, choose: Choose) ->
     ]
     step = product.choose_step(fitting, 128, choose)
     tiles = Tiles(stage, sides.rows, sides.columns, sides.depth, height, width, step)
-    grid = choose_grid(schedule.nests, tiles, target, 1, choose, may_cluster=True)
+    grid = choose_grid(schedule.nests, tiles, target, 1, choose, may_cluster=True, fewest_parts=product.fewest_parts)
     row_parts = [("m_repeat", repeats), ("m_group", groups)]
     schedule, loops = tensorized(schedule, product, tiles, grid, row_parts, [], width)
 

@@ -36,7 +36,7 @@ def by_warps(schedule: Schedule, product: TensorProduct, choose: Choose) -> Sche
         [n for n in SWIZZLE_BYTES if n == 32 or spare + 2 * n * row_bytes <= target.sm_shared_bytes], 128, choose
     )
     tiles = Tiles(stage, sides.rows, sides.columns, sides.depth, height, width, step)
-    grid = choose_grid(nests, tiles, target, max(1, 256 // threads), choose)
+    grid = choose_grid(nests, tiles, target, max(1, 256 // threads), choose, fewest_parts=product.fewest_parts)
     columns = min(warp_width, unit.most_columns)
     row_parts = [("m_repeat", warp_height // unit.rows), ("m_group", row_warps)]
     column_parts = [("n_repeat", warp_width // columns), ("n_group", column_warps)]

@@ -44,6 +44,13 @@ def test_a_row_stands_alone_in_plain_pandas_and_survives_being_saved_again(tmp_p
     assert files.read([tmp_path / "mine.sqlite"]) == [RECORD]
 
 
+def test_csv_as_a_spreadsheet_saves_it(tmp_path):
+    files.write(RECORDS, path := tmp_path / "a.csv")
+    table = pd.read_csv(path, dtype=str).rename(columns=str.title)
+    table.to_csv(path, sep=";", encoding="utf-8-sig", lineterminator="\r\n", index=False)
+    assert set(files.read([path])) == set(RECORDS)
+
+
 def test_no_cell_of_a_csv_file_is_a_formula(tmp_path):
     files.write(RECORDS, tmp_path / "a.csv")
     with open(tmp_path / "a.csv", newline="", encoding="utf-8") as file:

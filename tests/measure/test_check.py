@@ -6,7 +6,7 @@ import pytest
 import loopwright as lw
 from loopwright.datasets import layers
 from loopwright.measure.arrays import raw_type
-from loopwright.measure.check import expectations
+from loopwright.measure.check import Expectation, expectations
 
 
 def faults(function, specs, rival):
@@ -82,4 +82,8 @@ def test_a_users_reducer_may_round_where_the_references_own_grouping_is_exact():
 
     specs = [lw.spec((200, 130))] * 2
     assert not faults(layers.recurrence, specs, in_turn)
+    # In pairs, the last two terms cancel exactly. In turn, the first two lose their low bits to them.
+    gate, x = np.float32([[0, 0.7, 0, 0]]), np.float32([[3e-5, 2e-5, 1, -1]])
+    pipeline = lw.trace(layers.recurrence, gate, x)
+    assert Expectation(np, pipeline, [gate.ravel(), x.ravel()]).fault([in_turn(gate, x).ravel()]) is None
     assert len(faults(layers.recurrence, specs, lambda gate, x: in_turn(gate, x, forgotten=77))) == 2

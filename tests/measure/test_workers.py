@@ -75,6 +75,16 @@ def test_one_worker_serves_more_pipelines_than_it_keeps_open_and_outlives_one_th
         assert [bench.measure(lw.trace(lambda x: x + 1, lw.spec(size)), None, 0) for size in sizes] == sizes
 
 
+def test_a_worker_that_grows_is_not_replaced():
+    def bench_of(pipeline):
+        ballast = bytearray(b"x") * (400 << 20)
+        return SimpleNamespace(ballast=ballast, measure=lambda *_: time.sleep(0.6) or os.getpid())
+
+    with closing(BenchWorker(toy_card(), bench_of)) as bench:
+        pipelines = [PIPELINE, *[lw.trace(lambda x: x + 2, lw.spec(64))] * 3]
+        assert len({bench.measure(pipeline, None, 0) for pipeline in pipelines}) == 1
+
+
 def test_no_worker_outlives_a_killed_script_that_has_no_main_guard(tmp_path):
     script = tmp_path / "script.py"
     script.write_text(

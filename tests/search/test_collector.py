@@ -41,10 +41,10 @@ def first_timings(store):
 
 
 def test_guided_rounds_make_the_fast_end_dense(store):
-    report = collect(store, Job(FIRST, 48))
+    report = collect(store, Job(FIRST, 80))
     records = first_timings(store)
-    assert report.measured == len({record.code_hash for record in records}) == 48
-    guided, drawn = ([r.time_us for r in records[16:] if r.origin == origin] for origin in ("guided", "random"))
+    assert report.measured == len({record.code_hash for record in records}) == 80
+    guided, drawn = ([r.time_us for r in records[48:] if r.origin == origin] for origin in ("guided", "random"))
     assert sum(guided) / len(guided) < 0.7 * sum(drawn) / len(drawn)
     assert Counter(record.origin for record in store.records())["repeat"] == 2
 

@@ -115,3 +115,12 @@ def test_a_prime_number_of_row_tiles_is_still_grouped(machine):
     space = lw.Space(traced(matmul, "f32", (37 * 16 - 3, 5), (5, 2000)), pin={"matmul.BM": 16, "matmul.BN": 32})
     assert space.default.answers["matmul.group"] == 2
     machine.check(space.default.schedule)
+
+
+@pytest.mark.parametrize("instruction", ["wgmma", "mma"])
+@pytest.mark.parametrize(("depth", "fewest"), [(65536, 1), (917504, 14)])
+def test_a_very_deep_sum_on_the_tensor_cores_is_always_split(instruction, depth, fewest):
+    pipeline = lw.trace(lambda a, b: a @ b.T, lw.spec((36, depth), "bf16"), lw.spec((72, depth), "bf16"))
+    space = lw.Space(pipeline, "h100", pin={"matmul.instruction": instruction})
+    assert space.complete({"matmul.split": 1}).answers["matmul.split"] == fewest
+    assert lw.build(space.complete({"matmul.split": 1}).schedule).source.count("__global__") == 1 + (fewest > 1)
