@@ -25,7 +25,7 @@ from loopwright.options import deadline_after
 from loopwright.search.collector import Collector, Job
 from loopwright.search.tally import Tally
 
-WORKLOADS = 520
+WORKLOADS = 375
 TO_TRAIN, HELD_OUT = 80, 208
 """Schedules of each workload. Many small samples teach a model more, and large ones judge it better."""
 

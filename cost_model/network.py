@@ -20,7 +20,7 @@ from loopwright.cost_model.terms import LAUNCH_US, OVERLAP, Terms
 
 MEMBERS: Final = 5
 WIDTHS: Final = (128, 96)
-EPOCHS, LEAST_STEPS = 60, 300
+EPOCHS, LEAST_STEPS, MOST_STEPS = 60, 300, 12_000
 WORKLOADS_A_STEP, SCHEDULES_EACH = 12, 24
 LEARNING_RATE, WEIGHT_DECAY, INPUT_NOISE = 4e-3, 0.5, 0.05
 LEVEL_WEIGHT: Final = 0.4
@@ -89,7 +89,7 @@ def _fit_member(lessons: Lessons, inputs: Any, random: np.random.Generator) -> l
             np.zeros(fan_out, np.float32),
         ]
     layers[-2] *= 0  # it starts as the analytic model
-    steps = max(LEAST_STEPS, EPOCHS * len(log_us) // (WORKLOADS_A_STEP * SCHEDULES_EACH))
+    steps = min(MOST_STEPS, max(LEAST_STEPS, EPOCHS * len(log_us) // (WORKLOADS_A_STEP * SCHEDULES_EACH)))
     gradient, means, squares = autograd.grad(loss), [0 * x for x in layers], [0 * x for x in layers]
     for step in range(1, steps + 1):
         # Schedules are drawn in proportion to their weights, from a few workloads.

@@ -1,0 +1,128 @@
+"""How near the shipped model comes to the best known schedule: with no measurement, with 32, and by default.
+
+    python benchmarks/few_measurements.py --long 256 --out benchmarks/results/few_measurements
+
+Needs a GPU. `results/best_known.json` has the winners of earlier searches; a copy with any better one is written too.
+"""
+
+from __future__ import annotations
+
+import argparse
+import datetime
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import loopwright as lw
+from loopwright.codegen.nvrtc import compiler_version
+from loopwright.ir.errors import unknown
+from loopwright.measure.binary import compile_schedule
+from loopwright.measure.device import require_card
+from loopwright.measure.lab import local_lab
+from loopwright.measure.processes import keeping_workers
+
+BEST_KNOWN = Path(__file__).parent / "results" / "best_known.json"
+FEW = 32
+COLUMNS = ("no measurement", f"{FEW} measurements", "default")
+
+
+def tune_by_command(name: str, folder: Path) -> tuple[lw.Schedule, dict]:
+    """The whole command is timed, Python's start included."""
+    command = [
+        sys.executable,
+        "-m",
+        "loopwright",
+        "tune",
+        name,
+        "--json",
+        "--out",
+        folder,
+        "--store",
+        folder / "default",
+    ]
+    began = time.monotonic()
+    report = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+    facts = {"seconds": round(time.monotonic() - began, 1), **{key: report[key] for key in ("trials", "stopped_early")}}
+    return lw.Schedule.from_json((folder / "schedule.json").read_text()), facts
+
+
+def race(schedules: dict[str, lw.Schedule]) -> dict[str, float]:
+    """Checked again, and timed in turns. The same machine code is timed once."""
+    binaries = {label: compile_schedule(schedule).binary for label, schedule in schedules.items()}
+    distinct = {binary.code_hash: binary for binary in binaries.values()}
+    with local_lab([require_card()]) as lab:
+        pipeline, (gpu,) = schedules["default"].pipeline, lab.gpus
+        outcomes = dict(zip(distinct, gpu.race(pipeline, list(distinct.values())), strict=True))
+        gpu.release(pipeline)
+    for outcome in outcomes.values():
+        if outcome.time_us is None:
+            raise lw.Error(f"{outcome.status}: {outcome.message}")
+    return {label: outcomes[binary.code_hash].time_us for label, binary in binaries.items()}
+
+
+def run_case(name: str, known: list[dict], long: int, folder: Path) -> tuple[dict, lw.Schedule]:
+    pipeline, (by_default, facts) = lw.workloads.get(name), tune_by_command(name, folder)
+    found = [lw.tune(pipeline, budget=0).schedule, lw.tune(pipeline, budget=FEW, store=folder / "few").schedule]
+    schedules = dict(zip(COLUMNS, [*found, by_default], strict=True))
+    schedules |= {f"known {n}": lw.Schedule.from_json(json.dumps(each)) for n, each in enumerate(known)}
+    if long:
+        schedules["long"] = lw.tune(pipeline, budget=long, early_stop=False, seed=1, store=folder / "default").schedule
+    times = race(schedules)
+    return {"times_us": times, **facts}, schedules[min(times, key=times.get)]
+
+
+def markdown(report: dict) -> str:
+    cases = report["cases"]
+    shares = {
+        name: [min(case["times_us"].values()) / case["times_us"][column] for column in COLUMNS]
+        for name, case in cases.items()
+    }
+    seconds = [case["seconds"] for case in cases.values()]
+    rows = [
+        [
+            name,
+            f"{min(case['times_us'].values()):,.1f}",
+            *(f"{x:.3f}" for x in shares[name]),
+            case["trials"],
+            case["seconds"],
+        ]
+        for name, case in cases.items()
+    ]
+    means = (f"**{statistics.geometric_mean(column):.3f}**" for column in zip(*shares.values(), strict=True))
+    rows.append(["geometric mean", "", *means, "", f"median {statistics.median(seconds):.1f}, most {max(seconds)}"])
+    head = ["case", "best known, µs", *COLUMNS, "its measurements", "its seconds"]
+    table = [f"| {' | '.join(map(str, row))} |" for row in (head, *rows)]
+    setting = f"{report['card']}, {report['cpus']} CPU cores, {report['compiler']}, {report['date']}."
+    return "\n".join([setting, "", table[0], "|---|" + "--:|" * (len(head) - 1), *table[1:]]) + "\n"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("cases", nargs="*", help="names from the catalogue; by default, all")
+    parser.add_argument("--long", type=int, default=0, help="also search each case with this many measurements")
+    parser.add_argument(
+        "--out", type=Path, default=Path("few_measurements"), help="the files' path, less their suffixes"
+    )
+    arguments, known = parser.parse_args(), json.loads(BEST_KNOWN.read_text())
+    for name in set(arguments.cases).difference(lw.workloads.names()):
+        parser.error(unknown("case", name, lw.workloads.names()))
+    report = {"card": require_card().name, "cpus": os.cpu_count(), "compiler": compiler_version(), "cases": {}}
+    report |= {"date": str(datetime.date.today()), "long": arguments.long}
+    with tempfile.TemporaryDirectory() as scratch, keeping_workers():
+        os.environ["LOOPWRIGHT_HOME"] = scratch  # no kernel is found already compiled
+        for name in arguments.cases or lw.workloads.names():
+            case, best = run_case(name, known.get(name, []), arguments.long, Path(scratch) / name)
+            report["cases"][name], known[name] = case, [json.loads(best.to_json())]
+            Path(f"{arguments.out}.json").write_text(json.dumps(report) + "\n")
+            Path(f"{arguments.out}.md").write_text(markdown(report))
+            arguments.out.with_name(BEST_KNOWN.name).write_text(json.dumps(known) + "\n")
+    print(markdown(report))
+
+
+if __name__ == "__main__":
+    main()
