@@ -47,22 +47,24 @@ def tune_by_command(name: str, folder: Path) -> tuple[lw.Schedule, dict]:
     ]
     began = time.monotonic()
     report = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+    if not report["measured"]:
+        raise lw.Error("the search ran on no GPU")
     facts = {"seconds": round(time.monotonic() - began, 1), **{key: report[key] for key in ("trials", "stopped_early")}}
     return lw.Schedule.from_json((folder / "schedule.json").read_text()), facts
 
 
 def race(schedules: dict[str, lw.Schedule]) -> dict[str, float]:
     """Checked again, and timed in turns. The same machine code is timed once."""
-    binaries = {label: compile_schedule(schedule).binary for label, schedule in schedules.items()}
+    binaries = {label: binary for label, each in schedules.items() if (binary := compile_schedule(each).binary)}
     distinct = {binary.code_hash: binary for binary in binaries.values()}
     with local_lab([require_card()]) as lab:
         pipeline, (gpu,) = schedules["default"].pipeline, lab.gpus
         outcomes = dict(zip(distinct, gpu.race(pipeline, list(distinct.values())), strict=True))
         gpu.release(pipeline)
-    for outcome in outcomes.values():
-        if outcome.time_us is None:
-            raise lw.Error(f"{outcome.status}: {outcome.message}")
-    return {label: outcomes[binary.code_hash].time_us for label, binary in binaries.items()}
+    for label in COLUMNS:
+        if (outcome := outcomes[binaries[label].code_hash]).time_us is None:
+            raise lw.Error(f"{label}: {outcome.status}: {outcome.message}")
+    return {label: us for label, binary in binaries.items() if (us := outcomes[binary.code_hash].time_us)}
 
 
 def run_case(name: str, known: list[dict], long: int, folder: Path) -> tuple[dict, lw.Schedule]:
@@ -108,20 +110,35 @@ def main() -> None:
     parser.add_argument(
         "--out", type=Path, default=Path("few_measurements"), help="the files' path, less their suffixes"
     )
+    parser.add_argument("--resume", action="store_true", help="keep the cases that the files already have")
     arguments, known = parser.parse_args(), json.loads(BEST_KNOWN.read_text())
     for name in set(arguments.cases).difference(lw.workloads.names()):
         parser.error(unknown("case", name, lw.workloads.names()))
     report = {"card": require_card().name, "cpus": os.cpu_count(), "compiler": compiler_version(), "cases": {}}
     report |= {"date": str(datetime.date.today()), "long": arguments.long}
+    results, failed = Path(f"{arguments.out}.json"), []
+    results.parent.mkdir(parents=True, exist_ok=True)
+    if arguments.resume:
+        earlier, known = (json.loads(path.read_text()) for path in (results, results.with_name(BEST_KNOWN.name)))
+        if earlier["card"] != report["card"]:
+            parser.error(f"{results} is from {earlier['card']}")
+        report["cases"] = earlier["cases"]
     with tempfile.TemporaryDirectory() as scratch, keeping_workers():
         os.environ["LOOPWRIGHT_HOME"] = scratch  # no kernel is found already compiled
-        for name in arguments.cases or lw.workloads.names():
-            case, best = run_case(name, known.get(name, []), arguments.long, Path(scratch) / name)
+        for name in [name for name in arguments.cases or lw.workloads.names() if name not in report["cases"]]:
+            try:
+                case, best = run_case(name, known.get(name, []), arguments.long, Path(scratch) / name)
+            except (lw.Error, subprocess.CalledProcessError) as error:  # the other cases are still worth having
+                failed.append(name)
+                print(f"{name}: {error}", file=sys.stderr)
+                continue
             report["cases"][name], known[name] = case, [json.loads(best.to_json())]
-            Path(f"{arguments.out}.json").write_text(json.dumps(report) + "\n")
+            results.write_text(json.dumps(report) + "\n")
             Path(f"{arguments.out}.md").write_text(markdown(report))
             arguments.out.with_name(BEST_KNOWN.name).write_text(json.dumps(known) + "\n")
-    print(markdown(report))
+    if report["cases"]:
+        print(markdown(report))
+    sys.exit(f"failed: {', '.join(failed)}" if failed else 0)
 
 
 if __name__ == "__main__":

@@ -39,6 +39,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--out", type=Path, default=Path("throughput.md"))
     out = parser.parse_args().out
+    out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch, keeping_workers():
         os.environ["LOOPWRIGHT_HOME"] = scratch
         for pipelines, _ in CASES.values():

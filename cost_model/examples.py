@@ -5,14 +5,14 @@ from __future__ import annotations
 import functools
 import io
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Final
 
 import numpy as np
 
 from loopwright.codegen.file_cache import cached, digest
-from loopwright.cost_model.features import Floats, features
+from loopwright.cost_model.features import FEATURE_NAMES, features
 from loopwright.cost_model.protocol import Timings
 from loopwright.datasets.records import Record, in_chunks
 from loopwright.ir.errors import ArgumentError
@@ -33,36 +33,37 @@ def by_workload(records: Sequence[Record]) -> list[list[Record]]:
 
 
 def timings(groups: Sequence[Sequence[Record]], describe: Describe, cores: Cores) -> list[Timings]:
-    descriptions = described([record for group in groups for record in group], describe, cores)
+    """Less the records whose steps the compiler now refuses, which a renewed kind may have."""
+    task = _features_of if describe is features else functools.partial(_describe_each, describe)
+    chunks = [(number, chunk) for number, group in enumerate(groups) for chunk in in_chunks(group)]
+    found: list[list[tuple[Any, float | None]]] = [[] for _ in groups]
+    for (number, chunk), described in zip(chunks, cores.map(task, [chunk for _, chunk in chunks], None), strict=True):
+        if described is None:
+            raise ArgumentError("the model's `describe` crashed its process, or did not end")
+        found[number] += [(description, chunk[n].time_us) for n, description in described.items()]
     return [
-        Timings(group[0].digest, [next(descriptions) for _ in group], np.array([r.time_us for r in group], float))
-        for group in groups
+        Timings(group[0].digest, [description for description, _ in pairs], np.array([us for _, us in pairs], float))
+        for group, pairs in zip(groups, found, strict=True)
+        if pairs
     ]
 
 
-def described(records: Sequence[Record], describe: Describe, cores: Cores) -> Iterator[Any]:
-    task = _features_of if describe is features else functools.partial(_describe_each, describe)
-    for chunk in cores.map(task, in_chunks(records), None):
-        if chunk is None:
-            raise ArgumentError("the model's `describe` crashed its process, or did not end")
-        yield from chunk
+def _describe_each(describe: Describe, records: Sequence[Record]) -> dict[int, Any] | None:
+    return {number: describe(schedule) for number, record in enumerate(records) if (schedule := record.replayed())}
 
 
-def _describe_each(describe: Describe, records: Sequence[Record]) -> list[Any] | None:
-    return [describe(record.schedule) for record in records]
-
-
-def _features_of(records: Sequence[Record]) -> list[Any] | None:
+def _features_of(records: Sequence[Record]) -> dict[int, Any] | None:
     """Replaying a dataset takes minutes, so the built-in features are kept for as long as their code is the same."""
 
     def make() -> bytes:
-        rows: list[Floats] = [features(record.schedule) for record in records]
+        none = np.zeros((0, len(FEATURE_NAMES)))
+        rows = [features(schedule) if (schedule := record.replayed()) else none for record in records]
         np.savez_compressed(file := io.BytesIO(), rows=np.concatenate(rows), ends=np.cumsum(list(map(len, rows))))
         return file.getvalue()
 
     key = digest(_code_digest(), *(part for r in records for part in (r.digest, r.target, r.steps)))
     with np.load(io.BytesIO(cached("features", key, make))) as kept:
-        return np.split(kept["rows"], kept["ends"][:-1])
+        return {number: rows for number, rows in enumerate(np.split(kept["rows"], kept["ends"][:-1])) if len(rows)}
 
 
 @functools.cache

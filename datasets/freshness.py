@@ -5,9 +5,9 @@ from __future__ import annotations
 import itertools
 import random
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import Final
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Final, TypeAlias
 
 from loopwright.codegen.nvrtc import compiler_version
 from loopwright.datasets.labels import labels
@@ -16,7 +16,9 @@ from loopwright.datasets.records import Origin, Record, in_chunks
 from loopwright.measure.binary import compile_schedule, emit, source_hash
 from loopwright.measure.lab import Cores
 
-SAMPLED_A_KIND: Final = 12
+Kind: TypeAlias = tuple[str, str]
+"""A kind of pipeline, and a model of card."""
+SAMPLED_A_KIND, SAMPLED_A_WORKLOAD = 12, 4
 RETIMED_A_KIND: Final = 24
 LEAST_NOISE: Final = Spread(0, median=0.01, ninth_decile=0.025)
 """Two cards of one model differ by about this much, which repeats on one of them do not show."""
@@ -43,35 +45,44 @@ class Verdict:
 
 def audit(records: Sequence[Record], cores: Cores, *, every_record: bool = False) -> list[Verdict]:
     """Check a sample of each kind, or all."""
-    noise, kinds = repeat_noise(records), _by_kind(r for r in records if not r.repeat)
-    renewals = _by_kind(r for r in records if r.origin == Origin.RENEWAL)
-    checked = {kind: group if every_record else _sample(group, SAMPLED_A_KIND) for kind, group in kinds.items()}
+    kinds = _by_kind(record for record in records if not record.repeat)
+    return _verdicts(records, {k: g if every_record else _sample(g, SAMPLED_A_KIND) for k, g in kinds.items()}, cores)
+
+
+def _verdicts(records: Sequence[Record], checked: Mapping[Kind, Sequence[Record]], cores: Cores) -> list[Verdict]:
     stale = _by_kind(_stale([record for group in checked.values() for record in group], cores))
-    verdicts = []
-    for kind in sorted(kinds):
-        retimed = _retimed(kinds[kind], renewals[kind], cores) if stale[kind] else None
-        is_renewed = retimed is not None and agrees(retimed, noise)
-        verdicts.append(Verdict(*kind, len(checked[kind]), stale[kind], retimed, is_renewed))
-    return verdicts
+    return reviewed([Verdict(*kind, len(checked[kind]), stale[kind]) for kind in sorted(checked)], records, cores)
+
+
+def reviewed(verdicts: Sequence[Verdict], records: Sequence[Record], cores: Cores) -> list[Verdict]:
+    """In the light of the renewals among `records`."""
+    noise, kinds = repeat_noise(records), _by_kind(records)
+
+    def review(verdict: Verdict) -> Verdict:
+        retimed = _retimed(kinds[verdict.kind, verdict.card], cores) if verdict.stale else None
+        return replace(verdict, retimed=retimed, is_renewed=retimed is not None and agrees(retimed, noise))
+
+    return list(map(review, verdicts))
 
 
 def trusted(records: Sequence[Record], cores: Cores) -> tuple[list[Record], list[Verdict]]:
     """Less the stale ones. Every record is checked of a kind whose sample shows any, unless it has been renewed."""
     suspects = {(verdict.kind, verdict.card) for verdict in audit(records, cores) if verdict.state == "stale"}
-    verdicts = audit([record for record in records if _kind(record) in suspects], cores, every_record=True)
-    verdicts = [verdict for verdict in verdicts if verdict.state == "stale"]
+    verdicts = _verdicts(records, _by_kind(r for r in records if not r.repeat and _kind(r) in suspects), cores)
     dropped = {(record.digest, record.code_hash) for verdict in verdicts for record in verdict.stale}
     return [record for record in records if (record.digest, record.code_hash) not in dropped], verdicts
 
 
-def to_retime(verdict: Verdict, records: Sequence[Record], cores: Cores) -> list[Record]:
-    """A sample of the kind's stale records. Those that were launched only once are too rough to compare."""
-    timed = [r for r in records if _kind(r) == (verdict.kind, verdict.card) and len(r.samples_us) > 1 and not r.repeat]
-    found: list[Record] = []
-    waiting = iter(_sample(timed, len(timed)))
-    while len(found) < RETIMED_A_KIND and (batch := list(itertools.islice(waiting, RETIMED_A_KIND))):
-        found += [record for record in _stale(batch, cores) if record.replayed()]
-    return found[:RETIMED_A_KIND]
+def current(records: Sequence[Record], cores: Cores) -> list[Record]:
+    """Those of one workload that are not stale. All are checked only if a sample shows the need."""
+    stale = set(_stale(records, cores) if _stale(_sample(records, SAMPLED_A_WORKLOAD), cores) else ())
+    return [record for record in records if record not in stale]
+
+
+def to_retime(verdict: Verdict) -> list[Record]:
+    """A sample of the stale records. Those that were launched only once are too rough to compare."""
+    timed = [record for record in verdict.stale if len(record.samples_us) > 1]
+    return list(itertools.islice(filter(Record.replayed, _sample(timed, len(timed))), RETIMED_A_KIND))
 
 
 def agrees(retimed: Spread, noise: Spread) -> bool:
@@ -79,23 +90,26 @@ def agrees(retimed: Spread, noise: Spread) -> bool:
     return retimed.median <= NOISE_MARGIN * median and retimed.ninth_decile <= NOISE_MARGIN * ninth_decile
 
 
-def _retimed(records: Sequence[Record], renewals: Sequence[Record], cores: Cores) -> Spread | None:
-    """A renewal counts only while its own machine code is still today's."""
+def _retimed(records: Sequence[Record], cores: Cores) -> Spread | None:
+    """Of one kind. A renewal counts only while its own machine code is still today's."""
+    renewals = [record for record in records if record.origin == Origin.RENEWAL]
     outdated = set(_stale(renewals, cores))
     new = {(r.digest, r.steps): r for r in renewals if r not in outdated}
     pairs = {
         key: (record.time_us, new[key].time_us)
         for record in records
-        if (key := (record.digest, record.steps)) in new and record.code_hash != new[key].code_hash
+        if (key := (record.digest, record.steps)) in new
+        and record.code_hash != new[key].code_hash
+        and not record.repeat
     }
     return spread(list(pairs.values())) if len(pairs) >= RETIMED_A_KIND // 2 else None
 
 
-def _kind(record: Record) -> tuple[str, str]:
+def _kind(record: Record) -> Kind:
     return labels(record.pipeline).kind, record.card
 
 
-def _by_kind(records: Iterable[Record]) -> defaultdict[tuple[str, str], list[Record]]:
+def _by_kind(records: Iterable[Record]) -> defaultdict[Kind, list[Record]]:
     groups = defaultdict(list)
     for record in records:
         groups[_kind(record)].append(record)

@@ -2,40 +2,46 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Final
 
 from loopwright.datasets.labels import labels
-from loopwright.datasets.records import Origin, Record
+from loopwright.datasets.records import Record
 from loopwright.ir.errors import ArgumentError, unknown
 
 ONE_IN: Final = 8
 HELD_OUT_KINDS: Final = frozenset({"row_argmax", "layernorm", "running_max", "swiglu"})
 """One of each family."""
+REPLAYED: Final = frozenset({
+    "adb85429a81587ddcef853b1d480c7c7", "4cb8dd65f613ad3d254601744b9e9be0", "4876460848eefe0580b82833bef434cb",
+    "7f1bd2efa6fa2e81729e71cc05f1d8db", "d795f9d6646f32de5bc4d50aa308fe87", "491492e81abf4d5ffc1bdc5f5e9621dc",
+    "c05c276870e40e0f237f4f98f89a4fdb", "5aac06fe59d864b80f7c230b11ef1f74",
+})  # fmt: skip
+"""The digests of the shipped exhaustive spaces, which no model that is replayed on them may have seen."""
 SPLITS: Final = ("workloads", "kinds", "kind:NAME", "none", "all")
 
 
 def is_held_out(digest: str) -> bool:
-    return int(digest, 16) % ONE_IN == 0
+    return int(digest, 16) % ONE_IN == 0 or digest in REPLAYED
+
+
+def is_by_kind(name: str) -> bool:
+    return name == "kinds" or (isinstance(name, str) and name.startswith("kind:"))
 
 
 def split(records: Sequence[Record], name: str) -> tuple[list[Record], list[Record]]:
     """The records to train on, and those held out."""
-    holds_out = _rule(records, name)
-    return [r for r in records if not holds_out(r)], [r for r in records if holds_out(r)]
+    digests = held_out_digests(records, name)
+    return [r for r in records if r.digest not in digests], [r for r in records if r.digest in digests]
 
 
-def _rule(records: Sequence[Record], name: str) -> Callable[[Record], bool]:
-    if name in ("none", "all"):
-        return lambda record: name == "all"
-    if name == "workloads":
-        digests = {r.digest for r in records if r.origin == Origin.EXHAUSTIVE or is_held_out(r.digest)}
-    elif name == "kinds":
-        digests = {r.digest for r in records if labels(r.pipeline).kind in HELD_OUT_KINDS}
-    elif isinstance(name, str) and name.startswith("kind:"):
-        digests = {r.digest for r in records if labels(r.pipeline).kind == name[5:]}
-        if not digests:
-            raise ArgumentError(unknown("kind", name[5:], sorted({labels(r.pipeline).kind for r in records})))
-    else:
+def held_out_digests(records: Sequence[Record], name: str) -> set[str]:
+    if name in ("workloads", "none", "all"):
+        return {r.digest for r in records if name == "all" or (name == "workloads" and is_held_out(r.digest))}
+    if not is_by_kind(name):
         raise ArgumentError(unknown("split", name, SPLITS))
-    return lambda record: record.digest in digests
+    kinds = HELD_OUT_KINDS if name == "kinds" else {name.removeprefix("kind:")}
+    digests = {record.digest for record in records if labels(record.pipeline).kind in kinds}
+    if not digests and name != "kinds":
+        raise ArgumentError(unknown("kind", min(kinds), sorted({labels(r.pipeline).kind for r in records})))
+    return digests

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Final
 
 import pandas as pd
@@ -72,9 +73,14 @@ def _is_missing(value: Any) -> bool:
 
 
 def _text(value: Any) -> str:
-    if not isinstance(value, str) and not _is_missing(value):
-        raise TypeError
-    return value if isinstance(value, str) else ""
+    """pandas reads an empty cell as missing, and a text of digits as a number."""
+    return value if isinstance(value, str) else "" if _is_missing(value) else str(value)
+
+
+def _samples(value: Any) -> tuple[float, ...]:
+    """In CSV, with spaces between them or as pandas writes a list."""
+    is_text = isinstance(value, str) or not isinstance(value, Iterable)
+    return tuple(map(_time, re.findall(r"[^\s,\[\]]+", _text(value)) if is_text else value))
 
 
 def _time(value: Any) -> float:
@@ -93,7 +99,7 @@ _READERS: Final[dict[str, Callable[[Any], Any]]] = {
     **dict.fromkeys(_COUNTS, lambda value: None if _is_missing(value) else _count(value)),
     "clock_mhz": _count,
     "time_us": lambda value: None if _is_missing(value) else _time(value),
-    "samples_us": lambda values: tuple(map(_time, values.split() if isinstance(values, str) else values)),
+    "samples_us": _samples,
     "status": lambda value: Status(value).value,
     "origin": lambda value: Origin(value).value,
 }

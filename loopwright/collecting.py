@@ -10,6 +10,7 @@ from contextlib import AbstractContextManager, closing
 from typing import Final
 
 from loopwright.cost_model.models import DEFAULT_MODEL, ModelLike, as_model
+from loopwright.datasets import files
 from loopwright.datasets.generator import generate
 from loopwright.datasets.records import Choice
 from loopwright.datasets.store import Store
@@ -20,6 +21,7 @@ from loopwright.measure.cluster import cluster_lab
 from loopwright.measure.device import local_cards
 from loopwright.measure.lab import Lab, local_lab, of_one_model
 from loopwright.options import check_count, check_progress, check_seed, deadline_after
+from loopwright.search import renewal
 from loopwright.search.collector import Collector, Job
 from loopwright.search.tally import Collection, Tally
 
@@ -36,6 +38,7 @@ def collect(
     exhaustive: bool = False,
     pin: Mapping[str, Choice] | None = None,
     kinds: Sequence[str] = (),
+    renew: Sequence[files.Source] = (),
     seed: int = 0,
     model: ModelLike = DEFAULT_MODEL,
     target: str | Target | None = None,
@@ -48,11 +51,33 @@ def collect(
     With no pipelines, they come from the seeded generator, of these `kinds` or of all. What the store already has of a
     pipeline counts, so the same call resumes a run. It uses the GPUs numbered `devices`, by default all, or those of
     the Dask cluster at `scheduler`. `each` is by default 100, or the given pipelines' even share of `records`.
+    With datasets to `renew`, it instead times a sample of their stale records again.
     """
     check_count("records", records)
     check_count("each", each)
     check_progress(progress)
     seed, deadline, guide = check_seed(seed), deadline_after(seconds), as_model(model)
+    if not isinstance(renew, list | tuple):
+        raise ArgumentError(f"renew must be a list of datasets, as ['old.parquet'], not {type(renew).__name__}")
+    if renew and (pipelines is not None or each or exhaustive or kinds or pin):
+        raise ArgumentError("renew takes its workloads and schedules from the records, and so no others")
+    old = files.read(renew) if renew else []
+    jobs = iter(()) if renew else _jobs(pipelines, records, seconds, each, exhaustive, pin or {}, kinds, seed)
+    with _open_lab(devices, scheduler, target, deadline) as lab, closing(Store(store)) as kept:
+        tally = Tally(lab.card.name, records or math.inf, deadline, progress)
+        return renewal.renew(old, lab, kept, tally) if renew else Collector(lab, kept, guide, tally, seed).run(jobs)
+
+
+def _jobs(
+    pipelines: Pipeline | Iterable[Pipeline] | None,
+    records: int | None,
+    seconds: float | None,
+    each: int | None,
+    exhaustive: bool,
+    pin: Mapping[str, Choice],
+    kinds: Sequence[str],
+    seed: int,
+) -> Iterator[Job]:
     if exhaustive and each is not None:
         raise ArgumentError("each cannot go with exhaustive, which measures every schedule")
     if pipelines is None:
@@ -67,11 +92,7 @@ def collect(
     if isinstance(given, Sequence):
         given = list(_distinct(given))
         each = each or (math.ceil(records / len(given)) if records and given else None)
-    jobs = (Job(pipeline, None if exhaustive else each or DEFAULT_EACH, pin or {}) for pipeline in _distinct(given))
-    with open_lab(devices, scheduler, target) as lab, closing(Store(store)) as kept:
-        return Collector(lab, kept, guide, Tally(lab.card.name, records or math.inf, deadline, progress), seed).run(
-            jobs
-        )
+    return (Job(pipeline, None if exhaustive else each or DEFAULT_EACH, pin) for pipeline in _distinct(given))
 
 
 def _distinct(pipelines: Iterable[object]) -> Iterator[Pipeline]:
@@ -84,13 +105,13 @@ def _distinct(pipelines: Iterable[object]) -> Iterator[Pipeline]:
             yield pipeline
 
 
-def open_lab(
-    devices: Sequence[int] | None, scheduler: str | None, target: str | Target | None
+def _open_lab(
+    devices: Sequence[int] | None, scheduler: str | None, target: str | Target | None, deadline: float
 ) -> AbstractContextManager[Lab]:
     if scheduler is not None:
         if devices is not None:
             raise ArgumentError("devices are this machine's, so they cannot go with a scheduler")
-        return cluster_lab(scheduler, target)
+        return cluster_lab(scheduler, target, deadline)
     is_list = isinstance(devices, Sequence) and devices and all(isinstance(n, numbers.Integral) for n in devices)
     if devices is not None and not is_list:
         raise ArgumentError(f"devices must be a list of the GPUs' numbers, as [0, 1], not {devices!r}")

@@ -78,7 +78,7 @@ def tune(
     seed, deadline = check_seed(seed), deadline_after(seconds)
     make_strategy, cost_model = as_strategy(strategy), as_model(model)
     with ExitStack() as stack:
-        lab = None if budget == 0 else _open_lab(stack, scheduler, target)
+        lab = None if budget == 0 else _open_lab(stack, scheduler, target, deadline)
         space = Space(pipeline, lab.card.target if lab else target, pin=pin, rules=rules)
         judge: Judge = ModelJudge()
         if lab:
@@ -96,8 +96,8 @@ def tune(
     )  # fmt: skip
 
 
-def _open_lab(stack: ExitStack, scheduler: str | None, target: str | Target | None) -> Lab | None:
+def _open_lab(stack: ExitStack, scheduler: str | None, target: str | Target | None, deadline: float) -> Lab | None:
     if scheduler is not None:
-        return stack.enter_context(cluster_lab(scheduler, target))
+        return stack.enter_context(cluster_lab(scheduler, target, deadline))
     card = present_card()
     return stack.enter_context(local_lab([card])) if card and answers_to(card, target) else None

@@ -6,6 +6,8 @@ Each Dask worker runs our own worker processes, so a kernel or compiler that cra
 from __future__ import annotations
 
 import functools
+import logging
+import math
 import multiprocessing
 import threading
 import time
@@ -21,7 +23,7 @@ from loopwright.ir.pipeline import Pipeline
 from loopwright.ir.target import Target
 from loopwright.ir.version import VERSION
 from loopwright.measure.binary import Binary
-from loopwright.measure.device import Card, present_card
+from loopwright.measure.device import Card, require_card
 from loopwright.measure.lab import Lab, of_one_model
 from loopwright.measure.outcome import Outcome
 from loopwright.measure.workers import BenchFactory, BenchWorker, CompilerPool, Item, Value, eager, gpu_bench
@@ -43,7 +45,11 @@ def import_dask() -> Any:
 
 @contextmanager
 def cluster_lab(
-    address: str, target: str | Target | None, probe: Probe = present_card, factory: BenchFactory = gpu_bench
+    address: str,
+    target: str | Target | None,
+    deadline: float = math.inf,
+    probe: Probe = require_card,
+    factory: BenchFactory = gpu_bench,
 ) -> Iterator[Lab]:
     """One worker times on each GPU, and the others compile."""
     try:
@@ -51,63 +57,79 @@ def cluster_lab(
     except (OSError, ValueError, TypeError) as error:
         raise ClusterError(f"cannot reach a Dask scheduler at {address!r}: {error}") from None
     with client:
-        cluster = _Cluster(client, probe)
-        cards = of_one_model(cluster.wait_for("sees a GPU", cluster.cards), target)
-        yield Lab(cluster, [_RemoteGpu(cluster, card, factory) for card in cards])
+        cluster = _Cluster(client, probe, deadline)
+        first, *_ = of_one_model(cluster.wait_for("sees a GPU", cluster.cards), target)
+        gpus = [_RemoteGpu(cluster, first, factory)]
+
+        def look_for_gpus() -> None:
+            in_use = {gpu.card.uuid for gpu in gpus}
+            new = [card for card in cluster.cards() if card.is_like(first) and card.uuid not in in_use]
+            gpus.extend(_RemoteGpu(cluster, card, factory) for card in new)
+
+        look_for_gpus()
+        yield Lab(cluster, gpus, look_for_gpus, cluster.stop_waiting)
 
 
 class _Cluster:
-    def __init__(self, client: Any, probe: Probe) -> None:
-        self._client, self._probe, self._lock = client, probe, threading.RLock()
+    def __init__(self, client: Any, probe: Probe, deadline: float) -> None:
+        self._client, self._probe, self._deadline, self._lock = client, probe, deadline, threading.RLock()
         self._versions = _versions()
-        self._probed: set[str] = set()
-        self._seen_by: dict[str, Card] = {}
-        self._timers: dict[str, str] = {}
-        """The address of the one worker that times on each GPU, by its UUID."""
-        self.processes = sum(self.wait_for("has joined", self._threads).values())
+        self._seen_by: dict[str, object] = {}
+        """Each worker's card, or why it has none."""
+        self._timers: dict[str, tuple[str, Card]] = {}
+        """The one worker that may time on each GPU, by its UUID."""
+        self._timing: set[str] = set()
+
+    @property
+    def processes(self) -> int:
+        return sum(self._threads().values())
 
     def _threads(self) -> dict[str, int]:
         """Of each worker that is there now."""
         with _reaching():
             return dict(self._client.nthreads())
 
+    def stop_waiting(self) -> None:
+        self._deadline = -math.inf
+
     def wait_for(self, what: str, find: Callable[[], Value | None]) -> Value:
-        deadline = time.monotonic() + PATIENCE_SECONDS
-        while not (found := find()):
-            if time.monotonic() > deadline:
-                raise ClusterError(f"no worker of the cluster {what}, after {PATIENCE_SECONDS:g} s")
+        began = time.monotonic()
+        if not (found := find()):
+            logging.getLogger("loopwright").warning("waiting for a worker that %s", what)
+        while not found:
+            if time.monotonic() > min(self._deadline, began + PATIENCE_SECONDS):
+                self.stop_waiting()  # or each thread would wait as long again
+                reasons = sorted({str(seen) for seen in self._seen_by.values() if isinstance(seen, BaseException)})
+                raise ClusterError("; ".join([f"no worker of the cluster {what}", *reasons]))
             time.sleep(POLL_SECONDS)
+            found = find()
         return found
 
     def cards(self) -> list[Card]:
-        """Take note of the workers that came and went."""
+        """Take note of the workers that came and went. Of those that see one GPU, the smallest is taken to time."""
         with self._lock:
-            alive = self._threads().keys()
-            if new := sorted(alive - self._probed):
+            threads = self._threads()
+            if new := sorted(threads.keys() - self._seen_by.keys()):
                 with _reaching():
-                    answers = self._client.run(self._probe, workers=new, on_error="return")
-                for address, card in sorted(answers.items()):
-                    if isinstance(card, Card):
-                        self._seen_by[address] = card
-                self._probed.update(new)
-            self._timers = {uuid: address for uuid, address in self._timers.items() if address in alive}
-            for address, card in self._seen_by.items():
-                if address in alive:
-                    self._timers.setdefault(card.uuid, address)
-            return [self._seen_by[address] for address in self._timers.values()]
+                    self._seen_by |= self._client.run(self._probe, workers=new, on_error="return")
+            self._timers = {uuid: timer for uuid, timer in self._timers.items() if timer[0] in threads}
+            for address in sorted(threads, key=lambda address: (threads[address], address)):
+                if isinstance(card := self._seen_by.get(address), Card):
+                    self._timers.setdefault(card.uuid, (address, card))
+            return [card for _, card in self._timers.values()]
 
     def timer_like(self, card: Card) -> tuple[str, Card]:
         """The worker of this very GPU or, if that is gone, of another of its model and driver."""
 
         def find() -> tuple[str, Card] | None:
             with self._lock:
-                alike = [
-                    c for c in self.cards() if (c.name, c.target, c.driver) == (card.name, card.target, card.driver)
-                ]
+                alike = [other for other in self.cards() if other.is_like(card) and other.driver == card.driver]
                 found = max(alike, key=lambda other: other.uuid == card.uuid, default=None)
-                return (self._timers[found.uuid], found) if found else None
+                return self._timers[found.uuid] if found else None
 
-        return self.wait_for(f"sees an {card.name} any more", find)
+        address, found = self.wait_for(f"sees a GPU like the one that was lost, {card.name}", find)
+        self._timing |= {address}
+        return address, found
 
     def submit(self, function: Callable[..., Any], *arguments: Any, **placement: Any) -> Any:
         # Closed over, so that Dask does not search the arguments for tasks of its own.
@@ -134,8 +156,7 @@ class _Cluster:
 
     @eager
     def map(self, function: Callable[[Item], Value], items: Iterable[Item], lost: Value) -> Generator[Value]:
-        self.cards()
-        compilers = sorted(self._threads().keys() - set(self._timers.values()))
+        compilers = sorted(self._threads().keys() - self._timing)
         placement = {"workers": compilers, "allow_other_workers": True} if compilers else {}
         pending = deque((item, self.submit(_compute, function, item, lost, **placement)) for item in items)
         try:

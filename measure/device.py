@@ -28,6 +28,9 @@ class Card:
     visible_as: str
     """The value of CUDA_VISIBLE_DEVICES under which a process sees this card alone."""
 
+    def is_like(self, other: Card) -> bool:
+        return (self.name, self.target) == (other.name, other.target)
+
     def runs(self, target: Target) -> bool:
         """Machine code runs on later cards of the same major architecture."""
         own = self.target.capability

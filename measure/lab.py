@@ -5,7 +5,8 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import Protocol
 
 from loopwright.ir.errors import DeviceError
 from loopwright.ir.pipeline import Pipeline
@@ -17,7 +18,8 @@ from loopwright.measure.workers import BenchFactory, BenchWorker, CompilerPool, 
 
 
 class Cores(Protocol):
-    processes: int
+    @property
+    def processes(self) -> int: ...
 
     def map(self, function: Callable[[Item], Value], items: Iterable[Item], lost: Value) -> Generator[Value]:
         """Start all at once, and yield their results in order. One that crashes or hangs its process gives `lost`."""
@@ -39,10 +41,15 @@ class Gpu(Protocol):
         """Give up a pipeline's memory."""
 
 
-class Lab(NamedTuple):
+@dataclass(frozen=True)
+class Lab:
     cores: Cores
     gpus: Sequence[Gpu]
     """All of one model."""
+    look_for_gpus: Callable[[], None] = lambda: None
+    """Add those that have joined to `gpus`."""
+    stop_waiting: Callable[[], None] = lambda: None
+    """Make any thread that waits for a missing worker give up."""
 
     @property
     def card(self) -> Card:
@@ -55,12 +62,12 @@ def of_one_model(cards: Sequence[Card], target: str | Target | None) -> list[Car
     if first is None:
         present = ", ".join(dict.fromkeys(f"{card.target.name} ({card.name})" for card in cards))
         raise DeviceError(f"no GPU is the target {getattr(target, 'name', target)!r}; there is only {present}")
-    others = {card.name for card in cards if (card.name, card.target) != (first.name, first.target)}
+    others = {card.name for card in cards if not card.is_like(first)}
     if others and target is None:
         logging.getLogger("loopwright").warning(
             "warning: measuring on %s alone; name a target to use %s instead", first.name, " or ".join(sorted(others))
         )
-    return [card for card in cards if (card.name, card.target) == (first.name, first.target)]
+    return [card for card in cards if card.is_like(first)]
 
 
 @contextmanager

@@ -187,8 +187,16 @@ class BenchWorker:
             self._process.submit(_close_bench, self._pickled.pop(pipeline, b""))
 
     def _begin_opening(self, pipeline: Pipeline) -> None:
-        pickled = self._pickled.setdefault(pipeline, pickle.dumps(pipeline))
-        self._opening = pipeline, self._process.submit(_open_bench, self._factory, pickled)
+        pickled = self._pickled.get(pipeline) or pickle.dumps(pipeline)
+        self._opening = pipeline, self._submit(_open_bench, self._factory, pickled)
+        self._pickled[pipeline] = pickled
+
+    def _submit(self, *task: Any) -> Future[Any]:
+        try:
+            return self._process.submit(*task)
+        except loky.BrokenProcessPool:  # it died while idle, so no kernel is to blame
+            self._restart()
+            return self._process.submit(*task)
 
     def _finish_opening(self, asking_for: Pipeline) -> None:
         """The reference takes as long as it takes. Its failure is reported only to those who need it."""
@@ -214,7 +222,7 @@ class BenchWorker:
 
     def _try(self, seconds: float, *request: Any) -> Any:
         try:
-            return self._process.submit(_ask_bench, *request).result(seconds)
+            return self._submit(_ask_bench, *request).result(seconds)
         except TimeoutError:
             failure = Outcome(Status.TIMEOUT, message=f"it did not end within {seconds:g} s")
         except DeviceError as error:

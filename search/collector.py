@@ -9,7 +9,7 @@ from __future__ import annotations
 import logging
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_EXCEPTION, Executor, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from typing import Final
@@ -26,6 +26,8 @@ from loopwright.search.survey import Station, Survey
 from loopwright.search.tally import Collection, LimitReached, Tally
 
 PIPELINES_A_GPU: Final = 8
+MOST_THREADS: Final = 4096
+LOOK_SECONDS: Final = 2.0
 SKIPS_IN_A_ROW: Final = 12
 """After so many workloads that cannot be measured, the fault is taken to be the machine's."""
 
@@ -44,25 +46,39 @@ class Collector:
         self._skips_in_a_row = 0
 
     def run(self, jobs: Iterable[Job]) -> Collection:
-        began, waiting, gpus, report = time.monotonic(), iter(jobs), self._lab.gpus, self._tally.report
+        began, report = time.monotonic(), self._tally.report
+        stations: list[Station] = []
         with ExitStack() as stack:
-            stations = [stack.enter_context(closing(Station(gpu, self._store))) for gpu in gpus]
-            lanes, anchors = stations * PIPELINES_A_GPU, [station.anchors for station in stations]
-            with ThreadPoolExecutor(len(lanes)) as threads:
+            with ThreadPoolExecutor(MOST_THREADS) as threads:
                 try:
-                    futures = [threads.submit(self._work, waiting, station) for station in lanes]
-                    wait(futures, return_when=FIRST_EXCEPTION)
-                except KeyboardInterrupt:
-                    report.interrupted = True
-                finally:
+                    self._oversee(iter(jobs), threads, stations, stack)
+                except BaseException as error:
                     self._tally.stop()
-            if not report.interrupted:
-                for future in futures:
-                    future.result()
-                for each in anchors if report.measured else ():
-                    each.time_now()
-        report.drift, report.seconds = max(each.drift for each in anchors), time.monotonic() - began
+                    self._lab.stop_waiting()
+                    if not isinstance(error, KeyboardInterrupt):
+                        raise
+                    report.interrupted = True
+            for station in stations if report.measured and not report.interrupted else ():
+                station.anchors.time_now()
+        if report.skipped and not (report.measured or report.resumed):
+            raise DeviceError(f"no workload could be measured; the first was {report.skipped[0]}")
+        report.drift = max((station.anchors.drift for station in stations), default=0.0)
+        report.seconds = time.monotonic() - began
         return report
+
+    def _oversee(self, jobs: Iterator[Job], threads: Executor, stations: list[Station], stack: ExitStack) -> None:
+        """Give each GPU its threads, those that join later too, until all have ended or one fails."""
+        running: set[Future[None]] = set()
+        while True:
+            new = [stack.enter_context(closing(Station(gpu, self._store))) for gpu in self._lab.gpus[len(stations) :]]
+            stations += new
+            running |= {threads.submit(self._work, jobs, station) for station in new * PIPELINES_A_GPU}
+            ended, running = wait(running, LOOK_SECONDS, FIRST_EXCEPTION)
+            for future in ended:
+                future.result()
+            if not running:
+                return
+            self._lab.look_for_gpus()
 
     def _work(self, waiting: Iterator[Job], station: Station) -> None:
         with suppress(LimitReached):
@@ -76,18 +92,17 @@ class Collector:
                 self._serve(job, share, station)
 
     def _serve(self, job: Job, share: int, station: Station) -> None:
-        space, tally = Space(job.pipeline, station.gpu.card.target, pin=job.pin), self._tally
+        space, tally, survey = Space(job.pipeline, station.gpu.card.target, pin=job.pin), self._tally, None
         try:
             with closing(Recorder(job.pipeline, station.gpu, self._store)) as recorder:
                 survey = Survey(space, self._lab.cores, recorder, station, tally, self._seed)
                 if job.count is None:
                     survey.exhaust(job.pin)
                 else:
-                    tally.give_back(share - survey.sample(share, self._model))
+                    survey.sample(share, self._model)
                 survey.repeat_some()
         except DeviceError as error:
             with tally.lock:
-                tally.give_back(share)
                 tally.report.skipped.append(f"{job.pipeline!r}: {error}")
                 self._skips_in_a_row += 1
             if self._skips_in_a_row >= SKIPS_IN_A_ROW:
@@ -97,3 +112,5 @@ class Collector:
             with tally.lock:
                 tally.report.workloads += 1
                 self._skips_in_a_row = 0
+        finally:
+            tally.give_back(share - (survey.sampled if survey else 0))

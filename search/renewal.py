@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 from contextlib import closing, suppress
 
-from loopwright.datasets.freshness import audit, to_retime
+from loopwright.datasets.freshness import audit, reviewed, to_retime
 from loopwright.datasets.records import Origin, Record, in_chunks
 from loopwright.datasets.store import Store
 from loopwright.ir.errors import DeviceError
@@ -20,17 +20,20 @@ from loopwright.search.tally import Collection, LimitReached, Tally
 def renew(records: Sequence[Record], lab: Lab, store: Store, tally: Tally) -> Collection:
     """The new times go to the store. Read together with the old ones, they renew each kind in which they agree."""
     began, ours = time.monotonic(), [record for record in records if record.card == lab.card.name]
+    ours += {r for r in store.records() if r.origin == Origin.RENEWAL and ours}.difference(ours)  # of a run cut short
     if not ours:
         cards = ", ".join(sorted({record.card for record in records})) or "no card"
         raise DeviceError(f"the records are from {cards}, so {lab.card.name} cannot renew them")
-    stale = [verdict for verdict in audit(ours, lab.cores) if verdict.state == "stale"]
-    chosen = [record for verdict in stale for record in to_retime(verdict, ours, lab.cores)]
+    stale = [verdict for verdict in audit(ours, lab.cores, every_record=True) if verdict.stale]
+    chosen = [record for verdict in stale if not verdict.is_renewed for record in to_retime(verdict)]
     try:
         with suppress(LimitReached):
             for chunk in in_chunks(sorted(chosen, key=lambda record: record.digest)):
                 _retime(chunk, lab, store, tally)
     except KeyboardInterrupt:
         tally.report.interrupted = True
+    verdicts = reviewed(stale, list({*ours, *store.records()}), lab.cores)
+    tally.report.kinds = {verdict.kind: verdict.state for verdict in verdicts}
     tally.report.seconds = time.monotonic() - began
     return tally.report
 

@@ -15,6 +15,7 @@ from typing import Final
 import cloudpickle
 
 from loopwright.cost_model.protocol import CostModel
+from loopwright.datasets.freshness import current
 from loopwright.datasets.records import Choice, Origin
 from loopwright.datasets.store import Store
 from loopwright.ir.errors import ArgumentError
@@ -58,17 +59,19 @@ class Survey:
         self._space, self._cores, self._recorder, self._station, self._tally = space, cores, recorder, station, tally
         self._shipped = cloudpickle.dumps(space)
         self._generator = random.Random(f"{seed} {fingerprint(space.pipeline)}")
+        self._earlier = current([record for record in recorder.earlier if not record.repeat], cores)
         self._timed: list[Entry] = []
+        self.sampled = 0
 
-    def sample(self, count: int, model: CostModel) -> int:
-        """Return how many of `count` the store now has."""
-        earlier = {record.code_hash: record for record in self._recorder.earlier if not record.repeat}
-        done = min(count, len(earlier))
-        self._tally.note(resumed=done)
-        if done == count:
-            return done
+    def sample(self, count: int, model: CostModel) -> None:
+        """Until the store has `count` of its schedules."""
+        earlier = {record.code_hash: record for record in self._earlier}
+        self.sampled = min(count, len(earlier))
+        self._tally.note(resumed=self.sampled)
+        if self.sampled == count:
+            return
         scorer = Scorer(self._space, model, self._cores)
-        sampler = Sampler(scorer, f"{self._generator.random()} {done}")
+        sampler = Sampler(scorer, f"{self._generator.random()} {self.sampled}")
         answers = [json.loads(record.decisions) for record in earlier.values()]
         known = zip(scorer.complete(answers), answers, earlier.values(), strict=True)
         sampler.tell({p.key: record.time_us for p, given, record in known if p and dict(p.key) == given})
@@ -78,28 +81,27 @@ class Survey:
             # The next round compiles while this one is measured, so the model that picks it is one round behind.
             asked: dict[Key, Origin] = {}
             entries: Iterable[Entry | None] = ()
-            while done < count and idle < IDLE_ROUNDS:
+            while self.sampled < count and idle < IDLE_ROUNDS:
                 self._tally.check_time()
-                upcoming = dict(sampler.ask(min(size, count - done - len(asked))))
+                upcoming = dict(sampler.ask(min(size, count - self.sampled - len(asked))))
                 compiling = started.enter_context(closing(self._compiled(upcoming)))
-                before, times = done, {}
+                before, times = self.sampled, {}
                 with closing(self._in_turns(list(asked), entries)) as ready:
                     for key, entry in ready:
                         is_new = not self._recorder.knows(entry)
                         times[key] = self._measure(entry, asked[key], is_new).time_us
-                        done += is_new
+                        self.sampled += is_new
                 sampler.tell(times)
-                asked, entries, idle = upcoming, compiling, 0 if done > before else idle + 1
-        return done
+                asked, entries, idle = upcoming, compiling, 0 if self.sampled > before else idle + 1
 
     def exhaust(self, pin: Mapping[str, Choice]) -> None:
         keys, pins = next(self._cores.map(_all_keys, [self._shipped], None)), compact_json(dict(sorted(pin.items())))
         if keys is None:
             raise ArgumentError(
-                f"{self._space.pipeline.name} has too many schedules to measure all; pin decisions until it has "
+                f"{self._space.pipeline.name} has too many schedules to list in time; pin decisions until it has "
                 f"{MOST_PATHS:,} or fewer"
             )
-        earlier = {record.decisions for record in self._recorder.earlier if record.pins == pins}
+        earlier = {record.decisions for record in self._earlier if record.pins == pins}
         missing = [key for key in keys if compact_json(dict(key)) not in earlier]
         self._tally.note(resumed=len(keys) - len(missing))
         self._tally.reserve(len(keys) - len(missing))
@@ -123,6 +125,7 @@ class Survey:
         pairs = zip(keys, entries, strict=True)
         while ready := list(itertools.islice(pairs, TURN)):
             with self._station.turn:
+                self._tally.check_time()
                 self._station.anchors.time_if_due()
                 for key, entry in ready:
                     self._tally.check_time()

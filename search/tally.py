@@ -26,6 +26,8 @@ class Collection:
     """Why each workload that could not be measured was left out."""
     drift: float = 0.0
     """How much longer an anchor kernel's slowest timing was than its fastest."""
+    kinds: dict[str, str] = field(default_factory=dict)
+    """After a renewal: for each kind that had stale records, "renewed" or still "stale"."""
     seconds: float = 0.0
     interrupted: bool = False
 

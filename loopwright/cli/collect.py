@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-from contextlib import closing
 from typing import TYPE_CHECKING, Annotated, Final
 
 import typer
@@ -44,38 +42,27 @@ def collect(
     as_json: JsonFlag = False,
 ) -> None:
     """Measure many schedules into a store, for a dataset. The same command resumes a run."""
-    from loopwright import collecting, options
+    from loopwright import collecting
     from loopwright.cli.parsing import load_model, load_workload, parse_devices, parse_list, parse_pins
     from loopwright.cli.progress import collecting_progress
-    from loopwright.datasets.store import Store, default_store_path
+    from loopwright.datasets.store import default_store_path
 
     if (inputs or allow) and not workloads:
         raise ArgumentError("--input and --allow describe a workload of your own; name one, as FILE.py:FUNCTION")
-    if renew and (workloads or each or exhaustive or kinds or pin):
-        raise ArgumentError("--renew takes its workloads and schedules from the records, and so no others")
     pipelines = [load_workload(name, inputs or (), allow or ()) for name in workloads] if workloads else None
     with collecting_progress(records) as progress:
-        if renew:
-            from loopwright.datasets import files
-            from loopwright.search import renewal
-            from loopwright.search.tally import Tally
-
-            options.check_count("records", records)
-            old, deadline = files.read(renew), options.deadline_after(seconds)
-            with collecting.open_lab(parse_devices(devices), scheduler, target) as lab, closing(Store(store)) as kept:
-                tally = Tally(lab.card.name, records or math.inf, deadline, progress)
-                report = renewal.renew(files.merged([*old, *kept.records()]), lab, kept, tally)
-        else:
-            report = collecting.collect(
-                pipelines, store=store, records=records, seconds=seconds, each=each, exhaustive=exhaustive,
-                pin=parse_pins(pin or ()), kinds=parse_list(kinds), seed=seed, model=load_model(model), target=target,
-                devices=parse_devices(devices), scheduler=scheduler, progress=progress,
-            )  # fmt: skip
+        report = collecting.collect(
+            pipelines, store=store, records=records, seconds=seconds, each=each, exhaustive=exhaustive,
+            pin=parse_pins(pin or ()), kinds=parse_list(kinds), renew=renew or (), seed=seed, model=load_model(model),
+            target=target, devices=parse_devices(devices), scheduler=scheduler, progress=progress,
+        )  # fmt: skip
     path = str(store or default_store_path())
     if as_json:
         print_json({**vars(report), "store": path})
     else:
         _print(report, path)
+        if renew:
+            print(", ".join(f"{kind}: {state}" for kind, state in report.kinds.items()) or "no record is stale")
     if report.interrupted:
         raise typer.Exit(INTERRUPTED)
 

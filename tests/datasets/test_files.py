@@ -51,6 +51,12 @@ def test_csv_as_a_spreadsheet_saves_it(tmp_path):
     assert set(files.read([path])) == set(RECORDS)
 
 
+def test_csv_as_pandas_writes_and_reads_it(tmp_path):
+    files.write([RECORD], tmp_path / "ours.csv")
+    lw.dataset.load(tmp_path / "ours.csv").to_csv(tmp_path / "theirs.csv")
+    assert files.read([tmp_path / "theirs.csv"]) == files.read([pd.read_csv(tmp_path / "ours.csv")]) == [RECORD]
+
+
 def test_no_cell_of_a_csv_file_is_a_formula(tmp_path):
     files.write(RECORDS, tmp_path / "a.csv")
     with open(tmp_path / "a.csv", newline="", encoding="utf-8") as file:

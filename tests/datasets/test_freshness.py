@@ -41,7 +41,8 @@ def test_a_sample_that_agrees_when_timed_again_renews_its_kind(tmp_path, slowdow
     records = list(map(old, drawn(row_sums(256), 26)))
     assert [verdict.state for verdict in audit(records, InProcess())] == ["stale"]
     with closing(Store(tmp_path / "new.sqlite")) as store:
-        assert renew(records, Lab(InProcess(), [ToyGpu()]), store, Tally("toy")).measured == 24
+        report = renew(records, Lab(InProcess(), [ToyGpu()]), store, Tally("toy"))
+        assert (report.measured, report.kinds) == (24, {"row_sum": state})
         renewals = store.records()
     assert [verdict.state for verdict in audit(records + renewals, InProcess())] == [state]
     assert set(records) & set(trusted(records + renewals, InProcess())[0]) == (

@@ -7,7 +7,10 @@ import pandas as pd
 import pytest
 
 import loopwright as lw
+from loopwright.cost_model.models import as_model
 from loopwright.datasets import files, splits
+from loopwright.datasets.replay_spaces import replay_spaces
+from loopwright.ir.formats import fingerprint
 from support.benches import InProcess
 from support.records import drawn, record_of, row_sums
 
@@ -73,8 +76,27 @@ def test_a_new_model_is_fitted_to_the_rest_and_never_scored_on_what_it_saw(run, 
     code, out, _ = run("evaluate", "mine.sqlite", "--model", "mine.py:ByThreads", "--split=kind:plain", "--least=5")
     assert (code, "fitted to the rest" in out, "0.0%" in out) == (0, True, True)
     run("train", "mine.sqlite", "--model=mine.py:ByThreads", "--split=none", "--out=m.json")
-    code, _, err = run("evaluate", "mine.sqlite", "--model=mine.py:ByThreads=m.json", "--split=kinds", "--least=5")
+    code, _, err = run("evaluate", "mine.sqlite", "--model=mine.py:ByThreads=m.json", "--split=all", "--least=5")
     assert (code, "that the model has not seen" in err) == (2, True)
+    code, _, err = run("evaluate", "mine.sqlite", "--model=mine.py:ByThreads", "--split=all", "--least=5")
+    assert (code, "no timed record to fit it to" in err) == (2, True)
+
+
+def test_a_model_that_may_have_seen_a_kind_at_other_sizes_is_fitted_afresh(run, files_of_a_user, no_processes):
+    Path("m.json").write_text(json.dumps([99.0, ["some other workload"]]))
+    out = run("evaluate", "mine.sqlite", "--model=mine.py:ByThreads=m.json", "--split=kinds", "--least=5", "--json")[1]
+    assert (json.loads(out)["fitted"], json.loads(out)["scores"]["all"]["model"]["time_error"]) == (True, 0)
+
+
+def test_renewals_on_one_side_of_a_split_count_on_the_other_but_refused_steps_stay_out(records, tmp_path, no_processes):
+    scored, retimed = records[:8], [record_of(c) for c in drawn(row_sums(256 + 8, "plain"), 14)]
+    old = [r._replace(source_hash="old", code_hash=f"old {r.code_hash}") for r in [*scored, *retimed]]
+    old[0] = old[0]._replace(steps='[{"step": "unroll", "stage": "sum", "loop": "gone"}]')
+    files.write([*old, *(r._replace(origin="renewal", repeat="1") for r in retimed)], tmp_path / "a.parquet")
+    model = as_model("analytic")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(splits, "is_held_out", lambda digest: digest == scored[0].digest)
+        assert lw.evaluate(tmp_path / "a.parquet", model=model, least=2).schedules["all"] == 7
 
 
 def test_stale_records_are_left_out_aloud(records, tmp_path, no_processes, caplog):
@@ -88,8 +110,9 @@ def test_stale_records_are_left_out_aloud(records, tmp_path, no_processes, caplo
 def test_splits_are_frozen_and_keep_a_workload_on_one_side(records):
     assert [splits.is_held_out(f"{number:032x}") for number in (0, 7, 8, 17)] == [True, False, True, False]
     assert {"row_argmax", "layernorm", "running_max", "swiglu"} == splits.HELD_OUT_KINDS
-    kept, held_out = splits.split([records[0]._replace(origin="exhaustive"), *records[1:]], "workloads")
-    assert set(records[1:8]) <= set(held_out)
+    assert {fingerprint(pipeline) for pipeline, _ in replay_spaces()} == splits.REPLAYED
+    kept, held_out = splits.split(records, "kinds")
+    assert held_out == records[16:]
     assert {record.digest for record in kept}.isdisjoint(record.digest for record in held_out)
 
 

@@ -1,5 +1,7 @@
 import functools
+import signal
 import socket
+import threading
 from collections import Counter
 
 import pytest
@@ -40,12 +42,23 @@ def test_lost_workers_lose_no_record_and_store_none_twice(tmp_path, monkeypatch)
         assert not any(trial.reused for trial in result.trials)
 
         monkeypatch.setattr(cluster, "PATIENCE_SECONDS", 0)
-        with pytest.raises(lw.Error, match="no worker of the cluster sees a GPU"), toy_lab(address, None, probe=list):
+        with pytest.raises(lw.Error, match="sees a GPU; division by zero"), toy_lab(address, None, probe=lambda: 1 / 0):
             pass
         with toy_lab(address, "h100") as lab:
             lab.cores._versions = "Loopwright 0.0"
             with pytest.raises(lw.Error, match=r"this machine Loopwright 0\.0; install the same"):
                 next(lab.cores.map(abs, [1], None))
+
+        def lose_every_worker_and_press_ctrl_c(report):
+            if report.measured == 1 and processes:
+                while processes:
+                    kill(processes.pop())
+                threading.Timer(3, signal.pthread_kill, [threading.main_thread().ident, signal.SIGINT]).start()
+
+        monkeypatch.setattr(cluster, "PATIENCE_SECONDS", 600)
+        options = {"store": store, "target": "a100", "scheduler": address, "each": 50}
+        report = lw.collect(PIPELINE, progress=lose_every_worker_and_press_ctrl_c, **options)
+        assert (report.interrupted, report.seconds < 120) == (True, True)
 
 
 def test_a_scheduler_that_is_not_there_is_named(monkeypatch):

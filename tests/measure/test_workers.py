@@ -75,6 +75,15 @@ def test_one_worker_serves_more_pipelines_than_it_keeps_open_and_outlives_one_th
         assert [bench.measure(lw.trace(lambda x: x + 1, lw.spec(size)), None, 0) for size in sizes] == sizes
 
 
+def test_no_kernel_is_blamed_for_a_worker_that_died_while_idle():
+    with closing(BenchWorker(toy_card(), lambda _: SimpleNamespace(measure=lambda *_: os.getpid()))) as bench:
+        os.kill(first := bench.measure(PIPELINE, None, 0), signal.SIGKILL)
+        time.sleep(1)
+        second = bench.measure(PIPELINE, None, 0)
+    assert isinstance(second, int)
+    assert second != first
+
+
 def test_a_worker_that_grows_is_not_replaced():
     def bench_of(pipeline):
         ballast = bytearray(b"x") * (400 << 20)

@@ -92,6 +92,28 @@ def test_failures_are_records_and_a_workload_that_cannot_be_measured_is_skipped(
     assert (len(report.skipped), "no room" in report.skipped[0]) == (1, True)
 
 
+def test_it_is_an_error_if_no_workload_can_be_measured(store):
+    with pytest.raises(lw.Error, match=r"no workload could be measured.*take 4096 GiB"):
+        collect(store, Job(lw.trace(lambda x: x.sum(), lw.spec((1 << 20, 1 << 20))), 3))
+
+
+def test_stale_records_do_not_count_as_done(store, tmp_path):
+    collect(store, Job(FIRST, 3))
+    with closing(Store(tmp_path / "old.sqlite")) as old:
+        old.add(r._replace(source_hash="old", code_hash=f"old {r.code_hash}") for r in first_timings(store))
+        report = collect(old, Job(FIRST, 3))
+    assert (report.resumed, report.measured) == (0, 3)
+
+
+def test_a_card_that_joins_is_used(store, monkeypatch):
+    monkeypatch.setattr("loopwright.search.collector.PIPELINES_A_GPU", 1)
+    monkeypatch.setattr("loopwright.search.collector.LOOK_SECONDS", 0.01)
+    gpus, late = [ToyGpu()], [ToyGpu(card=toy_card(1))]
+    lab = Lab(InProcess(), gpus, lambda: gpus.extend([late.pop()] if late else []))
+    Collector(lab, store, as_model("analytic"), Tally("toy")).run([Job(FIRST, 8), Job(SECOND, 2)])
+    assert (gpus[0].measured[SECOND.name], gpus[1].measured[SECOND.name] > 0) == (0, True)
+
+
 def test_every_card_is_used_and_its_drift_is_seen(store):
     class Tiring(ToyBench):
         def measure(self, binary, slow_us):

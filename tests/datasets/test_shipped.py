@@ -1,0 +1,78 @@
+"""The shipped dataset and model."""
+
+import json
+from collections import Counter
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+import loopwright as lw
+from loopwright.cost_model.examples import by_workload
+from loopwright.cost_model.models import as_model
+from loopwright.datasets import files, splits
+from loopwright.datasets.freshness import audit
+from loopwright.datasets.generator import resembles_a_case
+from loopwright.datasets.labels import FAMILIES
+from loopwright.datasets.replay_spaces import replay_spaces
+from loopwright.datasets.summary import summarise
+from loopwright.datasets.tables import COLUMNS
+from loopwright.ir.formats import fingerprint, pipeline_from_json
+from support.benches import InProcess
+
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+@pytest.fixture(scope="module")
+def records():
+    return files.read()
+
+
+def test_it_opens_in_plain_pandas_and_its_columns_are_documented():
+    table = pd.read_parquet(files.SHIPPED)
+    assert files.SHIPPED.stat().st_size < 20e6
+    assert (tuple(table.columns), set(table.family), table.card.nunique()) == (COLUMNS, set(FAMILIES), 1)
+    assert [name for name in COLUMNS if f"`{name}`" not in (DOCS / "formats.md").read_text()] == []
+
+
+def test_the_datasheet_has_its_counts(records):
+    summary, page = summarise(records), (DOCS / "dataset.md").read_text()
+    counts = [summary[key] for key in ("records", "measurements", "workloads")]
+    counts += [count for family in summary["families"].values() for count in family.values()]
+    assert [count for count in counts if f"{count:,}" not in page] == []
+    assert all(f"| {space['workload']} | {space['schedules']:,} |" in page for space in summary["spaces"])
+
+
+def test_no_kind_is_stale(records):
+    assert [verdict.kind for verdict in audit(records, InProcess()) if verdict.state == "stale"] == []
+
+
+def test_the_catalogue_is_kept_out(records):
+    assert not any(resembles_a_case(pipeline_from_json(text)) for text in {record.pipeline for record in records})
+
+
+def test_the_eight_spaces_are_whole(records):
+    exhaustive = [record for record in records if record.origin == "exhaustive"]
+    sizes, spaces = Counter(record.digest for record in exhaustive), replay_spaces()
+    assert set(sizes) == {fingerprint(pipeline) for pipeline, _ in spaces}
+    assert (len(sizes), min(sizes.values()) >= 500, max(sizes.values()) <= 2000) == (8, True, True)
+    measured = {(record.digest, tuple(json.loads(record.decisions).items())) for record in exhaustive}
+    for pipeline, pin in spaces:
+        candidates = lw.Space(pipeline, "h200", pin=pin).candidates()
+        assert all((fingerprint(pipeline), c.key) in measured for c, _ in zip(candidates, range(25), strict=False))
+
+
+def test_the_model_has_seen_the_training_workloads_and_no_others(records):
+    kept, held_out = splits.split(records, "workloads")
+    assert as_model("learned").seen == {group[0].digest for group in by_workload(kept)}
+    assert sum(len(group) >= 200 for group in by_workload(held_out)) >= 30
+
+
+def test_the_model_predicts_workloads_that_it_has_not_seen(records, tmp_path, monkeypatch):
+    monkeypatch.setattr("loopwright.training.CompilerPool", InProcess)
+    monkeypatch.setattr("loopwright.training.trusted", lambda records, cores: (records, []))
+    groups = by_workload(splits.split(records, "workloads")[1])
+    files.write([record for group in groups for record in group[:8]], tmp_path / "some.parquet")
+    scores = lw.evaluate(tmp_path / "some.parquet", split="all", least=8).scores["all"]
+    assert scores["model"].time_error < min(0.1, 0.7 * scores["analytic"].time_error)
+    assert scores["model"].rank_correlation > scores["analytic"].rank_correlation
