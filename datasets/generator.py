@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Final, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from loopwright.datasets import layers
@@ -76,7 +75,7 @@ def _matmul(dtypes: dict[str, int], most_terms: float, allow: Sequence[str] = ()
 
         def matmul(a: Any, b: Any) -> Any:
             product = (a.T if turns_a else a) @ (b.T if turns_b else b)
-            return product.astype(ml_dtypes.bfloat16) if dtype in ("e4m3", "e5m2") else product
+            return product.astype("bfloat16") if dtype in ("e4m3", "e5m2") else product
 
         return _traced(matmul, dtype, (k, m) if turns_a else (m, k), (n, k) if turns_b else (k, n), allow=allow)
 

@@ -6,8 +6,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Final
 
-import ml_dtypes
-
 from loopwright.datasets import layers
 from loopwright.ir.errors import ArgumentError, unknown
 from loopwright.ir.pipeline import Pipeline
@@ -66,7 +64,7 @@ CATALOGUE: Final = {
     "bf16_decode": _linear("bf16", 16, 14336, 8192),
     "tf32_4096": replace(_linear("f32", 4096, 4096, 4096), allow=("tf32",)),
     "bf16_batched": _case("tensor", lambda a, b: a @ b, "bf16", (64, 1024, 512), (64, 512, 1024)),
-    "fp8_8192": _case("tensor", lambda a, w: (a @ w.T).astype(ml_dtypes.bfloat16), "e4m3", _SQUARE, _SQUARE),
+    "fp8_8192": _case("tensor", lambda a, w: (a @ w.T).astype("bfloat16"), "e4m3", _SQUARE, _SQUARE),
     "linear_gelu": _case("epilogue", layers.linear_gelu, "bf16", (8192, 1024), (4096, 1024), (4096,)),
     "swiglu": _case("epilogue", layers.swiglu, "bf16", (8192, 2048), (5632, 2048), (5632, 2048)),
     "nearest_centroid": _case("chain", layers.nearest_centroid, "bf16", (262144, 128), (1024, 128)),

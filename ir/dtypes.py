@@ -8,10 +8,16 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, Final, Literal
 
-import ml_dtypes
 import numpy as np
 
 from loopwright.ir.errors import ArgumentError, unknown
+
+
+def _ml_dtypes() -> Any:
+    """It takes a second to import, which most commands and workers can be spared."""
+    import ml_dtypes
+
+    return ml_dtypes
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -22,7 +28,13 @@ class DType:
 
     @property
     def numpy(self) -> np.dtype[Any]:
-        return np.dtype(getattr(ml_dtypes, self.name, self.name))
+        is_numpys_own = not self.is_narrow or self.name == "float16"
+        return np.dtype(self.name if is_numpys_own else getattr(_ml_dtypes(), self.name))
+
+    @property
+    def limits(self) -> Any:
+        """A float type's `finfo`."""
+        return (_ml_dtypes() if self.is_narrow else np).finfo(self.numpy)
 
     @property
     def is_float(self) -> bool:
@@ -130,7 +142,7 @@ def round_to(xp: Any, values: Any, dtype: DType) -> Any:
     """
     if dtype is FLOAT64:
         return values
-    info = ml_dtypes.finfo(dtype.numpy)  # type: ignore[no-untyped-call, unused-ignore]
+    info = dtype.limits
     exponent = xp.maximum(xp.frexp(values)[1] - 1, info.minexp) - info.nmant
     rounded = xp.ldexp(xp.rint(xp.ldexp(values, -exponent)), exponent)
     overflow = np.nan if dtype is FLOAT8_E4M3 else np.inf

@@ -80,12 +80,12 @@ def tune(
     with ExitStack() as stack:
         lab = None if budget == 0 else _open_lab(stack, scheduler, target, deadline)
         space = Space(pipeline, lab.card.target if lab else target, pin=pin, rules=rules)
-        judge: Judge = ModelJudge()
+        scorer = Scorer(space, cost_model, lab.cores if lab else None, deadline)
+        judge: Judge = ModelJudge(scorer)
         if lab:
             recorder = Recorder(pipeline, lab.gpus[0], stack.enter_context(closing(Store(store))))
             judge = DeviceJudge(stack.enter_context(closing(recorder)), lab.cores)
             lab.gpus[0].prepare(pipeline)
-        scorer = Scorer(space, cost_model, lab.cores if lab else None, deadline)
         limit = budget or (_UNBOUNDED if lab and seconds is not None else DEFAULT_BUDGET)
         found = search(scorer, make_strategy(scorer, seed), judge, limit, deadline, progress, early_stop=early_stop)
     best, card = found.best, lab.card.name if lab else None

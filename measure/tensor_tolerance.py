@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any, Final
 
-import ml_dtypes
 import numpy as np
 
 from loopwright.ir.dtypes import FLOAT32, round_to
@@ -38,7 +37,7 @@ def _is_given(pipeline: Pipeline, factor: Expr) -> bool:
 def _rounded(xp: Any, pipeline: Pipeline, factor: Expr, value: Value) -> Value:
     if factor.dtype.is_narrow and (_is_given(pipeline, factor) or (isinstance(factor, Op) and factor.name == "cast")):
         return value
-    info = ml_dtypes.finfo(factor.dtype.numpy)  # type: ignore[no-untyped-call, unused-ignore]
+    info = factor.dtype.limits
     data, radius = value.data, xp.zeros(()) if value.radius is None else value.radius
     if factor.dtype is FLOAT32:
         bits, stays = TF32_BITS, (xp.rint(data) == data) & (xp.abs(data) <= 2**TF32_BITS)

@@ -12,10 +12,13 @@ from loopwright.measure.binary import CRASHED, compile_schedule
 from loopwright.measure.lab import Cores
 from loopwright.measure.outcome import Outcome, Status
 from loopwright.search.recording import Entry, Recorder
+from loopwright.search.scoring import Scorer
 from loopwright.search.space import Candidate, Key
 from loopwright.search.trial import Trial
 
 FINALISTS: Final = 6
+CAUTION: Final = 1.0
+"""In standard deviations."""
 
 
 class Judge(Protocol):
@@ -33,14 +36,18 @@ class ModelJudge:
 
     measures = False
 
+    def __init__(self, scorer: Scorer) -> None:
+        self._scorer = scorer
+
     def judge(self, candidates: Sequence[Candidate], predictions: Sequence[float]) -> Iterator[Trial]:
         for candidate, time_us in zip(candidates, predictions, strict=True):
             yield Trial(candidate.schedule, candidate.answers, Status.OK, time_us, False, time_us)
 
     def finalists(self, leaders: Sequence[Trial]) -> list[Trial]:
-        """A winner that was only predicted must at least compile."""
-        results = []
-        for trial in leaders:
+        """The lowest of many predictions is often an error, so doubt counts against one. It must also compile."""
+        results, by_key = [], {trial.key: trial for trial in leaders}
+        for point in self._scorer.ranked([self._scorer.points[key] for key in by_key], optimism=-CAUTION):
+            trial = by_key[point.key]
             built = compile_schedule(trial.schedule)
             if built.binary:
                 return [trial]

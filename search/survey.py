@@ -92,7 +92,8 @@ class Survey:
                         times[key] = self._measure(entry, asked[key], is_new).time_us
                         self.sampled += is_new
                 sampler.tell(times)
-                asked, entries, idle = upcoming, compiling, 0 if self.sampled > before else idle + 1
+                idle = 0 if self.sampled > before else idle + bool(asked or not upcoming)
+                asked, entries = upcoming, compiling
 
     def exhaust(self, pin: Mapping[str, Choice]) -> None:
         keys, pins = next(self._cores.map(_all_keys, [self._shipped], None)), compact_json(dict(sorted(pin.items())))

@@ -106,3 +106,18 @@ def test_only_a_strategy_that_has_looked_around_may_find_no_gain_likely(tune):
     for strategy, doubt, trials in [("beam", 0.001, 32), ("beam", 0.1, 33), ("random", 0.001, 33)]:  # noqa: B007
         found = tune(strategy, bench=steady(50.0), budget=33, early_stop=True, model=Sure())
         assert (len(found.trials), found.stopped_early) == (trials, "no gain is likely" if trials < 33 else None)
+
+
+def test_with_nothing_measured_a_doubtful_favourite_loses_to_a_sure_runner_up():
+    class Doubtful(AnalyticModel):
+        def describe(self, schedule):
+            return schedule.plan.launches[0].threads >= 512
+
+        def predict(self, descriptions):
+            return np.where(descriptions, 9.0, 10.0)
+
+        def uncertainty(self, descriptions):
+            return np.where(descriptions, 0.5, 0.01)
+
+    result = lw.tune(PIPELINE, strategy="random", budget=0, model=Doubtful())
+    assert (result.measured, result.time_us, min(trial.time_us for trial in result.trials)) == (False, 10, 9)
