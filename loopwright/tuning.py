@@ -18,6 +18,7 @@ from loopwright.kernel import Kernel, build
 from loopwright.measure.cluster import cluster_lab
 from loopwright.measure.device import answers_to, present_card
 from loopwright.measure.lab import Lab, local_lab
+from loopwright.measure.workers import CompilerPool
 from loopwright.options import check_count, check_progress, check_seed, deadline_after
 from loopwright.search.decisions import Rule
 from loopwright.search.judges import DeviceJudge, Judge, ModelJudge
@@ -80,7 +81,8 @@ def tune(
     with ExitStack() as stack:
         lab = None if budget == 0 else _open_lab(stack, scheduler, target, deadline)
         space = Space(pipeline, lab.card.target if lab else target, pin=pin, rules=rules)
-        scorer = Scorer(space, cost_model, lab.cores if lab else None, deadline)
+        cores = lab.cores if lab else stack.enter_context(closing(CompilerPool()))
+        scorer = Scorer(space, cost_model, cores, deadline)
         judge: Judge = ModelJudge(scorer)
         if lab:
             recorder = Recorder(pipeline, lab.gpus[0], stack.enter_context(closing(Store(store))))

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Final, Protocol
 
 from loopwright.ir.errors import DeviceError
 from loopwright.ir.pipeline import Pipeline
@@ -15,6 +15,9 @@ from loopwright.measure.binary import Binary
 from loopwright.measure.device import Card, answers_to
 from loopwright.measure.outcome import Outcome
 from loopwright.measure.workers import BenchFactory, BenchWorker, CompilerPool, Item, Value, gpu_bench
+
+COMPILER_NICENESS: Final = 10
+"""The process that feeds a GPU must not wait for a core."""
 
 
 class Cores(Protocol):
@@ -74,4 +77,4 @@ def of_one_model(cards: Sequence[Card], target: str | Target | None) -> list[Car
 def local_lab(cards: Sequence[Card], factory: BenchFactory = gpu_bench) -> Iterator[Lab]:
     with ExitStack() as stack:
         gpus = [stack.enter_context(closing(BenchWorker(card, factory))) for card in cards]
-        yield Lab(stack.enter_context(closing(CompilerPool())), gpus)
+        yield Lab(stack.enter_context(closing(CompilerPool(niceness=COMPILER_NICENESS))), gpus)

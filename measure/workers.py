@@ -23,8 +23,6 @@ from loopwright.measure.outcome import Bench, Outcome, Status
 from loopwright.measure.processes import Processes, Role, withdraw
 
 MAX_COMPILERS: Final = 64
-COMPILER_NICENESS: Final = 15
-"""The process that feeds a GPU must not wait for a core."""
 TASK_SECONDS: Final = 300
 KERNEL_SECONDS: Final = 20.0
 """How long the checks and timings of one candidate may take before it counts as hung."""
@@ -59,9 +57,9 @@ def _within_time(function: Callable[[Item], Value], item: Item) -> Value:
 class CompilerPool:
     """Several threads may use it at once."""
 
-    def __init__(self, processes: int | None = None) -> None:
+    def __init__(self, processes: int | None = None, niceness: int = 0) -> None:
         self.processes = processes or min(MAX_COMPILERS, int(loky.cpu_count()))
-        self._role, self._lock = Role(self.processes, COMPILER_NICENESS), threading.Lock()
+        self._role, self._lock = Role(self.processes, niceness), threading.Lock()
         self._pool = Processes.take(self._role)
 
     @eager
@@ -96,7 +94,7 @@ class CompilerPool:
     @staticmethod
     def _alone(function: Callable[[Item], Value], item: Item, lost: Value) -> Value:
         """Any of the tasks in flight may have broken the pool."""
-        process = Processes(Role(1, COMPILER_NICENESS))
+        process = Processes(Role(1))
         try:
             result: Value = process.submit(_within_time, function, item).result()
             return result

@@ -45,7 +45,7 @@ class Scorer:
         self.points: dict[Key, Point] = {}
         """Everything that has been described so far."""
         self._completions: dict[frozenset[tuple[str, Choice]], Point | None] = {}
-        self._cores = cores if cores and cores.processes > 2 else None
+        self._cores = cores if cores and cores.processes > 1 else None
         try:
             self._shipped = cloudpickle.dumps((space, model.describe)) if self._cores else b""
         except (pickle.PicklingError, TypeError):  # a user's model or rule that must stay in this process

@@ -15,6 +15,8 @@ from loopwright.search.trial import Trial
 
 SMALL_GAIN: Final = 0.005
 """About the noise of one measurement."""
+SMALL_PREDICTED_GAIN: Final = 0.03
+"""Half the model's usual error."""
 SCORED_A_TRIAL: Final = 4
 """The model speaks for the space only if the strategy has had it score this many schedules for each one tried."""
 
@@ -25,17 +27,15 @@ def reason_to_stop(scorer: Scorer, trials: Sequence[Trial], last_batch: int) -> 
         min((t.time_us for t in some if t.time_us), default=math.inf) for some in (trials, trials[:last_batch])
     )
     floor_us = roofline_us(scorer.space.pipeline, scorer.space.target) / BANDWIDTH_REACHED
-    if trials[0].measured and best_us <= floor_us * (1 + SMALL_GAIN):
+    measured = trials[0].measured
+    if measured and best_us <= floor_us * (1 + SMALL_GAIN):
         return "the floor is reached"
-    if (
-        best_us == math.inf
-        or earlier_us > best_us * (1 + SMALL_GAIN)
-        or len(scorer.points) < SCORED_A_TRIAL * len(trials)
-    ):
+    has_settled = best_us < math.inf and earlier_us <= best_us * (
+        1 + (SMALL_GAIN if measured else SMALL_PREDICTED_GAIN)
+    )
+    if not has_settled or len(scorer.points) < SCORED_A_TRIAL * len(trials):
         return None
-    if not trials[0].measured or _expected_gain(scorer, trials, best_us) < SMALL_GAIN:
-        return "no gain is likely"
-    return None
+    return "no gain is likely" if not measured or _expected_gain(scorer, trials, best_us) < SMALL_GAIN else None
 
 
 def _expected_gain(scorer: Scorer, trials: Sequence[Trial], best_us: float) -> float:
