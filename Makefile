@@ -9,7 +9,7 @@ tune: $(ENVIRONMENT)
 	$(BIN)/loopwright tune $(WORKLOAD)
 
 test: $(ENVIRONMENT)
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 
 test-gpu: $(ENVIRONMENT)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 -m gpu
