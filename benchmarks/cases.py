@@ -11,6 +11,7 @@ import ml_dtypes
 import numpy as np
 
 import loopwright as lw
+from loopwright.datasets.layers import log_softmax
 from loopwright.datasets.workloads import CATALOGUE, Workload
 from loopwright.ir.products import product_axes
 
@@ -33,14 +34,9 @@ def _group_norm_silu(x, weight, bias):
     return y / (1 + np.exp(-y))
 
 
-def _log_softmax(x):
-    shifted = x - x.max(axis=1, keepdims=True)
-    return shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
-
-
 def _distillation_loss(teacher, student):
-    target = _log_softmax(teacher)
-    return (np.exp(target) * (target - _log_softmax(student))).sum(axis=1)
+    target = log_softmax(teacher)
+    return (np.exp(target) * (target - log_softmax(student))).sum(axis=1)
 
 
 def _block_quantise(x):

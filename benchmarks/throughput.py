@@ -20,7 +20,6 @@ from loopwright.measure.processes import keeping_workers
 SIDE = 2048
 WARM_UP = 1
 """Candidates of each workload that go first, untimed, so that workers have started and CuPy has its own kernels."""
-ROW_SUM, COLUMN_SUM, ARGMAX = map(lw.workloads.get, ("row_sum", "col_sum", "row_argmax"))
 
 
 def product(dtype: str) -> lw.Pipeline:
@@ -28,10 +27,11 @@ def product(dtype: str) -> lw.Pipeline:
 
 
 CASES = {
-    "row_sum": ([ROW_SUM], 480),
-    "col_sum and row_argmax": ([COLUMN_SUM, ARGMAX], 480),
-    f"bfloat16 product, {SIDE}³": ([product("bf16")], 192),
-    f"float32 product, {SIDE}³": ([product("f32")], 192),
+    "row_sum": (lw.workloads.get("row_sum"), 480),
+    "col_sum": (lw.workloads.get("col_sum"), 480),
+    "row_argmax": (lw.workloads.get("row_argmax"), 160),
+    f"bfloat16 product, {SIDE}³": (product("bf16"), 192),
+    f"float32 product, {SIDE}³": (product("f32"), 192),
 }
 
 
@@ -42,17 +42,16 @@ def main() -> None:
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch, keeping_workers():
         os.environ["LOOPWRIGHT_HOME"] = scratch
-        for pipelines, _ in CASES.values():
-            card = lw.collect(pipelines, each=WARM_UP).card
+        card = lw.collect([pipeline for pipeline, _ in CASES.values()], each=WARM_UP).card
         lines = [
             f"{card}, {os.cpu_count()} CPU cores, {compiler_version()}, {datetime.date.today()}.",
             "",
             "| workload | candidates | passed the check | seconds | a second |",
             "|---|--:|--:|--:|--:|",
         ]
-        for name, (pipelines, records) in CASES.items():
+        for name, (pipeline, records) in CASES.items():
             began = time.monotonic()
-            report = lw.collect(pipelines, each=WARM_UP + records // len(pipelines))
+            report = lw.collect(pipeline, each=WARM_UP + records)
             seconds, count = time.monotonic() - began, report.measured
             lines.append(f"| {name} | {count} | {report.statuses['ok']} | {seconds:.1f} | **{count / seconds:.1f}** |")
             out.write_text("\n".join(lines) + "\n")

@@ -9,19 +9,23 @@ from typing import Final
 import numpy as np
 from numpy.typing import NDArray
 
+from loopwright.cost_model import scaling
 from loopwright.cost_model.features import FEATURE_NAMES, Floats
+from loopwright.cost_model.model_files import Arrays
 from loopwright.cost_model.protocol import Timings
 
 LEAST_WEIGHT: Final = 0.08
 
 
 class Batch:
-    def __init__(self, descriptions: Sequence[Floats], names: Sequence[str] = FEATURE_NAMES) -> None:
-        """`names` are the features that the model reads, in its order."""
+    def __init__(self, descriptions: Sequence[Floats], names: Sequence[str], scales: Arrays | None) -> None:
+        """`names` are the features that the model reads, in its order. With no `scales`, the batch sets its own."""
         sizes = np.array([len(description) for description in descriptions], np.intp)
         self.names = list(names)
         self.rows = np.concatenate(descriptions)[:, [FEATURE_NAMES.index(name) for name in names]]
         """One for each launch."""
+        self.scales = scales or scaling.fit(self.rows)
+        self.scaled = scaling.scaled(self.scales, self.rows)
         self.starts = np.cumsum(sizes) - sizes
         self.sizes = sizes
 
@@ -50,7 +54,7 @@ class Lessons(Batch):
     """A training set."""
 
     def __init__(self, workloads: Sequence[Timings]) -> None:
-        super().__init__([description for workload in workloads for description in workload.descriptions])
+        super().__init__([each for workload in workloads for each in workload.descriptions], FEATURE_NAMES, None)
         self.log_us = np.log(np.concatenate([workload.times_us for workload in workloads]))
         self.workload = np.repeat(np.arange(len(workloads)), [len(workload.times_us) for workload in workloads])
         # Only the order at the fast end decides a search, and a large sample must not outweigh the other workloads.

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from loopwright.cost_model.features import FEATURE_NAMES, features, slowest_launch
+from loopwright.cost_model.examples import cached_features
+from loopwright.cost_model.features import FEATURE_NAMES, slowest_launch
 from loopwright.datasets.records import Record, in_chunks
 from loopwright.ir.errors import CompileError
 from loopwright.measure.binary import emit
@@ -34,8 +35,8 @@ def _gathered(task: Any, records: Sequence[Record], cores: Cores) -> list[Any]:
 
 
 def _features(records: Sequence[Record]) -> list[Any]:
-    missing = np.full(len(FEATURE_NAMES), math.nan)
-    return [slowest_launch(features(schedule)) if (schedule := r.replayed()) else missing for r in records]
+    found, missing = cached_features(records) or {}, np.full(len(FEATURE_NAMES), math.nan)
+    return [slowest_launch(found[number]) if number in found else missing for number in range(len(records))]
 
 
 def _sources(records: Sequence[Record]) -> list[Any]:

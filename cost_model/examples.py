@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import io
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Final
@@ -23,18 +22,9 @@ Describe = Callable[[Schedule], Any]
 _FEATURE_SOURCES: Final = ("access_patterns", "counting", "counts", "features", "roofline", "terms")
 
 
-def by_workload(records: Sequence[Record]) -> list[list[Record]]:
-    """The first timing of each distinct kernel, grouped by workload and model of card, in a fixed order."""
-    groups: defaultdict[tuple[str, str], dict[str, Record]] = defaultdict(dict)
-    for record in records:
-        if record.time_us is not None and not record.repeat:
-            groups[record.digest, record.card].setdefault(record.code_hash, record)
-    return [[group[code] for code in sorted(group)] for _, group in sorted(groups.items())]
-
-
 def timings(groups: Sequence[Sequence[Record]], describe: Describe, cores: Cores) -> list[Timings]:
     """Less the records whose steps the compiler now refuses, which a renewed kind may have."""
-    task = _features_of if describe is features else functools.partial(_describe_each, describe)
+    task = cached_features if describe is features else functools.partial(_describe_each, describe)
     chunks = [(number, chunk) for number, group in enumerate(groups) for chunk in in_chunks(group)]
     found: list[list[tuple[Any, float | None]]] = [[] for _ in groups]
     for (number, chunk), described in zip(chunks, cores.map(task, [chunk for _, chunk in chunks], None), strict=True):
@@ -52,7 +42,7 @@ def _describe_each(describe: Describe, records: Sequence[Record]) -> dict[int, A
     return {number: describe(schedule) for number, record in enumerate(records) if (schedule := record.replayed())}
 
 
-def _features_of(records: Sequence[Record]) -> dict[int, Any] | None:
+def cached_features(records: Sequence[Record]) -> dict[int, Any] | None:
     """Replaying a dataset takes minutes, so the built-in features are kept for as long as their code is the same."""
 
     def make() -> bytes:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Sequence
-from typing import ClassVar, Final, Self
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Final, Self
 
 import numpy as np
 
-from loopwright.cost_model import network, scaling, trees
+from loopwright.cost_model import network, trees
 from loopwright.cost_model.adaptation import Correction, Prior
 from loopwright.cost_model.batches import Batch, Lessons
 from loopwright.cost_model.features import FEATURE_NAMES, Floats, features
@@ -38,7 +38,7 @@ class LearnedModel(CostModel):
     def fit(self, workloads: Sequence[Timings]) -> None:
         lessons = Lessons(workloads)
         arrays = {part: PARTS[part].fit(lessons, self._seed) for part in self.parts}
-        self._arrays = {"scaling": scaling.fit(lessons.rows), **arrays}
+        self._arrays = {"scaling": lessons.scales, **arrays}
         self._names, self._correction, self._remembered = lessons.names, None, {}
 
     def predict(self, descriptions: Sequence[Floats]) -> Floats:
@@ -64,14 +64,15 @@ class LearnedModel(CostModel):
         if new := {key: each for key, each in zip(keys, descriptions, strict=True) if found[key] is None}:
             if len(self._remembered) > MOST_REMEMBERED:
                 self._remembered.clear()
-            for key, *row in zip(new, *self._consult(Batch(list(new.values()), self._names)), strict=True):
+            for key, *row in zip(new, *self._consult(list(new.values())), strict=True):
                 found[key] = self._remembered[key] = Prior(*row)
         return Prior(*map(np.array, zip(*filter(None, map(found.get, keys)), strict=True)))
 
-    def _consult(self, batch: Batch) -> Prior:
+    def _consult(self, descriptions: Sequence[Floats]) -> Prior:
         self._check_fitted()
+        batch = Batch(descriptions, self._names, self._arrays["scaling"])
         log_us = np.vstack([PARTS[part].predict(self._arrays[part], batch) for part in self.parts]).T
-        first, second = (scaling.scaled(self._arrays["scaling"], batch.rows[batch.launch(n)]) for n in (0, 1))
+        first, second = (batch.scaled[batch.launch(n)] for n in (0, 1))
         return Prior(log_us, np.hstack([first, SECOND_LAUNCH_WEIGHT * second]) / len(self._names))
 
     def _check_fitted(self) -> None:
@@ -89,19 +90,23 @@ class LearnedModel(CostModel):
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """The file may have more parts than this model needs."""
         with reading_model(path) as (head, arrays):
-            if missing := [part for part in cls.parts if part not in head["parts"]]:
-                raise FormatError(f"it has no {missing[0]}")
-            if unknown := [name for name in head["features"] if name not in FEATURE_NAMES]:
-                raise FormatError(f"it reads the feature {unknown[0]!r}, which this release lacks; upgrade Loopwright")
-            model = cls(int(head["seed"]))
-            model._names, model.seen = list(head["features"]), frozenset(head["seen"])
-            for part in ("scaling", *cls.parts):
-                prefix = f"{part}."
-                model._arrays[part] = {
-                    name.removeprefix(prefix): x for name, x in arrays.items() if name.startswith(prefix)
-                }
-            if not np.isfinite(model.predict([np.ones((2, len(FEATURE_NAMES)))])).all():
-                raise FormatError("it is damaged: its predictions are not numbers")
+            return cls.from_arrays(head, arrays)
+
+    @classmethod
+    def from_arrays(cls, head: Mapping[str, Any], arrays: Arrays) -> Self:
+        if missing := [part for part in cls.parts if part not in head["parts"]]:
+            raise FormatError(f"it has no {missing[0]}")
+        if unknown := [name for name in head["features"] if name not in FEATURE_NAMES]:
+            raise FormatError(f"it reads the feature {unknown[0]!r}, which this release lacks; upgrade Loopwright")
+        model = cls(int(head["seed"]))
+        model._names, model.seen = list(head["features"]), frozenset(head["seen"])
+        for part in ("scaling", *cls.parts):
+            prefix = f"{part}."
+            model._arrays[part] = {
+                name.removeprefix(prefix): x for name, x in arrays.items() if name.startswith(prefix)
+            }
+        if not np.isfinite(model.predict([np.ones((2, len(FEATURE_NAMES)))])).all():
+            raise FormatError("it is damaged: its predictions are not numbers")
         return model
 
 

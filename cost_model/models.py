@@ -68,6 +68,5 @@ def _shipped(name: str) -> CostModel:
 
 
 def _from_file(path: str | os.PathLike[str]) -> CostModel:
-    with reading_model(path) as (head, _):
-        kind = {model.parts: model for model in _LEARNED.values()}[tuple(head["parts"])]
-    return kind.load(path)
+    with reading_model(path) as (head, arrays):
+        return {model.parts: model for model in _LEARNED.values()}[tuple(head["parts"])].from_arrays(head, arrays)

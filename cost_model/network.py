@@ -12,7 +12,6 @@ from typing import Any, Final
 
 import numpy as np
 
-from loopwright.cost_model import scaling
 from loopwright.cost_model.batches import Batch, Lessons
 from loopwright.cost_model.features import Floats
 from loopwright.cost_model.model_files import Arrays
@@ -54,18 +53,16 @@ def _terms(batch: Batch) -> Any:
 def fit(lessons: Lessons, seed: int) -> Arrays:
     from threadpoolctl import threadpool_limits
 
-    scales = scaling.fit(lessons.rows)
-    inputs = scaling.scaled(scales, lessons.rows)
     with threadpool_limits(1):  # the matrices are small, and the sums then do not depend on the machine's cores
-        members = [_fit_member(lessons, inputs, np.random.default_rng([seed, number])) for number in range(MEMBERS)]
-    return {**scales, **{f"layer{n}": np.stack(layer) for n, layer in enumerate(zip(*members, strict=True))}}
+        members = [_fit_member(lessons, np.random.default_rng([seed, number])) for number in range(MEMBERS)]
+    return {f"layer{n}": np.stack(layer) for n, layer in enumerate(zip(*members, strict=True))}
 
 
-def _fit_member(lessons: Lessons, inputs: Any, random: np.random.Generator) -> list[Any]:
+def _fit_member(lessons: Lessons, random: np.random.Generator) -> list[Any]:
     import autograd
     import autograd.numpy as xp
 
-    terms, log_us = _terms(lessons), lessons.log_us.astype(np.float32)
+    inputs, terms, log_us = lessons.scaled, _terms(lessons), lessons.log_us.astype(np.float32)
     counts = np.bincount(lessons.workload)
     firsts, cumulative = np.cumsum(counts) - counts, np.concatenate([[0], np.cumsum(lessons.weight)])
 
@@ -106,7 +103,7 @@ def _fit_member(lessons: Lessons, inputs: Any, random: np.random.Generator) -> l
 
 def predict(arrays: Arrays, batch: Batch) -> Floats:
     """The logarithm of each time, by each member."""
-    inputs, terms = scaling.scaled(arrays, batch.rows), _terms(batch)
+    inputs, terms = batch.scaled, _terms(batch)
     layers = [arrays[f"layer{number}"] for number in range(sum(name.startswith("layer") for name in arrays))]
     times = np.array([_launch_us(np, member, inputs, terms) for member in zip(*layers, strict=True)], np.float64)
     return np.log(batch.total(times))

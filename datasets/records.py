@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from enum import StrEnum
 from typing import Final, NamedTuple, TypeAlias
 
@@ -93,3 +94,12 @@ def in_chunks(records: Iterable[Record], most: int = 256) -> Iterator[list[Recor
     for _, neighbours in itertools.groupby(records, lambda record: record.digest):
         while chunk := list(itertools.islice(neighbours, most)):
             yield chunk
+
+
+def by_workload(records: Sequence[Record]) -> list[list[Record]]:
+    """The first timing of each distinct kernel, grouped by workload and model of card, in a fixed order."""
+    groups: defaultdict[tuple[str, str], dict[str, Record]] = defaultdict(dict)
+    for record in records:
+        if record.time_us is not None and not record.repeat:
+            groups[record.digest, record.card].setdefault(record.code_hash, record)
+    return [[group[code] for code in sorted(group)] for _, group in sorted(groups.items())]

@@ -8,13 +8,13 @@ from typing import Any
 
 from loopwright.datasets.labels import FAMILIES, labels
 from loopwright.datasets.noise import repeat_noise
-from loopwright.datasets.records import Origin, Record
+from loopwright.datasets.records import Origin, Record, by_workload
 
 
 def summarise(records: Sequence[Record]) -> dict[str, Any]:
     """A measurement is the first timing of a distinct kernel that passed the check."""
     first = [record for record in records if not record.repeat]
-    timed = list({(r.digest, r.card, r.code_hash): r for r in first if r.time_us}.values())
+    timed = [record for group in by_workload(records) for record in group]
     families = {family: [r.digest for r in timed if labels(r.pipeline).family == family] for family in FAMILIES}
     spaces = Counter((labels(r.pipeline).workload, r.card, r.pins) for r in first if r.origin == Origin.EXHAUSTIVE)
     anchors = defaultdict(list)

@@ -7,12 +7,11 @@ import numbers
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing
-from typing import Final
+from typing import TYPE_CHECKING, Final
 
 from loopwright.cost_model.models import DEFAULT_MODEL, ModelLike, as_model
-from loopwright.datasets import files
 from loopwright.datasets.generator import generate
-from loopwright.datasets.records import Choice
+from loopwright.datasets.records import Choice, Record
 from loopwright.datasets.store import Store
 from loopwright.ir.errors import ArgumentError, DeviceError
 from loopwright.ir.pipeline import Pipeline
@@ -24,6 +23,9 @@ from loopwright.options import check_count, check_progress, check_seed, deadline
 from loopwright.search import renewal
 from loopwright.search.collector import Collector, Job
 from loopwright.search.tally import Collection, Tally
+
+if TYPE_CHECKING:
+    from loopwright.datasets.files import Source
 
 DEFAULT_EACH: Final = 100
 
@@ -38,7 +40,7 @@ def collect(
     exhaustive: bool = False,
     pin: Mapping[str, Choice] | None = None,
     kinds: Sequence[str] = (),
-    renew: Sequence[files.Source] = (),
+    renew: Sequence[Source] = (),
     seed: int = 0,
     model: ModelLike = DEFAULT_MODEL,
     target: str | Target | None = None,
@@ -61,11 +63,17 @@ def collect(
         raise ArgumentError(f"renew must be a list of datasets, as ['old.parquet'], not {type(renew).__name__}")
     if renew and (pipelines is not None or each or exhaustive or kinds or pin):
         raise ArgumentError("renew takes its workloads and schedules from the records, and so no others")
-    old = files.read(renew) if renew else []
+    old = _read(renew) if renew else []
     jobs = iter(()) if renew else _jobs(pipelines, records, seconds, each, exhaustive, pin or {}, kinds, seed)
     with _open_lab(devices, scheduler, target, deadline) as lab, closing(Store(store)) as kept:
         tally = Tally(lab.card.name, records or math.inf, deadline, progress)
         return renewal.renew(old, lab, kept, tally) if renew else Collector(lab, kept, guide, tally, seed).run(jobs)
+
+
+def _read(datasets: Sequence[Source]) -> list[Record]:
+    from loopwright.datasets import files  # pandas takes a second to import
+
+    return files.read(datasets)
 
 
 def _jobs(

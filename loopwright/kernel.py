@@ -7,13 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from loopwright.codegen.cuda import print_cuda
-from loopwright.codegen.lower import lower
 from loopwright.codegen.nvrtc import compile_cuda
 from loopwright.ir.errors import ArgumentError
 from loopwright.ir.schedule import Schedule
 from loopwright.measure.arguments import check_argument
-from loopwright.measure.binary import Binary
+from loopwright.measure.binary import Binary, emit
 from loopwright.measure.device import require_card
 from loopwright.measure.emulator import Emulator
 
@@ -26,9 +24,7 @@ class Kernel:
 
     def __init__(self, schedule: Schedule) -> None:
         self.schedule = schedule
-        program = lower(schedule.plan)
-        self.source = print_cuda(program)
-        self._interface = program.interface
+        self.source, self._interface = emit(schedule)
 
     @cached_property
     def _binary(self) -> Binary:

@@ -9,14 +9,14 @@ from dataclasses import dataclass
 from typing import Final
 
 from loopwright.cost_model.analytic import AnalyticModel
-from loopwright.cost_model.examples import by_workload, timings
+from loopwright.cost_model.examples import timings
 from loopwright.cost_model.metrics import Scores, score
 from loopwright.cost_model.models import DEFAULT_MODEL, MODELS, ModelLike, as_model, blank_model
 from loopwright.cost_model.protocol import CostModel, checked_predictions
 from loopwright.datasets import files, splits
 from loopwright.datasets.freshness import trusted
 from loopwright.datasets.labels import FAMILIES, labels
-from loopwright.datasets.records import Record
+from loopwright.datasets.records import Record, by_workload
 from loopwright.ir.errors import ArgumentError
 from loopwright.measure.lab import Cores
 from loopwright.measure.workers import CompilerPool

@@ -11,10 +11,8 @@ from typing import Final
 
 from loopwright.datasets.records import Origin
 from loopwright.datasets.store import Store
-from loopwright.ir.formats import steps_to_json
 from loopwright.ir.stage import spec
 from loopwright.ir.tracing import trace
-from loopwright.measure.binary import compile_schedule
 from loopwright.measure.lab import Gpu
 from loopwright.search.recording import Entry, Recorder
 from loopwright.search.space import Space
@@ -37,8 +35,7 @@ class Anchors:
 
     @cached_property
     def _entries(self) -> list[Entry]:
-        defaults = [space.default for space in self._spaces]
-        return [Entry(steps_to_json(each.schedule), each.answers, compile_schedule(each.schedule)) for each in defaults]
+        return [Entry.of(space.default) for space in self._spaces]
 
     def time_if_due(self) -> None:
         with self._lock:

@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Final, Protocol
 
 from loopwright.datasets.records import Origin
-from loopwright.ir.formats import steps_to_json
 from loopwright.measure.binary import CRASHED, compile_schedule
 from loopwright.measure.lab import Cores
 from loopwright.measure.outcome import Outcome, Status
@@ -67,7 +66,7 @@ class DeviceJudge:
     def judge(self, candidates: Sequence[Candidate], predictions: Sequence[float]) -> Iterator[Trial]:
         compiled = self._cores.map(compile_schedule, [candidate.schedule for candidate in candidates], CRASHED)
         for candidate, predicted_us, built in zip(candidates, predictions, compiled, strict=True):
-            entry = self._entries[candidate.key] = Entry(steps_to_json(candidate.schedule), candidate.answers, built)
+            entry = self._entries[candidate.key] = Entry.of(candidate, built)
             trial = Trial(candidate.schedule, candidate.answers, Status.OK, None, True, predicted_us)
             trial = replace(trial, reused=self._recorder.knows(entry))
             yield _with_outcome(trial, self._recorder.measure(entry, Origin.TUNING))

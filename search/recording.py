@@ -16,11 +16,12 @@ from loopwright.codegen.nvrtc import compiler_version
 from loopwright.datasets.records import Choice, Origin, Record, Setting
 from loopwright.datasets.store import Store
 from loopwright.ir.errors import DeviceError
-from loopwright.ir.formats import compact_json, encode_pipeline
+from loopwright.ir.formats import compact_json, encode_pipeline, steps_to_json
 from loopwright.ir.pipeline import Pipeline
-from loopwright.measure.binary import Built
+from loopwright.measure.binary import Built, compile_schedule
 from loopwright.measure.lab import Gpu
 from loopwright.measure.outcome import Outcome, Status
+from loopwright.search.space import Candidate
 
 SLOW_RATIO, SLOW_MARGIN_US = 3.0, 50.0
 """A candidate whose first launch takes this much longer than the best is not launched again."""
@@ -35,6 +36,11 @@ class Entry:
     steps: str
     decisions: Mapping[str, Choice]
     built: Built
+
+    @classmethod
+    def of(cls, candidate: Candidate, built: Built | None = None) -> Entry:
+        """It is compiled here, unless that has been done."""
+        return cls(steps_to_json(candidate.schedule), candidate.answers, built or compile_schedule(candidate.schedule))
 
     @cached_property
     def code_hash(self) -> str:
@@ -72,8 +78,8 @@ class Recorder:
             self._record(entry, outcome, origin, pins=pins)
         return self._shown(entry, outcome)
 
-    def measure_again(self, entry: Entry, origin: Origin, slow_us: float = math.inf) -> Outcome:
-        outcome = self._run(entry, slow_us)
+    def measure_again(self, entry: Entry, origin: Origin) -> Outcome:
+        outcome = self._run(entry, math.inf)
         self._record(entry, outcome, origin, repeat=uuid.uuid4().hex[:12])
         return self._shown(entry, outcome)
 

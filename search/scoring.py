@@ -75,11 +75,6 @@ class Scorer:
             points = [_describe(self.space, self._trained.describe, request, self.points) for request in requests]
         return [point and self.points.setdefault(point.key, point) for point in points]
 
-    def candidate(self, key: Key) -> Candidate:
-        candidate = self.space.complete(dict(key))
-        assert candidate is not None
-        return candidate
-
     def predict(self, points: Sequence[Point], optimism: float = 0.0) -> list[float]:
         """Microseconds, less `optimism` standard deviations."""
         if not points:

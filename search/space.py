@@ -129,6 +129,12 @@ class Space:
 
         return self.walk(answer)
 
+    def at(self, key: Key) -> Candidate:
+        """The candidate at the end of a path that is known to exist."""
+        candidate = self.complete(dict(key))
+        assert candidate is not None
+        return candidate
+
     def draw(self, generator: random.Random) -> Candidate:
         """Answer every decision at random."""
         for _ in range(PIN_ATTEMPTS):

@@ -19,8 +19,8 @@ from loopwright.datasets.freshness import current
 from loopwright.datasets.records import Choice, Origin
 from loopwright.datasets.store import Store
 from loopwright.ir.errors import ArgumentError
-from loopwright.ir.formats import compact_json, fingerprint, steps_to_json
-from loopwright.measure.binary import CRASHED, compile_schedule
+from loopwright.ir.formats import compact_json, fingerprint
+from loopwright.measure.binary import CRASHED
 from loopwright.measure.lab import Cores, Gpu
 from loopwright.measure.outcome import Outcome
 from loopwright.search.anchors import Anchors
@@ -130,7 +130,7 @@ class Survey:
                 self._station.anchors.time_if_due()
                 for key, entry in ready:
                     self._tally.check_time()
-                    yield key, entry or Entry(_steps(self._space, key), dict(key), CRASHED)
+                    yield key, entry or Entry.of(self._space.at(key), CRASHED)
 
     def _measure(self, entry: Entry, origin: Origin, is_new: bool, pins: str = "") -> Outcome:
         outcome = self._recorder.measure(entry, origin, pins)
@@ -140,15 +140,8 @@ class Survey:
         return outcome
 
 
-def _steps(space: Space, key: Key) -> str:
-    candidate = space.complete(dict(key))
-    assert candidate is not None
-    return steps_to_json(candidate.schedule)
-
-
 def _compile(shipped: bytes, key: Key) -> Entry | None:
-    candidate = unshipped(shipped).complete(dict(key))
-    return Entry(steps_to_json(candidate.schedule), candidate.answers, compile_schedule(candidate.schedule))
+    return Entry.of(unshipped(shipped).at(key))
 
 
 def _all_keys(shipped: bytes) -> list[Key] | None:

@@ -52,7 +52,7 @@ class BeamSearch:
         while hopeful and len(chosen) < count - int(count * RANDOM_SHARE):
             chosen.append(hopeful.pop(int(generator.expovariate(1 / MEAN_EXPLORED_RANK)) % len(hopeful)))
         self._proposed.update(chosen)
-        return [*map(scorer.candidate, chosen), *draw_new(scorer.space, generator, count - len(chosen), self._proposed)]
+        return [*map(scorer.space.at, chosen), *draw_new(scorer.space, generator, count - len(chosen), self._proposed)]
 
     def tell(self, trials: Sequence[Trial]) -> None:
         timed = [trial for trial in (*self._leaders, *trials) if trial.time_us is not None]

@@ -8,12 +8,12 @@ import pandas as pd
 import pytest
 
 import loopwright as lw
-from loopwright.cost_model.examples import by_workload
 from loopwright.cost_model.models import as_model
 from loopwright.datasets import files, splits
 from loopwright.datasets.freshness import audit
 from loopwright.datasets.generator import resembles_a_case
 from loopwright.datasets.labels import FAMILIES
+from loopwright.datasets.records import by_workload
 from loopwright.datasets.replay_spaces import replay_spaces
 from loopwright.datasets.summary import summarise
 from loopwright.datasets.tables import COLUMNS
