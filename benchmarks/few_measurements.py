@@ -2,7 +2,8 @@
 
     python benchmarks/few_measurements.py --long 256 --out benchmarks/results/few_measurements
 
-Needs a GPU. `results/best_known.json` has the winners of earlier searches; a copy with any better one is written too.
+Needs a GPU. The rivals are the winners of `run.py` that lie beside `--out`, and those of earlier searches in
+`results/best_known.json`. A copy of that file, with any better schedule, is written too.
 """
 
 from __future__ import annotations
@@ -78,6 +79,14 @@ def run_case(name: str, known: list[dict], long: int, folder: Path) -> tuple[dic
     return {"times_us": times, **facts}, schedules[min(times, key=times.get)]
 
 
+def with_winners(known: dict[str, list[dict]], folder: Path) -> dict[str, list[dict]]:
+    for path in sorted(folder.glob("*.json")):
+        for name, case in json.loads(path.read_text()).get("cases", {}).items():
+            if "schedule" in case and name in known and case["schedule"] not in known[name]:
+                known[name].append(case["schedule"])
+    return known
+
+
 def markdown(report: dict) -> str:
     cases = report["cases"]
     shares = {
@@ -123,6 +132,7 @@ def main() -> None:
         if earlier["card"] != report["card"]:
             parser.error(f"{results} is from {earlier['card']}")
         report["cases"] = earlier["cases"]
+    known = with_winners(known, results.parent)
     with tempfile.TemporaryDirectory() as scratch, keeping_workers():
         os.environ["LOOPWRIGHT_HOME"] = scratch  # no kernel is found already compiled
         for name in [name for name in arguments.cases or lw.workloads.names() if name not in report["cases"]]:

@@ -18,6 +18,7 @@ from loopwright.kernel import Kernel, build
 from loopwright.measure.cluster import cluster_lab
 from loopwright.measure.device import answers_to, present_card
 from loopwright.measure.lab import Lab, local_lab
+from loopwright.measure.processes import leaving_the_cores_to_workers
 from loopwright.measure.workers import CompilerPool
 from loopwright.options import check_count, check_progress, check_seed, deadline_after
 from loopwright.search.decisions import Rule
@@ -78,7 +79,7 @@ def tune(
     check_progress(progress)
     seed, deadline = check_seed(seed), deadline_after(seconds)
     make_strategy, cost_model = as_strategy(strategy), as_model(model)
-    with ExitStack() as stack:
+    with leaving_the_cores_to_workers(), ExitStack() as stack:
         lab = None if budget == 0 else _open_lab(stack, scheduler, target, deadline)
         space = Space(pipeline, lab.card.target if lab else target, pin=pin, rules=rules)
         cores = lab.cores if lab else stack.enter_context(closing(CompilerPool()))

@@ -13,11 +13,12 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any, Final, NamedTuple
 
 import loky
+from threadpoolctl import threadpool_limits
 
 _ENVIRONMENT: Final = {
     **dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1"),
@@ -84,6 +85,12 @@ class Processes:
     def kill(self) -> None:
         self._executor.shutdown(kill_workers=True)
         self._folder.cleanup()
+
+
+def leaving_the_cores_to_workers() -> AbstractContextManager[object]:
+    """A model's matrices are small, and BLAS's threads would spin on the cores that the compilers need."""
+    limits: AbstractContextManager[object] = threadpool_limits(1, "blas")
+    return limits
 
 
 def withdraw(future: concurrent.futures.Future[Any]) -> None:

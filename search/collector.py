@@ -20,6 +20,7 @@ from loopwright.datasets.store import Store
 from loopwright.ir.errors import DeviceError
 from loopwright.ir.pipeline import Pipeline
 from loopwright.measure.lab import Lab
+from loopwright.measure.processes import leaving_the_cores_to_workers
 from loopwright.search.recording import Recorder
 from loopwright.search.space import Space
 from loopwright.search.survey import Station, Survey
@@ -49,7 +50,7 @@ class Collector:
         began, report = time.monotonic(), self._tally.report
         stations: list[Station] = []
         with ExitStack() as stack:
-            with ThreadPoolExecutor(MOST_THREADS) as threads:
+            with leaving_the_cores_to_workers(), ThreadPoolExecutor(MOST_THREADS) as threads:
                 try:
                     self._oversee(iter(jobs), threads, stations, stack)
                 except BaseException as error:

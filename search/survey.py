@@ -9,6 +9,7 @@ import math
 import random
 import threading
 from collections.abc import Generator, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from typing import Final
 
@@ -77,20 +78,25 @@ class Survey:
         sampler.tell({p.key: record.time_us for p, given, record in known if p and dict(p.key) == given})
         self._station.gpu.prepare(self._space.pipeline)
         size, idle = min(MOST_ROUND, max(LEAST_ROUND, math.ceil(count / ROUNDS))), 0
-        with ExitStack() as started:
-            # The next round compiles while this one is measured, so the model that picks it is one round behind.
+        with ExitStack() as started, ThreadPoolExecutor(1) as chooser:
+
+            def start_round(wanted: int) -> tuple[dict[Key, Origin], Iterable[Entry | None]]:
+                chosen = dict(sampler.ask(wanted))
+                return chosen, started.enter_context(closing(self._compiled(chosen)))
+
             asked: dict[Key, Origin] = {}
             entries: Iterable[Entry | None] = ()
             while self.sampled < count and idle < IDLE_ROUNDS:
                 self._tally.check_time()
-                upcoming = dict(sampler.ask(min(size, count - self.sampled - len(asked))))
-                compiling = started.enter_context(closing(self._compiled(upcoming)))
+                # The next round is chosen while this one is measured, so the model that picks it is one round behind.
+                next_round = chooser.submit(start_round, min(size, count - self.sampled - len(asked)))
                 before, times = self.sampled, {}
                 with closing(self._in_turns(list(asked), entries)) as ready:
                     for key, entry in ready:
                         is_new = not self._recorder.knows(entry)
                         times[key] = self._measure(entry, asked[key], is_new).time_us
                         self.sampled += is_new
+                upcoming, compiling = next_round.result()
                 sampler.tell(times)
                 idle = 0 if self.sampled > before else idle + bool(asked or not upcoming)
                 asked, entries = upcoming, compiling
