@@ -134,7 +134,7 @@ def main() -> None:
         report["cases"] = earlier["cases"]
     known = with_winners(known, results.parent)
     with tempfile.TemporaryDirectory() as scratch, keeping_workers():
-        os.environ["LOOPWRIGHT_HOME"] = scratch  # no kernel is found already compiled
+        os.environ.update(LOOPWRIGHT_HOME=scratch, CUPY_CACHE_DIR=f"{scratch}/cupy")  # nothing is found compiled
         for name in [name for name in arguments.cases or lw.workloads.names() if name not in report["cases"]]:
             try:
                 case, best = run_case(name, known.get(name, []), arguments.long, Path(scratch) / name)

@@ -153,8 +153,9 @@ FUNCTIONS: Final = {
   return CORRECTED && fabsf(exact) > 0 ? exact : rough;
 }}""",
     "lw_from_float8_e5m2": f"{HEAD} float lw_from_float8_e5m2(unsigned char a) {{ return lw_from_float16(a << 8); }}",
+    # Only NaN's code carries into the exponent's top bit. With a branch here, a product compiles ten times slower.
     "lw_from_float8_e4m3fn": f"""{HEAD} float lw_from_float8_e4m3fn(unsigned char a) {{
-  return (a & 127) == 127 ? __uint_as_float(0x7fc00000) : lw_from_float16((a & 128) << 8 | (a & 127) << 7) * 256.f;
+  return lw_from_float16((a & 128) << 8 | (a & 127) << 7 | (((a & 127) + 1) & 128) << 7) * 256.f;
 }}""",
     "lw_to_float8": f"""template <int MANTISSA, int BIAS, int OVERFLOW> {HEAD} unsigned char lw_to_float8(float a) {{
   const unsigned sign = __float_as_uint(a) >> 24 & 128, bits = __float_as_uint(a) & 0x7fffffff, cut = 23 - MANTISSA;

@@ -37,6 +37,7 @@ def test_it_opens_in_plain_pandas_and_its_columns_are_documented():
 
 def test_the_datasheet_has_its_counts(records):
     summary, page = summarise(records), (DOCS / "dataset.md").read_text()
+    assert (summary["measurements"] >= 40_000, summary["workloads"] >= 200) == (True, True)
     counts = [summary[key] for key in ("records", "measurements", "workloads")]
     counts += [count for family in summary["families"].values() for count in family.values()]
     assert [count for count in counts if f"{count:,}" not in page] == []
