@@ -57,11 +57,22 @@ class Evaluator:
         self.tensors = {name: [value] for name, value in zip(pipeline.inputs, inputs, strict=True)}
         for name, table in pipeline.tables.items():
             self.tensors[name] = [Value(self.xp.asarray(widen(table.array(), table.spec.dtype)))]
+        stages = stored_stages(pipeline)
+        last_reader = {source: stage for stage in stages for source in stage.sources}
+        # The check looks again at what an index result was picked from.
+        kept = {source for s in stages if s.reducer and s.reducer.kind in ARG_KINDS for source in s.sources}
+        kept.update(output.stage for output in pipeline.outputs)
         with np.errstate(all="ignore"):
-            for stage in stored_stages(pipeline):
+            for stage in stages:
                 self.tensors[stage.name] = self._stage(stage)
+                self._drop([name for name in stage.sources if last_reader[name] is stage and name not in kept])
         results = [self.tensors[output.stage][output.field] for output in pipeline.outputs]
         return [_reshaped(value, output.shape) for value, output in zip(results, pipeline.outputs, strict=True)]
+
+    def _drop(self, names: Sequence[str]) -> None:
+        sizes = [self.tensors.pop(name)[0].data.size for name in names]
+        if self.xp is not np and max(sizes, default=0) > 8 * DEVICE_CHUNK_ELEMENTS:
+            self.xp.get_default_memory_pool().free_all_blocks()  # or small arrays would split the blocks, and pin them
 
     def _stage(self, stage: Stage) -> list[Value]:
         xp, rank = self.xp, len(stage.axes)

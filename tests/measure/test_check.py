@@ -1,5 +1,7 @@
 """The check is tight enough to catch small faults, and loose enough for any order of rounding."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 
@@ -87,3 +89,18 @@ def test_a_users_reducer_may_round_where_the_references_own_grouping_is_exact():
     pipeline = lw.trace(layers.recurrence, gate, x)
     assert Expectation(np, pipeline, [gate.ravel(), x.ravel()]).fault([in_turn(gate, x).ravel()]) is None
     assert len(faults(layers.recurrence, specs, lambda gate, x: in_turn(gate, x, forgotten=77))) == 2
+
+
+def test_the_reference_holds_a_stage_only_until_its_last_reader():
+    def chain(x):
+        for axis in (0, 1) * 8:
+            x = x.cumsum(axis=axis)
+        return x
+
+    x = np.zeros((512, 512), np.float32)
+    pipeline = lw.trace(chain, x)
+    tracemalloc.start()
+    pipeline.reference(x)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 6 * x.size * 8
