@@ -1,6 +1,6 @@
 """How near the shipped model comes to the best known schedule: with no measurement, with 32, and by default.
 
-    python benchmarks/few_measurements.py --long 256 --out benchmarks/results/few_measurements
+    python benchmarks/few_measurements.py --out benchmarks/results/few_measurements
 
 Needs a GPU. The rivals are the winners of `run.py` that lie beside `--out`, and those of earlier searches in
 `results/best_known.json`. A copy of that file, with any better schedule, is written too.

@@ -20,12 +20,14 @@ from loopwright.search.tuner import search
 from support.benches import InProcess, ToyBench, ToyGpu, WrongBench
 
 PIPELINE = lw.trace(lambda x: x.sum(axis=1), lw.spec((256, 2048)))
+PINS = {"sum.split": 1, "sum.cluster": 1, "sum.streaming": "none", "sum.rows": 1}
+"""These leave hundreds of schedules, which are quick to describe and compile."""
 
 
 @pytest.fixture
 def tune(tmp_path):
     def tune(strategy="random", *, seed=0, budget=20, bench=ToyBench, store="records", model="learned", **options):
-        scorer = Scorer(lw.Space(PIPELINE, "h100"), as_model(model))
+        scorer = Scorer(lw.Space(PIPELINE, "h100", pin=PINS), as_model(model))
         with closing(Store(tmp_path / store)) as records:
             judge = DeviceJudge(Recorder(PIPELINE, ToyGpu(bench), records), InProcess())
             return search(scorer, STRATEGIES[strategy](scorer, seed), judge, budget, **options)
