@@ -19,6 +19,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from table import captioned
+
 import loopwright as lw
 from loopwright.codegen.nvrtc import compiler_version
 from loopwright.ir.errors import unknown
@@ -107,9 +109,8 @@ def markdown(report: dict) -> str:
     means = (f"**{statistics.geometric_mean(column):.3f}**" for column in zip(*shares.values(), strict=True))
     rows.append(["geometric mean", "", *means, "", f"median {statistics.median(seconds):.1f}, most {max(seconds)}"])
     head = ["case", "best known, µs", *COLUMNS, "its measurements", "its seconds"]
-    table = [f"| {' | '.join(map(str, row))} |" for row in (head, *rows)]
     setting = f"{report['card']}, {report['cpus']} CPU cores, {report['compiler']}, {report['date']}."
-    return "\n".join([setting, "", table[0], "|---|" + "--:|" * (len(head) - 1), *table[1:]]) + "\n"
+    return captioned(setting, [head, *rows])
 
 
 def main() -> None:

@@ -52,8 +52,13 @@ def markdown(report: dict) -> str:
     columns["tuning, s"] = {name: f"{case['tuning_seconds']:.0f}" for name, case in cases.items()}
     columns = {title: cells for title, cells in columns.items() if cells}
     rows = [list(columns), *([cells.get(name, "") for cells in columns.values()] for name in columns["case"])]
-    head, *body = (f"| {' | '.join(row)} |" for row in rows)
-    return "\n".join([setting(report), "", head, "|---|" + "--:|" * (len(columns) - 1), *body, ""])
+    return captioned(setting(report), rows)
+
+
+def captioned(caption: str, rows: list[list]) -> str:
+    """The first row is the head, and all columns but the first hold numbers."""
+    head, *body = (f"| {' | '.join(map(str, row))} |" for row in rows)
+    return "\n".join([caption, "", head, "|---|" + "--:|" * (len(rows[0]) - 1), *body, ""])
 
 
 def setting(report: dict) -> str:

@@ -35,7 +35,7 @@ def _gathered(task: Any, records: Sequence[Record], cores: Cores) -> list[Any]:
 
 
 def _features(records: Sequence[Record]) -> list[Any]:
-    found, missing = cached_features(records) or {}, np.full(len(FEATURE_NAMES), math.nan)
+    found, missing = cached_features(records), np.full(len(FEATURE_NAMES), math.nan)
     return [slowest_launch(found[number]) if number in found else missing for number in range(len(records))]
 
 

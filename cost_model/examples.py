@@ -24,6 +24,7 @@ _FEATURE_SOURCES: Final = ("access_patterns", "counting", "counts", "features", 
 
 def timings(groups: Sequence[Sequence[Record]], describe: Describe, cores: Cores) -> list[Timings]:
     """Less the records whose steps the compiler now refuses, which a renewed kind may have."""
+    task: Callable[[list[Record]], dict[int, Any] | None]
     task = cached_features if describe is features else functools.partial(_describe_each, describe)
     chunks = [(number, chunk) for number, group in enumerate(groups) for chunk in in_chunks(group)]
     found: list[list[tuple[Any, float | None]]] = [[] for _ in groups]
@@ -38,11 +39,11 @@ def timings(groups: Sequence[Sequence[Record]], describe: Describe, cores: Cores
     ]
 
 
-def _describe_each(describe: Describe, records: Sequence[Record]) -> dict[int, Any] | None:
+def _describe_each(describe: Describe, records: Sequence[Record]) -> dict[int, Any]:
     return {number: describe(schedule) for number, record in enumerate(records) if (schedule := record.replayed())}
 
 
-def cached_features(records: Sequence[Record]) -> dict[int, Any] | None:
+def cached_features(records: Sequence[Record]) -> dict[int, Any]:
     """Replaying a dataset takes minutes, so the built-in features are kept for as long as their code is the same."""
 
     def make() -> bytes:

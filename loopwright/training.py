@@ -76,10 +76,13 @@ def evaluate(
                 "not seen; choose another split, such as 'all', or collect more"
             )
         judged = _fitted(blank_model(model, seed), rest, cores, split) if fits else judged
-        predicted = {}
-        for name, each in (("model", judged), ("analytic", AnalyticModel())):
-            workloads = timings(groups, each.describe, cores)
-            predicted[name] = [checked_predictions(each, workload.descriptions) for workload in workloads]
+        analytic = AnalyticModel()
+        workloads = timings(groups, analytic.describe, cores)
+        own = workloads if judged.describe is analytic.describe else timings(groups, judged.describe, cores)
+    predicted = {
+        "model": [checked_predictions(judged, workload.descriptions) for workload in own],
+        "analytic": [checked_predictions(analytic, workload.descriptions) for workload in workloads],
+    }
     families = {group[0].digest: labels(group[0].pipeline).family for group in groups}
     result = Evaluation(split, fits, {}, {}, {})
     for family in ("all", *FAMILIES):

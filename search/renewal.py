@@ -20,10 +20,10 @@ from loopwright.search.tally import Collection, LimitReached, Tally
 def renew(records: Sequence[Record], lab: Lab, store: Store, tally: Tally) -> Collection:
     """The new times go to the store. Read together with the old ones, they renew each kind in which they agree."""
     began, ours = time.monotonic(), [record for record in records if record.card == lab.card.name]
-    ours += {r for r in store.records() if r.origin == Origin.RENEWAL and ours}.difference(ours)  # of a run cut short
     if not ours:
         cards = ", ".join(sorted({record.card for record in records})) or "no card"
         raise DeviceError(f"the records are from {cards}, so {lab.card.name} cannot renew them")
+    ours += {r for r in store.records() if r.origin == Origin.RENEWAL}.difference(ours)  # of a run cut short
     stale = [verdict for verdict in audit(ours, lab.cores, every_record=True) if verdict.stale]
     chosen = [record for verdict in stale if not verdict.is_renewed for record in to_retime(verdict)]
     try:
