@@ -74,6 +74,10 @@ class GpuBench:
             outcomes.append(next((c for c in checks if c.status is not Status.OK), Outcome(Status.OK, tuple(times))))
         return outcomes
 
+    def close(self) -> None:
+        del self._expectations, self._timed_inputs, self._padded, self._outputs
+        cupy.get_default_memory_pool().free_all_blocks()
+
     def _check(self, trial: _Trial, expectation: Expectation, poison: int, slow_us: float = math.inf) -> Outcome:
         for array in (*self._padded, *trial.workspace):
             array.data.memset_async(poison, array.nbytes)

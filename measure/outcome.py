@@ -39,3 +39,6 @@ class Bench(Protocol):
 
     def race(self, binaries: Sequence[Binary]) -> list[Outcome]:
         """Check kernels again and time them at length, in turns."""
+
+    def close(self) -> None:
+        """Give the card's memory back, for other processes."""

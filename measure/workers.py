@@ -115,14 +115,15 @@ def _open_bench(factory: BenchFactory, pickled: bytes) -> None:
     if pickled in _benches:
         return
     while len(_benches) >= OPEN_BENCHES:
-        del _benches[next(iter(_benches))]
+        _close_bench(next(iter(_benches)))
     if _benches:
         try:
             _benches[pickled] = _guarded(factory, pickle.loads(pickled))
             return
         except DeviceError as error:  # it may fit alone
             logging.getLogger("loopwright").warning("warning: trying again with the GPU to itself: %s", error)
-        _benches.clear()
+        for other in list(_benches):
+            _close_bench(other)
     _benches[pickled] = _guarded(factory, pickle.loads(pickled))
 
 
@@ -135,7 +136,8 @@ def _ask_bench(pickled: bytes, method: str, *arguments: Any) -> Any:
 
 
 def _close_bench(pickled: bytes) -> None:
-    _benches.pop(pickled, None)
+    if pickled in _benches:
+        _benches.pop(pickled).close()
 
 
 def _guarded(function: Callable[..., Value], *arguments: Any) -> Value:

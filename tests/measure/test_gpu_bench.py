@@ -76,3 +76,16 @@ def test_collecting_on_the_local_cards_resumes(tmp_path):
     first, second = (lw.collect(pipeline, records=records, store=store, devices=[0]) for records in (10, 24))
     assert (first.statuses, second.statuses, second.resumed) == ({"ok": 10}, {"ok": 14}, 10)
     assert set(lw.dataset.load(store).card) == {require_card().name}
+
+
+def test_a_closed_bench_holds_none_of_the_cards_memory():
+    import cupy
+
+    from loopwright.measure.gpu_bench import GpuBench
+
+    pool, pipeline = cupy.get_default_memory_pool(), lw.trace(lambda x: x.sum(axis=1), lw.spec((8192, 4096)))
+    pool.free_all_blocks()
+    before, bench = pool.total_bytes(), GpuBench(pipeline)
+    assert pool.total_bytes() >= before + (128 << 20)
+    bench.close()
+    assert pool.total_bytes() < before + (16 << 20)

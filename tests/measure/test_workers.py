@@ -66,7 +66,7 @@ def test_one_worker_serves_more_pipelines_than_it_keeps_open_and_outlives_one_th
     def bench_of(pipeline):
         if pipeline.inputs["x"].size == 7:
             raise MemoryError("no room")
-        return SimpleNamespace(measure=lambda *_: pipeline.inputs["x"].size)
+        return SimpleNamespace(measure=lambda *_: pipeline.inputs["x"].size, close=lambda: None)
 
     sizes = [*range(8, 10 + OPEN_BENCHES), 8]
     with closing(BenchWorker(toy_card(), bench_of)) as bench:

@@ -31,6 +31,9 @@ class ToyBench:
     def race(self, binaries):
         return [self.measure(binary, 0) for binary in binaries]
 
+    def close(self):
+        pass
+
 
 class FragileBench(ToyBench):
     """The size of a block says how it fails."""
