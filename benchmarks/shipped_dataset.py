@@ -2,6 +2,8 @@
 
 python benchmarks/shipped_dataset.py --store hopper.sqlite
 loopwright dataset hopper.sqlite --out datasets/hopper.parquet
+python benchmarks/shipped_dataset.py --baselines --store baselines.sqlite
+loopwright dataset baselines.sqlite --out datasets/baselines.parquet
 """
 
 from __future__ import annotations
@@ -15,7 +17,7 @@ from pathlib import Path
 from loopwright.cli.progress import collecting_progress
 from loopwright.cost_model.models import DEFAULT_MODEL, as_model
 from loopwright.datasets.generator import generate
-from loopwright.datasets.replay_spaces import replay_spaces
+from loopwright.datasets.replay_spaces import baseline_spaces, replay_spaces
 from loopwright.datasets.splits import is_held_out
 from loopwright.datasets.store import Store
 from loopwright.ir.formats import fingerprint
@@ -40,19 +42,26 @@ def jobs() -> Iterator[Job]:
         yield Job(pipeline, HELD_OUT if is_held_out(fingerprint(pipeline)) else TO_TRAIN)
 
 
+def baseline_jobs() -> Iterator[Job]:
+    return (Job(pipeline, None, pin, rules) for pipeline, rules, pin in baseline_spaces())
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--skip", type=int, default=0, help="leave out so many of the first workloads")
     parser.add_argument("--store", type=Path, required=True)
     parser.add_argument("--seconds", type=float)
     parser.add_argument("--model", default=DEFAULT_MODEL, help="the model that guides the sampling")
+    parser.add_argument("--baselines", action="store_true", help="measure the baselines' spaces instead")
     arguments = parser.parse_args()
     cards, deadline = of_one_model(local_cards(), None), deadline_after(arguments.seconds)
     with closing(Store(arguments.store)) as store, local_lab(cards) as lab, collecting_progress(None) as progress:
         collector = Collector(
             lab, store, as_model(arguments.model), Tally(lab.card.name, deadline=deadline, progress=progress)
         )
-        report = collector.run(itertools.islice(jobs(), arguments.skip, None))
+        report = collector.run(
+            itertools.islice(baseline_jobs() if arguments.baselines else jobs(), arguments.skip, None)
+        )
     print(vars(report))
 
 

@@ -25,11 +25,14 @@ def floors_us(cases: dict[str, dict]) -> dict[str, float]:
     return {name: times_of(case).get("copy") or case["bytes"] / best for name, case in bound.items()}
 
 
-def error_over_peers(case: dict) -> float:
+def error_over_peers(case: dict) -> str:
     """Against float64, over that of the fastest peer."""
     rivals = case["rivals"]
     peer = min((rivals[label] for label in PEERS if label in rivals), key=lambda rival: rival["time_us"])
-    return rivals["loopwright"]["error"] / peer["error"] if peer["error"] else math.nan
+    ours, theirs = rivals["loopwright"]["error"], peer["error"]
+    if not math.isfinite(ours + theirs):
+        return "no finite result"
+    return f"{ours / theirs:.2f}" if theirs else f"{ours:.0e} over 0" if ours else "both exact"
 
 
 def markdown(report: dict) -> str:
@@ -47,7 +50,7 @@ def markdown(report: dict) -> str:
     columns["speed over the best peer"] = {name: f"**{speed:.3f}**" for name, speed in speeds.items()}
     columns["floor"] = {name: f"{us:.1f}" for name, us in floors.items()}
     columns["time over the floor"] = {name: f"{gap:.3f}" for name, gap in gaps.items()}
-    columns["error over the peer's"] = {name: f"{error_over_peers(c):.2f}" for name, c in cases.items() if not floors}
+    columns["error over the peer's"] = {name: error_over_peers(c) for name, c in cases.items() if not floors}
     columns["measurements"] = {name: str(case["measurements"]) for name, case in cases.items()}
     columns["tuning, s"] = {name: f"{case['tuning_seconds']:.0f}" for name, case in cases.items()}
     columns = {title: cells for title, cells in columns.items() if cells}

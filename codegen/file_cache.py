@@ -11,6 +11,8 @@ from pathlib import Path
 
 import platformdirs
 
+from loopwright.ir.errors import ArgumentError
+
 
 def home() -> Path:
     """`LOOPWRIGHT_HOME`, or the user's cache folder."""
@@ -47,3 +49,13 @@ def writing_whole(path: Path) -> Iterator[Path]:
 def write_whole(path: Path, content: bytes) -> None:
     with writing_whole(path) as draft:
         draft.write_bytes(content)
+
+
+@contextlib.contextmanager
+def writing_into(folder: Path) -> Iterator[None]:
+    """Make a user's folder, and name it if anything cannot be written there."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        yield
+    except OSError as error:
+        raise ArgumentError(f"cannot write to the folder {folder}: {error.strerror}") from None

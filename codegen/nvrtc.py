@@ -48,7 +48,7 @@ def compiler_version() -> str:
     return "nvrtc " + (found.group(1).decode() if found else ".".join(map(str, _library().nvrtcVersion()[1:])))
 
 
-def compile_cuda(source: str, architecture: str) -> Compiled:
+def compile_cuda(source: str, architecture: str, *, reuse: bool = True) -> Compiled:
     options = [f"--gpu-architecture={architecture}", "--std=c++17", "--ptxas-options=-v", "--diag-suppress=177,550"]
     options.append("--minimal")  # skips declarations that we never use, which saves 10 ms a kernel
     options.append("--no-cache")  # on a hit in the driver's cache, the log would lack the registers
@@ -59,7 +59,8 @@ def compile_cuda(source: str, architecture: str) -> Compiled:
             raise CompileError(f"the assembler could not keep the kernel as it was planned: {notice.group()}")
         return log.encode() + b"\0" + cubin
 
-    log, _, cubin = cached("cubins", digest(source, compiler_version(), *options), make).partition(b"\0")
+    made = cached("cubins", digest(source, compiler_version(), *options), make) if reuse else make()
+    log, _, cubin = made.partition(b"\0")
     return Compiled(cubin, log.decode())
 
 

@@ -6,12 +6,15 @@ the logarithm of a time.
 
 from __future__ import annotations
 
+import copy
+from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Final, NamedTuple
+from typing import Final, NamedTuple, Self
 
 import numpy as np
 
 from loopwright.cost_model.features import Floats
+from loopwright.cost_model.protocol import CostModel
 
 SHARED_ERROR: Final = 0.25
 """What all schedules of a workload have in common. It is wide enough for a card that the model has never seen."""
@@ -80,3 +83,29 @@ class Correction:
         covariance = self._covariance(prior)
         explained = ((covariance @ self._inverse) * covariance).sum(axis=1)
         return np.asarray(np.maximum(SHARED_ERROR**2 + prior.variance(self._fastest) - explained, NOISE**2))
+
+
+class AdaptingModel(CostModel):
+    """An ensemble, corrected by the times of a search."""
+
+    _correction: Correction | None = None
+
+    @abstractmethod
+    def _prior(self, descriptions: Sequence[Floats]) -> Prior: ...
+
+    def predict(self, descriptions: Sequence[Floats]) -> Floats:
+        if not len(descriptions):
+            return np.zeros(0)
+        prior = self._prior(descriptions)
+        return np.exp(self._correction.log_us(prior) if self._correction else prior.mean)
+
+    def uncertainty(self, descriptions: Sequence[Floats]) -> Floats:
+        if not len(descriptions):
+            return np.zeros(0)
+        prior = self._prior(descriptions)
+        return np.sqrt(self._correction.variance(prior) if self._correction else prior.variance())
+
+    def adapted(self, descriptions: Sequence[Floats], times_us: Sequence[float | None]) -> Self:
+        model = copy.copy(self)
+        model._correction = Correction(self._prior(descriptions), times_us) if any(times_us) else None
+        return model

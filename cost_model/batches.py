@@ -55,8 +55,15 @@ class Lessons(Batch):
 
     def __init__(self, workloads: Sequence[Timings]) -> None:
         super().__init__([each for workload in workloads for each in workload.descriptions], FEATURE_NAMES, None)
-        self.log_us = np.log(np.concatenate([workload.times_us for workload in workloads]))
-        self.workload = np.repeat(np.arange(len(workloads)), [len(workload.times_us) for workload in workloads])
-        # Only the order at the fast end decides a search, and a large sample must not outweigh the other workloads.
-        weights = [(LEAST_WEIGHT + (w.times_us.min() / w.times_us) ** 2) / len(w.times_us) ** 0.5 for w in workloads]
-        self.weight = np.concatenate(weights) / np.concatenate(weights).mean()
+        self.log_us, self.workload, self.weight = labels(workloads)
+
+
+def labels(workloads: Sequence[Timings]) -> tuple[Floats, NDArray[np.intp], Floats]:
+    """For each schedule: the logarithm of its time, its workload's number, and its weight."""
+    # Only the order at the fast end decides a search, and a large sample must not outweigh the other workloads.
+    weights = [(LEAST_WEIGHT + (w.times_us.min() / w.times_us) ** 2) / len(w.times_us) ** 0.5 for w in workloads]
+    return (
+        np.log(np.concatenate([workload.times_us for workload in workloads])),
+        np.repeat(np.arange(len(workloads)), [len(workload.times_us) for workload in workloads]),
+        np.concatenate(weights) / np.concatenate(weights).mean(),
+    )

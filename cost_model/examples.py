@@ -22,19 +22,23 @@ Describe = Callable[[Schedule], Any]
 _FEATURE_SOURCES: Final = ("access_patterns", "counting", "counts", "features", "roofline", "terms")
 
 
-def timings(groups: Sequence[Sequence[Record]], describe: Describe, cores: Cores) -> list[Timings]:
+def described(groups: Sequence[Sequence[Record]], describe: Describe, cores: Cores) -> list[list[tuple[Record, Any]]]:
     """Less the records whose steps the compiler now refuses, which a renewed kind may have."""
     task: Callable[[list[Record]], dict[int, Any] | None]
     task = cached_features if describe is features else functools.partial(_describe_each, describe)
     chunks = [(number, chunk) for number, group in enumerate(groups) for chunk in in_chunks(group)]
-    found: list[list[tuple[Any, float | None]]] = [[] for _ in groups]
-    for (number, chunk), described in zip(chunks, cores.map(task, [chunk for _, chunk in chunks], None), strict=True):
-        if described is None:
+    found: list[list[tuple[Record, Any]]] = [[] for _ in groups]
+    for (number, chunk), made in zip(chunks, cores.map(task, [chunk for _, chunk in chunks], None), strict=True):
+        if made is None:
             raise ArgumentError("the model's `describe` crashed its process, or did not end")
-        found[number] += [(description, chunk[n].time_us) for n, description in described.items()]
+        found[number] += [(chunk[n], description) for n, description in made.items()]
+    return found
+
+
+def timings(groups: Sequence[Sequence[Record]], describe: Describe, cores: Cores) -> list[Timings]:
     return [
-        Timings(group[0].digest, [description for description, _ in pairs], np.array([us for _, us in pairs], float))
-        for group, pairs in zip(groups, found, strict=True)
+        Timings(pairs[0][0].digest, [each for _, each in pairs], np.array([r.time_us for r, _ in pairs], float))
+        for pairs in described(groups, describe, cores)
         if pairs
     ]
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Final, Self
@@ -10,11 +9,11 @@ from typing import Any, ClassVar, Final, Self
 import numpy as np
 
 from loopwright.cost_model import network, trees
-from loopwright.cost_model.adaptation import Correction, Prior
+from loopwright.cost_model.adaptation import AdaptingModel, Prior
 from loopwright.cost_model.batches import Batch, Lessons
 from loopwright.cost_model.features import FEATURE_NAMES, Floats, features
 from loopwright.cost_model.model_files import Arrays, reading_model, write_model
-from loopwright.cost_model.protocol import CostModel, Timings
+from loopwright.cost_model.protocol import Timings
 from loopwright.ir.errors import ArgumentError, FormatError
 
 PARTS: Final = {"trees": trees, "network": network}
@@ -22,7 +21,7 @@ SECOND_LAUNCH_WEIGHT: Final = 0.1
 MOST_REMEMBERED: Final = 30_000
 
 
-class LearnedModel(CostModel):
+class LearnedModel(AdaptingModel):
     """The trees and the network together."""
 
     parts: ClassVar[tuple[str, ...]] = ("trees", "network")
@@ -31,7 +30,6 @@ class LearnedModel(CostModel):
     def __init__(self, seed: int = 0) -> None:
         self._seed, self._names = seed, list(FEATURE_NAMES)
         self._arrays: dict[str, Arrays] = {}
-        self._correction: Correction | None = None
         self._remembered: dict[bytes, Prior] = {}
         """A search asks about the same schedules after every batch."""
 
@@ -40,23 +38,6 @@ class LearnedModel(CostModel):
         arrays = {part: PARTS[part].fit(lessons, self._seed) for part in self.parts}
         self._arrays = {"scaling": lessons.scales, **arrays}
         self._names, self._correction, self._remembered = lessons.names, None, {}
-
-    def predict(self, descriptions: Sequence[Floats]) -> Floats:
-        if not len(descriptions):
-            return np.zeros(0)
-        prior = self._prior(descriptions)
-        return np.exp(self._correction.log_us(prior) if self._correction else prior.mean)
-
-    def uncertainty(self, descriptions: Sequence[Floats]) -> Floats:
-        if not len(descriptions):
-            return np.zeros(0)
-        prior = self._prior(descriptions)
-        return np.sqrt(self._correction.variance(prior) if self._correction else prior.variance())
-
-    def adapted(self, descriptions: Sequence[Floats], times_us: Sequence[float | None]) -> Self:
-        model = copy.copy(self)
-        model._correction = Correction(self._prior(descriptions), times_us) if any(times_us) else None
-        return model
 
     def _prior(self, descriptions: Sequence[Floats]) -> Prior:
         keys = [description.tobytes() for description in descriptions]

@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Final, TypeAlias
 
 from loopwright.cost_model.analytic import AnalyticModel
+from loopwright.cost_model.decisions import DecisionModel
+from loopwright.cost_model.feature_model import FeatureModel
 from loopwright.cost_model.learned import LearnedModel, NetworkModel, TreeModel
 from loopwright.cost_model.model_files import reading_model
 from loopwright.cost_model.protocol import CostModel
@@ -16,7 +18,7 @@ from loopwright.ir.errors import ArgumentError, FormatError, unknown
 
 SHIPPED: Final = Path(__file__).with_name("hopper.npz")
 _LEARNED: Final = {"learned": LearnedModel, "trees": TreeModel, "network": NetworkModel}
-MODELS: Final[dict[str, type[CostModel]]] = {**_LEARNED, "analytic": AnalyticModel}
+MODELS: Final[dict[str, type[CostModel]]] = {**_LEARNED, "analytic": AnalyticModel, "decisions": DecisionModel}
 DEFAULT_MODEL: Final = "learned"
 
 ModelLike: TypeAlias = str | os.PathLike[str] | CostModel
@@ -55,9 +57,10 @@ def check_can_save(model: ModelLike, path: Path) -> None:
         blank.save(path)
     if path.is_dir() or not os.access(path.parent, os.W_OK):
         raise ArgumentError(f"cannot write {path}: it must be a file, in a folder that exists and can be written")
-    if path.exists() and isinstance(blank, LearnedModel):
+    if path.exists() and isinstance(blank, LearnedModel | FeatureModel):
         try:
-            _from_file(path)
+            with reading_model(path):
+                pass
         except FormatError:
             raise ArgumentError(f"{path} exists and is not a model; delete it, or choose another name") from None
 
@@ -69,4 +72,6 @@ def _shipped(name: str) -> CostModel:
 
 def _from_file(path: str | os.PathLike[str]) -> CostModel:
     with reading_model(path) as (head, arrays):
+        if head["parts"] == [FeatureModel.PART]:
+            raise FormatError("it reads features of your own; name their function too, as FILE.py:FUNCTION=THIS_FILE")
         return {model.parts: model for model in _LEARNED.values()}[tuple(head["parts"])].from_arrays(head, arrays)

@@ -60,6 +60,11 @@ class CostModel(Protocol):
         raise ArgumentError(f"{cls.__name__} cannot be loaded: it has no `load` of its own")
 
 
+def reads_decisions(model: CostModel) -> bool:
+    """Such a model has `describe_decisions(answers)`, and so can search a table that has no schedules."""
+    return hasattr(model, "describe_decisions")
+
+
 def checked_predictions(model: CostModel, descriptions: Sequence[Any]) -> NDArray[np.float64]:
     times = np.asarray(model.predict(descriptions), np.float64)
     if times.shape != (len(descriptions),) or not (times > 0).all():

@@ -10,9 +10,13 @@ from loopwright.ir.products import tensor_factors
 from loopwright.ir.target import Target
 
 
-@functools.lru_cache(maxsize=64)
 def roofline_us(pipeline: Pipeline, target: Target) -> float:
-    """What no schedule beats: inputs and outputs moved once at peak bandwidth, or one instruction an operation."""
+    return max(bounds_us(pipeline, target))
+
+
+@functools.lru_cache(maxsize=64)
+def bounds_us(pipeline: Pipeline, target: Target) -> tuple[float, float]:
+    """What no schedule beats: inputs and outputs moved once at peak bandwidth, and one instruction an operation."""
     read = {source for stage in pipeline.stages for source in stage.sources}
     moved = sum(s.bytes for name, s in pipeline.inputs.items() if name in read) + sum(
         s.bytes for s in pipeline.output_specs
@@ -29,4 +33,4 @@ def roofline_us(pipeline: Pipeline, target: Target) -> float:
         cost = target.float32_lanes * factors[0].dtype.bytes / 2 / target.tensor_lanes if factors else 1
         instructions += stage.size * stage.depth * (len(names) - fused) * min(1, cost)
     lanes_a_us = target.sms * target.float32_lanes * target.clock_mhz
-    return max(moved / (target.bandwidth_gbs * 1e3), instructions / lanes_a_us)
+    return moved / (target.bandwidth_gbs * 1e3), instructions / lanes_a_us

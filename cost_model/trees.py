@@ -8,6 +8,7 @@ from __future__ import annotations
 from typing import Any, Final
 
 import numpy as np
+from numpy.typing import NDArray
 
 from loopwright.cost_model.batches import Batch, Lessons
 from loopwright.cost_model.features import Floats
@@ -35,16 +36,19 @@ def _inputs(batch: Batch) -> Floats:
 
 
 def fit(lessons: Lessons, seed: int) -> Arrays:
+    return grown(_inputs(lessons), lessons.log_us - np.log(lessons.analytic_us), lessons.workload, lessons.weight, seed)
+
+
+def grown(inputs: Floats, wanted: Floats, workload: NDArray[np.intp], weight: Floats, seed: int) -> Arrays:
     from sklearn.ensemble import HistGradientBoostingRegressor
 
-    inputs, excess = _inputs(lessons), lessons.log_us - np.log(lessons.analytic_us)
-    workloads = lessons.workload.max() + 1
-    share = np.random.default_rng(seed).permutation(workloads)[lessons.workload] % (2 * MEMBERS)
+    workloads = workload.max() + 1
+    share = np.random.default_rng(seed).permutation(workloads)[workload] % (2 * MEMBERS)
     members = []
     for number in range(MEMBERS):
         kept = (share != number) | (workloads < 2 * MEMBERS)
         member = HistGradientBoostingRegressor(**SETTINGS, random_state=(seed + number) % 2**32)
-        members.append(member.fit(inputs[kept], excess[kept], sample_weight=lessons.weight[kept]))
+        members.append(member.fit(inputs[kept], wanted[kept], sample_weight=weight[kept]))
     arrays, probe = _as_arrays(members), inputs[:: len(inputs) // ROWS_AT_ONCE + 1]
     if not np.allclose(_walk(arrays, probe), [member.predict(probe) for member in members], atol=1e-4):
         raise Error("this release of scikit-learn keeps its trees in a way that Loopwright cannot read")
@@ -80,8 +84,12 @@ def _walk(arrays: Arrays, inputs: Floats) -> Floats:
     return np.asarray((sums + arrays["start"]).T)
 
 
+def excess(arrays: Arrays, inputs: Floats) -> Floats:
+    """By each member."""
+    parts = [_walk(arrays, inputs[first : first + ROWS_AT_ONCE]) for first in range(0, len(inputs), ROWS_AT_ONCE)]
+    return np.concatenate(parts, axis=1)
+
+
 def predict(arrays: Arrays, batch: Batch) -> Floats:
     """The logarithm of each time, by each member."""
-    inputs = _inputs(batch)
-    parts = [_walk(arrays, inputs[first : first + ROWS_AT_ONCE]) for first in range(0, len(inputs), ROWS_AT_ONCE)]
-    return np.asarray(np.concatenate(parts, axis=1) + np.log(batch.analytic_us))
+    return np.asarray(excess(arrays, _inputs(batch)) + np.log(batch.analytic_us))

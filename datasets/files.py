@@ -27,9 +27,10 @@ _FORMULA: Final = r"^([=+\-@\t\r'])"
 Source: TypeAlias = str | os.PathLike[str] | pd.DataFrame
 
 
-def read(sources: Sequence[Source] = ()) -> list[Record]:
+def read(sources: Sequence[Source] = (), *, origin: str | None = None) -> list[Record]:
     """Merged, with the first of any duplicates. "shipped", or no source at all, is the shipped dataset."""
-    return merged(record for source in sources or ["shipped"] for record in _read_one(source))
+    found = (record for source in sources or ["shipped"] for record in _read_one(source))
+    return merged(record for record in found if origin in (None, record.origin))
 
 
 def merged(records: Iterable[Record]) -> list[Record]:
@@ -126,6 +127,10 @@ def format_of(path: Path) -> str:
 
 
 def _as_text(table: pd.DataFrame) -> pd.DataFrame:
-    table = table.assign(samples_us=[" ".join(map(str, samples)) for samples in table["samples_us"]])
+    samples = [" ".join(map(str, samples)) for samples in table["samples_us"]]
+    return safe_in_spreadsheets(table.assign(samples_us=samples))
+
+
+def safe_in_spreadsheets(table: pd.DataFrame) -> pd.DataFrame:
     texts = [name for name in table if name not in LONG_AND_REPEATED and pd.api.types.is_string_dtype(table[name])]
     return table.assign(**{str(name): table[name].str.replace(_FORMULA, r"'\1", regex=True) for name in texts})

@@ -15,6 +15,8 @@ from loopwright.ir.version import VERSION
 from loopwright.measure.outcome import Outcome, Status
 
 Choice: TypeAlias = bool | int | str
+RULES_PIN: Final = "rules"
+"""Among the pins of an exhaustive space, it names a set of rules other than the default. No decision is named so."""
 
 
 class Origin(StrEnum):

@@ -8,6 +8,7 @@ from typing import Any
 
 from loopwright.datasets import layers
 from loopwright.datasets.records import Choice
+from loopwright.ir.dtypes import FLOAT32
 from loopwright.ir.pipeline import Pipeline
 from loopwright.ir.stage import spec
 from loopwright.ir.tracing import trace
@@ -63,4 +64,15 @@ def replay_spaces() -> list[tuple[Pipeline, Mapping[str, Choice]]]:
             traced("half_matmul", lambda a, b: a @ b, "bf16", (3072, 2048), (2048, 4096)),
             of("matmul", instruction="wgmma", swap=False, split=1, group=8, prefix="none", BK=64, occupancy=1, slots=4),
         ),
+    ]
+
+
+def baseline_spaces() -> list[tuple[Pipeline, str, Mapping[str, Choice]]]:
+    """The float32 pipelines again, under each baseline's rules. Only Anderson2021's softmax is too large unpinned."""
+    plain = {"exp.inline": True, "divide.serial_i": 1, "divide.threads_j": 32, "sum.serial_i": 1, "max.serial_i": 1}
+    return [
+        (pipeline, rules, plain if (rules, pipeline.name) == ("anderson2021", "softmax") else {})
+        for pipeline, _ in replay_spaces()
+        if all(spec.dtype is FLOAT32 for spec in pipeline.inputs.values())
+        for rules in ("li2018", "anderson2021")
     ]

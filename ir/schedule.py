@@ -91,7 +91,7 @@ class Schedule:
 
         Lanes combine by shuffles, warps through shared memory, and the blocks of a cluster through each other's. Across
         blocks, the loops move to a new stage, `name` or `<stage>_partial`, and `stage` becomes a fresh reduction of
-        its results in a second launch.
+        its results in a second launch. Across "serial" does the same, and leaves the loop for later steps to shape.
         """
         return self.then(step.Rfactor(stage, loop, across, name))
 

@@ -17,6 +17,8 @@ from loopwright.ir.version import VERSION as __version__
 if TYPE_CHECKING:
     from loopwright import dataset
     from loopwright.collecting import collect
+    from loopwright.comparing import compare
+    from loopwright.cost_model.feature_model import FeatureModel
     from loopwright.cost_model.protocol import CostModel
     from loopwright.datasets import workloads
     from loopwright.ir.pipeline import Pipeline
@@ -24,26 +26,32 @@ if TYPE_CHECKING:
     from loopwright.ir.stage import spec
     from loopwright.ir.tracing import Reducer, arange, compute, erf, reduce, trace
     from loopwright.kernel import Kernel, build
+    from loopwright.reports import report
     from loopwright.search.space import Space
+    from loopwright.search.strategies.optuna_search import optuna_search
     from loopwright.training import evaluate, train
     from loopwright.tuning import Result, tune
 
 __all__ = [
-    "CostModel", "Error", "Kernel", "Pipeline", "Reducer", "Result", "Schedule", "Space", "__version__", "arange",
-    "build", "collect", "compute", "dataset", "erf", "evaluate", "reduce", "spec", "trace", "train", "tune",
-    "workloads",
+    "CostModel", "Error", "FeatureModel", "Kernel", "Pipeline", "Reducer", "Result", "Schedule", "Space", "__version__",
+    "arange", "build", "collect", "compare", "compute", "dataset", "erf", "evaluate", "optuna_search", "reduce",
+    "report", "spec", "trace", "train", "tune", "workloads",
 ]  # fmt: skip
 
 _SUBMODULES = {"dataset": "dataset", "workloads": "datasets.workloads"}
 _MODULES = {
     "collecting": ["collect"],
+    "comparing": ["compare"],
+    "cost_model.feature_model": ["FeatureModel"],
     "cost_model.protocol": ["CostModel"],
     "ir.pipeline": ["Pipeline"],
     "ir.schedule": ["Schedule"],
     "ir.stage": ["spec"],
     "ir.tracing": ["Reducer", "arange", "compute", "erf", "reduce", "trace"],
     "kernel": ["Kernel", "build"],
+    "reports": ["report"],
     "search.space": ["Space"],
+    "search.strategies.optuna_search": ["optuna_search"],
     "training": ["evaluate", "train"],
     "tuning": ["Result", "tune"],
 }

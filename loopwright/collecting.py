@@ -7,13 +7,15 @@ import numbers
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing
+from dataclasses import replace
 from typing import TYPE_CHECKING, Final
 
-from loopwright.cost_model.models import DEFAULT_MODEL, ModelLike, as_model
+from loopwright import plugins
+from loopwright.cost_model.models import DEFAULT_MODEL, ModelLike
 from loopwright.datasets.generator import generate
 from loopwright.datasets.records import Choice, Record
 from loopwright.datasets.store import Store
-from loopwright.ir.errors import ArgumentError, DeviceError
+from loopwright.ir.errors import ArgumentError, DeviceError, unknown
 from loopwright.ir.pipeline import Pipeline
 from loopwright.ir.target import Target
 from loopwright.measure.cluster import cluster_lab
@@ -22,6 +24,7 @@ from loopwright.measure.lab import Lab, local_lab, of_one_model
 from loopwright.options import check_count, check_progress, check_seed, deadline_after
 from loopwright.search import renewal
 from loopwright.search.collector import Collector, Job
+from loopwright.search.rule_sets import DEFAULT_RULES, RULE_SETS
 from loopwright.search.tally import Collection, Tally
 
 if TYPE_CHECKING:
@@ -39,6 +42,7 @@ def collect(
     each: int | None = None,
     exhaustive: bool = False,
     pin: Mapping[str, Choice] | None = None,
+    rules: str = DEFAULT_RULES,
     kinds: Sequence[str] = (),
     renew: Sequence[Source] = (),
     seed: int = 0,
@@ -58,13 +62,16 @@ def collect(
     check_count("records", records)
     check_count("each", each)
     check_progress(progress)
-    seed, deadline, guide = check_seed(seed), deadline_after(seconds), as_model(model)
+    seed, deadline, guide = check_seed(seed), deadline_after(seconds), plugins.model(model)
+    if not isinstance(rules, str) or rules not in RULE_SETS:
+        raise ArgumentError(unknown("set of rules", rules, RULE_SETS))
     if not isinstance(renew, list | tuple):
         raise ArgumentError(f"renew must be a list of datasets, as ['old.parquet'], not {type(renew).__name__}")
     if renew and (pipelines is not None or each or exhaustive or kinds or pin):
         raise ArgumentError("renew takes its workloads and schedules from the records, and so no others")
     old = _read(renew) if renew else []
     jobs = iter(()) if renew else _jobs(pipelines, records, seconds, each, exhaustive, pin or {}, kinds, seed)
+    jobs = (replace(job, rules=rules) for job in jobs)
     with _open_lab(devices, scheduler, target, deadline) as lab, closing(Store(store)) as kept:
         tally = Tally(lab.card.name, records or math.inf, deadline, progress)
         return renewal.renew(old, lab, kept, tally) if renew else Collector(lab, kept, guide, tally, seed).run(jobs)

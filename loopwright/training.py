@@ -8,11 +8,12 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Final
 
+from loopwright import plugins
 from loopwright.cost_model.analytic import AnalyticModel
 from loopwright.cost_model.examples import timings
 from loopwright.cost_model.metrics import Scores, score
 from loopwright.cost_model.models import DEFAULT_MODEL, MODELS, ModelLike, as_model, blank_model
-from loopwright.cost_model.protocol import CostModel, checked_predictions
+from loopwright.cost_model.protocol import CostModel, checked_predictions, reads_decisions
 from loopwright.datasets import files, splits
 from loopwright.datasets.freshness import trusted
 from loopwright.datasets.labels import FAMILIES, labels
@@ -41,7 +42,7 @@ class Evaluation:
 
 def train(*data: files.Source, model: ModelLike = DEFAULT_MODEL, split: str = "workloads", seed: int = 0) -> CostModel:
     """Fit a new model, or a copy of yours, to the shipped dataset or to `data`, less what the split holds out."""
-    blank = blank_model(model, check_seed(seed))
+    blank = blank_model(_of_schedules(model), check_seed(seed))
     with closing(CompilerPool()) as cores:
         kept, held_out = _split(data, split, cores)
         if count := len(by_workload(held_out)):
@@ -62,6 +63,7 @@ def evaluate(
     whole kinds are held out. Otherwise it is scored as it is, on those that it has not seen.
     """
     check_count("least", least, least=2)
+    model = _of_schedules(model)
     judged, seed = as_model(model), check_seed(seed)
     with closing(CompilerPool()) as cores:
         rest, held_out = _split(data, split, cores)
@@ -92,6 +94,13 @@ def evaluate(
             scores = {name: score(times, [guesses[n] for n in chosen]) for name, guesses in predicted.items()}
             result.scores[family] = {**scores, "random": score(times, None)}
     return result
+
+
+def _of_schedules(model: ModelLike) -> ModelLike:
+    found = plugins.model(model)
+    if reads_decisions(found):
+        raise ArgumentError("that model reads decisions, which differ between workloads; it learns within one search")
+    return model if isinstance(model, str) and model in MODELS else found
 
 
 def _fitted(model: CostModel, records: Sequence[Record], cores: Cores, split: str) -> CostModel:

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from typing import Final
 
-from loopwright.cost_model.models import DEFAULT_MODEL, ModelLike, as_model
+from loopwright import plugins
+from loopwright.cost_model.decisions import DecisionModel
+from loopwright.cost_model.models import ModelLike
 from loopwright.datasets.records import Choice
 from loopwright.datasets.store import Store
+from loopwright.ir.errors import ArgumentError
 from loopwright.ir.pipeline import Pipeline
 from loopwright.ir.schedule import Schedule
 from loopwright.ir.target import Target
@@ -21,12 +24,12 @@ from loopwright.measure.lab import Lab, local_lab
 from loopwright.measure.processes import leaving_the_cores_to_workers
 from loopwright.measure.workers import CompilerPool
 from loopwright.options import check_count, check_progress, check_seed, deadline_after
-from loopwright.search.decisions import Rule
 from loopwright.search.judges import DeviceJudge, Judge, ModelJudge
 from loopwright.search.recording import Recorder
+from loopwright.search.rule_sets import RulesLike
 from loopwright.search.scoring import Scorer
 from loopwright.search.space import Space
-from loopwright.search.strategies import StrategyFactory, as_strategy
+from loopwright.search.strategies import DEFAULT_STRATEGY, StrategyFactory
 from loopwright.search.trial import Trial
 from loopwright.search.tuner import search
 
@@ -54,16 +57,16 @@ class Result:
 def tune(
     pipeline: Pipeline,
     *,
-    strategy: str | StrategyFactory = "beam",
+    strategy: str | StrategyFactory = DEFAULT_STRATEGY,
     budget: int | None = None,
     seconds: float | None = None,
     early_stop: bool = True,
     seed: int = 0,
-    model: ModelLike = DEFAULT_MODEL,
+    model: ModelLike | None = None,
     target: str | Target | None = None,
     store: str | os.PathLike[str] | None = None,
     pin: Mapping[str, Choice] | None = None,
-    rules: Sequence[Rule] = (),
+    rules: RulesLike | None = None,
     scheduler: str | None = None,
     progress: Callable[[Trial], None] | None = None,
 ) -> Result:
@@ -71,6 +74,7 @@ def tune(
 
     The search ends after `budget` candidates or `seconds`, whichever comes first; with neither, after 64 candidates.
     It ends sooner at the floor or when no gain is likely, unless `early_stop` is off.
+    `model` and `rules` are by default the strategy's own: the shipped model and our space, but for the baselines.
     With no GPU, a `target` that is not the GPU present, or `budget=0`, nothing is run and the time is predicted.
     Measurements go to the SQLite file `store`, by default in the user's cache folder, and are never repeated.
     With the address of a Dask `scheduler`, its workers compile and measure.
@@ -78,10 +82,16 @@ def tune(
     check_count("budget", budget, least=0)
     check_progress(progress)
     seed, deadline = check_seed(seed), deadline_after(seconds)
-    make_strategy, cost_model = as_strategy(strategy), as_model(model)
+    recipe = plugins.strategy(strategy)
+    cost_model = plugins.model(recipe.model if model is None else model)
+    rules = plugins.rules(recipe.rules if rules is None else rules)
     with leaving_the_cores_to_workers(), ExitStack() as stack:
-        lab = None if budget == 0 else _open_lab(stack, scheduler, target, deadline)
+        lab = None if budget == 0 else open_lab(stack, scheduler, target, deadline)
         space = Space(pipeline, lab.card.target if lab else target, pin=pin, rules=rules)
+        if lab is None and isinstance(cost_model, DecisionModel):
+            raise ArgumentError(
+                "the model 'decisions' knows only what a search measures, and nothing would be measured"
+            )
         cores = lab.cores if lab else stack.enter_context(closing(CompilerPool()))
         scorer = Scorer(space, cost_model, cores, deadline)
         judge: Judge = ModelJudge(scorer)
@@ -90,7 +100,7 @@ def tune(
             judge = DeviceJudge(stack.enter_context(closing(recorder)), lab.cores)
             lab.gpus[0].prepare(pipeline)
         limit = budget or (_UNBOUNDED if lab and seconds is not None else DEFAULT_BUDGET)
-        found = search(scorer, make_strategy(scorer, seed), judge, limit, deadline, progress, early_stop=early_stop)
+        found = search(scorer, recipe.strategy(scorer, seed), judge, limit, deadline, progress, early_stop=early_stop)
     best, card = found.best, lab.card.name if lab else None
     assert best.time_us is not None
     return Result(
@@ -99,7 +109,7 @@ def tune(
     )  # fmt: skip
 
 
-def _open_lab(stack: ExitStack, scheduler: str | None, target: str | Target | None, deadline: float) -> Lab | None:
+def open_lab(stack: ExitStack, scheduler: str | None, target: str | Target | None, deadline: float) -> Lab | None:
     if scheduler is not None:
         return stack.enter_context(cluster_lab(scheduler, target, deadline))
     card = present_card()

@@ -51,10 +51,10 @@ def source_hash(source: str, interface: Interface) -> str:
     return digest(source, repr(interface.calls))
 
 
-def compile_schedule(schedule: Schedule) -> Built:
+def compile_schedule(schedule: Schedule, *, reuse: bool = True) -> Built:
     source, interface = emit(schedule)
     try:
-        binary = Binary(compile_cuda(source, schedule.target.architecture), interface)
+        binary = Binary(compile_cuda(source, schedule.target.architecture, reuse=reuse), interface)
     except CompileError as error:
         return Built(source_hash(source, interface), None, str(error))
     return Built(source_hash(source, interface), binary)

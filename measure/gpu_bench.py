@@ -19,7 +19,7 @@ from loopwright.measure.device import require_card
 from loopwright.measure.launch import Launcher
 from loopwright.measure.outcome import Outcome, Status
 from loopwright.measure.support import fill_on_device
-from loopwright.measure.timer import Stopwatch, rotations, time_in_turns
+from loopwright.measure.timer import Stopwatch, nvtx_range, rotations, time_in_turns
 
 POISONS: Final = (0xFF, 0x7B)
 """The sets of inputs take them in turn. The first is a NaN or -1, either of which may be right; the second is huge."""
@@ -28,6 +28,7 @@ MARGIN_BYTES: Final = 4096
 LEAST_SHARPNESS: Final = 0.25
 ROUNDS, BATCH_US = 3, 1000.0
 FINAL_ROUNDS, FINAL_BATCH_US = 9, 3000.0
+PROFILED_RANGE: Final = "loopwright"
 
 
 class GpuBench:
@@ -35,7 +36,8 @@ class GpuBench:
         card = require_card()
         input_bytes = sum(spec.bytes for spec in pipeline.inputs.values())
         try:
-            self._expectations = expectations(pipeline, cupy, fill_on_device, seed)
+            with nvtx_range("reference"):
+                self._expectations = expectations(pipeline, cupy, fill_on_device, seed)
             dense = self._expectations[0].inputs
             copies = rotations(input_bytes, card.target.l2_bytes) - 1
             self._timed_inputs = [dense, *([array.copy() for array in dense] for _ in range(copies))]
@@ -74,6 +76,12 @@ class GpuBench:
             outcomes.append(next((c for c in checks if c.status is not Status.OK), Outcome(Status.OK, tuple(times))))
         return outcomes
 
+    def launch_for_profiler(self, binary: Binary) -> None:
+        trial = _Trial(binary, self._outputs)
+        with nvtx_range(PROFILED_RANGE):
+            trial.rotating(self._timed_inputs)()
+            cupy.cuda.get_current_stream().synchronize()
+
     def close(self) -> None:
         del self._expectations, self._timed_inputs, self._padded, self._outputs
         cupy.get_default_memory_pool().free_all_blocks()
@@ -82,8 +90,9 @@ class GpuBench:
         for array in (*self._padded, *trial.workspace):
             array.data.memset_async(poison, array.nbytes)
         watch = Stopwatch(trial.rotating([expectation.inputs]))
-        microseconds, had_gaps = watch.once()
-        fault = expectation.fault(self._outputs)
+        with nvtx_range("check"):
+            microseconds, had_gaps = watch.once()
+            fault = expectation.fault(self._outputs)
         margins = (side for padded in self._padded for side in (padded[:MARGIN_BYTES], padded[-MARGIN_BYTES:]))
         if fault is None and any((side.get() != poison).any() for side in margins):
             fault = "it wrote outside its outputs"

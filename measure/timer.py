@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Final
 
 import cupy
@@ -14,7 +15,19 @@ from loopwright.measure.support import spin
 
 MAX_BATCH_CALLS: Final = 50
 MAX_ROTATIONS: Final = 64
+LONG_CALL_US: Final = 1e5
+"""One sample of so long a call is as good as many."""
 _ATTEMPTS: Final = 8
+
+
+@contextmanager
+def nvtx_range(name: str) -> Iterator[None]:
+    """Names what is launched inside it, for Nsight."""
+    cupy.cuda.nvtx.RangePush(name)
+    try:
+        yield
+    finally:
+        cupy.cuda.nvtx.RangePop()
 
 
 def rotations(input_bytes: int, l2_bytes: int) -> int:
@@ -64,5 +77,7 @@ def time_in_turns(calls: Sequence[Callable[[], object]], rounds: int, batch_us: 
     for number in range(rounds):
         for turn in range(len(calls)):
             rival = (turn + number) % len(calls)  # no rival always follows the same hot one at the start
-            samples[rival].append(watches[rival].sample(sizes[rival]))
+            if not samples[rival] or samples[rival][0] < LONG_CALL_US:
+                with nvtx_range("time"):
+                    samples[rival].append(watches[rival].sample(sizes[rival]))
     return samples

@@ -15,13 +15,14 @@ from dataclasses import dataclass, field
 from typing import Final
 
 from loopwright.cost_model.protocol import CostModel
-from loopwright.datasets.records import Choice
+from loopwright.datasets.records import RULES_PIN, Choice
 from loopwright.datasets.store import Store
 from loopwright.ir.errors import DeviceError
 from loopwright.ir.pipeline import Pipeline
 from loopwright.measure.lab import Lab
 from loopwright.measure.processes import leaving_the_cores_to_workers
 from loopwright.search.recording import Recorder
+from loopwright.search.rule_sets import DEFAULT_RULES
 from loopwright.search.space import Space
 from loopwright.search.survey import Station, Survey
 from loopwright.search.tally import Collection, LimitReached, Tally
@@ -39,6 +40,7 @@ class Job:
     count: int | None
     """How many of its schedules the store should come to hold. None means all."""
     pin: Mapping[str, Choice] = field(default_factory=dict)
+    rules: str = DEFAULT_RULES
 
 
 class Collector:
@@ -93,12 +95,13 @@ class Collector:
                 self._serve(job, share, station)
 
     def _serve(self, job: Job, share: int, station: Station) -> None:
-        space, tally, survey = Space(job.pipeline, station.gpu.card.target, pin=job.pin), self._tally, None
+        space = Space(job.pipeline, station.gpu.card.target, pin=job.pin, rules=job.rules)
+        tally, survey = self._tally, None
         try:
             with closing(Recorder(job.pipeline, station.gpu, self._store)) as recorder:
                 survey = Survey(space, self._lab.cores, recorder, station, tally, self._seed)
                 if job.count is None:
-                    survey.exhaust(job.pin)
+                    survey.exhaust(job.pin if job.rules == DEFAULT_RULES else {**job.pin, RULES_PIN: job.rules})
                 else:
                     survey.sample(share, self._model)
                 survey.repeat_some()

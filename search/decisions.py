@@ -23,6 +23,8 @@ class Choose(Protocol):
         """Pose a decision and get its answer. Offer only choices that can launch; `default` need not be one."""
 
 
+Chooser = Callable[[str], Choose]
+"""Given the start of their names, poses a stage's decisions."""
 Rule = Callable[[Schedule, str, Choose], Schedule | None]
 """Given a stage that no step has touched, return the schedule with its kernel decided, or None to pass."""
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Final, Protocol
@@ -12,7 +13,7 @@ from loopwright.measure.lab import Cores
 from loopwright.measure.outcome import Outcome, Status
 from loopwright.search.recording import Entry, Recorder
 from loopwright.search.scoring import Scorer
-from loopwright.search.space import Candidate, Key
+from loopwright.search.tree import Candidate, Key
 from loopwright.search.trial import Trial
 
 FINALISTS: Final = 6
@@ -40,7 +41,7 @@ class ModelJudge:
 
     def judge(self, candidates: Sequence[Candidate], predictions: Sequence[float]) -> Iterator[Trial]:
         for candidate, time_us in zip(candidates, predictions, strict=True):
-            yield Trial(candidate.schedule, candidate.answers, Status.OK, time_us, False, time_us)
+            yield Trial(candidate, Status.OK, time_us, False, time_us)
 
     def finalists(self, leaders: Sequence[Trial]) -> list[Trial]:
         """The lowest of many predictions is often an error, so doubt counts against one. It must also compile."""
@@ -59,15 +60,17 @@ class DeviceJudge:
 
     measures = True
 
-    def __init__(self, recorder: Recorder, cores: Cores) -> None:
+    def __init__(self, recorder: Recorder, cores: Cores, *, reuse: bool = True) -> None:
+        """Unless it may `reuse` them, it compiles even kernels that are in the cache."""
         self._recorder, self._cores = recorder, cores
+        self._compile = functools.partial(compile_schedule, reuse=reuse)
         self._entries: dict[Key, Entry] = {}
 
     def judge(self, candidates: Sequence[Candidate], predictions: Sequence[float]) -> Iterator[Trial]:
-        compiled = self._cores.map(compile_schedule, [candidate.schedule for candidate in candidates], CRASHED)
+        compiled = self._cores.map(self._compile, [candidate.schedule for candidate in candidates], CRASHED)
         for candidate, predicted_us, built in zip(candidates, predictions, compiled, strict=True):
             entry = self._entries[candidate.key] = Entry.of(candidate, built)
-            trial = Trial(candidate.schedule, candidate.answers, Status.OK, None, True, predicted_us)
+            trial = Trial(candidate, Status.OK, None, True, predicted_us)
             trial = replace(trial, reused=self._recorder.knows(entry))
             yield _with_outcome(trial, self._recorder.measure(entry, Origin.TUNING))
 

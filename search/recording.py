@@ -21,7 +21,7 @@ from loopwright.ir.pipeline import Pipeline
 from loopwright.measure.binary import Built, compile_schedule
 from loopwright.measure.lab import Gpu
 from loopwright.measure.outcome import Outcome, Status
-from loopwright.search.space import Candidate
+from loopwright.search.tree import Candidate
 
 SLOW_RATIO, SLOW_MARGIN_US = 3.0, 50.0
 """A candidate whose first launch takes this much longer than the best is not launched again."""

@@ -8,7 +8,7 @@ from typing import Final
 
 from loopwright.datasets.records import Choice, Origin
 from loopwright.search.scoring import Point, Scorer
-from loopwright.search.space import Key
+from loopwright.search.tree import Key
 
 RANDOM_SHARE: Final = 0.3
 SCREENED: Final = 3

@@ -16,12 +16,11 @@ import cloudpickle
 import numpy as np
 
 from loopwright.cost_model.features import Floats
-from loopwright.cost_model.protocol import CostModel, checked_predictions
+from loopwright.cost_model.protocol import CostModel, checked_predictions, reads_decisions
 from loopwright.datasets.records import Choice
-from loopwright.ir.schedule import Schedule
 from loopwright.measure.lab import Cores
 from loopwright.search.decisions import Decision
-from loopwright.search.space import Candidate, Key, Space
+from loopwright.search.tree import Candidate, Key, Tree
 
 Request = Mapping[str, Choice] | int
 """Answers to complete, or the seed of a random path."""
@@ -39,21 +38,42 @@ class Point:
         return tuple((decision.name, decision.value) for decision in self.decisions)
 
 
+Describe = Callable[[Candidate], Any]
+
+
+def describer(model: CostModel) -> Describe:
+    """A model reads a candidate's schedule, or if it has `describe_decisions`, only its answers."""
+    if reads_decisions(model):
+        of_answers = model.describe_decisions  # type: ignore[attr-defined]
+        return lambda candidate: of_answers(candidate.answers)
+    of_schedule = model.describe
+    return lambda candidate: of_schedule(candidate.schedule)
+
+
 class Scorer:
-    def __init__(self, space: Space, model: CostModel, cores: Cores | None = None, deadline: float = math.inf) -> None:
+    def __init__(
+        self,
+        space: Tree,
+        model: CostModel,
+        cores: Cores | None = None,
+        deadline: float = math.inf,
+        describe: Describe | None = None,
+    ) -> None:
+        """`describe` stands in for the model's own, where the descriptions have already been made."""
+        self._describe_one = describe or describer(model)
         self.space, self._trained, self._model, self._deadline = space, model, model, deadline
         self.points: dict[Key, Point] = {}
         """Everything that has been described so far."""
         self._completions: dict[frozenset[tuple[str, Choice]], Point | None] = {}
         self._cores = cores if cores and cores.processes > 1 else None
         try:
-            self._shipped = cloudpickle.dumps((space, model.describe)) if self._cores else b""
+            self._shipped = cloudpickle.dumps((space, self._describe_one)) if self._cores else b""
         except (pickle.PicklingError, TypeError):  # a user's model or rule that must stay in this process
             self._cores = None
 
     def point(self, candidate: Candidate) -> Point:
         if candidate.key not in self.points:
-            self.points[candidate.key] = Point(candidate.decisions, self._trained.describe(candidate.schedule))
+            self.points[candidate.key] = Point(candidate.decisions, self._describe_one(candidate))
         return self.points[candidate.key]
 
     def complete(self, partial_answers: Sequence[Mapping[str, Choice]]) -> list[Point | None]:
@@ -72,7 +92,7 @@ class Scorer:
         if self._cores and len(requests) > 1:
             points = list(self._cores.map(functools.partial(_describe_shipped, self._shipped), requests, None))
         else:
-            points = [_describe(self.space, self._trained.describe, request, self.points) for request in requests]
+            points = [_describe(self.space, self._describe_one, request, self.points) for request in requests]
         return [point and self.points.setdefault(point.key, point) for point in points]
 
     def predict(self, points: Sequence[Point], optimism: float = 0.0) -> list[float]:
@@ -87,6 +107,14 @@ class Scorer:
     def uncertainty(self, points: Sequence[Point]) -> Floats:
         return np.asarray(self._model.uncertainty([point.description for point in points]), np.float64)
 
+    def expected_gains(self, points: Sequence[Point], best_us: float) -> Floats:
+        """How far each is expected to beat `best_us`, in the logarithm of the time."""
+        from scipy.special import ndtr
+
+        spread = np.maximum(self.uncertainty(points), 1e-9)
+        lead = np.log(best_us / np.array(self.predict(points))) / spread
+        return np.asarray(spread * (lead * ndtr(lead) + np.exp(-(lead**2) / 2) / math.sqrt(2 * math.pi)))
+
     def ranked(self, points: Sequence[Point], optimism: float = 0.0) -> list[Point]:
         """Fastest first, by the model. Ties keep their order."""
         times = self.predict(points, optimism)
@@ -100,13 +128,11 @@ unshipped = functools.lru_cache(maxsize=32)(pickle.loads)
 """In a worker, what its parent pickled once for many tasks."""
 
 
-def _describe(
-    space: Space, describe: Callable[[Schedule], Any], request: Request, known: Mapping[Key, Point]
-) -> Point | None:
+def _describe(space: Tree, describe: Describe, request: Request, known: Mapping[Key, Point]) -> Point | None:
     candidate = space.draw(random.Random(request)) if isinstance(request, int) else space.complete(request)
     if candidate is None:
         return None
-    return known.get(candidate.key) or Point(candidate.decisions, describe(candidate.schedule))
+    return known.get(candidate.key) or Point(candidate.decisions, describe(candidate))
 
 
 def _describe_shipped(shipped: bytes, request: Request) -> Point | None:

@@ -6,11 +6,10 @@ import math
 from collections.abc import Sequence
 from typing import Final
 
-import numpy as np
-
 from loopwright.cost_model.roofline import roofline_us
 from loopwright.cost_model.terms import BANDWIDTH_REACHED
 from loopwright.search.scoring import Scorer
+from loopwright.search.space import Space
 from loopwright.search.trial import Trial
 
 SMALL_GAIN: Final = 0.005
@@ -26,6 +25,7 @@ def reason_to_stop(scorer: Scorer, trials: Sequence[Trial], last_batch: int) -> 
     best_us, earlier_us = (
         min((t.time_us for t in some if t.time_us), default=math.inf) for some in (trials, trials[:last_batch])
     )
+    assert isinstance(scorer.space, Space)
     floor_us = roofline_us(scorer.space.pipeline, scorer.space.target) / BANDWIDTH_REACHED
     measured = trials[0].measured
     if measured and best_us <= floor_us * (1 + SMALL_GAIN):
@@ -40,12 +40,6 @@ def reason_to_stop(scorer: Scorer, trials: Sequence[Trial], last_batch: int) -> 
 
 def _expected_gain(scorer: Scorer, trials: Sequence[Trial], best_us: float) -> float:
     """From the most promising schedule that is left. A model that gives no uncertainty cannot rule a gain out."""
-    from scipy.special import ndtr
-
     tried = {trial.key for trial in trials}
     left = [point for key, point in scorer.points.items() if key not in tried]
-    spread = scorer.uncertainty(left)
-    if not (spread > 0).all():
-        return math.inf
-    lead = np.log(best_us / np.array(scorer.predict(left))) / spread
-    return float((spread * (lead * ndtr(lead) + np.exp(-(lead**2) / 2) / math.sqrt(2 * math.pi))).max())
+    return float(scorer.expected_gains(left, best_us).max()) if (scorer.uncertainty(left) > 0).all() else math.inf

@@ -28,8 +28,9 @@ from loopwright.search.anchors import Anchors
 from loopwright.search.recording import Entry, Recorder
 from loopwright.search.sampling import Sampler
 from loopwright.search.scoring import Scorer, unshipped
-from loopwright.search.space import Key, Space
+from loopwright.search.space import Space
 from loopwright.search.tally import Tally
+from loopwright.search.tree import Key
 
 ROUNDS, LEAST_ROUND, MOST_ROUND = 5, 16, 96
 """The model adapts between rounds."""

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 
 from loopwright.datasets.records import Choice
 from loopwright.ir.schedule import Schedule
 from loopwright.measure.outcome import Status
-from loopwright.search.space import Key
+from loopwright.search.tree import Candidate, Key
 
 
 @dataclass(frozen=True)
 class Trial:
-    schedule: Schedule
-    decisions: Mapping[str, Choice]
+    candidate: Candidate = field(repr=False)
     status: Status
     time_us: float | None
     """None if it failed."""
@@ -27,5 +26,18 @@ class Trial:
     """Whether the store already had this machine code's outcome."""
 
     @property
+    def schedule(self) -> Schedule:
+        return self.candidate.schedule
+
+    @property
+    def decisions(self) -> Mapping[str, Choice]:
+        return self.candidate.answers
+
+    @property
     def key(self) -> Key:
-        return tuple(self.decisions.items())
+        return self.candidate.key
+
+
+def fastest_first(trials: Iterable[Trial]) -> list[Trial]:
+    """Less those that failed. Ties keep their order."""
+    return sorted((trial for trial in trials if trial.time_us), key=lambda trial: trial.time_us or 0)

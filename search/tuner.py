@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Final
+from typing import Any, Final
 
-from loopwright.ir.errors import TuningError
+from loopwright.ir.errors import ArgumentError, TuningError
 from loopwright.search.judges import Judge
 from loopwright.search.scoring import Scorer
 from loopwright.search.stopping import reason_to_stop
 from loopwright.search.strategies import Strategy
-from loopwright.search.trial import Trial
+from loopwright.search.tree import Candidate
+from loopwright.search.trial import Trial, fastest_first
 
 BATCH: Final = 16
 """Candidates between two adaptations of the model. It does not follow the machine, so that a seed fixes a search."""
@@ -44,13 +45,10 @@ def search(
     def is_late() -> bool:
         return time.monotonic() > deadline and any(trial.time_us for trial in trials)
 
-    def leaders() -> list[Trial]:
-        return sorted((trial for trial in trials if trial.time_us), key=lambda trial: trial.time_us or 0)
-
     try:
         while len(trials) < budget and not is_late():
             wanted, first = min(BATCH, budget - len(trials)), len(trials)
-            candidates = strategy.ask(wanted)[:wanted]
+            candidates = _checked(strategy.ask(wanted))[:wanted]
             if not candidates:
                 break
             for trial in judge.judge(candidates, scorer.predict([scorer.point(c) for c in candidates])):
@@ -64,11 +62,11 @@ def search(
             strategy.tell(trials[first:])
             if early_stop and len(trials) < budget and (reason := reason_to_stop(scorer, trials, first)):
                 break
-        finalists = judge.finalists(leaders())
+        finalists = judge.finalists(fastest_first(trials))
     except KeyboardInterrupt:
-        if not leaders():
+        if not fastest_first(trials):
             raise
-        return Search(leaders()[0], tuple(trials), interrupted=True)
+        return Search(fastest_first(trials)[0], tuple(trials), interrupted=True)
 
     best = min((trial for trial in finalists if trial.time_us), key=lambda trial: trial.time_us or 0, default=None)
     if best is None:
@@ -76,3 +74,14 @@ def search(
         cause = f"the first failure was: {failed.status}: {failed.message}" if failed else "the strategy proposed none"
         raise TuningError(f"none of {len(trials)} candidates works; {cause}")
     return Search(best, tuple(trials), stopped_early=reason)
+
+
+def _checked(proposed: object) -> list[Candidate]:
+    candidates: list[Any] = list(proposed) if isinstance(proposed, Iterable) else [proposed]
+    for candidate in candidates:
+        if not isinstance(candidate, Candidate):
+            raise ArgumentError(
+                f"a strategy's `ask` must return a list of the space's candidates, not a {type(candidate).__name__}; "
+                "`scorer.space.at(point.key)` gives that of a point"
+            )
+    return candidates

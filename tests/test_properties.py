@@ -8,16 +8,11 @@ import pytest
 import loopwright as lw
 from loopwright.measure.check import expectations
 from loopwright.measure.device import resolve_target
-from support.random_pipelines import random_function
+from support.random_pipelines import random_function, random_pipeline
 from support.random_steps import random_schedule
 from support.running import normal, quietly_traced
 
 SEEDS = int(os.environ.get("LOOPWRIGHT_TEST_SEEDS", 50))
-
-
-def random_pipeline(seed):
-    function, specs = random_function(seed)
-    return quietly_traced(function, *specs)
 
 
 @pytest.mark.parametrize("seed", range(6 * SEEDS))

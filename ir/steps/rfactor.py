@@ -25,18 +25,18 @@ class Rfactor(Step):
 
     def change(self, nests: Nests, nest: Nest) -> Nests:
         loop = nest.loop(self.loop)
-        owner = as_owner(self.across, (Owner.REGISTER, Owner.LANE, Owner.WARP, Owner.CLUSTER, Owner.BLOCK))
+        owner = as_owner(self.across, list(Owner))
         if not nest.reduces(loop):
             raise ScheduleError(f"loop {loop.name!r} is not a reduction; use bind or unroll")
-        if owner is Owner.BLOCK:
-            return self._across_blocks(nests, nest, loop)
+        if owner in (Owner.BLOCK, Owner.SERIAL):
+            return self._through_memory(nests, nest, loop, owner)
         if self.name is not None:
-            raise ScheduleError("only partial states across blocks are a stage with a name")
+            raise ScheduleError("only partial states that go through memory are a stage with a name")
         if not (owner is Owner.REGISTER and loop.owner is Owner.REGISTER):
             nest = owned(nest, loop, owner)
         return nests.updated(replace(nest, factored=nest.factored | {loop.name}))
 
-    def _across_blocks(self, nests: Nests, nest: Nest, loop: Digit) -> Nests:
+    def _through_memory(self, nests: Nests, nest: Nest, loop: Digit, owner: Owner) -> Nests:
         """The loops go to a new stage of partial states, and the stage itself starts afresh as their reduction."""
         stage, reducer = nest.stage, nest.stage.reducer
         assert reducer is not None
@@ -52,7 +52,7 @@ class Rfactor(Step):
         partial_stage, final = in_parts(nests, stage, loop.extent, self.name)
         axis = nest.new_axis("part", loop.extent)
         partial = nest.without({loop: axis.index})
-        partial = partial.with_axis(axis, nest.loops.index(loop), loop._replace(owner=Owner.BLOCK), reduces=False)
+        partial = partial.with_axis(axis, nest.loops.index(loop), loop._replace(owner=owner), reduces=False)
         coordinates = {partial_stage.axes[0]: axis.index, **partial.coordinates}
         return nests.with_producer(replace(partial, stage=partial_stage, coordinates=coordinates), final)
 

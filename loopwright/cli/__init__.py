@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from loopwright.cli import collect, dataset, doctor, evaluate, listing, show, train, tune
+from loopwright.cli import collect, compare, dataset, doctor, evaluate, listing, profile, report, show, train, tune
 from loopwright.ir.errors import Error
 from loopwright.ir.version import VERSION
 
@@ -20,6 +20,9 @@ app.command("collect")(collect.collect)
 app.command("dataset")(dataset.dataset)
 app.command("train")(train.train)
 app.command("evaluate")(evaluate.evaluate)
+app.command("compare")(compare.compare)
+app.command("report")(report.report)
+app.command("profile")(profile.profile)
 app.command("list")(listing.listing)
 app.command("doctor")(doctor.doctor)
 

@@ -37,13 +37,14 @@ def collect(
     devices: Annotated[list[str] | None, typer.Option(help="The GPUs' numbers, as 0,1. By default, all.")] = None,
     allow: flags.Allow = None,
     pin: flags.Pin = None,
+    rules: Annotated[str, typer.Option(help="The space to measure: default, li2018 or anderson2021.")] = "default",
     store: flags.Store = None,
     scheduler: flags.Scheduler = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Measure many schedules into a store, for a dataset. The same command resumes a run."""
     from loopwright import collecting
-    from loopwright.cli.parsing import load_model, load_workload, parse_devices, parse_list, parse_pins
+    from loopwright.cli.parsing import load_workload, parse_devices, parse_list, parse_pins
     from loopwright.cli.progress import collecting_progress
     from loopwright.datasets.store import default_store_path
 
@@ -53,7 +54,7 @@ def collect(
     with collecting_progress(records) as progress:
         report = collecting.collect(
             pipelines, store=store, records=records, seconds=seconds, each=each, exhaustive=exhaustive,
-            pin=parse_pins(pin or ()), kinds=parse_list(kinds), renew=renew or (), seed=seed, model=load_model(model),
+            pin=parse_pins(pin or ()), kinds=parse_list(kinds), renew=renew or (), seed=seed, model=model, rules=rules,
             target=target, devices=parse_devices(devices), scheduler=scheduler, progress=progress,
         )  # fmt: skip
     path = str(store or default_store_path())

@@ -21,10 +21,9 @@ def evaluate(
 ) -> None:
     """Score a cost model on workloads that it has not seen, beside the analytic model and a random pick."""
     from loopwright import training
-    from loopwright.cli.parsing import load_model
 
     print("replaying the records; the first time, the shipped dataset takes some minutes", file=sys.stderr)
-    result = training.evaluate(*data or (), model=load_model(model), split=split, least=least, seed=seed)
+    result = training.evaluate(*data or (), model=model, split=split, least=least, seed=seed)
     if as_json:
         scores = {family: {who: s._asdict() for who, s in each.items()} for family, each in result.scores.items()}
         print_json({"model": model, **vars(result), "scores": scores})

@@ -13,9 +13,11 @@ Pin = Annotated[list[str] | None, typer.Option(help="Fix a decision: sum.vector=
 Seconds = Annotated[float | None, typer.Option(help="Stop after this long.")]
 Store = Annotated[Path | None, typer.Option(help="The SQLite file of measurements.")]
 Scheduler = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Compile and measure on this Dask cluster.")]
-Model = Annotated[str, typer.Option(help="learned, trees, network, analytic, a trained file, or FILE.py:CLASS.")]
+MODEL_HELP = "A name from `loopwright list`, a trained file, or FILE.py:NAME of a model or a feature set."
+Model = Annotated[str, typer.Option(help=MODEL_HELP)]
 Data = Annotated[
     list[str] | None, typer.Argument(help="Stores, Parquet or CSV files, or `shipped`, which is the default.")
 ]
 Split = Annotated[str, typer.Option(help="What is held out: workloads, kinds, kind:NAME, none or all.")]
 TrainingSeed = Annotated[int, typer.Option(help="Fixes the training.")]
+ScheduleFile = Annotated[Path, typer.Argument(help="A schedule.json, or the folder that holds one.")]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any
 
 import typer
@@ -9,18 +10,20 @@ import typer
 from loopwright.cli.output import JsonFlag, print_json, print_table
 from loopwright.ir.errors import ArgumentError, unknown
 
+Rows = list[dict[str, Any]]
+
 
 def listing(
     kind: Annotated[
-        str | None, typer.Argument(help="workloads, kinds, strategies, models or targets; all by default.")
+        str | None, typer.Argument(help="workloads, kinds, spaces, strategies, models, rules or targets.")
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """List the workloads, the kinds that `collect` generates, strategies, models and targets."""
+    """List the workloads, the kinds that `collect` generates, the spaces to replay, methods and targets."""
     sections = _sections()
     if kind is not None and kind not in sections:
         raise ArgumentError(unknown("list", kind, sections))
-    chosen = {kind: sections[kind]} if kind else sections
+    chosen = {title: rows() for title, rows in sections.items() if kind in (None, title)}
     if as_json:
         print_json(chosen)
         return
@@ -29,30 +32,51 @@ def listing(
         print_table(title, list(rows[0]), cells)
 
 
-def _sections() -> dict[str, list[dict[str, Any]]]:
+def _sections() -> dict[str, Callable[[], Rows]]:
     from loopwright.cost_model.models import MODELS
     from loopwright.datasets.generator import KINDS
     from loopwright.datasets.workloads import CATALOGUE
-    from loopwright.ir.target import TARGETS
-    from loopwright.measure.device import present_card
+    from loopwright.search.rule_sets import RULE_SETS
     from loopwright.search.strategies import STRATEGIES
 
-    card = present_card()
-    targets = {**TARGETS, **({card.target.name: card.target} if card else {})}
     return {
-        "workloads": [
+        "workloads": lambda: [
             {"name": name, "group": workload.group, "inputs": [str(spec) for spec in workload.inputs]}
             for name, workload in CATALOGUE.items()
         ],
-        "kinds": [{"name": name, "share": kind.share} for name, kind in KINDS.items()],
-        "strategies": [{"name": name, "about": _summary(strategy)} for name, strategy in STRATEGIES.items()],
-        "models": [{"name": name, "about": _summary(model)} for name, model in MODELS.items()],
-        "targets": [
-            {"name": name, "architecture": t.architecture, "sms": t.sms, "bandwidth_gbs": t.bandwidth_gbs}
-            for name, t in targets.items()
-        ],
+        "kinds": lambda: [{"name": name, "share": kind.share} for name, kind in KINDS.items()],
+        "spaces": _spaces,
+        "strategies": lambda: _methods("strategy", {name: recipe.strategy for name, recipe in STRATEGIES.items()}),
+        "models": lambda: _methods("model", MODELS),
+        "rules": lambda: _methods("set of rules", RULE_SETS),
+        "targets": _targets,
     }
 
 
-def _summary(documented: object) -> str:
-    return (documented.__doc__ or "").partition("\n")[0]
+def _spaces() -> Rows:
+    from loopwright.search.replay import shipped
+
+    return [
+        {"name": name, "schedules": sum(map(len, replay.rows.values())), "rules": list(replay.rows)}
+        for name, replay in shipped().items()
+    ]
+
+
+def _methods(kind: str, built_in: Mapping[str, object]) -> Rows:
+    from loopwright.plugins import installed
+
+    about = {name: f"a plug-in: {point.value}" for name, point in installed(kind).items() if name not in built_in}
+    about = {name: (thing.__doc__ or "").partition("\n")[0] for name, thing in built_in.items()} | about
+    return [{"name": name, "about": text} for name, text in about.items()]
+
+
+def _targets() -> Rows:
+    from loopwright.ir.target import TARGETS
+    from loopwright.measure.device import present_card
+
+    card = present_card()
+    targets = {**TARGETS, **({card.target.name: card.target} if card else {})}
+    return [
+        {"name": name, "architecture": t.architecture, "sms": t.sms, "bandwidth_gbs": t.bandwidth_gbs}
+        for name, t in targets.items()
+    ]

@@ -1,27 +1,22 @@
-"""Reading what the user typed: a workload, its inputs, pinned decisions and a model."""
+"""Reading what the user typed: a workload, its inputs, pinned decisions, a schedule's file."""
 
 from __future__ import annotations
 
-import importlib.util
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import redirect_stdout
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-import cloudpickle
-
-from loopwright.codegen.file_cache import digest
-from loopwright.cost_model.models import ModelLike
-from loopwright.cost_model.protocol import CostModel
 from loopwright.datasets import workloads
 from loopwright.datasets.records import Choice
-from loopwright.ir.errors import ArgumentError, unknown
+from loopwright.ir.errors import ArgumentError, Error, FormatError
 from loopwright.ir.pipeline import Pipeline, as_allowances
+from loopwright.ir.schedule import Schedule
 from loopwright.ir.stage import Spec, spec
 from loopwright.ir.tracing import trace
+from loopwright.plugins import load_from_file
 
 
 def parse_input(text: str) -> Spec:
@@ -61,28 +56,11 @@ def load_workload(workload: str, inputs: Sequence[str], allow: Sequence[str]) ->
         return replace(pipeline, allow=pipeline.allow | allowed)
     specs = [parse_input(text) for text in inputs]
     with redirect_stdout(sys.stderr):  # standard output is for the result alone
-        function = _load_function(Path(path), name)
+        function = load_from_file(Path(path), name)
         try:
             return replace(trace(function, *specs, allow=allowed), name=name)
         except ArgumentError as error:
             raise ArgumentError(f"{error}; give one --input for each argument") from None
-
-
-def load_model(text: str) -> ModelLike:
-    """A name, a model's file, `FILE.py:CLASS`, or `FILE.py:CLASS=SAVED` to load what that class saved."""
-    found = re.fullmatch(r"(.+\.py):(\w+)(?:=(.+))?", text)
-    if not found:
-        if text.endswith(".py"):
-            raise ArgumentError(f"name a class of the file, as {text}:CLASS")
-        return text
-    path, name, saved = found.groups()
-    with redirect_stdout(sys.stderr):
-        kind: Any = _load_function(Path(path), name)
-        try:
-            model: CostModel = kind.load(saved) if saved else kind()
-        except Exception as error:
-            raise ArgumentError(f"cannot make the model {text}: {type(error).__name__}: {error}") from None
-    return model
 
 
 def parse_list(texts: Sequence[str] | None) -> list[str]:
@@ -99,19 +77,13 @@ def parse_devices(texts: Sequence[str] | None) -> list[int] | None:
     return list(map(int, values))
 
 
-def _load_function(path: Path, name: str) -> Callable[..., Any]:
-    found = importlib.util.spec_from_file_location(f"_loopwright_{digest(str(path.resolve()))}", path)
-    if not path.is_file() or found is None or found.loader is None:
-        raise ArgumentError(f"{path} is not a Python file" if path.exists() else f"there is no file {path}")
-    module = sys.modules[found.name] = importlib.util.module_from_spec(found)
-    sys.path.insert(0, str(path.resolve().parent))  # as when Python runs the file, it can import its neighbours
+def load_schedule(file: Path) -> Schedule:
+    file = file / "schedule.json" if file.is_dir() else file
     try:
-        found.loader.exec_module(module)
-    except (Exception, SystemExit) as error:
-        raise ArgumentError(f"cannot load {path}: {type(error).__name__}: {error}") from None
-    cloudpickle.register_pickle_by_value(module)  # workers cannot import it
-    functions = {key: value for key, value in vars(module).items() if callable(value)}
-    if name not in functions:
-        raise ArgumentError(f"in {path}: {unknown('function or class', name, functions)}")
-    function: Callable[..., Any] = functions[name]
-    return function
+        schedule = Schedule.from_json(file.read_bytes())
+        _ = schedule.plan  # some steps are refused only together
+    except OSError as error:
+        raise FormatError(f"cannot read {file}: {error.strerror}") from None
+    except Error as error:
+        raise FormatError(f"{file}: {error}") from None
+    return schedule

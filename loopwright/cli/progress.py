@@ -75,3 +75,19 @@ def collecting_progress(records: int | None) -> Iterator[Callable[[Collection], 
                 bar.console.out(f"{done} records, {note}", highlight=False)
 
         yield report
+
+
+@contextmanager
+def counting_progress(name: str) -> Iterator[Callable[[int, int], None]]:
+    """A bar on a terminal; elsewhere, a line now and then."""
+    last_line = time.monotonic()
+    with _bar(name, None) as (bar, task):
+
+        def report(done: int, total: int) -> None:
+            nonlocal last_line
+            bar.update(task, completed=done, total=total, note="")
+            if not bar.console.is_terminal and time.monotonic() > last_line + LINE_SECONDS:
+                last_line = time.monotonic()
+                bar.console.out(f"{done} of {total} {name}", highlight=False)
+
+        yield report

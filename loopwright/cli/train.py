@@ -24,11 +24,10 @@ def train(
 ) -> None:
     """Fit a cost model to measurements, less those that the split holds out."""
     began = time.monotonic()
-    from loopwright import training
-    from loopwright.cli.parsing import load_model
+    from loopwright import plugins, training
     from loopwright.cost_model.models import check_can_save
 
-    chosen = load_model(model)
+    chosen = plugins.model(model)
     if any(out.resolve() == Path(source).resolve() for source in data or ()):
         raise ArgumentError(f"--out {out} is the data itself")
     check_can_save(chosen, out)  # now, and not after minutes of training

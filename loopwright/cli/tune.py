@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import time
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -16,14 +15,16 @@ from loopwright.cli.output import INTERRUPTED, JsonFlag, print_json
 from loopwright.ir.errors import ArgumentError
 
 if TYPE_CHECKING:
+    from loopwright.search.strategies import StrategyFactory
     from loopwright.tuning import Result
 
 
 def tune(
     workload: Annotated[str, typer.Argument(help="A name from `loopwright list`, or FILE.py:FUNCTION.")],
     inputs: flags.Inputs = None,
-    strategy: Annotated[str, typer.Option(help="beam, optuna or random.")] = "beam",
-    model: flags.Model = "learned",
+    strategy: Annotated[str, typer.Option(help="A name from `loopwright list`, or FILE.py:CLASS.")] = "beam",
+    model: Annotated[str | None, typer.Option(help=f"{flags.MODEL_HELP} By default the strategy's own.")] = None,
+    rules: Annotated[str | None, typer.Option(help="default, li2018, anderson2021, or FILE.py:RULE.")] = None,
     budget: Annotated[int | None, typer.Option(help="The most to measure: 64 unless --seconds is given.")] = None,
     seconds: flags.Seconds = None,
     early_stop: Annotated[bool, typer.Option(help="Stop at the floor, or when no gain is likely.")] = True,
@@ -32,25 +33,28 @@ def tune(
     allow: flags.Allow = None,
     pin: flags.Pin = None,
     store: flags.Store = None,
+    study: Annotated[str | None, typer.Option(help="Keep Optuna's study in this SQLite file or storage URL.")] = None,
     scheduler: flags.Scheduler = None,
-    out: Annotated[Path | None, typer.Option(help="A folder for schedule.json and kernel.cu.")] = None,
+    out: Annotated[Path | None, typer.Option(help="A folder for schedule.json, kernel.cu and run.json.")] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Search for a workload's fastest kernel. With no GPU, its time is predicted."""
     began = time.monotonic()
     from loopwright import tuning
-    from loopwright.cli.parsing import load_model, load_workload, parse_pins
+    from loopwright.cli.parsing import load_workload, parse_pins
     from loopwright.cli.progress import describe_time, tuning_progress
+    from loopwright.codegen.file_cache import writing_into
     from loopwright.cost_model.roofline import roofline_us
 
     pipeline, pins = load_workload(workload, inputs or (), allow or ()), parse_pins(pin or ())
     if out:
-        with _writing(out):
-            out.mkdir(parents=True, exist_ok=True)
+        with writing_into(out):
+            pass  # a folder that cannot be made is refused before the search
     with tuning_progress(pipeline.name, budget or (None if seconds else tuning.DEFAULT_BUDGET)) as progress:
         result = tuning.tune(
-            pipeline, strategy=strategy, budget=budget, seconds=seconds, early_stop=early_stop, seed=seed,
-            model=load_model(model), target=target, store=store, pin=pins, scheduler=scheduler, progress=progress,
+            pipeline, strategy=_kept_in(study, strategy), budget=budget, seconds=seconds, early_stop=early_stop,
+            seed=seed, model=model, rules=rules, target=target, store=store, pin=pins,
+            scheduler=scheduler, progress=progress,
         )  # fmt: skip
 
     roofline = roofline_us(pipeline, result.schedule.target)
@@ -80,17 +84,22 @@ def tune(
         raise typer.Exit(INTERRUPTED)
 
 
-def _save(result: Result, folder: Path) -> None:
-    from loopwright.codegen.file_cache import write_whole
+def _kept_in(study: str | None, strategy: str) -> str | StrategyFactory:
+    from loopwright.plugins import OPTUNA_NAMES
+    from loopwright.search.strategies.optuna_search import optuna_search
 
-    with _writing(folder):
+    if study is None:
+        return strategy
+    if strategy not in ("optuna", *OPTUNA_NAMES):
+        raise ArgumentError(f"--study goes with --strategy optuna, not {strategy}")
+    return optuna_search(OPTUNA_NAMES.get(strategy, "tpe"), study=study)
+
+
+def _save(result: Result, folder: Path) -> None:
+    from loopwright.codegen.file_cache import write_whole, writing_into
+    from loopwright.reports.documents import of_result
+
+    with writing_into(folder):
+        write_whole(folder / "run.json", json.dumps(of_result(result)).encode())
         write_whole(folder / "schedule.json", result.schedule.to_json().encode())
         write_whole(folder / "kernel.cu", result.kernel.source.encode())
-
-
-@contextmanager
-def _writing(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise ArgumentError(f"cannot write to the folder {folder}: {error.strerror}") from None

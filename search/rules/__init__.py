@@ -5,16 +5,62 @@ takes it: `scan`; `tensor` or `product` where two operands are each reused; `til
 for short odd rows; and `stream` for all else. Each lets `fusion` bring later stages into its kernel.
 """
 
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
 from typing import Final
 
-from loopwright.search.decisions import Rule
+from loopwright.ir.nest import Nest
+from loopwright.ir.schedule import Schedule
+from loopwright.search.decisions import Chooser, Rule
+from loopwright.search.rules.operands import packing_rule, unscaling_rule
 from loopwright.search.rules.packed import packed_rule
 from loopwright.search.rules.product import product_rule
+from loopwright.search.rules.rewriting import inlining_rule, merging_rule, rolling_rule
 from loopwright.search.rules.scan import scan_rule
 from loopwright.search.rules.stream import stream_rule
+from loopwright.search.rules.structure import is_along_rows
 from loopwright.search.rules.tensor import tensor_rule
 from loopwright.search.rules.tile import producer_tile_rule, transpose_rule
 
 RULES: Final[tuple[Rule, ...]] = (
     scan_rule, tensor_rule, product_rule, producer_tile_rule, transpose_rule, packed_rule, stream_rule,
 )  # fmt: skip
+
+
+def derive(schedule: Schedule, chooser: Chooser, own: Sequence[Rule] = ()) -> Schedule:
+    """Loopwright's own space: fusion, vectors, cross-thread reductions, shared tiles and tensor cores."""
+    for stage in schedule.pipeline.stages:
+        schedule = inlining_rule(schedule, stage.name, chooser(f"{stage.name}."))
+    for name in list(schedule.nests.by_name):
+        schedule = unscaling_rule(schedule, name, chooser(f"{name}."))
+    schedule = rolling_rule(merging_rule(schedule, chooser), chooser)
+    for name in [nest.name for nest in schedule.nests if nest.stage.reduce_axes]:
+        schedule = packing_rule(schedule, name, chooser(f"{name}."))
+    # A stage that was spread over blocks comes back, with another body, to combine their partial states.
+    visited: dict[str, Nest] = {}
+    while nest := _next_nest(schedule, visited):
+        choose = chooser(f"{nest.name}.combine." if nest.name in visited else f"{nest.name}.")
+        visited[nest.name] = nest
+        schedule = next(filter(None, (rule(schedule, nest.name, choose) for rule in (*own, *RULES))))
+    return schedule
+
+
+def _next_nest(schedule: Schedule, visited: Mapping[str, Nest]) -> Nest | None:
+    """Of the stages whose producers are scheduled, the lightest, so that consumers can follow the heavy ones.
+
+    Among equals, reductions along contiguous rows come first and maps last: each can take the others into its kernel.
+    """
+    nests = schedule.nests
+    waiting = {
+        nest.name: nest
+        for nest in nests
+        if not (nest.place or nest.is_shaped or visited.get(nest.name) is nest) and nest.stage.size
+    }
+
+    def urgency(nest: Nest) -> tuple[int, bool, bool]:
+        stage = nest.stage
+        return stage.size * stage.depth, stage.reducer is None, stage.size == 1 or not is_along_rows(nests, stage)
+
+    ready = [nest for nest in waiting.values() if waiting.keys().isdisjoint(nest.stage.sources)]
+    return min(ready, key=urgency) if len(ready) > 1 else next(iter(ready), None)

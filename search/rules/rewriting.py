@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Final
 
 from loopwright.ir.errors import ScheduleError
@@ -13,7 +12,7 @@ from loopwright.ir.rewrites import one_pass, rolled_up
 from loopwright.ir.schedule import Schedule
 from loopwright.ir.stage import Stage
 from loopwright.ir.steps.placement import MAX_INLINED_TERMS
-from loopwright.search.decisions import Choose
+from loopwright.search.decisions import Choose, Chooser
 from loopwright.search.rules.structure import is_along_rows, state_bytes
 
 MAX_INLINED_NODES: Final = 400
@@ -55,7 +54,7 @@ def _only_scales(stage: Stage, product: Stage) -> bool:
     return len(before) == len(after) and all(isinstance(x, Load) and x.dtype.is_narrow for x in new)
 
 
-def merging_rule(schedule: Schedule, chooser: Callable[[str], Choose]) -> Schedule:
+def merging_rule(schedule: Schedule, chooser: Chooser) -> Schedule:
     """First each reduction with the one that it is centred on, and then siblings that read the same elements."""
     for is_centred in (True, False):
         for name in list(schedule.nests.by_name):
@@ -73,7 +72,7 @@ def merging_rule(schedule: Schedule, chooser: Callable[[str], Choose]) -> Schedu
     return schedule
 
 
-def rolling_rule(schedule: Schedule, chooser: Callable[[str], Choose]) -> Schedule:
+def rolling_rule(schedule: Schedule, chooser: Chooser) -> Schedule:
     """Offer to make each reduction from the smallest of those that fold the same terms over fewer axes."""
     for name in [nest.name for nest in schedule.nests if nest.stage.reduce_axes and nest.stage.size]:
         coarse = schedule.nests[name].stage

@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Final, Protocol
+from typing import Final, NamedTuple, Protocol
 
-from loopwright.ir.errors import ArgumentError, unknown
+from loopwright.cost_model.models import DEFAULT_MODEL
+from loopwright.search.rule_sets import DEFAULT_RULES
 from loopwright.search.scoring import Scorer
-from loopwright.search.space import Candidate
+from loopwright.search.strategies.bayes import BayesianSearch
 from loopwright.search.strategies.beam import BeamSearch
-from loopwright.search.strategies.random_search import RandomSearch
-from loopwright.search.strategies.tpe import OptunaSearch
+from loopwright.search.strategies.blind import DefaultOnly, ExhaustiveSearch, RandomSearch
+from loopwright.search.strategies.coarse_to_fine import CoarseToFineSearch, OneShot, TopFive
+from loopwright.search.strategies.descent import CoordinateDescent
+from loopwright.search.strategies.evolution import EvolutionarySearch
+from loopwright.search.strategies.optuna_search import OptunaSearch
+from loopwright.search.tree import Candidate
 from loopwright.search.trial import Trial
 
 
@@ -25,12 +30,27 @@ class Strategy(Protocol):
 StrategyFactory = Callable[[Scorer, int], Strategy]
 """Makes a strategy from a scored space and a seed."""
 
-STRATEGIES: Final[dict[str, StrategyFactory]] = {"beam": BeamSearch, "optuna": OptunaSearch, "random": RandomSearch}
+
+class Recipe(NamedTuple):
+    """A strategy, with the rules and the model that it takes unless it is given others."""
+
+    strategy: StrategyFactory
+    rules: str = DEFAULT_RULES
+    model: str = DEFAULT_MODEL
+    asks_the_model: bool = True
 
 
-def as_strategy(strategy: str | StrategyFactory) -> StrategyFactory:
-    if callable(strategy):
-        return strategy
-    if strategy not in STRATEGIES:
-        raise ArgumentError(unknown("strategy", strategy, STRATEGIES))
-    return STRATEGIES[strategy]
+DEFAULT_STRATEGY: Final = "beam"
+STRATEGIES: Final = {
+    DEFAULT_STRATEGY: Recipe(BeamSearch),
+    "optuna": Recipe(OptunaSearch),
+    "evolution": Recipe(EvolutionarySearch),
+    "bayes": Recipe(BayesianSearch),
+    "descent": Recipe(CoordinateDescent, asks_the_model=False),
+    "random": Recipe(RandomSearch, asks_the_model=False),
+    "exhaustive": Recipe(ExhaustiveSearch, asks_the_model=False),
+    "li2018": Recipe(DefaultOnly, "li2018", asks_the_model=False),
+    "anderson2021": Recipe(CoarseToFineSearch, "anderson2021", "network"),
+    "anderson2021-one-shot": Recipe(OneShot, "anderson2021", "network"),
+    "anderson2021-top5": Recipe(TopFive, "anderson2021", "network"),
+}

@@ -9,9 +9,9 @@ from typing import Final
 
 from loopwright.datasets.records import Choice
 from loopwright.search.scoring import Point, Scorer
-from loopwright.search.space import Candidate, Key
-from loopwright.search.strategies.random_search import draw_new
-from loopwright.search.trial import Trial
+from loopwright.search.strategies.blind import draw_new
+from loopwright.search.tree import Candidate, Key
+from loopwright.search.trial import Trial, fastest_first
 
 BEAM_WIDTH: Final = 6
 EXPANSIONS_A_PASS: Final = 80
@@ -55,8 +55,7 @@ class BeamSearch:
         return [*map(scorer.space.at, chosen), *draw_new(scorer.space, generator, count - len(chosen), self._proposed)]
 
     def tell(self, trials: Sequence[Trial]) -> None:
-        timed = [trial for trial in (*self._leaders, *trials) if trial.time_us is not None]
-        self._leaders = sorted(timed, key=lambda trial: trial.time_us or 0)[:LEADERS]
+        self._leaders = fastest_first([*self._leaders, *trials])[:LEADERS]
 
     def _search(self, completions: Sequence[Mapping[str, Choice]]) -> None:
         """Run a beam for each completion, side by side. What they find is left in the scorer."""

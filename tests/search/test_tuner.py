@@ -30,7 +30,7 @@ def tune(tmp_path):
         scorer = Scorer(lw.Space(PIPELINE, "h100", pin=PINS), as_model(model))
         with closing(Store(tmp_path / store)) as records:
             judge = DeviceJudge(Recorder(PIPELINE, ToyGpu(bench), records), InProcess())
-            return search(scorer, STRATEGIES[strategy](scorer, seed), judge, budget, **options)
+            return search(scorer, STRATEGIES[strategy].strategy(scorer, seed), judge, budget, **options)
 
     return tune
 
@@ -39,7 +39,7 @@ def keys(found):
     return [trial.key for trial in found.trials]
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("strategy", ["beam", "optuna", "random"])
 def test_a_seed_fixes_a_search(tune, strategy):
     first, again, other = tune(strategy), tune(strategy, store="again"), tune(strategy, seed=1)
     assert len(set(keys(first))) == 20

@@ -65,6 +65,11 @@ def random_function(seed, extents=EXTENTS, sizes=SIZES):
     return function, [lw.spec(shape, dtype) for shape in shapes]
 
 
+def random_pipeline(seed):
+    function, specs = random_function(seed)
+    return quietly_traced(function, *specs)
+
+
 def _hollow(shape, dtype):
     return np.broadcast_to(np.zeros((), dtype), shape)
 

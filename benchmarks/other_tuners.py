@@ -1,0 +1,102 @@
+"""Our strategies beside Kernel Tuner's, on spaces that it measured.
+
+    python benchmarks/other_tuners.py FILE... --out benchmarks/results/other_tuners
+
+It needs no GPU. `--python` names an interpreter that has `kernel_tuner`, if this one does not.
+"""
+
+from __future__ import annotations
+
+import argparse
+import datetime
+import itertools
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+import loopwright as lw
+from loopwright.search.replay import Replay, from_file
+from loopwright.search.statistics import with_interval
+
+BUDGETS = (100, 200)
+OURS = ("bayes", "beam", "evolution")
+THEIRS = ("adaptive_tabu_greywolf", "hybrid_vndx", "genetic_algorithm", "pso", "random_sample")
+
+
+def write_cache(replay: Replay, path: Path) -> None:
+    """Kernel Tuner reads neither T4 nor gzip. It searches only what has a time, so failures cost it nothing."""
+    rows = [row for row in replay.rows["default"] if row.time_us]
+    names = list(rows[0].answers)
+    costs = dict.fromkeys(
+        ("compile_time", "verification_time", "benchmark_time", "strategy_time", "framework_time"), 0.0
+    )
+    head = {"device_name": "any", "kernel_name": "any", "problem_size": [1], "tune_params_keys": names}
+    head |= {"tune_params": {name: sorted({row.answers[name] for row in rows}) for name in names}, "objective": "time"}
+    entries = {",".join(map(str, r.answers.values())): {**r.answers, "time": r.time_us / 1e3, **costs} for r in rows}
+    path.write_text(json.dumps({**head, "cache": entries})[:-1] + "\n}")
+
+
+def theirs(replay: Replay, arguments: argparse.Namespace) -> dict[str, list[float]]:
+    """Each seed's share of the optimum, by strategy and budget. They are kept, so that a second run is quick."""
+    kept = Path(f"{arguments.out}.runs") / f"{replay.digest}-{arguments.seeds}.json"
+    if not kept.exists():
+        with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(os.cpu_count()) as threads:
+
+            def run(strategy: str, budget: int) -> tuple[str, list[float]]:
+                write_cache(replay, cache := Path(folder, f"{strategy}{budget}.json"))
+                script = Path(__file__).with_name("kernel_tuner_runs.py")
+                command = [arguments.python, script, cache, strategy, str(budget), str(arguments.seeds)]
+                times_ms = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+                return f"{strategy} {budget}", [replay.optimum_us / 1e3 / time for time in times_ms]
+
+            shares = dict(threads.map(lambda pair: run(*pair), itertools.product(THEIRS, BUDGETS)))
+        kept.parent.mkdir(parents=True, exist_ok=True)
+        kept.write_text(json.dumps(shares))
+    return json.loads(kept.read_text())
+
+
+def ours(file: Path, arguments: argparse.Namespace) -> dict[str, list[float]]:
+    """None of ours knows its budget, so the start of a long run is a short run."""
+    out = Path(f"{arguments.out}.runs")
+    found = lw.compare(file, strategies=OURS, budget=max(BUDGETS), seeds=arguments.seeds, out=out)
+    trials, optimum_us = pd.read_csv(out / "trials.csv"), found["spaces"][0]["optimum_us"]
+    return {
+        f"{method} {budget}": list(optimum_us / rows[rows.measurement <= budget].groupby("seed").time_us.min())
+        for budget in BUDGETS
+        for method, rows in trials.groupby("method")
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("files", nargs="+", type=Path)
+    parser.add_argument("--seeds", type=int, default=30)
+    parser.add_argument("--python", default=sys.executable)
+    parser.add_argument("--out", type=Path, default=Path("other_tuners"), help="the table's path, less its suffix")
+    arguments = parser.parse_args()
+    columns = {}
+    for file in arguments.files:
+        (replay,) = from_file(file)
+        shares = theirs(replay, arguments) | ours(file, arguments)
+        for budget in BUDGETS:
+            columns[f"{replay.name}, {budget}"] = [shares[f"{name} {budget}"] for name in (*OURS, *THEIRS)]
+
+    def cell(shares: list[float]) -> str:
+        return "{mean:.3f} ({low:.2f} to {high:.2f})".format(**with_interval(np.array(shares)))
+
+    labels = [*(f"**{name}**" for name in OURS), *THEIRS]
+    lines = [f"{arguments.seeds} seeds, {datetime.date.today()}.", "", f"| space, budget | {' | '.join(labels)} |"]
+    lines += ["|---|" + "--:|" * len(labels), *(f"| {k} | {' | '.join(map(cell, v))} |" for k, v in columns.items())]
+    Path(f"{arguments.out}.md").write_text("\n".join(lines) + "\n")
+    print(*lines, sep="\n")
+
+
+if __name__ == "__main__":
+    main()

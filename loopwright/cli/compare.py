@@ -1,0 +1,83 @@
+"""`loopwright compare`."""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from loopwright.cli import flags
+from loopwright.cli.output import INTERRUPTED, JsonFlag, print_json, print_table
+from loopwright.ir.errors import ArgumentError
+
+Names = list[str] | None
+
+
+def compare(
+    spaces: Annotated[
+        list[str],
+        typer.Argument(
+            help="To replay: `shipped`, a name from `loopwright list spaces`, a dataset, or a Kernel Tuner or T4 file. "
+            "To measure live: a workload, or FILE.py:FUNCTION. Or one experiment file in TOML."
+        ),
+    ],
+    strategies: Annotated[Names, typer.Option(help="By default beam, optuna, evolution, descent, random.")] = None,
+    models: Annotated[Names, typer.Option(help="By default each strategy's own.")] = None,
+    rules: Annotated[Names, typer.Option(help="Sets of rules to search under. By default each strategy's own.")] = None,
+    budget: Annotated[int | None, typer.Option(help="Measurements a run: 100 by default.")] = None,
+    seeds: Annotated[int | None, typer.Option(help="Runs of each method: 10 by default.")] = None,
+    share: Annotated[float | None, typer.Option(help="Count measurements to this share: 0.98 by default.")] = None,
+    train: Annotated[Names, typer.Option(help="What a new model is fitted to: `shipped`, files, or `none`.")] = None,
+    out: Annotated[Path | None, typer.Option(help="A folder for tables and figures. Runs resume from it.")] = None,
+    jobs: Annotated[int | None, typer.Option(help="Replayed runs at once: one a core by default.")] = None,
+    inputs: flags.Inputs = None,
+    allow: flags.Allow = None,
+    pin: flags.Pin = None,
+    target: Annotated[str | None, typer.Option(help="The card to measure on.")] = None,
+    scheduler: flags.Scheduler = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Compare search methods at equal budgets over seeds. Flags override an experiment file."""
+    from loopwright import comparing
+    from loopwright.cli.parsing import load_workload, parse_list, parse_pins
+    from loopwright.cli.progress import counting_progress
+    from loopwright.comparing.outputs import read_experiment, write_experiment
+    from loopwright.reports.tables import results_table, tests_table
+
+    is_experiment = [space.lower().endswith(".toml") for space in spaces]
+    if any(is_experiment) and len(spaces) > 1:
+        raise ArgumentError("an experiment file names its own spaces, so give it alone")
+    options: dict[str, Any] = (
+        read_experiment(Path(spaces[0]).expanduser()) if any(is_experiment) else {"spaces": spaces}
+    )
+    lists = {"strategies": strategies, "models": models, "rules": rules, "train": train, "allow": allow}
+    flagged: dict[str, Any] = {name: parse_list(values) for name, values in lists.items() if values}
+    flagged |= {"budget": budget, "seeds": seeds, "share": share, "out": out, "jobs": jobs, "inputs": inputs or None}
+    flagged |= {"pin": parse_pins(pin or ()) or None, "target": target, "scheduler": scheduler}
+    options |= {name: value for name, value in flagged.items() if value is not None}
+    if options.get("train") == ["none"]:
+        options["train"] = []
+    typed = {name: options.pop(name, []) for name in ("spaces", "inputs", "allow")}
+
+    def opened(space: str) -> Any:
+        is_traced = ".py:" in space or space.endswith(".py") or typed["inputs"] or typed["allow"]
+        return load_workload(space, typed["inputs"], typed["allow"]) if is_traced else space
+
+    try:
+        with counting_progress("runs") as progress:
+            comparison = comparing.compare(*map(opened, typed["spaces"]), **options, progress=progress)
+    except KeyboardInterrupt:
+        kept = "the same command resumes" if options.get("out") else "with --out, finished runs are kept"
+        print(f"interrupted; {kept}", file=sys.stderr)
+        raise typer.Exit(INTERRUPTED) from None
+    comparison["experiment"] |= {name: value for name, value in typed.items() if value}
+    if options.get("out"):
+        write_experiment(Path(options["out"]).expanduser(), comparison["experiment"])
+    if as_json:
+        print_json(comparison)
+        return
+    for space in comparison["spaces"]:
+        for table in filter(None, (results_table(comparison, space), tests_table(comparison, space, first_only=True))):
+            print_table(*table)

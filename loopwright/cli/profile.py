@@ -1,0 +1,36 @@
+"""`loopwright profile`."""
+
+from __future__ import annotations
+
+from contextlib import closing
+
+import typer
+
+from loopwright.cli import flags
+from loopwright.cli.output import JsonFlag, print_json
+from loopwright.ir.errors import CompileError
+
+
+def profile(file: flags.ScheduleFile, as_json: JsonFlag = False) -> None:
+    """Check and time a schedule, and then launch it once in the NVTX range `loopwright`, for Nsight."""
+    from loopwright.cli.parsing import load_schedule
+    from loopwright.measure.binary import compile_schedule
+    from loopwright.measure.device import require_card
+
+    schedule, card = load_schedule(file), require_card()
+    if (built := compile_schedule(schedule)).binary is None:
+        raise CompileError(built.error)
+    from loopwright.measure.gpu_bench import GpuBench
+
+    with closing(GpuBench(schedule.pipeline)) as bench:
+        (outcome,) = bench.race([built.binary])
+        bench.launch_for_profiler(built.binary)
+    if as_json:
+        print_json(
+            {"status": outcome.status, "time_us": outcome.time_us, "message": outcome.message, "card": card.name}
+        )
+    else:
+        result = f"{outcome.time_us:,.1f} µs" if outcome.time_us else f"{outcome.status}: {outcome.message}"
+        print(f"{schedule.pipeline.name}: {result}, on {card.name}")
+    if outcome.time_us is None:
+        raise typer.Exit(1)

@@ -1,0 +1,31 @@
+"""`loopwright report`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from loopwright.cli.output import JsonFlag, print_json
+from loopwright.ir.errors import ArgumentError
+
+
+def report(
+    source: Annotated[Path, typer.Argument(help="The --out folder of `tune` or `compare`, or the JSON file in it.")],
+    out: Annotated[Path | None, typer.Option(help="The page: by default report.html, beside its source.")] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Write one self-contained HTML page for a tuning run or a comparison."""
+    from loopwright import reports
+
+    document = reports.documents.find(source.expanduser())
+    page = (out or document.parent).expanduser()
+    page = page / "report.html" if page.is_dir() else page
+    if page.exists() and document.exists() and page.samefile(document):
+        raise ArgumentError(f"--out {page} would replace the run itself")
+    reports.report(document, page)
+    if as_json:
+        print_json({"page": str(page)})
+    else:
+        print(page)

@@ -1,0 +1,186 @@
+"""Where a comparison's runs take place: in a replayed space, on all cores, or on a GPU, one after another."""
+
+from __future__ import annotations
+
+import functools
+import json
+import pickle
+import tempfile
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import as_completed
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import cloudpickle
+import loky
+
+from loopwright.codegen.file_cache import digest
+from loopwright.codegen.nvrtc import compiler_version
+from loopwright.comparing.methods import Method
+from loopwright.cost_model.examples import described
+from loopwright.cost_model.protocol import reads_decisions
+from loopwright.datasets.records import Choice
+from loopwright.datasets.store import Store
+from loopwright.ir.errors import ArgumentError
+from loopwright.ir.formats import fingerprint
+from loopwright.ir.pipeline import Pipeline
+from loopwright.ir.schedule import Schedule
+from loopwright.measure.lab import Lab
+from loopwright.measure.processes import Processes, Role, withdraw
+from loopwright.measure.workers import CompilerPool
+from loopwright.search.judges import DeviceJudge
+from loopwright.search.recording import Recorder
+from loopwright.search.replay import Replay
+from loopwright.search.runs import Run, run_once
+from loopwright.search.scoring import Scorer
+from loopwright.search.space import Space
+from loopwright.search.table import Table, TableJudge
+from loopwright.search.tree import Key, Tree
+
+
+class Task(NamedTuple):
+    method: Method
+    seed: int
+    budget: int
+
+
+class Arena(ABC):
+    name: str
+    card: str | None
+    identity: str
+    """It changes with anything that changes the times."""
+    has_schedules: bool = True
+    optimum_us: float | None = None
+
+    def check(self, method: Method) -> None:  # noqa: B027
+        """Refuse a method before any run starts."""
+
+    @abstractmethod
+    def tree(self, method: Method) -> Tree: ...
+
+    @abstractmethod
+    def run(self, tasks: Sequence[Task]) -> Iterator[tuple[Task, Run]]:
+        """In the order in which they end."""
+
+    def best_schedule(self, method: Method, answers: Mapping[str, Choice]) -> Schedule | None:
+        return self.tree(method).at(tuple(answers.items())).schedule if self.has_schedules else None
+
+
+class LiveArena(Arena):
+    """Each run compiles and measures for itself, since what an earlier one left would shorten its wall time."""
+
+    def __init__(self, name: str, pipeline: Pipeline, lab: Lab, pin: Mapping[str, Choice]) -> None:
+        self.name, self.card, self._pipeline, self._lab, self._pin = name, lab.card.name, pipeline, lab, pin
+        setting = [lab.card.name, lab.card.driver, compiler_version(), json.dumps(dict(pin), sort_keys=True)]
+        self.identity = digest(fingerprint(pipeline), *setting)
+
+    def check(self, method: Method) -> None:
+        self.tree(method)
+
+    def tree(self, method: Method) -> Tree:
+        return Space(self._pipeline, self._lab.card.target, pin=self._pin, rules=method.rules.value)
+
+    def run(self, tasks: Sequence[Task]) -> Iterator[tuple[Task, Run]]:
+        gpu, cores = self._lab.gpus[0], self._lab.cores
+        with ExitStack() as stack:
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            stack.callback(gpu.release, self._pipeline)
+            for number, task in enumerate(tasks):
+                with closing(Store(folder / f"{number}.sqlite")) as store:
+                    judge = DeviceJudge(Recorder(self._pipeline, gpu, store), cores, reuse=False)
+                    gpu.race(self._pipeline, [])  # the reference is ready before the clock starts
+                    scorer = Scorer(self.tree(task.method), task.method.model.value, cores)
+                    yield task, run_once(scorer, task.method.strategy.value, judge, task.budget, task.seed)
+
+
+class ReplayArena(Arena):
+    def __init__(self, replay: Replay, workers: ReplayWorkers) -> None:
+        self._replay, self._workers, self._table = replay, workers, functools.cache(replay.table)
+        self.name, self.card, self.identity, self.optimum_us = (
+            replay.name,
+            replay.card,
+            replay.digest,
+            replay.optimum_us,
+        )
+        self.has_schedules = replay.record is not None
+
+    def check(self, method: Method) -> None:
+        model, rules, record = method.model.value, method.rules, self._replay.record
+        if not isinstance(rules.value, str) or rules.value not in self._replay.rows:
+            raise ArgumentError(
+                f"{self.name} was not measured under the rules {rules.name!r}, which {method.label} would search; "
+                f"give rules that it has ({', '.join(self._replay.rows)}), or compare on a GPU"
+            )
+        if record is None and not reads_decisions(model):
+            raise ArgumentError(
+                f"{self.name} has no schedules for the model {method.model.name!r} to read; "
+                "use the model 'decisions', or one with a `describe_decisions`"
+            )
+        if record and record.digest in model.seen:
+            raise ArgumentError(f"the model {method.model.name!r} was trained on {self.name}, so it cannot replay it")
+
+    def tree(self, method: Method) -> Table:
+        return self._table(method.rules.value)
+
+    def run(self, tasks: Sequence[Task]) -> Iterator[tuple[Task, Run]]:
+        ship, shipped = self._workers.ship, dict[str, tuple[Path, ...]]()
+        tables = {rules: ship(self._table(rules)) for rules in {task.method.rules.value for task in tasks}}
+        described_by = functools.cache(lambda rules, describe: ship(self._descriptions(rules, describe)))
+        for method in {task.method.label: task.method for task in tasks}.values():
+            model, rules = method.model.value, method.rules.value
+            descriptions = described_by(rules, None if reads_decisions(model) else model.describe)
+            shipped[method.label] = tables[rules], descriptions, ship((method.strategy.value, model))
+        futures = {self._workers.submit(_replayed, *shipped[t.method.label], t.budget, t.seed): t for t in tasks}
+        try:
+            for future in as_completed(futures):
+                yield futures[future], future.result()
+        except loky.BrokenProcessPool:
+            raise ArgumentError(f"a strategy or a model crashed its process, on {self.name}") from None
+        finally:
+            for future in futures:
+                withdraw(future)
+
+    def _descriptions(self, rules: str, describe: Callable[[Schedule], Any] | None) -> dict[Key, Any] | None:
+        if describe is None:
+            return None
+        keys = {row.record: key for key, row in self._table(rules).rows.items() if row.record}
+        (pairs,) = described([list(keys)], describe, self._workers.cores)
+        if len(pairs) < len(keys):
+            raise ArgumentError(f"the compiler now refuses some schedules of {self.name}; use the model 'decisions'")
+        return {keys[record]: description for record, description in pairs}
+
+
+class ReplayWorkers:
+    """What many runs share goes to the workers through files, each of which a worker reads once."""
+
+    def __init__(self, jobs: int | None) -> None:
+        self.cores, self._folder, self._count = CompilerPool(jobs), tempfile.TemporaryDirectory(), 0
+        self._processes = Processes(Role(self.cores.processes))
+        self.submit = self._processes.submit
+
+    def ship(self, value: object) -> Path:
+        self._count += 1
+        path = Path(self._folder.name, str(self._count))
+        try:
+            path.write_bytes(cloudpickle.dumps(value))
+        except (pickle.PicklingError, TypeError) as error:
+            raise ArgumentError(f"a strategy or a model cannot be sent to the worker processes: {error}") from None
+        return path
+
+    def close(self) -> None:
+        self._processes.kill()
+        self.cores.close()
+        self._folder.cleanup()
+
+
+@functools.lru_cache(maxsize=16)
+def _unshipped(path: Path) -> Any:
+    return pickle.loads(path.read_bytes())
+
+
+def _replayed(table_file: Path, descriptions_file: Path, method_file: Path, budget: int, seed: int) -> Run:
+    table, descriptions, (strategy, model) = map(_unshipped, (table_file, descriptions_file, method_file))
+    scorer = Scorer(table, model, describe=descriptions and (lambda candidate: descriptions[candidate.key]))
+    return run_once(scorer, strategy, TableJudge(table), budget, seed, lambda key: table.rows[key].cost_seconds)

@@ -1,0 +1,116 @@
+"""The methods of a comparison: each strategy with each model and each set of rules."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import os
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Final, NamedTuple
+
+from loopwright import plugins, training
+from loopwright.codegen.file_cache import digest
+from loopwright.cost_model.analytic import AnalyticModel
+from loopwright.cost_model.decisions import DecisionModel
+from loopwright.cost_model.models import MODELS, SHIPPED
+from loopwright.cost_model.protocol import CostModel, reads_decisions
+from loopwright.datasets.files import Source
+from loopwright.ir.errors import ArgumentError
+from loopwright.search.rule_sets import RulesLike
+from loopwright.search.strategies import StrategyFactory
+
+NO_MODEL: Final = "none"
+
+
+class Part(NamedTuple):
+    name: str
+    value: Any
+    identity: str | None
+    """It changes when the part's code or data does. An object has none, so its runs are never resumed."""
+
+
+@dataclass(frozen=True)
+class Method:
+    strategy: Part
+    model: Part
+    rules: Part
+    label: str
+    """It names the model and the rules only if there are several."""
+
+    @property
+    def identity(self) -> str | None:
+        parts = [part.identity for part in (self.strategy, self.model, self.rules)]
+        return None if None in parts else digest(*filter(None, parts))
+
+
+class _Unasked(DecisionModel):
+    """For a strategy that never asks, so that it pays for no model."""
+
+    def adapted(self, descriptions: Sequence[Any], times_us: Sequence[float | None]) -> _Unasked:
+        return self
+
+
+class Methods:
+    """With no `models` or `rules`, each strategy takes its own."""
+
+    def __init__(
+        self,
+        strategies: Sequence[str | StrategyFactory],
+        models: Sequence[Any],
+        rules: Sequence[RulesLike],
+        train: Sequence[Source],
+    ) -> None:
+        self._strategies = _parts("strategy", strategies, plugins.strategy)
+        self._rules = _parts("set of rules", rules, plugins.rules)
+        self._models, self._train = _parts("model", models, plugins.model), train
+
+    def fit_new_models(self) -> None:
+        for number, part in enumerate(self._models):
+            model: CostModel = part.value
+            if self._train and not (model.seen or reads_decisions(model) or isinstance(model, AnalyticModel)):
+                logging.getLogger("loopwright").warning("note: %s is new, so it is first trained", part.name)
+                data = [_identity(os.fspath(x) if isinstance(x, os.PathLike) else x) for x in self._train]
+                identity = None if None in (part.identity, *data) else digest(repr([part.identity, *data]))
+                self._models[number] = Part(part.name, training.train(*self._train, model=model), identity)
+
+    def on(self, *, has_schedules: bool) -> list[Method]:
+        found = []
+        for strategy in self._strategies:
+            recipe = strategy.value
+            models = self._models or _parts("model", [recipe.model if has_schedules else "decisions"], plugins.model)
+            models = models if recipe.asks_the_model else [Part(NO_MODEL, _Unasked(), NO_MODEL)]
+            for model, rules in itertools.product(models, self._rules or _parts("rules", [recipe.rules], str)):
+                names = [strategy.name, *[model.name] * (len(models) > 1), *[rules.name] * (len(self._rules) > 1)]
+                found.append(Method(strategy._replace(value=recipe.strategy), model, rules, " + ".join(names)))
+        return found
+
+
+def _parts(kind: str, given: Sequence[Any], resolve: Callable[[Any], Any]) -> list[Part]:
+    """An item may be a pair of a name and the thing itself."""
+    parts = []
+    for item in given:
+        name, thing = item if isinstance(item, tuple) and isinstance(item[0], str) else (_name(item), item)
+        thing = os.fspath(thing) if isinstance(thing, os.PathLike) else thing
+        parts.append(Part(name, resolve(thing), _identity(thing)))
+    for name, count in Counter(part.name for part in parts).items():
+        if count > 1:
+            raise ArgumentError(f"the {kind} {name!r} is given twice; to tell two apart, name them in a dict")
+    return parts
+
+
+def _name(thing: Any) -> str:
+    if isinstance(thing, str | os.PathLike):
+        return str(thing)
+    if isinstance(thing, list | tuple):
+        return "+".join(map(_name, thing))
+    return str(getattr(getattr(thing, "func", thing), "__name__", type(thing).__name__))
+
+
+def _identity(thing: Any) -> str | None:
+    if not isinstance(thing, str):
+        return None
+    points = [each[thing] for kind in plugins.GROUPS if thing in (each := plugins.installed(kind))]
+    paths = [SHIPPED] if thing in MODELS else plugins.files_of(thing)
+    return digest(thing, *(f"{p.value} {p.dist and p.dist.version}" for p in points), *(p.read_bytes() for p in paths))

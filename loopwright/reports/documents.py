@@ -1,0 +1,60 @@
+"""The JSON documents that a report is made from: a tuning run, or a comparison."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Final
+
+from loopwright.ir.errors import FormatError
+from loopwright.ir.version import VERSION
+
+if TYPE_CHECKING:
+    from loopwright.tuning import Result
+
+RUN, COMPARISON = "loopwright.run", "loopwright.comparison"
+DOCUMENT_VERSION: Final = 1
+FILES: Final = ("run.json", "comparison.json")
+
+
+def headed(kind: str, **content: Any) -> dict[str, Any]:
+    return {"format": kind, "version": DOCUMENT_VERSION, "loopwright": VERSION, **content}
+
+
+def of_result(result: Result) -> dict[str, Any]:
+    trials = [
+        {"decisions": dict(t.decisions), "status": t.status.value, "time_us": t.time_us, "predicted_us": t.predicted_us}
+        for t in result.trials
+    ]
+    facts = {key: getattr(result, key) for key in ("time_us", "measured", "card", "stopped_early")}
+    schedule = json.loads(result.schedule.to_json())
+    return headed(RUN, **facts, decisions=dict(result.decisions), trials=trials, schedule=schedule)
+
+
+def find(path: Path) -> Path:
+    """Of a folder, the document that was written last."""
+    if not path.is_dir():
+        return path
+    if not (found := [path / name for name in FILES if (path / name).exists()]):
+        raise FormatError(f"{path} has no {' or '.join(FILES)}; `tune` and `compare` write them, given --out")
+    return max(found, key=lambda file: file.stat().st_mtime)
+
+
+def read(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except OSError as error:
+        raise FormatError(f"cannot read {path}: {error.strerror}") from None
+    except ValueError as error:
+        raise FormatError(f"cannot read {path}: it is not whole JSON: {error}") from None
+
+
+def checked(document: Any) -> dict[str, Any]:
+    if not isinstance(document, dict) or document.get("format") not in (RUN, COMPARISON):
+        raise FormatError(f"it is neither a tuning run nor a comparison; those are in {' and '.join(FILES)}")
+    if document.get("version") != DOCUMENT_VERSION:
+        raise FormatError(
+            f"it has format version {document.get('version')!r}, and this release reads version {DOCUMENT_VERSION}; "
+            "if it comes from a newer Loopwright, upgrade"
+        )
+    return document

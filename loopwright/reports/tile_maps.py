@@ -1,0 +1,87 @@
+"""Which block, warp and thread takes which iterations of a launch, as grids to draw."""
+
+from __future__ import annotations
+
+import math
+from typing import Final, NamedTuple
+
+from loopwright.ir.layout import Digit, Layout, Owner, reach
+from loopwright.ir.plan import Launch
+from loopwright.ir.schedule import Schedule
+
+MOST_ROWS, MOST_COLUMNS = 16, 32
+_LEVELS: Final = {
+    "The blocks of the grid": (Owner.BLOCK, Owner.CLUSTER),
+    "The warps of block 0": (Owner.WARP,),
+    "The threads of warp 0": (Owner.LANE,),
+}
+
+
+class Side(NamedTuple):
+    axis: str
+    cell: int
+    """The iterations that one cell covers."""
+    shown: int
+    cells: int
+
+
+class Grid(NamedTuple):
+    title: str
+    down: Side | None
+    across: Side
+    owners: list[list[int | None]]
+    """None where the iterations are another block's or warp's."""
+
+
+class TileMap(NamedTuple):
+    launch: Launch
+    loops: tuple[Digit, ...]
+    grids: list[Grid]
+
+
+def tile_maps(schedule: Schedule) -> list[TileMap]:
+    layouts = [(launch, schedule.nests[launch.stage].layout) for launch in schedule.plan.launches
+               if launch.stage in schedule.nests.by_name]  # fmt: skip
+    return [TileMap(launch, layout.digits, _grids(layout)) for launch, layout in layouts]
+
+
+def _grids(layout: Layout) -> list[Grid]:
+    """Over the two axes that are shared out most finely. Any others stand at 0."""
+
+    def spread(axis: str) -> tuple[int, ...]:
+        owners = (Owner.LANE, Owner.WARP), (Owner.BLOCK, Owner.CLUSTER)
+        return tuple(math.prod(d.extent for d in layout.along(axis) if d.owner in each) for each in owners)
+
+    names = [axis.name for axis in layout.axes if axis.extent > 1]
+    axes = sorted(sorted(names, key=spread)[-2:], key=names.index)
+    grids, coarser = [], list[Owner]()
+    for title, owners in _LEVELS.items():
+        if any(d.owner in owners and d.extent > 1 for axis in axes for d in layout.along(axis)):
+            most = (MOST_ROWS, MOST_COLUMNS)[-len(axes) :]
+            *downs, across = (_side(layout, *pair, owners, coarser) for pair in zip(axes, most, strict=True))
+            rows = [{down.axis: n * down.cell} for down in downs for n in range(down.shown)] or [{}]
+            cells = [[row | {across.axis: n * across.cell} for n in range(across.shown)] for row in rows]
+            numbers = [[_owner(layout, at, owners, coarser) for at in row] for row in cells]
+            grids.append(Grid(title, downs[0] if downs else None, across, numbers))
+        coarser += owners
+    return grids
+
+
+def _side(layout: Layout, axis: str, most: int, owners: tuple[Owner, ...], coarser: list[Owner]) -> Side:
+    digits = [digit for digit in layout.along(axis) if digit.extent > 1]
+    extent = next(each.extent for each in layout.axes if each.name == axis)
+    span = min(extent, reach([digit for digit in digits if digit.owner not in coarser]))
+    cell = min([span, *(digit.stride for digit in digits if digit.owner in (*owners, *coarser))])
+    cells = -(-span // cell)
+    return Side(axis, cell, min(cells, most), cells)
+
+
+def _owner(layout: Layout, at: dict[str, int], owners: tuple[Owner, ...], coarser: list[Owner]) -> int | None:
+    number = 0
+    for digit in layout.digits:
+        value = at.get(digit.axis, 0) // digit.stride % digit.extent if digit.stride else 0
+        if value and digit.owner in coarser:
+            return None
+        if digit.owner in owners:
+            number = number * digit.extent + value
+    return number

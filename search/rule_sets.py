@@ -1,0 +1,34 @@
+"""The sets of rules that have names. Each derives a whole schedule, and poses its decisions on the way."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Final, TypeAlias
+
+from loopwright.ir.errors import ArgumentError, unknown
+from loopwright.ir.schedule import Schedule
+from loopwright.search import rules as default_rules
+from loopwright.search.baselines import anderson2021, li2018
+from loopwright.search.decisions import Chooser, Rule
+
+RuleSet: TypeAlias = Callable[[Schedule, Chooser], Schedule]
+RulesLike: TypeAlias = str | Sequence[Rule]
+
+DEFAULT_RULES: Final = "default"
+RULE_SETS: Final[dict[str, RuleSet]] = {
+    DEFAULT_RULES: default_rules.derive,
+    "li2018": li2018.derive,
+    "anderson2021": anderson2021.derive,
+}
+
+
+def as_rule_set(rules: RulesLike) -> RuleSet:
+    if isinstance(rules, str):
+        if rules not in RULE_SETS:
+            raise ArgumentError(unknown("set of rules", rules, RULE_SETS))
+        return RULE_SETS[rules]
+    own = tuple(rules) if isinstance(rules, list | tuple) else None
+    if own is None or not all(map(callable, own)):
+        raise ArgumentError(f"rules must be the name of a set, or a list of functions, not {rules!r}")
+    return functools.partial(default_rules.derive, own=own)

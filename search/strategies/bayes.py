@@ -1,0 +1,46 @@
+"""Bayesian optimisation, with the cost model's uncertainty."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Sequence
+from typing import Final
+
+import numpy as np
+
+from loopwright.search.sampling import variant
+from loopwright.search.scoring import Scorer
+from loopwright.search.strategies.blind import draw_new
+from loopwright.search.tree import Candidate, Key
+from loopwright.search.trial import Trial, fastest_first
+
+BATCH: Final = 8
+"""The model adapts between batches, and one that starts from nothing needs that often."""
+LEADERS: Final = 5
+DRAWN, VARIED = 200, 400
+
+
+class BayesianSearch:
+    """Measures those with the largest expected gain, among random schedules and variants of the fastest."""
+
+    def __init__(self, scorer: Scorer, seed: int) -> None:
+        self._scorer, self._generator = scorer, random.Random(seed)
+        self._proposed: set[Key] = set()
+        self._leaders: list[Trial] = []
+        self._promising = [scorer.point(scorer.space.default)]
+
+    def ask(self, count: int) -> Sequence[Candidate]:
+        scorer, generator, count = self._scorer, self._generator, min(count, BATCH)
+        parents = [scorer.point(trial.candidate) for trial in self._leaders]
+        variants = [variant(generator.choice(parents), generator) for _ in range(VARIED if parents else 0)]
+        pool = dict.fromkeys([*self._promising, *scorer.draw(generator, DRAWN), *scorer.complete(variants)])
+        new = scorer.ranked([point for point in pool if point and point.key not in self._proposed])
+        if new and self._leaders:
+            gains = scorer.expected_gains(new, self._leaders[0].time_us or 0)
+            new = [new[number] for number in np.argsort(-gains, kind="stable")]
+        chosen, self._promising = [point.key for point in new[:count]], new[count:DRAWN]
+        self._proposed.update(chosen)
+        return [*map(scorer.space.at, chosen), *draw_new(scorer.space, generator, count - len(chosen), self._proposed)]
+
+    def tell(self, trials: Sequence[Trial]) -> None:
+        self._leaders = fastest_first([*self._leaders, *trials])[:LEADERS]

@@ -1,0 +1,58 @@
+"""Coordinate descent, as in PyTorch's Inductor."""
+
+from __future__ import annotations
+
+import math
+import random
+from collections.abc import Iterator, Sequence
+
+from loopwright.datasets.records import Choice
+from loopwright.search.decisions import Decision
+from loopwright.search.scoring import Scorer
+from loopwright.search.strategies.blind import draw_new
+from loopwright.search.tree import Candidate, Key
+from loopwright.search.trial import Trial
+
+
+class CoordinateDescent:
+    """Changes one decision at a time and keeps what is faster. Where Inductor would stop, it starts again at random."""
+
+    def __init__(self, scorer: Scorer, seed: int) -> None:
+        self._space, self._generator = scorer.space, random.Random(seed)
+        self._times: dict[Key, float] = {}
+        self._batches = self._descents()
+        self._waiting: list[Candidate] = []
+
+    def ask(self, count: int) -> Sequence[Candidate]:
+        while not self._waiting and (batch := next(self._batches, None)) is not None:
+            self._waiting = list({c.key: c for c in batch if c.key not in self._times}.values())
+        asked, self._waiting = self._waiting[:count], self._waiting[count:]
+        return asked
+
+    def tell(self, trials: Sequence[Trial]) -> None:
+        self._times |= {trial.key: trial.time_us or math.inf for trial in trials}
+
+    def _descents(self) -> Iterator[list[Candidate]]:
+        """Each batch has its times before this goes on."""
+        starts = [self._space.default]
+        while starts:
+            yield starts
+            best, before = starts[0], None
+            while best is not before:
+                before = best
+                for name in before.answers:
+                    decision = next((each for each in best.decisions if each.name == name), None)
+                    changed = [{**best.answers, name: choice} for choice in _neighbours(decision)] if decision else []
+                    neighbours = list(filter(None, map(self._space.complete, changed)))
+                    yield neighbours
+                    best = min([best, *neighbours], key=lambda candidate: self._times[candidate.key])
+            starts = draw_new(self._space, self._generator, 1, set(self._times))
+
+
+def _neighbours(decision: Decision) -> list[Choice]:
+    """The next number on each side, or every other word."""
+    if any(type(choice) is not int for choice in decision.choices):
+        return [choice for choice in decision.choices if choice != decision.value]
+    numbers = sorted(decision.choices)
+    place = numbers.index(decision.value)
+    return [*numbers[place + 1 : place + 2], *numbers[max(0, place - 1) : place]]

@@ -1,0 +1,74 @@
+"""A measured space, which stands in for both the rules and the GPU. It has no path that was not measured."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from loopwright.datasets.other_tuners import Row
+from loopwright.datasets.records import Choice
+from loopwright.ir.errors import ArgumentError, FormatError
+from loopwright.search.decisions import Decision, nearest
+from loopwright.search.tree import Answer, Candidate, Key, Tree
+from loopwright.search.trial import Trial
+
+
+@dataclass
+class _Node:
+    name: str
+    children: dict[Choice, _Node | Candidate]
+    choices: tuple[Choice, ...]
+    default: Choice
+
+
+class Table(Tree):
+    def __init__(self, rows: Sequence[Row], defaults: Mapping[str, Choice] = {}) -> None:
+        """Each decision's default is the choice nearest to that in `defaults`, or else its middle one."""
+        self.rows: dict[Key, Row] = {}
+        for row in rows:
+            self.rows.setdefault(tuple(row.answers.items()), row)
+        self.all: list[Candidate] = []
+        self._root = self._grown(list(self.rows), (), defaults)
+        self.default = self.at(())
+
+    def _grown(
+        self, keys: Sequence[Key], taken: tuple[Decision, ...], defaults: Mapping[str, Choice]
+    ) -> _Node | Candidate:
+        depth = len(taken)
+        names = {key[depth][0] if len(key) > depth else None for key in keys}
+        if len(names) > 1:
+            raise FormatError("its schedules were not all made by the same rules")
+        if (name := names.pop()) is None:
+            self.all.append(Candidate(taken, self.rows[keys[0]].record))
+            return self.all[-1]
+        groups: dict[Choice, list[Key]] = {}
+        for key in keys:
+            groups.setdefault(key[depth][1], []).append(key)
+        choices = tuple(sorted(groups, key=lambda choice: (isinstance(choice, str), choice)))
+        usual = nearest(choices, defaults[name]) if name in defaults else None
+        children = {c: self._grown(groups[c], (*taken, Decision(name, choices, c)), defaults) for c in choices}
+        return _Node(name, children, choices, choices[len(choices) // 2] if usual is None else usual)
+
+    def walk(self, answer: Answer) -> Candidate:
+        node = self._root
+        while isinstance(node, _Node):
+            node = node.children[answer(node.name, node.choices, node.default) if node.choices[1:] else node.default]
+        return node
+
+
+class TableJudge:
+    """Gives each candidate the outcome that was recorded for it, a failure too."""
+
+    measures = True
+
+    def __init__(self, table: Table) -> None:
+        self._table = table
+
+    def judge(self, candidates: Sequence[Candidate], predictions: Sequence[float]) -> Iterator[Trial]:
+        for candidate, predicted_us in zip(candidates, predictions, strict=True):
+            if (row := self._table.rows.get(candidate.key)) is None:
+                raise ArgumentError(f"the strategy proposed what was never measured: {candidate.answers}")
+            yield Trial(candidate, row.status, row.time_us, True, predicted_us)
+
+    def finalists(self, leaders: Sequence[Trial]) -> list[Trial]:
+        return list(leaders[:1])

@@ -1,0 +1,55 @@
+"""Li2018's and Anderson2021's spaces keep to their limits, and give right results."""
+
+import numpy as np
+import pytest
+
+import loopwright as lw
+from loopwright.datasets import layers
+from loopwright.ir.layout import Owner
+from loopwright.ir.plan import Memory
+from support.random_pipelines import random_pipeline
+
+
+def traced(function, *shapes):
+    return lw.trace(function, *map(lw.spec, shapes))
+
+
+def test_anderson2021_neither_splits_a_reduction_nor_loads_vectors():
+    space = lw.Space(traced(layers.softmax, (8192, 3072)), "h100", rules="anderson2021")
+    schedules = [space.sample(seed) for seed in range(30)]
+    assert {step.kind for s in schedules for step in s.steps} <= {
+        *("inline", "split", "fuse", "reorder", "bind", "unroll", "compute_at")
+    }
+    assert all(x.owner is Owner.SERIAL for s in schedules for nest in s.nests for x in nest.loops if nest.folds(x))
+
+
+@pytest.mark.parametrize(("place", "memory"), [("block", Memory.SHARED), ("thread", Memory.REGISTER)])
+def test_anderson2021_computes_a_stage_in_its_readers(machine, place, memory):
+    pipeline = traced(lambda x: x / x.sum(axis=1, keepdims=True), (301, 7))
+    schedule = lw.Space(pipeline, rules="anderson2021", pin={"sum.place": place}).default.schedule
+    (launch,) = schedule.plan.launches
+    assert any(buffer.tensor == "sum" and buffer.memory is memory for buffer in launch.buffers)
+    machine.check(schedule)
+
+
+@pytest.mark.parametrize(
+    "pipeline",
+    [
+        traced(lambda x: x.sum(axis=1), (3, 3301)),
+        traced(lambda x: x.sum(axis=(0, 2)), (11, 5, 37)),
+        traced(np.sum, (5003,)),
+        traced(lambda x: x.argmax(axis=1), (70, 101)),
+        traced(lambda x: x.cumsum(axis=1), (70, 33)),
+        traced(np.matmul, (37, 19), (19, 70)),
+    ],
+    ids=repr,
+)
+@pytest.mark.parametrize("rules", ["li2018", "anderson2021"])
+def test_each_is_right(machine, rules, pipeline):
+    machine.check(lw.Space(pipeline, rules=rules).sample(1))
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("rules", ["li2018", "anderson2021"])
+def test_each_is_right_on_random_pipelines(machine, rules, seed):
+    machine.check(lw.Space(random_pipeline(seed), rules=rules).sample(seed))
