@@ -37,7 +37,11 @@ class FeatureModel(AdaptingModel):
         self._arrays: Arrays = {}
 
     def describe(self, schedule: Schedule) -> Floats:
-        given: Any = self._features(schedule)
+        try:
+            given: Any = self._features(schedule)
+        except Exception as error:
+            name = getattr(self._features, "__name__", "the function")
+            raise ArgumentError(f"{name} gives no features for a schedule: {type(error).__name__}: {error}") from error
         try:
             row = np.array([given[name] for name in sorted(given)] if isinstance(given, Mapping) else given, float)
         except (TypeError, ValueError):

@@ -19,7 +19,7 @@ class GraphForest(lw.CostModel):
             nodes += turns[name] * np.array(list(node.values()))
         for source, target, edge in graph.edges(data=True):
             buffer, user = (source, target) if edge["reads"] else (target, source)
-            if not edge["contains"] and graph.nodes[buffer]["memory_global"]:
+            if graph.nodes[buffer]["memory_input"] or graph.nodes[buffer]["memory_output"]:
                 moved += turns[user] * np.array([edge["reads"], edge["writes"], edge["width"], edge["guards"]])
         return np.log1p([*nodes, *moved])
 

@@ -72,8 +72,9 @@ class Stopwatch:
 def time_in_turns(calls: Sequence[Callable[[], object]], rounds: int, batch_us: float) -> list[list[float]]:
     """Microseconds a call, one sample a round. Rivals take turns, so that a drifting clock hits them alike."""
     watches = [Stopwatch(call) for call in calls]
-    sizes = [min(MAX_BATCH_CALLS, math.ceil(batch_us / watch.once()[0])) for watch in watches]
-    samples: list[list[float]] = [[] for _ in calls]
+    firsts = [watch.once() for watch in watches]
+    sizes = [min(MAX_BATCH_CALLS, math.ceil(batch_us / us)) for us, _ in firsts]
+    samples = [[us] if us >= LONG_CALL_US and not had_gaps else [] for us, had_gaps in firsts]
     for number in range(rounds):
         for turn in range(len(calls)):
             rival = (turn + number) % len(calls)  # no rival always follows the same hot one at the start

@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 
@@ -10,6 +11,12 @@ from support.running import Emulated, OnGpu
 def private_home(tmp_path_factory):
     """Keep the tests' caches and records out of the user's own."""
     os.environ["LOOPWRIGHT_HOME"] = str(tmp_path_factory.mktemp("home"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def ctrl_c_works():
+    """A shell's background job ignores it, and the tests that press it would then wait for ever."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(items):

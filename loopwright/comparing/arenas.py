@@ -27,6 +27,7 @@ from loopwright.ir.errors import ArgumentError
 from loopwright.ir.formats import fingerprint
 from loopwright.ir.pipeline import Pipeline
 from loopwright.ir.schedule import Schedule
+from loopwright.measure.binary import CRASHED, compile_schedule
 from loopwright.measure.lab import Lab
 from loopwright.measure.processes import Processes, Role, withdraw
 from loopwright.measure.workers import CompilerPool
@@ -87,6 +88,8 @@ class LiveArena(Arena):
         with ExitStack() as stack:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             stack.callback(gpu.release, self._pipeline)
+            # Or the first method would pay for starting the compilers.
+            list(cores.map(compile_schedule, [self.tree(tasks[0].method).default.schedule] * cores.processes, CRASHED))
             for number, task in enumerate(tasks):
                 with closing(Store(folder / f"{number}.sqlite")) as store:
                     judge = DeviceJudge(Recorder(self._pipeline, gpu, store), cores, reuse=False)
@@ -98,13 +101,8 @@ class LiveArena(Arena):
 class ReplayArena(Arena):
     def __init__(self, replay: Replay, workers: ReplayWorkers) -> None:
         self._replay, self._workers, self._table = replay, workers, functools.cache(replay.table)
-        self.name, self.card, self.identity, self.optimum_us = (
-            replay.name,
-            replay.card,
-            replay.digest,
-            replay.optimum_us,
-        )
-        self.has_schedules = replay.record is not None
+        self.name, self.card, self.identity = replay.name, replay.card, replay.digest
+        self.optimum_us, self.has_schedules = replay.optimum_us, replay.record is not None
 
     def check(self, method: Method) -> None:
         model, rules, record = method.model.value, method.rules, self._replay.record

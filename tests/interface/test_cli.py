@@ -61,7 +61,7 @@ def test_list_and_doctor(run):
         (["tune", "größe 1.py:squares", "--input", "8xx8"], "cannot read --input"),
         (["tune", "größe 1.py:bad", "--input", "8"], "größe 1.py, line 4"),
         (["tune", "row_sum", "--model", "missing.npz"], "cannot read missing.npz"),
-        (["tune", "row_sum", "--model", "größe 1.py:squares"], "cannot make the model"),
+        (["tune", "row_sum", "--model", "größe 1.py:squares"], "squares gives no features for a schedule"),
         (["collect"], "the generator never ends"),
         (["collect", "--records", "5", "--kinds", "softmx"], "did you mean 'softmax'"),
         (["collect", "--records", "5", "--pin", "sum.vector=4"], "pipelines of your own"),

@@ -1,0 +1,78 @@
+import bz2
+import gzip
+import json
+import lzma
+
+import pytest
+
+import loopwright as lw
+from loopwright.datasets.other_tuners import read_other_tuners
+from support.tables import CONFIGURATIONS, cache_text, milliseconds, t4_text
+
+EXPECTED = [(each, milliseconds(**each) and 1e3 * milliseconds(**each)) for each in CONFIGURATIONS]
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content):
+        (tmp_path / "space").write_bytes(content.encode() if isinstance(content, str) else content)
+        return read_other_tuners(tmp_path / "space")[0]
+
+    return read
+
+
+def outcomes(rows):
+    return [(row.answers, row.time_us) for row in rows]
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress, bz2.compress, lzma.compress])
+@pytest.mark.parametrize("text", [cache_text, t4_text])
+def test_both_formats_plain_or_compressed(read, text, pack):
+    rows = read(pack(text().encode()))
+    assert outcomes(rows) == EXPECTED
+    assert {(row.status, row.cost_seconds) for row in rows} == {("ok", 0.25), ("compile error", 0.25)}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_as_windows_saves_them(read, encoding):
+    assert outcomes(read(cache_text().replace("\n", "\r\n").encode(encoding))) == EXPECTED
+
+
+def test_a_cache_cut_anywhere_keeps_its_whole_entries(read, caplog):
+    text = cache_text(CONFIGURATIONS[:4])
+    ends = [number + 6 for number in range(len(text)) if text.startswith("250.0}", number)]
+    for length in range(ends[0], len(text)):
+        assert outcomes(read(text[:length])) == EXPECTED[: sum(end <= length for end in ends)]
+    assert "is cut short" in caplog.text
+
+
+def test_a_compressed_cache_cut_short(read):
+    found = outcomes(read(gzip.compress(cache_text().encode())[:-300]))
+    assert 0 < len(found) < len(EXPECTED)
+    assert found == EXPECTED[: len(found)]
+
+
+def test_newer_caches_name_a_failure_apart_from_the_time(read):
+    content = json.loads(cache_text())
+    first, second, *_ = content["cache"].values()
+    first["__error__"], second["time"] = "RuntimeFailedConfig", 1e20
+    del first["time"]
+    assert [(row.status, row.time_us) for row in read(json.dumps(content))[:2]] == [("launch error", None)] * 2
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("{}", "neither a Kernel Tuner cache nor in the T4 format"),
+        (t4_text()[:-50], "not whole JSON"),
+        (t4_text().replace("miliseconds", "fortnights"), "no known unit"),
+        (t4_text().replace('"1.0.0"', '"2.0.0"'), "schema version 2.0.0"),
+        (cache_text().replace('"tile": 2,', '"tile": ,', 1), "damaged in the middle"),
+        (cache_text().replace('"tile": 2,', "", 1), "damaged .*tile"),
+        (cache_text([]), "no configuration in it has a time"),
+    ],
+    ids=range(7),
+)
+def test_what_cannot_be_read_says_why(read, content, cause):
+    with pytest.raises(lw.Error, match=cause):
+        read(content)

@@ -1,0 +1,181 @@
+"""`compare`, replayed and live, and the plug-ins that it takes."""
+
+import json
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+import loopwright as lw
+from loopwright.cost_model.analytic import AnalyticModel
+from loopwright.measure.lab import Lab
+from loopwright.measure.processes import keeping_workers
+from support.benches import InProcess, ToyGpu
+from support.tables import OPTIMUM_US, ROW_SUM, cache_text, some_row_sums
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+SMALL = lw.trace(lambda x: x.sum(axis=1), lw.spec((256, 2048)))
+
+
+@pytest.fixture(autouse=True)
+def files(run):
+    Path("toy.json").write_text(cache_text())
+    some_row_sums().to_parquet("rows.parquet")
+
+
+@pytest.fixture
+def compare(run):
+    def compare(*arguments):
+        code, out, err = run("compare", *arguments, "--json")
+        assert code == 0, err
+        return json.loads(out)
+
+    return compare
+
+
+def bests(comparison):
+    return {result["method"]: result["best_us"] for result in comparison["results"]}
+
+
+def test_a_comparison_leaves_its_files_resumes_and_repeats(run, compare):
+    command = ["toy.json", "--strategies", "descent,random", "--budget", "30", "--out", "out"]
+    first = compare(*command, "--seeds", "2")
+    assert [(r["space"], r["strategy"], r["optimum_us"], len(r["best_us"])) for r in first["results"]] == [
+        ("toy", strategy, OPTIMUM_US, 2) for strategy in ("descent", "random")
+    ]
+    trials = pd.read_csv("out/trials.csv")
+    assert trials.groupby(["method", "seed"]).time_us.min().tolist() == [t for ts in bests(first).values() for t in ts]
+    assert trials.seconds.max() > 30 * 0.25  # the costs that the file records
+    assert b"descent" in Path("out/seconds.svg").read_bytes()
+    assert Path("out/measurements.pdf").read_bytes().startswith(b"%PDF")
+
+    damaged, *kept = Path("out/runs").iterdir()
+    damaged.write_text("{")
+    stamps = [path.stat().st_mtime_ns for path in kept]
+    longer = compare(*command, "--seeds", "3")
+    assert {method: times[:2] for method, times in bests(longer).items()} == bests(first)
+    assert [path.stat().st_mtime_ns for path in kept] == stamps
+    code, out, _ = run("compare", "out/repeat.toml", "--jobs", "1", "--out", "again")
+    assert (code, "paired tests" in out) == (0, True)
+    assert bests(json.loads(Path("again/comparison.json").read_text())) == bests(longer)
+
+
+def test_an_edited_plug_in_is_run_again(compare):
+    found = []
+    for block in (16, 64):
+        Path("mine.py").write_text(
+            "class Mine:\n"
+            "    def __init__(self, scorer, seed): self.space = scorer.space\n"
+            f"    def ask(self, n): return [self.space.complete(dict(block={block}, tile=8, unroll=1, cache='no'))]\n"
+            "    def tell(self, trials): pass\n"
+        )
+        found += bests(compare("toy.json", "--strategies=mine.py:Mine", "--budget=1", "--seeds=1", "--out=o")).values()
+    assert found == [[500], [700]]
+
+
+def test_the_examples_plug_in_with_no_edit_to_the_package(compare):
+    table = lw.dataset.load()
+    table[table.kind == "running_max"].groupby("workload").head(8).to_parquet("train.parquet")
+    models = [f"{EXAMPLES}/own_model.py:GraphForest", f"{EXAMPLES}/own_features.py:launch_shape", "learned"]
+    options = [f"--strategies={EXAMPLES}/own_strategy.py:HillClimb", f"--models={','.join(models)}"]
+    with keeping_workers():
+        found = compare("rows.parquet", *options, "--train=train.parquet", "--budget=100", "--seeds=1")
+    assert [result["model"] for result in found["results"]] == models
+    assert list(bests(found).values()) == [[some_row_sums().time_us.min()]] * 3
+    assert len({str(result["predictions"]) for result in found["results"]}) == 3
+    assert all(len(path.read_text().splitlines()) < 40 for path in EXAMPLES.glob("own_*.py"))
+
+
+def test_the_example_rule(machine):
+    pipeline = lw.trace(lambda x: x.max(axis=1), lw.spec((37, 301)))
+    result = lw.tune(pipeline, rules=f"{EXAMPLES}/own_rule.py:warp_a_row", budget=0)
+    assert set(result.decisions) == {"max.warps", "max.unroll"}
+    machine.check(result.schedule)
+
+
+def test_a_feature_set_is_saved_and_loaded(run):
+    name = f"{EXAMPLES}/own_features.py:launch_shape"
+    assert run("train", "rows.parquet", "--model", name, "--split", "none", "--out", "m.npz")[0] == 0
+    assert lw.tune(SMALL, model=f"{name}=m.npz", strategy="random", budget=0).time_us > 0
+    assert "was trained on" in run("compare", "rows.parquet", "--models", f"{name}=m.npz")[2]
+
+
+def test_an_installed_package_adds_a_strategy(run, compare, monkeypatch):
+    Path("idea-1.dist-info").mkdir()
+    Path("idea-1.dist-info/METADATA").write_text("Name: idea\nVersion: 1\n")
+    Path("idea-1.dist-info/entry_points.txt").write_text("[loopwright.strategies]\nclimb = own_strategy:HillClimb\n")
+    for folder in (Path.cwd(), EXAMPLES):
+        monkeypatch.syspath_prepend(folder)
+    assert "own_strategy:HillClimb" in run("list", "strategies", "--json")[1]
+    assert bests(compare("toy.json", "--strategies=climb", "--seeds=1")) == {"climb": [OPTIMUM_US]}
+
+
+def test_the_baselines_are_replayed_in_their_own_spaces():
+    strategies = ["li2018", "anderson2021-top5"]
+    li, anderson = lw.compare(ROW_SUM, strategies=strategies, seeds=1)["results"]
+    assert (li["rules"], li["measurements"], anderson["model"], anderson["measurements"]) == (
+        "li2018",
+        [1],
+        "network",
+        [5],
+    )
+    assert min(li["best_us"] + anderson["best_us"]) > 4 * li["optimum_us"]
+
+
+def test_live_space_strategy_and_model_vary_independently(monkeypatch):
+    gpu = ToyGpu()
+    monkeypatch.setattr("loopwright.comparing.open_lab", lambda *_: Lab(InProcess(), [gpu]))
+    options = {"models": {"plain": AnalyticModel(), "trained": "network"}, "rules": ["li2018", "anderson2021"]}
+    pipeline = lw.trace(lambda x: x.sum(axis=1), lw.spec((16384, 64)))
+    found = lw.compare(pipeline, strategies=["optuna", "random"], budget=2, seeds=1, **options)
+    labels = ["optuna + plain", "optuna + trained", "random"]
+    assert list(bests(found)) == [f"{label} + {rules}" for label in labels for rules in options["rules"]]
+    assert (found["spaces"][0]["optimum_us"], found["spaces"][0]["card"]) == (None, "toy h100")
+    assert gpu.measured.total() == 3 * (1 + 2)  # no run reuses another's
+
+
+@pytest.mark.gpu
+def test_live_on_a_card_and_into_the_profiler(run):
+    found = lw.compare(SMALL, strategies=["random", "li2018"], budget=3, seeds=1)
+    assert [result["failures"] for result in found["results"]] == [[0], [0]]
+    Path("schedule.json").write_text(json.dumps(found["spaces"][0]["best_schedule"]))
+    code, out, _ = run("profile", ".", "--json")
+    assert (code, json.loads(out)["status"]) == (0, "ok")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["rowsum"], "did you mean 'row_sum'"),
+        (["row_sum", "--target", "rtx3090"], "needs a GPU"),
+        (["missing.json"], "cannot read missing.json"),
+        (["toy.json", "--strategies", "bean"], "did you mean 'beam'"),
+        (["toy.json", "--strategies", "beam,beam"], "given twice"),
+        (["toy.json", "--strategies", "li2018"], "not measured under the rules 'li2018'"),
+        (["toy.json", "--strategies", "größe 1.py"], "name a class or function"),
+        (["toy.json", "--models", "learned"], "has no schedules"),
+        (["toy.json", "--seeds", "0"], "seeds must be"),
+        (["toy.json", "--share", "98"], "share must be"),
+        (["toy.json", "--pin", "tile=2"], "are for live spaces"),
+        (["toy.json", "--out", "toy.json"], "cannot write"),
+    ],
+)
+def test_a_mistake_exits_2_with_its_cause(run, arguments, cause):
+    code, out, err = run("compare", *arguments)
+    assert (code, out) == (2, "")
+    assert cause in err
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("spaces = [", "not TOML"),
+        ("budget = 3", "names no spaces"),
+        ('spaces = "toy.json"\nbudgt = 3', "did you mean 'budget'"),
+        ('spaces = "toy.json"\nbudget = "3"', "budget must be a whole number"),
+    ],
+)
+def test_a_mistake_in_an_experiment(run, text, cause):
+    Path("e.toml").write_text(text, "utf-8-sig")
+    code, _, err = run("compare", "e.toml")
+    assert (code, cause in err) == (2, True)

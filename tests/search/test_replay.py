@@ -1,0 +1,106 @@
+"""Every strategy in a measured table, and the statistics of their runs."""
+
+import numpy as np
+import optuna
+import pytest
+
+import loopwright as lw
+from loopwright.cost_model.decisions import DecisionModel
+from loopwright.search import replay, statistics
+from loopwright.search.decisions import Decision
+from loopwright.search.runs import Run, run_once
+from loopwright.search.scoring import Scorer
+from loopwright.search.strategies import STRATEGIES
+from loopwright.search.table import TableJudge
+from loopwright.search.tree import Candidate
+from support.tables import CONFIGURATIONS, OPTIMUM_US, cache_text, milliseconds
+
+SEARCHES = ["beam", "optuna", "evolution", "bayes", "descent", "random", "exhaustive", "anderson2021"]
+
+
+@pytest.fixture(scope="module")
+def search(tmp_path_factory):
+    (path := tmp_path_factory.mktemp("tables") / "toy.json").write_text(cache_text())
+    table = replay.from_file(path)[0].table("default")
+
+    def search(strategy, budget, seed=0):
+        strategy = STRATEGIES[strategy].strategy if isinstance(strategy, str) else strategy
+        return run_once(Scorer(table, DecisionModel()), strategy, TableJudge(table), budget, seed)
+
+    return search
+
+
+@pytest.mark.parametrize("strategy", SEARCHES)
+def test_a_long_search_takes_each_configuration_once_failures_too(search, strategy):
+    run = search(strategy, 1000)
+    assert sorted(map(str, run.decisions)) == sorted(map(str, CONFIGURATIONS))
+    assert run.times_us == [milliseconds(**each) and 1e3 * milliseconds(**each) for each in run.decisions]
+    assert run.best_us == OPTIMUM_US
+
+
+@pytest.mark.parametrize("strategy", [name for name in SEARCHES if name != "exhaustive"])
+def test_a_seed_fixes_a_run(search, strategy):
+    first, again, other = (search(strategy, 40, seed).decisions for seed in (0, 0, 1))
+    assert len(first) == 40
+    assert first == again != other
+
+
+@pytest.mark.parametrize("strategy", ["beam", "optuna", "evolution", "bayes", "descent"])
+def test_what_learns_finds_the_optimum_in_a_third_of_the_space(search, strategy):
+    assert [search(strategy, 46, seed).best_us for seed in range(4)] == [OPTIMUM_US] * 4
+
+
+@pytest.mark.parametrize(("strategy", "count"), [("li2018", 1), ("anderson2021-one-shot", 1), ("anderson2021-top5", 5)])
+def test_the_published_modes_measure_no_more_than_they_say(search, strategy, count):
+    assert len(search(strategy, 50).times_us) == count
+
+
+def test_what_was_never_measured_gets_no_time(search):
+    class Inventive:
+        def __init__(self, scorer, seed):
+            self.ask = lambda count: [Candidate((Decision("block", (512,), 512),), None)]
+
+    with pytest.raises(lw.Error, match="never measured"):
+        search(Inventive, 5)
+
+
+@pytest.mark.parametrize("sampler", ["nsga2", lambda seed: optuna.samplers.RandomSampler(seed)], ids=["named", "made"])
+def test_optunas_own_tools_open_the_study(search, sampler, tmp_path):
+    run = search(lw.optuna_search(sampler, study=tmp_path / "a study.db"), 8)
+    study = optuna.load_study(study_name=None, storage=f"sqlite:///{tmp_path}/a study.db")
+    assert study.best_trial.user_attrs == {"decisions": run.best, "time_us": run.best_us}
+
+
+def test_the_float32_spaces_come_with_the_baselines_own():
+    for name, space in replay.shipped().items():
+        assert set(space.rows) == ({"default", "li2018", "anderson2021"} if "_float32_" in name else {"default"})
+        for rules in space.rows.keys() - {"default"}:
+            schedule = space.record.schedule
+            today = lw.Space(schedule.pipeline, schedule.target, rules=rules).default
+            assert space.table(rules).default.schedule == today.schedule
+
+
+def runs(*times):
+    return [Run(times_us=each, seconds=[*range(1, len(each) + 1)], best_us=min(filter(None, each))) for each in times]
+
+
+def test_a_summary_counts_failures_and_runs_that_never_arrive():
+    summary = statistics.summarise(runs([None, 20, 10, 40], [40, 20], [10]), best_us=10, budget=4, wanted_share=0.98)
+    assert (summary["measurements_to_share"], summary["median_measurements_to_share"]) == ([3, None, 1], 3)
+    assert summary["by_measurements"]["mean"] == pytest.approx([1.25 / 3, 2 / 3, 2.5 / 3, 2.5 / 3])
+    assert summary["share"] == pytest.approx({"mean": 2.5 / 3, "low": 0.5, "high": 1})
+    assert (summary["failures"], summary["by_seconds"]["mean"][-1]) == ([1, 0, 0], pytest.approx(2.5 / 3))
+
+
+def test_a_paired_test_sees_a_small_steady_lead_and_not_noise():
+    base = np.linspace(10, 30, 12)
+    methods = {"a": base, "slower": base * 1.01, "noisy": base + np.resize([0.1, -0.1], 12)}
+    tests = statistics.paired_tests({name: runs(*([t] for t in times)) for name, times in methods.items()}, 10, 1)
+    found = {test["second"]: test for test in tests if test["first"] == "a" and test["measure"] == "final"}
+    assert found["slower"]["p"] == 2 / 2**12
+    assert found["slower"]["p"] < found["slower"]["adjusted_p"] < 0.01 < 0.5 < found["noisy"]["p"]
+
+
+def test_importance_names_the_decision_that_sets_the_time():
+    shares = statistics.importance(CONFIGURATIONS, [1 + each["tile"] for each in CONFIGURATIONS])
+    assert next(iter(shares.items())) == ("tile", pytest.approx(1))
