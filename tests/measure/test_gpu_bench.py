@@ -46,6 +46,14 @@ def test_the_timer_leaves_out_the_hosts_time():
     assert 150 < min(samples) < 4000
 
 
+def test_a_very_long_call_is_timed_once():
+    from loopwright.measure.support import spin
+    from loopwright.measure.timer import time_in_turns
+
+    long, short = time_in_turns([lambda: spin(2e5), lambda: spin(200)], rounds=3, batch_us=1000)
+    assert (len(long), len(short)) == (1, 3)
+
+
 def test_tuning_measures_once(tmp_path):
     pipeline = lw.trace(lambda x: (x * x).sum(axis=0), lw.spec((3001, 517), "bf16"))
     first, second = (lw.tune(pipeline, budget=20, store=tmp_path / "records.sqlite") for _ in range(2))
