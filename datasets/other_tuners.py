@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any, Final, NamedTuple
 
 from loopwright.datasets.records import Choice, Record
-from loopwright.ir.errors import FormatError
+from loopwright.ir.errors import FormatError, unknown
 from loopwright.measure.outcome import Status
 
 _OPENERS: Final[dict[bytes, Any]] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
@@ -33,6 +33,7 @@ _FAILURES: Final = {
     "timeout": Status.TIMEOUT,
     "correctness": Status.WRONG,
 }
+_INVALIDITIES: Final = ("correct", "compile", "runtime", "constraints", "timeout", "correctness")
 _CACHE_COSTS: Final = ("compile_time", "verification_time", "benchmark_time")
 _T4_COSTS: Final = ("compilation", "compilation_time", "validation", "runtimes")
 
@@ -126,9 +127,9 @@ def _t4_rows(content: Mapping[str, Any]) -> Iterator[Row]:
         answers = {name: _choice(result["configuration"].get(name)) for name in names}
         times = result.get("times") or {}
         measured = next((each for each in result.get("measurements") or () if each.get("name") == "time"), None)
-        if result.get("invalidity", "correct") != "correct":
-            value = result["invalidity"]
-        else:
+        if (value := result.get("invalidity", "correct")) not in _INVALIDITIES:
+            raise FormatError(unknown("invalidity", str(value), _INVALIDITIES))
+        if value == "correct":
             value = measured["value"] if measured else statistics.fmean(times["runtimes"])
         scale = _unit(measured["unit"]) if measured and measured.get("unit") else unit
         yield _row(answers, value, scale, sum(_total(times.get(name)) for name in _T4_COSTS) * unit / 1e6)
@@ -136,6 +137,9 @@ def _t4_rows(content: Mapping[str, Any]) -> Iterator[Row]:
 
 def _row(answers: Mapping[str, Choice], time: Any, microseconds: float, cost: float) -> Row:
     """In the place of a time there may be the name of a failure."""
+    if isinstance(time, str):
+        with suppress(ValueError):
+            time = float(time)
     if type(time) in (int, float) and 0 < time < 1e19:  # old caches mark a failure by 1e20
         return Row(answers, Status.OK, time * microseconds, cost)
     return Row(answers, _FAILURES.get(str(time), Status.LAUNCH_ERROR), None, cost)

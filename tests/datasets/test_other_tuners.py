@@ -60,6 +60,10 @@ def test_newer_caches_name_a_failure_apart_from_the_time(read):
     assert [(row.status, row.time_us) for row in read(json.dumps(content))[:2]] == [("launch error", None)] * 2
 
 
+def test_a_time_in_quotes_is_no_failure(read):
+    assert outcomes(read(cache_text().replace('"time": 0.5,', '"time": "0.5",'))) == EXPECTED
+
+
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
@@ -69,9 +73,10 @@ def test_newer_caches_name_a_failure_apart_from_the_time(read):
         (t4_text().replace('"1.0.0"', '"2.0.0"'), "schema version 2.0.0"),
         (cache_text().replace('"tile": 2,', '"tile": ,', 1), "damaged in the middle"),
         (cache_text().replace('"tile": 2,', "", 1), "damaged .*tile"),
+        (t4_text().replace('"correct"', '"Correct"', 1), "invalidity 'Correct'"),
         (cache_text([]), "no configuration in it has a time"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_what_cannot_be_read_says_why(read, content, cause):
     with pytest.raises(lw.Error, match=cause):
