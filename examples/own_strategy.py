@@ -12,7 +12,7 @@ class HillClimb:
         self.best, self.best_us, self.proposed = scorer.space.default, float("inf"), set()
 
     def ask(self, count):
-        """Up to `count` candidates that have not been proposed. None ends the search."""
+        """Up to `count` candidates that have not been proposed. An empty list ends the search."""
         changes = [{d.name: choice} for d in self.best.decisions for choice in d.choices]
         points = self.scorer.complete([self.best.answers | change for change in changes])
         points += self.scorer.draw(self.generator, count)  # a way out of a local optimum

@@ -73,11 +73,27 @@ def installed(kind: str) -> dict[str, importlib.metadata.EntryPoint]:
 
 
 def files_of(name: str) -> list[Path]:
-    """The user's files that a name refers to."""
+    """The user's files that a name refers to, once it has been loaded."""
     plugin, saved = _without_saved(name)
     in_file = _IN_FILE.fullmatch(plugin)
     paths = [Path(text).expanduser() for text in (in_file[1] if in_file else name, saved) if text]
+    modules = [sys.modules.get(point.module) for point in _points(name)]
+    paths += [Path(file) for module in modules if (file := getattr(module, "__file__", None))]
     return [path for path in paths if path.is_file()]
+
+
+def releases_of(name: str) -> list[str]:
+    """The installed packages that a name refers to, with their versions."""
+    return [f"{point.value} {point.dist and point.dist.version}" for point in _points(name)]
+
+
+def is_saved(name: str) -> bool:
+    return bool(_without_saved(name)[1])
+
+
+def _points(name: str) -> list[importlib.metadata.EntryPoint]:
+    plugin = _without_saved(name)[0]
+    return [points[plugin] for kind in GROUPS if plugin in (points := installed(kind))]
 
 
 def _without_saved(name: str) -> tuple[str, str]:

@@ -9,6 +9,7 @@ import concurrent.futures
 import gc
 import os
 import signal
+import sys
 import tempfile
 import threading
 import time
@@ -52,6 +53,7 @@ def _serve(parent: int, niceness: int) -> None:
         os._exit(1)
 
     os.nice(niceness)
+    sys.stdout = sys.stderr  # a plug-in may print, and standard output is for the result alone
     gc.set_threshold(50_000)  # plans are many small objects with few cycles
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=watch, daemon=True).start()

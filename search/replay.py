@@ -21,6 +21,7 @@ from loopwright.measure.outcome import Status
 from loopwright.search.rule_sets import DEFAULT_RULES
 from loopwright.search.space import Space
 from loopwright.search.table import Table
+from loopwright.search.tree import Key
 
 BASELINES: Final = files.SHIPPED.with_name("baselines.parquet")
 
@@ -47,10 +48,22 @@ class Replay:
     def digest(self) -> str:
         return digest(*(repr(row[:4]) for rules in sorted(self.rows) for row in self.rows[rules]))
 
+    @property
+    def pins(self) -> dict[str, dict[str, Choice]]:
+        """For each set of rules, the decisions that were held fixed while its space was measured."""
+        return {rules: _pins(rows[0].record.pins)[1] if rows[0].record else {} for rules, rows in self.rows.items()}
+
+    def by_key(self, rules: str) -> dict[Key, Row]:
+        """Of two rows with the same answers, the first."""
+        found: dict[Key, Row] = {}
+        for row in self.rows[rules]:
+            found.setdefault(tuple(row.answers.items()), row)
+        return found
+
     def table(self, rules: str) -> Table:
-        rows = self.rows[rules]
+        record = self.rows[rules][0].record
         try:
-            return Table(rows, _defaults(rows[0].record) if rows[0].record else {})
+            return Table(self.by_key(rules), _defaults(record) if record else {})
         except FormatError as error:
             raise FormatError(f"cannot replay {self.name}: {error}") from None
 

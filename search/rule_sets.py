@@ -10,7 +10,7 @@ from loopwright.ir.errors import ArgumentError, unknown
 from loopwright.ir.schedule import Schedule
 from loopwright.search import rules as default_rules
 from loopwright.search.baselines import anderson2021, li2018
-from loopwright.search.decisions import Chooser, Rule
+from loopwright.search.decisions import Choose, Chooser, Rule
 
 RuleSet: TypeAlias = Callable[[Schedule, Chooser], Schedule]
 RulesLike: TypeAlias = str | Sequence[Rule]
@@ -31,4 +31,11 @@ def as_rule_set(rules: RulesLike) -> RuleSet:
     own = tuple(rules) if isinstance(rules, list | tuple) else None
     if own is None or not all(map(callable, own)):
         raise ArgumentError(f"rules must be the name of a set, or a list of functions, not {rules!r}")
-    return functools.partial(default_rules.derive, own=own)
+    return functools.partial(default_rules.derive, own=[functools.partial(_checked, rule) for rule in own])
+
+
+def _checked(rule: Rule, schedule: Schedule, stage: str, choose: Choose) -> Schedule | None:
+    result = rule(schedule, stage, choose)
+    if not isinstance(result, Schedule | None):
+        raise ArgumentError(f"a rule must return a schedule or None, not {type(result).__name__}")
+    return result

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import json
+import random
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Final
+
+import numpy as np
 
 from loopwright.codegen.file_cache import write_whole
 from loopwright.datasets.records import Choice
@@ -50,6 +54,19 @@ class Run:
         return run if run.version == RUN_VERSION else None
 
 
+@contextmanager
+def _global_generators_from(seed: int) -> Iterator[None]:
+    """A plug-in may draw from them, and not from one of its own."""
+    python, numpy = random.getstate(), np.random.get_state()
+    random.seed(seed)
+    np.random.seed(seed)
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
 def run_once(
     scorer: Scorer,
     strategy: StrategyFactory,
@@ -71,7 +88,8 @@ def run_once(
         run.seconds.append(round(time.monotonic() - start, 4))
 
     try:
-        found = search(scorer, strategy(scorer, seed), judge, budget, progress=note)
+        with _global_generators_from(seed):
+            found = search(scorer, strategy(scorer, seed), judge, budget, progress=note)
     except TuningError:
         return run
     if found.interrupted:  # half a run would count against its method

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from numbers import Integral
 
@@ -69,6 +70,9 @@ class Space(Tree):
             schedule = self._derive(self._start, chooser)
         except _PinNotOffered:
             return None
+        if len({decision.name for decision in decisions}) < len(decisions):
+            name = Counter(decision.name for decision in decisions).most_common(1)[0][0]
+            raise ArgumentError(f"the rules pose the decision {name!r} twice; give each its own name")
         return Candidate(tuple(decisions), schedule)
 
     def sample(self, seed: int = 0) -> Schedule:

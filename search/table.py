@@ -22,13 +22,15 @@ class _Node:
 
 
 class Table(Tree):
-    def __init__(self, rows: Sequence[Row], defaults: Mapping[str, Choice] = {}) -> None:
+    """A strategy sees it, so it holds no outcomes. Those are the judge's."""
+
+    def __init__(self, rows: Mapping[Key, Row], defaults: Mapping[str, Choice] = {}) -> None:
         """Each decision's default is the choice nearest to that in `defaults`, or else its middle one."""
-        self.rows: dict[Key, Row] = {}
-        for row in rows:
-            self.rows.setdefault(tuple(row.answers.items()), row)
-        self.all: list[Candidate] = []
-        self._root = self._grown(list(self.rows), (), defaults)
+        self._records = {
+            key: row.record and row.record._replace(status="", message="", time_us=None, samples_us=())
+            for key, row in rows.items()
+        }
+        self._root = self._grown(list(rows), (), defaults)
         self.default = self.at(())
 
     def _grown(
@@ -39,8 +41,7 @@ class Table(Tree):
         if len(names) > 1:
             raise FormatError("its schedules were not all made by the same rules")
         if (name := names.pop()) is None:
-            self.all.append(Candidate(taken, self.rows[keys[0]].record))
-            return self.all[-1]
+            return Candidate(taken, self._records[keys[0]])
         groups: dict[Choice, list[Key]] = {}
         for key in keys:
             groups.setdefault(key[depth][1], []).append(key)
@@ -61,12 +62,15 @@ class TableJudge:
 
     measures = True
 
-    def __init__(self, table: Table) -> None:
-        self._table = table
+    def __init__(self, rows: Mapping[Key, Row]) -> None:
+        self._rows = rows
+
+    def recorded_seconds(self, key: Key) -> float:
+        return self._rows[key].cost_seconds
 
     def judge(self, candidates: Sequence[Candidate], predictions: Sequence[float]) -> Iterator[Trial]:
         for candidate, predicted_us in zip(candidates, predictions, strict=True):
-            if (row := self._table.rows.get(candidate.key)) is None:
+            if (row := self._rows.get(candidate.key)) is None:
                 raise ArgumentError(f"the strategy proposed what was never measured: {candidate.answers}")
             yield Trial(candidate, row.status, row.time_us, True, predicted_us)
 

@@ -37,13 +37,14 @@ class Candidate:
             raise ArgumentError("another tuner's table has decisions and times, but no schedules")
         return self.source.schedule if isinstance(self.source, Record) else self.source
 
-    @cached_property
+    @property
     def answers(self) -> dict[str, Choice]:
-        return {decision.name: decision.value for decision in self.decisions}
+        """A new dict each time, so that a strategy may change it."""
+        return dict(self.key)
 
     @cached_property
     def key(self) -> Key:
-        return tuple(self.answers.items())
+        return tuple((decision.name, decision.value) for decision in self.decisions)
 
 
 class Tree(ABC):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import time
+import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Final
@@ -39,6 +40,8 @@ def search(
     early_stop: bool = False,
 ) -> Search:
     """Try up to `budget` candidates. Past `deadline`, on the monotonic clock, stop as soon as one has a time."""
+    if missing := [name for name in ("ask", "tell") if not hasattr(strategy, name)]:
+        raise ArgumentError(f"{type(strategy).__name__} is no strategy: it has no `{missing[0]}`")
     trials: list[Trial] = []
     reason = None
 
@@ -62,6 +65,8 @@ def search(
             strategy.tell(trials[first:])
             if early_stop and len(trials) < budget and (reason := reason_to_stop(scorer, trials, first)):
                 break
+        if len({trial.key for trial in trials}) < len(trials):
+            warnings.warn(f"{type(strategy).__name__} repeats candidates, and each time costs budget", stacklevel=1)
         finalists = judge.finalists(fastest_first(trials))
     except KeyboardInterrupt:
         if not fastest_first(trials):

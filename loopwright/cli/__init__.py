@@ -47,5 +47,5 @@ def main() -> None:
     try:
         app(prog_name="loopwright")
     except Error as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
         sys.exit(2)

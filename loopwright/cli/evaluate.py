@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from loopwright.cli import flags
-from loopwright.cli.output import JsonFlag, print_json, print_table
+from loopwright.cli.output import JsonFlag, keeping_output_for_the_result, print_json, print_table
 
 
 def evaluate(
@@ -23,7 +23,8 @@ def evaluate(
     from loopwright import training
 
     print("replaying the records; the first time, the shipped dataset takes some minutes", file=sys.stderr)
-    result = training.evaluate(*data or (), model=model, split=split, least=least, seed=seed)
+    with keeping_output_for_the_result():
+        result = training.evaluate(*data or (), model=model, split=split, least=least, seed=seed)
     if as_json:
         scores = {family: {who: s._asdict() for who, s in each.items()} for family, each in result.scores.items()}
         print_json({"model": model, **vars(result), "scores": scores})

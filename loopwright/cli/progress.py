@@ -11,6 +11,7 @@ from typing import Final
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
 
+from loopwright.cli.output import keeping_output_for_the_result
 from loopwright.cost_model.roofline import roofline_us
 from loopwright.measure.outcome import Status
 from loopwright.search.tally import Collection
@@ -33,7 +34,8 @@ def _bar(name: str, total: int | None) -> Iterator[tuple[Progress, TaskID]]:
         TimeElapsedColumn(),
         TextColumn("{task.fields[note]}", markup=False),
     )
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+    bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+    with keeping_output_for_the_result(), bar:
         yield bar, bar.add_task(name, total=total, note="starting")
 
 

@@ -5,29 +5,30 @@ from __future__ import annotations
 import datetime
 import importlib.metadata
 import json
+import logging
 import math
 import numbers
 import os
 import platform
 import random
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any, Final
 
 import loky
 
-from loopwright.codegen.file_cache import digest, writing_into
+from loopwright.codegen.file_cache import writing_into
 from loopwright.comparing import outputs
 from loopwright.comparing.arenas import Arena, LiveArena, ReplayArena, ReplayWorkers, Task
+from loopwright.comparing.kept import KeptRuns
 from loopwright.comparing.methods import NO_MODEL, Method, Methods
 from loopwright.datasets import workloads
 from loopwright.datasets.files import Source
 from loopwright.datasets.records import Choice
 from loopwright.ir.errors import ArgumentError, DeviceError, unknown
 from loopwright.ir.pipeline import Pipeline
-from loopwright.ir.version import VERSION
 from loopwright.measure.processes import leaving_the_cores_to_workers
 from loopwright.options import check_count, check_progress
 from loopwright.reports.documents import COMPARISON, headed
@@ -80,17 +81,25 @@ def compare(
     methods, folder = Methods(**given), None if out is None else Path(out).expanduser()
     with leaving_the_cores_to_workers(), ExitStack() as stack:
         arenas = _arenas(spaces, stack, jobs, pin or {}, target, scheduler)
-        _planned(arenas, methods)  # mistakes are refused before the slow part
+        plan = _planned(arenas, methods)  # mistakes are refused before the slow part
         if folder:
             with writing_into(folder):
                 (folder / "runs").mkdir(exist_ok=True)
-        methods.fit_new_models()
-        plan, done = _planned(arenas, methods), 0
-        total, runs = seeds * sum(map(len, plan.values())), {arena: Runs() for arena in plan}
+        kept = KeptRuns(folder)
+
+        def tasks_of(arena: Arena) -> list[Task]:
+            return [Task(method, seed, int(budget)) for seed in range(seeds) for method in plan[arena]]
+
+        missing = [task for arena in plan for task in tasks_of(arena) if not kept.load(arena, task)]
+        if any(task.method.model.name in methods.unfitted for task in missing):
+            methods.fit_new_models()
+            plan = _planned(arenas, methods)
+        total, done, runs = seeds * sum(map(len, plan.values())), 0, {arena: Runs() for arena in plan}
+        if reused := total - len(missing):
+            logging.getLogger("loopwright").warning("note: %d of %d runs are already in %s", reused, total, folder)
         for arena, its_methods in plan.items():
             finished = {}
-            tasks = [Task(method, seed, int(budget)) for seed in range(seeds) for method in its_methods]
-            for task, run in _resumed(arena, tasks, folder):
+            for task, run in kept.resumed(arena, tasks_of(arena)):
                 finished[task.method.label, task.seed], done = run, done + 1
                 if progress:
                     progress(done, total)
@@ -165,25 +174,6 @@ def _planned(arenas: Sequence[Arena], methods: Methods) -> dict[Arena, list[Meth
     return plan
 
 
-def _resumed(arena: Arena, tasks: Sequence[Task], folder: Path | None) -> Iterator[tuple[Task, Run]]:
-    def file_of(task: Task) -> Path | None:
-        if folder is None or (method := task.method.identity) is None:
-            return None
-        return folder / "runs" / f"{digest(VERSION, arena.identity, method, str(task.budget), str(task.seed))}.json"
-
-    missing = []
-    for task in tasks:
-        if (path := file_of(task)) and (run := Run.load(path)):
-            yield task, run
-        else:
-            missing.append(task)
-    for task, run in arena.run(missing) if missing else ():
-        if path := file_of(task):
-            with writing_into(path.parent):
-                run.save(path)
-        yield task, run
-
-
 def _comparison(
     plan: Mapping[Arena, Sequence[Method]], runs: Mapping[Arena, Runs], experiment: dict[str, Any]
 ) -> dict[str, Any]:
@@ -205,7 +195,16 @@ def _comparison(
             names = {part: getattr(method, part).name for part in ("strategy", "model", "rules")}
             summary = statistics.summarise(runs[arena][method.label], best_us, budget, experiment["share"])
             predictions = [] if method.model.name == NO_MODEL else _some_predictions(runs[arena][method.label])
-            results.append({**about, "method": method.label, **names, **summary, "predictions": predictions})
+            results.append(
+                {
+                    **about,
+                    "method": method.label,
+                    **names,
+                    **summary,
+                    "predictions": predictions,
+                    "pinned": dict(arena.pins(method)),
+                }
+            )
         tests += [{"space": arena.name, **test} for test in statistics.paired_tests(runs[arena], best_us, budget)]
     environment = {
         "date": datetime.date.today().isoformat(),

@@ -9,7 +9,7 @@ import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import as_completed
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -59,6 +59,9 @@ class Arena(ABC):
         """Refuse a method before any run starts."""
 
     @abstractmethod
+    def pins(self, method: Method) -> Mapping[str, Choice]: ...
+
+    @abstractmethod
     def tree(self, method: Method) -> Tree: ...
 
     @abstractmethod
@@ -67,6 +70,14 @@ class Arena(ABC):
 
     def best_schedule(self, method: Method, answers: Mapping[str, Choice]) -> Schedule | None:
         return self.tree(method).at(tuple(answers.items())).schedule if self.has_schedules else None
+
+    @contextmanager
+    def _naming(self, task: Task) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            error.add_note(f"in {task.method.label}, seed {task.seed}, on {self.name}")
+            raise
 
 
 class LiveArena(Arena):
@@ -79,6 +90,9 @@ class LiveArena(Arena):
 
     def check(self, method: Method) -> None:
         self.tree(method)
+
+    def pins(self, method: Method) -> Mapping[str, Choice]:
+        return self._pin
 
     def tree(self, method: Method) -> Tree:
         return Space(self._pipeline, self._lab.card.target, pin=self._pin, rules=method.rules.value)
@@ -95,7 +109,9 @@ class LiveArena(Arena):
                     judge = DeviceJudge(Recorder(self._pipeline, gpu, store), cores, reuse=False)
                     gpu.race(self._pipeline, [])  # the reference is ready before the clock starts
                     scorer = Scorer(self.tree(task.method), task.method.model.value, cores)
-                    yield task, run_once(scorer, task.method.strategy.value, judge, task.budget, task.seed)
+                    with self._naming(task):
+                        run = run_once(scorer, task.method.strategy.value, judge, task.budget, task.seed)
+                    yield task, run
 
 
 class ReplayArena(Arena):
@@ -119,21 +135,26 @@ class ReplayArena(Arena):
         if record and record.digest in model.seen:
             raise ArgumentError(f"the model {method.model.name!r} was trained on {self.name}, so it cannot replay it")
 
+    def pins(self, method: Method) -> Mapping[str, Choice]:
+        return self._replay.pins[method.rules.value]
+
     def tree(self, method: Method) -> Table:
         return self._table(method.rules.value)
 
     def run(self, tasks: Sequence[Task]) -> Iterator[tuple[Task, Run]]:
         ship, shipped = self._workers.ship, dict[str, tuple[Path, ...]]()
-        tables = {rules: ship(self._table(rules)) for rules in {task.method.rules.value for task in tasks}}
+        table_of = functools.cache(lambda rules: ship((self._table(rules), TableJudge(self._replay.by_key(rules)))))
         described_by = functools.cache(lambda rules, describe: ship(self._descriptions(rules, describe)))
         for method in {task.method.label: task.method for task in tasks}.values():
             model, rules = method.model.value, method.rules.value
             descriptions = described_by(rules, None if reads_decisions(model) else model.describe)
-            shipped[method.label] = tables[rules], descriptions, ship((method.strategy.value, model))
+            shipped[method.label] = table_of(rules), descriptions, ship((method.strategy.value, model))
         futures = {self._workers.submit(_replayed, *shipped[t.method.label], t.budget, t.seed): t for t in tasks}
         try:
             for future in as_completed(futures):
-                yield futures[future], future.result()
+                with self._naming(futures[future]):
+                    run = future.result()
+                yield futures[future], run
         except loky.BrokenProcessPool:
             raise ArgumentError(f"a strategy or a model crashed its process, on {self.name}") from None
         finally:
@@ -143,7 +164,7 @@ class ReplayArena(Arena):
     def _descriptions(self, rules: str, describe: Callable[[Schedule], Any] | None) -> dict[Key, Any] | None:
         if describe is None:
             return None
-        keys = {row.record: key for key, row in self._table(rules).rows.items() if row.record}
+        keys = {row.record: key for key, row in self._replay.by_key(rules).items() if row.record}
         (pairs,) = described([list(keys)], describe, self._workers.cores)
         if len(pairs) < len(keys):
             raise ArgumentError(f"the compiler now refuses some schedules of {self.name}; use the model 'decisions'")
@@ -179,6 +200,7 @@ def _unshipped(path: Path) -> Any:
 
 
 def _replayed(table_file: Path, descriptions_file: Path, method_file: Path, budget: int, seed: int) -> Run:
-    table, descriptions, (strategy, model) = map(_unshipped, (table_file, descriptions_file, method_file))
+    (table, judge), descriptions = map(_unshipped, (table_file, descriptions_file))
+    strategy, model = pickle.loads(method_file.read_bytes())  # afresh, so that no run inherits a plug-in's state
     scorer = Scorer(table, model, describe=descriptions and (lambda candidate: descriptions[candidate.key]))
-    return run_once(scorer, strategy, TableJudge(table), budget, seed, lambda key: table.rows[key].cost_seconds)
+    return run_once(scorer, strategy, judge, budget, seed, judge.recorded_seconds)

@@ -8,6 +8,7 @@ import os
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Final, NamedTuple
 
 from loopwright import plugins, training
@@ -23,6 +24,8 @@ from loopwright.search.strategies import StrategyFactory
 
 NO_MODEL: Final = "none"
 
+_log = logging.getLogger("loopwright")
+
 
 class Part(NamedTuple):
     name: str
@@ -37,7 +40,7 @@ class Method:
     model: Part
     rules: Part
     label: str
-    """It names the model and the rules only if there are several."""
+    """It names the model and the rules if there are several, and rules that are not the strategy's own."""
 
     @property
     def identity(self) -> str | None:
@@ -65,15 +68,22 @@ class Methods:
         self._strategies = _parts("strategy", strategies, plugins.strategy)
         self._rules = _parts("set of rules", rules, plugins.rules)
         self._models, self._train = _parts("model", models, plugins.model), train
+        self.unfitted = {part.name for part in self._models if train and _is_new(part)}
+        """By name. They are fitted only if a run needs them, which one that is resumed does not."""
+        sources = [os.fspath(each) if isinstance(each, os.PathLike) else each for each in train]
+        for source in sources:
+            if isinstance(source, str) and source != "shipped" and not Path(source).expanduser().exists():
+                raise ArgumentError(f"cannot train on {source}: there is no such file")
+        for number, part in enumerate(self._models):
+            if part.name in self.unfitted:
+                identities = [part.identity, *map(_identity, sources)]
+                self._models[number] = part._replace(identity=None if None in identities else digest(repr(identities)))
 
     def fit_new_models(self) -> None:
         for number, part in enumerate(self._models):
-            model: CostModel = part.value
-            if self._train and not (model.seen or reads_decisions(model) or isinstance(model, AnalyticModel)):
-                logging.getLogger("loopwright").warning("note: %s is new, so it is first trained", part.name)
-                data = [_identity(os.fspath(x) if isinstance(x, os.PathLike) else x) for x in self._train]
-                identity = None if None in (part.identity, *data) else digest(repr([part.identity, *data]))
-                self._models[number] = Part(part.name, training.train(*self._train, model=model), identity)
+            if part.name in self.unfitted:
+                _log.warning("note: %s is new, so it is first trained", part.name)
+                self._models[number] = part._replace(value=training.train(*self._train, model=part.value))
 
     def on(self, *, has_schedules: bool) -> list[Method]:
         found = []
@@ -82,9 +92,20 @@ class Methods:
             models = self._models or _parts("model", [recipe.model if has_schedules else "decisions"], plugins.model)
             models = models if recipe.asks_the_model else [Part(NO_MODEL, _Unasked(), NO_MODEL)]
             for model, rules in itertools.product(models, self._rules or _parts("rules", [recipe.rules], str)):
-                names = [strategy.name, *[model.name] * (len(models) > 1), *[rules.name] * (len(self._rules) > 1)]
+                says_rules = len(self._rules) > 1 or rules.value != recipe.rules
+                names = [strategy.name, *[model.name] * (len(models) > 1), *[rules.name] * says_rules]
                 found.append(Method(strategy._replace(value=recipe.strategy), model, rules, " + ".join(names)))
         return found
+
+
+def _is_new(part: Part) -> bool:
+    model: CostModel = part.value
+    if model.seen or reads_decisions(model) or isinstance(model, AnalyticModel):
+        return False
+    if plugins.is_saved(part.name):
+        _log.warning("warning: %s has an empty `seen`, so it may have been trained on a replayed space", part.name)
+        return False
+    return True
 
 
 def _parts(kind: str, given: Sequence[Any], resolve: Callable[[Any], Any]) -> list[Part]:
@@ -111,6 +132,5 @@ def _name(thing: Any) -> str:
 def _identity(thing: Any) -> str | None:
     if not isinstance(thing, str):
         return None
-    points = [each[thing] for kind in plugins.GROUPS if thing in (each := plugins.installed(kind))]
     paths = [SHIPPED] if thing in MODELS else plugins.files_of(thing)
-    return digest(thing, *(f"{p.value} {p.dist and p.dist.version}" for p in points), *(p.read_bytes() for p in paths))
+    return digest(thing, *plugins.releases_of(thing), *(path.read_bytes() for path in paths))

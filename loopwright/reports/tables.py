@@ -15,7 +15,8 @@ class Table(NamedTuple):
 
 def results_table(comparison: Mapping[str, Any], space: Mapping[str, Any]) -> Table:
     experiment, rows = comparison["experiment"], []
-    for result in (result for result in comparison["results"] if result["space"] == space["space"]):
+    results = [result for result in comparison["results"] if result["space"] == space["space"]]
+    for result in results:
         share, needed = result["share"], result["median_measurements_to_share"]
         interval = "" if share["low"] is None else f"{share['low']:.3f} to {share['high']:.3f}"
         reached = f"{sum(map(bool, result['measurements_to_share']))} of {experiment['seeds']}"
@@ -27,6 +28,8 @@ def results_table(comparison: Mapping[str, Any], space: Mapping[str, Any]) -> Ta
         title = f"{space['space']}: replayed; the optimum was measured{where} at {space['optimum_us']:,.1f} µs"
     else:
         title = f"{space['space']}: measured{where}; the best found took {space['best_us'] or float('nan'):,.1f} µs"
+    for rules, pinned in {r["rules"]: r["pinned"] for r in results if r["pinned"]}.items():
+        title += f"; {len(pinned)} of the decisions of {rules} are pinned"
     wanted = f"{experiment['share']:.4g}"
     return Table(title, ["method", "share", "95% interval", f"trials to {wanted}", "reached", "seconds"], rows)
 

@@ -21,7 +21,7 @@ from loopwright.search.trial import Trial
 
 class Strategy(Protocol):
     def ask(self, count: int) -> Sequence[Candidate]:
-        """Propose up to `count` candidates that it has not proposed before. None means that the search is over."""
+        """Propose up to `count` candidates that it has not proposed before. An empty list ends the search."""
 
     def tell(self, trials: Sequence[Trial]) -> None:
         """Learn from finished trials, failed ones included. The model has already adapted to them."""

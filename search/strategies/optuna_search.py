@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import datetime
 import functools
 import importlib.util
 import math
@@ -59,10 +60,11 @@ def _new_study(sampler: SamplerLike, seed: int, kept_in: str | os.PathLike[str] 
     storage = None if kept_in is None else os.fspath(kept_in)
     if storage and "://" not in storage:
         storage = URL.create("sqlite", database=os.path.expanduser(storage)).render_as_string()
+    name = f"{type(made).__name__}, seed {seed}, {datetime.datetime.now().isoformat()}"
     verbosity = optuna.logging.get_verbosity()
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     try:
-        return optuna.create_study(sampler=made, storage=storage)
+        return optuna.create_study(sampler=made, storage=storage, study_name=name)
     except (SQLAlchemyError, ImportError) as error:
         raise StoreError(f"cannot keep a study in {kept_in}: {str(error).splitlines()[0]}") from None
     finally:
@@ -110,6 +112,7 @@ class OptunaSearch:
                 asked = self._waiting.pop(trial.key)
                 asked.set_user_attr("decisions", dict(trial.decisions))
                 asked.set_user_attr("time_us", trial.time_us)
+                asked.set_user_attr("measured", trial.measured)
                 self.study.tell(asked, math.log(trial.time_us) if trial.time_us else math.inf)
 
 

@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 
 import loopwright as lw
+from loopwright import plugins
 from loopwright.cost_model.analytic import AnalyticModel
 from loopwright.measure.lab import Lab
 from loopwright.measure.processes import keeping_workers
@@ -73,6 +74,65 @@ def test_an_edited_plug_in_is_run_again(compare):
     assert found == [[500], [700]]
 
 
+CARELESS = """
+import random
+import numpy as np
+
+class Careless:
+    asked = []
+    def __init__(self, scorer, seed): self.space = scorer.space
+    def ask(self, count):
+        print("asking")
+        answers = self.space.default.answers
+        answers["block"], answers["unroll"] = random.choice([8, 16, 32]), int(np.random.choice([1, 2, 4]))
+        self.asked.append(count)
+        return [self.space.complete(answers)] if len(self.asked) == 1 else []
+    def tell(self, trials): pass
+
+class Broken(Careless):
+    def ask(self, count): return 3
+"""
+
+
+def test_a_careless_plug_in_changes_no_other_run(run, compare):
+    Path("mine.py").write_text(CARELESS)
+    options = ["toy.json", "--budget=3", "--seeds=4", "--jobs=1"]
+    first = bests(compare(*options, "--strategies=mine.py:Careless,descent"))
+    assert all(first["mine.py:Careless"])
+    assert bests(compare(*options, "--strategies=descent,mine.py:Careless")) == first
+    assert bests(compare(*options, "--strategies=descent")) == {"descent": first["descent"]}
+    assert "in mine.py:Broken, seed 0, on toy" in run("compare", *options, "--strategies=mine.py:Broken")[2]
+    assert json.loads(run("tune", "row_sum", "--budget=0", "--strategy=mine.py:Careless", "--json")[1])["trials"] == 1
+
+
+def test_a_model_is_trained_only_if_it_is_new_and_a_run_needs_it(compare, monkeypatch):
+    Path("mine.py").write_text(
+        "import loopwright as lw\n"
+        "class Flat(lw.CostModel):\n"
+        "    describe = fit = staticmethod(lambda _: 0)\n"
+        "    def predict(self, descriptions): return [1.0] * len(descriptions)\n"
+        "    load = classmethod(lambda cls, path: cls())\n"
+    )
+    trained = []
+    monkeypatch.setattr("loopwright.training.train", lambda *data, model: trained.append(model) or model)
+    for model in ("mine.py:Flat", "mine.py:Flat", "mine.py:Flat=toy.json"):
+        found = compare("rows.parquet", "--strategies=beam", f"--models={model}", "--seeds=1", "--budget=2", "--out=o")
+        assert len(trained) == 1
+    assert found["results"][0]["pinned"] == json.loads(some_row_sums().pins.iloc[0]) != {}
+
+
+@pytest.mark.parametrize(
+    ("rule", "cause"),
+    [
+        (lambda schedule, stage, choose: "tile", "must return a schedule or None, not str"),
+        (lambda schedule, stage, choose: choose("vector", [1, 2], 1) and None, "'sum.vector' twice"),
+    ],
+)
+def test_a_mistake_in_a_rule(rule, cause):
+    with pytest.raises(lw.Error, match=cause):
+        lw.Space(SMALL, rules=[rule])
+
+
 def test_the_examples_plug_in_with_no_edit_to_the_package(compare):
     table = lw.dataset.load()
     table[table.kind == "running_max"].groupby("workload").head(8).to_parquet("train.parquet")
@@ -108,6 +168,7 @@ def test_an_installed_package_adds_a_strategy(run, compare, monkeypatch):
         monkeypatch.syspath_prepend(folder)
     assert "own_strategy:HillClimb" in run("list", "strategies", "--json")[1]
     assert bests(compare("toy.json", "--strategies=climb", "--seeds=1")) == {"climb": [OPTIMUM_US]}
+    assert plugins.files_of("climb") == [EXAMPLES / "own_strategy.py"]  # so an edit there is run again
 
 
 def test_the_baselines_are_replayed_in_their_own_spaces():
@@ -154,6 +215,7 @@ def test_live_on_a_card_and_into_the_profiler(run):
         (["toy.json", "--strategies", "li2018"], "not measured under the rules 'li2018'"),
         (["toy.json", "--strategies", "größe 1.py"], "name a class or function"),
         (["toy.json", "--models", "learned"], "has no schedules"),
+        (["toy.json", "--train", "nope.parquet"], "cannot train on nope.parquet"),
         (["toy.json", "--seeds", "0"], "seeds must be"),
         (["toy.json", "--share", "98"], "share must be"),
         (["toy.json", "--pin", "tile=2"], "are for live spaces"),

@@ -1,5 +1,9 @@
 """Every strategy in a measured table, and the statistics of their runs."""
 
+import pickle
+import struct
+from types import SimpleNamespace
+
 import numpy as np
 import optuna
 import pytest
@@ -13,7 +17,7 @@ from loopwright.search.scoring import Scorer
 from loopwright.search.strategies import STRATEGIES
 from loopwright.search.table import TableJudge
 from loopwright.search.tree import Candidate
-from support.tables import CONFIGURATIONS, OPTIMUM_US, cache_text, milliseconds
+from support.tables import CONFIGURATIONS, OPTIMUM_US, ROW_SUM, cache_text, milliseconds
 
 SEARCHES = ["beam", "optuna", "evolution", "bayes", "descent", "random", "exhaustive", "anderson2021"]
 
@@ -21,11 +25,12 @@ SEARCHES = ["beam", "optuna", "evolution", "bayes", "descent", "random", "exhaus
 @pytest.fixture(scope="module")
 def search(tmp_path_factory):
     (path := tmp_path_factory.mktemp("tables") / "toy.json").write_text(cache_text())
-    table = replay.from_file(path)[0].table("default")
+    (space,) = replay.from_file(path)
+    table, judge = space.table("default"), TableJudge(space.by_key("default"))
 
     def search(strategy, budget, seed=0):
         strategy = STRATEGIES[strategy].strategy if isinstance(strategy, str) else strategy
-        return run_once(Scorer(table, DecisionModel()), strategy, TableJudge(table), budget, seed)
+        return run_once(Scorer(table, DecisionModel()), strategy, judge, budget, seed)
 
     return search
 
@@ -59,6 +64,7 @@ def test_what_was_never_measured_gets_no_time(search):
     class Inventive:
         def __init__(self, scorer, seed):
             self.ask = lambda count: [Candidate((Decision("block", (512,), 512),), None)]
+            self.tell = print
 
     with pytest.raises(lw.Error, match="never measured"):
         search(Inventive, 5)
@@ -68,7 +74,23 @@ def test_what_was_never_measured_gets_no_time(search):
 def test_optunas_own_tools_open_the_study(search, sampler, tmp_path):
     run = search(lw.optuna_search(sampler, study=tmp_path / "a study.db"), 8)
     study = optuna.load_study(study_name=None, storage=f"sqlite:///{tmp_path}/a study.db")
-    assert study.best_trial.user_attrs == {"decisions": run.best, "time_us": run.best_us}
+    assert study.best_trial.user_attrs == {"decisions": run.best, "time_us": run.best_us, "measured": True}
+
+
+def test_a_strategy_is_shown_no_times():
+    space = replay.shipped()[ROW_SUM]
+    assert struct.pack(">d", space.optimum_us) in pickle.dumps(space.by_key("default"))
+    assert struct.pack(">d", space.optimum_us) not in pickle.dumps(space.table("default"))
+
+
+def test_a_strategy_that_repeats_itself_is_told_so(search):
+    def stuck(scorer, seed):
+        return SimpleNamespace(ask=lambda count: [scorer.space.default], tell=len)
+
+    with pytest.warns(UserWarning, match="repeats candidates"):
+        assert len(search(stuck, 5).times_us) == 5
+    with pytest.raises(lw.Error, match="has no `tell`"):
+        search(lambda scorer, seed: SimpleNamespace(ask=list), 5)
 
 
 def test_the_float32_spaces_come_with_the_baselines_own():

@@ -1,0 +1,44 @@
+"""The finished runs in a comparison's folder, from which it resumes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from loopwright.codegen.file_cache import digest, writing_into
+from loopwright.comparing.arenas import Arena, Task
+from loopwright.ir.version import VERSION
+from loopwright.search.runs import Run
+
+
+class KeptRuns:
+    def __init__(self, folder: Path | None) -> None:
+        self._folder = folder
+        # In a checkout, a strategy or a model changes with no new release.
+        package = Path(__file__).parents[1]
+        sources = sorted(path for part in ("search", "cost_model") for path in (package / part).rglob("*.py"))
+        self._code = digest(VERSION, *(path.read_bytes() for path in sources))
+
+    def load(self, arena: Arena, task: Task) -> Run | None:
+        path = self._file_of(arena, task)
+        return Run.load(path) if path else None
+
+    def resumed(self, arena: Arena, tasks: Sequence[Task]) -> Iterator[tuple[Task, Run]]:
+        """Those that are kept, and then the others, each of which is kept as it ends."""
+        missing = []
+        for task in tasks:
+            if run := self.load(arena, task):
+                yield task, run
+            else:
+                missing.append(task)
+        for task, run in arena.run(missing) if missing else ():
+            if path := self._file_of(arena, task):
+                with writing_into(path.parent):
+                    run.save(path)
+            yield task, run
+
+    def _file_of(self, arena: Arena, task: Task) -> Path | None:
+        if self._folder is None or (method := task.method.identity) is None:
+            return None
+        name = digest(self._code, arena.identity, method, str(task.budget), str(task.seed))
+        return self._folder / "runs" / f"{name}.json"
