@@ -12,6 +12,7 @@ from typing import Final
 
 from loopwright.ir.nest import Nest
 from loopwright.ir.schedule import Schedule
+from loopwright.ir.stage import Stage
 from loopwright.search.decisions import Chooser, Rule
 from loopwright.search.rules.operands import packing_rule, unscaling_rule
 from loopwright.search.rules.packed import packed_rule
@@ -38,15 +39,15 @@ def derive(schedule: Schedule, chooser: Chooser, own: Sequence[Rule] = ()) -> Sc
     for name in [nest.name for nest in schedule.nests if nest.stage.reduce_axes]:
         schedule = packing_rule(schedule, name, chooser(f"{name}."))
     # A stage that was spread over blocks comes back, with another body, to combine their partial states.
-    visited: dict[str, Nest] = {}
+    visited: dict[str, Stage] = {}
     while nest := _next_nest(schedule, visited):
         choose = chooser(f"{nest.name}.combine." if nest.name in visited else f"{nest.name}.")
-        visited[nest.name] = nest
+        visited[nest.name] = nest.stage
         schedule = next(filter(None, (rule(schedule, nest.name, choose) for rule in (*own, *RULES))))
     return schedule
 
 
-def _next_nest(schedule: Schedule, visited: Mapping[str, Nest]) -> Nest | None:
+def _next_nest(schedule: Schedule, visited: Mapping[str, Stage]) -> Nest | None:
     """Of the stages whose producers are scheduled, the lightest, so that consumers can follow the heavy ones.
 
     Among equals, reductions along contiguous rows come first and maps last: each can take the others into its kernel.
@@ -55,7 +56,7 @@ def _next_nest(schedule: Schedule, visited: Mapping[str, Nest]) -> Nest | None:
     waiting = {
         nest.name: nest
         for nest in nests
-        if not (nest.place or nest.is_shaped or visited.get(nest.name) is nest) and nest.stage.size
+        if not (nest.place or nest.is_shaped or visited.get(nest.name) is nest.stage) and nest.stage.size
     }
 
     def urgency(nest: Nest) -> tuple[int, bool, bool]:

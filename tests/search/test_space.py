@@ -12,6 +12,13 @@ def test_a_seed_fixes_a_sample():
     assert len({space.sample(seed) for seed in range(20)}) > 15
 
 
+def test_a_stage_of_one_element_is_decided_once():
+    space = lw.Space(lw.trace(np.exp, lw.spec((1,))), "h100")
+    names = {name for candidate in space.candidates() for name in candidate.answers}
+    assert "exp.streaming" in names
+    assert not any(".combine." in name for name in names)
+
+
 def test_any_semiring_gets_a_products_tiles():
     specs = lw.spec((512, 512)), lw.spec((512, 512))
     for function in (
