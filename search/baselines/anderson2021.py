@@ -1,6 +1,6 @@
 """The space of Anderson, Adams, Ma, Li, Jin and Ragan-Kelley (2021), as Halide 21 poses it.
 
-A stage is inlined, gets a kernel, or is computed in a block or a thread of a reader. No reduction is split or shared
+A stage is inlined, gets a kernel, or is computed in a block or a thread of a reader. No reduction is shared
 among threads, no load is a vector, and no input is cached.
 """
 
@@ -26,6 +26,7 @@ SHORTEST_LEAD: Final = 16
 MOST_SHARED_BYTES: Final = 48 * 1024
 MOST_THREAD_BYTES: Final = 128
 MOST_REPEATED_WORK: Final = 10
+UNROLLED_UPDATES: Final = 64
 USUAL_LEAD_THREADS, USUAL_OTHER_THREADS = 32, 4
 """The original has no defaults. These complete a partial schedule."""
 
@@ -59,7 +60,7 @@ def _tiled(schedule: Schedule, name: str, choose: Choose) -> Schedule:
     stage = schedule.nests[name].stage
     axes = [axis for axis in stage.axes if axis != stage.scan_axis and axis.extent > 1]
     if not axes:
-        return schedule
+        return _unrolled(schedule, name, 1)
     wide = [number for number, axis in enumerate(axes) if axis.extent >= SHORTEST_LEAD]
     lead = wide[-1] if wide and not schedule.nests.is_output(name) else len(axes) - 1
     order = [lead, *(number for number in reversed(range(len(axes))) if number != lead)]
@@ -83,7 +84,19 @@ def _tiled(schedule: Schedule, name: str, choose: Choose) -> Schedule:
     outer, inner = [*loops("", "block"), *loops("_warp", "warp"), *loops("_lane", "lane")], loops("_serial", "unroll")
     folded = [axis.name for axis in stage.folded_axes]
     schedule = ordered(schedule, name, [*dict(outer), *folded, *dict(inner)])
-    return spread(schedule, name, [*outer, *inner])
+    return _unrolled(spread(schedule, name, [*outer, *inner]), name, math.prod(serial))
+
+
+def _unrolled(schedule: Schedule, name: str, points: int) -> Schedule:
+    """NVIDIA's assembler may unroll the original's reduction loop. It leaves ours as they are, so this stands in."""
+    stage = schedule.nests[name].stage
+    if not stage.reduce_axes:
+        return schedule
+    axis, most = stage.reduce_axes[-1], UNROLLED_UPDATES // points
+    if axis.extent <= most:
+        return spread(schedule, name, [(axis.name, "unroll")])
+    terms = next((count for count in range(most, most // 2, -1) if axis.extent % count == 0), most)
+    return carve(schedule, name, axis.name, [("term", terms)]).unroll(name, "term")
 
 
 def _places(schedule: Schedule, name: str) -> Iterator[tuple[str, Schedule]]:

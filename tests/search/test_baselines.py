@@ -14,13 +14,23 @@ def traced(function, *shapes):
     return lw.trace(function, *map(lw.spec, shapes))
 
 
-def test_anderson2021_neither_splits_a_reduction_nor_loads_vectors():
+def test_anderson2021_neither_shares_a_reduction_nor_loads_vectors():
     space = lw.Space(traced(layers.softmax, (8192, 3072)), "h100", rules="anderson2021")
     schedules = [space.sample(seed) for seed in range(30)]
     assert {step.kind for s in schedules for step in s.steps} <= {
         *("inline", "split", "fuse", "reorder", "bind", "unroll", "compute_at")
     }
-    assert all(x.owner is Owner.SERIAL for s in schedules for nest in s.nests for x in nest.loops if nest.folds(x))
+    assert not any(x.owner.is_parallel for s in schedules for nest in s.nests for x in nest.loops if nest.folds(x))
+
+
+@pytest.mark.parametrize(
+    ("depth", "points", "terms"), [(1024, 1, 64), (1024, 4, 16), (4092, 4, 12), (1021, 4, 16), (9, 4, 9)]
+)
+def test_anderson2021_unrolls_its_reduction_as_the_assembler_does_halides(depth, points, terms):
+    pipeline = traced(np.matmul, (1024, depth), (depth, 1024))
+    space = lw.Space(pipeline, "h100", rules="anderson2021", pin={"matmul.serial_i": points, "matmul.serial_j": 1})
+    nest = space.default.schedule.nests["matmul"]
+    assert [x.extent for x in nest.loops if nest.folds(x) and x.owner is not Owner.SERIAL] == [terms]
 
 
 @pytest.mark.parametrize(("place", "memory"), [("block", Memory.SHARED), ("thread", Memory.REGISTER)])
