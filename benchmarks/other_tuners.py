@@ -20,6 +20,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from table import captioned
 
 import loopwright as lw
 from loopwright.search.replay import Replay, from_file
@@ -92,10 +93,10 @@ def main() -> None:
         return "{mean:.3f} ({low:.2f} to {high:.2f})".format(**with_interval(np.array(shares)))
 
     labels = [*(f"**{name}**" for name in OURS), *THEIRS]
-    lines = [f"{arguments.seeds} seeds, {datetime.date.today()}.", "", f"| space, budget | {' | '.join(labels)} |"]
-    lines += ["|---|" + "--:|" * len(labels), *(f"| {k} | {' | '.join(map(cell, v))} |" for k, v in columns.items())]
-    Path(f"{arguments.out}.md").write_text("\n".join(lines) + "\n")
-    print(*lines, sep="\n")
+    rows = [["space, budget", *labels], *([name, *map(cell, shares)] for name, shares in columns.items())]
+    table = captioned(f"{arguments.seeds} seeds, {datetime.date.today()}.", rows)
+    Path(f"{arguments.out}.md").write_text(table)
+    print(table)
 
 
 if __name__ == "__main__":

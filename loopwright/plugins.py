@@ -7,7 +7,7 @@ import importlib.util
 import re
 import sys
 from collections.abc import Iterable
-from contextlib import redirect_stdout
+from contextlib import AbstractContextManager, redirect_stdout
 from pathlib import Path
 from typing import Any, Final
 
@@ -30,6 +30,11 @@ GROUPS: Final = {
 """Of entry points."""
 OPTUNA_NAMES: Final = {f"optuna-{sampler}": sampler for sampler in SAMPLERS}
 _IN_FILE: Final = re.compile(r"(.+\.py):(\w+)")
+
+
+def keeping_output_for_the_result() -> AbstractContextManager[object]:
+    """What a user's code prints goes to standard error."""
+    return redirect_stdout(sys.stderr)
 
 
 def strategy(given: str | StrategyFactory) -> Recipe:
@@ -58,7 +63,7 @@ def model(given: ModelLike) -> CostModel:
     name, saved = _without_saved(given)
     kind = _found("model", name, MODELS)
     try:
-        with redirect_stdout(sys.stderr):
+        with keeping_output_for_the_result():
             if isinstance(kind, type):
                 return as_model(kind.load(saved) if saved else kind())  # type: ignore[attr-defined]
             return FeatureModel.load(saved, kind) if saved else FeatureModel(kind)
@@ -128,7 +133,7 @@ def load_from_file(path: Path, name: str) -> Any:
     module = sys.modules[found.name] = importlib.util.module_from_spec(found)
     sys.path.insert(0, str(path.resolve().parent))  # as when Python runs the file, it can import its neighbours
     try:
-        with redirect_stdout(sys.stderr):  # standard output is for the result alone
+        with keeping_output_for_the_result():
             found.loader.exec_module(module)
     except (Exception, SystemExit) as error:
         raise ArgumentError(f"cannot load {path}: {type(error).__name__}: {error}") from None

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from loopwright.cli import flags
-from loopwright.cli.output import JsonFlag, keeping_output_for_the_result, print_json, print_table
+from loopwright.cli.output import JsonFlag, print_json, print_table
 
 
 def evaluate(
@@ -20,10 +20,10 @@ def evaluate(
     as_json: JsonFlag = False,
 ) -> None:
     """Score a cost model on workloads that it has not seen, beside the analytic model and a random pick."""
-    from loopwright import training
+    from loopwright import plugins, training
 
     print("replaying the records; the first time, the shipped dataset takes some minutes", file=sys.stderr)
-    with keeping_output_for_the_result():
+    with plugins.keeping_output_for_the_result():
         result = training.evaluate(*data or (), model=model, split=split, least=least, seed=seed)
     if as_json:
         scores = {family: {who: s._asdict() for who, s in each.items()} for family, each in result.scores.items()}

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import json
-import sys
 from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager, redirect_stdout
 from typing import Annotated, Any, Final
 
 import typer
@@ -13,11 +11,6 @@ import typer
 INTERRUPTED: Final = 130
 """The shell's exit status for Ctrl-C."""
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
-
-
-def keeping_output_for_the_result() -> AbstractContextManager[object]:
-    """What a plug-in prints goes to standard error."""
-    return redirect_stdout(sys.stderr)
 
 
 def print_json(result: Any) -> None:

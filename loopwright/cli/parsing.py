@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import re
-import sys
 from collections.abc import Sequence
-from contextlib import redirect_stdout
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,7 +14,7 @@ from loopwright.ir.pipeline import Pipeline, as_allowances
 from loopwright.ir.schedule import Schedule
 from loopwright.ir.stage import Spec, spec
 from loopwright.ir.tracing import trace
-from loopwright.plugins import load_from_file
+from loopwright.plugins import keeping_output_for_the_result, load_from_file
 
 
 def parse_input(text: str) -> Spec:
@@ -55,7 +53,7 @@ def load_workload(workload: str, inputs: Sequence[str], allow: Sequence[str]) ->
             raise ArgumentError(f"{workload} has inputs of its own; --input goes with FILE.py:FUNCTION")
         return replace(pipeline, allow=pipeline.allow | allowed)
     specs = [parse_input(text) for text in inputs]
-    with redirect_stdout(sys.stderr):  # standard output is for the result alone
+    with keeping_output_for_the_result():
         function = load_from_file(Path(path), name)
         try:
             return replace(trace(function, *specs, allow=allowed), name=name)

@@ -11,9 +11,9 @@ from typing import Final
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
 
-from loopwright.cli.output import keeping_output_for_the_result
 from loopwright.cost_model.roofline import roofline_us
 from loopwright.measure.outcome import Status
+from loopwright.plugins import keeping_output_for_the_result
 from loopwright.search.tally import Collection
 from loopwright.search.trial import Trial
 

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from loopwright.cli import flags
-from loopwright.cli.output import JsonFlag, keeping_output_for_the_result, print_json
+from loopwright.cli.output import JsonFlag, print_json
 from loopwright.ir.errors import ArgumentError
 
 
@@ -32,7 +32,7 @@ def train(
         raise ArgumentError(f"--out {out} is the data itself")
     check_can_save(chosen, out)  # now, and not after minutes of training
     print("replaying the records and fitting; the shipped dataset takes some minutes", file=sys.stderr)
-    with keeping_output_for_the_result():
+    with plugins.keeping_output_for_the_result():
         trained = training.train(*data or (), model=chosen, split=split, seed=seed)
     trained.save(out)
     seconds = time.monotonic() - began

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from loopwright.search.runs import Run
 
 class KeptRuns:
     def __init__(self, folder: Path | None) -> None:
-        self._folder = folder
+        self._folder, self._read = folder, functools.cache(Run.load)
         # In a checkout, a strategy or a model changes with no new release.
         package = Path(__file__).parents[1]
         sources = sorted(path for part in ("search", "cost_model") for path in (package / part).rglob("*.py"))
@@ -21,7 +22,7 @@ class KeptRuns:
 
     def load(self, arena: Arena, task: Task) -> Run | None:
         path = self._file_of(arena, task)
-        return Run.load(path) if path else None
+        return self._read(path) if path else None
 
     def resumed(self, arena: Arena, tasks: Sequence[Task]) -> Iterator[tuple[Task, Run]]:
         """Those that are kept, and then the others, each of which is kept as it ends."""

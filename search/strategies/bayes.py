@@ -10,7 +10,7 @@ import numpy as np
 
 from loopwright.search.sampling import variant
 from loopwright.search.scoring import Scorer
-from loopwright.search.strategies.blind import draw_new
+from loopwright.search.strategies.blind import filled_up
 from loopwright.search.tree import Candidate, Key
 from loopwright.search.trial import Trial, fastest_first
 
@@ -39,8 +39,7 @@ class BayesianSearch:
             gains = scorer.expected_gains(new, self._leaders[0].time_us or 0)
             new = [new[number] for number in np.argsort(-gains, kind="stable")]
         chosen, self._promising = [point.key for point in new[:count]], new[count:DRAWN]
-        self._proposed.update(chosen)
-        return [*map(scorer.space.at, chosen), *draw_new(scorer.space, generator, count - len(chosen), self._proposed)]
+        return filled_up(scorer.space, chosen, generator, count, self._proposed)
 
     def tell(self, trials: Sequence[Trial]) -> None:
         self._leaders = fastest_first([*self._leaders, *trials])[:LEADERS]

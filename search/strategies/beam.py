@@ -9,7 +9,7 @@ from typing import Final
 
 from loopwright.datasets.records import Choice
 from loopwright.search.scoring import Point, Scorer
-from loopwright.search.strategies.blind import draw_new
+from loopwright.search.strategies.blind import filled_up
 from loopwright.search.tree import Candidate, Key
 from loopwright.search.trial import Trial, fastest_first
 
@@ -51,8 +51,7 @@ class BeamSearch:
         hopeful = [point.key for point in scorer.ranked(left, OPTIMISM) if point.key not in chosen]
         while hopeful and len(chosen) < count - int(count * RANDOM_SHARE):
             chosen.append(hopeful.pop(int(generator.expovariate(1 / MEAN_EXPLORED_RANK)) % len(hopeful)))
-        self._proposed.update(chosen)
-        return [*map(scorer.space.at, chosen), *draw_new(scorer.space, generator, count - len(chosen), self._proposed)]
+        return filled_up(scorer.space, chosen, generator, count, self._proposed)
 
     def tell(self, trials: Sequence[Trial]) -> None:
         self._leaders = fastest_first([*self._leaders, *trials])[:LEADERS]

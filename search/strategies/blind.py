@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import random
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Final
 
 from loopwright.search.scoring import Scorer
@@ -28,6 +28,14 @@ def draw_new(space: Tree, generator: random.Random, count: int, proposed: set[Ke
     rest = list(itertools.islice((c for c in space.candidates() if c.key not in proposed), count - len(found)))
     proposed.update(candidate.key for candidate in rest)
     return found + rest
+
+
+def filled_up(
+    space: Tree, chosen: Collection[Key], generator: random.Random, count: int, proposed: set[Key]
+) -> list[Candidate]:
+    """The chosen, and random new ones up to `count`. All are added to `proposed`."""
+    proposed.update(chosen)
+    return [*map(space.at, chosen), *draw_new(space, generator, count - len(chosen), proposed)]
 
 
 class RandomSearch:

@@ -9,7 +9,7 @@ from typing import Final
 from loopwright.datasets.records import Choice
 from loopwright.search.sampling import variant
 from loopwright.search.scoring import Point, Scorer
-from loopwright.search.strategies.blind import draw_new
+from loopwright.search.strategies.blind import filled_up
 from loopwright.search.tree import Candidate, Key
 from loopwright.search.trial import Trial, fastest_first
 
@@ -44,8 +44,7 @@ class EvolutionarySearch:
             bred |= dict.fromkeys(population)
         fittest = scorer.ranked([point for point in bred if point.key not in self._proposed])
         chosen = [point.key for point in fittest[: count - int(count * RANDOM_SHARE)]]
-        self._proposed.update(chosen)
-        return [*map(scorer.space.at, chosen), *draw_new(scorer.space, generator, count - len(chosen), self._proposed)]
+        return filled_up(scorer.space, chosen, generator, count, self._proposed)
 
     def tell(self, trials: Sequence[Trial]) -> None:
         self._timed = fastest_first([*self._timed, *trials])

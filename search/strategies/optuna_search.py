@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Final, TypeAlias
 from loopwright.datasets.records import Choice
 from loopwright.ir.errors import ArgumentError, StoreError, unknown
 from loopwright.search.scoring import Point, Scorer
-from loopwright.search.strategies.blind import draw_new
+from loopwright.search.strategies.blind import filled_up
 from loopwright.search.tree import Candidate, Key
 from loopwright.search.trial import Trial
 
@@ -99,12 +99,10 @@ class OptunaSearch:
         proposals = zip(scorer.complete(answers), asked, strict=True)
         new = {point: trial for point, trial in proposals if point and point.key not in self._proposed}
         self._waiting = {point.key: new[point] for point in scorer.ranked(list(new))[:count]}
-        self._proposed.update(self._waiting)
         for trial in asked:
             if trial not in self._waiting.values():
                 self.study.tell(trial, state=TrialState.FAIL)  # the sampler ignores these: they were never timed
-        extra = draw_new(scorer.space, self._generator, count - len(self._waiting), self._proposed)
-        return [*map(scorer.space.at, self._waiting), *extra]
+        return filled_up(scorer.space, self._waiting, self._generator, count, self._proposed)
 
     def tell(self, trials: Sequence[Trial]) -> None:
         for trial in trials:
