@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from loopwright.ir.stage import spec
     from loopwright.ir.tracing import Reducer, arange, compute, erf, reduce, trace
     from loopwright.kernel import Kernel, build
-    from loopwright.reports import report
+    from loopwright.reports.page import report
     from loopwright.search.space import Space
     from loopwright.search.strategies.optuna_search import optuna_search
     from loopwright.training import evaluate, train
@@ -53,7 +53,7 @@ _MODULES = {
     "ir.stage": ["spec"],
     "ir.tracing": ["Reducer", "arange", "compute", "erf", "reduce", "trace"],
     "kernel": ["Kernel", "build"],
-    "reports": ["report"],
+    "reports.page": ["report"],
     "search.space": ["Space"],
     "search.strategies.optuna_search": ["optuna_search"],
     "training": ["evaluate", "train"],

@@ -17,14 +17,15 @@ def report(
     as_json: JsonFlag = False,
 ) -> None:
     """Write one self-contained HTML page for a tuning run or a comparison."""
-    from loopwright import reports
+    import loopwright as lw
+    from loopwright.reports import documents
 
-    document = reports.documents.find(source.expanduser())
+    document = documents.find(source.expanduser())
     page = (out or document.parent).expanduser()
     page = page / "report.html" if page.is_dir() else page
     if page.exists() and document.exists() and page.samefile(document):
         raise ArgumentError(f"--out {page} would replace the run itself")
-    reports.report(document, page)
+    lw.report(document, page)
     if as_json:
         print_json({"page": str(page)})
     else:

@@ -52,16 +52,13 @@ def tune(
     """Search for a workload's fastest kernel. With no GPU, its time is predicted."""
     began = time.monotonic()
     from loopwright import tuning
+    from loopwright.cli.earlier_runs import load_decisions
     from loopwright.cli.parsing import load_workload, parse_pins
     from loopwright.cli.progress import describe_time, known_roofline_us, tuning_progress
     from loopwright.codegen.file_cache import writing_into
 
     pipeline, pins = load_workload(workload, inputs or (), allow or ()), parse_pins(pin or ())
-    decisions = None
-    if like:
-        from loopwright.cli.earlier_runs import load_decisions  # it loads the reports' libraries
-
-        decisions = load_decisions(like)
+    decisions = load_decisions(like) if like else None
     if out:
         with writing_into(out):
             pass  # a folder that cannot be made is refused before the search

@@ -24,6 +24,15 @@ def test_a_terminal_that_knows_only_ascii():
     assert rb"\xb5s predicted" in result.stdout
 
 
+def test_tuning_loads_none_of_the_libraries_that_draw_or_train(tmp_path):
+    command = [sys.executable, "-X", "importtime", "-m", "loopwright", "tune", "row_sum", "--budget", "0"]
+    for options in (["--out", tmp_path], ["--like", tmp_path]):
+        result = subprocess.run([*command, *options], capture_output=True, text=True, check=True)
+        loaded = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+        assert "loopwright.reports.documents" in loaded
+        assert not loaded & {"matplotlib", "pandas", "scipy.stats", "sklearn"}
+
+
 def test_tune_a_users_file_and_show_the_result(run):
     code, out, err = run(
         "tune", "größe 1.py:squares", "--input", "300x70:bf16", "--budget", "0", "--out", "a b", "--json"

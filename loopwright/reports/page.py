@@ -1,0 +1,120 @@
+"""`report`: one HTML page for a tuning run or a comparison. It has no script, and loads nothing."""
+
+from __future__ import annotations
+
+import base64
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import jinja2
+import tomli_w
+
+from loopwright.codegen.file_cache import write_whole, writing_into
+from loopwright.ir.errors import ArgumentError, Error, FormatError
+from loopwright.ir.schedule import Schedule
+from loopwright.ir.target import ShaderTarget
+from loopwright.measure.binary import source_of
+from loopwright.reports import documents, figures, tables
+from loopwright.reports.tile_maps import tile_maps
+from loopwright.search.statistics import importance
+from loopwright.tuning import Result
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+Document = Mapping[str, Any]
+
+
+def report(source: Result | Document | str | os.PathLike[str], out: str | os.PathLike[str] | None = None) -> str:
+    """The page for what `tune` or `compare` returned, or for the folder that they wrote. `out` gets a copy."""
+    where = "this document"
+    document: Any = source
+    if isinstance(source, Result):
+        document = documents.of_result(source)
+    elif isinstance(source, str | os.PathLike):
+        path = documents.find(Path(source).expanduser())
+        where, document = str(path), documents.read(path)
+    elif not isinstance(source, Mapping):
+        raise ArgumentError(f"report takes the result of tune or compare, or its path, not {type(source).__name__}")
+    try:
+        page = _page(documents.checked(document))
+    except Error as error:
+        raise FormatError(f"cannot report on {where}: {error}") from None
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, jinja2.UndefinedError) as error:
+        raise FormatError(f"cannot report on {where}: it is damaged ({type(error).__name__}: {error})") from None
+    if out is not None:
+        with writing_into((file := Path(out).expanduser()).parent):
+            write_whole(file, page.encode(errors="xmlcharrefreplace"))
+    return page
+
+
+def _page(document: Document) -> str:
+    pages = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=jinja2.StrictUndefined,
+        trim_blocks=True, lstrip_blocks=True,
+    )  # fmt: skip
+    if document["format"] == documents.RUN:
+        return pages.get_template("run.html").render(run=document, **_run(document))
+    spaces, repeat = [_space(document, space) for space in document["spaces"]], tomli_w.dumps(document["experiment"])
+    return pages.get_template("comparison.html").render(comparison=document, spaces=spaces, repeat=repeat)
+
+
+def _run(run: Document) -> dict[str, Any]:
+    trials, measured = run["trials"], run["measured"]
+    times = [trial["time_us"] for trial in trials]
+    pairs = [[trial["predicted_us"], trial["time_us"]] for trial in trials if trial["time_us"] and measured]
+    shares = importance([trial["decisions"] for trial in trials], times)
+    kernel = _kernel(run["schedule"], run["time_us"], run["decisions"], measured=measured)
+    shown = {
+        "Convergence": figures.convergence(times, measured=measured),
+        "Predicted against measured": figures.predictions({"": pairs}) if pairs else None,
+        "Which decisions mattered" + " to the model" * (not measured): figures.importance(shares) if shares else None,
+    }
+    return {"kernel": kernel, "figures": _images(shown) | kernel["figures"], "trials": tables.trials_table(run)}
+
+
+def _space(comparison: Document, space: Document) -> dict[str, Any]:
+    results = [result for result in comparison["results"] if result["space"] == space["space"]]
+    pairs = {result["method"]: result["predictions"] for result in results if result["predictions"]}
+    labels = list(dict.fromkeys(result["method"] for result in comparison["results"]))
+    best = space["best_schedule"] and _kernel(space["best_schedule"], space["best_us"], space["best_decisions"])
+    shown = {
+        "Convergence": figures.convergence_of_methods(comparison, "measurements", space["space"]),
+        "Convergence in time": figures.convergence_of_methods(comparison, "seconds", space["space"]),
+        "Predicted against measured": figures.predictions(pairs, labels) if pairs else None,
+        "Which decisions mattered": figures.importance(space["importance"]) if space["importance"] else None,
+    }
+    return {
+        **space,
+        "results": tables.results_table(comparison, space),
+        "tests": tables.tests_table(comparison, space),
+        "figures": _images(shown) | (best["figures"] if best else {}),
+        "kernel": best,
+    }
+
+
+def _kernel(stored: Document, time_us: float, decisions: Document, *, measured: bool = True) -> dict[str, Any]:
+    schedule = Schedule.from_json(json.dumps(stored))
+    target = schedule.target
+    # An adapter does not tell its peaks.
+    roofline = figures.roofline(schedule, time_us, measured=measured) if target.is_cuda else None
+    return {
+        "schedule": schedule,
+        "decisions": decisions,
+        "language": target.language.upper() if isinstance(target, ShaderTarget) else "CUDA",
+        "source": source_of(schedule),
+        "tile_maps": tile_maps(schedule),
+        "figures": _images({"The roofline": roofline}),
+    }
+
+
+def _images(shown: Mapping[str, Figure | None]) -> dict[str, str]:
+    """As an image, a drawing can run nothing, and its ids cannot clash with another's."""
+    return {
+        title: "data:image/svg+xml;base64," + base64.b64encode(figures.as_file(figure, "svg")).decode()
+        for title, figure in shown.items()
+        if figure
+    }
