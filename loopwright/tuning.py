@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import logging
 import os
 from collections.abc import Callable, Mapping
@@ -117,6 +118,8 @@ def tune(
             recorder = Recorder(pipeline, lab.gpus[0], stack.enter_context(closing(Store(store))))
             judge = DeviceJudge(stack.enter_context(closing(recorder)), lab.cores)
             lab.gpus[0].prepare(pipeline)
+            stack.enter_context(scorer.warming_up())
+            importlib.import_module("scipy.spatial")  # models adapt with it; later, the GPU would wait for it
         limit = budget or (_UNBOUNDED if lab and seconds is not None else DEFAULT_BUDGET)
         proposer = recipe.strategy(scorer, seed)
         if answers:

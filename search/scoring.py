@@ -8,7 +8,8 @@ import pickle
 import random
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -74,6 +75,15 @@ class Scorer:
             self._shipped = cloudpickle.dumps((space, self._describe_one)) if self._cores else b""
         except (pickle.PicklingError, TypeError):  # a user's model or rule that must stay in this process
             self._cores = None
+
+    @contextmanager
+    def warming_up(self) -> Iterator[None]:
+        """Start every worker's imports now, side by side. Left to its first task, each would hold up a step in turn."""
+        with ExitStack() as stack:
+            if self._cores:
+                tasks = [self._shipped] * self._cores.processes
+                stack.enter_context(closing(self._cores.map(_load_shipped, tasks, None)))
+            yield
 
     def point(self, candidate: Candidate) -> Point:
         if candidate.key not in self.points:
@@ -141,6 +151,10 @@ def _describe(space: Tree, describe: Describe, request: Request, known: Mapping[
     if candidate is None:
         return None
     return known.get(candidate.key) or Point(candidate.decisions, describe(candidate))
+
+
+def _load_shipped(shipped: bytes) -> None:
+    unshipped(shipped)
 
 
 def _describe_shipped(shipped: bytes, request: Request) -> Point | None:

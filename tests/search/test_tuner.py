@@ -1,7 +1,10 @@
 """The tuning loop with the real compiler, model and store, and a stand-in for the card."""
 
 import itertools
+import random
+import time
 from contextlib import closing
+from operator import attrgetter
 
 import numpy as np
 import pytest
@@ -12,6 +15,7 @@ from loopwright.cost_model.models import as_model
 from loopwright.cost_model.roofline import roofline_us
 from loopwright.datasets.store import Store
 from loopwright.measure.outcome import Outcome, Status
+from loopwright.measure.workers import CompilerPool
 from loopwright.search.judges import DeviceJudge
 from loopwright.search.recording import Recorder
 from loopwright.search.scoring import Scorer
@@ -80,6 +84,21 @@ def test_wrong_results_are_recorded_shown_and_never_returned(tune, tmp_path, cap
     assert "WRONG RESULT" in caplog.text
     with closing(Store(tmp_path / "records")) as store:
         assert [record.outcome.status for record in store.records()] == [Status.WRONG] * 3
+
+
+def test_workers_load_what_they_need_before_they_are_asked(tmp_path):
+    class Describe:
+        def __reduce__(self):
+            return lambda: (tmp_path / "loaded").touch() or attrgetter("key"), ()
+
+    with closing(CompilerPool(2)) as cores:
+        scorer = Scorer(lw.Space(PIPELINE, "h100", pin=PINS), AnalyticModel(), cores, describe=Describe())
+        with scorer.warming_up():
+            patience = time.monotonic() + 60
+            while not (tmp_path / "loaded").exists():
+                assert time.monotonic() < patience
+                time.sleep(0.02)
+            assert [point.description == point.key for point in scorer.draw(random.Random(0), 3)] == [True] * 3
 
 
 def steady(time_us):
