@@ -16,7 +16,7 @@ test-gpu: bytecode
 
 # The tests start many workers. Where Python is set to cache no bytecode, each would compile the package again.
 bytecode: $(ENVIRONMENT)
-	$(BIN)/python -m compileall -q loopwright ir codegen measure datasets cost_model search tests/support
+	$(BIN)/python -m compileall -q loopwright ir codegen measure datasets cost_model search tests/fuzz tests/support
 
 lint: $(ENVIRONMENT)
 	$(BIN)/ruff check .

@@ -1,5 +1,7 @@
 """A short run of the fuzzer, and proof that it finds, shrinks and replays a fault."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -26,10 +28,15 @@ STEPS = (Bind("max", "i", "block"), Split("max", "k", 4), Unroll("max", "k_inner
 CASE = Case(0, Program(LINES, ("top", "y")), "h100", "by hand", STEPS)
 
 
+def is_small(seed):
+    """Under a poor schedule, a program of many more terms can take the emulator minutes."""
+    return sum(stage.size * stage.depth for stage in pipeline_of(random_program(seed)).stages) <= 10**6
+
+
 @pytest.mark.parametrize("machine", MACHINES)
 def test_a_short_campaign_finds_no_fault(machine):
-    faults = []
-    campaign = Campaign(machine, 0, lambda worker, case, verdict: faults.append(f"{case}\n{verdict}"))
+    faults, seeds = [], filter(is_small, itertools.count())
+    campaign = Campaign(machine, seeds, lambda worker, case, verdict: faults.append(f"{case}\n{verdict}"))
     campaign.run(kernels=SEEDS, seconds=float("inf"), jobs=1)
     assert not faults, "\n\n".join(faults)
     assert all(campaign.counts[f"{origin}: {RIGHT}"] for origin in ("reference", "space", "by hand", "mutated"))

@@ -6,6 +6,7 @@ PYTHONPATH=tests python -m fuzz --again found/faults.jsonl --shrink 60
 
 import argparse
 import datetime
+import itertools
 import json
 import os
 import sys
@@ -55,7 +56,7 @@ def main():
         worker.close()
         print(f"{len(faults)} of {len(earlier)} still fail")
     else:
-        campaign = Campaign(arguments.machine, arguments.seed, on_fault)
+        campaign = Campaign(arguments.machine, itertools.count(arguments.seed), on_fault)
         campaign.run(arguments.kernels, arguments.seconds, arguments.jobs, arguments.faults)
         report = {
             "machine": card or "emulator", "compiler": card and compiler_version(), "date": str(datetime.date.today()),

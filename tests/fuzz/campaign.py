@@ -1,6 +1,5 @@
 """Many cases, in worker processes that a hung or faulting kernel may take down."""
 
-import itertools
 import threading
 import time
 from collections import Counter
@@ -54,9 +53,9 @@ class Worker:
 class Campaign:
     """Takes seeds in turn until `kernels` different ones have run, and tells `on_fault` of each fault."""
 
-    def __init__(self, machine, first_seed, on_fault):
-        self.machine, self._seeds, self._on_fault = machine, itertools.count(first_seed), on_fault
-        self.counts, self.steps, self.last_seed = Counter(), Counter(), first_seed
+    def __init__(self, machine, seeds, on_fault):
+        self.machine, self._seeds, self._on_fault = machine, iter(seeds), on_fault
+        self.counts, self.steps, self.last_seed = Counter(), Counter(), None
         self._codes, self._lock, self.faults = set(), threading.Lock(), 0
 
     @property
