@@ -66,7 +66,7 @@ def test_a_run_that_was_cut_short_resumes_to_the_same_limit(store):
 
 def test_a_deadline_ends_an_endless_run(store):
     lab, tally = Lab(InProcess(), [ToyGpu()]), Tally("toy", deadline=time.monotonic() + 0.2)
-    assert Collector(lab, store, as_model("analytic"), tally).run(itertools.repeat(Job(FIRST, 10_000))).workloads == 0
+    assert Collector(lab, store, as_model("analytic"), tally).run(itertools.repeat(Job(FIRST, 80))).workloads == 0
 
 
 def test_an_exhaustive_run_gives_every_path_a_record_and_resumes(store):
