@@ -35,7 +35,7 @@ def is_small(seed):
 
 @pytest.mark.parametrize("machine", MACHINES)
 def test_a_short_campaign_finds_no_fault(machine):
-    faults, seeds = [], filter(is_small, itertools.count())
+    faults, seeds = [], (seed for seed in itertools.count() if machine == "gpu" or is_small(seed))
     campaign = Campaign(machine, seeds, lambda worker, case, verdict: faults.append(f"{case}\n{verdict}"))
     campaign.run(kernels=SEEDS, seconds=float("inf"), jobs=1)
     assert not faults, "\n\n".join(faults)
