@@ -68,7 +68,7 @@ def through_tiles(
     )
     start = (warp.index * STAGING_SLOTS + iteration_number(around) % STAGING_SLOTS) * size
     vector = nest.var(inner[-1]) if inner and inner[-1].name == nest.vector else None
-    staged = access(staging, start + region.locate(stage.axes, at)[0], (), vector)
+    staged = access(staging, start + region.locate(stage.axes, at)[0], threads.one_writer(nest, (Owner.LANE,)), vector)
     targets = [x for x in substitute(store.targets, cut) if isinstance(x, Access)]
     targets[store.targets.index(target)] = staged
     gather = replace(store, targets=tuple(targets), values=substitute(store.values, cut))
