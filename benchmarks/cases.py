@@ -82,7 +82,7 @@ def _drawn(count: int) -> dict[str, Workload]:
     while len(found) < count:
         function, specs = random_function(seed := seed + 1, RANDOM_EXTENTS, RANDOM_SIZES)
         stages = quietly_traced(function, *specs).stages
-        points = max(stage.size * stage.depth for stage in stages)
+        points = max(stage.points for stage in stages)
         if specs[0].dtype.is_float and points >= specs[0].size and not any(map(product_axes, stages)):
             found[f"random_{seed}"] = Workload("random", function, tuple(specs))
     return found

@@ -31,6 +31,6 @@ def bounds_us(pipeline: Pipeline, target: Target) -> tuple[float, float]:
         fused = min(names.count("multiply"), names.count("add") + names.count("subtract"))
         factors = tensor_factors(stage, pipeline.allow)
         cost = target.float32_lanes * factors[0].dtype.bytes / 2 / target.tensor_lanes if factors else 1
-        instructions += stage.size * stage.depth * (len(names) - fused) * min(1, cost)
+        instructions += stage.points * (len(names) - fused) * min(1, cost)
     lanes_a_us = target.sms * target.float32_lanes * target.clock_mhz
     return moved / (target.bandwidth_gbs * 1e3), instructions / lanes_a_us

@@ -98,6 +98,11 @@ class Stage:
         return math.prod(axis.extent for axis in self.reduce_axes)
 
     @property
+    def points(self) -> int:
+        """How often the body is evaluated."""
+        return self.size * self.depth
+
+    @property
     def folded_axes(self) -> tuple[Var, ...]:
         """The axes along which terms combine."""
         return (self.scan_axis,) if self.scan_axis else self.reduce_axes
@@ -145,7 +150,7 @@ class Stage:
     def check_size(self) -> None:
         subject = f"stage {self.name!r}"
         limits.RANK.check(subject, len(self.axes + self.reduce_axes))
-        limits.POINTS.check(subject, self.size * self.depth)
+        limits.POINTS.check(subject, self.points)
 
     def inlining(self, producers: Mapping[str, Stage]) -> Stage:
         """Return this stage with the expressions of elementwise `producers` in the place of their loads."""

@@ -30,7 +30,7 @@ CASE = Case(0, Program(LINES, ("top", "y")), "h100", "by hand", STEPS)
 
 def is_small(seed):
     """Under a poor schedule, a program of many more terms can take the emulator minutes."""
-    return sum(stage.size * stage.depth for stage in pipeline_of(random_program(seed)).stages) <= 10**6
+    return sum(stage.points for stage in pipeline_of(random_program(seed)).stages) <= 10**6
 
 
 @pytest.mark.parametrize("machine", MACHINES)

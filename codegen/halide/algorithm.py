@@ -178,5 +178,5 @@ def _require_arrays(pipeline: Pipeline) -> None:
         if not 0 < spec.bytes <= LARGEST_INDEX:
             raise ExportError(f"a Halide buffer holds from one element to 2 GB, and not {spec}; use the cuda format")
     for stage in pipeline.stages:
-        if not stage.size * stage.depth:
+        if not stage.points:
             raise ExportError(f"stage {stage.name!r} has an empty axis; use the cuda format")

@@ -37,7 +37,7 @@ class Window:
     @property
     def work(self) -> int:
         return self.elements + sum(
-            stage.size * stage.depth // (_TERMS_OF_BLAS if tensor_factors(stage, frozenset(["tf32"])) else 1)
+            stage.points // (_TERMS_OF_BLAS if tensor_factors(stage, frozenset(["tf32"])) else 1)
             for stage in self.pipeline.stages
             if stage.reduce_axes
         )

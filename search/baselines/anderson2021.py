@@ -48,7 +48,7 @@ def _inlined(schedule: Schedule, name: str, choose: Choose) -> Schedule:
     if stage.reducer or nests.is_output(name) or not readers or not stage.size:
         return schedule
     reads = [[load for load in reader.loads if load.tensor == name] for reader in readers]
-    work = sum(len(own) * reader.size * reader.depth for own, reader in zip(reads, readers, strict=True))
+    work = sum(len(own) * reader.points for own, reader in zip(reads, readers, strict=True))
     if (len(readers) == 1 and work <= stage.size) or nests.pipeline.is_oversized(stage):
         return schedule.inline(name)
     if work > MOST_REPEATED_WORK * stage.size or max(map(len, reads)) * len(walk(stage.body)) > MAX_INLINED_NODES:

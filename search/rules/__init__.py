@@ -77,7 +77,7 @@ def _next_nest(schedule: Schedule, visited: Mapping[str, Stage]) -> Nest | None:
 
     def urgency(nest: Nest) -> tuple[int, bool, bool]:
         stage = nest.stage
-        return stage.size * stage.depth, stage.reducer is None, stage.size == 1 or not is_along_rows(nests, stage)
+        return stage.points, stage.reducer is None, stage.size == 1 or not is_along_rows(nests, stage)
 
     ready = [nest for nest in waiting.values() if waiting.keys().isdisjoint(nest.stage.sources)]
     return min(ready, key=urgency) if len(ready) > 1 else next(iter(ready), None)

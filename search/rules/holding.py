@@ -97,7 +97,7 @@ def choose_fusion(nests: Nests, row: Row, alone: Demand, possible: Sequence[Foll
     options = {} if row.peel else _ways(nests, row, alone, possible)
     options = options or _ways(nests, row, alone, [follower for follower in possible if not follower.crosses])
     fills_card = stage.size * target.cluster_blocks >= target.sms * (1 if alone.is_inner else 16)
-    if options and choose("fuse", [True, False], fills_card or stage.size * stage.depth < SMALL_POINTS):
+    if options and choose("fuse", [True, False], fills_card or stage.points < SMALL_POINTS):
         is_long = stage.depth > LONGEST_ROW_IN_REGISTERS and "parked" in options
         return options[choose("hold", list(options), "parked" if is_long else next(iter(options)))]
     epilogues = followers(nests, stage, 1, target=target)

@@ -94,7 +94,7 @@ def packing_rule(schedule: Schedule, name: str, choose: Choose) -> Schedule:
         return schedule
     for number in range(len(operands(stage))):
         nests, stage = schedule.nests, schedule.nests[name].stage
-        operand, terms = operands(stage)[number], stage.size * stage.depth
+        operand, terms = operands(stage)[number], stage.points
         order, is_exact = tile_order(nests, stage, sides, operand), is_stored_exactly(nests, operand)
         least_reuse = _least_reuse_to_pack(nests, stage, sides, operand) if is_exact else 1
         if least_reuse is None:

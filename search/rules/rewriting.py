@@ -34,7 +34,7 @@ def inlining_rule(schedule: Schedule, name: str, choose: Choose) -> Schedule:
     stage, readers = nests[name].stage, [reader.stage for reader in nests.readers(name)]
     if not readers or not stage.size or stage.scan_axis or stage.depth > MAX_INLINED_TERMS:
         return schedule
-    if stage.reducer and (nests.is_output(name) or any(r.size * r.depth > 4 * stage.size for r in readers)):
+    if stage.reducer and (nests.is_output(name) or any(r.points > 4 * stage.size for r in readers)):
         return schedule
     if not _can_bind_inlined(schedule, stage, readers):
         return schedule
@@ -132,4 +132,4 @@ def _can_share_tiles(first: Stage, second: Stage) -> bool:
 
 def _is_spread_again(nests: Nests, stage: Stage) -> bool:
     """Whether a reader goes over the row once more anyway."""
-    return any(r.stage.size * r.stage.depth >= stage.size * stage.depth for r in nests.readers(stage.name))
+    return any(r.stage.points >= stage.points for r in nests.readers(stage.name))

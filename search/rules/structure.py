@@ -52,7 +52,7 @@ def is_along_rows(nests: Nests, stage: Stage) -> bool:
     lead = lead_load(nests, stage)
     moving = axes_by_stride(stage, lead, nests.shape(lead.tensor)) if lead else ()
     fastest = moving[-1:] or [axis for axis in stage.axes if axis.extent > 1][-1:]
-    return stage.terms > 1 and (stage.size * stage.depth == stage.terms or any(a in stage.folded_axes for a in fastest))
+    return stage.terms > 1 and (stage.points == stage.terms or any(a in stage.folded_axes for a in fastest))
 
 
 def in_memory_order(nests: Nests, stage: Stage, axes: Sequence[Var]) -> list[Var]:

@@ -27,7 +27,7 @@ def tensor_rule(schedule: Schedule, name: str, choose: Choose) -> Schedule | Non
     orders = {x: tile_order(nests, stage, sides, x) for x in operands(stage) if isinstance(x, Load)}
     by_tma = all(suits_tma(nests, stage, sides, load) for load in orders)
     offered = [unit.primitive.value for unit in sides.units if by_tma or not unit.is_asynchronous]
-    is_small = stage.size * stage.depth < LEAST_TERMS
+    is_small = stage.points < LEAST_TERMS
     instruction = choose("instruction", [*offered, "none"], "none" if is_small or not offered else offered[0])
     if instruction == "none":
         return None
