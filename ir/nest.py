@@ -29,15 +29,21 @@ class Limit(NamedTuple):
 
 
 class Region(NamedTuple):
-    """A box of a tensor that starts at `base`, which outer loops move. `memory` has the box's axes."""
+    """A box of a tensor that starts at `base`, which outer loops move."""
 
     base: Mapping[str, Index]
+    box: tuple[Var, ...]
     memory: Layout
+    """It has the box's axes. A swizzle may lengthen them, and what it adds holds nothing."""
+
+    @staticmethod
+    def dense(base: Mapping[str, Index], box: Sequence[Var]) -> Region:
+        return Region(base, tuple(box), Layout.row_major(box))
 
     def locate(self, axes: Sequence[Var], at: Sequence[Index]) -> tuple[Index, tuple[Guard, ...]]:
         """The offset of the element `at` of a tensor with these `axes`, and the conditions that it is in the box."""
         local = {axis.name: index - self.base[axis.name] for axis, index in zip(axes, at, strict=True)}
-        guards = tuple(guard for axis in self.memory.axes for guard in within(local[axis.name], axis.extent))
+        guards = tuple(guard for axis in self.box for guard in within(local[axis.name], axis.extent))
         return self.memory.offset(local), guards
 
 
@@ -179,10 +185,11 @@ class Nest:
 
     @cached_property
     def reduction_depth(self) -> int:
-        """How many loops surround the whole reduction."""
+        """How many loops surround the whole reduction. A matrix instruction lies wholly inside it."""
         if self.is_spanning:
             return 0
-        return next((depth for depth, loop in enumerate(self.loops) if self.reduces(loop)), len(self.loops))
+        at_once = self.matrix.loops if self.matrix else ()
+        return next((depth for depth, x in enumerate(self.loops) if self.reduces(x) or x in at_once), len(self.loops))
 
     @cached_property
     def _axis_values(self) -> dict[Var, Index]:

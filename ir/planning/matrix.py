@@ -73,6 +73,8 @@ class MatrixProduct(Reduction):
             raise ScheduleError(f"{name} reads swizzled tiles in shared memory, and {factor} is none; cache it so")
         if self._unit.is_asynchronous and not tile.nest.comes_by_tma:
             raise ScheduleError(f"{name} reads tiles that the TMA brings; prefetch {factor.tensor!r} with it")
+        if tile.element(self.nest.at(factor))[1]:
+            raise ScheduleError(f"{name} would read beyond the tile {factor.tensor!r}; split first, then cache")
         side = matrix.rows if matrix.rows in factor.variables else matrix.columns
         own = {axis.name: index.as_var for axis, index in zip(tile.nest.stage.axes, factor.at, strict=True)}
         lying = [own[digit.axis] for digit in tile.region.memory.digits[-2:]]

@@ -216,7 +216,7 @@ class Storage:
             if not (reader.place and reader.place.frame == find_frame(reader.stage, members)):
                 raise ScheduleError(f"{reader.name!r} reads elements of {nest.name!r} that its threads do not hold")
         base, box = bounding_box(nest.stage.axes, [[nest.point[axis] for axis in nest.stage.axes]], fixed)
-        return Region(base, Layout.row_major(box))
+        return Region.dense(base, box)
 
     def _locate(self, tile: Tile, reader: Nest, at: Sequence[Index]) -> Index | None:
         """The slot in which the reading thread holds the element `at`, if it provably does.

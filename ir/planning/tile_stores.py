@@ -11,7 +11,7 @@ from loopwright.ir.errors import ScheduleError
 from loopwright.ir.expr import substitute
 from loopwright.ir.index import Index, Var, below, flatten
 from loopwright.ir.instructions import Primitive
-from loopwright.ir.layout import SWIZZLE_BYTES, SWIZZLE_ROWS, Digit, Layout, Owner, Swizzle
+from loopwright.ir.layout import SWIZZLE_BYTES, SWIZZLE_ROWS, Digit, Owner, Swizzle
 from loopwright.ir.names import fresh
 from loopwright.ir.nest import Nest, Region, bounding_box
 from loopwright.ir.nests import Nests
@@ -61,7 +61,7 @@ def through_tiles(
         raise ScheduleError(f"to be stored in tiles, {nest.name!r} may have tails only at the ends of its axes")
 
     around = nests.around(nest.name, depth) + [(nest.var(loop), loop.owner) for loop in outer]
-    region, warp = Region(base, Layout.row_major(box)), threads.hardware[Owner.WARP]
+    region, warp = Region.dense(base, box), threads.hardware[Owner.WARP]
     size, swizzle = region.memory.size, Swizzle(columns.extent * target.dtype.bytes, rows.extent)
     staging = Buffer(
         nest.name, Memory.SHARED, target.dtype, warp.extent * STAGING_SLOTS * size, 0, "staging", True, swizzle

@@ -32,6 +32,7 @@ class TreeBuilder:
         self.rings |= rings
         statements = self._statements(nest)
         innermost, body = statements.core(max([*guests, *rings], default=0))
+        assert statements.start_depth <= innermost
         prefetching = Prefetching(self._nests, nest, guests, self._threads, self._storage)
         last, is_in_flight = self._position[nest.name], statements.is_in_flight
         for depth in range(innermost, -1, -1):

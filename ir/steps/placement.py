@@ -238,7 +238,7 @@ def _boxed(
     if swizzle and (swizzle not in SWIZZLE_BYTES or pad or len(box) < 2):
         raise ScheduleError("swizzle is 32, 64 or 128 bytes, for a tile of two axes or more with no pad")
     memory = Layout.swizzled(lying, swizzle, stage.dtypes[0].bytes) if swizzle else Layout.row_major(lying, pad)
-    region = Region(base, memory)
+    region = Region(base, tuple(lying), memory)
     whole = Nest.of(stage)
     coordinates = {**whole.coordinates, **{a: base[a.name] + by_name[a.name].index for a in stage.axes}}
     layout = Layout.row_major((*box, *stage.reduce_axes))
