@@ -1,13 +1,10 @@
 """Tensor cores under steps in any order. The space keeps to one order, and chance alone never reaches them."""
 
-import random
-from contextlib import suppress
-
 import numpy as np
 import pytest
 
 import loopwright as lw
-from support.random_steps import is_light, random_step
+from support.random_steps import drawn_and_disturbed
 from support.running import SEEDS, quietly_traced
 
 
@@ -70,19 +67,6 @@ def around_an_instruction(rng):
     return schedule
 
 
-def tensorized(seed):
-    rng, schedule = random.Random(seed), None
-    while schedule is None:
-        with suppress(lw.Error):
-            candidate = around_an_instruction(rng)
-            schedule = candidate if is_light(candidate) else None
-    for _ in range(rng.choice([0, 20, 60])):
-        with suppress(lw.Error):
-            candidate = random_step(rng, schedule, rng.choice(list(schedule.nests)))
-            schedule = candidate if is_light(candidate) else schedule
-    return schedule
-
-
 @pytest.mark.parametrize("seed", range(SEEDS // 8))
 def test_steps_in_any_order(machine, seed):
-    machine.check(tensorized(seed))
+    machine.check(drawn_and_disturbed(around_an_instruction, seed, [0, 20, 60]))

@@ -1,12 +1,9 @@
 """Results leave through the TMA whoever holds them. Random steps alone hardly ever make the lanes fill a box."""
 
-import random
-from contextlib import suppress
-
 import pytest
 
 import loopwright as lw
-from support.random_steps import is_light, random_step
+from support.random_steps import drawn_and_disturbed
 from support.running import SEEDS, quietly_traced
 
 
@@ -45,19 +42,6 @@ def near_a_box(rng):
     return schedule.store_tiles(name)
 
 
-def in_tiles(seed):
-    rng, schedule = random.Random(seed), None
-    while schedule is None or not any(nest.stores_tiles for nest in schedule.nests):
-        with suppress(lw.Error):
-            candidate = near_a_box(rng)
-            schedule = candidate if is_light(candidate) else None
-    for _ in range(rng.choice([0, 20])):
-        with suppress(lw.Error):
-            candidate = random_step(rng, schedule, rng.choice(list(schedule.nests)))
-            schedule = candidate if is_light(candidate) else schedule
-    return schedule
-
-
 @pytest.mark.parametrize("seed", range(SEEDS // 8))
 def test_boxes_of_any_layout(machine, seed):
-    machine.check(in_tiles(seed))
+    machine.check(drawn_and_disturbed(near_a_box, seed, [0, 20]))

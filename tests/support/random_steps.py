@@ -1,6 +1,7 @@
 """Random step sequences, such as a careless person might write by hand."""
 
 import random
+from contextlib import suppress
 
 import loopwright as lw
 from loopwright.cost_model.counting import count
@@ -22,6 +23,20 @@ def random_schedule(pipeline, target, seed, attempts=60):
             schedule = candidate if is_light(candidate) else schedule
         except lw.Error:
             continue
+    return schedule
+
+
+def drawn_and_disturbed(draw, seed, attempts):
+    """The first schedule from `draw` that can be built, and then as many random steps as one of `attempts` says."""
+    rng, schedule = random.Random(seed), None
+    while schedule is None:
+        with suppress(lw.Error):
+            candidate = draw(rng)
+            schedule = candidate if is_light(candidate) else None
+    for _ in range(rng.choice(attempts)):
+        with suppress(lw.Error):
+            candidate = random_step(rng, schedule, rng.choice(list(schedule.nests)))
+            schedule = candidate if is_light(candidate) else schedule
     return schedule
 
 
