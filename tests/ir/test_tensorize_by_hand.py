@@ -12,8 +12,8 @@ def linear(m, n, k, dtype="bfloat16"):
     return lw.Schedule(lw.trace(lambda a, b: a @ b.T, lw.spec((m, k), dtype), lw.spec((n, k), dtype)), "h100")
 
 
-def in_tiles(schedule, loop=None):
-    return schedule.cache("matmul", "a", loop, swizzle=32).cache("matmul", "b", loop, swizzle=32)
+def in_tiles(schedule):
+    return schedule.cache("matmul", "a", None, swizzle=32).cache("matmul", "b", None, swizzle=32)
 
 
 def test_a_sum_of_one_instruction_is_started_and_stored(machine):

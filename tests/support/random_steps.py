@@ -1,7 +1,6 @@
 """Random step sequences, such as a careless person might write by hand."""
 
 import random
-from contextlib import suppress
 
 import loopwright as lw
 from loopwright.cost_model.counting import count
@@ -18,11 +17,7 @@ def random_schedule(pipeline, target, seed, attempts=60):
     for attempt in range(attempts):
         nests = list(schedule.nests)[::-1]
         nest = nests[min(len(nests) - 1, int(rng.random() * (1 + len(nests) * attempt / attempts)))]
-        try:
-            candidate = random_step(rng, schedule, rng.choice([nest, rng.choice(nests)]))
-            schedule = candidate if is_light(candidate) else schedule
-        except lw.Error:
-            continue
+        schedule = attempted(random_step, rng, schedule, rng.choice([nest, rng.choice(nests)])) or schedule
     return schedule
 
 
@@ -30,14 +25,19 @@ def drawn_and_disturbed(draw, seed, attempts):
     """The first schedule from `draw` that can be built, and then as many random steps as one of `attempts` says."""
     rng, schedule = random.Random(seed), None
     while schedule is None:
-        with suppress(lw.Error):
-            candidate = draw(rng)
-            schedule = candidate if is_light(candidate) else None
+        schedule = attempted(draw, rng)
     for _ in range(rng.choice(attempts)):
-        with suppress(lw.Error):
-            candidate = random_step(rng, schedule, rng.choice(list(schedule.nests)))
-            schedule = candidate if is_light(candidate) else schedule
+        schedule = attempted(random_step, rng, schedule, rng.choice(list(schedule.nests))) or schedule
     return schedule
+
+
+def attempted(move, *arguments, most_instructions=MAX_INSTRUCTIONS):
+    """The schedule that `move` makes, or None if it is refused or too heavy."""
+    try:
+        schedule = move(*arguments)
+        return schedule if is_light(schedule, most_instructions) else None
+    except lw.Error:
+        return None
 
 
 def is_light(schedule, most_instructions=MAX_INSTRUCTIONS):
