@@ -83,10 +83,18 @@ class Emulator:
         return self._folder / product
 
     def run(
-        self, inputs: Sequence[np.ndarray[Any, Any]], *, reverse: bool = False, seconds: float = DEFAULT_SECONDS
+        self,
+        inputs: Sequence[np.ndarray[Any, Any]],
+        *,
+        reverse: bool = False,
+        seconds: float = DEFAULT_SECONDS,
+        with_workspace: bool = False,
     ) -> list[np.ndarray[Any, Any]]:
-        """Return the outputs, flat. `reverse` runs blocks, warps and lanes from the last to the first."""
-        command = [str(self._runner), "reverse" if reverse else "forward"]
+        """Return the outputs, flat, followed by the buffers of the workspace if `with_workspace` is set.
+
+        `reverse` runs blocks, warps and lanes from the last to the first.
+        """
+        command = [str(self._runner), "reverse" if reverse else "forward", *(["workspace"] if with_workspace else [])]
         data = b"".join(array.tobytes() for array in inputs)
         try:
             result = subprocess.run(command, input=data, capture_output=True, timeout=seconds, check=False)
@@ -98,7 +106,7 @@ class Emulator:
             )
         outputs, offset = [], 0
         for buffer in self._interface.buffers:
-            if buffer.memory is Memory.OUTPUT:
+            if buffer.memory is Memory.OUTPUT or (with_workspace and buffer.memory is Memory.WORKSPACE):
                 outputs.append(np.frombuffer(result.stdout, buffer.dtype.numpy, buffer.size, offset).copy())
                 offset += buffer.bytes
         return outputs

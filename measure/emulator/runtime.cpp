@@ -1,6 +1,7 @@
 // Runs emitted kernels on the CPU: one cluster at a time (most are one block), its threads as fibers.
 //
-// Usage: runner forward|reverse. Standard input has the inputs' bytes, and standard output gets the outputs'.
+// Usage: runner forward|reverse [workspace]. Standard input has the inputs' bytes. Standard output gets the outputs',
+// followed by the workspace's if that is asked for.
 // Forward, asynchronous work ends as early as it can. In reverse, it ends as late.
 #include "asynchronous.h"
 #include "matrices.h"
@@ -166,7 +167,7 @@ long long lw_await(const long long* at) {
 }
 }
 
-int main(int, char** arguments) {
+int main(int count, char** arguments) {
   prctl(PR_SET_PDEATHSIG, SIGKILL);  // a kernel that hangs must not outlive a caller that is killed
   reverse = !strcmp(arguments[1], "reverse");
   static const int signals[] = {SIGSEGV, SIGBUS, SIGILL, SIGTRAP};
@@ -177,6 +178,8 @@ int main(int, char** arguments) {
   for (call = lw_calls; call->name; ++call)
     for (long long n = 0, clusters = call->blocks / call->cluster_blocks; n < clusters; ++n)
       run_cluster(nth(n, clusters) * (long long)call->cluster_blocks);
+  const bool wants_workspace = count > 2;
   for (int n = 0; lw_buffers[n].name; ++n)
-    if (lw_buffers[n].is_output) fwrite(addresses[n], 1, lw_buffers[n].bytes, stdout);
+    if (lw_buffers[n].is_output || (wants_workspace && !lw_buffers[n].is_input))
+      fwrite(addresses[n], 1, lw_buffers[n].bytes, stdout);
 }

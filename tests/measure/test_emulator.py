@@ -2,10 +2,12 @@
 
 import re
 
+import numpy as np
 import pytest
 
 import loopwright as lw
 from loopwright.codegen.lower import lower
+from loopwright.measure.binary import emit
 from loopwright.measure.check import expectations
 from loopwright.measure.emulator import Emulator
 from support.fused_cases import CASES
@@ -99,3 +101,10 @@ def test_the_emulator_catches_a_missing_wait_for_asynchronous_work(case, old, ne
 
     assert count
     assert is_caught(False) or is_caught(True)
+
+
+def test_the_workspace_comes_back_after_the_outputs_on_request():
+    pipeline = lw.trace(lambda x: x.sum(axis=1).max(), lw.spec((3, 4)))
+    emulator, x = Emulator(*emit(lw.Schedule(pipeline, "h100"))), np.arange(12, dtype=np.float32)
+    assert [array.tolist() for array in emulator.run([x])] == [[38]]
+    assert [array.tolist() for array in emulator.run([x], with_workspace=True)] == [[38], [6, 22, 38]]
