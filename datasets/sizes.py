@@ -7,7 +7,7 @@ import random
 from collections.abc import Mapping
 from typing import Final
 
-from loopwright.ir.dtypes import as_dtype
+from loopwright.ir.dtypes import as_input_dtype
 
 HIDDEN_WIDTHS: Final = (
     64, 128, 256, 384, 512, 768, 1024, 1280, 1536, 2048, 2560, 3072, 3584, 4096, 5120, 7168, 8192, 11008, 13824, 14336,
@@ -28,7 +28,7 @@ class Sizes:
 
     def elements(self, dtype: str) -> int:
         """Of an array of 1 to 512 MiB, more often a large one."""
-        return min(MOST_ELEMENTS, round(2 ** self.random.triangular(20, 29.5, 28.5) / as_dtype(dtype).bytes))
+        return min(MOST_ELEMENTS, round(2 ** self.random.triangular(20, 29.5, 28.5) / as_input_dtype(dtype).bytes))
 
     def side(self, least: float, most: float) -> int:
         """Uniform in its logarithm."""

@@ -5,6 +5,7 @@ The rules are our own table because those of `ml_dtypes` differ between its vers
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Final, Literal
 
@@ -85,17 +86,28 @@ _ALIASES: Final = {
 
 
 def as_dtype(value: Any) -> DType:
-    """Read a type given by name, or as NumPy's, CuPy's or PyTorch's."""
+    """Read a type given by name, or as NumPy's, CuPy's or PyTorch's. A name that NumPy knows has NumPy's meaning."""
     if isinstance(value, DType):
         return value
     if isinstance(value, np.dtype | type):
         name = np.dtype(value).name
     else:
         name = str(value).strip().lower().removeprefix("torch.")
+        if name == "f16":
+            raise ArgumentError("to NumPy, the type 'f16' is a float of 16 bytes; write 'float16' for 16 bits")
+        if name not in DTYPES and name not in _ALIASES:
+            with suppress(SyntaxError, TypeError, ValueError):
+                name = np.dtype(str(value).strip()).name
     found = DTYPES.get(name) or _ALIASES.get(name)
     if found is None:
         raise ArgumentError(unknown("element type", name, DTYPES))
     return found
+
+
+def as_input_dtype(value: Any) -> DType:
+    """Read the type of an input. Here our short names come first, so "f16" is float16, as "f32" is float32."""
+    alias = _ALIASES.get(value.strip().lower()) if isinstance(value, str) else None
+    return alias or as_dtype(value)
 
 
 def promote(a: DType, b: DType) -> DType:

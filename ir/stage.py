@@ -11,7 +11,7 @@ from typing import Any, Final
 import numpy as np
 
 from loopwright.ir import limits
-from loopwright.ir.dtypes import DType, as_dtype
+from loopwright.ir.dtypes import DType, as_input_dtype
 from loopwright.ir.errors import ArgumentError
 from loopwright.ir.expr import Expr, Load, Op, index_operations, loads, rewrite, substitute, walk
 from loopwright.ir.index import Var
@@ -53,7 +53,7 @@ def as_shape(shape: int | Sequence[int]) -> tuple[int, ...]:
 
 def spec(shape: int | Sequence[int], dtype: Any = "float32") -> Spec:
     """Describe an input by its shape and element type."""
-    described = Spec(as_shape(shape), as_dtype(dtype))
+    described = Spec(as_shape(shape), as_input_dtype(dtype))
     limits.RANK.check("the array", len(described.shape))
     limits.ELEMENTS.check("the array", described.size)
     return described

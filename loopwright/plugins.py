@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.machinery
 import importlib.metadata
 import importlib.util
 import re
@@ -32,7 +33,7 @@ GROUPS: Final = {
 }
 """Of entry points."""
 OPTUNA_NAMES: Final = {f"optuna-{sampler}": sampler for sampler in SAMPLERS}
-_IN_FILE: Final = re.compile(r"(.+\.py):(\w+)")
+_IN_FILE: Final = re.compile(r"(.+\.py):(\w+)", re.IGNORECASE)
 
 Printer = Callable[[Request], Mapping[str, str]]
 """Returns the text of each file, by its name."""
@@ -120,13 +121,13 @@ def _points(name: str) -> list[importlib.metadata.EntryPoint]:
 
 
 def _without_saved(name: str) -> tuple[str, str]:
-    found = re.fullmatch(r"(.+\.py:\w+|[\w-]+)=(.+)", name)
+    found = re.fullmatch(r"(.+\.py:\w+|[\w-]+)=(.+)", name, re.IGNORECASE)
     return (found[1], found[2]) if found else (name, "")
 
 
 def _is_data_file(text: str) -> bool:
     path, name = Path(text).expanduser(), _without_saved(text)[0]
-    if path.suffix == ".py" or _IN_FILE.fullmatch(name) or name in installed("model"):
+    if path.suffix.lower() == ".py" or _IN_FILE.fullmatch(name) or name in installed("model"):
         return False
     return bool(path.suffix) or path.exists()
 
@@ -134,7 +135,7 @@ def _is_data_file(text: str) -> bool:
 def _found(kind: str, name: str, built_in: Iterable[str]) -> Any:
     if in_file := _IN_FILE.fullmatch(name):
         return load_from_file(Path(in_file[1]).expanduser(), in_file[2])
-    if name.endswith(".py"):
+    if name.lower().endswith(".py"):
         raise ArgumentError(f"name a class or function of the file, as {name}:NAME")
     if name not in (points := installed(kind)):
         raise ArgumentError(unknown(kind, name, [*built_in, *points]))
@@ -145,8 +146,9 @@ def _found(kind: str, name: str, built_in: Iterable[str]) -> Any:
 
 
 def load_from_file(path: Path, name: str) -> Any:
-    found = importlib.util.spec_from_file_location(f"_loopwright_{digest(str(path.resolve()))}", path)
-    if not path.is_file() or found is None or found.loader is None:
+    loader = importlib.machinery.SourceFileLoader(f"_loopwright_{digest(str(path.resolve()))}", str(path))
+    found = importlib.util.spec_from_file_location(loader.name, path, loader=loader)
+    if not path.is_file() or path.suffix.lower() != ".py" or found is None or found.loader is None:
         raise ArgumentError(f"{path} is not a Python file" if path.exists() else f"there is no file {path}")
     module = sys.modules[found.name] = importlib.util.module_from_spec(found)
     sys.path.insert(0, str(path.resolve().parent))  # as when Python runs the file, it can import its neighbours

@@ -63,7 +63,7 @@ def compare(
     names, *described = (options.pop(name, []) for name in ("spaces", "inputs", "allow"))
 
     def opened(space: str) -> Any:
-        is_traced = ".py:" in space or space.endswith(".py") or any(described)
+        is_traced = ".py:" in space.lower() or space.lower().endswith(".py") or any(described)
         return TypedWorkload(load_workload(space, *described), space, *described) if is_traced else space
 
     try:

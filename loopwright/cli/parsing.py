@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Final
 
 from loopwright.datasets import workloads
 from loopwright.datasets.records import Choice
@@ -14,6 +15,9 @@ from loopwright.ir.pipeline import Pipeline, as_allowances
 from loopwright.ir.stage import Spec, spec
 from loopwright.ir.tracing import trace
 from loopwright.plugins import keeping_output_for_the_result, load_from_file
+
+_AMBIGUOUS_TYPES: Final = {"f8": "float64, e4m3 or e5m2", "i8": "int64, since there is no int8"}
+"""Beside `f16` and `i32`, which count bits, these would be misread as NumPy's, which count bytes."""
 
 
 def parse_input(text: str) -> Spec:
@@ -26,6 +30,8 @@ def parse_input(text: str) -> Spec:
             f"cannot read --input {text!r}: write the extents and then the type, as 8192x8192:float32, "
             "or :float32 for a scalar"
         )
+    if meanings := _AMBIGUOUS_TYPES.get(dtype.strip().lower()):
+        raise ArgumentError(f"in --input {text!r}, the 8 may count bits or bytes: write {meanings}")
     return spec(tuple(map(int, extents)), dtype.strip() or "float32")
 
 
@@ -45,7 +51,7 @@ def load_workload(workload: str, inputs: Sequence[str], allow: Sequence[str]) ->
     allowed = as_allowances(parse_list(allow))
     path, colon, name = workload.rpartition(":")
     if not colon:
-        if workload.endswith(".py"):
+        if workload.lower().endswith(".py"):
             raise ArgumentError(f"name a function of the file, as {workload}:FUNCTION")
         pipeline = workloads.get(workload)
         if inputs:
