@@ -54,7 +54,7 @@ def _library() -> Any:
 @functools.cache
 def compiler_version() -> str:
     """With the patch number, which NVRTC gives only in the head of its PTX."""
-    found = re.search(rb"V(\d+\.\d+\.\d+)", _run("", ["--gpu-architecture=compute_80"], "PTX")[1])
+    found = re.search(rb"V(\d+\.\d+\.\d+)", _run("", ["--gpu-architecture=compute_80", "--no-cache"], "PTX")[1])
     return "nvrtc " + (found.group(1).decode() if found else ".".join(map(str, _library().nvrtcVersion()[1:])))
 
 

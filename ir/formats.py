@@ -21,7 +21,7 @@ from loopwright.ir.reducers import ARG_KINDS, Monoid, arg_extreme
 from loopwright.ir.schedule import Schedule
 from loopwright.ir.stage import Output, Spec, Stage, Table, as_shape, spec
 from loopwright.ir.steps import STEPS, Step
-from loopwright.ir.target import ShaderTarget, Target
+from loopwright.ir.target import ShaderTarget, SmallClusterTarget, Target
 from loopwright.ir.version import VERSION
 
 SCHEDULE_FORMAT: Final = "loopwright.schedule"
@@ -116,7 +116,7 @@ def _decode_step(entry: Any) -> Step:
 
 
 def _decode_target(data: Mapping[str, Any]) -> Target:
-    kind = ShaderTarget if "language" in data else Target
+    kind = ShaderTarget if "language" in data else SmallClusterTarget if "most_cluster_blocks" in data else Target
     for key in kind.__match_args__:
         if not _suits_target(key, value := data.get(key)):
             raise FormatError(f"the schedule is damaged: its target's {key!r} is {value!r}")

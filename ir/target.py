@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, fields, replace
 from typing import Final
 
 from loopwright.ir.errors import ArgumentError, unknown
@@ -16,6 +16,8 @@ MAX_BLOCK_THREADS: Final = 1024
 MAX_GRID_BLOCKS: Final = 2**31 - 1
 MAX_THREAD_REGISTERS: Final = 255
 SM_REGISTERS: Final = 65536
+PORTABLE_CLUSTER_BLOCKS: Final = 8
+"""The largest cluster that needs no opt-in. Only a small GPU or a MIG slice may allow fewer blocks."""
 VECTOR_BYTES: Final = 16
 """The widest load or store of one thread."""
 WORD_BYTES: Final = 4
@@ -98,8 +100,15 @@ class Target:
 
     @property
     def cluster_blocks(self) -> int:
-        """The most blocks in a cluster that every card with clusters allows."""
-        return 8 if self.capability >= HOPPER else 1
+        """The most blocks in a cluster."""
+        return PORTABLE_CLUSTER_BLOCKS if self.capability >= HOPPER else 1
+
+    def with_clusters_up_to(self, blocks: int) -> Target:
+        """Return this target with its clusters limited to the largest power of two that is at most `blocks`."""
+        if blocks >= self.cluster_blocks:
+            return self
+        common = {field.name: getattr(self, field.name) for field in fields(Target)}
+        return SmallClusterTarget(**common, most_cluster_blocks=1 << max(blocks, 1).bit_length() - 1)
 
     @property
     def converts_fp8(self) -> bool:
@@ -118,6 +127,20 @@ class Target:
             self.sm_shared_bytes // (shared_bytes + RESERVED_SHARED_BYTES),
             SM_REGISTERS // (threads * round_up(registers, 8)),
         )
+
+
+@dataclass(frozen=True)
+class SmallClusterTarget(Target):
+    """A card whose clusters are smaller than its architecture allows.
+
+    It is a class of its own so that other targets, which are part of the keys of stored records, lack the field.
+    """
+
+    most_cluster_blocks: int
+
+    @property
+    def cluster_blocks(self) -> int:
+        return min(self.most_cluster_blocks, super().cluster_blocks)
 
 
 @dataclass(frozen=True)

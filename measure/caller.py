@@ -17,6 +17,7 @@ from loopwright.measure.arguments import check_argument
 from loopwright.measure.binary import Binary
 from loopwright.measure.context import Context
 from loopwright.measure.device import require_card
+from loopwright.measure.graphs import keep_if_captured
 from loopwright.measure.launch import Launcher
 
 
@@ -63,15 +64,16 @@ class Caller:
             launcher.context.order(cupy.cuda.get_current_stream(device).ptr, stream)
         outputs = [allocate(spec) for spec in self._pipeline.output_specs]
         addresses = [*(_address(given.array) for given in inputs), *map(_address, outputs)]
-        if workspace.offsets:
-            # Each call has its own. Both libraries' allocators reuse it only later on the same stream.
-            room = allocate(Spec((workspace.bytes,), BOOL))
-            addresses += [_address(room) + offset for offset in workspace.offsets]
+        # Each call has its own workspace. Both libraries' allocators reuse it only later on the same stream.
+        room = allocate(Spec((workspace.bytes,), BOOL)) if workspace.offsets else None
+        addresses += [_address(room) + offset for offset in workspace.offsets]
         launcher.launch(addresses, stream)
         if lent:  # their own allocators know nothing of this stream
             launcher.context.keep_alive(lent, stream)
         if is_captured:
             launcher.stay_loaded()
+            if library == "cupy":
+                keep_if_captured(launcher.context, stream, (*inputs, *outputs, room))
         return outputs
 
 

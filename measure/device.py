@@ -1,4 +1,4 @@
-"""The GPU that is present, asked through the driver alone, so that the asking creates no context."""
+"""The GPU that is present, asked through the driver alone. Only a small card's cluster size needs a context."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Final
 
 from loopwright.codegen.nvrtc import compiler_version
-from loopwright.ir.errors import DeviceError
+from loopwright.ir.errors import DeviceError, Error
 from loopwright.ir.target import DEFAULT_TARGET, LOWEST_CAPABILITY, TARGETS, Target, as_target, plain_name
 from loopwright.measure.cupy_cache import give_cupy_a_cache
 
@@ -19,6 +19,8 @@ LOWEST_DRIVER: Final = 13000
 """The CUDA release of our NVRTC and CuPy, as the driver numbers it."""
 _GET_DRIVER: Final = "install NVIDIA driver 580 or later"
 MOST_CARDS: Final = 64
+_MOST_GPCS: Final = 12
+"""A cluster runs within one graphics processing cluster (GPC), and no GPU has more of those than this."""
 SHADER_COMPILER: Final = "wgpu"
 
 
@@ -71,6 +73,13 @@ def _probe(ordinal: int) -> Card | str:
     target = target_of(name, attribute)
     if target.capability < LOWEST_CAPABILITY:
         return f"{name} has compute capability {target.capability / 10}, and 8.0 (Ampere) or later is needed"
+    if target.cluster_blocks > 1 and target.sms < _MOST_GPCS * target.cluster_blocks:  # or else some GPC has enough SMs
+        from loopwright.measure.cluster_size import largest_cluster
+
+        try:
+            target = target.with_clusters_up_to(largest_cluster(device, target))
+        except Error as error:
+            return f"{name} cannot be used: {error}"
     give_cupy_a_cache()  # whatever imports CuPy has asked for a card first
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     return Card(

@@ -10,6 +10,7 @@ from cuda.bindings import driver
 from loopwright.ir.integers import round_up
 from loopwright.ir.plan import TensorMap
 from loopwright.measure.context import checked
+from loopwright.measure.tensor_map_fault import FAULTY_BIT, LAST_FAULTY_DRIVER, is_small
 
 TENSOR_MAP_BYTES: Final = 128
 """Also its alignment."""
@@ -24,6 +25,9 @@ class EncodedMap:
         self._room = ctypes.create_string_buffer(2 * TENSOR_MAP_BYTES)
         self.place = round_up(ctypes.addressof(self._room), TENSOR_MAP_BYTES)
         self._map = driver.CUtensorMap(_ptr=self.place)
+        self._faulty_byte = None
+        if is_small(described) and _driver_version() <= LAST_FAULTY_DRIVER:
+            self._faulty_byte = ctypes.c_uint8.from_address(self.place + FAULTY_BIT // 8)
 
     def point_at(self, address: int) -> None:
         if self.address:
@@ -31,7 +35,13 @@ class EncodedMap:
         else:
             first = _encoded(self._described, address + self._offset)
             ctypes.memmove(self.place, first.getPtr(), TENSOR_MAP_BYTES)
+        if self._faulty_byte is not None:
+            self._faulty_byte.value &= ~(1 << FAULTY_BIT % 8)
         self.address = address
+
+
+def _driver_version() -> int:
+    return int(checked("asking for the driver's version", driver.cuDriverGetVersion()))
 
 
 def _encoded(described: TensorMap, start: int) -> Any:

@@ -62,6 +62,10 @@ class _CuPy:
     def __init__(self, gpu: int) -> None:
         import cupy
 
+        from loopwright.measure.context import Context
+        from loopwright.measure.graphs import keep_if_captured
+
+        self.keep_if_captured = functools.partial(keep_if_captured, Context(gpu))
         self._cupy, current_stream = cupy, cupy.cuda.get_current_stream
         self.gpu: int | None = gpu
         self.stream: Callable[[], int] = lambda: current_stream(gpu).ptr

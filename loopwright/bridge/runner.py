@@ -42,6 +42,7 @@ def _statements(place: Place, alignments: Sequence[int], count: int, workspace_o
     """They hold numbers, and no text of the user's.
 
     Copies and the workspace die with the call. The libraries' allocators reuse them only later on the same stream.
+    CuPy's pool would also reuse what a captured graph still needs, so its place keeps that alive.
     """
     inputs, outputs = [f"input{n}" for n in range(len(alignments))], [f"output{n}" for n in range(count)]
     address = place.ADDRESS.format
@@ -57,5 +58,8 @@ def _statements(place: Place, alignments: Sequence[int], count: int, workspace_o
     if workspace_offsets:
         yield f"workspace = allocate_workspace(); start = {address('workspace')}"
     addresses = [*(f"at_{x}" for x in inputs), *map(address, outputs), *(f"start + {n}" for n in workspace_offsets)]
-    yield f"launch(({', '.join(addresses)}), place.stream())"
+    yield f"launch(({', '.join(addresses)}), stream := place.stream())"
+    if hasattr(place, "keep_if_captured"):
+        used = [*inputs, *outputs, "workspace"] if workspace_offsets else [*inputs, *outputs]
+        yield f"if stream: place.keep_if_captured(stream, ({', '.join(used)}))"
     yield f"return {', '.join(outputs)},"

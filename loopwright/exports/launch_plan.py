@@ -10,8 +10,9 @@ from loopwright.ir.errors import ExportError
 from loopwright.ir.plan import TensorMap
 from loopwright.ir.schedule import Schedule
 from loopwright.ir.stage import Spec
-from loopwright.ir.target import Target
+from loopwright.ir.target import HOPPER, Target
 from loopwright.measure.binary import emit
+from loopwright.measure.tensor_map_fault import LAST_FAULTY_DRIVER, is_small
 
 
 class Array(NamedTuple):
@@ -28,7 +29,7 @@ class Place(NamedTuple):
 
 
 class Map(NamedTuple):
-    """The arguments of `cuTensorMapEncodeTiled`."""
+    """The arguments of `cuTensorMapEncodeTiled`, and whether its result needs the workaround for older drivers."""
 
     place: Place
     kind: str
@@ -36,6 +37,7 @@ class Map(NamedTuple):
     stride_bytes: tuple[int, ...]
     box: tuple[int, ...]
     swizzle_bytes: int
+    clears_bit_85: bool
 
 
 class Launch(NamedTuple):
@@ -58,6 +60,12 @@ class LaunchPlan:
         """Of the compute capabilities that run it. Code for an architecture such as `sm_90a` runs on no later one."""
         own = self.target.capability % 10
         return range(own, own + 1 if self.target.architecture.endswith("a") else 10)
+
+    @property
+    def faulty_driver(self) -> int | None:
+        """The last driver version whose tensor maps must be corrected, if any of these maps is affected."""
+        is_affected = any(each.clears_bit_85 for launch in self.launches for each in launch.maps)
+        return LAST_FAULTY_DRIVER if is_affected else None
 
     @property
     def needed_gpu(self) -> str:
@@ -83,7 +91,7 @@ def launch_plan(schedule: Schedule, format_name: str) -> LaunchPlan:
         Launch(
             call,
             tuple(places[number] for number in call.arguments),
-            tuple(_map(described, places[interface.buffers.index(described.buffer)]) for described in call.maps),
+            tuple(_map(each, places[interface.buffers.index(each.buffer)], schedule.target) for each in call.maps),
         )
         for call in interface.calls
     )
@@ -91,8 +99,7 @@ def launch_plan(schedule: Schedule, format_name: str) -> LaunchPlan:
     return LaunchPlan(source, arrays[:count], arrays[count:], workspace_bytes, launches, schedule.target)
 
 
-def _map(described: TensorMap, start: Place) -> Map:
+def _map(described: TensorMap, start: Place, target: Target) -> Map:
     place = start._replace(offset=start.offset + described.offset_bytes)
-    return Map(
-        place, described.element_type, described.extents, described.stride_bytes, described.box, described.swizzle_bytes
-    )
+    tiling = described.extents, described.stride_bytes, described.box, described.swizzle_bytes
+    return Map(place, described.element_type, *tiling, target.capability > HOPPER and is_small(described))

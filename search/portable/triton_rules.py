@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Any, Final
 
 from loopwright.codegen.triton.limits import require_target
@@ -18,7 +18,7 @@ from loopwright.ir.nests import Nests
 from loopwright.ir.products import factors
 from loopwright.ir.schedule import Schedule
 from loopwright.ir.stage import Stage
-from loopwright.ir.target import WARP_LANES, Target
+from loopwright.ir.target import WARP_LANES
 from loopwright.measure.tolerance import LONGEST_CHAIN
 from loopwright.search import rules
 from loopwright.search.decisions import C, Choose, Chooser, nearest
@@ -47,17 +47,11 @@ _MOST_WITH_TF32: Final = {"BK": 32, "slots": 3}
 _POWERS_OF_TWO: Final = frozenset({"reduce_warps", "unroll", "warpgroups", "BN"})
 
 
-class _WithoutClusters(Target):
-    @property
-    def cluster_blocks(self) -> int:
-        return 1
-
-
 def derive(schedule: Schedule, chooser: Chooser) -> Schedule:
     """The part of Loopwright's space that exports to Triton."""
     require_target(schedule.pipeline, schedule.target)
     # The rules then offer no row that only a cluster could hold.
-    target = _WithoutClusters(**{each.name: getattr(schedule.target, each.name) for each in fields(Target)})
+    target = schedule.target.with_clusters_up_to(1)
     derived = rules.derive(Schedule(schedule.pipeline, target), chooser, own=[_rule])
     return functools.reduce(Schedule.then, derived.steps, schedule)
 

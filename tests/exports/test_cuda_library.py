@@ -13,7 +13,7 @@ from loopwright.exports.library_names import c_name
 from loopwright.ir.errors import ExportError
 from support import sabotage, stand_in
 from support.consumers import AWKWARD_NAMES
-from support.launch_cases import LAUNCH_CASES, awkwardly_named
+from support.launch_cases import LAUNCH_CASES, awkwardly_named, through_the_tma
 from support.random_pipelines import random_pipeline
 from support.running import SEEDS, Machine
 
@@ -77,6 +77,13 @@ def test_random_schedules_give_the_reference_and_pass_their_self_checks(seed, tm
     exported = Exported(schedule, tmp_path)
     exported.check(schedule)
     assert (result := exported.self_check()).returncode == 0, result.stderr
+
+
+def test_a_small_tensor_map_is_corrected_on_blackwell(tmp_path, monkeypatch):
+    monkeypatch.setattr(stand_in.variable("capability"), "value", 120)
+    Exported(schedule := through_the_tma("rtx5090"), tmp_path).check(schedule)
+    unaffected = through_the_tma("h100"), through_the_tma("rtx5090", rows=520)
+    assert [launch_plan(each, "cuda").faulty_driver for each in (schedule, *unaffected)] == [13010, None, None]
 
 
 def test_the_self_check_catches_a_sabotaged_kernel(tmp_path):

@@ -17,7 +17,7 @@ from loopwright.exports import torch_module
 from loopwright.exports.library_names import python_name
 from support import stand_in
 from support.consumers import AWKWARD_NAMES, imported, need_module
-from support.launch_cases import LAUNCH_CASES, awkwardly_named
+from support.launch_cases import LAUNCH_CASES, awkwardly_named, through_the_tma
 from support.random_pipelines import random_pipeline
 from support.running import SEEDS, Machine, as_tuple
 from support.tensors import as_array, as_tensor
@@ -193,3 +193,13 @@ def test_a_graph_captures_its_first_call_and_any_thread_may_call_it(torch, tmp_p
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(module.exported, a, b).result().cpu().float().equal(expected)
     torch.library.opcheck(module.operator, (a, b), test_utils=["test_schema", "test_faketensor"])
+
+
+def test_a_small_tensor_map_is_corrected_on_blackwell(tmp_path, monkeypatch):
+    module = module_of(through_the_tma("rtx5090"), tmp_path)
+    module._driver = stand_in.library
+    monkeypatch.setattr(stand_in.variable("capability"), "value", 120)
+    monkeypatch.setattr(stand_in.variable("contexts"), "value", 1)
+    ((_, *tiling, is_small),) = module._LAUNCHES[0]["maps"]
+    corrected, faulty = (module._tensor_map(4096, *tiling, flag).raw for flag in (is_small, False))
+    assert int.from_bytes(corrected, "little") ^ int.from_bytes(faulty, "little") == 1 << 85

@@ -51,3 +51,10 @@ def awkwardly_named():
         outputs=tuple(replace(output, stage=names[output.stage]) for output in pipeline.outputs),
     )
     return lw.Space(pipeline, replace(TARGETS["h100"], name=pipeline.name)).default.schedule
+
+
+def through_the_tma(target, rows=64):
+    """Adds 1 to a slice of a bfloat16 array with 128 columns, so the tensor that the TMA reads is not dense."""
+    schedule = lw.Schedule(lw.trace(lambda x: x[:, :64] + 1, lw.spec((rows, 128), "bf16")), target)
+    schedule = schedule.split("add", "i", 8, "row").split("add", "j", 32, "lane").bind("add", "lane", "lane")
+    return schedule.cache("add", "x", "i", swizzle=128).prefetch("x_shared", 2, "tma")

@@ -38,7 +38,7 @@ struct StandInKernel {
 extern "C" {
 cudaError_t cudaMalloc(void**, size_t), cudaFree(void*), cudaMemset(void*, int, size_t), cudaDeviceSynchronize();
 cudaError_t cudaMemcpy(void*, const void*, size_t, cudaMemcpyKind);
-cudaError_t cudaGetDevice(int*), cudaDeviceGetAttribute(int*, cudaDeviceAttr, int);
+cudaError_t cudaDriverGetVersion(int*), cudaGetDevice(int*), cudaDeviceGetAttribute(int*, cudaDeviceAttr, int);
 cudaError_t cudaGetDriverEntryPointByVersion(const char*, void**, unsigned, int, void*);
 cudaError_t stand_in_set_attribute(const void*, int, int), cudaLaunchKernelExC(const cudaLaunchConfig_t*, const void*, void**);
 const char *cudaGetErrorName(cudaError_t), *cudaGetErrorString(cudaError_t);

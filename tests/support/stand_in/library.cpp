@@ -15,8 +15,8 @@ const lw_buffer lw_buffers[] = {{}};
 const lw_call lw_calls[] = {{}};
 
 extern "C" {
-// Tests set the first, and read the others.
-int stand_in_capability = 90, stand_in_launches, stand_in_overlaps, stand_in_contexts;
+// Tests set the first two, and read the others.
+int stand_in_capability = 90, stand_in_driver = 13000, stand_in_launches, stand_in_overlaps, stand_in_contexts;
 void* stand_in_stream;
 }
 
@@ -53,6 +53,7 @@ cudaError_t cudaMalloc(void** at, size_t bytes) { return posix_memalign(at, 256,
 cudaError_t cudaFree(void* at) { return free(at), cudaSuccess; }
 cudaError_t cudaMemset(void* at, int byte, size_t bytes) { return memset(at, byte, bytes), cudaSuccess; }
 cudaError_t cudaMemcpy(void* to, const void* from, size_t bytes, cudaMemcpyKind) { return memcpy(to, from, bytes), cudaSuccess; }
+cudaError_t cudaDriverGetVersion(int* version) { return *version = stand_in_driver, cudaSuccess; }
 cudaError_t cudaDeviceSynchronize() { return cudaSuccess; }
 cudaError_t cudaGetDevice(int* device) { return runtime_has_context = false, *device = 0, cudaSuccess; }
 const char* cudaGetErrorName(cudaError_t) { return "an error"; }
@@ -82,6 +83,7 @@ cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* fu
 }
 
 CUresult cuInit(unsigned) { return CUDA_SUCCESS; }
+CUresult cuDriverGetVersion(int* version) { return *version = stand_in_driver, CUDA_SUCCESS; }
 CUresult cuGetErrorName(CUresult, const char** name) { return *name = "AN_ERROR_OF_THE_STAND_IN", CUDA_SUCCESS; }
 CUresult cuDeviceGet(CUdevice* device, int ordinal) { return *device = ordinal, CUDA_SUCCESS; }
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice) { return *context = (CUcontext)kernels, CUDA_SUCCESS; }
@@ -131,5 +133,7 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuui
     is_valid &= steps[d] == 1 && (!d || stride_bytes[d - 1] % 16 == 0);
   }
   memcpy(map, &tensor, sizeof tensor);
+  // The fault of older drivers on Blackwell. The bit is part of `rank`, so the emulator cannot use a map that keeps it.
+  if (stand_in_capability >= 100 && stand_in_driver <= 13010) ((unsigned char*)map)[85 / 8] |= 1 << 85 % 8;
   return is_valid ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
