@@ -1,8 +1,8 @@
 """Printing the kernel IR as compute shaders, in WGSL and in HLSL.
 
-`launches` unrolls each launch, moves its barriers into uniform control flow, and holds it to the target's limits.
-`printer` writes its statements, with the buffers that `forms` types and the functions of `library/`. `wgsl` and `hlsl`
-add what differs.
+`launches` unrolls each launch, moves its barriers into uniform control flow, makes its float operands opaque to the
+compiler's algebra, and holds it to the target's limits. `printer` writes its statements, with the buffers that `forms`
+types and the functions of `library/`. `wgsl` and `hlsl` add what differs.
 """
 
 from __future__ import annotations
@@ -12,13 +12,12 @@ from collections.abc import Sequence
 from loopwright.codegen import negations
 from loopwright.codegen.identifiers import Identifiers
 from loopwright.codegen.kernel_ir import Program
+from loopwright.codegen.shaders import hlsl, wgsl
 from loopwright.codegen.shaders.forms import padded_bytes
-from loopwright.codegen.shaders.hlsl import PRELUDE, HlslPrinter, respelled
 from loopwright.codegen.shaders.interface import Binding, Dispatch, ShaderBuffer, Shaders
 from loopwright.codegen.shaders.launches import Shader, check_schedule, loop_turns, shaders_of
 from loopwright.codegen.shaders.printer import Printer
 from loopwright.codegen.shaders.support import support_for
-from loopwright.codegen.shaders.wgsl import WgslPrinter
 from loopwright.ir.target import D3D11, WEBGPU, ShaderTarget
 
 __all__ = ["Binding", "Dispatch", "ShaderBuffer", "Shaders", "check_schedule", "print_hlsl", "print_wgsl"]
@@ -30,10 +29,10 @@ def print_wgsl(program: Program) -> Shaders:
     """Within its own target's limits, or if that is a CUDA card, within WebGPU's default ones."""
     target = program.target if isinstance(program.target, ShaderTarget) else WEBGPU
     shaders = shaders_of(program, target, "wgsl")
-    code = _code(WgslPrinter, program, shaders)
+    code = _code(wgsl.WgslPrinter, program, shaders)
     enabled = {"subgroups": "subgroups"} if "subgroupShuffleXor(" in code else {}
     enabled |= {"shader-f16": "f16"} if "<f16>" in code else {}
-    source = "\n".join([*(f"enable {extension};" for extension in enabled.values()), _HEADING, code])
+    source = "\n".join([*(f"enable {extension};" for extension in enabled.values()), _HEADING, wgsl.PRELUDE, code])
     return Shaders(
         source, *_interface(program, shaders), tuple(enabled), target.subgroup_lanes * ("subgroups" in enabled)
     )
@@ -42,7 +41,7 @@ def print_wgsl(program: Program) -> Shaders:
 def print_hlsl(program: Program) -> Shaders:
     """Within Shader Model 5.0, whatever its target."""
     shaders = shaders_of(program, D3D11, "hlsl")
-    source = "\n".join([_HEADING, PRELUDE, respelled(_code(HlslPrinter, program, shaders))])
+    source = "\n".join([_HEADING, hlsl.PRELUDE, hlsl.respelled(_code(hlsl.HlslPrinter, program, shaders))])
     return Shaders(source, *_interface(program, shaders))
 
 

@@ -12,7 +12,7 @@ from loopwright.ir.index import Index
 from loopwright.ir.target import WORD_BYTES
 
 PRELUDE: Final = """#define lw_select(no, yes, test) ((test) ? (yes) : (no))
-static uint lw_zero;  // known only at run time, so that no compiler sees a constant NaN or infinity"""
+static uint lw_zero;  // known only at run time, which keeps a compiler from applying algebra to floats"""
 _SCALARS: Final = {"f32": "float", "i32": "int", "u32": "uint"}
 _WORDS: Final = {
     **_SCALARS,
@@ -22,8 +22,6 @@ _WORDS: Final = {
     "workgroupBarrier": "GroupMemoryBarrierWithGroupSync", "for": "[loop] for",
 }  # fmt: skip
 _REWRITES: Final = (
-    (r"(fn lw_float\(.*)\(bits\)", r"\1(bits | lw_zero)"),
-    (r"( *)let block:", r"\1lw_zero = group.z;\n\g<0>"),
     (r" *//.*\n", ""),
     (r"\b(?:" + "|".join(word + r"\b" * word[-1].isalnum() for word in _WORDS) + ")", lambda found: _WORDS[found[0]]),
     (r"\bfn (\w+\(.*\)) -> (\w+)", r"\2 \1"),

@@ -10,6 +10,7 @@ from typing import Final
 from loopwright.codegen.kernel_ir import For, Function, If, Issue, Let, Program, Statement, nested
 from loopwright.codegen.shaders.convergence import converged
 from loopwright.codegen.shaders.forms import Use, uses
+from loopwright.codegen.shaders.opacity import with_opaque_operands
 from loopwright.codegen.shaders.unrolling import unrolled, values
 from loopwright.ir import steps
 from loopwright.ir.dtypes import FLOAT64
@@ -75,7 +76,7 @@ def _shader(function: Function, target: ShaderTarget, language: str) -> Shader:
         raise refusal(f"it uses the instruction {issue.instruction.primitive}")
     if function.cluster_blocks > 1 or function.tickets:
         raise refusal("its blocks wait for each other")
-    body = converged(unrolled(function.body))
+    body = converged(with_opaque_operands(unrolled(function.body)))
     used = uses(body)
     written = {buffer for buffer, each in used.items() if any(use.writes for use in each)}
     widest = max((shuffle_distance(x.value) for x in statements if isinstance(x, Let)), default=0)

@@ -86,6 +86,7 @@ class Printer(ABC):
             code.add(f"let lane: u32 = thread & {WARP_LANES - 1}u;")
             code.add(f"let warp: u32 = (thread >> {WARP_LANES.bit_length() - 1}u) & {warps}u;")
             code.add(f"let block: u32 = group.x{f' + group.y * {across}u' * (down > 1)};")
+            code.add("lw_zero = group.z;")
             if across * down > shader.workgroup.count:
                 with code.block(f"if (block < {shader.workgroup.count}u)"):
                     self._statements(shader.body)
@@ -178,7 +179,7 @@ class Printer(ABC):
     def _value(self, value: Expr) -> str:
         """An int64 is two words, of which no maximum is taken."""
         is_shielded = self._shields_negations and value.dtype is INT32 and negations.needs_shield(value)
-        return self.code.let("i32", f"({self._spelt(value)}) | i32(group.z)") if is_shielded else self._spelt(value)
+        return self.code.let("i32", f"({self._spelt(value)}) | i32(lw_zero)") if is_shielded else self._spelt(value)
 
     def _spelt(self, value: Expr) -> str:
         match value:
@@ -193,7 +194,7 @@ class Printer(ABC):
                 is_bits = value.buffer.dtype.is_narrow and not value.dtype.is_float
                 return f"i32({stored})" if is_bits else decoded(value.buffer.dtype, stored)
         assert isinstance(value, Op)
-        is_constant = all(isinstance(operand, Const) for operand in value.operands)
+        is_constant = all(isinstance(x, Const) and not x.dtype.is_float for x in value.operands)
         return scalars.operation(value, [(self._named if is_constant else self._value)(x) for x in value.operands])
 
     def _guarded_read(self, access: Access) -> str:

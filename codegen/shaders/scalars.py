@@ -27,6 +27,11 @@ def _each(names: str, template: str) -> dict[str, str]:
 
 
 _ORDER: Final = _infix(less="<", less_equal="<=", greater=">", greater_equal=">=", equal="==")
+_FLOAT_ORDER: Final = {
+    **{name: f"(({test}) && lw_is_ordered({{0}}, {{1}}))" for name, test in _ORDER.items()},
+    "not_equal": "!(({0} == {1}) && lw_is_ordered({0}, {1}))",
+}
+"""A compiler that assumes no NaN may turn `!(a < b)` into `a >= b`, and `a == a` into true."""
 _RING: Final = _infix(add="+", subtract="-", multiply="*")
 _BITS: Final = _infix(bitwise_and="&", bitwise_or="|", bitwise_xor="^") | {"invert": "~{0}"}
 _ANY_TYPE: Final = {"where": "select({2}, {1}, {0})", "not_equal": "!({0} == {1})"}
@@ -55,8 +60,8 @@ _TEMPLATES: Final = {
     },
     # Any other is a function of the library, under NumPy's name.
     FLOAT32: {
-        **_RING, **_ORDER, **_each("floor ceil trunc", "@({0})"), "negative": "-{0}", "absolute": "abs({0})",
-        "rint": "round({0})", "fma": "fma({0}, {1}, {2})", ROUNDED: "lw_rounded({0})",
+        **_RING, **_FLOAT_ORDER, **_each("floor ceil trunc", "@({0})"), "negative": "-{0}", "absolute": "abs({0})",
+        "rint": "round({0})", "fma": "fma({0}, {1}, {2})", ROUNDED: "{0}",
         DIVIDE_BY_INVARIANT: "lw_divide({0}, {1})",
         **_each(f"{QUICK_DIVIDE} {TIMES_RECIPROCAL}", "lw_quick_divide({0}, {1})"),
     },
@@ -66,8 +71,8 @@ _CONVERSIONS: Final = {
     (BOOL, FLOAT32): "select(0.0f, 1.0f, {0})",
     (INT32, BOOL): "({0} != 0)", (INT32, INT64): "lw_widened({0})", (INT32, FLOAT32): "f32({0})",
     (INT64, BOOL): "(({0}.x | {0}.y) != 0u)", (INT64, INT32): "i32({0}.x)", (INT64, FLOAT32): "lw_long_to_float({0})",
-    (FLOAT32, BOOL): "(lw_size_bits({0}) != 0u)", (FLOAT32, INT32): "i32({0})",
-    (FLOAT32, INT64): "lw_float_to_long({0})",
+    (FLOAT32, BOOL): "(lw_size_bits({0}) != 0u)", (FLOAT32, INT64): "lw_float_to_long({0})",
+    (FLOAT32, INT32): "(i32({0}) + i32(lw_zero))",  # or a conversion back would become `trunc`, which keeps -0.0
 }  # fmt: skip
 
 
@@ -106,7 +111,7 @@ def converted(text: str, source: DType, wanted: DType) -> str:
 def operation(node: Op, operands: Sequence[str]) -> str:
     """`operands` need no brackets and may be repeated. Not all are literals, or WGSL might refuse the result."""
     dtype = node.operands[0].dtype
-    if node.name == "cast" and node.dtype.is_narrow:
+    if node.name in ("cast", ROUNDED) and node.dtype.is_narrow:
         to_odd = {INT32: "lw_long_to_odd(lw_widened({0}))", INT64: "lw_long_to_odd({0})"}.get(dtype)
         wide = to_odd.format(*operands) if to_odd else converted(operands[0], dtype, FLOAT32)
         return decoded(node.dtype, encoded(node.dtype, wide))

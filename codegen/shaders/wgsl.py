@@ -4,10 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cached_property
+from typing import Final
 
 from loopwright.codegen.shaders.forms import Form, dimensions, subscripts
 from loopwright.codegen.shaders.printer import Printer
 from loopwright.ir.index import Index
+
+PRELUDE: Final = (
+    "var<private> lw_zero: u32;  // known only at run time, which keeps a compiler from applying algebra to floats"
+)
 
 
 def _unit_type(form: Form) -> str:

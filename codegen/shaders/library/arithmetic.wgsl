@@ -1,6 +1,14 @@
 // Float32 arithmetic. A compiler may assume that there is no NaN or infinity, so these are found by their bits.
+// `lw_zero` is 0, which is known only at run time.
 
-fn lw_float(bits: u32) -> f32 { return bitcast<f32>(bits); }
+fn lw_float(bits: u32) -> f32 { return bitcast<f32>(bits + lw_zero); }
+
+fn lw_opaque(a: f32) -> f32 {
+  // No compiler folds, fuses or reassociates through this. Unlike two XORs, two sums cannot cancel.
+  return lw_float(bitcast<u32>(a));
+}
+
+fn lw_distinct(a: f32) -> f32 { return bitcast<f32>(bitcast<u32>(a) ^ lw_zero); }
 
 fn lw_nan() -> f32 { return lw_float(0x7fc00000u); }
 
@@ -11,6 +19,8 @@ fn lw_size_bits(a: f32) -> u32 { return bitcast<u32>(a) & 0x7fffffffu; }
 fn lw_isnan(a: f32) -> bool { return lw_size_bits(a) > 0x7f800000u; }
 
 fn lw_isinf(a: f32) -> bool { return lw_size_bits(a) == 0x7f800000u; }
+
+fn lw_is_ordered(a: f32, b: f32) -> bool { return max(lw_size_bits(a), lw_size_bits(b)) <= 0x7f800000u; }
 
 fn lw_is_ordinary(a: f32) -> bool {
   // Neither 0, infinite nor NaN.
@@ -24,11 +34,6 @@ fn lw_copysign(a: f32, b: f32) -> f32 { return bitcast<f32>(lw_size_bits(a) | (b
 fn lw_unless_nan(a: f32, result: f32) -> f32 { return select(result, a, lw_isnan(a)); }
 
 fn lw_sign(a: f32) -> f32 { return lw_unless_nan(a, select(lw_copysign(1.0f, a), 0.0f, lw_size_bits(a) == 0u)); }
-
-fn lw_rounded(a: f32) -> f32 {
-  // No compiler fuses a product into an addition through this.
-  return select(a, lw_nan(), lw_isnan(a));
-}
 
 fn lw_maximum(a: f32, b: f32) -> f32 { return lw_unless_nan(a, lw_unless_nan(b, max(a, b))); }
 
@@ -71,7 +76,7 @@ fn lw_hypot(a: f32, b: f32) -> f32 {
 fn lw_scaled(a: f32, exponent: i32) -> f32 {
   // In two steps, as the power of two need not be a float itself.
   let first: i32 = exponent >> 1u;
-  return lw_rounded(a * bitcast<f32>(u32(first + 127) << 23u)) * bitcast<f32>(u32(exponent - first + 127) << 23u);
+  return lw_opaque(a * bitcast<f32>(u32(first + 127) << 23u)) * bitcast<f32>(u32(exponent - first + 127) << 23u);
 }
 
 fn lw_unpacked(a: f32) -> vec2<u32> {
@@ -97,9 +102,11 @@ fn lw_remainder(a: f32, b: f32) -> f32 {
 }
 
 fn lw_floor_divide(a: f32, b: f32) -> f32 {
+  // Each step rounds as NumPy's does, which matters where the quotient has more than 22 bits.
   let rest: f32 = lw_fmod(a, b);
   let is_over: bool = lw_size_bits(rest) != 0u && lw_signbit(a) != lw_signbit(b);
-  let whole: f32 = round(lw_divide(a - rest, b) - select(0.0f, 1.0f, is_over));
-  let quotient: f32 = lw_quick_divide(a, b);
-  return select(lw_copysign(whole, quotient), quotient, lw_size_bits(b) == 0u);
+  let near: f32 = lw_opaque(lw_nearest_quotient(lw_opaque(a - lw_distinct(rest)), b) - select(0.0f, 1.0f, is_over));
+  let whole: f32 = lw_unless_nan(near, floor(near) + select(0.0f, 1.0f, near - floor(near) > 0.5f));
+  let sign_bit: u32 = (bitcast<u32>(a) ^ bitcast<u32>(b)) & 0x80000000u;
+  return select(bitcast<f32>(lw_size_bits(whole) | sign_bit), lw_quick_divide(a, b), lw_size_bits(b) == 0u);
 }

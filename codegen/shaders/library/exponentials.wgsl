@@ -36,7 +36,7 @@ fn lw_quick_tanh(a: f32) -> f32 {
 
 fn lw_cosh(a: f32) -> f32 {
   let root: f32 = lw_exp(0.5f * abs(a));
-  return lw_rounded(0.5f * root) * root + 0.5f / (root * root);
+  return lw_opaque(0.5f * root) * root + 0.5f / (root * root);
 }
 
 fn lw_sinh(a: f32) -> f32 {
@@ -74,7 +74,7 @@ fn lw_small_log1p(a: f32) -> f32 {
 
 fn lw_logarithm(a: f32, of_two: f32, of_e: f32) -> f32 {
   let parts: vec2<f32> = lw_centred(a);
-  let result: f32 = fma(parts.y, of_two, of_e * lw_small_log1p(lw_rounded(parts.x - 1.0f)));
+  let result: f32 = fma(parts.y, of_two, of_e * lw_small_log1p(lw_opaque(parts.x - 1.0f)));
   let signed_result: f32 = select(select(a, result, lw_is_ordinary(a)), lw_nan(), lw_signbit(a));
   return select(signed_result, lw_float(0xff800000u), lw_size_bits(a) == 0u);
 }
@@ -93,7 +93,7 @@ fn lw_arcsinh(a: f32) -> f32 {
 }
 
 fn lw_arccosh(a: f32) -> f32 {
-  let over: f32 = lw_rounded(a - 1.0f);
+  let over: f32 = lw_opaque(a - 1.0f);
   let near: f32 = select(lw_log1p(over + sqrt(over * (a + 1.0f))), lw_nan(), a < 1.0f);
   return select(lw_log(a) + 0.6931472f, near, lw_size_bits(a) < 0x47000000u);
 }
@@ -116,14 +116,14 @@ fn lw_first_bits(a: f32) -> f32 {
 fn lw_precise_log2(a: f32) -> vec2<f32> {
   // As a sum of two floats, since a power multiplies its error.
   let parts: vec2<f32> = lw_centred(a);
-  let top: f32 = lw_rounded(parts.x - 1.0f);
+  let top: f32 = lw_opaque(parts.x - 1.0f);
   let bottom: f32 = lw_first_bits(parts.x + 1.0f);
   let s: f32 = lw_first_bits(top / (parts.x + 1.0f));
-  let s_rest: f32 = (lw_rounded(top - s * bottom) - s * (top - lw_rounded(bottom - 2.0f))) / (parts.x + 1.0f);
+  let s_rest: f32 = (lw_opaque(top - s * bottom) - s * (top - lw_opaque(bottom - 2.0f))) / (parts.x + 1.0f);
   let large: f32 = 2.884765625f * s;
   let small: f32 = fma(6.2445678e-4f, s, 2.88539f * (s_rest + lw_arctanh_tail(s + s_rest)));
   let total: f32 = lw_first_bits(parts.y + (large + small));
-  return vec2<f32>(total, small - lw_rounded(lw_rounded(total - parts.y) - large));
+  return vec2<f32>(total, small - lw_opaque(lw_opaque(total - parts.y) - large));
 }
 
 fn lw_power(a: f32, b: f32) -> f32 {
@@ -131,7 +131,7 @@ fn lw_power(a: f32, b: f32) -> f32 {
   let large: f32 = lw_first_bits(b) * logarithm.x;
   let small: f32 = fma(b - lw_first_bits(b), logarithm.x, b * logarithm.y);
   let n: f32 = round(large + small);
-  var size: f32 = lw_scaled(lw_exp2(lw_rounded(large - n) + small), i32(clamp(n, -250.0f, 250.0f)));
+  var size: f32 = lw_scaled(lw_exp2(lw_opaque(large - n) + small), i32(clamp(n, -250.0f, 250.0f)));
   if (!lw_is_ordinary(a) || lw_isinf(b) || abs(large) > 200.0f) {
     size = select(0.0f, lw_infinity(), (abs(a) < 1.0f) == lw_signbit(b));
   }
