@@ -9,9 +9,10 @@ import functools
 import re
 import signal
 from dataclasses import dataclass
-from typing import Any, Final
+from typing import Final
 
 from loopwright.codegen.file_cache import cached, digest
+from loopwright.codegen.nvrtc_library import load_nvrtc
 from loopwright.ir.errors import CompileError
 
 _OPTIONS: Final = (
@@ -41,26 +42,19 @@ class Compiled:
 
 
 @functools.cache
-def _library() -> Any:
-    try:
-        from cuda.bindings import nvrtc
-
-        nvrtc.nvrtcVersion()
-    except (ImportError, RuntimeError, OSError) as error:
-        raise CompileError(f"NVRTC cannot be loaded ({error}); pip install cuda-bindings nvidia-cuda-nvrtc") from None
-    return nvrtc
-
-
-@functools.cache
 def compiler_version() -> str:
     """With the patch number, which NVRTC gives only in the head of its PTX."""
     found = re.search(rb"V(\d+\.\d+\.\d+)", _run("", ["--gpu-architecture=compute_80", "--no-cache"], "PTX")[1])
-    return "nvrtc " + (found.group(1).decode() if found else ".".join(map(str, _library().nvrtcVersion()[1:])))
+    return "nvrtc " + (found.group(1).decode() if found else ".".join(map(str, load_nvrtc().release)))
 
 
 def _stand_in(architecture: str) -> str | None:
-    """If NVRTC does not know an architecture, the newest before it that it knows."""
-    wanted, known = int(re.sub(r"\D", "", architecture)), _library().nvrtcGetSupportedArchs()[1]
+    """If NVRTC does not know an architecture, return the newest before it that it knows.
+
+    Only then is PTX loaded. A driver refuses the PTX of a later release than its own, but one that knows a card which
+    NVRTC does not is the later of the two. Machine code from any NVRTC 13 runs on any driver for CUDA 13.
+    """
+    wanted, known = int(re.sub(r"\D", "", architecture)), load_nvrtc().capabilities
     return None if wanted in known or wanted < min(known) else f"sm_{max(n for n in known if n < wanted)}"
 
 
@@ -81,22 +75,10 @@ def compile_cuda(source: str, architecture: str, *, reuse: bool = True) -> Compi
 
 
 def _run(source: str, options: list[str], product: str) -> tuple[str, bytes]:
-    nvrtc = _library()
-    _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
-
-    def fetch(name: str) -> bytes:
-        content = bytearray(getattr(nvrtc, f"nvrtcGet{name}Size")(program)[1])
-        getattr(nvrtc, f"nvrtcGet{name}")(program, content)
-        return bytes(content)
-
+    nvrtc = load_nvrtc()
     try:
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
-        log = fetch("ProgramLog").replace(b"\0", b"").decode(errors="replace")
-        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
-            raise CompileError(f"NVRTC refused the kernel ({status.name}):\n{log.strip()}")
-        return log, fetch(product)
+        return nvrtc.compile(source, options, product)
     finally:
-        nvrtc.nvrtcDestroyProgram(program)
         _let_signals_end_waits()
 
 

@@ -1,4 +1,9 @@
-"""Whether records still describe the machine code that the compiler makes of their schedules."""
+"""Whether records still describe the machine code that the compiler makes of their schedules.
+
+Only the NVRTC release that made a record can make its machine code again. A record from another release is still a true
+measurement, so it is stale only if its steps are now refused. A store never offers it as this machine's own time,
+because the compiler is part of a record's setting.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +12,7 @@ import random
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 from typing import Final, TypeAlias
 
 from loopwright.codegen.nvrtc import compiler_version
@@ -25,6 +31,13 @@ LEAST_NOISE: Final = Spread(0, median=0.01, ninth_decile=0.025)
 NOISE_MARGIN: Final = 2.0
 
 
+class _Finding(Enum):
+    FRESH = auto()
+    STALE = auto()
+    UNVERIFIED = auto()
+    """From another NVRTC, and its CUDA text has changed since, which may or may not change its machine code."""
+
+
 @dataclass(frozen=True)
 class Verdict:
     """On the records of one kind of pipeline, from one model of card."""
@@ -37,10 +50,14 @@ class Verdict:
     retimed: Spread | None = None
     """Between old times and those of today's code, if enough have been taken."""
     is_renewed: bool = False
+    unverified: int = 0
+    """How many come from another NVRTC and have other CUDA text today, so that nothing here can check them."""
 
     @property
     def state(self) -> str:
-        return "renewed" if self.is_renewed else "stale" if self.stale else "fresh"
+        if self.stale:
+            return "renewed" if self.is_renewed else "stale"
+        return "unverified" if self.unverified else "fresh"
 
 
 def audit(records: Sequence[Record], cores: Cores, *, every_record: bool = False) -> list[Verdict]:
@@ -50,8 +67,10 @@ def audit(records: Sequence[Record], cores: Cores, *, every_record: bool = False
 
 
 def _verdicts(records: Sequence[Record], checked: Mapping[Kind, Sequence[Record]], cores: Cores) -> list[Verdict]:
-    stale = _by_kind(_stale([record for group in checked.values() for record in group], cores))
-    return reviewed([Verdict(*kind, len(checked[kind]), stale[kind]) for kind in sorted(checked)], records, cores)
+    found = _findings([record for group in checked.values() for record in group], cores)
+    stale, unverified = _by_kind(found[_Finding.STALE]), _by_kind(found[_Finding.UNVERIFIED])
+    verdicts = [Verdict(*k, len(checked[k]), stale[k], unverified=len(unverified[k])) for k in sorted(checked)]
+    return reviewed(verdicts, records, cores)
 
 
 def reviewed(verdicts: Sequence[Verdict], records: Sequence[Record], cores: Cores) -> list[Verdict]:
@@ -123,17 +142,32 @@ def _sample(records: Sequence[Record], count: int) -> list[Record]:
 
 
 def _stale(records: Sequence[Record], cores: Cores) -> list[Record]:
-    chunks = list(in_chunks(records, most=16))
-    answers = cores.map(_which_are_current, chunks, list[int]())
-    return [r for chunk, current in zip(chunks, answers, strict=True) for n, r in enumerate(chunk) if n not in current]
+    return _findings(records, cores)[_Finding.STALE]
 
 
-def _which_are_current(records: Sequence[Record]) -> list[int]:
-    return [number for number, record in enumerate(records) if is_current(record)]
+def _findings(records: Sequence[Record], cores: Cores) -> defaultdict[_Finding, list[Record]]:
+    """Group records by what checking them finds. Those that crash the compiler are stale."""
+    chunks, groups = list(in_chunks(records, most=16)), defaultdict[_Finding, list[Record]](list)
+    for chunk, findings in zip(chunks, cores.map(_examine_each, chunks, list[_Finding]()), strict=True):
+        for record, finding in zip(chunk, findings or [_Finding.STALE] * len(chunk), strict=True):
+            groups[finding].append(record)
+    return groups
+
+
+def _examine_each(records: Sequence[Record]) -> list[_Finding]:
+    return list(map(_examine, records))
+
+
+def _examine(record: Record) -> _Finding:
+    if record.is_of_shader or record.compiler == compiler_version():
+        return _Finding.FRESH if is_current(record) else _Finding.STALE
+    if (schedule := record.replayed()) is None:
+        return _Finding.STALE
+    return _Finding.FRESH if source_hash(*emit(schedule)) == record.source_hash else _Finding.UNVERIFIED
 
 
 def is_current(record: Record) -> bool:
-    """It compiles only if the CUDA text or the compiler has changed."""
+    """Return whether this machine makes the record's very code. It compiles only if the text or NVRTC differs."""
     schedule = record.replayed()
     if schedule is None:
         return False

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Final
 
 from loopwright import plugins
+from loopwright.codegen.nvrtc import compiler_version
 from loopwright.cost_model.analytic import AnalyticModel
 from loopwright.cost_model.examples import timings
 from loopwright.cost_model.metrics import Scores, score
@@ -128,6 +129,8 @@ def _split(data: Sequence[files.Source], split: str, cores: Cores) -> tuple[list
     records = _of_one_scale(files.read(data))
     splits.held_out_digests(records, split)  # a misspelt name is refused before the slow part
     kept, stale = trusted(records, cores)
+    if others := sorted({r.compiler for r in kept if not r.is_of_shader} - {compiler_version()}):
+        _log.warning("note: using times measured under %s; this machine has %s", ", ".join(others), compiler_version())
     for verdict in stale:
         _log.warning(
             "warning: left out %d of the %d records of %s, which are stale: the compiler no longer makes their machine "

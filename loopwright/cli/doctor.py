@@ -37,9 +37,19 @@ def doctor(as_json: JsonFlag = False) -> None:
 
 
 def _nvrtc() -> str:
-    from loopwright.codegen.nvrtc import compiler_version
+    """Compile a kernel, bypassing the cache: a library that loads may still be unable to compile."""
+    from loopwright import Schedule, spec, trace
+    from loopwright.codegen.nvrtc import compile_cuda, compiler_version
+    from loopwright.codegen.nvrtc_library import load_nvrtc
+    from loopwright.measure.binary import emit
+    from loopwright.measure.device import resolve_target
 
-    return compiler_version()
+    path, target = load_nvrtc().path, resolve_target(None)
+    try:
+        compile_cuda(emit(Schedule(trace(lambda x: x.sum(), spec(3)), target))[0], target.architecture, reuse=False)
+    except CompileError as error:
+        raise CompileError(f"{path} cannot compile for {target.architecture}: {error}") from None
+    return f"{compiler_version()} at {path}, compiles for {target.architecture}"
 
 
 def _emulator() -> str:

@@ -2,10 +2,12 @@ from contextlib import closing
 
 import pytest
 
-from loopwright.datasets.freshness import audit, is_current, trusted
+from loopwright.datasets.freshness import audit, current, is_current, trusted
+from loopwright.datasets.records import Origin
 from loopwright.datasets.store import Store
 from loopwright.measure.binary import compile_schedule
 from loopwright.measure.lab import Lab
+from loopwright.search.recording import Entry, Recorder
 from loopwright.search.renewal import renew
 from loopwright.search.tally import Tally
 from support.benches import InProcess, ToyBench, ToyGpu, toy_card
@@ -49,3 +51,26 @@ def test_a_sample_that_agrees_when_timed_again_renews_its_kind(tmp_path, slowdow
         set(records) if slowdown < 1.1 else set()
     )
     assert [verdict.state for verdict in audit(records + list(map(outdated, renewals)), InProcess())] == ["stale"]
+
+
+def test_records_of_another_nvrtc_are_kept_unless_their_steps_are_refused():
+    same_text, other_text, refused = (
+        record_of(candidate)._replace(compiler="nvrtc 13.0.1", code_hash=f"its code {number}")
+        for number, candidate in enumerate(drawn(row_sums(256), 3))
+    )
+    other_text = other_text._replace(source_hash="other text")
+    refused = refused._replace(steps='[{"step": "bind", "stage": "sum", "loop": "gone", "to": "lane"}]')
+    states = [audit([record], InProcess())[0].state for record in (same_text, other_text, refused)]
+    assert states == ["fresh", "unverified", "stale"]
+    records = [same_text, other_text, refused]
+    assert trusted(records, InProcess())[0] == current(records, InProcess()) == [same_text, other_text]
+
+
+def test_a_time_under_another_nvrtc_is_not_taken_for_this_machines(tmp_path, monkeypatch):
+    candidate = row_sums(256).default
+    entry = Entry.of(candidate)
+    with closing(Store(tmp_path / "store.sqlite")) as store:
+        Recorder(candidate.schedule.pipeline, ToyGpu(), store).measure(entry, Origin.TUNING)
+        assert Recorder(candidate.schedule.pipeline, ToyGpu(), store).knows(entry)
+        monkeypatch.setattr("loopwright.measure.device.compiler_version", lambda: "nvrtc 13.0.1")
+        assert not Recorder(candidate.schedule.pipeline, ToyGpu(), store).knows(entry)

@@ -10,7 +10,7 @@ import pytest
 import loopwright as lw
 from loopwright.cost_model.models import as_model
 from loopwright.datasets import files, splits
-from loopwright.datasets.freshness import audit
+from loopwright.datasets.freshness import audit, trusted
 from loopwright.datasets.generator import resembles_a_case
 from loopwright.datasets.labels import FAMILIES
 from loopwright.datasets.records import by_workload
@@ -46,6 +46,14 @@ def test_the_datasheet_has_its_counts(records):
 
 def test_no_kind_is_stale(records):
     assert [verdict.kind for verdict in audit(records, InProcess()) if verdict.state == "stale"] == []
+
+
+def test_another_nvrtc_drops_none_of_it(records, monkeypatch):
+    monkeypatch.setattr("loopwright.datasets.freshness.compiler_version", lambda: "nvrtc 13.0.1")
+    monkeypatch.setattr("loopwright.datasets.freshness.compile_schedule", None)
+    some = [record for record in records[::1000] if record.replayed()]
+    assert len(some) > 30
+    assert trusted(some, InProcess()) == (some, [])
 
 
 def test_the_catalogue_is_kept_out(records):

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import loopwright as lw
+from loopwright.codegen.nvrtc import compiler_version
 from loopwright.measure.device import present_card
 from support.consumers import need_program
 from support.launch_cases import LAUNCH_CASES, awkwardly_named
@@ -78,7 +79,7 @@ def test_two_exports_of_one_kernel_link_into_a_c_program_and_hold_our_machine_co
     first, second, *bad = run(program).stdout.split()
     assert first in NO_DEVICE and second in NO_DEVICE and bad == ["1", "716"]
     assert "libcuda" not in run("ldd", program).stdout
-    if "release 13.0" in run("nvcc", "--version").stdout:
+    if compiler_version() == "nvrtc 13.0.88" and "V13.0.88" in run("nvcc", "--version").stdout:
         assert [program.read_bytes().count(code) for code in machine_code(lw.build(schedule).cubin)] == [2, 2]
 
 

@@ -11,6 +11,7 @@ import pytest
 
 import loopwright as lw
 from loopwright.codegen import nvrtc
+from loopwright.codegen.nvrtc_library import load_nvrtc
 from loopwright.measure.device import present_card
 from support.running import normal
 
@@ -206,6 +207,9 @@ def test_a_graph_outlives_the_kernel_that_it_captured(kernel):
 def test_a_card_that_the_compiler_does_not_know_runs_ptx(monkeypatch):
     import cupy
 
+    major, minor = load_nvrtc().release
+    if 1000 * major + 10 * minor > cupy.cuda.runtime.driverGetVersion():
+        pytest.skip("a driver refuses the PTX of a later release than its own")
     monkeypatch.setattr(nvrtc, "_stand_in", lambda architecture: "sm_80")
     total = lw.build(lw.Space(lw.trace(lambda x: x.sum(axis=1), X), "a100").default.schedule)
     assert b".target sm_80" in total.cubin
