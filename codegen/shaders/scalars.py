@@ -111,7 +111,7 @@ def converted(text: str, source: DType, wanted: DType) -> str:
 def operation(node: Op, operands: Sequence[str]) -> str:
     """`operands` need no brackets and may be repeated. Not all are literals, or WGSL might refuse the result."""
     dtype = node.operands[0].dtype
-    if node.name in ("cast", ROUNDED) and node.dtype.is_narrow:
+    if node.name == "cast" and node.dtype.is_narrow:
         to_odd = {INT32: "lw_long_to_odd(lw_widened({0}))", INT64: "lw_long_to_odd({0})"}.get(dtype)
         wide = to_odd.format(*operands) if to_odd else converted(operands[0], dtype, FLOAT32)
         return decoded(node.dtype, encoded(node.dtype, wide))
