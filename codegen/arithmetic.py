@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Final
 
-from loopwright.ir.dtypes import FLOAT32, INT32, DType
-from loopwright.ir.expr import Expr, Op, is_float_product, walk
+from loopwright.ir.dtypes import BOOL, FLOAT32, INT32, DType
+from loopwright.ir.expr import Const, Expr, Op, constant, is_bounds_check, is_float_product, rewrite, walk
 from loopwright.ir.plan import Access
 
 FMA: Final = "fma"
@@ -35,6 +35,20 @@ def with_fused_products(roots: Sequence[Expr]) -> list[Expr]:
             elif pair := factors(left):
                 new[node] = Op(node.dtype, FMA, (*pair, _signed(node, new[right])))
     return [new[root] for root in roots]
+
+
+def with_plain_bounds_tests(roots: Sequence[Expr]) -> tuple[Expr, ...]:
+    """Spell `in_bounds` as two comparisons, for a language in which a kernel cannot report a bad index."""
+
+    def plain(node: Expr) -> Expr:
+        if not is_bounds_check(node):
+            return node
+        index, extent = node.children
+        assert isinstance(extent, Const)
+        not_too_low = Op(BOOL, "greater_equal", (index, constant(-extent.value, index.dtype)))
+        return Op(BOOL, "bitwise_and", (not_too_low, Op(BOOL, "less", (index, extent))))
+
+    return rewrite(roots, plain)
 
 
 def _signed(operation: Op, operand: Expr) -> Expr:

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import TypeVar, cast
 
-from loopwright.codegen.arithmetic import as_stored, with_fused_products
+from loopwright.codegen.arithmetic import as_stored, with_fused_products, with_plain_bounds_tests
 from loopwright.codegen.guarding import at_values, every_element, guarded, looped, some_element
 from loopwright.codegen.kernel_ir import Copy, Declare, If, Issue, Let, LetLookup, Local, Round, Statement, Store
 from loopwright.ir.dtypes import FLOAT32
@@ -19,12 +19,14 @@ NodeT = TypeVar("NodeT", bound=Expr)
 
 
 class Assignments:
-    def __init__(self) -> None:
-        self._numbers = itertools.count()
+    def __init__(self, *, reports_bad_indices: bool = False) -> None:
+        self._numbers, self._reports_bad_indices = itertools.count(), reports_bad_indices
 
     def lower(self, assign: Assign, iteration: Mapping[Var, Index], vector: Var | None) -> list[Statement]:
         """Wide loads, then the statement for each element of the vector, then wide stores."""
         moved = substitute([*assign.targets, *assign.values], iteration)
+        if not self._reports_bad_indices:
+            moved = with_plain_bounds_tests(moved)
         targets = [target for target in moved[: len(assign.targets)] if isinstance(target, Access)]
         if assign.instruction:
             return [Issue(assign.instruction, moved)]

@@ -11,7 +11,7 @@ import numpy as np
 from loopwright.codegen import cuda_scalars as scalars
 from loopwright.codegen import negations
 from loopwright.codegen.cuda_primitives import forms, template_arguments
-from loopwright.codegen.cuda_support import FUNCTIONS, INSTRUCTIONS, TYPES, support_for
+from loopwright.codegen.cuda_support import FUNCTIONS, INDEX_REPORT, INSTRUCTIONS, TYPES, support_for
 from loopwright.codegen.identifiers import Identifiers
 from loopwright.codegen.kernel_ir import (
     Copy,
@@ -32,7 +32,7 @@ from loopwright.codegen.kernel_ir import (
     nested,
 )
 from loopwright.codegen.spelling import decoded, division, encoded
-from loopwright.ir.expr import Const, Expr, IndexValue, Op
+from loopwright.ir.expr import Const, Expr, IndexValue, Op, is_bounds_check
 from loopwright.ir.index import ZERO, Atom, Guard, Index, Lookup, Var
 from loopwright.ir.instructions import OPERAND_TYPES, Primitive
 from loopwright.ir.layout import Swizzle
@@ -62,7 +62,8 @@ _RESERVED: Final = (
 
 def print_cuda(program: Program, *, wide_indices: bool = False) -> str:
     """An index is an `int` where its range allows. `wide_indices` makes all 64-bit, to test that at small sizes."""
-    reserved = [*_RESERVED, SHARED_ARRAY, *TYPES, *INSTRUCTIONS, *FUNCTIONS, *(f.name for f in program.functions)]
+    reserved = [*_RESERVED, SHARED_ARRAY, INDEX_REPORT, *TYPES, *INSTRUCTIONS, *FUNCTIONS]
+    reserved += [function.name for function in program.functions]
     reserved += [f"lw_{word}" for word in (*Primitive, *OPERAND_TYPES.values())]
     periods = [b.swizzle.period for function in program.functions for b in function.shared_offsets if b.swizzle]
     alignment = max(periods, default=VECTOR_BYTES)
@@ -103,7 +104,10 @@ class _Printer:
             kind = scalars.storage_type(buffer.dtype)
             lines.append(f"{kind}* const {self._buffer(buffer)} = ({kind}*)({SHARED_ARRAY} + {offset});")
         lines += self._position(function)
-        lines += self._statements(function.body)
+        body = list(self._statements(function.body))
+        if any(isinstance(x, Let) and is_bounds_check(x.value) for x in nested(function.body)):
+            body = [f"long long {scalars.OVERRUN} = 0;", *body, f"lw_report_bad_index({scalars.OVERRUN});"]
+        lines += body
         return (
             f"// <<<{function.blocks}, {function.threads}, {function.shared_bytes}>>>\n"
             f'extern "C" __global__ void{cluster} __launch_bounds__({bounds})\n{function.name}({parameters}) {{\n'

@@ -11,8 +11,19 @@ import numpy as np
 from loopwright.codegen.spelling import INFIX, decoded, encoded
 from loopwright.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType, extremes
 from loopwright.ir.expr import Op
-from loopwright.ir.ops import DIVIDE_BY_INVARIANT, QUICK_DIVIDE, ROUNDED, SEAL, SHUFFLE, TIMES_RECIPROCAL, UNSEAL
+from loopwright.ir.ops import (
+    DIVIDE_BY_INVARIANT,
+    IN_BOUNDS,
+    QUICK_DIVIDE,
+    ROUNDED,
+    SEAL,
+    SHUFFLE,
+    TIMES_RECIPROCAL,
+    UNSEAL,
+)
 
+OVERRUN: Final = "overrun"
+"""The variable in which a thread keeps the extent of an axis that a bad index has missed, until the kernel ends."""
 _TYPES: Final = {FLOAT64: "double", FLOAT32: "float", INT32: "int", INT64: "long long", BOOL: "bool"}
 _LIBRARY_NAMES: Final = {
     "absolute": "fabs", "power": "pow", "arcsin": "asin", "arccos": "acos", "arctan": "atan", "arctan2": "atan2",
@@ -23,6 +34,7 @@ _ANY_TYPE: Final = {
     "where": "{0} ? {1} : {2}",
     SHUFFLE: "__shfl_xor_sync(0xffffffffu, {0}, {1})",
     ROUNDED: "{0}",
+    IN_BOUNDS: f"lw_in_bounds({{0}}, {{1}}, {OVERRUN})",
     DIVIDE_BY_INVARIANT: "lw_divide_by_invariant<true>({0}, {1})",
     TIMES_RECIPROCAL: "lw_divide_by_invariant<false>({0}, {1})",
     QUICK_DIVIDE: "lw_quick_divide({0}, {1})",

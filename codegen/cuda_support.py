@@ -13,6 +13,8 @@ from loopwright.codegen.cuda_primitives import DESCRIPTOR, PRIMITIVES
 from loopwright.codegen.ptx import HEAD, effect, load, pure
 from loopwright.ir.target import Target
 
+INDEX_REPORT: Final = "lw_index_report"
+"""The global variable of a module whose kernels can meet a bad index."""
 _FLOAT8_FORMS: Final = {"float8_e4m3fn": "3, 7, 127", "float8_e5m2": "2, 15, 124"}
 """Mantissa bits, exponent bias, and the code of an overflow."""
 
@@ -65,6 +67,11 @@ INSTRUCTIONS: Final = {
     ),
     "lw_await": f"""{HEAD} long long lw_await(const long long* at) {{
   for (;; __nanosleep(200)) if (const long long word = lw_peek(at)) return word;
+}}""",
+    # Whoever loads the kernel may put here the address of a word that the host can read, and a tag for this kernel.
+    "lw_report_bad_index": f"""__device__ unsigned long long {INDEX_REPORT}[2];
+{HEAD} void lw_report_bad_index(long long extent) {{
+  if (extent && {INDEX_REPORT}[0]) *(volatile unsigned long long*){INDEX_REPORT}[0] = {INDEX_REPORT}[1] | extent;
 }}""",
     "lw_max_nan": pure(
         "float lw_max_nan(float a, float b)", "float", "max.NaN.f32 %0, %1, %2", '"=f"(r) : "f"(a), "f"(b)'
@@ -193,6 +200,11 @@ FUNCTIONS: Final = {
     "lw_gather_index": f"""{HEAD} long long lw_gather_index(long long at, long long extent) {{
   at += at < 0 ? extent : 0;
   return at < 0 ? 0 : at < extent ? at : extent - 1;
+}}""",
+    "lw_in_bounds": f"""{HEAD} bool lw_in_bounds(long long at, long long extent, long long& overrun) {{
+  const bool is_inside = (unsigned long long)at + extent < 2 * extent;
+  overrun = is_inside ? overrun : extent;
+  return is_inside;
 }}""",
     "lw_int_fmod": f"template <class T> {HEAD} T lw_int_fmod(T a, T b) {{ return b == 0 || b == -1 ? 0 : a % b; }}",
     "lw_int_remainder": f"""template <class T> {HEAD} T lw_int_remainder(T a, T b) {{

@@ -26,7 +26,7 @@ from loopwright.codegen.kernel_ir import (
 )
 from loopwright.ir.expr import Expr, Op
 from loopwright.ir.index import Var
-from loopwright.ir.ops import SHUFFLE
+from loopwright.ir.ops import IN_BOUNDS, SHUFFLE
 from loopwright.ir.plan import Access, Buffer, Memory, Mode
 
 
@@ -83,7 +83,8 @@ class _Hoister:
 
     def _is_fixed(self, value: Expr, *, is_guarded: bool) -> bool:
         if isinstance(value, Op):
-            return value.name != SHUFFLE and all(self._is_fixed(x, is_guarded=is_guarded) for x in value.operands)
+            must_stay = value.name == SHUFFLE or (value.name == IN_BOUNDS and is_guarded)
+            return not must_stay and all(self._is_fixed(x, is_guarded=is_guarded) for x in value.operands)
         if isinstance(value, Access):
             is_safe = not (is_guarded or self._has_barrier) and value.mode in (Mode.PLAIN, Mode.STREAMING)
             if value.buffer in self._changing or not (is_safe or value.buffer.memory is Memory.REGISTER):

@@ -33,13 +33,15 @@ from loopwright.ir.plan import (
 from loopwright.ir.target import VECTOR_BYTES, WARP_LANES
 
 
-def lower(plan: Plan) -> Program:
+def lower(plan: Plan, *, reports_bad_indices: bool = False) -> Program:
+    """`reports_bad_indices` keeps the operation `in_bounds`, for a printer whose kernels can report its failure."""
     names = Identifiers(())
     functions = tuple(
         _function(
             launch,
             names.of(n, *filter(None, (launch.prefix, "kernel")), launch.stage),
             overlaps=n > 0 and plan.target.overlaps_launches,
+            reports_bad_indices=reports_bad_indices,
         )
         for n, launch in enumerate(plan.launches)
     )
@@ -62,7 +64,7 @@ def lower(plan: Plan) -> Program:
     return Program(functions, tables, interface, plan.target, plan.pipeline)
 
 
-def _function(launch: Launch, name: str, *, overlaps: bool) -> Function:
+def _function(launch: Launch, name: str, *, overlaps: bool, reports_bad_indices: bool) -> Function:
     # Each swizzled buffer is a whole number of its periods long, so in this order all are aligned.
     shared = [buffer for buffer in launch.buffers if buffer.memory is Memory.SHARED]
     shared.sort(key=lambda buffer: -buffer.swizzle.period if buffer.swizzle else 0)
@@ -70,7 +72,8 @@ def _function(launch: Launch, name: str, *, overlaps: bool) -> Function:
     passed = (Memory.INPUT, Memory.WORKSPACE, Memory.OUTPUT)
     touched = {access.buffer for assign in launch.statements for access in (*assign.reads, *assign.targets)}
     parameters = [b for b in launch.buffers if b.memory in passed and b in touched]
-    work = with_edge_blocks_apart(hoisted(_statements(launch.body, {}, Assignments())), launch.block_loops)
+    statements = _statements(launch.body, {}, Assignments(reports_bad_indices=reports_bad_indices))
+    work = with_edge_blocks_apart(hoisted(statements), launch.block_loops)
     body: tuple[Statement, ...] = (
         *(LetIndex(var, value) for var, value in launch.thread_loops.items() if var.extent > 1),
         *(Declare(buffer) for buffer in launch.buffers if buffer.memory is Memory.REGISTER),

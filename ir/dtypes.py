@@ -147,6 +147,12 @@ def extremes(dtype: DType) -> tuple[float, float]:
     return -(1 << 8 * dtype.bytes - 1), (1 << 8 * dtype.bytes - 1) - 1
 
 
+def round_number(value: float, dtype: DType) -> float:
+    """Round one number to the nearest of float type `dtype`."""
+    with np.errstate(all="ignore"):
+        return float(round_to(np, np.float64(value), dtype))
+
+
 def round_to(xp: Any, values: Any, dtype: DType) -> Any:
     """Round float64 `values` to the nearest of float type `dtype`, and keep them as float64.
 

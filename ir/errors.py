@@ -22,6 +22,10 @@ class ArgumentError(Error):
     """An argument has the wrong value, shape, type or place."""
 
 
+class BadIndexError(Error, IndexError):
+    """An index that came from data is outside its axis."""
+
+
 class LimitError(Error):
     """Something is larger than `ir.limits` allows."""
 

@@ -14,6 +14,7 @@ from typing import Any, Final
 
 from loopwright.ir.dtypes import BOOL, INT64, DType
 from loopwright.ir.index import Index, Lookup, Var
+from loopwright.ir.ops import IN_BOUNDS
 
 _EXISTING: Final[weakref.WeakValueDictionary[Any, Any]] = weakref.WeakValueDictionary()
 
@@ -151,6 +152,17 @@ def unconverted(node: Expr) -> Expr:
     """The expression without the changes of type that change nothing in a kernel."""
     while isinstance(node, Op) and node.name == "convert" and node.operands[0].dtype.held is node.dtype.held:
         node = node.operands[0]
+    return node
+
+
+def is_bounds_check(node: Expr) -> bool:
+    return isinstance(node, Op) and node.name == IN_BOUNDS
+
+
+def unchecked(node: Expr) -> Expr:
+    """What a gather reads, without the `where` that stands in for an element at a bad index."""
+    while isinstance(node, Op) and node.name == "where" and is_bounds_check(node.operands[0]):
+        node = node.operands[1]
     return node
 
 

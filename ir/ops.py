@@ -1,6 +1,11 @@
 """The scalar operations. Each is named after the NumPy function that defines it, but for these:
 
-`convert` changes the type and keeps the value; `cast` rounds to its type, as `astype` does; `erf` is SciPy's.
+- `convert` changes the type and keeps the value.
+- `cast` rounds to its type, as `astype` does.
+- `rounded` is its operand as a float32 or a float64, whichever holds its type. The operation under it must not fuse
+  with others, and must be correctly rounded if NumPy's is. A narrow value is rounded further by a `cast` around it.
+- `in_bounds` tests whether its first operand can index an axis as long as its second. A kernel reports a failure.
+- `erf` is SciPy's.
 """
 
 from __future__ import annotations
@@ -26,6 +31,8 @@ def _each(names: str, operation: Operation) -> dict[str, Operation]:
     return dict.fromkeys(names.split(), operation)
 
 
+ROUNDED: Final = "rounded"
+IN_BOUNDS: Final = "in_bounds"
 OPERATIONS: Final = {
     **_each("add multiply", Operation(2, "any", 1)),
     **_each("subtract", Operation(2, "number", 1)),
@@ -50,6 +57,8 @@ OPERATIONS: Final = {
     **_each("where", Operation(3, "any", 0)),
     **_each("convert", Operation(1, "any", 0, cost=0)),
     **_each("cast", Operation(1, "any", 0, cost=2)),
+    ROUNDED: Operation(1, "float", 0, cost=0),
+    IN_BOUNDS: Operation(2, "integer", 0, cost=3, is_test=True),
 }
 
 FAST_WHEN_NARROW: Final = frozenset({"exp", "tanh"})
@@ -61,8 +70,13 @@ JUMPING: Final = frozenset({
 })  # fmt: skip
 """Operations whose result can jump when an operand changes by its last bit."""
 
+SENSITIVE: Final = frozenset({
+    *JUMPING, "copysign", "arctan2", "sqrt", "cbrt", "power", "log", "log2", "log10", "log1p", "arcsin", "arccos",
+    "arccosh", "arctanh",
+})  # fmt: skip
+"""Those, and the functions whose domain ends, or whose slope is infinite, at a value that an operand can just miss."""
+
 SHUFFLE: Final = "shuffle_xor"
-ROUNDED: Final = "rounded"
 DIVIDE_BY_INVARIANT: Final = "divide_by_invariant"
 TIMES_RECIPROCAL: Final = "times_reciprocal"
 QUICK_DIVIDE: Final = "quick_divide"
@@ -71,7 +85,6 @@ UNSEAL: Final = "unseal"
 COSTS: Final = {
     **{name: operation.cost for name, operation in OPERATIONS.items()},
     SHUFFLE: 1,  # the value in the lane whose number differs by a mask
-    ROUNDED: 0,  # a product that others read too, which must not fuse into an addition and so differ from theirs
     DIVIDE_BY_INVARIANT: 6,  # the same as `divide`, through a reciprocal that many quotients share
     TIMES_RECIPROCAL: 2,  # the same, but up to 2 units in the last place of a float32 off
     QUICK_DIVIDE: 4,  # as far off, for any divisor, and with no branch

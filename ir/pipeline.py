@@ -19,7 +19,7 @@ from loopwright.ir.stage import Output, Spec, Stage, Table
 if TYPE_CHECKING:
     import networkx as nx
 
-ALLOWANCES: Final = ("atomics", "fast_fp8", "tf32")
+ALLOWANCES: Final = ("atomics", "extra_precision", "fast_fp8", "tf32")
 
 
 def as_allowances(allow: Iterable[str]) -> frozenset[str]:
@@ -92,8 +92,9 @@ class Pipeline:
         return graph
 
     def reference(self, *arrays: Any) -> Any:
-        """The values that every kernel is held to: floats in float64, integers exact, rounding at each `astype`.
+        """The values that every kernel is held to: the function with floats in float64 and integers exact.
 
+        It rounds at each `astype`, and wherever NumPy's rounding decides a comparison or the like.
         Takes NumPy or CuPy arrays, and returns the same kind.
         """
         self.check_count(arrays)

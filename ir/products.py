@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Sequence
 
 from loopwright.ir.dtypes import FLOAT32, DType
-from loopwright.ir.expr import Expr, Load, Op, unconverted, walk
+from loopwright.ir.expr import Expr, Load, Op, unchecked, unconverted, walk
 from loopwright.ir.index import Var
 from loopwright.ir.instructions import types_fit
 from loopwright.ir.ops import ROUNDED
@@ -31,7 +31,7 @@ def unwidened(node: Expr) -> Expr:
     """A value as it was before `astype` or promotion made a float32 of it."""
     while isinstance(node := unconverted(node), Op) and node.name == "cast" and node.dtype is FLOAT32:
         narrow = node.operands[0]
-        if not (narrow.dtype.is_narrow and (isinstance(narrow, Load) or _is(narrow, "cast"))):
+        if not (narrow.dtype.is_narrow and (isinstance(unchecked(narrow), Load) or _is(narrow, "cast"))):
             break
         node = narrow
     return node

@@ -16,11 +16,13 @@ from typing import TYPE_CHECKING, Any, Final, NamedTuple, TypeAlias
 import numpy as np
 
 from loopwright.ir.dtypes import BOOL, DType, round_to
+from loopwright.ir.errors import BadIndexError
 from loopwright.ir.expr import Const, Expr, IndexValue, Load, Op, Param, walk
 from loopwright.ir.index import Div, Index, Lookup, Var, flatten
+from loopwright.ir.ops import IN_BOUNDS, ROUNDED
 from loopwright.ir.products import contracted_operands
 from loopwright.ir.reducers import ARG_KINDS, CUSTOM, OPERATION_OF, Monoid
-from loopwright.ir.stage import Stage
+from loopwright.ir.stage import Stage, Table
 
 if TYPE_CHECKING:
     from loopwright.ir.pipeline import Pipeline
@@ -57,8 +59,7 @@ class Evaluator:
 
     def run(self, pipeline: Pipeline, inputs: Sequence[Value]) -> list[Value]:
         self.tensors = {name: [value] for name, value in zip(pipeline.inputs, inputs, strict=True)}
-        for name, table in pipeline.tables.items():
-            self.tensors[name] = [Value(self.xp.asarray(widen(table.array(), table.spec.dtype)))]
+        self._add_tables(pipeline.tables)
         stages = stored_stages(pipeline)
         last_reader = {source: stage for stage in stages for source in stage.sources}
         # The check looks again at what an index result was picked from.
@@ -70,6 +71,18 @@ class Evaluator:
                 self._drop([name for name in stage.sources if last_reader[name] is stage and name not in kept])
         results = [self.tensors[output.stage][output.field] for output in pipeline.outputs]
         return [_reshaped(value, output.shape) for value, output in zip(results, pipeline.outputs, strict=True)]
+
+    def last_stage(self, stages: Sequence[Stage], tables: Mapping[str, Table]) -> Any:
+        """The values of the last of some stages that read no input."""
+        self._add_tables(tables)
+        with np.errstate(all="ignore"):
+            for stage in stages:
+                self.tensors[stage.name] = self._stage(stage)
+        return self.tensors[stages[-1].name][0].data
+
+    def _add_tables(self, tables: Mapping[str, Table]) -> None:
+        for name, table in tables.items():
+            self.tensors[name] = [Value(self.xp.asarray(widen(table.array(), table.spec.dtype)))]
 
     def _drop(self, names: Sequence[str]) -> None:
         sizes = [self.tensors.pop(name)[0].data.size for name in names]
@@ -202,6 +215,10 @@ class Evaluator:
         if node.name in ("convert", "cast"):
             result = operands[0].astype(wide_type(node.dtype), copy=False)
             result = round_to(xp, result, node.dtype) if node.name == "cast" and node.dtype.is_float else result
+        elif node.name == ROUNDED:
+            result = operands[0].astype(node.dtype.held.numpy, copy=False)
+        elif node.name == IN_BOUNDS:
+            result = self.in_bounds(*operands)
         elif node.name == "erf":
             if xp is np:
                 from scipy.special import erf
@@ -215,6 +232,14 @@ class Evaluator:
         else:
             result = getattr(xp, node.name)(*operands)
         return xp.asarray(result).astype(wide_type(node.dtype), copy=False)
+
+    def in_bounds(self, index: Any, extent: Any) -> Any:
+        """Which of the indices can index an axis of this extent. Like NumPy, it raises unless all can."""
+        is_inside = (index >= -extent) & (index < extent)
+        if not is_inside.all():
+            first = index.reshape(-1)[is_inside.reshape(-1).argmin()]
+            raise BadIndexError(f"index {int(first)} is out of bounds for an axis of size {int(extent)}")
+        return is_inside
 
     def fold(self, stage: Stage, terms: Sequence[Value], shape: tuple[int, ...]) -> list[Value]:
         """Reduce a chunk of `shape` to one state for each of its output points."""

@@ -32,6 +32,7 @@ from loopwright.ir.expr import (
 )
 from loopwright.ir.frames import same_elements
 from loopwright.ir.index import ZERO, Var
+from loopwright.ir.ops import ROUNDED
 from loopwright.ir.reducers import Batch, Monoid, Pass, through_zero
 from loopwright.ir.stage import Stage
 
@@ -49,7 +50,7 @@ def one_pass(first: Stage, second: Stage) -> Stage | None:
     if second.reducer.kind != "sum" or not dtype.is_float or second.body[0].dtype is not dtype:
         return None
     form = {"max": _online_exponentials, "sum": _moments}.get(first.reducer.kind)
-    return form(first, first.reducer, _factors(second.body[0]), second.reducer) if form else None
+    return form(first, first.reducer, _factors(_unrounded(second.body[0])), second.reducer) if form else None
 
 
 def rolled_up(coarse: Stage, fine: Stage) -> tuple[Stage, Stage] | None:
@@ -89,6 +90,11 @@ def second_passes(stages: Sequence[Stage]) -> set[str]:
     return found
 
 
+def _unrounded(term: Expr) -> Expr:
+    """A sum's own terms need no exact rounding, even where another reader of the same values has asked for it."""
+    return rewrite([term], lambda x: x.children[0] if isinstance(x, Op) and x.name == ROUNDED else x)[0]
+
+
 def _operands(node: Expr, name: str) -> list[Expr]:
     node = unconverted(node)
     return [unconverted(operand) for operand in node.operands] if isinstance(node, Op) and node.name == name else []
@@ -102,7 +108,7 @@ def _centre(node: Expr, first: Stage, reducer: Monoid) -> Expr | None:
     """If `node` is the term of `first` less something made of its result alone, that something, over its state."""
     term, centre = _operands(node, "subtract") or (None, None)
     own = Load(first.dtypes[0], first.name, 0, tuple(axis.index for axis in first.axes))
-    if centre is None or term is not unconverted(first.body[0]) or loads([centre]) != [own]:
+    if centre is None or term is not unconverted(_unrounded(first.body[0])) or loads([centre]) != [own]:
         return None
     return unconverted(rewrite([centre], lambda part: reducer.finish[0] if part is own else part)[0])
 

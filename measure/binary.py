@@ -56,7 +56,7 @@ CRASHED: Final = Built("", None, "the compiler crashed, or did not end")
 
 
 def emit(schedule: Schedule) -> tuple[str, Interface]:
-    program = lower(schedule.plan)
+    program = lower(schedule.plan, reports_bad_indices=True)
     return print_cuda(program), program.interface
 
 

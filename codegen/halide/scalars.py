@@ -10,6 +10,7 @@ from typing import Final
 import numpy as np
 
 from loopwright.codegen import negations
+from loopwright.codegen.arithmetic import with_plain_bounds_tests
 from loopwright.codegen.halide.helpers import HELPERS
 from loopwright.codegen.halide.names import Names
 from loopwright.codegen.spelling import grouped
@@ -17,6 +18,7 @@ from loopwright.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT3
 from loopwright.ir.errors import ExportError
 from loopwright.ir.expr import Const, Expr, IndexValue, Load, Op, Param, walk
 from loopwright.ir.index import Atom, Div, Index, Lookup, Var
+from loopwright.ir.ops import ROUNDED
 
 LARGEST_INDEX: Final = 2**31 - 1
 STORED_TYPES: Final = {
@@ -141,6 +143,7 @@ class Scalars:
         return name
 
     def write(self, roots: Sequence[Expr], axes: Mapping[Var, str], parameters: Sequence[str] = ()) -> list[str]:
+        roots = with_plain_bounds_tests(roots)
         nodes, text = walk(roots), dict[Expr, str]()
         uses = Counter([*roots, *(child for node in nodes for child in node.children)])
         for node in nodes:
@@ -186,6 +189,8 @@ class Scalars:
     def _operation(self, node: Op, operands: Sequence[str]) -> str:
         if node.name in ("convert", "cast"):
             return self._conversion(node, operands[0])
+        if node.name == ROUNDED:
+            return operands[0]
         dtype = node.operands[-1].dtype.held
         if node.name in _HELPED[dtype]:
             return self.helped(node.name, dtype, *operands)

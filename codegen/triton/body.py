@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import Final
 
 from loopwright.codegen import negations
-from loopwright.codegen.arithmetic import with_fused_products
+from loopwright.codegen.arithmetic import with_fused_products, with_plain_bounds_tests
 from loopwright.codegen.identifiers import Identifiers
 from loopwright.codegen.spelling import grouped
 from loopwright.codegen.triton import scalars
@@ -109,7 +109,7 @@ class Body:
 
     def values(self, roots: Sequence[Expr]) -> list[Tile]:
         """Loads, and whatever is long or is used twice, get lines of their own."""
-        roots = with_fused_products(roots)
+        roots = with_fused_products(with_plain_bounds_tests(roots))
         nodes, done = walk(roots), dict[Expr, Tile]()
         uses = Counter([*roots, *(child for node in nodes for child in _reads(node))])
         for node in nodes:

@@ -8,13 +8,13 @@ from typing import Final
 
 from loopwright.ir.dtypes import BOOL, FLOAT32, INT32, INT64
 from loopwright.ir.errors import ScheduleError
-from loopwright.ir.expr import Const, Expr, IndexValue, Load, Op, constant, rewrite, substitute, walk
-from loopwright.ir.index import Guard, Index
+from loopwright.ir.expr import Const, Expr, IndexValue, Load, Op, constant, is_bounds_check, rewrite, substitute, walk
+from loopwright.ir.index import Guard, Index, within
 from loopwright.ir.instructions import Instruction, Primitive
 from loopwright.ir.layout import Digit
 from loopwright.ir.nest import Nest
 from loopwright.ir.nests import Nests
-from loopwright.ir.ops import DIVIDE_BY_INVARIANT, JUMPING, QUICK_DIVIDE, TIMES_RECIPROCAL
+from loopwright.ir.ops import DIVIDE_BY_INVARIANT, IN_BOUNDS, JUMPING, QUICK_DIVIDE, ROUNDED, TIMES_RECIPROCAL
 from loopwright.ir.plan import Access, Action, Assign, Loop, Mode, Node
 from loopwright.ir.planning.storage import Storage, narrowed
 from loopwright.ir.planning.threads import ThreadMap
@@ -71,6 +71,10 @@ class Statements:
         def resolve(node: Expr) -> Expr:
             if isinstance(node, Load):
                 return self.storage.read(nest, node, self._vector)
+            if is_bounds_check(node):
+                return self._checked_only_where_it_exists(node)
+            if isinstance(node, Op) and node.name == ROUNDED:
+                return Op(node.dtype, ROUNDED, (_divided_exactly(node.operands[0]),))
             if isinstance(node, Op) and node.name == "divide" and node.dtype.held is FLOAT32:
                 dividend, divisor = node.operands
                 is_rough = self._may_be_rough(node)
@@ -85,10 +89,15 @@ class Statements:
     def _zero_unless(self, guards: Sequence[Guard], value: Expr) -> Expr:
         if isinstance(value, Access):
             return narrowed(value, self._vector, guards)
-        for guard in guards:
-            holds = Op(BOOL, "less", (IndexValue(INT64, guard.value), constant(guard.limit, INT64)))
-            value = Op(value.dtype, "where", (holds, value, constant(0, value.dtype)))
-        return value
+        return _zero_where_any_fails(guards, value)
+
+    def _checked_only_where_it_exists(self, check: Expr) -> Expr:
+        """In a loop's tail, an index is made of padding or of stray values. It must not be reported as a bad one."""
+        nest, (index, extent) = self.nest, check.children
+        guards = [*nest.guards(reduces=False), *nest.guards(reduces=True)]
+        guards += [guard for axis, at in nest.point.items() for guard in within(at, axis.extent)]
+        guards += [guard for node in walk([index]) if isinstance(node, Access) for guard in node.guards]
+        return Op(BOOL, IN_BOUNDS, (_zero_where_any_fails(list(dict.fromkeys(guards)), index), extent))
 
     def copy_asynchronously(self, *, ordered: bool) -> Assign:
         copy = self.store(Action.MAP, self.terms(), ordered=ordered)
@@ -114,6 +123,19 @@ class Statements:
         targets = self.storage.writes(self.nest, self._vector)
         chosen = tuple(values[target.buffer.field] for target in targets)
         return Assign(self.nest.name, action, tuple(targets), chosen, note=note, ordered=ordered)
+
+
+def _zero_where_any_fails(guards: Sequence[Guard], value: Expr) -> Expr:
+    for guard in guards:
+        holds = Op(BOOL, "less", (IndexValue(INT64, guard.value), constant(guard.limit, INT64)))
+        value = Op(value.dtype, "where", (holds, value, constant(0, value.dtype)))
+    return value
+
+
+def _divided_exactly(value: Expr) -> Expr:
+    """A quotient that goes through a reciprocal can be off in its last bit, which `rounded` forbids."""
+    is_quick = isinstance(value, Op) and value.name in (DIVIDE_BY_INVARIANT, QUICK_DIVIDE, TIMES_RECIPROCAL)
+    return Op(value.dtype, "divide", value.children) if is_quick else value
 
 
 def simplified(roots: Sequence[Expr]) -> tuple[Expr, ...]:

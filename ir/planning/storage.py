@@ -10,7 +10,7 @@ from typing import Final
 
 from loopwright.ir.dtypes import DType
 from loopwright.ir.errors import ScheduleError
-from loopwright.ir.expr import Expr, Load, Op
+from loopwright.ir.expr import Expr, Load, Op, unchecked
 from loopwright.ir.frames import find_frame
 from loopwright.ir.index import ZERO, Guard, Index, Var, flatten, within
 from loopwright.ir.layout import Digit, Layout, Owner
@@ -60,6 +60,7 @@ def exact_types(nests: Nests, nest: Nest) -> list[DType]:
     """The narrowest type that holds each field of a stage with no rounding."""
 
     def of(value: Expr) -> DType:
+        value = unchecked(value)
         if value.dtype.is_narrow and isinstance(value, Load):
             source = nests.by_name.get(value.tensor)
             return exact_types(nests, source)[value.field] if source else value.dtype

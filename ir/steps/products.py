@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from loopwright.ir.dtypes import FLOAT32
+from loopwright.ir.dtypes import BOOL, FLOAT32, INT64
 from loopwright.ir.errors import ScheduleError, unknown
-from loopwright.ir.expr import Expr, Load, Op, apply, convert, rewrite
+from loopwright.ir.expr import Expr, Load, Op, apply, constant, convert, index_value, is_bounds_check, rewrite
 from loopwright.ir.index import Var
 from loopwright.ir.instructions import COLUMN_GROUP, DEPTH_BYTES, MATRIX_UNITS, WARP_ROWS, MatrixUnit, types_fit
 from loopwright.ir.integers import round_up
@@ -14,6 +14,7 @@ from loopwright.ir.layout import Digit, Owner
 from loopwright.ir.names import fresh
 from loopwright.ir.nest import Matrix, Nest
 from loopwright.ir.nests import Nests
+from loopwright.ir.ops import IN_BOUNDS
 from loopwright.ir.products import factors, has_a_factor_for_each, operands, without_scales
 from loopwright.ir.stage import Stage
 from loopwright.ir.steps.base import Step, require_no_guests, require_order, require_serial, require_untouched
@@ -42,10 +43,23 @@ class Pack(Step):
         padded = Var(axes[-1].name, round_up(axes[-1].extent, self.multiple))
         body = Op(value.dtype, "cast", (value,)) if self.rounded and value.dtype.is_narrow else value
         name = nests.new_name(self.name, f"{value.tensor if isinstance(value, Load) else nest.name}_packed")
-        packed = Stage(name, (*axes[:-1], padded), (body.substitute({axes[-1]: padded.index}),))
+        packed = Stage(name, (*axes[:-1], padded), (_padded(body, axes[-1], padded),))
         load = Load(value.dtype, name, 0, tuple(axis.index for axis in axes))
         reader = replace(stage, body=rewrite(stage.body, lambda node: load if node is value else node))
         return nests.with_producer(Nest.of(packed), replace(nest, stage=reader))
+
+
+def _padded(body: Expr, axis: Var, padded: Var) -> Expr:
+    """The expression over a longer axis. An index in the padding is none of the user's, so it counts as 0."""
+    exists = Op(BOOL, "less", (index_value(padded.index), constant(axis.extent, INT64)))
+
+    def checked_only_inside(node: Expr) -> Expr:
+        if padded == axis or not is_bounds_check(node):
+            return node
+        index, extent = node.children
+        return Op(BOOL, IN_BOUNDS, (Op(index.dtype, "where", (exists, index, constant(0, index.dtype))), extent))
+
+    return rewrite([body.substitute({axis: padded.index})], checked_only_inside)[0]
 
 
 @dataclass(frozen=True)

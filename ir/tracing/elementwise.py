@@ -24,7 +24,7 @@ from loopwright.ir.dtypes import (
     round_to,
 )
 from loopwright.ir.errors import TraceError
-from loopwright.ir.expr import Const, Expr, IndexValue, Load, Op, constant, convert, index_value
+from loopwright.ir.expr import Const, Expr, IndexValue, Load, Op, constant, convert, index_value, unchecked
 from loopwright.ir.index import Index
 from loopwright.ir.ops import OPERATIONS
 from loopwright.ir.stage import MOST_FOLDED_OPERATIONS, Stage
@@ -58,7 +58,7 @@ def mapped(label: str, operands: Sequence[Any], dtypes: Sequence[DType], build: 
         raise TraceError(f"{label}: shapes {shapes} cannot be broadcast together") from None
     at = [axis.index for axis in axes_of(shape)]
     element = build(*(convert(array.broadcast_at(at), dtype) for array, dtype in zip(arrays, dtypes, strict=True)))
-    if not isinstance(element, Op) or current().scalar_mode or not math.prod(shape):
+    if not isinstance(unchecked(element), Op) or current().scalar_mode or not math.prod(shape):
         return Traced(shape, element)
     return Traced(shape, current().add(Stage(label, axes_of(shape), (element,)))[0])
 
@@ -216,7 +216,7 @@ def outer(ufunc: np.ufunc, a: Any, b: Any) -> Any:
 @handles(np.astype)
 def astype(array: Any, dtype: Any, *, copy: bool = True) -> Traced:
     x, wanted = as_traced(array), as_dtype(dtype)
-    source, element = x.element.dtype, x.element
+    source, element = x.element.dtype, unchecked(x.element)
     # A narrow float that was computed is held wide, so even a cast to its own type rounds it.
     is_stored = isinstance(element, Load) and element.tensor not in current().stages
     if wanted is source and (is_stored or not source.is_narrow):

@@ -11,13 +11,14 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from loopwright.ir.expr import Expr, Load, Op, loads, rewrite
+from loopwright.ir.expr import Expr, Load, Op, loads, rewrite, unchecked
 from loopwright.ir.index import Index, flatten
 from loopwright.ir.names import fresh
 from loopwright.ir.pipeline import Pipeline
 from loopwright.ir.stage import MOST_FOLDED_OPERATIONS, MOST_PERIODIC_CALLS, Output, Stage
 from loopwright.ir.tracing.array import Traced
 from loopwright.ir.tracing.recording import Recording, axes_of
+from loopwright.ir.tracing.rounding import with_numpys_rounding
 
 
 def to_pipeline(
@@ -28,7 +29,10 @@ def to_pipeline(
         outputs.append(_output(recording, result, outputs))
     kept, folded = _partition(recording, {output.stage for output in outputs})
     stages, inlined, moves, periodic = [], dict[str, Stage](), dict[str, int](), dict[str, set[str]]()
-    for stage in (stage for stage in recording.stages.values() if stage.name in kept or stage.name in folded):
+    recorded = [stage for stage in recording.stages.values() if stage.name in kept or stage.name in folded]
+    if "extra_precision" not in allow:
+        recorded = with_numpys_rounding(recorded, outputs, recording.internal)
+    for stage in recorded:
         moves[stage.name] = _moves(stage, inlined, moves)
         calls = {stage.name} if stage.periodic_calls else set()
         periodic[stage.name] = calls = calls.union(*(periodic[source] for source in stage.sources if source in inlined))
@@ -113,7 +117,7 @@ def _folds(recording: Recording, stage: Stage, uses: set[tuple[str, tuple[Index,
     if max(composed, stage.index_operations) > MOST_FOLDED_OPERATIONS:
         return False
     body = stage.body[0]
-    is_conversion = isinstance(body, Op) and body.name == "convert" and isinstance(body.operands[0], Load)
+    is_conversion = isinstance(body, Op) and body.name == "convert" and isinstance(unchecked(body.operands[0]), Load)
     if is_conversion or not stage.loads:
         return True
     roots = [recording.stages[root] for root, _ in uses]

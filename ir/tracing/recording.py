@@ -40,6 +40,9 @@ class Recording:
         """The stages that the user named, which are always kept."""
         self.scalar_mode = False
         """Set while a reducer's functions run: their operations build one expression, not stages."""
+        self.internal: set[str] = set()
+        """The stages that are only steps inside a NumPy function: the user's own code has not made them too."""
+        self._is_inside_a_function = False
         self._seen: dict[Stage, str] = {}
 
     def add(self, stage: Stage) -> tuple[Expr, ...]:
@@ -47,6 +50,10 @@ class Recording:
         stage.check_size()
         name = self._seen.setdefault(stage, f"\0{len(self.stages)}")
         limits.OPERATIONS.check("the function", len(self._seen))
+        if not self._is_inside_a_function:
+            self.internal.discard(name)
+        elif name not in self.stages:
+            self.internal.add(name)
         self.stages[name], self.labels[name] = replace(stage, name=name), self.labels.get(name, stage.name)
         at = tuple(axis.index for axis in stage.axes)
         return tuple(Load(dtype, name, field, at) for field, dtype in enumerate(stage.dtypes))
@@ -61,6 +68,15 @@ class Recording:
         name = next(known, None) or fresh("table", {*self.tables, *self.inputs})
         self.tables[name] = table
         return Load(dtype, name, 0, tuple(axis.index for axis in axes_of(array.shape)))
+
+    @contextmanager
+    def inside_a_function(self) -> Iterator[None]:
+        """Mark the new stages that are recorded meanwhile as `internal`."""
+        self._is_inside_a_function = True
+        try:
+            yield
+        finally:
+            self._is_inside_a_function = False
 
     @contextmanager
     def active(self) -> Iterator[None]:

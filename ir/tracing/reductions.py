@@ -150,7 +150,10 @@ def var(
     a: Any, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False, correction: float = 0
 ) -> Traced:
     a, _ = accumulating(as_traced(a), dtype, FLOAT64)
-    squares = (a - mean(a, axis, keepdims=True)) ** 2
+    if ddof and correction:
+        raise ValueError("ddof and correction are two names for one number; give only one")
+    with current().inside_a_function():
+        squares = (a - mean(a, axis, keepdims=True)) ** 2
     return _averaged("var", squares, axis, squares.element.dtype, keepdims, max(_count(a, axis) - ddof - correction, 0))
 
 

@@ -36,8 +36,7 @@ def arange(start: float, stop: float | None = None, step: float = 1, dtype: Any 
 def compute(shape: int | Sequence[int], function: Callable[..., Any], *, name: str | None = None) -> Any:
     """The array whose element `(i, j, ...)` is `function(i, j, ...)`. A `name` makes it a stage that steps can address.
 
-    The indices are integer arrays that broadcast against each other, so `x[i, 2 * j + 1]` means what it does in NumPy,
-    except that an index past the end is clamped.
+    The indices are integer arrays that broadcast against each other, so `x[i, 2 * j + 1]` means what it does in NumPy.
     """
     shape = as_shape(shape)
     result = views.broadcast_to(_at_indices(function, shape), shape)

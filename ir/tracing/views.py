@@ -12,12 +12,14 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from numpy.lib.stride_tricks import sliding_window_view
 
 from loopwright.ir import limits
+from loopwright.ir.dtypes import BOOL, INT64
 from loopwright.ir.errors import TraceError
 from loopwright.ir.expr import Expr, index_operations, index_value
 from loopwright.ir.index import ZERO, Index, Lookup, flatten, unflatten
 from loopwright.ir.stage import MOST_FOLDED_OPERATIONS, Stage
 from loopwright.ir.tracing.array import Traced, as_traced, handles
-from loopwright.ir.tracing.elementwise import as_index, astype, where
+from loopwright.ir.tracing.elementwise import as_index, astype, clip, where
+from loopwright.ir.tracing.gathers import checked, needs_checking
 from loopwright.ir.tracing.recording import axes_of, current
 
 
@@ -121,7 +123,7 @@ def _triangle(m: Any, k: int, keep: Any) -> Traced:
 
 
 @handles("__getitem__")
-def getitem(a: Traced, key: Any) -> Traced:
+def getitem(a: Traced, key: Any, *, are_in_bounds: bool = False) -> Traced:
     parts = [_key_part(part) for part in (key if isinstance(key, tuple) else (key,))]
     given = sum(part is not None and part is not Ellipsis for part in parts)
     if given > a.ndim or sum(part is Ellipsis for part in parts) > 1:
@@ -156,18 +158,33 @@ def getitem(a: Traced, key: Any) -> Traced:
     if not a.size:
         raise IndexError("cannot gather from an axis of length 0")
 
+    unknown = [
+        (source, extent)
+        for axis, (source, extent) in enumerate(zip(sources, a.shape, strict=True))
+        if isinstance(source, Traced) and not are_in_bounds and needs_checking(source, axis, extent)
+    ]
+
+    def index_at(source: Traced, at: list[Index]) -> Expr:
+        return source.broadcast_at(at[gather_at : gather_at + len(gathered)])
+
     def position(source: tuple[int, range] | Traced | int, extent: int, at: list[Index]) -> Index:
         if isinstance(source, int):
             return ZERO + source
         if isinstance(source, tuple):
             return at[source[0]] * source[1].step + source[1].start
-        value = source.broadcast_at(at[gather_at : gather_at + len(gathered)])
+        value = index_at(source, at)
         index = as_index(value)
         if index is not None and index.low >= 0 and index.high < extent:
             return index
         return Index({Lookup(value, extent): 1}) if extent > 1 else ZERO
 
-    return view(shape, lambda at: a.at([position(s, e, at) for s, e in zip(sources, a.shape, strict=True)]))
+    def element(at: list[Index]) -> Expr:
+        value = a.at([position(source, extent, at) for source, extent in zip(sources, a.shape, strict=True)])
+        for source, extent in unknown:
+            value = checked(value, index_at(source, at), extent)
+        return value
+
+    return view(shape, element)
 
 
 def _key_part(part: Any) -> Any:
@@ -193,9 +210,19 @@ def take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Traced:
 
 
 @handles(np.take)
-def take(a: Traced, indices: Any, axis: int | None = None) -> Traced:
-    a = reshape(a, -1) if axis is None else a
-    return getitem(a, (slice(None),) * normalize_axis_index(axis or 0, a.ndim) + (indices,))
+def take(a: Any, indices: Any, axis: int | None = None, *, mode: str = "raise") -> Traced:
+    a = reshape(a, -1) if axis is None else as_traced(a)
+    along = normalize_axis_index(axis or 0, a.ndim)
+    if mode not in ("raise", "clip", "wrap"):
+        raise ValueError(f"mode must be 'raise', 'clip' or 'wrap', not {mode!r}")
+    if not isinstance(indices, Traced) and not np.size(indices):
+        indices = np.asarray(indices, np.int64)
+    if as_traced(indices).element.dtype is BOOL:  # here they count as 0 and 1, not as a mask
+        indices = astype(indices, INT64)
+    if mode != "raise" and (extent := a.shape[along]):
+        indices = astype(_key_part(as_traced(indices)), INT64)
+        indices = clip(indices, 0, extent - 1) if mode == "clip" else indices % extent
+    return getitem(a, (slice(None),) * along + (indices,), are_in_bounds=mode != "raise")
 
 
 handles(np.tril)(lambda m, k=0: _triangle(m, k, operator.le))

@@ -18,7 +18,7 @@ from loopwright.codegen.cuda_scalars import storage_type
 from loopwright.codegen.file_cache import cached, digest
 from loopwright.codegen.identifiers import identifier
 from loopwright.codegen.kernel_ir import Interface
-from loopwright.ir.errors import CompileError, EmulationError
+from loopwright.ir.errors import BadIndexError, CompileError, EmulationError
 from loopwright.ir.plan import Memory, TensorMap
 
 _FOLDER: Final = Path(__file__).parent
@@ -89,10 +89,12 @@ class Emulator:
         reverse: bool = False,
         seconds: float = DEFAULT_SECONDS,
         with_workspace: bool = False,
+        allows_bad_indices: bool = False,
     ) -> list[np.ndarray[Any, Any]]:
         """Return the outputs, flat, followed by the buffers of the workspace if `with_workspace` is set.
 
-        `reverse` runs blocks, warps and lanes from the last to the first.
+        `reverse` runs blocks, warps and lanes from the last to the first. A bad index raises an error, unless
+        `allows_bad_indices` is set: the results are then what a GPU would leave.
         """
         command = [str(self._runner), "reverse" if reverse else "forward", *(["workspace"] if with_workspace else [])]
         data = b"".join(array.tobytes() for array in inputs)
@@ -104,6 +106,8 @@ class Emulator:
             raise EmulationError(
                 result.stderr.decode().strip() or f"the emulator ended with status {result.returncode}"
             )
+        if (extent := int(np.frombuffer(result.stdout[-8:], np.int64)[0])) and not allows_bad_indices:
+            raise BadIndexError(f"an index is out of bounds for an axis of size {extent}")
         outputs, offset = [], 0
         for buffer in self._interface.buffers:
             if buffer.memory is Memory.OUTPUT or (with_workspace and buffer.memory is Memory.WORKSPACE):

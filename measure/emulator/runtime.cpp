@@ -1,13 +1,15 @@
 // Runs emitted kernels on the CPU: one cluster at a time (most are one block), its threads as fibers.
 //
 // Usage: runner forward|reverse [workspace]. Standard input has the inputs' bytes. Standard output gets the outputs',
-// followed by the workspace's if that is asked for.
+// followed by the workspace's if that is asked for, and last the extent of an axis that a bad index has missed, or 0.
 // Forward, asynchronous work ends as early as it can. In reverse, it ends as late.
 #include "asynchronous.h"
 #include "matrices.h"
 #include "memory_checks.h"
 
 namespace {
+
+long long overrun_extent;  // of an axis that a bad index has missed
 
 char* reserve(size_t bytes, int protection) {
   void* memory = mmap(nullptr, bytes, protection, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
@@ -150,6 +152,7 @@ void lw_set_registers(int count, bool) {
 }
 
 void lw_await_previous_launch() { threads[self].has_awaited_launch = true; }
+void lw_report_bad_index(long long extent) { overrun_extent = extent ? extent : overrun_extent; }
 void lw_cluster_announce() { arrive(false); }
 void lw_cluster_arrive() { arrive(true); }
 void lw_cluster_wait() {
@@ -182,4 +185,5 @@ int main(int count, char** arguments) {
   for (int n = 0; lw_buffers[n].name; ++n)
     if (lw_buffers[n].is_output || (wants_workspace && !lw_buffers[n].is_input))
       fwrite(addresses[n], 1, lw_buffers[n].bytes, stdout);
+  fwrite(&overrun_extent, sizeof overrun_extent, 1, stdout);
 }

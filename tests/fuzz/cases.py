@@ -90,7 +90,9 @@ def examine(case, machine):
 
 
 def _against_numpy(case):
-    pipeline, sets = pipeline_of(case.program), input_sets(case.program, case.seed, expectation_type(()))
+    """NumPy runs in float64 here, so it is compared with a pipeline that rounds only at its casts."""
+    unrounded = case.program._replace(allow=(*case.program.allow, "extra_precision"))
+    pipeline, sets = pipeline_of(unrounded), input_sets(unrounded, case.seed, expectation_type(()))
     for name, expectation in sets.items():
         pairs = zip(expectation.inputs, pipeline.inputs.values(), strict=True)
         results = case.program.by_numpy(*(decode(np, raw, spec.dtype).reshape(spec.shape) for raw, spec in pairs))

@@ -247,7 +247,10 @@ class Drawing:
         extent, count, index_type = x.shape[axis], self.pick(EXTENTS[:12]), self.pick(["int32", "int64"])
         along = (*x.shape[:axis], self.pick([1, 3]), *x.shape[axis + 1 :])
         text, shape = self.pick([
-            (f"clamped({{0}}, {{1}}, {axis})", self.pick([(count,), (count, 3), ()])),
+            (f"np.take({{0}}, {{1}}, {axis}, mode='clip')", self.pick([(count,), (count, 3), ()])),
+            (f"np.take({{0}}, {{1}} % 1000 - 500, {axis}, mode='wrap')", (count,)),
+            # In a loop's tail, where the indices read as 0, this one would be out of bounds.
+            (f"np.take({{0}}, {extent} - ({{1}} % {extent} + 1), {axis})", self.pick([(count,), (count, 3)])),
             (f"np.take_along_axis({{0}}, {{1}} % {extent} - {extent // 2}, {axis})", along),
             (f"np.take({{0}}, (lw.arange({count}) * 7 + 3) % {extent} - 1, {axis})", None),
             (f"np.take_along_axis({{0}}, np.argmax({{0}}, {axis}, keepdims=True), {axis})", None),

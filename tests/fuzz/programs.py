@@ -127,7 +127,6 @@ class _WithoutShortCuts:
 _TRACED = {
     "cast": lambda x, dtype: x.astype(as_dtype(dtype).numpy),
     "table": _table,
-    "clamped": np.take,
     "fold": lambda name, x, axis: REDUCERS[name](x, axis=axis),
     "scan": lambda name, x, axis: REDUCERS[name].accumulate(x, axis=axis),
 }
@@ -135,7 +134,6 @@ _PLAIN = {
     "np": _WithoutShortCuts(),
     "cast": _wide_cast,
     "table": lambda shape, dtype: _wide_cast(_table(shape, dtype), dtype),
-    "clamped": lambda x, at, axis: np.take(x, np.where(at < 0, at + x.shape[axis], at), axis, mode="clip"),
     "fold": lambda name, x, axis: _term_by_term(name, x, axis)[-1],
     "scan": lambda name, x, axis: np.moveaxis(_term_by_term(name, x, axis)[1:], 0, axis),
 }
