@@ -20,7 +20,7 @@ def test_the_reference_is_numpy_in_float64(seed):
     wide = [
         array.astype(np.float64) if spec.dtype.is_float else array for array, spec in zip(arrays, specs, strict=True)
     ]
-    pipeline = quietly_traced(function, *specs)
+    pipeline = quietly_traced(function, *specs, allow={"extra_precision"})  # or it would round before comparing
     for ours, numpys in zip(pipeline.reference(*arrays), function(*wide), strict=True):
         assert ours.shape == np.shape(numpys)
         assert ours.dtype == numpys.dtype

@@ -1,4 +1,4 @@
-"""The indices of a gather: refusing bad ones that are known while tracing, and checking the others as the kernel runs."""
+"""Bad indices in a gather: those that are known while tracing are refused, and the kernel checks the others."""
 
 from __future__ import annotations
 
