@@ -12,7 +12,7 @@ import math
 import re
 import statistics
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Final, NamedTuple
@@ -36,6 +36,12 @@ _FAILURES: Final = {
 }
 _INVALIDITIES: Final = ("correct", "compile", "runtime", "constraints", "timeout", "correctness")
 _CACHE_COSTS: Final = ("compile_time", "verification_time", "benchmark_time")
+_TIME_NAMES: Final = ("time", "runtime", "runtimes")
+_RATE: Final = re.compile(r".*(/s|flops)", re.IGNORECASE)
+_MISSPELT_NUMBER: Final = re.compile(r"[\d.]+(,[\d.,]+|\s*[mµun]?s)")
+"""Such as "0,5" or "0.5 ms", which must not pass for the name of a failure."""
+RATE_TOLERANCE: Final = 0.01
+"""How far a rate times its time may vary, by rounding, if the rate is to count as another form of the time."""
 _T4_COSTS: Final = ("compilation", "compilation_time", "validation", "runtimes")
 
 
@@ -114,6 +120,8 @@ def _whole_entries(text: str, end: int) -> tuple[dict[str, Any], int]:
 
 
 def _cache_rows(content: Mapping[str, Any]) -> Iterator[Row]:
+    entries = [entry for entry in content["cache"].values() if "__error__" not in entry]
+    _check_objectives(_names(content.get("objective")), entries)
     for entry in content["cache"].values():
         answers = {name: _choice(entry[name]) for name in content["tune_params_keys"]}
         cost = sum(_total(entry.get(name)) for name in _CACHE_COSTS) / 1e3
@@ -123,28 +131,75 @@ def _cache_rows(content: Mapping[str, Any]) -> Iterator[Row]:
 def _t4_rows(content: Mapping[str, Any]) -> Iterator[Row]:
     if not str(version := content.get("schema_version", "1")).startswith("1"):
         raise FormatError(f"it has T4 schema version {version}, and this release reads version 1")
-    unit = _unit((content.get("metadata") or {}).get("timeunit"))
-    names = list(dict.fromkeys(name for result in content["results"] for name in result["configuration"]))
-    for result in content["results"]:
+    unit, results = _unit((content.get("metadata") or {}).get("timeunit")), content["results"]
+    names = list(dict.fromkeys(name for result in results for name in result["configuration"]))
+    objectives = [name for each in (content, *results) for name in _names(each.get("objectives"))]
+    measured = [{each.get("name"): each for each in result.get("measurements") or ()} for result in results]
+    time_name = _t4_time_name(objectives, measured)
+    if time_name == "time":
+        _check_objectives(objectives, [{name: each[name].get("value") for name in each} for each in measured])
+    for result, measurements in zip(results, measured, strict=True):
         answers = {name: _choice(result["configuration"].get(name)) for name in names}
-        times = result.get("times") or {}
-        measured = next((each for each in result.get("measurements") or () if each.get("name") == "time"), None)
+        times, time = result.get("times") or {}, measurements.get(time_name)
         if (value := result.get("invalidity", "correct")) not in _INVALIDITIES:
             raise FormatError(unknown("invalidity", str(value), _INVALIDITIES))
         if value == "correct":
-            value = measured["value"] if measured else statistics.fmean(times["runtimes"])
-        scale = _unit(measured["unit"]) if measured and measured.get("unit") else unit
+            if not time and (time_name != "time" or "runtimes" not in times):
+                raise FormatError(f"the result for {json.dumps(answers)} is correct, but has no {time_name!r}")
+            value = time["value"] if time else times["runtimes"]
+        scale = _unit(time["unit"]) if time and time.get("unit") else unit
         yield _row(answers, value, scale, sum(_total(times.get(name)) for name in _T4_COSTS) * unit / 1e6)
+
+
+def _t4_time_name(objectives: Sequence[str], measured: Sequence[Mapping[str, Any]]) -> str:
+    """Return the measurement to rank by: the only objective if that is a time, and otherwise "time"."""
+    if len(set(objectives)) != 1:
+        return "time"
+    name = objectives[0]
+    units = {str(each[name].get("unit") or "").lower() for each in measured if name in each}
+    is_time = units <= _MICROSECONDS.keys() and (any(units) or name.lower() in _TIME_NAMES)
+    return name if units and is_time else "time"
+
+
+def _check_objectives(objectives: Iterable[str], values: Sequence[Mapping[str, Any]]) -> None:
+    """A replay looks for the least time, so a space that was tuned for something else would be misjudged."""
+    names = list(dict.fromkeys(objectives))
+    if others := [name for name in names if name.lower() not in _TIME_NAMES and not _is_rate_of_time(name, values)]:
+        raise FormatError(
+            f"its objective {others[0]!r} is not a time, and a replay looks for the least time; "
+            'to rank its configurations by time all the same, make "time" its only objective'
+        )
+
+
+def _is_rate_of_time(name: str, values: Sequence[Mapping[str, Any]]) -> bool:
+    """Whether an objective such as GFLOP/s is a fixed amount of work over the time, and so ranks as the time does."""
+    pairs = ((_number(each.get(name)), _number(each.get("time"))) for each in values)
+    work = [rate * time for rate, time in pairs if rate and time]
+    return bool(_RATE.fullmatch(name) and work and max(work) <= min(work) * (1 + RATE_TOLERANCE))
+
+
+def _names(objectives: Any) -> list[str]:
+    return [objectives] if isinstance(objectives, str) and objectives else list(map(str, objectives or ()))
 
 
 def _row(answers: Mapping[str, Choice], time: Any, microseconds: float, cost: float) -> Row:
     """In the place of a time there may be the name of a failure."""
-    if isinstance(time, str):
-        with suppress(ValueError):
-            time = float(time)
-    if type(time) in (int, float) and 0 < time < 1e19:  # old caches mark a failure by 1e20
-        return Row(answers, Status.OK, time * microseconds, cost)
+    if number := _number(time):
+        return Row(answers, Status.OK, number * microseconds, cost)
+    if isinstance(time, str) and _MISSPELT_NUMBER.fullmatch(time.strip()):
+        raise FormatError(f"the time {time!r} of {json.dumps(answers)} is not a plain number")
     return Row(answers, _FAILURES.get(str(time), Status.LAUNCH_ERROR), None, cost)
+
+
+def _number(value: Any) -> float | None:
+    """Return a measured value, or the mean of an array of them, as Kernel Tuner takes it. None is a failure."""
+    if isinstance(value, list):
+        numbers = [number for number in map(_number, value) if number]
+        return statistics.fmean(numbers) if value and len(numbers) == len(value) else None
+    if isinstance(value, str):
+        with suppress(ValueError):
+            value = float(value)
+    return value if type(value) in (int, float) and 0 < value < 1e19 else None  # old caches mark a failure by 1e20
 
 
 def _unit(name: object) -> float:

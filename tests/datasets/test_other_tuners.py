@@ -81,3 +81,49 @@ def test_a_time_in_quotes_is_no_failure(read):
 def test_what_cannot_be_read_says_why(read, content, cause):
     with pytest.raises(lw.Error, match=cause):
         read(content)
+
+
+def t4_with(objectives, measurements, **times):
+    """A T4 file of two results. Each measurement has a name, a unit and the two values."""
+    results = [
+        {
+            "configuration": {"tile": n},
+            "objectives": objectives,
+            "invalidity": "correct",
+            "times": {name: values[n] for name, values in times.items()},
+            "measurements": [{"name": name, "unit": unit, "value": values[n]} for name, unit, *values in measurements],
+        }
+        for n in (0, 1)
+    ]
+    return json.dumps({"results": results})
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        t4_with(["time"], [("time", "ms", [1, 2, 6], [4.0])]),
+        t4_with(["time"], [], runtimes=[[2, 4], [4]]),
+        t4_with(["latency"], [("latency", "us", 3000, 4000)], runtimes=[[9], [1]]),
+        t4_with(["GFLOP/s"], [("time", "", 3, 4), ("GFLOP/s", "", 400, 300)]),
+    ],
+    ids=["arrays", "only runtimes", "a time of another name", "a rate"],
+)
+def test_an_objective_that_is_a_time_or_ranks_as_one_is_read(read, content):
+    assert [row.time_us for row in read(content)] == [3000, 4000]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (t4_with(["score"], [("score", "", 1, 2)], runtimes=[[3], [4]]), "objective 'score'"),
+        (t4_with(["time", "energy"], [("time", "", 3, 4), ("energy", "J", 2, 1)]), "objective 'energy'"),
+        (t4_with(["GB/s"], [("time", "", 3, 4), ("GB/s", "", 1, 2)]), "objective 'GB/s'"),
+        (cache_text().replace("{", '{"objective": "energy", ', 1), "objective 'energy'"),
+        (t4_with(["time"], []), "is correct, but has no 'time'"),
+        (t4_with(["time"], [("time", "", "3,5", 4)]), "the time '3,5' .* is not a plain number"),
+    ],
+    ids=range(6),
+)
+def test_another_objective_or_an_unclear_time_is_refused_by_name(read, content, cause):
+    with pytest.raises(lw.Error, match=cause):
+        read(content)
