@@ -1,9 +1,9 @@
 """Measure the shipped dataset, or a part of it. It resumes from its store.
 
 python benchmarks/shipped_dataset.py --store hopper.sqlite
-loopwright dataset hopper.sqlite --out datasets/hopper.parquet
+loopwright dataset hopper.sqlite --out datasets/hopper.parquet --overwrite
 python benchmarks/shipped_dataset.py --baselines --store baselines.sqlite
-loopwright dataset baselines.sqlite --out datasets/baselines.parquet
+loopwright dataset baselines.sqlite --out datasets/baselines.parquet --overwrite
 """
 
 from __future__ import annotations

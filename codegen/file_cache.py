@@ -1,4 +1,4 @@
-"""Where Loopwright keeps things between runs, and a cache of files by the hash of what made them."""
+"""Where Loopwright keeps things between runs, and the caches there, which hold files by the hash of what made them."""
 
 from __future__ import annotations
 
@@ -7,12 +7,25 @@ import hashlib
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Final
 
 import platformdirs
 
+from loopwright.codegen.eviction import CacheFolder
 from loopwright.ir.errors import ArgumentError
+
+DEFAULT_LIMIT_MB: Final = 2000
+"""For all the caches together. It holds the kernels of several hundred searches."""
+CACHES: Final = {
+    "cubins": (60, "compiled kernels"),
+    "features": (20, "the cost model's features of records"),
+    "jit": (10, "the schedules that jit has found"),
+    "emulator": (5, "builds of the emulator's runtime"),
+    "cupy": (5, "CuPy's kernels, where its own folder cannot be written"),
+}
+"""Each one's percentage of the limit, and what it holds. Separate limits keep cheap entries from evicting dear ones."""
 
 
 def home() -> Path:
@@ -24,18 +37,39 @@ def digest(*parts: str | bytes) -> str:
     return hashlib.sha256(b"\0".join(p.encode() if isinstance(p, str) else p for p in parts)).hexdigest()[:32]
 
 
+def cache_folder(name: str) -> CacheFolder:
+    """Return one of `CACHES`, with its share of `LOOPWRIGHT_CACHE_MB`."""
+    megabytes = os.environ.get("LOOPWRIGHT_CACHE_MB", "").strip() or str(DEFAULT_LIMIT_MB)
+    if not megabytes.isdecimal():
+        raise ArgumentError(f"LOOPWRIGHT_CACHE_MB must be a whole number of megabytes, not {megabytes!r}")
+    return CacheFolder(home() / name, int(megabytes) * 10**6 * CACHES[name][0] // 100)
+
+
 def cached(folder: str, key: str, make: Callable[[], bytes]) -> bytes:
     """The bytes kept under `key`, or else those of `make`. A cache that is damaged or read-only only costs time."""
     path = home() / folder / key
     with contextlib.suppress(OSError):
         check, _, content = path.read_bytes().partition(b"\n")
         if check == digest(content).encode():
+            mark_used(path)
             return content
     content = make()
+    keep(folder, path, digest(content).encode() + b"\n" + content)
+    return content
+
+
+def keep(cache: str, path: Path, content: bytes) -> None:
+    """Write an entry of one of `CACHES`, if the disk allows, and evict others if the cache is then too large."""
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_whole(path, digest(content).encode() + b"\n" + content)
-    return content
+        write_whole(path, content)
+        cache_folder(cache).note_added(len(content))
+
+
+def mark_used(path: Path) -> None:
+    """Make an entry the last to be evicted. Many file systems do not record reads."""
+    with contextlib.suppress(OSError):
+        os.utime(path)
 
 
 @contextlib.contextmanager
@@ -56,26 +90,3 @@ def writing_whole(path: Path) -> Iterator[Path]:
 def write_whole(path: Path, content: bytes) -> None:
     with writing_whole(path) as draft:
         draft.write_bytes(content)
-
-
-def write_together(folder: Path, files: Mapping[str, bytes]) -> None:
-    """Into a user's folder. None replaces an earlier one until all are written, so that old and new do not mix."""
-    with writing_into(folder), contextlib.ExitStack() as drafts:
-        for name, content in files.items():
-            drafts.enter_context(writing_whole(folder / name)).write_bytes(content)
-
-
-@contextlib.contextmanager
-def writing_into(folder: Path) -> Iterator[None]:
-    """Make a user's folder, and name it if anything cannot be written there."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        yield
-    except OSError as error:
-        raise ArgumentError(f"cannot write to the folder {folder}: {error.strerror}") from None
-
-
-def check_writable(folder: Path) -> None:
-    """Before the long work whose results are to go there."""
-    with writing_into(folder), tempfile.TemporaryFile(dir=folder) as file:
-        file.write(b"\0")

@@ -66,10 +66,11 @@ class FeatureModel(AdaptingModel):
         if not self._arrays:
             raise ArgumentError("a model of your own features must first be trained, by `train`")
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """The function is not saved, since a file never holds code."""
         self._check_fitted()
-        write_model(path, {"parts": [self.PART], "seen": sorted(self.seen), "seed": self._seed}, self._arrays)
+        head = {"parts": [self.PART], "seen": sorted(self.seen), "seed": self._seed}
+        write_model(path, head, self._arrays, overwrite=overwrite)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], features: FeatureSet | None = None) -> Self:

@@ -60,12 +60,12 @@ class LearnedModel(AdaptingModel):
         if not self._arrays:
             raise ArgumentError(f"this {type(self).__name__} is new: get one from lw.train, or load one from a file")
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """What it has adapted to is not kept."""
         self._check_fitted()
         head = {"parts": self.parts, "features": self._names, "seen": sorted(self.seen), "seed": self._seed}
         arrays = {f"{part}.{name}": array for part, each in self._arrays.items() for name, array in each.items()}
-        write_model(path, head, arrays)
+        write_model(path, head, arrays, overwrite=overwrite)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:

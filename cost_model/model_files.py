@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import json
 import os
 import zipfile
@@ -14,9 +15,9 @@ from typing import Any, Final, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from loopwright.codegen.file_cache import writing_whole
+from loopwright.codegen.user_files import write_file
 from loopwright.ir import limits
-from loopwright.ir.errors import FormatError, StoreError
+from loopwright.ir.errors import FormatError
 from loopwright.ir.version import VERSION
 
 MODEL_FORMAT: Final = "loopwright.model"
@@ -29,14 +30,11 @@ _DAMAGE: Final = (
 )  # fmt: skip
 
 
-def write_model(path: str | os.PathLike[str], head: Mapping[str, Any], arrays: Arrays) -> None:
+def write_model(path: str | os.PathLike[str], head: Mapping[str, Any], arrays: Arrays, *, overwrite: bool) -> None:
     text = json.dumps({"format": MODEL_FORMAT, "version": MODEL_VERSION, "loopwright": VERSION, **head})
     content: dict[str, Any] = {"head": np.frombuffer(text.encode(), np.uint8), **arrays}
-    try:
-        with writing_whole(Path(path).expanduser()) as draft, draft.open("wb") as file:
-            np.savez_compressed(file, **content)
-    except OSError as error:
-        raise StoreError(f"cannot write {path}: {error.strerror}") from None
+    np.savez_compressed(file := io.BytesIO(), **content)
+    write_file(path, file.getvalue(), "model", overwrite=overwrite)
 
 
 @contextmanager

@@ -59,12 +59,6 @@ def check_can_save(model: ModelLike, path: Path) -> None:
         blank.save(path)
     if path.is_dir() or not os.access(path.parent, os.W_OK):
         raise ArgumentError(f"cannot write {path}: it must be a file, in a folder that exists and can be written")
-    if path.exists() and isinstance(blank, LearnedModel | FeatureModel):
-        try:
-            with reading_model(path):
-                pass
-        except FormatError:
-            raise ArgumentError(f"{path} exists and is not a model; delete it, or choose another name") from None
 
 
 @functools.cache

@@ -2,68 +2,75 @@
 
 from __future__ import annotations
 
-import operator
+import logging
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any, Final, TypeAlias
+from typing import Final, TypeAlias
 
 import pandas as pd
 import pyarrow
 
 from loopwright.codegen.file_cache import writing_whole
-from loopwright.datasets.records import IDENTITY, Record, check_whole
+from loopwright.codegen.user_files import HOW_TO_OVERWRITE, locked
+from loopwright.datasets.csv_tables import Layout, read_csv, write_csv
+from loopwright.datasets.merging import Dataset, distinct, first_conflict, merged
+from loopwright.datasets.records import Record, check_whole
 from loopwright.datasets.store import Store
-from loopwright.datasets.tables import LONG_AND_REPEATED, from_table, to_table
+from loopwright.datasets.tables import LONG_AND_REPEATED, column_names, extras_of, from_table
 from loopwright.ir.errors import ArgumentError, FormatError, StoreError
 
 SHIPPED: Final = Path(__file__).with_name("hopper.parquet")
 STORE_SUFFIXES: Final = (".sqlite", ".sqlite3", ".db")
 ROWS_A_GROUP: Final = 20_000
-_FORMULA: Final = r"^([=+\-@\t\r'])"
-"""A spreadsheet runs a cell that starts so, unless an apostrophe comes first."""
 
 Source: TypeAlias = str | os.PathLike[str] | pd.DataFrame
 
 
 def read(sources: Sequence[Source] = (), *, origin: str | None = None) -> list[Record]:
     """Merged, with the first of any duplicates. "shipped", or no source at all, is the shipped dataset."""
-    found = (record for source in sources or ["shipped"] for record in _read_one(source))
-    return merged(record for record in found if origin in (None, record.origin))
+    found = (record for source in sources or ["shipped"] for record in _read_one(source)[0])
+    return distinct(record for record in found if origin in (None, record.origin))
 
 
-def merged(records: Iterable[Record]) -> list[Record]:
-    found: dict[tuple[Any, ...], Record] = {}
-    identity = operator.attrgetter(*IDENTITY)
-    for record in records:
-        found.setdefault(identity(record), record)
-    return list(found.values())
+def read_with_extras(sources: Sequence[Source] = ()) -> Dataset:
+    """As `read`, with the columns that are no part of a record."""
+    parts = map(_read_one, sources or ["shipped"])
+    return merged([Dataset(records, extras_of(table, records)) for records, table, _ in parts])
 
 
-def _read_one(source: Source) -> list[Record]:
+def _read_one(source: Source) -> tuple[list[Record], pd.DataFrame, Layout]:
+    """Return the records, and the table that they came from. A store's table has no columns."""
     if not isinstance(source, str | os.PathLike | pd.DataFrame):
         raise ArgumentError(f"expected the path of a store, Parquet or CSV file, or a table, not {source!r}")
     name = "the table" if isinstance(source, pd.DataFrame) else source
     try:
-        records = from_table(source) if isinstance(source, pd.DataFrame) else _read_file(source)
-        check_whole(records)
+        found = _of_table(source, Layout()) if isinstance(source, pd.DataFrame) else _read_file(source)
+        check_whole(found[0])
     except OSError as error:
         raise FormatError(f"cannot read {name}: {error.strerror or error}") from None
     except FormatError as error:
         raise FormatError(f"cannot read {name}: {error}") from None
-    return records
+    return found
 
 
-def _read_file(source: str | os.PathLike[str]) -> list[Record]:
+def _read_file(source: str | os.PathLike[str]) -> tuple[list[Record], pd.DataFrame, Layout]:
     """Its content gives the format."""
     path = SHIPPED if source == "shipped" else Path(source).expanduser()
     with path.open("rb") as file:
         start = file.read(16)
     if start.startswith(b"SQLite format 3"):
         with closing(Store(path)) as store:
-            return store.records()
-    return from_table(_read_parquet(path) if start.startswith(b"PAR1") else _read_csv(path))
+            return store.records(), pd.DataFrame(), Layout()
+    return _of_table(_read_parquet(path), Layout()) if start.startswith(b"PAR1") else _of_table(*read_csv(path))
+
+
+def _of_table(table: pd.DataFrame, layout: Layout) -> tuple[list[Record], pd.DataFrame, Layout]:
+    if named := [name for name in table.index.names if name is not None and name not in table.columns]:
+        table = table.reset_index(named)
+    table = table.set_axis(column_names(table.columns), axis="columns")
+    return from_table(table), table, layout
 
 
 def _read_parquet(path: Path) -> pd.DataFrame:
@@ -74,55 +81,76 @@ def _read_parquet(path: Path) -> pd.DataFrame:
         raise FormatError(f"it is damaged or cut short: {error}") from None
 
 
-def _read_csv(path: Path) -> pd.DataFrame:
-    try:
-        with path.open("rb") as file:
-            header = file.readline().decode()
-            file.seek(0)
-            table = pd.read_csv(
-                file, sep=max(",;\t", key=header.count), dtype=str, keep_default_na=False, index_col=False
-            ).rename(columns=lambda name: name.strip().lower())
-    except pd.errors.EmptyDataError:
-        raise FormatError("it is empty") from None
-    except ValueError as error:
-        raise FormatError(f"it is not a store, a Parquet file, or whole CSV in UTF-8: {error}") from None
-    table = table[table.ne("").any(axis="columns")]
-    return table.apply(lambda column: column.str.removeprefix("'")) if len(table) else table
+def write(
+    records: Sequence[Record],
+    path: str | os.PathLike[str],
+    extras: pd.DataFrame | None = None,
+    *,
+    recomputed: Collection[str] = (),
+    overwrite: bool = False,
+) -> None:
+    """Add records to a file, in the format that its suffix gives. A table also takes `extras`, a row for each record.
 
-
-def write(records: Sequence[Record], path: str | os.PathLike[str], more: Mapping[str, Sequence[Any]] = {}) -> None:
-    """The suffix gives the format. A store gains the records; a table is replaced, and may have `more` columns."""
+    A table keeps all that it had, but for older values in the `recomputed` columns, unless `overwrite` is set.
+    A store always keeps all.
+    """
     path = Path(path).expanduser()
+    new = Dataset(list(records), pd.DataFrame(index=range(len(records))) if extras is None else extras)
     if format_of(path) == "store":
         with closing(Store(path)) as store:
             store.add(records)
+        if names := ", ".join(new.extras.columns[:4]):
+            logging.getLogger("loopwright").warning("note: a store has no place for other columns, such as %s", names)
         return
-    table = pd.concat([to_table(records), pd.DataFrame(more)], axis="columns") if more else to_table(records)
-    table = table.sort_values(["workload", "digest"], kind="stable")  # neighbours then compress well
+    with _writing(path), locked(Path(os.path.realpath(path)).parent), writing_whole(path) as draft:
+        whole, layout = (new, Layout()) if overwrite else _added_to(path, new, recomputed)
+        table = whole.as_table().sort_values(["workload", "digest"], kind="stable")  # neighbours then compress well
+        if format_of(path) == "parquet":
+            _write_parquet(table, draft)
+        else:
+            write_csv(table, draft, layout)
+
+
+def check_mergeable(new: Dataset, path: Path) -> None:
+    """Raise what `write` would raise of the file that is there, so that a command can refuse before its long work."""
+    if format_of(path) != "store":
+        _added_to(path, new, ())
+
+
+def _added_to(path: Path, new: Dataset, recomputed: Collection[str]) -> tuple[Dataset, Layout]:
+    if not path.is_file() or not path.stat().st_size:
+        return new, Layout()
+    advice = f"choose another name, or {HOW_TO_OVERWRITE} to replace all of it"
+    try:
+        records, table, layout = _read_one(path)
+    except FormatError as error:
+        raise ArgumentError(f"{path} exists and is not a dataset ({error}); {advice}") from None
+    if table.columns.empty:
+        raise ArgumentError(f"{path} is a store, though it is named as a table; choose another name")
+    parts = [Dataset(records, extras_of(table, records)), new]
+    if conflict := first_conflict(parts, recomputed):
+        raise ArgumentError(f"a value in {path} would be lost: {conflict}; {advice}")
+    return merged(parts, recomputed), layout
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with writing_whole(path) as draft:
-            if format_of(path) == "parquet":
-                table.to_parquet(
-                    draft, index=False, compression="zstd", compression_level=12, row_group_size=ROWS_A_GROUP,
-                    write_page_checksum=True,
-                )  # fmt: skip
-            else:
-                _as_text(table).to_csv(draft, index=False)
-    except OSError as error:
-        raise StoreError(f"cannot write {path}: {error.strerror or error}") from None
+        yield
+    except (OSError, pyarrow.ArrowException) as error:
+        raise StoreError(f"cannot write {path}: {getattr(error, 'strerror', None) or error}") from None
 
 
-def check_replaceable(path: Path, records: Sequence[Record]) -> None:
-    """A table may replace a file only if none of its measurements would be lost."""
-    if format_of(path) == "store" or not path.exists():
-        return
-    try:
-        lost = len(merged([*records, *read([path])])) - len(records)
-    except FormatError:
-        raise ArgumentError(f"{path} exists and is not a dataset; delete it, or choose another name") from None
-    if lost:
-        raise ArgumentError(f"{path} has {lost} records that would be lost; give it as an input too, or delete it")
+def _write_parquet(table: pd.DataFrame, path: Path) -> None:
+    """A column has one type in Parquet, so one that mixes text with other values is written as text."""
+    for name in table.columns[table.dtypes == object]:  # noqa: E721
+        if any(isinstance(cell, str) for cell in table[name]):
+            table[name] = table[name].map(str, na_action="ignore")
+    table.to_parquet(
+        path, index=False, compression="zstd", compression_level=12, row_group_size=ROWS_A_GROUP,
+        write_page_checksum=True,
+    )  # fmt: skip
 
 
 def format_of(path: Path) -> str:
@@ -130,13 +158,3 @@ def format_of(path: Path) -> str:
     if suffix not in (".parquet", ".csv", *STORE_SUFFIXES):
         raise ArgumentError(f"cannot tell a format from the name {path}: end it in .parquet, .csv or .sqlite")
     return "store" if suffix in STORE_SUFFIXES else suffix[1:]
-
-
-def _as_text(table: pd.DataFrame) -> pd.DataFrame:
-    samples = [" ".join(map(str, samples)) for samples in table["samples_us"]]
-    return safe_in_spreadsheets(table.assign(samples_us=samples))
-
-
-def safe_in_spreadsheets(table: pd.DataFrame) -> pd.DataFrame:
-    texts = [name for name in table if name not in LONG_AND_REPEATED and pd.api.types.is_string_dtype(table[name])]
-    return table.assign(**{str(name): table[name].str.replace(_FORMULA, r"'\1", regex=True) for name in texts})

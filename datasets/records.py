@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import json
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import StrEnum
@@ -93,8 +94,9 @@ class Record(NamedTuple):
             return None
 
 
-IDENTITY: Final = ("digest", *Setting._fields, "code_hash", "repeat", "pins", "decisions")
-"""Two records that agree in these are duplicates."""
+IDENTITY: Final = ("digest", *Setting._fields, "code_hash", "repeat", "pins", "decisions", "device", "date")
+"""Two records that agree in these are duplicates. The same kernel on another device or day is another measurement."""
+identity: Final = operator.attrgetter(*IDENTITY)
 
 
 def check_whole(records: Sequence[Record]) -> None:

@@ -6,7 +6,7 @@ import json
 import os
 import sqlite3
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Final
@@ -24,9 +24,11 @@ _TYPES: Final = {"time_us": "REAL", "clock_mhz": "INTEGER NOT NULL"} | dict.from
     ("registers", "spill_bytes", "shared_bytes"), "INTEGER"
 )
 _DEFINITIONS: Final = ", ".join(f"{name} {_TYPES.get(name, 'TEXT NOT NULL')}" for name in _COLUMNS)
+_UNIQUE: Final = f"UNIQUE ({', '.join(IDENTITY)})"
+_CREATE_RECORDS: Final = f"CREATE TABLE records ({_DEFINITIONS}, {_UNIQUE})"
 _SCHEMA: Final = (
     "CREATE TABLE pipelines (digest TEXT PRIMARY KEY, pipeline TEXT NOT NULL)",
-    f"CREATE TABLE records ({_DEFINITIONS}, UNIQUE ({', '.join(IDENTITY)}))",
+    _CREATE_RECORDS,
     f"PRAGMA application_id = {APPLICATION_ID}",
     f"PRAGMA user_version = {STORE_VERSION}",
 )
@@ -94,7 +96,32 @@ class Store:
             for record in records:
                 row = {**record._asdict(), "samples_us": json.dumps(record.samples_us)}
                 self._database.execute("INSERT OR IGNORE INTO pipelines VALUES (:digest, :pipeline)", row)
-                self._database.execute(insert, row)
+                if not self._database.execute(insert, row).rowcount and not self._has(row):
+                    self._widen_unique_key()
+                    self._database.execute(insert, row)
+
+    def _has(self, row: Mapping[str, Any]) -> bool:
+        condition = " AND ".join(f"{name} = :{name}" for name in IDENTITY)
+        return self._database.execute(f"SELECT 1 FROM records WHERE {condition}", row).fetchone() is not None
+
+    def _widen_unique_key(self) -> None:
+        """A store of the first release has a key without the device and date, which turns away a second timing.
+
+        SQLite cannot alter a constraint, so the table is made again. Every release reads the result.
+        """
+        if _UNIQUE in self._value("SELECT sql FROM sqlite_master WHERE name = 'records'"):
+            return
+        own = "SELECT sql FROM sqlite_master WHERE tbl_name = 'records' AND type != 'table' AND sql IS NOT NULL"
+        indexes_and_triggers = [statement for (statement,) in self._database.execute(own)]
+        for statement in (
+            "CREATE TEMP TABLE earlier AS SELECT * FROM records ORDER BY rowid",
+            "DROP TABLE records",
+            _CREATE_RECORDS,
+            "INSERT INTO records SELECT * FROM earlier ORDER BY rowid",
+            "DROP TABLE temp.earlier",
+            *indexes_and_triggers,
+        ):
+            self._database.execute(statement)
 
     def records_of(self, digest: str, setting: Setting) -> list[Record]:
         """What is known of one pipeline, in exactly this setting."""

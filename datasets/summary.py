@@ -16,7 +16,8 @@ def summarise(records: Sequence[Record]) -> dict[str, Any]:
     first = [record for record in records if not record.repeat]
     timed = [record for group in by_workload(records) for record in group]
     families = {family: [r.digest for r in timed if labels(r.pipeline).family == family] for family in FAMILIES}
-    spaces = Counter((labels(r.pipeline).workload, r.card, r.pins) for r in first if r.origin == Origin.EXHAUSTIVE)
+    schedules = {(r.pipeline, r.card, r.pins, r.decisions) for r in first if r.origin == Origin.EXHAUSTIVE}
+    spaces = Counter((labels(pipeline).workload, card, pins) for pipeline, card, pins, _ in schedules)
     anchors = defaultdict(list)
     for record in records:
         if record.origin == Origin.ANCHOR and record.time_us:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Final
 
 import pandas as pd
 
+from loopwright.datasets import cells
 from loopwright.datasets.labels import Labels, labels
 from loopwright.datasets.records import Record
 from loopwright.ir.errors import FormatError
@@ -35,9 +35,19 @@ def to_table(records: Sequence[Record]) -> pd.DataFrame:
     return pd.DataFrame(columns).assign(format_version=DATASET_VERSION)
 
 
+def column_names(headings: Iterable[object]) -> list[str]:
+    """Give our name to a column that is headed as `Time us`, say. A user's `Date` beside our `date` keeps its own."""
+    written = list(map(str, headings))
+    missing = set(COLUMNS).difference(written)
+    plain = (re.sub(r"[\s-]+", "_", name.strip().lower()) for name in written)
+    return [ours if ours in missing else name for name, ours in zip(written, plain, strict=True)]
+
+
 def from_table(table: pd.DataFrame) -> list[Record]:
     """Columns that are not a record's are passed over."""
-    versions = [_text(x).strip().removesuffix(".0") for x in table.get("format_version", ())]
+    if twice := [name for name in table.columns[table.columns.duplicated()] if name in COLUMNS]:
+        raise FormatError(f"it has two columns called {twice[0]}; rename one")
+    versions = [re.sub(r"[.,]0+$", "", cells.text(x).strip()) for x in table.get("format_version", ())]
     if others := set(versions) - {str(DATASET_VERSION), ""}:
         raise FormatError(
             f"it has format version {min(others)!r}, and this release reads version {DATASET_VERSION}; "
@@ -47,50 +57,58 @@ def from_table(table: pd.DataFrame) -> list[Record]:
         raise FormatError(f"it is not a Loopwright dataset: it lacks the column(s) {', '.join(missing[:4])}")
     if "" in versions:
         raise FormatError(f"record {versions.index('') + 1} is cut short, or is no record: it has no format_version")
-    return list(map(Record._make, zip(*(_column(table, name) for name in Record._fields), strict=True)))
+    decimal_commas = cells.has_decimal_commas([*table["time_us"], *table["samples_us"]])
+    samples = _column(table, "samples_us", lambda value: cells.samples(value, decimal_commas=decimal_commas))
+    times = _column(
+        table, "time_us", lambda value, own: None if cells.is_missing(value) else cells.time(value, own), samples
+    )
+    columns = {"samples_us": samples, "time_us": times}
+    columns |= {name: _column(table, name, _READERS.get(name, _word)) for name in Record._fields if name not in columns}
+    return list(map(Record._make, zip(*(columns[name] for name in Record._fields), strict=True)))
 
 
-def _column(table: pd.DataFrame, name: str) -> list[Any]:
-    read: Callable[[Any], Any] = _READERS.get(name, _text)
+def extras_of(table: pd.DataFrame, records: Sequence[Record]) -> pd.DataFrame:
+    """Return what a table holds beside its records: other columns, and the labels that have been changed."""
+    extras: dict[str, pd.Series] = {}
+    for position, (name, column) in enumerate(table.reset_index(drop=True).items()):
+        if name in Labels._fields:
+            usual = pd.Series([getattr(labels(record.pipeline), name) for record in records], dtype=object)
+            written = pd.Series([_word(cell) for cell in column], dtype=object)
+            if (is_changed := (written != usual) & (written != "")).any():
+                extras[name] = written.where(is_changed)
+        elif name not in COLUMNS and not _is_unnamed_filler(name, column, position):
+            while name in extras or not name:
+                name = f"{name or 'column'}_{position + 1}"
+            if column.dtype.kind == "O":
+                column = column.mask([isinstance(cell, str) and not cell for cell in column])
+            # An integer would become a float, and might be rounded, beside another table's empty cells.
+            extras[name] = column.convert_dtypes() if column.dtype.kind in "biu" else column
+    return pd.DataFrame(extras, index=range(len(records)))
+
+
+def _is_unnamed_filler(name: str, column: pd.Series, position: int) -> bool:
+    """A spreadsheet may pad each row with empty cells, and pandas numbers the rows in a first column."""
+    is_unnamed = not name.strip() or name.startswith("Unnamed: ")
+    return is_unnamed and (column.isna().all() or (position == 0 and column.dtype.kind == "i"))
+
+
+def _column(table: pd.DataFrame, name: str, read: Callable[..., Any], *beside: Sequence[Any]) -> list[Any]:
     values = []
-    for row, value in enumerate(table[name].tolist(), 1):
+    for row, (value, *others) in enumerate(zip(table[name].tolist(), *beside, strict=True), 1):
         try:
-            values.append(read(value))
-        except (TypeError, ValueError):
-            raise FormatError(f"in record {row}, {name} cannot be {str(value)[:40]!r}") from None
+            values.append(read(value, *others))
+        except (TypeError, ValueError) as error:
+            cause = f": {error}" if isinstance(error, cells.AmbiguousError) else ""
+            raise FormatError(f"in record {row}, {name} cannot be {str(value)[:40]!r}{cause}") from None
     return values
 
 
-def _is_missing(value: Any) -> bool:
-    return bool(pd.isna(value) or value == "")
-
-
-def _text(value: Any) -> str:
-    """pandas reads an empty cell as missing, and a text of digits as a number."""
-    return value if isinstance(value, str) else "" if _is_missing(value) else str(value)
-
-
-def _samples(value: Any) -> tuple[float, ...]:
-    """In CSV, with spaces between them or as pandas writes a list."""
-    is_text = isinstance(value, str) or not isinstance(value, Iterable)
-    return tuple(map(_time, re.findall(r"[^\s,\[\]]+", _text(value)) if is_text else value))
-
-
-def _time(value: Any) -> float:
-    if not 0 < float(value) < math.inf:
-        raise ValueError
-    return float(value)
-
-
-def _count(value: Any) -> int:
-    if not float(value).is_integer():
-        raise ValueError
-    return int(float(value))
+def _word(value: Any) -> str:
+    return cells.text(value).strip()
 
 
 _READERS: Final[dict[str, Callable[[Any], Any]]] = {
-    **dict.fromkeys(_COUNTS, lambda value: None if _is_missing(value) else _count(value)),
-    "clock_mhz": _count,
-    "time_us": lambda value: None if _is_missing(value) else _time(value),
-    "samples_us": _samples,
+    **dict.fromkeys(_COUNTS, lambda value: None if cells.is_missing(value) else cells.count(value)),
+    "clock_mhz": cells.count,
+    "message": cells.text,
 }

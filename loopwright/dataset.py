@@ -3,29 +3,58 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Final
 
 import pandas as pd
 
-from loopwright.datasets import files, tables
+from loopwright.codegen.file_cache import digest
+from loopwright.datasets import files
+from loopwright.datasets.records import Record, identity
 from loopwright.ir.errors import ArgumentError
 from loopwright.ir.formats import schedule_from_parts
 from loopwright.ir.schedule import Schedule
 
 __all__ = ["load", "save", "schedule"]
 
+_LOADED_FROM: Final = "loopwright.loaded_from"
+"""The key, in a table's `attrs`, of a hash of each path that it was loaded from."""
+
 
 def load(*sources: files.Source) -> pd.DataFrame:
     """The shipped dataset, or these stores, Parquet files, CSV files and tables, merged with no duplicates."""
-    return tables.to_table(files.read(sources))
+    table = files.read_with_extras(sources).as_table()
+    if paths := [_hashed(source) for source in sources if isinstance(source, str | os.PathLike)]:
+        table.attrs[_LOADED_FROM] = paths
+    return table
 
 
-def save(table: pd.DataFrame, path: str | os.PathLike[str]) -> None:
-    """Write the records' own columns as `.parquet` or `.csv`, or add them to a `.sqlite` store."""
-    records = files.read([table])
-    files.check_replaceable(Path(path).expanduser(), records)
-    files.write(records, path)
+def save(table: pd.DataFrame, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+    """Add a table to a `.parquet` or `.csv` file, or its records to a `.sqlite` store.
+
+    The file keeps the records and columns that it has. With `overwrite`, a table's file is replaced instead.
+    """
+    new, file = files.read_with_extras([table]), Path(path).expanduser()
+    is_saved_back = isinstance(table, pd.DataFrame) and _hashed(file) in table.attrs.get(_LOADED_FROM, ())
+    if is_saved_back and not overwrite and file.exists() and files.format_of(file) != "store":
+        _check_no_rows_were_dropped(new.records, file)
+    files.write(new.records, file, new.extras, overwrite=overwrite)
+
+
+def _check_no_rows_were_dropped(records: Sequence[Record], file: Path) -> None:
+    """Whoever saves only some of a file's rows back to it means to delete the rest, which merging would undo."""
+    kept, present = set(map(identity, records)), set(map(identity, files.read([file])))
+    if kept < present:
+        raise ArgumentError(
+            f"{file} has {len(present - kept)} records that would be lost; "
+            "to delete them pass overwrite=True, and to keep them load it again"
+        )
+
+
+def _hashed(path: str | os.PathLike[str]) -> str:
+    """pandas writes `attrs` into Parquet files, which should not give away the user's paths."""
+    return digest(os.fsencode(os.path.realpath(os.path.expanduser(path))))
 
 
 def schedule(row: Any) -> Schedule:

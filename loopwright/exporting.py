@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from loopwright import plugins
-from loopwright.codegen.file_cache import write_together, writing_into
-from loopwright.exports.request import PROVENANCE_MARKS, Measurement, Request
+from loopwright.codegen.user_files import Destination
+from loopwright.exports.request import Measurement, Request
 from loopwright.ir.errors import ArgumentError
 from loopwright.ir.schedule import Schedule
 from loopwright.tuning import Result
@@ -21,19 +21,21 @@ def export(
     *,
     name: str | None = None,
     store: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
 ) -> list[Path]:
     """Write a schedule into the folder `out`, and return the files' paths.
 
     `to` is "cuda", "torch", "halide", "triton", "kernel-tuner", "wgsl", "hlsl", or a printer of your own. `name` is
     that of the function and its files, by default the pipeline's. Given a result of `tune`, the files say where it was
-    measured. "kernel-tuner" takes its records from `store`.
+    measured. "kernel-tuner" takes its records from `store`. Only the unchanged files of an earlier export are
+    replaced, unless `overwrite` is set.
     """
     if not isinstance(source, Result | Schedule):
         raise ArgumentError(f"export takes a schedule or a result of tune, not {type(source).__name__}")
     if isinstance(source, Schedule):
-        return write(source, None, to, out, name, store)
+        return write(source, None, to, out, name, store, overwrite)
     measurement = Measurement(source.card, source.time_us) if source.measured and source.card else None
-    return write(source.schedule, measurement, to, out, name, store)
+    return write(source.schedule, measurement, to, out, name, store, overwrite)
 
 
 def write(
@@ -43,6 +45,7 @@ def write(
     out: str | os.PathLike[str],
     name: str | None,
     store: str | os.PathLike[str] | None,
+    overwrite: bool,
 ) -> list[Path]:
     if name is not None and not (isinstance(name, str) and name):
         raise ArgumentError(f"name must be some text, not {name!r}")
@@ -50,10 +53,7 @@ def write(
     with plugins.keeping_output_for_the_result():
         files = plugins.printer(to)(Request(schedule, name or schedule.pipeline.name, measurement, records))
     _check_files(files)
-    with writing_into(folder):
-        for file, text in files.items():
-            _spare_the_users_own(folder / file, text.encode())
-    write_together(folder, {file: text.encode() for file, text in files.items()})
+    Destination(folder, "export", overwrite).write({file: text.encode() for file, text in files.items()})
     return [folder / file for file in files]
 
 
@@ -63,13 +63,3 @@ def _check_files(files: object) -> None:
     for file in files:
         if file in ("", "..") or Path(file).name != file or "\0" in file:
             raise ArgumentError(f"a printer's files need plain names, not {file!r}; lw.printing.identifier makes one")
-
-
-def _spare_the_users_own(path: Path, content: bytes) -> None:
-    """Such as the very `softmax.py` that was tuned, or a project's `CMakeLists.txt`."""
-    if _is_marked(content) and path.is_file() and not _is_marked(path.read_bytes()):
-        raise ArgumentError(f"{path} is not from an export, and would be lost; choose another folder, or delete it")
-
-
-def _is_marked(content: bytes) -> bool:
-    return any(mark.encode() in content for mark in PROVENANCE_MARKS)

@@ -9,15 +9,16 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from loopwright.codegen.file_cache import home
+from loopwright.codegen.file_cache import cache_folder
 
 
 def give_cupy_a_cache() -> None:
     """If its own folder cannot be written: one in ours, or else one for this process. Workers inherit it."""
     if "CUPY_CACHE_DIR" in os.environ or _can_write(Path(os.path.expanduser("~/.cupy/kernel_cache"))):
         return
-    if _can_write(ours := home() / "cupy"):
-        os.environ["CUPY_CACHE_DIR"] = str(ours)
+    if _can_write((ours := cache_folder("cupy")).path):
+        ours.trim()  # CuPy writes the entries itself, so they cannot be counted as they come
+        os.environ["CUPY_CACHE_DIR"] = str(ours.path)
         return
     with suppress(OSError):
         os.environ["CUPY_CACHE_DIR"] = folder = tempfile.mkdtemp(prefix="loopwright-")

@@ -17,7 +17,7 @@ from typing import Any, Final
 
 from loopwright import plugins
 from loopwright.bridge.options import Options
-from loopwright.codegen.file_cache import digest, home, write_whole
+from loopwright.codegen.file_cache import digest, home, keep, mark_used
 from loopwright.codegen.nvrtc import compiler_version
 from loopwright.datasets.records import Choice
 from loopwright.ir.errors import DeviceError, FormatError, TuningError
@@ -100,9 +100,7 @@ def _search(path: Path, pipeline: Pipeline, card: Card, options: Mapping[str, An
         raise KeyboardInterrupt
     if any(trial.status is Status.NOT_RUN for trial in result.trials):  # nor must one that lacked memory
         return result.schedule
-    with contextlib.suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_whole(path, json.dumps(_entry(result)).encode())
+    keep("jit", path, json.dumps(_entry(result)).encode())
     return result.schedule
 
 
@@ -138,6 +136,7 @@ def _read(path: Path) -> dict[str, Any] | None:
 def _recalled(path: Path, pipeline: Pipeline) -> Schedule | None:
     if (entry := _read(path)) is None:
         return None
+    mark_used(path)
     stored = entry["schedule"]
     try:
         # The name is no part of what is computed, and may be another function's.

@@ -13,6 +13,7 @@ from typing import Annotated, Final, NoReturn
 import typer
 
 from loopwright.cli import (
+    cache,
     collect,
     compare,
     dataset,
@@ -44,6 +45,7 @@ app.command("compare")(compare.compare)
 app.command("report")(report.report)
 app.command("profile")(profile.profile)
 app.command("list")(listing.listing)
+app.command("cache")(cache.cache)
 app.command("doctor")(doctor.doctor)
 
 

@@ -38,13 +38,14 @@ def compare(
     pin: flags.Pin = None,
     target: Annotated[str | None, typer.Option(help="The card to measure on.")] = None,
     scheduler: flags.Scheduler = None,
+    overwrite: flags.Overwrite = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Compare search methods at equal budgets over seeds. Flags override an experiment file."""
     from loopwright import comparing
     from loopwright.cli.parsing import load_workload, parse_list, parse_pins
     from loopwright.cli.progress import counting_progress
-    from loopwright.comparing.experiments import TypedWorkload, read_experiment
+    from loopwright.comparing.experiments import TypedWorkload, python_files, read_experiment
     from loopwright.reports.tables import results_table, tests_table
 
     is_experiment = [space.lower().endswith(".toml") for space in spaces]
@@ -57,9 +58,13 @@ def compare(
     flagged: dict[str, Any] = {name: parse_list(values) for name, values in lists.items() if values}
     flagged |= {"budget": budget, "seeds": seeds, "share": share, "out": out, "jobs": jobs, "inputs": inputs or None}
     flagged |= {"pin": parse_pins(pin or ()) or None, "target": target, "scheduler": scheduler}
+    flagged["overwrite"] = overwrite or None
     options |= {name: value for name, value in flagged.items() if value is not None}
     if options.get("train") == ["none"]:
         options["train"] = []
+    if any(is_experiment):
+        for file in python_files(options):
+            print(f"note: {spaces[0]} will run the Python file {str(file)!r}", file=sys.stderr, flush=True)
     names, *described = (options.pop(name, []) for name in ("spaces", "inputs", "allow"))
 
     def opened(space: str) -> Any:

@@ -20,13 +20,16 @@ if TYPE_CHECKING:
 
 def dataset(
     data: flags.Data = None,
-    out: Annotated[Path | None, flags.path_option("Write them, merged, as .parquet, .csv or .sqlite.")] = None,
+    out: Annotated[Path | None, flags.path_option("Add them to this .parquet, .csv or .sqlite file.")] = None,
     features: Annotated[bool, typer.Option("--features", help="Add the cost model's features as columns.")] = False,
     source: Annotated[bool, typer.Option("--source", help="Add the CUDA text as a column.")] = False,
     check: Annotated[str, typer.Option(help="Look for stale records: in a sample, in all, or none.")] = "sample",
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the table at --out.")] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Summarise measurements, say whether they are stale, and merge them into one file."""
+    import pandas as pd
+
     from loopwright.cost_model.columns import extra_columns
     from loopwright.datasets import files
     from loopwright.datasets.freshness import audit
@@ -38,12 +41,16 @@ def dataset(
     is_table = out is not None and files.format_of(out) != "store"
     if (features or source) and not is_table:
         raise ArgumentError("--features and --source add columns to a table; give --out FILE.parquet or FILE.csv")
-    records = files.read(data or ())
-    if out:
-        files.check_replaceable(out, records)
+    records, extras = merged = files.read_with_extras(data or ())
+    if out and (features or source) and not overwrite:
+        files.check_mergeable(merged, out)
     with closing(CompilerPool()) as cores:
         if out:
-            files.write(records, out, extra_columns(records, cores, with_features=features, with_source=source))
+            computed = extra_columns(records, cores, with_features=features, with_source=source)
+            # A column called `source` may well be the user's own, so a value there is never replaced.
+            recomputed = [name for name in computed if name != "source"]
+            extras = extras.drop(columns=list(computed), errors="ignore").join(pd.DataFrame(computed))
+            files.write(records, out, extras, recomputed=recomputed, overwrite=overwrite)
         verdicts = [] if check == "none" else audit(records, cores, every_record=check == "all")
     summary = summarise(records)
     if as_json:

@@ -27,6 +27,7 @@ Allow = Annotated[list[str] | None, typer.Option(help="Looser arithmetic: tf32, 
 Pin = Annotated[list[str] | None, typer.Option(help="Fix a decision: sum.vector=4.")]
 Seconds = Annotated[float | None, typer.Option(help="Stop after this long.")]
 Store = Annotated[Path | None, path_option("The SQLite file of measurements.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace files at --out that are yours, or were edited.")]
 Scheduler = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Compile and measure on this Dask cluster.")]
 MODEL_HELP = "A name from `loopwright list`, a trained file, or FILE.py:NAME of a model or a feature set."
 Model = Annotated[str, typer.Option(help=MODEL_HELP)]

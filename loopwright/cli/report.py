@@ -13,6 +13,7 @@ from loopwright.ir.errors import ArgumentError
 def report(
     source: Annotated[Path, flags.path_argument("The --out folder of `tune` or `compare`, or the JSON file in it.")],
     out: Annotated[Path | None, flags.path_option("The page: by default report.html, beside its source.")] = None,
+    overwrite: flags.Overwrite = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Write one self-contained HTML page for a tuning run or a comparison."""
@@ -24,7 +25,7 @@ def report(
     page = page / "report.html" if page.is_dir() else page
     if page.exists() and document.exists() and page.samefile(document):
         raise ArgumentError(f"--out {page} would replace the run itself")
-    lw.report(document, page)
+    lw.report(document, page, overwrite=overwrite)
     if as_json:
         print_json({"page": str(page)})
     else:

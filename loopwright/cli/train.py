@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import sys
+import tempfile
 import time
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from loopwright.cli import flags
 from loopwright.cli.output import JsonFlag, print_json
 from loopwright.ir.errors import ArgumentError
+
+if TYPE_CHECKING:
+    from loopwright.cost_model.protocol import CostModel
 
 
 def train(
@@ -18,21 +22,25 @@ def train(
     model: flags.Model = "learned",
     split: flags.Split = "workloads",
     seed: flags.TrainingSeed = 0,
+    overwrite: flags.Overwrite = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Fit a cost model to measurements, less those that the split holds out."""
     began = time.monotonic()
     from loopwright import plugins, training
+    from loopwright.codegen.user_files import Destination
     from loopwright.cost_model.models import check_can_save
 
     chosen = plugins.model(model)
     if any(out.resolve() == Path(source).expanduser().resolve() for source in data or ()):
         raise ArgumentError(f"--out {out} is the data itself")
     check_can_save(chosen, out)  # now, and not after minutes of training
+    destination, name = Destination.of_file(out, "model", overwrite)
+    destination.check([name])
     print("replaying the records and fitting; the shipped dataset takes some minutes", file=sys.stderr)
     with plugins.keeping_output_for_the_result():
         trained = training.train(*data or (), model=chosen, split=split, seed=seed)
-    trained.save(out)
+    destination.write(_saved_files(trained, name))
     seconds = time.monotonic() - began
     if as_json:
         print_json(
@@ -40,3 +48,13 @@ def train(
         )
     else:
         print(f"fitted {model} to {len(trained.seen)} workloads in {seconds:.0f} s, and wrote {out}")
+
+
+def _saved_files(model: CostModel, name: str) -> dict[str, bytes]:
+    """Save into a scratch folder, since a plug-in's `save` would overwrite, and may add a suffix or more files."""
+    from loopwright.codegen.user_files import LOCK, MANIFEST
+
+    with tempfile.TemporaryDirectory() as folder:
+        model.save(Path(folder, name))
+        files = (path for path in Path(folder).rglob("*") if path.is_file() and path.name not in (LOCK, MANIFEST))
+        return {str(path.relative_to(folder)): path.read_bytes() for path in files}

@@ -14,7 +14,7 @@ from loopwright.cli import flags
 from loopwright.cli.interruption import INTERRUPTED
 from loopwright.cli.output import JsonFlag, print_json
 from loopwright.ir.errors import ArgumentError
-from loopwright.ir.target import ShaderTarget
+from loopwright.ir.target import TARGETS, ShaderTarget, Target, plain_name
 
 if TYPE_CHECKING:
     from loopwright.search.strategies import StrategyFactory
@@ -48,6 +48,7 @@ def tune(
     study: Annotated[str | None, typer.Option(help="Keep Optuna's study in this SQLite file or storage URL.")] = None,
     scheduler: flags.Scheduler = None,
     out: Annotated[Path | None, flags.path_option("A folder for schedule.json, run.json and the source.")] = None,
+    overwrite: flags.Overwrite = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Search for a workload's fastest kernel. With no GPU, its time is predicted."""
@@ -56,12 +57,13 @@ def tune(
     from loopwright.cli.earlier_runs import load_decisions
     from loopwright.cli.parsing import load_workload, parse_pins
     from loopwright.cli.progress import tuning_progress
-    from loopwright.codegen.file_cache import check_writable
+    from loopwright.codegen.user_files import Destination
 
     pipeline, pins = load_workload(workload, inputs or (), allow or ()), parse_pins(pin or ())
     decisions = load_decisions(like) if like else None
-    if out:
-        check_writable(out)
+    destination = Destination(out, "search", overwrite) if out else None
+    if destination:
+        destination.check(["run.json", "schedule.json", _source_file(_asked_target(target, for_format))])
     with tuning_progress(pipeline.name, budget or (None if seconds else tuning.DEFAULT_BUDGET)) as progress:
         result = tuning.tune(
             pipeline, strategy=_kept_in(study, strategy), budget=budget, seconds=seconds, early_stop=early_stop,
@@ -69,8 +71,8 @@ def tune(
             for_format=for_format, like=decisions, scheduler=scheduler, progress=progress,
         )  # fmt: skip
     try:
-        if out:
-            _save(result, out)
+        if destination:
+            destination.write(_files(result))
     finally:  # a full disk must not cost the printed result, nor a closed terminal the saved one
         summary = _summary(result, strategy, seed, time.monotonic() - began)
         if as_json:
@@ -119,15 +121,25 @@ def _kept_in(study: str | None, strategy: str) -> str | StrategyFactory:
     return optuna_search(OPTUNA_NAMES.get(strategy, "tpe"), study=study)
 
 
-def _save(result: Result, folder: Path) -> None:
-    from loopwright.codegen.file_cache import write_together
+def _asked_target(target: str | None, for_format: str | None) -> Target | None:
+    """None stands for whichever CUDA card is present."""
+    from loopwright.exports.formats import as_format
+
+    if target is None and for_format is not None:
+        target = as_format(for_format).target
+    return TARGETS.get(plain_name(target))
+
+
+def _source_file(target: Target | None) -> str:
+    return f"kernel.{target.language if isinstance(target, ShaderTarget) else 'cu'}"
+
+
+def _files(result: Result) -> dict[str, bytes]:
     from loopwright.reports.documents import of_result
 
-    target = result.schedule.target
-    suffix = target.language if isinstance(target, ShaderTarget) else "cu"
     texts = {
         "run.json": json.dumps(of_result(result)),
         "schedule.json": result.schedule.to_json(),
-        f"kernel.{suffix}": result.kernel.source,
+        _source_file(result.schedule.target): result.kernel.source,
     }
-    write_together(folder, {name: text.encode() for name, text in texts.items()})
+    return {name: text.encode() for name, text in texts.items()}

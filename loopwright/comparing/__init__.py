@@ -10,6 +10,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Final
 
+from loopwright.codegen.user_files import Destination
 from loopwright.comparing import outputs
 from loopwright.comparing.arenas import Arena, Task
 from loopwright.comparing.experiments import repeatable, write_experiment
@@ -41,12 +42,14 @@ def compare(
     target: str | None = None,
     scheduler: str | None = None,
     progress: Callable[[int, int], None] | None = None,
+    overwrite: bool = False,
 ) -> dict[str, Any]:
     """Run each strategy, with each of the models and sets of rules, in each space, for seeds 0 to `seeds` - 1.
 
     A space is replayed if it is a shipped one, or "shipped" for all of them, a dataset's file or another tuner's. A
     pipeline, or a name from the catalogue, is measured live. A model that has seen nothing is first fitted to `train`.
-    The folder `out` gets tables and figures, and keeps each finished run, so that the same call resumes.
+    The folder `out` gets tables and figures, and keeps each finished run, so that the same call resumes. Only the
+    unchanged files of an earlier comparison are replaced, unless `overwrite` is set.
     `progress` is called with the runs done and their total. The result is what `comparison.json` holds.
     """
     for name, count in (("budget", budget), ("seeds", seeds)):
@@ -60,6 +63,7 @@ def compare(
     if not spaces or not given["strategies"]:
         raise ArgumentError("give at least one space and one strategy; `loopwright list` names them")
     methods, folder = Methods(**given), None if out is None else Path(out).expanduser()
+    destination = Destination(folder, "comparison", overwrite) if folder else None
     budget, seeds = int(budget), int(seeds)
     settings = {"budget": budget, "seeds": seeds, "share": float(share), "pin": dict(pin or {})}
     with leaving_the_cores_to_workers(), ExitStack() as stack:
@@ -67,8 +71,9 @@ def compare(
         plan = planned(arenas, methods)  # mistakes are refused before the slow part
         note_gaps(arenas, plan)
         experiment = repeatable({"spaces": spaces, **given, **settings, "target": target, "scheduler": scheduler})
-        if folder:
-            write_experiment(folder, experiment)
+        if destination:
+            destination.check(outputs.FILES)
+            write_experiment(destination, experiment)
         kept = KeptRuns(folder)
         tasks = [(arena, task) for arena in plan for task in _tasks(plan[arena], seeds, budget)]
         missing = [task for arena, task in tasks if not kept.load(arena, task)]
@@ -79,8 +84,8 @@ def compare(
             logging.getLogger("loopwright").warning("note: %d of %d runs are already in %s", reused, len(tasks), folder)
         runs = _run_all(plan, kept, seeds, budget, progress)
         comparison = summarised(plan, runs, experiment)
-    if folder:
-        outputs.write_all(folder, comparison, {arena.name: each for arena, each in runs.items()})
+    if destination:
+        destination.write(outputs.contents(comparison, {arena.name: each for arena, each in runs.items()}))
     return comparison
 
 

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import tomllib
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Final, NamedTuple
 
 import tomli_w
 
-from loopwright.codegen.file_cache import write_together
+from loopwright.codegen.user_files import Destination
 from loopwright.ir import limits
 from loopwright.ir.errors import FormatError, unknown
 from loopwright.ir.pipeline import Pipeline
@@ -25,6 +27,8 @@ _KEYS: Final[dict[str, Any]] = {
     "pin": dict,
 }
 _KINDS: Final = {list: "a list of names", int: "a whole number", str: "text", float: "a number", dict: "a table"}
+_KEYS_THAT_RUN_CODE: Final = ("spaces", "strategies", "models", "rules")
+_PYTHON_FILE: Final = re.compile(r"(.+\.py):.+", re.IGNORECASE | re.DOTALL)
 
 
 class TypedWorkload(NamedTuple):
@@ -72,6 +76,13 @@ def _dotted(table: Mapping[str, Any], start: str = "") -> dict[str, Any]:
     return flat
 
 
+def python_files(experiment: Mapping[str, Any]) -> list[Path]:
+    """Return the files that running an experiment executes, without loading any of them."""
+    names = (name for key in _KEYS_THAT_RUN_CODE for name in experiment.get(key, ()))
+    files = (os.path.expanduser(found[1]) for name in names if (found := _PYTHON_FILE.fullmatch(name)))
+    return list(dict.fromkeys(Path(file).absolute() for file in files))
+
+
 def repeatable(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """As an experiment file has them. An object has no name that a file could load it by, so it is only described."""
 
@@ -90,5 +101,11 @@ def repeatable(arguments: Mapping[str, Any]) -> dict[str, Any]:
     return {key: list(map(named, value)) if _KEYS[key] is list else value for key, value in given.items()}
 
 
-def write_experiment(folder: Path, experiment: Mapping[str, Any]) -> None:
-    write_together(folder, {"repeat.toml": tomli_w.dumps({"version": EXPERIMENT_VERSION, **experiment}).encode()})
+def write_experiment(destination: Destination, experiment: Mapping[str, Any]) -> None:
+    """A file that already describes this experiment stays as it is, so that one can edit it and run it in place."""
+    name = "repeat.toml"
+    with suppress(FormatError):
+        present = read_experiment(destination.folder / name)
+        if {key: value for key, value in present.items() if key not in ("out", "jobs")} == experiment:
+            return
+    destination.write({name: tomli_w.dumps({"version": EXPERIMENT_VERSION, **experiment}).encode()})

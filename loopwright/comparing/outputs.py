@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Any
+from typing import Any, Final
 
 import pandas as pd
 
-from loopwright.codegen.file_cache import write_together
-from loopwright.datasets.files import safe_in_spreadsheets
+from loopwright.datasets.csv_tables import safe_in_spreadsheets
 from loopwright.reports import figures
 from loopwright.search.runs import Run
 
+FILES: Final = (
+    "comparison.json", "results.csv", "tests.csv", "trials.csv", "measurements.svg", "measurements.pdf", "seconds.svg",
+    "seconds.pdf",
+)  # fmt: skip
 
-def write_all(folder: Path, comparison: Mapping[str, Any], runs: Mapping[str, Mapping[str, Sequence[Run]]]) -> None:
+
+def contents(comparison: Mapping[str, Any], runs: Mapping[str, Mapping[str, Sequence[Run]]]) -> dict[str, bytes]:
+    """Return each of `FILES`, by name."""
     files = {"comparison.json": json.dumps(comparison).encode()}
     tables = {"results": _by_seed(comparison["results"]), "tests": comparison["tests"], "trials": _trials(runs)}
     for name, rows in tables.items():
@@ -23,7 +27,7 @@ def write_all(folder: Path, comparison: Mapping[str, Any], runs: Mapping[str, Ma
     for along in ("measurements", "seconds"):
         figure = figures.convergence_of_methods(comparison, along)
         files |= {f"{along}.{suffix}": figures.as_file(figure, suffix) for suffix in ("svg", "pdf")}
-    write_together(folder, files)
+    return files
 
 
 def _by_seed(results: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:

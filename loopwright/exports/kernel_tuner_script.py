@@ -241,7 +241,8 @@ def measure(path: Path, arguments: argparse.Namespace) -> dict[str, Any]:
             schedule.pipeline, strategy=search, budget=arguments.budget, early_stop=False, seed=arguments.seed,
             target=target, store=arguments.store, progress=refuse_predictions,
         )  # fmt: skip
-        arguments.out.write_text(result.schedule.to_json())
+        winner = {arguments.out.name: result.schedule.to_json()}
+        lw.export(result, lambda request: winner, arguments.out.parent, overwrite=arguments.overwrite)
     except (lw.Error, OSError) as error:
         fail(str(error))
     decisions = dict(result.decisions)
@@ -263,6 +264,7 @@ def main() -> None:
     parser.add_argument("--target", help="the card to tune for, if not the schedule's")
     parser.add_argument("--store", type=Path, help="Loopwright's SQLite file of measurements")
     parser.add_argument("--out", type=Path, default=Path("best.schedule.json"), help="where the winner is written")
+    parser.add_argument("--overwrite", action="store_true", help="replace a file at --out that is yours, or was edited")
     arguments, script = parser.parse_args(), Path(__file__)
     if min(arguments.budget, arguments.most) < 1:
         fail("--budget and --most must be 1 or more")

@@ -4,13 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Final, NamedTuple
+from typing import NamedTuple
 
 from loopwright.ir.schedule import Schedule
-
-_MEASURED, _UNMEASURED = "In Loopwright, this schedule took", "No measurement of it is known."
-PROVENANCE_MARKS: Final = (_MEASURED, _UNMEASURED)
-"""Every provenance holds one, by which an export's files are told from the user's own."""
 
 
 class Measurement(NamedTuple):
@@ -31,5 +27,5 @@ class Request:
     def provenance(self) -> str:
         """It holds the card's and the target's names, which may be any text."""
         if self.measurement is None:
-            return f"Scheduled for {self.schedule.target.name}. {_UNMEASURED}"
-        return f"{_MEASURED} {self.measurement.time_us:.1f} us on {self.measurement.card}."
+            return f"Scheduled for {self.schedule.target.name}. No measurement of it is known."
+        return f"In Loopwright, this schedule took {self.measurement.time_us:.1f} us on {self.measurement.card}."

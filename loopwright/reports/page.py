@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import jinja2
 import tomli_w
 
-from loopwright.codegen.file_cache import write_whole, writing_into
+from loopwright.codegen.user_files import write_file
 from loopwright.ir.errors import ArgumentError, Error, FormatError
 from loopwright.ir.schedule import Schedule
 from loopwright.ir.target import ShaderTarget
@@ -28,8 +28,16 @@ if TYPE_CHECKING:
 Document = Mapping[str, Any]
 
 
-def report(source: Result | Document | str | os.PathLike[str], out: str | os.PathLike[str] | None = None) -> str:
-    """The page for what `tune` or `compare` returned, or for the folder that they wrote. `out` gets a copy."""
+def report(
+    source: Result | Document | str | os.PathLike[str],
+    out: str | os.PathLike[str] | None = None,
+    *,
+    overwrite: bool = False,
+) -> str:
+    """Return the page for what `tune` or `compare` returned, or for the folder that they wrote.
+
+    `out` gets a copy. It replaces only an earlier report that is unchanged, unless `overwrite` is set.
+    """
     where = "this document"
     document: Any = source
     if isinstance(source, Result):
@@ -46,8 +54,7 @@ def report(source: Result | Document | str | os.PathLike[str], out: str | os.Pat
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, jinja2.UndefinedError) as error:
         raise FormatError(f"cannot report on {where}: it is damaged ({type(error).__name__}: {error})") from None
     if out is not None:
-        with writing_into((file := Path(out).expanduser()).parent):
-            write_whole(file, page.encode(errors="xmlcharrefreplace"))
+        write_file(out, page.encode(errors="xmlcharrefreplace"), "report", overwrite=overwrite)
     return page
 
 

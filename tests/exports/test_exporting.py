@@ -92,7 +92,7 @@ def test_a_measurement_is_taken_as_saved_or_refused_by_name(run, tuned, change, 
 def test_only_an_earlier_export_is_replaced(to, own, tmp_path):
     schedule = lw.tune(row_sum(4, 64), for_format=to, budget=0, like={"sum.vector": 1}).schedule
     (tmp_path / own).write_text("# my work")
-    with pytest.raises(ArgumentError, match=f"{own} is not from an export"):
+    with pytest.raises(ArgumentError, match=f"{own} exists and is not known to be from an earlier export"):
         lw.export(schedule, to, tmp_path, name="mine")
     assert [path.read_text() for path in tmp_path.iterdir()] == ["# my work"]
     (tmp_path / own).unlink()

@@ -60,7 +60,7 @@ def test_the_command_measures_with_no_cuda(tuned):
     assert (report["card"], report["roofline_us"], report["stopped_early"]) == (ADAPTER.name, None, None)
     assert ("is a CPU" in notes, "roofline" in notes) == (ADAPTER.is_software, False)
     assert not (folder / "touched").exists()
-    assert sorted(path.name for path in (folder / "out").iterdir()) == ["kernel.wgsl", "run.json", "schedule.json"]
+    assert sorted(path.name for path in (folder / "out").glob("[!.]*")) == ["kernel.wgsl", "run.json", "schedule.json"]
     schedule = lw.Schedule.from_json((folder / "out/schedule.json").read_text())
     assert schedule.target.workgroup_bytes == ADAPTER.limit("maxComputeWorkgroupStorageSize")
     assert lw.build(schedule).source == (folder / "out/kernel.wgsl").read_text()

@@ -38,7 +38,7 @@ def no_file_over(size):
 
 
 def contents(folder):
-    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+    return {path.name: path.read_bytes() for path in Path(folder).glob("[!.]*")}
 
 
 def test_a_store_that_fills_its_disk_is_named_and_keeps_what_it_had(run, small, card, stored):
@@ -81,7 +81,7 @@ def test_a_cache_on_a_full_disk_only_costs_time(monkeypatch, tmp_path):
 
 
 def test_a_result_that_cannot_be_saved_is_printed_and_spares_the_earlier_one(run, small, card):
-    command = ["tune", *small, *QUICKLY, "--store", "records.sqlite", "--out", "out", "--budget", "2"]
+    command = ["tune", *small, *QUICKLY, "--store", "records.sqlite", "--out", "out", "--budget=2", "--overwrite"]
     run(*command)
     sizes = {name: len(content) for name, content in contents("out").items()}
     for name in sizes:
@@ -113,16 +113,16 @@ def test_a_folder_with_no_room_is_refused_before_the_search(run, small, card):
 @pytest.mark.parametrize(
     "write",
     [
-        lambda folder: files.write([RECORD], folder / "table.csv"),
-        lambda folder: files.write([RECORD], folder / "table.parquet"),
-        lambda folder: as_model("network").save(folder / "model.npz"),
-        lambda folder: lw.export(SCHEDULE, "cuda", folder),
+        lambda folder: files.write([RECORD], folder / "table.csv", overwrite=True),
+        lambda folder: files.write([RECORD], folder / "table.parquet", overwrite=True),
+        lambda folder: as_model("network").save(folder / "model.npz", overwrite=True),
+        lambda folder: lw.export(SCHEDULE, "cuda", folder, overwrite=True),
     ],
     ids=["csv", "parquet", "model", "export"],
 )
 def test_a_full_disk_leaves_every_earlier_file_as_it_was(tmp_path, write):
     write(tmp_path)
-    for path in tmp_path.iterdir():
+    for path in tmp_path.glob("[!.]*"):
         path.write_bytes(path.read_bytes() + b"\n")
     before = contents(tmp_path)
     with (

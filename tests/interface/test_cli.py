@@ -81,7 +81,7 @@ def test_list_and_doctor(run):
         (["dataset", "größe 1.py"], "not a Loopwright dataset"),
         (["dataset", "--out", "records.txt"], "end it in .parquet, .csv or .sqlite"),
         (["dataset", "--features"], "give --out"),
-        (["train", "--out", "größe 1.py"], "exists and is not a model"),
+        (["train", "--out", "größe 1.py"], "is not known to be from an earlier model"),
         (["train", "--out", "no/such.npz"], "in a folder that exists"),
         (["train", "--out", "m.npz", "--model", "analytic"], "cannot be saved"),
         (["show", "missing.json"], "cannot read missing.json"),

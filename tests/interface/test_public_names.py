@@ -117,7 +117,7 @@ def test_the_examples_and_the_docs_import_nothing_internal():
 ARGUMENTS = {
     "tune": "row_sum --budget 0 --model analytic --strategy li2018", "show": ".",
     "export": ". --to torch --out to", "collect": "--records 1", "dataset": "records.parquet", "train": "--out m.npz",
-    "evaluate": "", "report": ". --out page.html", "profile": ".", "list": "", "doctor": "",
+    "evaluate": "", "report": ". --out page.html", "profile": ".", "list": "", "cache": "", "doctor": "",
 }  # fmt: skip
 
 
