@@ -162,8 +162,6 @@ class _Scan(_Narrowed):
 
 class _Product(_Narrowed):
     def suitable(self, name: str, choices: list[Any]) -> Sequence[Any]:
-        if name == "cluster":
-            return ["none"]
         if name in ("TM", "TN"):
             return _within(choices, lambda choice: choice / 8)
         if name in ("BN", "BM") and "TM" in self.answers:

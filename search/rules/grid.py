@@ -119,7 +119,8 @@ def choose_grid(
     sides = {"rows": (tiles.rows, tiles.down), "columns": (tiles.columns, tiles.across)}
     free = [side for side, (axis, n) in sides.items() if n > 1 and axis.name not in folded and may_cluster]
     even = [side for side in free if sides[side][1] % CLUSTER_BLOCKS == 0 and count >= target.sms]
-    cluster = choose("cluster", ["none", *free], (*even, "none")[0]) if free else "none"
+    offered = ["none", *free] if target.cluster_blocks >= CLUSTER_BLOCKS else ["none"]
+    cluster = choose("cluster", offered, (*even, "none")[0]) if free else "none"
     pair = CLUSTER_BLOCKS if cluster == "rows" else 1
     down = ceil_div(tiles.down, pair)
     groups = [n for n in range(1, min(down, MAX_GROUP if tiles.across > 1 else 1) + 1) if down % n == 0]

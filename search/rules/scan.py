@@ -11,6 +11,7 @@ import math
 from collections.abc import Sequence
 from typing import Final
 
+from loopwright.ir.errors import ScheduleError
 from loopwright.ir.index import Var
 from loopwright.ir.integers import ceil_div
 from loopwright.ir.nests import Nests
@@ -19,7 +20,7 @@ from loopwright.ir.stage import Stage
 from loopwright.ir.target import VECTOR_BYTES, WARP_LANES
 from loopwright.measure.tolerance import LONGEST_CHAIN
 from loopwright.search.decisions import Choose, Chooser
-from loopwright.search.rules.bindings import outlining_rule
+from loopwright.search.rules.bindings import can_bind, outlining_rule
 from loopwright.search.rules.fusion import followers
 from loopwright.search.rules.memory import (
     LINE_VECTORS,
@@ -63,7 +64,13 @@ def chunking_rule(schedule: Schedule, name: str, chooser: Chooser) -> Schedule:
     is_inner, rows = is_along_rows(schedule.nests, stage), stage.size // stage.terms
     may_loop = stage.terms <= LONGEST_CHAIN * (WARP_LANES if is_inner else 1)
     fills_card = rows >= schedule.target.sms * (1 if is_inner else WARP_LANES)
-    choices = [0] * may_loop + [length for length in CHUNK_LENGTHS if length < stage.terms]
+    may_chunk = _can_bind_chunks(schedule, name)
+    if not (may_loop or may_chunk):
+        raise ScheduleError(
+            f"scan {name!r} is too long for one workgroup, and its state has too many fields to be cut into chunks "
+            f"within the storage buffers of {schedule.target.name}"
+        )
+    choices = [0] * may_loop + [length for length in CHUNK_LENGTHS if length < stage.terms and may_chunk]
     is_whole = may_loop and (fills_card or stage.terms <= CHUNK_LENGTHS[-1])
     length = chooser(f"{name}.")("chunk", choices, 0 if is_whole else CHUNK_LENGTHS[1])
     if not length:
@@ -72,6 +79,13 @@ def chunking_rule(schedule: Schedule, name: str, chooser: Chooser) -> Schedule:
     for source in schedule.nests[name].stage.sources:
         schedule = chunking_rule(schedule, source, chooser) if source.startswith(f"{name}_carries") else schedule
     return outlining_rule(schedule, name)
+
+
+def _can_bind_chunks(schedule: Schedule, name: str) -> bool:
+    """Return whether the launches of a chunked scan, which pass on each field of its state, have enough buffers."""
+    nests = outlining_rule(schedule.chunk(name, CHUNK_LENGTHS[0]), name).nests
+    made = [nest.stage for nest in nests if nest.name == name or nest.name not in schedule.nests.by_name]
+    return all(can_bind(nests, schedule.target, [stage]) for stage in made)
 
 
 def scan_rule(schedule: Schedule, name: str, choose: Choose) -> Schedule | None:
@@ -104,7 +118,9 @@ def scan_rule(schedule: Schedule, name: str, choose: Choose) -> Schedule | None:
     by_blocks = choose("across", ways, "loop" if fills_card else "blocks") == "blocks"
     tile_bytes = tiling.threads * unroll * vector * sum(load.dtype.held.bytes for load in held)
     words = ceil_div(tile_bytes, 4 * tiling.threads)
-    rounds = [n for n in (2, 3, 4, 5, 6, 7, 9) if by_blocks and 0 < n * tile_bytes <= MAX_PARKED_BYTES and n < tiles]
+    spare_bytes = target.shared_room(tiling.threads) - _posted_bytes(tiling, stage) - SPARE_SHARED_BYTES
+    most_parked = min(MAX_PARKED_BYTES, spare_bytes) if by_blocks else 0
+    rounds = [n for n in (2, 3, 4, 5, 6, 7, 9) if 0 < n * tile_bytes <= most_parked and n < tiles]
     parked = choose("parked", [0, *rounds], 9 // len(held) if parks else 0)
 
     may_reduce = not peel and (by_blocks or tiles * unroll * vector <= LONGEST_CHAIN)
@@ -129,8 +145,7 @@ def scan_rule(schedule: Schedule, name: str, choose: Choose) -> Schedule | None:
         schedule = schedule.prefetch(copy, 1, "async") if loads == "async" else schedule
     schedule = schedule if parked else with_early_loads(schedule, name, loads)
     if by_blocks:  # while a block looks back, only the others on its SM keep memory busy
-        posted = tiling.threads // tiling.terms.lanes * tiling.rows.vector
-        shared = parked * tile_bytes + posted * sum(map(state_bytes, (stage, stage, *reductions)))
+        shared = parked * tile_bytes + _posted_bytes(tiling, stage, reductions)
         schedule = with_occupancy(schedule, name, tiling.threads, shared, words, choose)
     return with_streaming(schedule, name, choose)
 
@@ -163,6 +178,12 @@ def _choose_tiling(demand: Demand, loads: int, choose: Choose, *, parks: bool) -
     tiling, choices = tiling.with_terms(unroll=unroll, warps=warps), powers(min(row_tiles, max(1, 8 // warps)))
     choices = [n for n in choices if n == 1 or _has_room(demand, tiling.with_rows(warps=n), demand.state_bytes)]
     return tiling.with_rows(warps=choose("row_warps", choices, ceil_div(4, warps)))
+
+
+def _posted_bytes(tiling: Tiling, scan: Stage, reductions: Sequence[Stage] = ()) -> int:
+    """Return the shared memory of a block that looks back: for its warps' totals, its carry, and fused reductions."""
+    states = tiling.threads // tiling.terms.lanes * tiling.rows.vector
+    return states * sum(map(state_bytes, (scan, scan, *reductions)))
 
 
 def _has_room(demand: Demand, tiling: Tiling, state_bytes: int) -> bool:
