@@ -19,7 +19,7 @@ from loopwright.ir.schedule import Schedule
 from loopwright.measure.lab import Cores
 
 Describe = Callable[[Schedule], Any]
-_FEATURE_SOURCES: Final = ("access_patterns", "counting", "counts", "features", "roofline", "terms")
+_FEATURE_SOURCES: Final = ("access_patterns", "counting", "counts", "features", "nominal", "terms")
 
 
 def described(groups: Sequence[Sequence[Record]], describe: Describe, cores: Cores) -> list[list[tuple[Record, Any]]]:

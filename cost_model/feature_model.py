@@ -13,8 +13,8 @@ from loopwright.cost_model.adaptation import AdaptingModel, Prior
 from loopwright.cost_model.batches import labels
 from loopwright.cost_model.features import Floats
 from loopwright.cost_model.model_files import Arrays, reading_model, write_model
+from loopwright.cost_model.nominal import nominal_us
 from loopwright.cost_model.protocol import Timings
-from loopwright.cost_model.roofline import roofline_us
 from loopwright.cost_model.terms import LAUNCH_US
 from loopwright.ir.errors import ArgumentError, FormatError
 from loopwright.ir.schedule import Schedule
@@ -25,7 +25,7 @@ FeatureSet = Callable[[Schedule], Sequence[float] | Mapping[str, float]]
 class FeatureModel(AdaptingModel):
     """Gradient-boosted trees over the numbers that a function gives for a schedule, as a list or by name.
 
-    They predict how far a time lies above the roofline, and adapt to a search as the shipped models do.
+    They predict how far a time lies above a rough roofline, and adapt to a search as the shipped models do.
     """
 
     PART: Final = "own features"
@@ -48,7 +48,7 @@ class FeatureModel(AdaptingModel):
             row = np.zeros(0)
         if row.ndim != 1 or not row.size or not np.isfinite(row).all():
             raise ArgumentError(f"features must be finite numbers, in a list or by name, not {given!r:.80}")
-        return np.append(roofline_us(schedule.pipeline, schedule.target) + LAUNCH_US, row)
+        return np.append(nominal_us(schedule.pipeline, schedule.target) + LAUNCH_US, row)
 
     def fit(self, workloads: Sequence[Timings]) -> None:
         rows = _stacked([each for workload in workloads for each in workload.descriptions])

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from loopwright.cost_model.counting import count
 from loopwright.cost_model.counts import Counts
-from loopwright.cost_model.roofline import roofline_us
+from loopwright.cost_model.nominal import nominal_us
 from loopwright.cost_model.terms import Terms, terms
 from loopwright.ir.schedule import Schedule
 from loopwright.ir.target import WARP_LANES, Target
@@ -78,7 +78,7 @@ _EMPTY_LAUNCH: Final = Counts(blocks=1, threads=1, wanted_registers=1, register_
 def features(schedule: Schedule) -> Floats:
     target = schedule.target
     launches = [count(launch, target) for launch in schedule.plan.launches] or [_EMPTY_LAUNCH]
-    roofline = roofline_us(schedule.pipeline, target)
+    roofline = nominal_us(schedule.pipeline, target)
     times = [terms(counts, target) for counts in launches]
     total_us, limits = sum(time.total_us for time in times), [getattr(target, name) for name in LIMITS]
     return np.array(

@@ -25,6 +25,8 @@ EXCHANGE_SLOTS: Final = 2
 """A shuffle through workgroup memory takes these in turn, and so needs one barrier and not two."""
 RESERVED_SHARED_BYTES: Final = 1024
 """The shared memory that the driver takes for each block."""
+_DATA_CENTRE_CAPABILITIES: Final = (80, HOPPER, 100, 103)
+"""The driver reports the highest clock that these cards reach."""
 _GEFORCE_NAMES: Final = ("geforce", "rtx3090", "rtx4090", "rtx5090")
 
 
@@ -63,6 +65,11 @@ class Target:
         if self.name.startswith(_GEFORCE_NAMES) or not self.is_cuda:
             return 256
         return {80: 1024, 86: 512, 87: 1024, ADA: 512, 120: 512, 121: 512}.get(self.capability, 2048)
+
+    @property
+    def may_exceed_clock(self) -> bool:
+        """Whether it can boost above `clock_mhz`, as GeForce and workstation cards do, by an amount that is unknown."""
+        return self.capability not in _DATA_CENTRE_CAPABILITIES
 
     @property
     def block_shared_bytes(self) -> int:

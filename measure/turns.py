@@ -9,6 +9,8 @@ from typing import Final, Protocol
 
 MAX_BATCH_CALLS: Final = 50
 MAX_ROTATIONS: Final = 64
+ROTATED_L2_SIZES: Final = 3
+"""The copies of the inputs that are timed in turn add up to this many times the size of L2."""
 LONG_CALL_US: Final = 1e5
 """One sample of so long a call is as good as many."""
 
@@ -25,7 +27,7 @@ class Watch(Protocol):
 
 def rotations(input_bytes: int, l2_bytes: int) -> int:
     """How many copies of the inputs to take in turn, so that no call finds its own still in L2."""
-    return min(MAX_ROTATIONS, math.ceil(3 * l2_bytes / max(input_bytes, 1)))
+    return min(MAX_ROTATIONS, math.ceil(ROTATED_L2_SIZES * l2_bytes / max(input_bytes, 1)))
 
 
 def take_turns(

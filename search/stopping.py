@@ -6,8 +6,12 @@ import math
 from collections.abc import Sequence
 from typing import Final
 
-from loopwright.cost_model.roofline import roofline_us
+from loopwright.cost_model.footprint import footprint
+from loopwright.cost_model.roofline import bounds_us, roofline_us
 from loopwright.cost_model.terms import BANDWIDTH_REACHED
+from loopwright.ir.pipeline import Pipeline
+from loopwright.ir.target import Target
+from loopwright.measure.turns import ROTATED_L2_SIZES
 from loopwright.search.scoring import Scorer
 from loopwright.search.space import Space
 from loopwright.search.trial import Trial
@@ -18,6 +22,8 @@ SMALL_PREDICTED_GAIN: Final = 0.03
 """Half the model's usual error."""
 SCORED_A_TRIAL: Final = 4
 """The model speaks for the space only if the strategy has had it score this many schedules for each one tried."""
+CACHEABLE_L2_SIZES: Final = 2
+"""Of data that is read over and over, L2 can serve a good share until there is this many times as much as it holds."""
 
 
 def reason_to_stop(scorer: Scorer, trials: Sequence[Trial], last_batch: int) -> str | None:
@@ -28,9 +34,8 @@ def reason_to_stop(scorer: Scorer, trials: Sequence[Trial], last_batch: int) -> 
     assert isinstance(scorer.space, Space)
     if trials[0].measured and not scorer.space.target.is_cuda:
         return None  # an adapter's peaks are unknown, and the model's doubt was fitted to CUDA
-    floor_us = roofline_us(scorer.space.pipeline, scorer.space.target) / BANDWIDTH_REACHED
     measured = trials[0].measured
-    if measured and best_us <= floor_us * (1 + SMALL_GAIN):
+    if measured and is_at_the_floor(best_us, scorer.space.pipeline, scorer.space.target):
         return "the floor is reached"
     has_settled = best_us < math.inf and earlier_us <= best_us * (
         1 + (SMALL_GAIN if measured else SMALL_PREDICTED_GAIN)
@@ -38,6 +43,30 @@ def reason_to_stop(scorer: Scorer, trials: Sequence[Trial], last_batch: int) -> 
     if not has_settled or len(scorer.points) < SCORED_A_TRIAL * len(trials):
         return None
     return "no gain is likely" if not measured or _expected_gain(scorer, trials, best_us) < SMALL_GAIN else None
+
+
+def is_at_the_floor(time_us: float, pipeline: Pipeline, target: Target) -> bool:
+    """Return whether a measured time is as near the card's peak as kernels get.
+
+    A time under the roofline shows that the roofline does not hold on this card, so it says nothing of what is left.
+    """
+    least_us = _uncached_bytes(pipeline, target) / (target.bandwidth_gbs * 1e3)
+    if not target.may_exceed_clock:
+        least_us = max(least_us, bounds_us(pipeline, target).arithmetic)
+    return roofline_us(pipeline, target) <= time_us <= least_us / BANDWIDTH_REACHED * (1 + SMALL_GAIN)
+
+
+def _uncached_bytes(pipeline: Pipeline, target: Target) -> int:
+    """Return the bytes that each timed call must move to or from device memory, because L2 cannot keep them.
+
+    The timer rotates copies of whole inputs, so a small part of a large input can stay in L2 from call to call.
+    So can small outputs, which are not rotated.
+    """
+    read, written = footprint(pipeline).read_bytes, sum(spec.bytes for spec in pipeline.output_specs)
+    whole = max(1, sum(spec.bytes for spec in pipeline.inputs.values()))
+    rotated = read * math.ceil(ROTATED_L2_SIZES * target.l2_bytes / whole)
+    cacheable = CACHEABLE_L2_SIZES * target.l2_bytes
+    return (read if rotated > cacheable else 0) + (written if written > target.l2_bytes else 0)
 
 
 def _expected_gain(scorer: Scorer, trials: Sequence[Trial], best_us: float) -> float:

@@ -116,6 +116,11 @@ def test_a_search_stops_at_the_floor_unless_told_not_to(tune):
     assert len(tune(bench=at_the_floor).trials) == 20
 
 
+def test_a_floor_that_a_measurement_has_beaten_stops_nothing(tune):
+    found = tune(bench=steady(0.9 * roofline_us(PIPELINE, lw.Space(PIPELINE, "h100").target)), early_stop=True)
+    assert (len(found.trials), found.stopped_early) == (20, None)
+
+
 def test_only_a_strategy_that_has_looked_around_may_find_no_gain_likely(tune):
     class Sure(AnalyticModel):
         def predict(self, descriptions):
