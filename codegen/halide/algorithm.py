@@ -8,7 +8,6 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from loopwright.codegen import negations
 from loopwright.codegen.halide.folds import can_factor, factorable
 from loopwright.codegen.halide.names import Names
 from loopwright.codegen.halide.scalars import LARGEST_INDEX, Scalars, as_tuple, element, stored_type
@@ -41,20 +40,21 @@ class Algorithm:
         self._clamp = clamp
         self.names, self.lines = Names(), list[str]()
         self._pipeline, self._stages = pipeline, {stage.name: stage for stage in pipeline.stages}
-        zero = self.names.new("unknown_zero") if negations.is_at_risk(pipeline) else None
-        self._scalars = Scalars(self.names, self.lines, self._read, zero)
+        self._scalars = Scalars(pipeline, self.names, self.lines, self._read)
         self.arrays = {name: self.names.new(name) for name in pipeline.arrays}
         self.results = [self.names.new("result") for _ in pipeline.outputs]
         self.stages: dict[str, Funcs] = {}
         self.funcs: list[str] = []
         self.domains: list[str] = []
-        self.tables: dict[str, tuple[int, list[int]]] = {zero: (32, [0])} if zero else {}
+        self.tables: dict[str, tuple[int, list[int]]] = {}
         """Flat constant buffers: how many bits an element has, and each element's."""
         for name, table in pipeline.tables.items():
             self._table(name, table)
         for stage in pipeline.stages:
             self._stage(stage)
         self.result_specs = [self._result(*pair) for pair in zip(self.results, pipeline.outputs, strict=True)]
+        if self._scalars.zero:
+            self.tables[self._scalars.zero] = 32, [0]
         self.helpers = list(self._scalars.helpers.values())
 
     @property

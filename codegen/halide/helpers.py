@@ -10,6 +10,9 @@ from typing import Final
 TYPE_NAMES: Final = ("f32", "f64", "i32", "i64")
 
 HELPERS: Final = {
+    "opaque": """def opaque_{T}(x, zero):
+    # Halide cannot know that this is x, so it neither fuses a product through it nor refuses to divide by it.
+    return hl.reinterpret(hl.Float({BITS}), hl.reinterpret(hl.UInt({BITS}), x) ^ hl.{U}(zero))""",
     "maximum": """def maximum_{T}(a, b):
     return hl.select((a > b) | hl.is_nan(a), a, hl.{T}(b))""",
     "minimum": """def minimum_{T}(a, b):
@@ -62,7 +65,7 @@ HELPERS: Final = {
     # Halide 21 would merge a bare cast with a later one to an unsigned type, and lose the sign.
     return hl.select(hl.is_nan(x), hl.{T}(0), hl.{T}(x))""",
     "position": """def position_{T}(at, extent):
-    # A negative index wraps once, and one out of range is clamped.
+    # A negative index wraps once, and one out of range is clamped so that the read stays inside the array.
     near = hl.i32(hl.max(hl.min(at, hl.{T}(extent)), hl.{T}(-extent)))
     return hl.clamp(hl.select(near < 0, near + extent, near), 0, extent - 1)""",
     "rank": """def rank_{T}(x, rank_of_nan):

@@ -13,12 +13,14 @@ from loopwright.codegen import negations
 from loopwright.codegen.arithmetic import with_plain_bounds_tests
 from loopwright.codegen.halide.helpers import HELPERS
 from loopwright.codegen.halide.names import Names
+from loopwright.codegen.halide.opacity import Opacity
 from loopwright.codegen.spelling import grouped
 from loopwright.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, DType, extremes
 from loopwright.ir.errors import ExportError
 from loopwright.ir.expr import Const, Expr, IndexValue, Load, Op, Param, walk
 from loopwright.ir.index import Atom, Div, Index, Lookup, Var
 from loopwright.ir.ops import ROUNDED
+from loopwright.ir.pipeline import Pipeline
 
 LARGEST_INDEX: Final = 2**31 - 1
 STORED_TYPES: Final = {
@@ -117,11 +119,17 @@ class Scalars:
     """Writes expressions. Long or repeated parts get names, which are defined in `lines`."""
 
     def __init__(
-        self, names: Names, lines: list[str], read: Callable[[Load, Sequence[str]], str], zero: str | None
+        self, pipeline: Pipeline, names: Names, lines: list[str], read: Callable[[Load, Sequence[str]], str]
     ) -> None:
-        """`zero` is a buffer that holds one, if negations are to be shielded."""
-        self._names, self._lines, self._read, self._zero = names, lines, read, zero
+        self._names, self._lines, self._read = names, lines, read
+        self._shields_negations, self._opacity = negations.is_at_risk(pipeline), Opacity(pipeline)
         self.helpers: dict[str, str] = {}
+        self.zero: str | None = None
+        """The name of a buffer that must hold one 0, once an expression reads it."""
+
+    def _unknown_zero(self) -> str:
+        self.zero = self.zero or self._names.new("unknown_zero")
+        return f"{self.zero}[hl.i32(0)]"
 
     def helped(self, helper: str, dtype: DType, *arguments: str) -> str:
         name = f"{helper}_{type_names(dtype)['T']}"
@@ -144,7 +152,7 @@ class Scalars:
 
     def write(self, roots: Sequence[Expr], axes: Mapping[Var, str], parameters: Sequence[str] = ()) -> list[str]:
         roots = with_plain_bounds_tests(roots)
-        nodes, text = walk(roots), dict[Expr, str]()
+        nodes, text, opaque = walk(roots), dict[Expr, str](), self._opacity.opaque_parts(roots)
         uses = Counter([*roots, *(child for node in nodes for child in node.children)])
         for node in nodes:
             match node:
@@ -158,8 +166,10 @@ class Scalars:
                     text[node] = self._read(node, [self._index(index, axes, text) for index in node.at])
                 case Op():
                     text[node] = self._operation(node, [text[operand] for operand in node.operands])
-            if self._zero and negations.needs_shield(node):
-                text[node] = f"{grouped(text[node])} | {cast(node.dtype, f'{self._zero}[hl.i32(0)]')}"
+            if node in opaque:
+                text[node] = self.helped("opaque", node.dtype, text[node], self._unknown_zero())
+            if self._shields_negations and negations.needs_shield(node):
+                text[node] = f"{grouped(text[node])} | {cast(node.dtype, self._unknown_zero())}"
             is_long = len(text[node]) > _LONGEST_OPERAND and node not in roots
             if is_long or (uses[node] > 1 and isinstance(node, Op) and not text[node].isidentifier()):
                 text[node] = self.named(text[node])
