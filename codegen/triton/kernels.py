@@ -19,7 +19,7 @@ from loopwright.ir.expr import Expr, Load, Op, rewrite, substitute
 from loopwright.ir.index import Var, flatten, within
 from loopwright.ir.layout import Owner
 from loopwright.ir.nest import Nest
-from loopwright.ir.ops import QUICK_DIVIDE, TIMES_RECIPROCAL
+from loopwright.ir.ops import QUICK_DIVIDE, ROUNDED, TIMES_RECIPROCAL
 from loopwright.ir.plan import Access, Buffer, Launch
 from loopwright.ir.planning.storage import GlobalBuffers, access_mode
 from loopwright.ir.products import factors, product_axes
@@ -146,8 +146,12 @@ class _Writer:
             return nest.stage.body
 
         def quick(node: Expr) -> Expr:
-            is_quotient = isinstance(node, Op) and node.name == "divide" and node.dtype.is_narrow
-            return Op(node.dtype, QUICK_DIVIDE, node.children) if is_quotient else node
+            match node:
+                case Op(name="divide") if node.dtype.is_narrow:
+                    return Op(node.dtype, QUICK_DIVIDE, node.operands)
+                case Op(operands=(Op() as quotient,)) if (node.name, quotient.name) == (ROUNDED, QUICK_DIVIDE):
+                    return Op(node.dtype, ROUNDED, (Op(quotient.dtype, "divide", quotient.operands),))
+            return node
 
         return rewrite(nest.stage.body, quick)
 
