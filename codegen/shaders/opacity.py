@@ -31,7 +31,8 @@ DISTINCT: Final = "distinct"
 
 _DIVISIONS: Final = ("divide", DIVIDE_BY_INVARIANT, QUICK_DIVIDE, TIMES_RECIPROCAL)
 _CORRECTLY_ROUNDED: Final = {**dict.fromkeys(_DIVISIONS, "nearest_quotient"), "sqrt": "nearest_root"}
-"""The slower functions of the library that serve under `rounded`."""
+"""The slower functions of the library for where the last bit matters."""
+_MAKING_WHOLE: Final = ("rint", "floor", "ceil", "trunc")
 _CANCELLING: Final = frozenset({"subtract", *_DIVISIONS})
 """Operations that a compiler makes a constant of, if it sees that both operands are the same."""
 _MOVING: Final = frozenset({"where", "negative", "absolute", SHUFFLE})
@@ -119,5 +120,10 @@ class _Rewriter:
         ]
         if value.name in _CANCELLING and value.dtype.is_float:
             operands[1] = Op(operands[1].dtype, DISTINCT, (value.operands[1],))
-        name = _CORRECTLY_ROUNDED.get(value.name, value.name) if value in self._rounded else value.name
+        name = _CORRECTLY_ROUNDED.get(value.name, value.name) if self._needs_last_bit(value) else value.name
         return Op(value.dtype, name, tuple(operands))
+
+    def _needs_last_bit(self, value: Op) -> bool:
+        """It does under `rounded`, and in the division that ends `np.round(x, 2)`, which should give just 0.27."""
+        first = self._source(value.operands[0])
+        return value in self._rounded or (isinstance(first, Op) and first.name in _MAKING_WHOLE)
