@@ -1,6 +1,7 @@
 """Printed shaders give NumPy's results, through wgpu and in Chromium. `LOOPWRIGHT_TEST_SEEDS` sets how many."""
 
 import functools
+import re
 from dataclasses import replace
 
 import ml_dtypes
@@ -90,6 +91,17 @@ def test_a_products_registers_are_scalars_and_its_memory_is_vectors():
     assert body.count("for (") == 1
     assert "in_b: array<vec4<f32>>" in source
     assert "out_matmul: array<vec4<f32>>" in source
+
+
+@languages
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("function", [np.matmul, lambda a, b: (a * b).sum(1), lambda a, b: a.sum(1) + b[0]])
+def test_the_inner_loop_of_a_product_or_a_sum_has_no_opaque_operand(language, dtype, function):
+    square = lw.spec((8192, 8192), dtype)
+    source = printed(default(function, square, square, target=TARGETS[language]), language).source
+    updates = re.findall(r"(\w+_acc_\d+) = (.*\1.*)", source)
+    assert sum("lw_opaque" not in update for _, update in updates) >= 4
+    assert not any("lw_opaque" in update for _, update in updates if re.match(r"fma|mad", update))
 
 
 @languages
