@@ -16,6 +16,8 @@ from torch.nn import functional
 import loopwright as lw
 
 EPS = 1e-5
+IGNORED = -100
+"""As in PyTorch, a token with this label, such as padding, has no loss and no gradient."""
 ON_GPU = torch.cuda.is_available()
 DEVICE, TOKENS, WIDTH, WORDS, STEPS = ("cuda", 8192, 512, 8192, 20) if ON_GPU else ("cpu", 12, 16, 20, 5)
 
@@ -36,14 +38,17 @@ def rms_norm_backward(gradient, x, weight):
 def cross_entropy(logits, labels):
     top = logits.max(axis=1)
     log_total = top + np.log(np.exp(logits - top[:, None]).sum(axis=1))
-    return log_total - np.take_along_axis(logits, labels[:, None], axis=1)[:, 0]
+    counts = labels != IGNORED
+    chosen = np.take_along_axis(logits, np.where(counts, labels, 0)[:, None], axis=1)[:, 0]
+    return np.where(counts, log_total - chosen, 0)
 
 
 @cross_entropy.backward
 def cross_entropy_backward(gradient, logits, labels):
     e = np.exp(logits - logits.max(axis=1, keepdims=True))
     is_label = lw.arange(logits.shape[1]) == labels[:, None]
-    return (e / e.sum(axis=1, keepdims=True) - is_label) * gradient[:, None], None
+    slope = (e / e.sum(axis=1, keepdims=True) - is_label) * gradient[:, None]
+    return np.where(labels[:, None] != IGNORED, slope, 0), None
 
 
 LAYERS = {
@@ -68,7 +73,8 @@ class Model(nn.Module):
         x = self.embedding(words)
         for block, weight in zip(self.blocks, self.weights, strict=True):
             x = x + block(self.norm(x, weight))
-        return self.loss(self.head(self.norm(x, self.last_weight)), labels).mean()
+        losses = self.loss(self.head(self.norm(x, self.last_weight)), labels)
+        return losses.sum() / (labels != IGNORED).sum()
 
 
 def trainer(norm, loss):

@@ -212,9 +212,24 @@ def test_any_name_is_harmless_and_one_pipeline_is_one_operator(torch):
         assert named(name).operator(x)(x).equal(-x)
 
 
-def test_the_example_trains_as_eager_does(torch, monkeypatch):
+@pytest.fixture
+def example(torch, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "train_with_jit.py"))
+    return runpy.run_path(str(Path(__file__).parents[2] / "examples" / "train_with_jit.py"))
+
+
+def test_the_examples_loss_ignores_the_label_that_pytorch_ignores(torch, example):
+    words, labels = torch.arange(12), torch.tensor([3, -100, 19, -100] * 3)
+    logits = torch.randn(12, 20, requires_grad=True)
+    ours, theirs = (loss for _, loss in example["LAYERS"].values())
+    assert ours(logits, labels)[1::2].tolist() == [0] * 6
+    assert_same_values_and_gradients(torch, lambda x: ours(x, labels) + 1, lambda x: theirs(x, labels) + 1, logits)
+    model = example["Model"](example["rms_norm"], ours)
+    model.head.register_forward_hook(lambda *_: logits)
+    torch.testing.assert_close(model(words, labels), torch.nn.functional.cross_entropy(logits, labels))
+
+
+def test_the_example_trains_as_eager_does(example):
     ours, eager = example["compare"]()[0].values()
     assert ours == pytest.approx(eager, rel=1e-4)
     assert ours[-1] < ours[0] / 2
