@@ -14,7 +14,9 @@ from typing import Any, Final
 
 import cloudpickle
 
+from loopwright import sources
 from loopwright.codegen.file_cache import digest
+from loopwright.content_keys import content_key, files_key
 from loopwright.cost_model.feature_model import FeatureModel
 from loopwright.cost_model.models import MODELS, ModelLike, as_model
 from loopwright.cost_model.protocol import CostModel
@@ -106,9 +108,16 @@ def files_of(name: str) -> list[Path]:
     return [path for path in paths if path.is_file()]
 
 
-def releases_of(name: str) -> list[str]:
-    """The installed packages that a name refers to, with their versions."""
-    return [f"{point.value} {point.dist and point.dist.version}" for point in _points(name)]
+def stored_key(name: str) -> str:
+    """Return a key of what a name refers to on disk: its files, the modules that they import, and its release."""
+    releases = [f"{point.value} {point.dist and point.dist.version}" for point in _points(name)]
+    return digest(name, *releases, files_key(files_of(name)))
+
+
+def loaded_key(given: object, loaded: object) -> str:
+    """Return a key of a plug-in as it is in memory, which may hold a setting from the environment or a data file."""
+    is_ours = isinstance(given, str) and not (_IN_FILE.fullmatch(_without_saved(given)[0]) or _points(given))
+    return "" if is_ours else content_key(loaded)
 
 
 def is_saved(name: str) -> bool:
@@ -150,6 +159,7 @@ def load_from_file(path: Path, name: str) -> Any:
     found = importlib.util.spec_from_file_location(loader.name, path, loader=loader)
     if not path.is_file() or path.suffix.lower() != ".py" or found is None or found.loader is None:
         raise ArgumentError(f"{path} is not a Python file" if path.exists() else f"there is no file {path}")
+    has_edited_imports = sources.forget_edited(path)
     module = sys.modules[found.name] = importlib.util.module_from_spec(found)
     sys.path.insert(0, str(path.resolve().parent))  # as when Python runs the file, it can import its neighbours
     try:
@@ -158,6 +168,8 @@ def load_from_file(path: Path, name: str) -> Any:
     except (Exception, SystemExit) as error:
         raise ArgumentError(f"cannot load {path}: {type(error).__name__}: {error}") from None
     cloudpickle.register_pickle_by_value(module)  # workers cannot import it
+    for imported in sources.modules_in(sources.with_imports(path)) if has_edited_imports else ():
+        cloudpickle.register_pickle_by_value(sys.modules[imported])  # a worker may still have the old one
     functions = {
         key: value for key, value in vars(module).items() if callable(value) or isinstance(value, list | tuple)
     }

@@ -106,7 +106,9 @@ def _parts(kind: str, given: Sequence[Any], resolve: Callable[[Any], Any]) -> li
     for item in given:
         name, thing = item if isinstance(item, tuple) and isinstance(item[0], str) else (_name(item), item)
         thing = os.fspath(thing) if isinstance(thing, os.PathLike) else thing
-        parts.append(Part(name, resolve(thing), _identity(thing)))
+        value = resolve(thing)
+        stored = _identity(thing)
+        parts.append(Part(name, value, stored and digest(stored, plugins.loaded_key(thing, value))))
     for name, count in Counter(part.name for part in parts).items():
         if count > 1:
             raise ArgumentError(f"the {kind} {name!r} is given twice; to tell two apart, name them in a dict")
@@ -124,5 +126,4 @@ def _name(thing: Any) -> str:
 def _identity(thing: Any) -> str | None:
     if not isinstance(thing, str):
         return None
-    paths = [SHIPPED] if thing in MODELS else plugins.files_of(thing)
-    return digest(thing, *plugins.releases_of(thing), *(path.read_bytes() for path in paths))
+    return digest(thing, SHIPPED.read_bytes()) if thing in MODELS else plugins.stored_key(thing)

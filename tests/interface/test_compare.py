@@ -74,6 +74,27 @@ def test_an_edited_plug_in_is_run_again(compare):
     assert found == [[500], [700]]
 
 
+def test_an_edit_to_a_module_that_a_plug_in_imports_is_run_again(compare):
+    Path("mine.py").write_text(
+        "from my_settings import answers\n"
+        "class Mine:\n"
+        "    def __init__(self, scorer, seed): self.space = scorer.space\n"
+        "    def ask(self, n): return [self.space.complete(answers())]\n"
+        "    def tell(self, trials): pass\n"
+    )
+    Path("my_settings.py").write_text(
+        "import my_block\ndef answers(): return dict(block=my_block.SIZE, tile=8, unroll=1, cache='no')"
+    )
+    found = []
+    with keeping_workers():
+        for block in (16, 64, 64):
+            Path("my_block.py").write_text(f"SIZE = {block}")
+            options = "--strategies=mine.py:Mine", "--budget=1", "--seeds=1", "--out=o"
+            found += bests(compare("toy.json", *options)).values()
+    assert found == [[500], [700], [700]]
+    assert len(list(Path("o/runs").glob("*.json"))) == 2
+
+
 CARELESS = """
 import random
 import numpy as np

@@ -1,0 +1,163 @@
+"""What a piece of Python code can read, found from its bytecode, and whether the code is the user's or a library's.
+
+`jit`'s guards and the content keys both start from here. A pattern that is not recognised counts as a read of the
+whole value, so a new release of Python can make the answer coarser, but not wrong.
+"""
+
+from __future__ import annotations
+
+import dis
+import functools
+import sys
+import sysconfig
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from types import CodeType
+from typing import Final, TypeAlias
+
+LIBRARIES: Final = frozenset({"cupy", "cupyx", "loopwright", "ml_dtypes", "numpy", "pandas", "scipy", "torch"})
+"""With the standard library, the packages whose code is taken not to change while a program runs."""
+
+_STANDARD_LIBRARY: Final = sysconfig.get_path("stdlib")
+_GLOBAL_LOADS: Final = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
+_ATTRIBUTE_LOADS: Final = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM")
+_CONSTANT_LOADS: Final = ("LOAD_CONST", "LOAD_SMALL_INT")
+_PADDING: Final = ("EXTENDED_ARG", "PRECALL", "PUSH_NULL", "NOP")
+_METADATA: Final = ("shape", "dtype", "ndim")
+_ADDING_METHODS: Final = ("append", "add", "extend")
+_REFLECTION: Final = ("vars", "dir", "eval", "exec", "attrgetter", "methodcaller", "__dict__", "__getattribute__")
+_ANY_VARIABLE: Final = ("globals", "locals", "eval", "exec")
+_LOOKAHEAD: Final = 12
+"""Instructions. The longest pattern is `getattr` of a dotted name, with a default."""
+_CACHED_CODE_OBJECTS: Final = 4096
+
+
+class Usage(Enum):
+    WHOLE = auto()
+    METADATA = auto()
+    """Only an array's shape or type is read."""
+    UPDATE = auto()
+    """The value is read only to be added to, as in `calls += 1` and `log.append(line)`."""
+
+
+@dataclass(frozen=True)
+class Item:
+    """Only the item with this constant key is read."""
+
+    key: Hashable
+
+
+Use: TypeAlias = Usage | Item
+Uses: TypeAlias = defaultdict[str, set[Use]]
+
+
+@dataclass
+class Reads:
+    """How a code object, with those nested in it, uses each name."""
+
+    globals: Uses = field(default_factory=lambda: defaultdict(set))
+    variables: Uses = field(default_factory=lambda: defaultdict(set))
+    """Parameters, locals and closure cells."""
+    attributes: Uses = field(default_factory=lambda: defaultdict(set))
+    imports: set[str] = field(default_factory=set)
+    """A relative one starts with its dots."""
+    any_attribute: bool = False
+    """Whether it computes the name of an attribute."""
+    any_variable: bool = False
+    """Whether it computes the name of a global or a variable."""
+
+
+@functools.lru_cache(_CACHED_CODE_OBJECTS)
+def reads_of(code: CodeType) -> Reads:
+    reads = Reads()
+    _scan(code, reads)
+    return reads
+
+
+def is_library(module: object) -> bool:
+    """Whether the module of this name is in `LIBRARIES` or the standard library, and not a user's of the same name."""
+    package = module.partition(".")[0] if isinstance(module, str) else ""
+    if package not in sys.stdlib_module_names:
+        return package in LIBRARIES
+    file = getattr(sys.modules.get(package), "__file__", None)
+    return file is None or file.startswith(_STANDARD_LIBRARY)
+
+
+def _scan(code: CodeType, reads: Reads) -> None:
+    instructions = [each for each in dis.get_instructions(code) if each.opname not in _PADDING]
+    # The load and the store of an augmented assignment's target cover the same columns of the source.
+    stores = {
+        (each.argval, each.positions)
+        for each in instructions
+        if each.opname.startswith("STORE_") and each.positions and each.positions.col_offset is not None
+    }
+    for number, instruction in enumerate(instructions):
+        operation, name = instruction.opname, instruction.argval
+        following = instructions[number + 1 : number + 1 + _LOOKAHEAD]
+        if (uses := _names_loaded_by(operation, reads)) is not None:
+            if isinstance(name, tuple):  # one instruction for two variables
+                for each in name:
+                    uses[each].add(Usage.WHOLE)
+                continue
+            is_target = (name, instruction.positions) in stores and operation != "IMPORT_FROM"
+            uses[name].add(Usage.UPDATE if is_target else _use_by(following))
+            if uses is not reads.variables:
+                _note_reflection(name, following, reads)
+        elif operation == "IMPORT_NAME":
+            reads.imports.add("." * instructions[number - 2].argval + name)
+        elif operation == "MATCH_CLASS":
+            reads.any_attribute = True
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            _scan(constant, reads)
+
+
+def _names_loaded_by(operation: str, reads: Reads) -> Uses | None:
+    if operation in _GLOBAL_LOADS:
+        return reads.globals
+    if operation in _ATTRIBUTE_LOADS:
+        return reads.attributes
+    if "LOAD_FAST" in operation or (operation.startswith("LOAD_") and operation.endswith("DEREF")):
+        return reads.variables
+    return None
+
+
+def _use_by(following: Sequence[dis.Instruction]) -> Use:
+    """How the instructions after a load use its value."""
+    first, *rest = following
+    if first.opname in _ATTRIBUTE_LOADS:
+        if first.argval in _METADATA:
+            return Usage.METADATA
+        if first.argval in _ADDING_METHODS:
+            return Usage.UPDATE
+        if first.argval == "get" and _is_constant_argument(rest):
+            return Item(rest[0].argval)
+    if first.opname in _CONSTANT_LOADS and isinstance(first.argval, str | int) and rest:
+        if rest[0].opname == "BINARY_SUBSCR" or (rest[0].opname, rest[0].argrepr) == ("BINARY_OP", "[]"):
+            return Item(first.argval)
+        if [(each.opname, each.arg) for each in rest[:3]] == [("COPY", 2), ("COPY", 2), ("BINARY_SUBSCR", None)]:
+            return Usage.UPDATE
+    return Usage.WHOLE
+
+
+def _is_constant_argument(instructions: Sequence[dis.Instruction], earlier: int = 0) -> bool:
+    """Whether they load a text, then perhaps a simple default, and make a call with `earlier` arguments before it."""
+    match [(each.opname, each.argval) for each in instructions[:3]]:
+        case [("LOAD_CONST", str()), ("CALL", count), *_]:
+            return bool(count == earlier + 1)
+        case [("LOAD_CONST", str()), (default, _), ("CALL", count)]:
+            return default in _CONSTANT_LOADS and bool(count == earlier + 2)
+    return False
+
+
+def _note_reflection(name: str, following: Sequence[dis.Instruction], reads: Reads) -> None:
+    reads.any_attribute |= name in _REFLECTION
+    reads.any_variable |= name in _ANY_VARIABLE
+    if name in ("getattr", "hasattr"):
+        after_owner = [each for each in following[1:] if each.opname != "LOAD_ATTR"]
+        if _is_constant_argument(after_owner, earlier=1):
+            reads.attributes[after_owner[0].argval].add(Usage.WHOLE)
+        else:
+            reads.any_attribute = True
