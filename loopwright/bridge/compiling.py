@@ -12,22 +12,31 @@ import numpy as np
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from loopwright.bridge.function import JITTED
+from loopwright.bridge import dynamo_guards
+from loopwright.bridge.function import JITTED, Case
+from loopwright.bridge.guards import Guard
+from loopwright.bridge.operators import Operator
 from loopwright.bridge.signature import Array, split
+from loopwright.code_reads import is_library
+from loopwright.ir.errors import TraceError
 
 _SEQUENCES: Final = (tuple, list, torch.Size)
 _CONSTANTS: Final = (type(None), bool, int, float, str, type, Enum, torch.dtype, np.dtype, np.ufunc)
 
 
 def call_compiled(token: str, values: tuple[Any, ...], keywords: tuple[str, ...]) -> Any:
-    for value in values:
+    instance = values[0] if values and not _is_guarded(values[0]) and _is_users_class(type(values[0])) else None
+    others = values if instance is None else (None, *values[1:])
+    for value in others:
         if not (isinstance(value, torch.Tensor) or _is_guarded(value)):
             return _call_outside_the_graph(token, values, keywords)
     described = [
         (_fixed(tuple(value.shape)), value.dtype) if isinstance(value, torch.Tensor) else (None, _fixed(value))
-        for value in values
+        for value in others
     ]
-    name, positions, needs_tuple = _register(token, tuple(described), keywords)
+    name, positions, needs_tuple, holds = _register(token, instance, tuple(described), keywords)
+    if not name or not getattr(dynamo_guards, holds):
+        return _call_outside_the_graph(token, values, keywords)
     results = getattr(torch.ops.loopwright, name).default(*[values[position] for position in positions])
     return (results,) if needs_tuple else results
 
@@ -37,8 +46,15 @@ def _is_guarded(value: Any) -> bool:
     return all(_is_guarded(item) for item in value) if type(value) in _SEQUENCES else isinstance(value, _CONSTANTS)
 
 
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _is_users_class(kind: type) -> bool:
+    """Whether its instances may be the `self` of a method. Dynamo knows such an object by its identity."""
+    return not (is_library(kind.__module__) or issubclass(kind, torch.Tensor | tuple | list | dict))
+
+
 @torch.compiler.disable(  # type: ignore[untyped-decorator]
-    reason="to stay in a graph, a jitted function takes only tensors, Python's numbers and text, types and tuples"
+    reason="to stay in a graph, a jitted function takes only `self`, tensors, Python's numbers and text, types and "
+    "tuples, and reads no clock, no file, and nothing that it or the compiled code changes"
 )
 def _call_outside_the_graph(token: str, values: tuple[Any, ...], keywords: tuple[str, ...]) -> Any:
     arguments, by_name = split(values, keywords)
@@ -54,8 +70,43 @@ def _fixed(value: Any) -> Any:
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _register(token: str, described: Any, keywords: tuple[str, ...]) -> tuple[str, tuple[int, ...], bool]:
+def _register(
+    token: str, instance: object, described: Any, keywords: tuple[str, ...]
+) -> tuple[str, tuple[int, ...], bool, str]:
+    """Trace the call, and return its operator's name, which is empty if the call must leave the graph.
+
+    With it come the positions of the arrays, whether the result needs a tuple, and an attribute of `dynamo_guards`.
+    """
+    outside = "", (), False, ""
     values = [value if shape is None else Array(n, shape, value) for n, (shape, value) in enumerate(described)]
-    case = JITTED[token]._case(values, keywords)
+    if instance is not None:
+        if dynamo_guards.is_made_by_the_graph(instance):
+            return outside
+        values[0] = instance
+    try:
+        case, operator, guards = _traced(token, values, keywords)
+    except TraceError as error:
+        # It may lack something that the compiled code has yet to store. If not, the eager call raises the same error.
+        if error.__cause__ is not None and dynamo_guards.has_pending_writes():
+            return outside
+        raise
     pipeline = case.signature.pipeline
-    return case.operator.name, case.signature.positions, pipeline.returns_tuple and len(pipeline.outputs) == 1
+    if reason := next((guard.volatile for guard in guards if guard.volatile), None):
+        # It may only have filled a cache. Otherwise these traces would use up values that were meant for calls.
+        first = operator
+        case, operator, guards = _traced(token, values, keywords)
+        if operator is not first:
+            raise TraceError(
+                f"{pipeline.name} {reason} and differs from call to call, so torch.compile cannot take it; "
+                "do that outside it, and pass the value as a tensor"
+            )
+    if any(guard.volatile or dynamo_guards.is_changed_by_the_graph(guard.places) for guard in guards):
+        return outside
+    needs_tuple = pipeline.returns_tuple and len(pipeline.outputs) == 1
+    return operator.name, case.signature.positions, needs_tuple, dynamo_guards.publish(guards, values, instance)
+
+
+def _traced(token: str, values: list[Any], keywords: tuple[str, ...]) -> tuple[Case, Operator, tuple[Guard, Guard]]:
+    case = JITTED[token]._case(values, keywords)
+    operator, backwards_guard = case.trace_operator(values)
+    return case, operator, (case.signature.guard, backwards_guard)

@@ -8,13 +8,25 @@ import sys
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from operator import itemgetter
+from types import MethodType
 from typing import TYPE_CHECKING, Any, Final, overload
 
+from loopwright.bridge.guards import ALWAYS, Guard, Variants
 from loopwright.bridge.keys import KEYS, check_value, is_plain_tensor
 from loopwright.bridge.options import Options
 from loopwright.bridge.places import library_of
 from loopwright.bridge.runner import Runner
-from loopwright.bridge.signature import Array, Backward, Signature, bind, name_of, named_values, split
+from loopwright.bridge.signature import (
+    FIRST_CALL,
+    Array,
+    Backward,
+    Signature,
+    bind,
+    hidden_from_dynamo,
+    name_of,
+    named_values,
+    split,
+)
 from loopwright.ir.errors import ArgumentError
 from loopwright.ir.tracing.recording import is_tracing
 from loopwright.kernel import Kernel
@@ -30,7 +42,7 @@ _NAMING_STAGES: Final = ("like", "pin")
 
 
 class Case:
-    """One signature of a function. Its operator and its kernel are each made when first needed."""
+    """One trace of a function. Its operator and its kernel are each made when first needed."""
 
     def __init__(self, signature: Signature, backward: Backward | None) -> None:
         self.signature, self._backward = signature, backward
@@ -39,13 +51,21 @@ class Case:
         self.arrays_among = itemgetter(first, *others) if others else itemgetter(slice(first, first + 1))
         self.runner: Runner | None = None
         self.needs_operator: Callable[[Sequence[Any]], bool] | None = None
+        self._operators: Variants[Operator] = Variants()
 
-    @functools.cached_property
-    def operator(self) -> Operator:
+    def operator(self, values: Sequence[Any]) -> Operator:
+        """The operator of a call with these values. The backward has guards of its own, since it reads other things."""
+        return self._operators.find(values) or hidden_from_dynamo(self._add_operator)(values)
+
+    def _add_operator(self, values: Sequence[Any]) -> Operator:
+        operator, guard = self.trace_operator(values)
+        return self._operators.add(f"the backward of {self.signature.pipeline.name}", operator, guard)
+
+    def trace_operator(self, values: Sequence[Any]) -> tuple[Operator, Guard]:
         from loopwright.bridge.operators import operator_for
 
-        gradients = self.signature.gradients(self._backward) if self._backward else None
-        return operator_for(self.signature.pipeline, self.signature.options, gradients)
+        gradients, guard = self.signature.gradients(self._backward, values) if self._backward else (None, ALWAYS)
+        return operator_for(self.signature.pipeline, self.signature.options, gradients), guard
 
     def load(self, arrays: Sequence[Any]) -> Runner:
         self.runner = self.runner or Runner(self.signature.pipeline, self.signature.options, arrays)
@@ -59,12 +79,17 @@ class Jitted:
         _check_callable(function)
         functools.update_wrapper(self, function, updated=())
         self._function, self._given, self._options = function, options, Options.of(options)
+        self._binds = hasattr(type(function), "__get__") and not isinstance(function, staticmethod | MethodType)
         self._attach(None)
 
     def _attach(self, backward: Backward | None) -> None:
         self._backward, self._token = backward, next(_tokens)
-        self._cases: dict[Hashable, Case] = {}
+        self._cases: dict[Hashable, Variants[Case]] = {}
         JITTED[self._token] = self
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        """In a class it binds as the plain function would."""
+        return self if instance is None or not self._binds else BoundJitted(self, instance)
 
     def __call__(self, /, *values: Any, **keywords: Any) -> Any:
         if keywords:
@@ -80,7 +105,7 @@ class Jitted:
         case = self._find(values, keywords)
         arrays = case.arrays_among(values)
         if case.needs_operator and case.needs_operator(arrays):
-            outputs = case.operator(arrays)
+            outputs = case.operator(values)(arrays)
         else:
             outputs = (case.runner or case.load(arrays)).run(arrays)
         return outputs if case.returns_tuple else outputs[0]
@@ -94,7 +119,17 @@ class Jitted:
         except (TypeError, RuntimeError):
             self._check(values, tuple(keywords))
             raise
-        return self._cases.get(key) or self._cases.setdefault(key, self._first_call(values, tuple(keywords)))
+        variants = self._cases.get(key)
+        return (variants and variants.find(values)) or hidden_from_dynamo(self._add_case)(key, values, tuple(keywords))
+
+    def _add_case(self, key: Hashable, values: Sequence[Any], keywords: Sequence[str]) -> Case:
+        with FIRST_CALL:
+            variants = self._cases.get(key) or Variants(_watching_for_death(values, self._cases, key))
+            if case := variants.find(values):  # another thread has traced it meanwhile
+                return case
+            case = self._first_call(values, keywords)
+            self._cases[key] = variants
+            return variants.add(name_of(self._function), case, case.signature.guard)
 
     def _check(self, values: Sequence[Any], keywords: Sequence[str]) -> None:
         arguments, by_name = split(values, keywords)
@@ -104,7 +139,7 @@ class Jitted:
     def _first_call(self, values: Sequence[Any], keywords: Sequence[str]) -> Case:
         self._check(values, keywords)
         described = [
-            Array(position, tuple(map(int, value.shape)), value.dtype) if library_of(type(value)) else _as_it_is(value)
+            Array(position, tuple(map(int, value.shape)), value.dtype) if library_of(type(value)) else value
             for position, value in enumerate(values)
         ]
         case, arrays = self._case(described, keywords), [value for value in values if library_of(type(value))]
@@ -133,7 +168,8 @@ class Jitted:
 
     def operator(self, /, *arguments: Any, **keywords: Any) -> Any:
         """The `torch.library` operator of a call with these arguments. It takes just the arrays among them."""
-        return self._find((*arguments, *keywords.values()), keywords).operator.overload
+        values = (*arguments, *keywords.values())
+        return self._find(values, keywords).operator(values).overload
 
     def kernel(self, /, *arguments: Any, **keywords: Any) -> Kernel:
         """The kernel of a call with these arguments, tuned now if need be."""
@@ -149,9 +185,43 @@ class Jitted:
         return f"<jitted {name_of(self._function)}: {len(self._cases)} signature(s)>"
 
 
-def _as_it_is(value: Any) -> Any:
-    """A backward is traced later, when the caller may have changed a list."""
-    return type(value)(map(_as_it_is, value)) if type(value) in (list, tuple) else value
+class BoundJitted:
+    """A jitted method of one instance."""
+
+    def __init__(self, jitted: Jitted, instance: object) -> None:
+        self.__func__, self.__self__ = jitted, instance
+
+    def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
+        return self.__func__(self.__self__, *arguments, **keywords)
+
+    def operator(self, /, *arguments: Any, **keywords: Any) -> Any:
+        return self.__func__.operator(self.__self__, *arguments, **keywords)
+
+    def kernel(self, /, *arguments: Any, **keywords: Any) -> Kernel:
+        return self.__func__.kernel(self.__self__, *arguments, **keywords)
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        return MethodType(self.__func__._function, self.__self__)
+
+    @property
+    def __name__(self) -> str:
+        return name_of(self.__func__)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, BoundJitted) and self.__func__ is other.__func__ and self.__self__ is other.__self__
+
+    def __hash__(self) -> int:
+        return hash((self.__func__, id(self.__self__)))
+
+    def __repr__(self) -> str:
+        return f"<jitted method {self.__name__} of a {type(self.__self__).__name__}>"
+
+
+def _watching_for_death(values: Sequence[Any], cases: dict[Hashable, Any], key: Hashable) -> list[weakref.ref[Any]]:
+    """Return weak references that drop a signature when an object that it knows by id dies."""
+    mortal = [value for value in values if type(value).__weakrefoffset__ and KEYS[type(value)](value) == id(value)]
+    return [weakref.ref(value, lambda _: cases.pop(key, None)) for value in mortal]
 
 
 def _check_callable(function: object) -> None:
@@ -167,7 +237,8 @@ def jit(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
     """Make a NumPy function take PyTorch or CuPy arrays. Use it as `@jit` or `@jit(budget=16)`.
 
     It is tuned at the first call with each signature, and the schedule is remembered on disk. A signature is the
-    arrays' shapes, types and card, and the values of all other arguments.
+    arrays' shapes, types and card, and the values of all other arguments. It is traced again when a global, a captured
+    array or an attribute that it reads has changed.
 
     `allow` is as in `trace`, and the options of `tune` pass on to it. A search starts from the nearest size that has
     been tuned. Where there is one, `resize_budget` replaces `budget`: 1 only checks its decisions, and 0 takes them as

@@ -9,6 +9,7 @@ from typing import Any, Final
 
 import numpy as np
 
+from loopwright.bridge.guards.values import compares_by_attributes
 from loopwright.bridge.places import library_of
 from loopwright.ir.errors import ArgumentError
 from loopwright.ir.pipeline import check_unmasked
@@ -35,6 +36,14 @@ def _of_other(value: Any) -> Hashable:
     return key
 
 
+def _of_record(value: Any) -> Hashable:
+    """Equal objects share a key, which does not keep them alive. The guards tell apart those that only share a hash."""
+    try:
+        return hash(value)
+    except TypeError:
+        return id(value)
+
+
 class _Keys(dict[type, Callable[[Any], Hashable]]):
     """For each type, the function that gives a value's key. One raises TypeError if the value can have none."""
 
@@ -51,7 +60,14 @@ class _Keys(dict[type, Callable[[Any], Hashable]]):
             return float.hex if kind is float else repr
         if kind is slice:
             return lambda value: _of_sequence((value.start, value.stop, value.step))
-        return _of_sequence if issubclass(kind, tuple | list) else _of_other
+        if issubclass(kind, tuple | list):
+            return _of_sequence
+        if hasattr(kind, "__dlpack__") or issubclass(kind, type | np.ufunc):
+            return _of_other
+        if compares_by_attributes(kind):
+            return _of_record
+        # An object may die, and another take its id. The guards notice that.
+        return id if kind.__hash__ is object.__hash__ and kind is not type(None) else _of_other
 
 
 KEYS: Final = _Keys()

@@ -5,13 +5,13 @@ Python's loops and calls would take longer than the launch itself, so each kerne
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from loopwright.bridge.launchers import Loaded, load
 from loopwright.bridge.options import Options
 from loopwright.bridge.places import Place, place_of
+from loopwright.bridge.signature import hidden_from_dynamo
 from loopwright.ir.dtypes import BOOL
 from loopwright.ir.pipeline import Pipeline
 from loopwright.ir.stage import Spec
@@ -22,9 +22,7 @@ class Runner:
 
     def __init__(self, pipeline: Pipeline, options: Options, arrays: Sequence[Any]) -> None:
         place = place_of(dict(zip(pipeline.inputs, arrays, strict=True)))
-        # After a graph break, `torch.compile` would go on to trace the tuner.
-        loading = sys.modules["torch"].compiler.disable(load) if "torch._dynamo" in sys.modules else load
-        loaded: Loaded = loading(pipeline, options, place)
+        loaded: Loaded = hidden_from_dynamo(load)(pipeline, options, place)
         offsets, total = loaded.interface.joined_workspace
         names: dict[str, Any] = {
             "place": place,

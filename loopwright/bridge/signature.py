@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import inspect
+import sys
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Final, NamedTuple
 
+from loopwright.bridge.guards import Guard, Watch, guarded
 from loopwright.bridge.options import Options
 from loopwright.ir.errors import ArgumentError, TraceError
 from loopwright.ir.names import fresh
@@ -17,6 +19,11 @@ from loopwright.ir.tracing import trace
 
 FIRST_CALL: Final = threading.RLock()
 """Held while anything is traced, tuned or registered. Two searches at once would spoil each other's times."""
+
+
+def hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
+    """After a graph break, `torch.compile` would go on to compile our tracer and our tuner."""
+    return sys.modules["torch"].compiler.disable(function) if "torch._dynamo" in sys.modules else function
 
 
 class Array(NamedTuple):
@@ -78,11 +85,13 @@ def split(values: Sequence[Any], keywords: Sequence[str]) -> tuple[Sequence[Any]
 
 
 class Signature:
+    """It keeps no argument, so that a method's instance can die."""
+
     def __init__(
         self, function: Callable[..., Any], values: Sequence[Any], keywords: Sequence[str], options: Options
     ) -> None:
         """Each of `values` is an `Array`, or is static. The last ones belong to `keywords`."""
-        self._function, self._values, self._keywords, self.options = function, values, keywords, options
+        self._function, self._keywords, self.options = function, keywords, options
         arguments, by_name = split(values, keywords)
         arrays: dict[str, Array] = {}
         for name, value in named_values(bind(function, *arguments, **by_name)):
@@ -93,17 +102,20 @@ class Signature:
         self.positions = tuple(array.position for array in arrays.values())
         """Where each of the pipeline's inputs is among the values."""
         specs = {name: _spec(name, array) for name, array in arrays.items()}
-        self.pipeline = _traced(name_of(function), self._forward, specs, options)
 
-    def _arguments(self, inputs: Sequence[Any]) -> tuple[Sequence[Any], dict[str, Any]]:
+        def forward(inputs: Sequence[Any], watch: Watch) -> Any:
+            arguments, by_name = self._arguments(values, inputs)
+            with watch():
+                return function(*arguments, **by_name)
+
+        self.pipeline, self.guard = _traced([function], forward, specs, values, options)
+
+    def _arguments(self, values: Sequence[Any], inputs: Sequence[Any]) -> tuple[Sequence[Any], dict[str, Any]]:
         given = dict(zip(self.positions, inputs, strict=True))
-        return split([given.get(position, value) for position, value in enumerate(self._values)], self._keywords)
+        return split([given.get(position, value) for position, value in enumerate(values)], self._keywords)
 
-    def _forward(self, inputs: Sequence[Any]) -> Any:
-        arguments, keywords = self._arguments(inputs)
-        return self._function(*arguments, **keywords)
-
-    def gradients(self, backward: Backward) -> Gradients:
+    def gradients(self, backward: Backward, values: Sequence[Any]) -> tuple[Gradients, Guard]:
+        """Trace the backward of a call with these values."""
         outputs, inputs = self.pipeline.output_specs, self.pipeline.inputs
         specs: dict[str, Spec] = {}
         for name, output in ((name, output) for name in ("gradient", "output") for output in outputs):
@@ -111,22 +123,35 @@ class Signature:
         specs |= inputs
         found: dict[int, Any] = {}
 
-        def differentiate(arrays: Sequence[Any]) -> tuple[Any, ...]:
+        def differentiate(arrays: Sequence[Any], watch: Watch) -> tuple[Any, ...]:
             count = len(outputs)
             gradients = [array for array, output in zip(arrays, outputs, strict=False) if output.dtype.is_float]
             results = arrays[count : 2 * count] if backward.takes_outputs else ()
-            arguments, keywords = self._arguments(arrays[2 * count :])
+            arguments, keywords = self._arguments(values, arrays[2 * count :])
             call = bind(self._function, *arguments, **keywords)
             call.apply_defaults()  # the forward's, so that the two cannot disagree
-            call = bind(backward.function, *gradients, *results, *call.args, **call.kwargs)
-            found.update(_checked_gradients(backward, backward.function(*call.args, **call.kwargs), inputs))
+            leading = 1 if 0 not in self.positions and _share_self(self._function, backward.function) else 0
+            positional = (*call.args[:leading], *gradients, *results, *call.args[leading:])
+            call = bind(backward.function, *positional, **call.kwargs)
+            arguments, keywords = call.args, call.kwargs
+            with watch():
+                returned = backward.function(*arguments, **keywords)
+            found.update(_checked_gradients(backward, returned, inputs))
             return tuple(found.values())
 
-        pipeline = _traced(name_of(backward.function), differentiate, specs, backward.options)
+        pipeline, guard = _traced([backward.function, self._function], differentiate, specs, values, backward.options)
         # Autograd then saves only what is read. One input must stay, to tell the device.
         read = [name for name in specs if any(name in stage.sources for stage in pipeline.stages)] or [*inputs][:1]
         pipeline = replace(pipeline, inputs={name: specs[name] for name in read})
-        return Gradients(pipeline, backward.options, tuple(map([*specs].index, read)), tuple(found))
+        return Gradients(pipeline, backward.options, tuple(map([*specs].index, read)), tuple(found)), guard
+
+
+def _share_self(forward: Callable[..., Any], backward: Callable[..., Any]) -> bool:
+    """Whether both are written as methods: their first parameters have one name."""
+    if not (inspect.isfunction(forward) and inspect.isfunction(backward)):
+        return False
+    ours, theirs = ([*inspect.signature(function).parameters.values()][:1] for function in (forward, backward))
+    return any(a.name == b.name and a.kind is not a.VAR_POSITIONAL for a, b in zip(ours, theirs, strict=False))
 
 
 def _spec(name: str, array: Array) -> Spec:
@@ -136,14 +161,25 @@ def _spec(name: str, array: Array) -> Spec:
         raise ArgumentError(f"argument {name!r}: {error}") from None
 
 
-def _traced(name: str, body: Callable[[Sequence[Any]], Any], specs: Mapping[str, Spec], options: Options) -> Pipeline:
-    def function(*inputs: Any) -> Any:
-        return body(inputs)
+def _traced(
+    functions: Sequence[Callable[..., Any]],
+    body: Callable[[Sequence[Any], Watch], Any],
+    specs: Mapping[str, Spec],
+    values: Sequence[Any],
+    options: Options,
+) -> tuple[Pipeline, Guard]:
+    """Trace `body`, which calls the first of `functions`."""
 
-    parameters = [inspect.Parameter(key, inspect.Parameter.POSITIONAL_ONLY) for key in specs]
-    function.__name__, vars(function)["__signature__"] = name, inspect.Signature(parameters)
-    with FIRST_CALL:
+    def trace_under(watch: Watch) -> Pipeline:
+        def function(*inputs: Any) -> Any:
+            return body(inputs, watch)
+
+        parameters = [inspect.Parameter(key, inspect.Parameter.POSITIONAL_ONLY) for key in specs]
+        function.__name__, vars(function)["__signature__"] = name_of(functions[0]), inspect.Signature(parameters)
         return trace(function, *specs.values(), allow=options.allow)
+
+    with FIRST_CALL:
+        return guarded(trace_under, functions, [None if isinstance(value, Array) else value for value in values])
 
 
 def _checked_gradients(backward: Backward, returned: Any, inputs: Mapping[str, Spec]) -> dict[int, Any]:
