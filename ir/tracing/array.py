@@ -14,7 +14,7 @@ from loopwright.ir.errors import TraceError
 from loopwright.ir.expr import Expr, constant
 from loopwright.ir.index import ZERO, Index
 from loopwright.ir.pipeline import check_unmasked
-from loopwright.ir.tracing.recording import axes_of, current
+from loopwright.ir.tracing.recording import Recording, axes_of, current
 
 Handler = TypeVar("Handler", bound=Callable[..., Any])
 HANDLERS: Final[dict[object, Callable[..., Any]]] = {}
@@ -56,10 +56,17 @@ class _MissingAttribute(TraceError, AttributeError):
 class Traced(NDArrayOperatorsMixin):
     """An array whose element at `axes_of(shape)` is `element`."""
 
+    shape: tuple[int, ...]
+    element: Expr
+    recording: Recording
+
     def __init__(self, shape: Sequence[int], element: Expr) -> None:
-        self.shape = tuple(map(int, shape))
-        self.element = element if self.size else constant(0, element.dtype)
-        self.recording = current()
+        element = element if math.prod(shape) else constant(0, element.dtype)
+        vars(self).update(shape=tuple(map(int, shape)), element=element, recording=current())
+
+    def __setattr__(self, name: str, value: Any) -> NoReturn:
+        way_round = {"shape": "; use reshape", "dtype": "; use astype"}.get(name, "")
+        raise TraceError(f"assigning to an array's .{name} cannot be traced{way_round}")
 
     def at(self, indices: Sequence[Index]) -> Expr:
         return self.element.substitute(dict(zip(axes_of(self.shape), indices, strict=True)))

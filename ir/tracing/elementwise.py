@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, Final
 
@@ -21,7 +22,7 @@ from loopwright.ir.dtypes import (
     product_type,
     promote,
     promote_scalar,
-    round_to,
+    round_number,
 )
 from loopwright.ir.errors import TraceError
 from loopwright.ir.expr import Const, Expr, IndexValue, Load, Op, constant, convert, index_value, unchecked
@@ -48,7 +49,7 @@ def common_type(operands: Sequence[Any]) -> DType:
 def mapped(label: str, operands: Sequence[Any], dtypes: Sequence[DType], build: Callable[..., Expr]) -> Traced:
     """Broadcast `operands`, give each its type, and record `build` of their elements as a stage."""
     arrays = [
-        Traced((), _scalar(operand, dtype)) if is_scalar(operand) else as_traced(operand)
+        Traced((), scalar(operand, dtype)) if is_scalar(operand) else as_traced(operand)
         for operand, dtype in zip(operands, dtypes, strict=True)
     ]
     try:
@@ -63,17 +64,20 @@ def mapped(label: str, operands: Sequence[Any], dtypes: Sequence[DType], build: 
     return Traced(shape, current().add(Stage(label, axes_of(shape), (element,)))[0])
 
 
-def _scalar(value: float, dtype: DType) -> Expr:
+def scalar(value: float, dtype: DType) -> Expr:
+    """A Python number as an operand of this type."""
     if dtype.kind == "int" and not extremes(dtype)[0] <= value <= extremes(dtype)[1]:
-        raise TraceError(f"the Python integer {value} is out of range for {dtype}")
+        raise TraceError(f"the Python number {value} is out of range for {dtype}")
+    if dtype is FLOAT16 and not float(dtype.limits.tiny) <= abs(value) <= float(dtype.limits.max):
+        value = round_number(value, dtype)  # held in float32, it would differ by more than a rounding error
     return constant(value, dtype)
 
 
 def operation(name: str, *operands: Any) -> Traced:
     """Apply an operation of `ir.ops` under NumPy's type rules."""
     rule, dtype = OPERATIONS[name], common_type(operands)
-    if rule.domain == "float" and not dtype.is_float:
-        dtype = FLOAT16 if dtype is BOOL and name != "divide" else FLOAT64
+    if rule.domain == "float":
+        dtype = FLOAT64 if dtype is BOOL and name == "divide" else _float_type(*operands)
     if (dtype is BOOL and rule.domain in ("number", "integer")) or (
         dtype.is_float and rule.domain in ("integer", "bits")
     ):
@@ -93,10 +97,7 @@ def operation(name: str, *operands: Any) -> Traced:
 
 def _rounded(value: Any, dtype: DType) -> Any:
     """A number that is compared or selected is rounded as NumPy rounds it, so that it equals itself later."""
-    if not (is_scalar(value) and dtype.is_float):
-        return value
-    with np.errstate(all="ignore"):
-        return float(round_to(np, np.float64(value), dtype))
+    return round_number(value, dtype) if is_scalar(value) and dtype.is_float else value
 
 
 def as_index(value: Expr) -> Index | None:
@@ -131,11 +132,6 @@ def _truth(value: Any) -> Any:
     return bool(value) if is_scalar(value) else astype(value, BOOL)
 
 
-def _as_float(value: Any) -> Traced:
-    dtype = common_type([value])
-    return astype(value, FLOAT16 if dtype is BOOL else FLOAT64) if not dtype.is_float else as_traced(value)
-
-
 def _power(base: Any, exponent: Any) -> Any:
     if is_scalar(exponent):
         dtype = common_type([base, exponent])
@@ -143,6 +139,8 @@ def _power(base: Any, exponent: Any) -> Any:
             raise TraceError("integers to negative integer powers are not allowed")
         if exponent in (1, 2, 3, 4) and dtype is not BOOL:
             return mapped("power", [base], [dtype], lambda x: _product(x, int(exponent)))
+        if exponent == -1:
+            return mapped("power", [1, base], [dtype] * 2, lambda one, x: Op(dtype, "divide", (one, x)))
         if exponent == 0.5 and dtype is as_traced(base).element.dtype:
             return operation("sqrt", base)
     return operation("power", base, exponent)
@@ -160,10 +158,41 @@ def _reciprocal(x: Any) -> Traced:
     return operation("divide", 1, x)
 
 
-def _logaddexp(a: Any, b: Any) -> Any:
+def _float_type(*operands: Any) -> DType:
+    """The type in which NumPy applies a function of floats."""
+    dtype = common_type(operands)
+    return dtype if dtype.is_float else FLOAT16 if dtype is BOOL else FLOAT64
+
+
+def _rounded_once(label: str, operands: Sequence[Any], build: Callable[..., Expr]) -> Traced:
+    """A function of floats that takes several operations here. NumPy rounds only its result to a narrow type."""
+    dtype = _float_type(*operands)
+    return mapped(
+        label, operands, [dtype] * len(operands), lambda *v: convert(build(*(convert(x, dtype.held) for x in v)), dtype)
+    )
+
+
+def _scaling(factor: float) -> Callable[[Any], Traced]:
+    return lambda x: _rounded_once("multiply", [x], lambda v: Op(v.dtype, "multiply", (v, constant(factor, v.dtype))))
+
+
+def _logaddexp(a: Expr, b: Expr) -> Expr:
+    def op(name: str, *operands: Expr) -> Expr:
+        return Op(a.dtype, name, operands)
+
     # Equal infinities would give a NaN by their difference.
-    gap = where(operation("equal", a, b), 0, -operation("absolute", operation("subtract", a, b)))
-    return operation("maximum", a, b) + operation("log1p", operation("exp", gap))
+    are_equal, distance = Op(BOOL, "equal", (a, b)), op("absolute", op("subtract", a, b))
+    gap = op("where", are_equal, constant(0, a.dtype), op("negative", distance))
+    return op("add", op("maximum", a, b), op("log1p", op("exp", gap)))
+
+
+def _not_of_bools(name: str, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    def checked(x: Any) -> Any:
+        if common_type([x]) is BOOL:
+            raise TraceError(f"np.{name} is not defined for bool here; convert with astype first")
+        return function(x)
+
+    return checked
 
 
 def _whole(name: str) -> Callable[[Any], Traced]:
@@ -176,14 +205,14 @@ def _float_test(name: str) -> Callable[[Any], Traced]:
 
 _COMPOSITES: Final[dict[str, Callable[..., Any]]] = {
     "power": _power,
-    "square": lambda x: _power(x, 2),
+    "square": _not_of_bools("square", lambda x: _power(x, 2)),
     "reciprocal": _reciprocal,
-    "positive": as_traced,
-    "conjugate": as_traced,
-    "fabs": lambda x: operation("absolute", _as_float(x)),
-    "deg2rad": lambda x: _as_float(x) * (math.pi / 180),
-    "rad2deg": lambda x: _as_float(x) * (180 / math.pi),
-    "logaddexp": _logaddexp,
+    "positive": _not_of_bools("positive", as_traced),
+    "conjugate": _not_of_bools("conjugate", as_traced),
+    "fabs": lambda x: operation("absolute", x if common_type([x]).is_float else astype(x, _float_type(x))),
+    "deg2rad": _scaling(math.pi / 180),
+    "rad2deg": _scaling(180 / math.pi),
+    "logaddexp": lambda a, b: _rounded_once("add", [a, b], _logaddexp),
     "divmod": lambda a, b: (operation("floor_divide", a, b), operation("remainder", a, b)),
     "isfinite": lambda x: ~(_float_test("isnan")(x) | _float_test("isinf")(x)),
     "logical_not": lambda x: operation("invert", _truth(x)),
@@ -198,13 +227,28 @@ _COMPOSITES: Final[dict[str, Callable[..., Any]]] = {
 @handles("__call__")
 def call(ufunc: np.ufunc, *operands: Any, dtype: Any = None) -> Any:
     name = {"radians": "deg2rad", "degrees": "rad2deg"}.get(ufunc.__name__, ufunc.__name__)
-    if dtype is not None:
-        operands = tuple(operand if is_scalar(operand) else astype(operand, dtype) for operand in operands)
-    if name in _COMPOSITES:
-        return _COMPOSITES[name](*operands)
-    if name not in OPERATIONS:
+    if name not in _COMPOSITES and name not in OPERATIONS:
         raise TraceError(f"np.{name} cannot be traced")
-    return operation(name, *operands)
+    function = _COMPOSITES.get(name) or functools.partial(operation, name)
+    if dtype is None:
+        return function(*operands)
+    wanted = as_dtype(dtype)
+    gives_bools = all(loop.endswith("?") for loop in ufunc.types if "O" not in loop)
+    result = function(*(operands if gives_bools else same_kind(f"np.{name}", operands, wanted)))
+    if name == "multiply" and wanted.is_narrow and result.element.dtype is not wanted:  # FP8's product is a float32
+        return astype(result, wanted)
+    if (result[0] if isinstance(result, tuple) else result).element.dtype is not wanted:
+        raise TraceError(f"np.{name} has no form whose result is {wanted}")
+    return result
+
+
+def same_kind(name: str, operands: Sequence[Any], dtype: DType) -> list[Any]:
+    """Cast the arrays to the type that `dtype=` asks for. As in NumPy, a float may not become an integer that way."""
+    kinds = ["bool", "int", "float"]
+    for operand in operands:
+        if kinds.index((given := common_type([operand])).kind) > kinds.index(dtype.kind):
+            raise TraceError(f"{name} cannot cast {given} to dtype={dtype}; convert with astype first")
+    return [operand if is_scalar(operand) else astype(operand, dtype) for operand in operands]
 
 
 @handles("outer")
@@ -240,15 +284,34 @@ def where(condition: Any, x: Any, y: Any) -> Traced:
 
 @handles(np.clip)
 def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
-    for name, bound in (("maximum", a_min), ("maximum", min), ("minimum", a_max), ("minimum", max)):
-        a = a if bound is None else operation(name, a, bound)
+    if (a_min is not None or a_max is not None) and (min is not None or max is not None):
+        raise ValueError("give the bounds as a_min and a_max, or as min and max, not both")
+    a = as_traced(a)
+    bounds = {"maximum": min if a_min is None else a_min, "minimum": max if a_max is None else a_max}
+    if a.element.dtype.kind == "int":  # a Python integer that is beyond the type's range bounds nothing
+        lowest, highest = extremes(a.element.dtype)
+        bounds["maximum"] = None if type(bounds["maximum"]) is int and bounds["maximum"] < lowest else bounds["maximum"]
+        bounds["minimum"] = (
+            None if type(bounds["minimum"]) is int and bounds["minimum"] > highest else bounds["minimum"]
+        )
+    given = {name: bound for name, bound in bounds.items() if bound is not None}
+    a = promoted(a, common_type([a, *given.values()]))
+    for name, bound in given.items():
+        a = operation(name, a, bound)
     return a
+
+
+def promoted(array: Traced, dtype: DType) -> Traced:
+    """The array in a type that holds all its values."""
+    return mapped("astype", [array], [dtype], lambda value: value)
 
 
 @handles(np.round, np.around)
 def round_(a: Any, decimals: int = 0) -> Any:
-    dtype, scale = common_type([a]), 10.0 ** abs(decimals)
-    if not dtype.is_float:
+    dtype, scale = common_type([a]), 10.0 ** abs(operator.index(decimals))
+    if dtype is BOOL and decimals:
+        raise TraceError("np.round is not defined for bool; convert with astype first")
+    if dtype.kind == "int":
         return a if decimals >= 0 else astype(round_(astype(a, FLOAT64), decimals), dtype)
     if decimals == 0:
         return operation("rint", a)
@@ -260,10 +323,12 @@ def full_like(a: Any, fill_value: Any, dtype: Any = None) -> Traced:
     a = as_traced(a)
     wanted = a.element.dtype if dtype is None else as_dtype(dtype)
     fill = (
-        Traced((), constant(_rounded(fill_value, wanted), wanted))
+        Traced((), scalar(_rounded(fill_value, wanted), wanted))
         if is_scalar(fill_value)
         else astype(fill_value, wanted)
     )
+    if np.broadcast_shapes(fill.shape, a.shape) != a.shape:
+        raise ValueError(f"a fill value of shape {fill.shape} does not fit the shape {a.shape}")
     return Traced(a.shape, fill.broadcast_at([axis.index for axis in axes_of(a.shape)]))
 
 

@@ -11,10 +11,11 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from loopwright.ir import reducers
+from loopwright.ir.dtypes import FLOAT16, FLOAT32, as_dtype, promote
 from loopwright.ir.errors import TraceError
 from loopwright.ir.index import ZERO
 from loopwright.ir.tracing.array import Traced, as_traced, handles
-from loopwright.ir.tracing.elementwise import astype, is_scalar, operation
+from loopwright.ir.tracing.elementwise import astype, common_type, operation, promoted, same_kind
 from loopwright.ir.tracing.reductions import fold
 from loopwright.ir.tracing.views import reshape, view
 
@@ -62,7 +63,9 @@ def _paired(name: str, a: Traced, b: Traced, a_axes: Sequence[int], b_axes: Sequ
 
 @handles(np.matmul)
 def matmul(a: Any, b: Any, *, dtype: Any = None) -> Traced:
-    a, b = (as_traced(x) if dtype is None else astype(x, dtype) for x in (a, b))
+    a, b = as_traced(a), as_traced(b)
+    if dtype is not None:
+        a, b = same_kind("np.matmul", [a, b], as_dtype(dtype))
     if not a.ndim or not b.ndim or a.shape[-1] != b.shape[max(b.ndim - 2, 0)]:
         raise TraceError(f"matmul: shapes {a.shape} and {b.shape} do not match in the summed dimension")
     left = [*range(2 - a.ndim, 0), "m", "k"][-a.ndim :]
@@ -73,32 +76,38 @@ def matmul(a: Any, b: Any, *, dtype: Any = None) -> Traced:
 
 @handles(np.dot)
 def dot(a: Any, b: Any) -> Traced:
-    if is_scalar(a) or is_scalar(b) or not as_traced(a).ndim or not as_traced(b).ndim:
+    a, b = as_traced(a), as_traced(b)  # so a Python number is an int64 or a float64, as in NumPy
+    if not a.ndim or not b.ndim:
         return operation("multiply", a, b)
-    a, b = as_traced(a), as_traced(b)
     return _paired("dot", a, b, [a.ndim - 1], [max(b.ndim - 2, 0)])
 
 
 @handles(np.tensordot)
 def tensordot(a: Any, b: Any, axes: Any = 2) -> Traced:
     a, b = as_traced(a), as_traced(b)
-    a_axes, b_axes = (range(-axes, 0), range(axes)) if isinstance(axes, int) else axes
+    a_axes, b_axes = (range(-axes, 0), range(axes)) if isinstance(axes, int | np.integer) else axes
     return _paired("tensordot", a, b, normalize_axis_tuple(a_axes, a.ndim), normalize_axis_tuple(b_axes, b.ndim))
 
 
-handles(np.inner)(lambda a, b: tensordot(a, b, (-1, -1)))
+handles(np.inner)(lambda a, b: tensordot(a, b, (-1, -1) if as_traced(a).ndim and as_traced(b).ndim else 0))
 handles(np.vdot)(lambda a, b: dot(reshape(a, -1), reshape(b, -1)))
 handles(np.outer)(lambda a, b: operation("multiply", reshape(a, (-1, 1)), reshape(b, -1)))
 
 
 @handles(np.einsum)
 def einsum(subscripts: Any, *arrays: Any, optimize: Any = False, dtype: Any = None) -> Traced:
-    """Contracts a pair at a time, in the order that NumPy's greedy optimiser finds."""
+    """Contract the operands in the groups that `optimize` asks for: by default, all in one."""
     if not isinstance(subscripts, str):
         raise TraceError("np.einsum can be traced only with its subscripts as a string")
-    traced = [as_traced(array) if dtype is None else astype(array, dtype) for array in arrays]
+    traced = [as_traced(array) for array in arrays]
+    if dtype is not None:
+        wanted_type = as_dtype(dtype)
+        for array in traced:
+            if promote(array.element.dtype, wanted_type) is not wanted_type:
+                raise TraceError(f"np.einsum cannot safely cast {array.element.dtype} to dtype={wanted_type}")
+        traced = [astype(array, wanted_type) for array in traced]
     hollow = [np.broadcast_to(np.False_, array.shape) for array in traced]
-    path = np.einsum_path(subscripts, *hollow, optimize=("greedy", 2**62))[0][1:]  # also checks the subscripts
+    path = np.einsum_path(subscripts, *hollow, optimize=optimize)[0][1:]  # also checks the subscripts
     given, arrow, wanted = subscripts.replace(" ", "").partition("->")
     operands: list[Operand] = [(a, _labels(text, a.ndim)) for a, text in zip(traced, given.split(","), strict=True)]
     counts = Counter(label for _, labels in operands for label in labels)
@@ -110,13 +119,43 @@ def einsum(subscripts: Any, *arrays: Any, optimize: Any = False, dtype: Any = No
     result = _labels(wanted, len(wanted.replace("...", "")) + batch)
     for group in path:
         chosen = [operands.pop(position) for position in sorted(group, reverse=True)][::-1]
-        while len(chosen) > 2 or (chosen and operands):
+        kept = _needed(chosen, operands, result) if operands else result
+        operands.append((_contract_group(chosen, kept), kept))
+    return operands[0][0]
+
+
+def _needed(chosen: Sequence[Operand], others: Sequence[Operand], result: Sequence[Hashable]) -> list[Hashable]:
+    """The labels of the chosen operands that cannot be summed over yet."""
+    wanted = {*result, *(label for _, labels in others for label in labels)}
+    return [label for label in _extents("einsum", chosen) if label in wanted]
+
+
+def _contract_group(operands: Sequence[Operand], result: Sequence[Hashable]) -> Traced:
+    """One sum of products of any number of operands, in their common type.
+
+    It is evaluated a pair at a time, in the cheapest order that NumPy's greedy optimiser finds. That only regroups
+    the terms, provided that no pair is contracted in a narrower type than NumPy's one loop would use.
+    """
+    if len(operands) <= 2:
+        return contract("einsum", operands, result)
+    dtype = common_type([array for array, _ in operands])
+    numbers = {label: number for number, label in enumerate(_extents("einsum", operands))}
+    lists: list[Any] = []
+    for array, labels in operands:
+        lists += [np.broadcast_to(np.False_, array.shape), [numbers[label] for label in labels]]
+    path = np.einsum_path(*lists, [numbers[label] for label in result], optimize=("greedy", 2**62))[0][1:]
+    pending = [(promoted(array, dtype), labels) for array, labels in operands]
+    for group in path:
+        chosen = [pending.pop(position) for position in sorted(group, reverse=True)][::-1]
+        while len(chosen) > 2 or (chosen and pending):
             pair, chosen = chosen[:2], chosen[2:]
-            needed = {*result, *(label for _, labels in operands + chosen for label in labels)}
-            kept = [label for label in _extents("einsum", pair) if label in needed]
-            (chosen if chosen else operands).append((contract("einsum", pair, kept), kept))
-        operands += chosen
-    return contract("einsum", operands, result)
+            kept = _needed(pair, pending + chosen, result)
+            partial = contract("einsum", pair, kept)
+            # As a factor on the tensor cores it would be rounded to float16, and could overflow.
+            (chosen if chosen else pending).append((promoted(partial, FLOAT32) if dtype is FLOAT16 else partial, kept))
+        pending += chosen
+    total = contract("einsum", pending, result)
+    return astype(total, dtype) if dtype is FLOAT16 else total
 
 
 handles(np.vecdot)(lambda a, b: einsum("...k,...k->...", a, b))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Final
@@ -11,14 +12,14 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from loopwright.ir import reducers
-from loopwright.ir.dtypes import BOOL, FLOAT64, INT32, INT64, DType, as_dtype
+from loopwright.ir.dtypes import BOOL, FLOAT16, FLOAT64, INT32, INT64, DType, as_dtype
 from loopwright.ir.errors import TraceError
 from loopwright.ir.expr import Expr, IndexValue, Op, Param, apply, constant, convert
 from loopwright.ir.index import flatten
 from loopwright.ir.reducers import Monoid
 from loopwright.ir.stage import Stage
 from loopwright.ir.tracing.array import Traced, as_traced, handles
-from loopwright.ir.tracing.elementwise import astype, call, operation
+from loopwright.ir.tracing.elementwise import astype, call, is_scalar, operation, scalar
 from loopwright.ir.tracing.recording import axes_of, current, reduce_axes_of
 from loopwright.ir.tracing.views import broadcast_to, diagonal, reshape
 
@@ -88,14 +89,16 @@ def repeated(kind: str, a: Any, axis: Any, dtype: Any, keepdims: bool, initial: 
         _require_terms(kind, a, axis)
     reducer = reducers.simple(kind, result)
     if where is not True:
+        if as_traced(where).element.dtype is not BOOL and not is_scalar(where):
+            raise TraceError(f"where= must be of type bool, not {as_traced(where).element.dtype}")
         a = np.where(broadcast_to(where, a.shape), a, Traced((), convert(reducer.identity[0], a.element.dtype)))
     (total,) = fold(kind, reducer, lifted(reducer, a), axis, keepdims)
-    start = (
-        None
-        if initial is None
-        else astype(Traced((), constant(initial, FLOAT64 if result.is_float else result)), result)
-    )
-    return total if start is None else operation(reducers.OPERATION_OF[kind], total, start)
+    if initial is None:
+        return total
+    if np.ndim(initial):
+        raise ValueError("initial= must be a single number")
+    start = Traced((), scalar(initial, FLOAT64 if result.is_float else result)) if is_scalar(initial) else initial
+    return operation(reducers.OPERATION_OF[kind], total, astype(start, result))
 
 
 def _summing(kind: str) -> Callable[..., Any]:
@@ -149,7 +152,9 @@ def mean(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False)
 def var(
     a: Any, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False, correction: float = 0
 ) -> Traced:
-    a, _ = accumulating(as_traced(a), dtype, FLOAT64)
+    a, result = accumulating(as_traced(a), dtype, FLOAT64)
+    if not result.is_float:
+        raise TraceError(f"a variance in {result} cannot be traced; use a float type")
     if ddof and correction:
         raise ValueError("ddof and correction are two names for one number; give only one")
     with current().inside_a_function():
@@ -167,7 +172,10 @@ def std(
 @handles(np.linalg.norm)
 def norm(x: Traced, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
     x = x if x.element.dtype.is_float else astype(x, FLOAT64)
-    is_vector = len(reduced_axes(x.ndim, axis)) == 1
+    rank = len(reduced_axes(x.ndim, axis))
+    if rank > 2 and (ord is not None or axis is not None):
+        raise ValueError("a norm is taken over one axis or two")
+    is_vector = rank == 1
     if ord is None or ord == (2 if is_vector else "fro"):
         return operation("sqrt", repeated("sum", x**2, axis, None, keepdims))
     if not is_vector or ord not in (1, np.inf):
@@ -187,6 +195,11 @@ def combining(function: Callable[..., Any], dtypes: Sequence[DType], states: int
         recording.scalar_mode = False
 
 
+def require_bool_result(name: str, dtype: Any) -> None:
+    if dtype is not None and as_dtype(dtype) is not BOOL:
+        raise TraceError(f"np.{name} has no form whose result is {as_dtype(dtype)}")
+
+
 @handles("reduce")
 def ufunc_reduce(
     ufunc: np.ufunc,
@@ -199,12 +212,13 @@ def ufunc_reduce(
 ) -> Any:
     name = ufunc.__name__
     if name in LOGICAL_KINDS:
+        require_bool_result(name, dtype)
         return repeated(LOGICAL_KINDS[name], astype(a, BOOL), axis, None, keepdims, initial, where)
     if name in KIND_OF_UFUNC:
         return repeated(KIND_OF_UFUNC[name], a, axis, dtype, keepdims, initial, where)
     if initial is not None or where is not True:
         raise TraceError(f"np.{name}.reduce cannot be traced with initial= or where=")
-    a, result = accumulating(as_traced(a), dtype, FLOAT64)
+    a, result = accumulating(as_traced(a), dtype, FLOAT16 if as_traced(a).element.dtype is BOOL else FLOAT64)
     return fold(name, ufunc_reducer(ufunc, result), [a], axis, keepdims)[0]
 
 
@@ -212,6 +226,8 @@ def ufunc_reducer(ufunc: np.ufunc, result: DType) -> Monoid:
     """The reducer of a ufunc that is associative, but not one instruction."""
     if ufunc.__name__ not in ("logaddexp", "hypot"):
         raise TraceError(f"np.{ufunc.__name__} cannot be traced as a reducer; if it is associative, use lw.Reducer")
+    if not result.is_float:
+        raise TraceError(f"np.{ufunc.__name__} has no form whose result is {result}")
     combined = combining(lambda earlier, later: call(ufunc, earlier, later), [result.held], 2)
     identity, finish = constant(ufunc.identity, result.held), convert(Param(result.held, 0), result)
     return Monoid(reducers.CUSTOM, (identity,), (combined.element,), (finish,), commutative=True)
@@ -224,12 +240,25 @@ BY_NAME: Final[dict[str, Callable[..., Any]]] = {
     "min": handles(np.min, np.amin)(_extreme("min")),
     "any": handles(np.any)(_logical("or")),
     "all": handles(np.all)(_logical("and")),
-    "argmax": handles(np.argmax)(_position_of("argmax")),
-    "argmin": handles(np.argmin)(_position_of("argmin")),
+    "argmax": _position_of("argmax"),
+    "argmin": _position_of("argmin"),
     "mean": mean,
     "var": var,
     "std": std,
 }
+
+
+def _over_one_axis(kind: str) -> Callable[..., Any]:
+    """NumPy's own takes one axis or all. `lw.reduce` may number the terms of several."""
+
+    def handler(a: Any, axis: int | None = None, *, keepdims: bool = False) -> Any:
+        return BY_NAME[kind](a, None if axis is None else operator.index(axis), keepdims=keepdims)
+
+    return handler
+
+
+handles(np.argmax)(_over_one_axis("argmax"))
+handles(np.argmin)(_over_one_axis("argmin"))
 handles(np.count_nonzero)(lambda a, axis=None, *, keepdims=False: astype(a, BOOL).sum(axis, keepdims=keepdims))
 handles(np.ptp)(lambda a, axis=None, *, keepdims=False: a.max(axis, keepdims=keepdims) - a.min(axis, keepdims=keepdims))
 handles(np.trace)(lambda a, offset=0, axis1=0, axis2=1: diagonal(a, offset, axis1, axis2).sum(-1))

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from loopwright.ir import reducers
-from loopwright.ir.dtypes import BOOL, FLOAT64, INT64
+from loopwright.ir.dtypes import BOOL, FLOAT16, FLOAT64, INT64
 from loopwright.ir.errors import TraceError
 from loopwright.ir.expr import apply, convert
 from loopwright.ir.reducers import Monoid
@@ -18,7 +18,14 @@ from loopwright.ir.stage import Stage
 from loopwright.ir.tracing.array import Traced, as_traced, handles
 from loopwright.ir.tracing.elementwise import astype
 from loopwright.ir.tracing.recording import axes_of, current
-from loopwright.ir.tracing.reductions import KIND_OF_UFUNC, LOGICAL_KINDS, accumulating, lifted, ufunc_reducer
+from loopwright.ir.tracing.reductions import (
+    KIND_OF_UFUNC,
+    LOGICAL_KINDS,
+    accumulating,
+    lifted,
+    require_bool_result,
+    ufunc_reducer,
+)
 from loopwright.ir.tracing.views import reshape
 
 
@@ -41,9 +48,11 @@ def accumulate(ufunc: np.ufunc, a: Any, axis: int = 0, dtype: Any = None) -> Tra
     name, a = ufunc.__name__, as_traced(a)
     kind = LOGICAL_KINDS.get(name) or KIND_OF_UFUNC.get(name)
     if kind is None:
-        a, result = accumulating(a, dtype, FLOAT64)
+        a, result = accumulating(a, dtype, FLOAT16 if a.element.dtype is BOOL else FLOAT64)
         return scan(f"cum{name}", ufunc_reducer(ufunc, result), [a], axis)[0]
-    a = astype(a, BOOL) if name in LOGICAL_KINDS else a
+    if name in LOGICAL_KINDS:
+        require_bool_result(name, dtype)
+        a = astype(a, BOOL)
     a, result = accumulating(a, dtype, INT64 if kind in ("sum", "prod") else a.element.dtype)
     if result.is_float and kind in ("and", "or", "xor"):
         raise TraceError(f"a bitwise scan is not defined for {result}")
@@ -51,12 +60,16 @@ def accumulate(ufunc: np.ufunc, a: Any, axis: int = 0, dtype: Any = None) -> Tra
     return scan(f"cum{kind}", reducer, lifted(reducer, a), axis)[0]
 
 
-def _cumulative(ufunc: np.ufunc) -> Any:
+def _cumulative(ufunc: np.ufunc, *, flattens: bool) -> Any:
     def handler(a: Any, axis: int | None = None, dtype: Any = None) -> Traced:
+        if axis is None and np.ndim(a) > 1 and not flattens:
+            raise ValueError("an array of more than one dimension needs an axis")
         return accumulate(ufunc, reshape(a, -1) if axis is None or not np.ndim(a) else a, axis or 0, dtype)
 
     return handler
 
 
-handles(np.cumsum, np.cumulative_sum)(_cumulative(np.add))
-handles(np.cumprod, np.cumulative_prod)(_cumulative(np.multiply))
+handles(np.cumsum)(_cumulative(np.add, flattens=True))
+handles(np.cumprod)(_cumulative(np.multiply, flattens=True))
+handles(np.cumulative_sum)(_cumulative(np.add, flattens=False))
+handles(np.cumulative_prod)(_cumulative(np.multiply, flattens=False))

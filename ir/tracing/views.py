@@ -12,7 +12,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from numpy.lib.stride_tricks import sliding_window_view
 
 from loopwright.ir import limits
-from loopwright.ir.dtypes import BOOL, INT64
+from loopwright.ir.dtypes import BOOL, FLOAT64, INT64, as_dtype
 from loopwright.ir.errors import TraceError
 from loopwright.ir.expr import Expr, index_operations, index_value
 from loopwright.ir.index import ZERO, Index, Lookup, flatten, unflatten
@@ -48,8 +48,13 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> An
     start, stop = (0, start) if stop is None else (start, stop)
     if not step:
         raise TraceError("arange: the step cannot be zero")
-    values = grid([max(0, math.ceil((stop - start) / step))], 0) * step + start
-    return values if dtype is None else astype(values, dtype)
+    positions = grid([max(0, math.ceil((stop - start) / step))], 0)
+    if all(isinstance(number, int | np.integer) for number in (start, stop, step)):
+        values = positions * step + start
+        return values if dtype is None else astype(values, dtype)
+    # NumPy finds the first two values in the result's type, and goes on by their difference.
+    first, second = np.array([start, start + step], as_dtype(dtype or FLOAT64).numpy)
+    return astype(positions, first.dtype) * (second - first) + first
 
 
 @handles(np.transpose)
@@ -119,7 +124,7 @@ def sliding_windows(x: Traced, window_shape: Any, axis: Any = None) -> Traced:
 def _triangle(m: Any, k: int, keep: Any) -> Traced:
     m = as_traced(m)
     shape = m.shape[-2:] if m.ndim > 1 else m.shape * 2
-    return where(keep(grid(shape, 1) - grid(shape, 0), k), m, False)
+    return where(keep(grid(shape, 1) - grid(shape, 0), operator.index(k)), m, False)
 
 
 @handles("__getitem__")

@@ -1,0 +1,216 @@
+"""Kernels and the reference, held to NumPy itself in NumPy's own types.
+
+The fuzzer compares kernels with the reference, and the reference with NumPy in float64. It cannot see a fault in a
+type or a rounding that they share, which these tests are for.
+"""
+
+import random
+import warnings
+
+import ml_dtypes
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import loopwright as lw
+from loopwright.ir.tracing.array import HANDLERS
+from support.running import SEEDS, as_tuple, quietly_traced
+
+TYPES = (bool, np.int32, np.int64, np.float16, np.float32, np.float64)
+SCALARS = (True, 3, -2, 2**31, 0.1, 2.5, np.float32(0.1), np.int32(3), np.float64(1.5))
+UFUNCS = (
+    "add subtract multiply divide floor_divide remainder fmod maximum minimum fmax fmin hypot arctan2 copysign less "
+    "logaddexp equal greater_equal logical_and logical_xor bitwise_and bitwise_xor left_shift right_shift"
+)
+OF_SEVERAL = [
+    *(f"np.{name}(a, b)" for name in UFUNCS.split()),
+    *(f"np.{name}(a, b)" for name in ["dot", "inner", "outer", "vdot", "vecdot", "matmul", "add.outer", "full_like"]),
+    "np.tensordot(a, b, 0)", "np.tensordot(a, b, 1)", "np.einsum('ij,kl->ik', a, b)", "np.einsum('...,...', a, b)",
+    "np.einsum('ij,ij,ik->i', a, b, c)", "np.einsum('ij,jk,kl', a, b, c)", "np.einsum('ij,ij,ij,ij->', a, a, b, c)",
+    "np.where(a, b, c)", "np.clip(a, b, c)", "np.sum(a, 0, initial=b)", "np.max(a, 1, initial=b)", "np.divmod(a, b)[1]",
+    "np.multiply(a, b, dtype=np.result_type(c))", "np.less(a, b, dtype=bool)", "np.sum(a * b, dtype=np.result_type(c))",
+]  # fmt: skip
+
+
+def by_numpy(function, arrays):
+    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+        return tuple(map(np.asarray, as_tuple(function(*arrays))))
+
+
+def compiled(lines, arrays, **names):
+    return eval(f"lambda {', '.join(arrays)}: ({', '.join(lines)},)", {"np": np, **names})
+
+
+def by_us(machine, function, arrays, samples=0):
+    """The results of the reference, rounded to their types, and then those of each kernel."""
+    pipeline = quietly_traced(function, *arrays)
+    with np.errstate(all="ignore"):
+        pairs = zip(pipeline.reference(*arrays), pipeline.output_specs, strict=True)
+        reference = [values.astype(spec.dtype.numpy) for values, spec in pairs]
+    return [reference, *machine.results(function, *arrays, samples=samples)]
+
+
+def assert_close(ours, right, message):
+    if right.dtype.kind == "f":
+        assert_allclose(ours, right, rtol=8 * np.finfo(right.dtype).eps, err_msg=message, strict=True)
+    else:
+        assert_array_equal(ours, right, err_msg=message, strict=True)
+
+
+def typical(dtype, seed):
+    """Positive, so that no sum cancels. Products of the integers wrap in 32 bits, and sums of the bools pass 1."""
+    values = {"b": [1, 1, 1, 0], "i": [1, 2, 3, 7, 50_000, 2**30], "f": [0.1, 0.5, 1, 2, 3.25]}[np.dtype(dtype).kind]
+    return np.random.default_rng(seed).choice(values, (3, 3)).astype(dtype)
+
+
+MIXED = {f"{np.dtype(dtype)}_{n}": typical(dtype, n) for dtype in TYPES for n in range(2)}
+
+
+def mixed_call(text, generator):
+    """The call on random types and Python numbers, among those that NumPy takes."""
+    while True:
+        first, *others = (generator.choice([*MIXED] * 2 + [*map(repr, SCALARS)]) for _ in range(3))
+        operands = [generator.choice(list(MIXED)), *others] if generator.random() < 0.7 else [first, *others]
+        line = f"(lambda a, b, c: {text})({', '.join(operands)})"
+        try:
+            (result,) = by_numpy(compiled([line], MIXED), MIXED.values())
+        except (TypeError, ValueError, IndexError, OverflowError):
+            continue
+        wraps_a_scalar = "2147483648" in line and result.dtype == np.int32  # which `where` does, and tracing refuses
+        sums_in_float16 = "sum(" in text and result.dtype == np.float16  # kernels add in float32, as documented
+        if result.dtype in TYPES and not (wraps_a_scalar or sums_in_float16):
+            return line
+
+
+@pytest.mark.parametrize("seed", range(SEEDS // 5))
+def test_functions_of_several_arrays_mix_types_as_numpy_does(machine, seed):
+    generator = random.Random(seed)
+    lines = [mixed_call(text, generator) for text in OF_SEVERAL]
+    function, arrays = compiled(lines, MIXED), list(MIXED.values())
+    for results in by_us(machine, function, arrays):
+        for line, ours, right in zip(lines, results, by_numpy(function, arrays), strict=True):
+            assert_close(ours, right, line)
+
+
+@pytest.mark.parametrize(
+    ("function", "arrays", "expected"),
+    [
+        (lambda m, w: np.einsum("ij,ij,i->i", m, m, w), (np.ones((2, 5), bool), np.ones(2, "f4")), np.float32([5, 5])),
+        (lambda m, w: np.einsum("ij,ij,i->i", m, m, w), (np.full((2, 4), 50_000, "i4"), np.ones(2)), np.full(2, 1e10)),
+        (lambda x: np.dot(x, 4), (np.int32([2**30]),), np.int64([2**32])),
+        (
+            lambda a, c: np.einsum("ij,jk,kl", a, a, c),
+            (np.full((16, 16), 256, "f2"), np.full((16, 64), 2**-14, "f2")),
+            np.full((16, 64), 1024, "f2"),
+        ),
+    ],
+)
+def test_a_contraction_is_made_in_the_common_type_of_all_its_operands(machine, function, arrays, expected):
+    for (ours,) in by_us(machine, lambda *given: (function(*given),), arrays, samples=1):
+        assert_array_equal(ours, expected, strict=True)
+
+
+ROUNDED_CORRECTLY = [
+    "({} + {})", "({} - {})", "({} * {})", "({} * {})", "({} / {})", "(-{})", "abs({})", "({} ** 2)", "({} ** -1)",
+    "np.sqrt(abs({}))", "np.maximum({}, {})", "np.where(x > y, {}, {})", "{}[::-1]", "({} * {} + {})",
+]  # fmt: skip
+WITH_A_NUMBER = ["({} * 0.1)", "({} / 0.1)", "({} + 0.3)", "(1 - {})", "({} * 3)", "({} / 3)", "({} * 1000.1)"]
+JUMPS = [
+    "({} == {})", "({} < {})", "({} >= {})", "np.floor({})", "np.ceil({})", "np.rint({})", "np.trunc({})",
+    "np.isinf({})", "np.isnan({})", "np.isfinite({})", "{}.astype(bool)", "np.sqrt({} - {})", "np.where({}, x, y)",
+    "np.isnan(np.log({} - {}))", "np.isnan(np.arcsin({}))", "np.fmod({}, {})", "({} % {})",
+    "np.sign({})", "np.where(abs(v := {}) < 1e4, v, 0).astype(np.int32)",
+]  # fmt: skip
+JUMPS_WITH_A_NUMBER = ["({} == 0.3)", "({} <= 0.1)", "({} // 0.1)", "({} % 0.1)", "np.round({}, 1)", "({} // 3)"]
+
+
+def at_the_edges(dtype, seed):
+    """Ties, exact multiples, equal values, and values whose products overflow or vanish."""
+    generator, largest = np.random.default_rng(seed), float(ml_dtypes.finfo(dtype).max)
+    steps = np.arange(-40, 40)
+    values = np.concatenate([steps / 10, steps / 2, steps / 3, [largest**0.5 * 1.01, largest, 1 / largest**0.5] * 4])
+    x, y, z = generator.choice(values, (3, 1500)).astype(dtype)
+    y[:500], z[250:750] = x[:500], x[250:750]
+    return [x, y, z]
+
+
+def expression(generator, forms, depth):
+    if not depth or generator.random() < 0.15:
+        return generator.choice("xxyz")
+    return filled(generator.choice(forms), generator, forms, depth - 1)
+
+
+def filled(form, generator, forms, depth):
+    """Half the time the operands are one expression, with some of its arrays swapped for ones that often equal them."""
+    first = expression(generator, forms, depth)
+    alike = first.replace("x)", "y)").replace("(x ", "(z ")
+    others = (alike if generator.random() < 0.5 else expression(generator, forms, depth) for _ in range(2))
+    return form.format(first, *others)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float32, np.float64])
+@pytest.mark.parametrize("seed", range(SEEDS // 10))
+def test_discontinuous_operations_give_numpys_answers_at_their_edges(machine, dtype, seed):
+    generator, forms, jumps = random.Random(f"{seed} {dtype}"), ROUNDED_CORRECTLY, JUMPS
+    if dtype is ml_dtypes.bfloat16:  # beside a Python number, some releases of ml_dtypes widen it
+        forms, jumps = [x for x in forms if "**" not in x], [x for x in jumps if "1e4" not in x]
+    else:
+        forms, jumps = forms + WITH_A_NUMBER, jumps + JUMPS_WITH_A_NUMBER
+    lines = [filled(jump, generator, forms, generator.randint(1, 3)) for jump in jumps]
+    function, arrays = compiled(lines, "xyz"), at_the_edges(dtype, seed)
+    for results in by_us(machine, function, arrays, samples=int(seed == 0)):
+        for line, ours, right in zip(lines, results, by_numpy(function, arrays), strict=True):
+            assert ours.dtype == right.dtype, line
+            assert_array_equal(ours.astype(float), right.astype(float), err_msg=line)
+
+
+X, Y = typical(np.float32, 0) * np.float32([1, -1, 3]), typical(np.float32, 1)
+KEYWORDS = {
+    "axis": [0, -1, (0, 1), None], "dtype": [np.float64, np.int32, bool], "keepdims": [True], "initial": [2.5, 100],
+    "where": [X > 1], "ddof": [1], "correction": [1], "mean": [np.float32([[9]])], "order": ["F", "K"], "copy": [True],
+    "subok": [False], "shape": [(2, 2)], "device": ["cpu"], "mode": ["clip", "wrap"], "decimals": [1, -1], "k": [1],
+    "offset": [1], "axis1": [1], "axis2": [0], "ord": [1, np.inf, "fro", 0], "include_initial": [True], "min": [0],
+    "max": [1], "axes": [(1, 0), 1], "casting": ["no", "unsafe"],
+    "optimize": [True, "optimal", ["einsum_path", (0, 1)]],
+    "writeable": [True], "signature": ["ff->f"], "out": [np.zeros((3, 3), "f4")],
+}  # fmt: skip
+SECOND_ARGUMENTS = {
+    "take": ([0, 2, 1],), "take_along_axis": (np.array([[0, 2, 1]]),), "reshape": ((1, 9),), "astype": (np.float64,),
+    "broadcast_to": ((2, 3, 3),), "sliding_window_view": ((2, 2),), "full_like": (2.5,), "swapaxes": (0, 1),
+    "moveaxis": (0, 1), "expand_dims": (0,), "where": (Y, 2), "clip": (),
+}  # fmt: skip
+UFUNC_CALLS = [np.add, np.less, np.sqrt, np.logical_or, np.add.reduce, np.maximum.reduce, np.logical_or.reduce]
+UFUNC_CALLS += [np.logaddexp.reduce, np.add.accumulate, np.logical_or.accumulate, np.multiply.outer]
+
+
+ARRAY_FUNCTIONS = [f for f in HANDLERS if callable(f) and f not in (np.shape, np.result_type, np.arange)]
+
+
+@pytest.mark.parametrize("function", ARRAY_FUNCTIONS + UFUNC_CALLS, ids=lambda f: f.__name__)
+def test_every_keyword_is_honoured_or_refused(function):
+    """Each keyword of any function goes to every function. Where tracing takes one, NumPy must, to the same effect."""
+    first = ("ij,jk",) if function is np.einsum else ()
+    takes = [SECOND_ARGUMENTS[function.__name__]] if function.__name__ in SECOND_ARGUMENTS else [(), (Y,)]
+    for others in takes:
+        for options in [{}, *({name: value} for name, values in KEYWORDS.items() for value in values)]:
+
+            def call(x, others=others, options=options):
+                return function(*first, x, *others, **options)
+
+            try:
+                pipeline = quietly_traced(call, X)
+            except lw.Error:
+                continue
+            (right,) = by_numpy(call, [X])
+            assert_close(pipeline.reference(X).astype(pipeline.output_specs[0].dtype.numpy), right, str(options))
+
+
+@pytest.mark.parametrize("name", ["shape", "dtype", "real", "flat", "strides"])
+def test_assigning_to_an_attribute_is_refused(name):
+    def function(x):
+        y = x + 1
+        setattr(y, name, (1, 4))
+        return y
+
+    with pytest.raises(lw.Error, match=f"assigning to an array's .{name} cannot be traced"):
+        lw.trace(function, lw.spec(4))
