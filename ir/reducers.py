@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Final, NamedTuple
 
@@ -26,19 +25,6 @@ class Batch(NamedTuple):
 
     passes: tuple[Pass, ...]
     update: tuple[Expr, ...]
-    needless: tuple[int, ...] = ()
-    """Fields in which `term * 0` marks an infinity for `combine`. The passes find one by themselves."""
-
-    def lightened(self, terms: Sequence[Expr]) -> list[Expr]:
-        """Adding -0.0 changes no value, so it costs no instruction."""
-        return [
-            constant(-0.0, term.dtype) if field in self.needless and _is_times_zero(term) else term
-            for field, term in enumerate(terms)
-        ]
-
-
-def _is_times_zero(term: Expr) -> bool:
-    return isinstance(term, Op) and term.name == "multiply" and term.operands[1] is constant(0, term.dtype)
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -45,12 +46,12 @@ def one_pass(first: Stage, second: Stage) -> Stage | None:
     if (first.axes, first.reduce_axes) != (second.axes, second.reduce_axes):
         return None
     if first.name not in second.sources:
-        return replace(first, body=first.body + second.body, reducer=_paired(first.reducer, second.reducer))
+        return replace(first, body=first.body + second.body, reducer=paired(first.reducer, second.reducer))
     dtype = first.body[0].dtype
     if second.reducer.kind != "sum" or not dtype.is_float or second.body[0].dtype is not dtype:
         return None
     form = {"max": _online_exponentials, "sum": _moments}.get(first.reducer.kind)
-    return form(first, first.reducer, _factors(_unrounded(second.body[0])), second.reducer) if form else None
+    return form(first, first.reducer, _factors(unrounded(second.body[0])), second.reducer) if form else None
 
 
 def rolled_up(coarse: Stage, fine: Stage) -> tuple[Stage, Stage] | None:
@@ -90,8 +91,8 @@ def second_passes(stages: Sequence[Stage]) -> set[str]:
     return found
 
 
-def _unrounded(term: Expr) -> Expr:
-    """A sum's own terms need no exact rounding, even where another reader of the same values has asked for it."""
+def unrounded(term: Expr) -> Expr:
+    """A sum's term without its `rounded` marks, which are there for the sake of other readers of the same values."""
     return rewrite([term], lambda x: x.children[0] if isinstance(x, Op) and x.name == ROUNDED else x)[0]
 
 
@@ -108,7 +109,7 @@ def _centre(node: Expr, first: Stage, reducer: Monoid) -> Expr | None:
     """If `node` is the term of `first` less something made of its result alone, that something, over its state."""
     term, centre = _operands(node, "subtract") or (None, None)
     own = Load(first.dtypes[0], first.name, 0, tuple(axis.index for axis in first.axes))
-    if centre is None or term is not unconverted(_unrounded(first.body[0])) or loads([centre]) != [own]:
+    if centre is None or term is not unconverted(unrounded(first.body[0])) or loads([centre]) != [own]:
         return None
     return unconverted(rewrite([centre], lambda part: reducer.finish[0] if part is own else part)[0])
 
@@ -174,39 +175,64 @@ def _online_exponentials(first: Stage, maximum: Monoid, factors: Sequence[Expr],
     return replace(first, body=terms, reducer=reducer)
 
 
-def _moments(first: Stage, total: Monoid, factors: Sequence[Expr], squares: Monoid) -> Stage | None:
-    """Chan's form of Welford's: a count, a sum, and the squared deviations from their mean.
+def _mean(count: Expr, total: Expr) -> Expr:
+    """It is rounded exactly, because a state's centre must have the same bits each time that it is found."""
+    return _op(ROUNDED, _op("divide", total, _op("fmax", count, 1)))
 
-    The state holds the sum and not the mean, so that a mean with an infinity in it is still NumPy's.
+
+class _Moments(NamedTuple):
+    terms: Expr
+    total: Expr
+    deviations: Expr
+    squares: Expr
+
+    def about(self, centre: Expr) -> tuple[Expr, Expr]:
+        """The sums of the deviations from another centre, and of their squares."""
+        shift = _op("subtract", _mean(self.terms, self.total), centre)
+        deviations = _op("add", _op("multiply", shift, self.terms), self.deviations)
+        return deviations, _op("add", _op("multiply", shift, _op("add", deviations, self.deviations)), self.squares)
+
+
+def _moments(first: Stage, total: Monoid, factors: Sequence[Expr], squares: Monoid) -> Stage | None:
+    """The state is a count, a sum, and the sums of the terms' deviations from its centre and of their squares.
+
+    The centre is `sum / count` as it happens to round. Welford's and Chan's forms take that for the true mean, and so
+    lose accuracy on data far from zero. With the sum of the deviations, a state moves to another centre exactly,
+    whatever the rounding was. Holding the sum and not the mean keeps a mean with an infinity in it NumPy's.
     """
     dtype = first.body[0].dtype
     centre = _centre(factors[0], first, total) if len(factors) == 2 and factors[0] is factors[1] else None
     if centre is None or not _is_mean(centre, first.depth):
         return None
-    count, sum_, m2, new_count, new_sum, new_m2, *of_batch = _params(dtype, 9)
-    batch_count, batch_sum, batch_m2 = of_batch
+    params = _params(dtype, 12)
+    state, term, batch = (_Moments(*params[start : start + 4]) for start in (0, 4, 8))
 
-    both = _op("add", count, new_count)
-    apart = _op("subtract", _op("multiply", new_sum, count), _op("multiply", sum_, new_count))
-    weights = _op("fmax", _op("multiply", _op("multiply", count, new_count), both), 1)
-    between = _op("multiply", _op("divide", apart, weights), apart)
-    combine = both, _op("add", sum_, new_sum), _op("add", _op("add", m2, new_m2), between)
+    def added(ours: Sequence[Expr], theirs: Sequence[Expr]) -> tuple[Expr, ...]:
+        return tuple(_op("add", *pair) for pair in zip(ours, theirs, strict=True))
 
-    def mean(sum_: Expr, count: Expr) -> Expr:
-        return _op("divide", sum_, _op("fmax", count, 1))
+    both = added(state[:2], term[:2])
+    combine = *both, *added(state.about(_mean(*both)), term.about(_mean(*both)))
 
-    deviation = _op("subtract", mean(new_sum, new_count), mean(batch_sum, batch_count))
-    spread = _op("add", _op("multiply", _op("multiply", deviation, new_count), deviation), new_m2)
-    zero = constant(0, dtype)
+    # A batch is added up first, so that its terms' deviations are taken from the new centre at once.
+    with_batch, zero = added(state[:2], batch[:2]), constant(0, dtype)
     passes = (
-        Pass((zero, zero), (_op("add", batch_count, new_count), _op("add", batch_sum, new_sum))),
-        Pass((zero,), (_op("add", batch_m2, spread),)),
+        Pass((zero, zero), added(batch[:2], term[:2])),
+        Pass((zero, zero), added(batch[2:], term.about(_mean(*with_batch)))),
     )
-    finish = *apply(total.finish, [sum_]), *apply(squares.finish, [m2])
-    batch = Batch(passes, apply(combine, (count, sum_, m2, *of_batch)), needless=(2,))
-    reducer = Monoid("moments", (zero, zero, zero), combine, finish, commutative=True, batch=batch)
-    # An infinity's deviation from itself is NaN, as NumPy's variance then is.
-    return replace(first, body=(constant(1, dtype), first.body[0], _op("multiply", first.body[0], 0)), reducer=reducer)
+    update = *with_batch, *added(state.about(_mean(*with_batch)), batch[2:])
+
+    spread = about_the_mean(state.squares, state.deviations, first.depth)
+    finish = *apply(total.finish, [state.total]), *apply(squares.finish, [spread])
+    reducer = Monoid("moments", (zero,) * 4, combine, finish, commutative=True, batch=Batch(passes, update))
+    nothing = constant(-0.0, dtype)  # adding it changes no value, so it costs no instruction
+    return replace(first, body=(constant(1, dtype), first.body[0], nothing, nothing), reducer=reducer)
+
+
+def about_the_mean(squares: Expr, deviations: Expr, count: int) -> Expr:
+    """The sum of squared deviations from the true mean, given that and the sum of deviations from a nearby centre."""
+    corrected = _op("subtract", squares, _op("multiply", deviations, _op("divide", deviations, count)))
+    is_finite = Op(BOOL, "less", (squares, constant(math.inf, squares.dtype)))
+    return _op("where", is_finite, _op("maximum", corrected, 0), squares)
 
 
 def _is_mean(centre: Expr, count: int) -> bool:
@@ -218,7 +244,7 @@ def _is_mean(centre: Expr, count: int) -> bool:
     return False
 
 
-def _paired(a: Monoid, b: Monoid) -> Monoid:
+def paired(a: Monoid, b: Monoid) -> Monoid:
     """Both reducers side by side."""
     fields = [field.dtype for field in a.identity + b.identity]
     params = [Param(dtype, position) for position, dtype in enumerate(fields * 2)]
@@ -227,16 +253,15 @@ def _paired(a: Monoid, b: Monoid) -> Monoid:
     combine = apply(a.combine, own[0]) + apply(b.combine, own[1])
     finish = apply(a.finish, own[0]) + apply(b.finish, own[1])
     commutative = a.commutative and b.commutative
-    passes, update, needless = list[Pass](), list[Expr](), list[int]()
+    passes, update = list[Pass](), list[Expr]()
     for reducer, arguments in zip((a, b), own, strict=True):
         batch = reducer.batch or _as_batch(reducer)
         for field in (field for each in batch.passes for field in each.identity):
             params.append(Param(field.dtype, len(params)))
             arguments.append(params[-1])
         passes += [Pass(each.identity, apply(each.step, arguments)) for each in batch.passes]
-        needless += [len(update) + field for field in batch.needless]
         update += apply(batch.update, arguments)
-    both = Batch(tuple(passes), tuple(update), tuple(needless)) if commutative and (a.batch or b.batch) else None
+    both = Batch(tuple(passes), tuple(update)) if commutative and (a.batch or b.batch) else None
     return Monoid(f"{a.kind},{b.kind}", a.identity + b.identity, combine, finish, commutative, both)
 
 

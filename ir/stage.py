@@ -13,7 +13,7 @@ import numpy as np
 from loopwright.ir import limits
 from loopwright.ir.dtypes import DType, as_input_dtype
 from loopwright.ir.errors import ArgumentError
-from loopwright.ir.expr import Expr, Load, Op, index_operations, loads, rewrite, substitute, walk
+from loopwright.ir.expr import Const, Expr, Load, Op, constant, index_operations, loads, rewrite, substitute, walk
 from loopwright.ir.index import Var
 from loopwright.ir.reducers import Monoid
 
@@ -111,6 +111,17 @@ class Stage:
     def terms(self) -> int:
         """The most terms that make one element."""
         return math.prod(axis.extent for axis in self.folded_axes)
+
+    @property
+    def first_state(self) -> tuple[Const, ...]:
+        """The state of its reducer before any term.
+
+        NumPy's `sum` starts at +0, but its `cumsum` starts at the first term, which only -0 leaves as it is.
+        """
+        assert self.reducer is not None
+        (first, *_) = identity = self.reducer.identity
+        is_cumsum = self.scan_axis is not None and self.reducer.kind == "sum" and first.dtype.is_float
+        return (constant(-0.0, first.dtype),) if is_cumsum else identity
 
     @property
     def dtypes(self) -> tuple[DType, ...]:

@@ -140,7 +140,7 @@ class Algorithm:
         count, here, before = len(terms), dict(funcs.axes), dict(funcs.axes)
         if along := stage.scan_axis:
             here[along], before[along] = funcs.domain[along], f"hl.max({funcs.domain[along]} - 1, 0)"
-        self._define(name, funcs.axes, self._scalars.write(stage.reducer.identity, {}))
+        self._define(name, funcs.axes, self._scalars.write(stage.first_state, {}))
         operands = [*_fields(name, list(before.values()), count), *terms]
         combined = self._scalars.write(stage.reducer.combine, {}, operands)
         if not stage.scan_axis and not any(each.position >= count for each in _parameters(stage.reducer.combine)):

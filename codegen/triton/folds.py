@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Final, NamedTuple
 
 from loopwright.codegen.triton import scalars
@@ -50,7 +51,8 @@ class Fold:
 
     def __init__(self, body: Body, tiled: Tiled, combiners: Combiners) -> None:
         assert tiled.nest.stage.reducer is not None
-        self._body, self._tiled, self._combiners, self._reducer = body, tiled, combiners, tiled.nest.stage.reducer
+        self._body, self._tiled, self._combiners = body, tiled, combiners
+        self._reducer = replace(tiled.nest.stage.reducer, identity=tiled.nest.stage.first_state)
         self._name, self._loops = tiled.nest.name, tiled.loops[tiled.start_depth :]
         self._state: Sequence[Expr] = self._reducer.identity
         self._across = [dim for dim in tiled.dims if dim in tiled.folded]

@@ -20,12 +20,14 @@ from loopwright.ir.planning.storage import GlobalBuffers, Storage
 from loopwright.ir.planning.threads import ThreadMap
 from loopwright.ir.planning.tile_stores import last_stores
 from loopwright.ir.planning.tree import TreeBuilder
+from loopwright.ir.planning.variances import with_corrected_variances
 from loopwright.ir.planning.workgroups import check_workgroup
 from loopwright.ir.products import factors
 from loopwright.ir.target import ShaderTarget, Target
 
 
 def make_plan(nests: Nests, target: Target) -> Plan:
+    nests = with_corrected_variances(nests)
     buffers = GlobalBuffers(nests)
     kernels: dict[str, list[Nest]] = {}
     for nest in nests:

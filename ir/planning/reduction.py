@@ -74,7 +74,7 @@ class Reduction(Folding):
 
     def _batched(self, batch: Batch, loops: Sequence[Digit]) -> tuple[Node, ...]:
         nest, held = self.nest, [loop for loop in loops if not self.nest.reduces(loop)]
-        arguments: list[Expr] = [*self._total.current, *batch.lightened(self.terms())]
+        arguments: list[Expr] = [*self._total.current, *self.terms()]
         nodes: list[Node] = []
         for number, each in enumerate(batch.passes, 1):
             results = Tile.of(nest, held, (field.dtype for field in each.identity), f"pass{number}").current

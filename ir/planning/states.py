@@ -36,7 +36,7 @@ class Folding(Statements):
         return Assign(self.nest.name, Action.COMBINE, tile.current, tuple(values), mask, note)
 
     def reset(self, tile: Tile, loops: Sequence[Digit] | None = None) -> tuple[Node, ...]:
-        start = Assign(self.nest.name, Action.START, tile.current, self.reducer.identity, note="start")
+        start = Assign(self.nest.name, Action.START, tile.current, self.nest.stage.first_state, note="start")
         return looped(self.nest, tile.loops if loops is None else loops, start)
 
     def take_term(self, tile: Tile, note: str = "") -> Assign:

@@ -9,7 +9,7 @@ from typing import Final, get_args
 
 from loopwright.ir import limits
 from loopwright.ir.errors import ScheduleError, unknown
-from loopwright.ir.expr import Load, Op, apply, is_float_product, rewrite, substitute
+from loopwright.ir.expr import Expr, Load, Op, apply, is_float_product, rewrite, substitute
 from loopwright.ir.frames import same_elements
 from loopwright.ir.index import ZERO, Index, Var, flatten
 from loopwright.ir.layout import SWIZZLE_BYTES, Digit, Layout
@@ -206,7 +206,10 @@ def _as_expression(stage: Stage) -> Stage:
     body = stage.body
     if stage.reducer:
         points = itertools.product(*([ZERO + n for n in range(axis.extent)] for axis in stage.reduce_axes))
-        state, *terms = (substitute(body, dict(zip(stage.reduce_axes, at, strict=True))) for at in points)
+        terms = [substitute(body, dict(zip(stage.reduce_axes, at, strict=True))) for at in points]
+        # A sum starts at +0, which makes the sum of negative zeros positive. Other identities change nothing.
+        adds_floats = any(field.dtype.is_float and field.value == 0 for field in stage.reducer.identity)
+        state: tuple[Expr, ...] = stage.reducer.identity if adds_floats else terms.pop(0)
         for term in terms:
             state = apply(stage.reducer.combine, state + term)
         body = apply(stage.reducer.finish, state)
