@@ -15,6 +15,9 @@ from loopwright.ir.target import Target
 
 INDEX_REPORT: Final = "lw_index_report"
 """The global variable of a module whose kernels can meet a bad index."""
+INDEX_REPORT_DEFINITION: Final = f"__device__ unsigned long long {INDEX_REPORT}[2];"
+REPORT_TAG_SHIFT: Final = 48
+"""A report holds an axis's extent in its low bits, and from this one on the tag of the module."""
 _FLOAT8_FORMS: Final = {"float8_e4m3fn": "3, 7, 127", "float8_e5m2": "2, 15, 124"}
 """Mantissa bits, exponent bias, and the code of an overflow."""
 
@@ -67,11 +70,6 @@ INSTRUCTIONS: Final = {
     ),
     "lw_await": f"""{HEAD} long long lw_await(const long long* at) {{
   for (;; __nanosleep(200)) if (const long long word = lw_peek(at)) return word;
-}}""",
-    # Whoever loads the kernel may put here the address of a word that the host can read, and a tag for this kernel.
-    "lw_report_bad_index": f"""__device__ unsigned long long {INDEX_REPORT}[2];
-{HEAD} void lw_report_bad_index(long long extent) {{
-  if (extent && {INDEX_REPORT}[0]) *(volatile unsigned long long*){INDEX_REPORT}[0] = {INDEX_REPORT}[1] | extent;
 }}""",
     "lw_max_nan": pure(
         "float lw_max_nan(float a, float b)", "float", "max.NaN.f32 %0, %1, %2", '"=f"(r) : "f"(a), "f"(b)'
@@ -200,6 +198,11 @@ FUNCTIONS: Final = {
     "lw_gather_index": f"""{HEAD} long long lw_gather_index(long long at, long long extent) {{
   at += at < 0 ? extent : 0;
   return at < 0 ? 0 : at < extent ? at : extent - 1;
+}}""",
+    # Whoever loads the kernel may put here the address of a word that the host can read, and a tag for this kernel.
+    "lw_report_bad_index": f"""{INDEX_REPORT_DEFINITION}
+{HEAD} void lw_report_bad_index(long long extent) {{
+  if (extent && {INDEX_REPORT}[0]) *(volatile unsigned long long*){INDEX_REPORT}[0] = {INDEX_REPORT}[1] | extent;
 }}""",
     "lw_in_bounds": f"""{HEAD} bool lw_in_bounds(long long at, long long extent, long long& overrun) {{
   const bool is_inside = (unsigned long long)at + extent < 2 * extent;

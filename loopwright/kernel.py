@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from loopwright.codegen.nvrtc import compile_cuda
+from loopwright.ir.bounds import index_checks
 from loopwright.ir.errors import ArgumentError
 from loopwright.ir.schedule import Schedule
 from loopwright.measure.arguments import check_argument, host_array
@@ -114,6 +115,8 @@ class ShaderKernel(Kernel):
             if not isinstance(array, np.ndarray | np.generic):
                 raise ArgumentError(f"argument {name!r} of a shader must be a NumPy array, not {type(array).__name__}")
         given, specs = self._on_host(arrays), self.schedule.pipeline.output_specs
+        if checks := index_checks(self.schedule.pipeline):
+            checks.reference(*given)
         outputs = zip(self._loaded(given), specs, strict=True)
         return self._packed([data[: spec.bytes].view(spec.dtype.numpy) for data, spec in outputs])
 

@@ -47,7 +47,7 @@ class Caller:
             _check_layout(name, given, alignment, device)
         if device not in self._launchers:
             require_card(device)
-            self._launchers.setdefault(device, Launcher(self._binary, Context(device)))
+            self._launchers.setdefault(device, Launcher(self._binary, Context(device), self._pipeline.name))
         if tensor := next((given for given in inputs if given.library == "torch"), None):
             stream = sys.modules["torch"].cuda.current_stream(device).cuda_stream
             return self._launch(inputs, "torch", device, stream, functools.partial(_empty_tensor, tensor.array))

@@ -16,8 +16,10 @@ from typing import Any, Final
 
 from cuda.bindings import driver
 
+from loopwright.codegen.cuda_support import INDEX_REPORT
 from loopwright.codegen.kernel_ir import Interface
 from loopwright.ir.errors import DeviceError
+from loopwright.measure.bad_indices import REPORTS
 from loopwright.measure.binary import Binary
 from loopwright.measure.context import LEGACY_STREAM, Context, checked
 from loopwright.measure.tensor_maps import EncodedMap
@@ -30,8 +32,9 @@ _ADDRESS_BYTES: Final = 8
 class Launcher:
     """Its machine code is unloaded when it is dropped. Several threads may call it at once."""
 
-    def __init__(self, binary: Binary, context: Context) -> None:
-        interface = binary.interface
+    def __init__(self, binary: Binary, context: Context, reports_as: str | None = None) -> None:
+        """With `reports_as`, the name of a user's pipeline, a bad index makes a later call raise an error."""
+        interface, self._raises = binary.interface, reports_as is not None
         self.context, self._own_context, self._lock = context, int(context.handle), threading.Lock()
         self._addresses = (ctypes.c_uint64 * len(interface.buffers))()
         self._fill = functools.partial(struct.Struct(f"{len(interface.buffers)}Q").pack_into, self._addresses, 0)
@@ -45,6 +48,8 @@ class Launcher:
             self._unloading = weakref.finalize(self, _unload, context, checked("loading the kernel", (status, module)))
             self._unloading.atexit = False
             self._launches = [self._prepared(module, interface, call) for call in interface.calls]
+            if reports_as is not None and INDEX_REPORT.encode() in binary.compiled.cubin:
+                REPORTS.connect(module, reports_as, context)
 
     def _prepared(self, module: Any, interface: Interface, call: Interface.Call) -> tuple[Any, Any, Any, int]:
         function = checked("loading the kernel", driver.cuModuleGetFunction(module, call.name.encode()))
@@ -65,6 +70,8 @@ class Launcher:
         if int(driver.cuCtxGetCurrent()[1] or 0) != self._own_context:  # as in a new thread, which has none
             with self.context.current():
                 return self.launch(addresses, stream)
+        if REPORTS.word.value and self._raises:
+            raise REPORTS.error()
         with self._lock:  # the driver has copied the parameters by the time that it returns
             self._fill(*addresses)
             for tensor_map in self._maps:

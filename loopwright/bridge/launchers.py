@@ -66,7 +66,7 @@ def _on_gpu(pipeline: Pipeline, options: Options, place: Place) -> Loaded:
     schedule = tuned_schedule(pipeline, card, options)
     source, interface = emit(schedule)
     binary = Binary(compile_cuda(source, card.target.architecture), interface)
-    return Loaded(schedule, interface, Launcher(binary, context).launch)
+    return Loaded(schedule, interface, Launcher(binary, context, pipeline.name).launch)
 
 
 def _emulated(pipeline: Pipeline, options: Options) -> Loaded:

@@ -6,6 +6,7 @@ import math
 from typing import Final, NamedTuple
 
 from loopwright.codegen.cuda_scalars import literal
+from loopwright.codegen.cuda_support import INDEX_REPORT_DEFINITION
 from loopwright.codegen.identifiers import Identifiers
 from loopwright.codegen.kernel_ir import WORKSPACE_ALIGNMENT
 from loopwright.exports.launch_plan import Array, LaunchPlan, launch_plan
@@ -37,6 +38,7 @@ def files(request: Request) -> dict[str, str]:
     }
     # With internal linkage, kernels of one name in two exports do not clash.
     kernels = plan.source.replace('extern "C" __global__', "static __global__")
+    kernels = kernels.replace(INDEX_REPORT_DEFINITION, f"namespace {{ {INDEX_REPORT_DEFINITION} }}")
     known = probes(request.schedule.pipeline)
     return {
         f"{name}.h": render("cuda_header.h.jinja", **values),

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from loopwright.codegen.cuda_support import INDEX_REPORT_DEFINITION
 from loopwright.codegen.kernel_ir import Interface
 from loopwright.ir.errors import ExportError
 from loopwright.ir.plan import TensorMap
@@ -54,6 +55,11 @@ class LaunchPlan:
     workspace_bytes: int
     launches: tuple[Launch, ...]
     target: Target
+
+    @property
+    def checks_indices(self) -> bool:
+        """Whether its kernels can meet a bad index, and so must be told where to report one."""
+        return INDEX_REPORT_DEFINITION in self.source
 
     @property
     def minors(self) -> range:

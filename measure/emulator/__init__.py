@@ -15,6 +15,7 @@ from typing import Any, Final
 import numpy as np
 
 from loopwright.codegen.cuda_scalars import storage_type
+from loopwright.codegen.cuda_support import INDEX_REPORT, INDEX_REPORT_DEFINITION
 from loopwright.codegen.file_cache import cached, digest
 from loopwright.codegen.identifiers import identifier
 from loopwright.codegen.kernel_ir import Interface
@@ -71,6 +72,8 @@ class Emulator:
             "emulator", key, lambda: self._compile("runtime.o", *_FLAGS, "-O2", "-c", str(runtime)).read_bytes()
         )
         (self._folder / "runtime.o").write_bytes(compiled)
+        if INDEX_REPORT_DEFINITION in source:
+            source += f"static const auto lw_connected = {INDEX_REPORT}[0] = (unsigned long long)&lw_overrun_extent;\n"
         (self._folder / "kernel.cpp").write_text(f'#include "cuda.h"\n{source}\n{_launcher(self._interface)}')
         self._compile("kernel.o", *_FLAGS, *_CHECKS, "-c", "kernel.cpp")
         return self._compile("runner", "kernel.o", "runtime.o", *_linking())

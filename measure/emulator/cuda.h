@@ -35,7 +35,7 @@ void lw_await_previous_launch();
 void lw_cluster_announce(), lw_cluster_arrive(), lw_cluster_wait();
 void* lw_mapa(void* at, int rank);
 long long lw_await(const long long* at);
-void lw_report_bad_index(long long extent);
+extern long long lw_overrun_extent;  // of an axis that a bad index has missed
 extern unsigned char (*lw_own_shared)[];
 }
 #define lw_shared (*lw_own_shared)

@@ -9,8 +9,6 @@
 
 namespace {
 
-long long overrun_extent;  // of an axis that a bad index has missed
-
 char* reserve(size_t bytes, int protection) {
   void* memory = mmap(nullptr, bytes, protection, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (memory == MAP_FAILED) fail("out of memory");
@@ -138,6 +136,8 @@ void load_buffers() {
 }  // namespace
 
 extern "C" {
+long long lw_overrun_extent;
+
 void lw_barrier(int count) { threads[self].barrier_threads = count, pause_as(State::at_barrier); }
 void __syncthreads() { lw_barrier(call->threads); }
 void lw_sync_warp() { Meeting({}); }
@@ -152,7 +152,6 @@ void lw_set_registers(int count, bool) {
 }
 
 void lw_await_previous_launch() { threads[self].has_awaited_launch = true; }
-void lw_report_bad_index(long long extent) { overrun_extent = extent ? extent : overrun_extent; }
 void lw_cluster_announce() { arrive(false); }
 void lw_cluster_arrive() { arrive(true); }
 void lw_cluster_wait() {
@@ -185,5 +184,5 @@ int main(int count, char** arguments) {
   for (int n = 0; lw_buffers[n].name; ++n)
     if (lw_buffers[n].is_output || (wants_workspace && !lw_buffers[n].is_input))
       fwrite(addresses[n], 1, lw_buffers[n].bytes, stdout);
-  fwrite(&overrun_extent, sizeof overrun_extent, 1, stdout);
+  fwrite(&lw_overrun_extent, sizeof lw_overrun_extent, 1, stdout);
 }

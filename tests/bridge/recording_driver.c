@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 #include <stdint.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -38,6 +39,16 @@ int cuModuleLoadData(uintptr_t* module, const char* image) {
 }
 int cuModuleUnload(void* module) { return contexts[depth] ? --modules, 0 : INVALID_CONTEXT; }
 int cuModuleGetFunction(uintptr_t* function, void* module, const char* name) { return *function = ++functions, 0; }
+
+/* Where the latest module has been told to report a bad index: an address, and a tag. */
+uint64_t index_report[2];
+int cuModuleGetGlobal(void** address, size_t* bytes) { return *address = index_report, *bytes = sizeof index_report, 0; }
+int cuMemHostAlloc(void** address, size_t bytes) { return *address = memset(malloc(bytes), 0xFF, bytes), 0; }
+int cuMemcpyHtoDAsync(void* to, const void* from, size_t bytes) { return memcpy(to, from, bytes), 0; }
+int cuThreadExchangeStreamCaptureMode(int* mode) { return *mode = 0; }
+int cuStreamCreate(uintptr_t* stream) { return *stream = 3, 0; }
+int cuStreamDestroy(void* stream) { return 0; }
+int cuCtxSynchronize(void) { return 0; }
 
 int cuEventCreate(uintptr_t* event, unsigned flags) { return contexts[depth] ? *event = ++events, 0 : INVALID_CONTEXT; }
 int cuEventDestroy(void* event) { return --events, 0; }

@@ -83,6 +83,20 @@ def check_lifetimes(pipeline):
     assert seen("events").value == 0
 
 
+def check_bad_indices(other):
+    def rows(x, at):
+        return x[at]
+
+    load(lw.trace(lambda x, at: x[at] + 1, lw.spec(7), lw.spec(3, "int32")))
+    load(lw.trace(rows, lw.spec(9), lw.spec(3, "int32")))
+    address, tag = seen("index_report", ctypes.c_uint64 * 2)
+    other.launch(addresses_for(other.interface, 1), 1)
+    ctypes.c_uint64.from_address(address).value = tag | 9  # as the kernel would
+    with pytest.raises(lw.Error, match="in an earlier call of rows, an index was out of bounds for an axis of size 9"):
+        other.launch(addresses_for(other.interface, 1), 1)
+    other.launch(addresses_for(other.interface, 1), 1)
+
+
 def main():
     launchers.require_card = toy_card
     sys.setswitchinterval(1e-6)
@@ -102,6 +116,7 @@ def main():
     assert any(described.offset for described in call.maps)
     assert call.shared_bytes > 48 * 1024
     check_launches(product)
+    check_bad_indices(product)
     check_lifetimes(rows)
 
 

@@ -169,3 +169,15 @@ def test_a_schedule_for_shaders_is_refused(to, target, tmp_path):
     with pytest.raises(ExportError, match=f"target '{target}'.*tune --for {to}"):
         lw.export(lw.Schedule(sabotage.PIPELINE, target), to, tmp_path)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_bad_index_reads_a_nan_and_is_reported_to_a_word_of_the_callers(tmp_path):
+    pipeline = lw.trace(lambda x, at: x[at], lw.spec(5), lw.spec(3, "int64"))
+    exported, word = Exported(lw.Space(pipeline, "h100").default.schedule, tmp_path), ctypes.c_uint64()
+    x = np.arange(5, dtype=np.float32)
+    np.testing.assert_array_equal(exported.run(None, x, np.array([4, 5, 1]))[0], [4, np.nan, 1])
+    assert ctypes.CDLL(exported.library).exported_report_bad_indices(ctypes.byref(word)) == 0
+    exported.run(None, x, np.array([4, -5, 1]))
+    assert word.value == 0
+    exported.run(None, x, np.array([4, -6, 1]))
+    assert word.value == 5

@@ -203,3 +203,13 @@ def test_a_small_tensor_map_is_corrected_on_blackwell(tmp_path, monkeypatch):
     ((_, *tiling, is_small),) = module._LAUNCHES[0]["maps"]
     corrected, faulty = (module._tensor_map(4096, *tiling, flag).raw for flag in (is_small, False))
     assert int.from_bytes(corrected, "little") ^ int.from_bytes(faulty, "little") == 1 << 85
+
+
+def test_a_bad_index_reads_a_nan_and_the_next_call_raises(torch, device, load):
+    pipeline = lw.trace(lambda x, at: x[at], lw.spec(5), lw.spec(3, "int64"))
+    gather = load(lw.Space(pipeline, "h100").default.schedule).exported
+    x, right, bad = (torch.tensor(values, device=device) for values in ([1.0, 2, 3, 4, 5], [4, -5, 1], [4, 5, 1]))
+    assert gather(x, bad).isnan().tolist() == [False, True, False]
+    with pytest.raises(IndexError, match="earlier call of exported, an index was out of bounds for an axis of size 5"):
+        gather(x, right)
+    assert gather(x, right).tolist() == gather(x, right).tolist() == [5, 1, 2]

@@ -82,6 +82,7 @@ def _several(x, picks):
 
 
 MEANINGS = {
+    "gather": lambda x, at: x[at],
     "softmax": _softmax,
     "matmul": np.matmul,
     "scaled_product": lambda a, scale, b: (a * scale) @ b,

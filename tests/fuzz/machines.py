@@ -44,7 +44,7 @@ class OnGpu:
             compiled = compiling.result(COMPILER_SECONDS)
         except TimeoutError:
             raise SlowToCompile from None
-        self._launcher, self._specs = Launcher(Binary(compiled, interface), Context(0)), pipeline.output_specs
+        self._launcher, self._specs = Launcher(Binary(compiled, interface), Context(0), "it"), pipeline.output_specs
         self._places, self._bytes = [], MARGIN_BYTES
         for buffer, alignment in zip(interface.buffers, interface.alignments, strict=True):
             start = self._bytes + (alignment if len(self._places) < len(pipeline.inputs) else 0)  # no more than asked

@@ -8,6 +8,7 @@ import re
 import subprocess
 from pathlib import Path
 
+from loopwright.codegen.cuda_support import INDEX_REPORT
 from loopwright.codegen.file_cache import home
 from loopwright.measure import emulator
 
@@ -44,6 +45,8 @@ def variable(name, kind=ctypes.c_int):
 def built(source, folder, namespace="lw"):
     """A shared library of a text with kernels in it. Loading it makes them known to the stand-in."""
     kernels = (f'lw_register<{namespace}::{name}>("{name}", {size or 1}),' for size, name in _KERNEL.findall(source))
+    if INDEX_REPORT in source:
+        kernels = [*kernels, f'stand_in_register({{{namespace}::{INDEX_REPORT}, "{INDEX_REPORT}"}}),']
     file = folder / f"emulated_{next(_numbers)}.cpp"
     file.write_text(f'#include "kernels.h"\n{source}\nstatic int lw_known[] = {{{"".join(kernels)} 0}};')
     # The emulator has its own hooks for the sanitizer's calls, so only the compiler is told of it.

@@ -45,6 +45,10 @@ const char *cudaGetErrorName(cudaError_t), *cudaGetErrorString(cudaError_t);
 int stand_in_register(StandInKernel);
 }
 
+template <class T> cudaError_t cudaMemcpyToSymbol(T& symbol, const void* from, size_t bytes) {
+  return cudaMemcpy(&symbol, from, bytes, cudaMemcpyHostToDevice);
+}
+
 template <class Kernel> cudaError_t cudaFuncSetAttribute(Kernel* kernel, int attribute, int value) {
   return stand_in_set_attribute((const void*)kernel, attribute, value);
 }

@@ -101,6 +101,31 @@ CUresult cuModuleGetFunction(CUfunction* function, CUmodule, const char* name) {
   return *function ? CUDA_SUCCESS : CUDA_ERROR_NOT_FOUND;
 }
 
+CUresult cuModuleGetGlobal(CUdeviceptr* address, size_t* bytes, CUmodule, const char* name) {
+  const StandInKernel* found = find([&](auto& kernel) { return !strcmp(kernel.name, name); });
+  return found ? *address = (CUdeviceptr)found->function, *bytes = 16, CUDA_SUCCESS : CUDA_ERROR_NOT_FOUND;
+}
+
+CUresult cuMemHostAlloc(void** at, size_t bytes, unsigned flags) {
+  const bool is_reachable = flags == (CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP);
+  return is_reachable ? *at = memset(malloc(bytes), POISON, bytes), CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
+  static CUstreamCaptureMode current = CU_STREAM_CAPTURE_MODE_GLOBAL;
+  const CUstreamCaptureMode before = current;
+  const bool is_known = *mode == CU_STREAM_CAPTURE_MODE_GLOBAL || *mode == CU_STREAM_CAPTURE_MODE_RELAXED;
+  return current = *mode, *mode = before, is_known ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+
+CUresult cuStreamCreate(CUstream*, unsigned flags) { return flags == CU_STREAM_NON_BLOCKING ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE; }
+CUresult cuStreamSynchronize(CUstream) { return CUDA_SUCCESS; }
+CUresult cuStreamDestroy(CUstream) { return CUDA_SUCCESS; }
+CUresult cuCtxSynchronize() { return stand_in_contexts ? CUDA_SUCCESS : CUDA_ERROR_INVALID_CONTEXT; }
+CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, size_t bytes, CUstream) {
+  return memcpy((void*)to, from, bytes), CUDA_SUCCESS;
+}
+
 CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) {
   if (attribute != CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES) return CUDA_ERROR_INVALID_VALUE;
   return ((StandInKernel*)function)->allowed_shared_bytes = value, CUDA_SUCCESS;
