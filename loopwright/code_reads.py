@@ -134,12 +134,18 @@ def _use_by(following: Sequence[dis.Instruction]) -> Use:
             return Usage.UPDATE
         if first.argval == "get" and _is_constant_argument(rest):
             return Item(rest[0].argval)
-    if first.opname in _CONSTANT_LOADS and isinstance(first.argval, str | int) and rest:
-        if rest[0].opname == "BINARY_SUBSCR" or (rest[0].opname, rest[0].argrepr) == ("BINARY_OP", "[]"):
-            return Item(first.argval)
-        if [(each.opname, each.arg) for each in rest[:3]] == [("COPY", 2), ("COPY", 2), ("BINARY_SUBSCR", None)]:
-            return Usage.UPDATE
+    if first.opname in _CONSTANT_LOADS and isinstance(first.argval, str | int) and _is_subscript(rest[:1]):
+        return Item(first.argval)
+    loads_a_key = first.opname in (*_CONSTANT_LOADS, *_GLOBAL_LOADS, "LOAD_FAST", "LOAD_DEREF")
+    if loads_a_key and [(each.opname, each.arg) for each in rest[:2]] == [("COPY", 2)] * 2 and _is_subscript(rest[2:3]):
+        return Usage.UPDATE  # as in `calls[name] += 1`
     return Usage.WHOLE
+
+
+def _is_subscript(instructions: Sequence[dis.Instruction]) -> bool:
+    return any(
+        each.opname == "BINARY_SUBSCR" or (each.opname, each.argrepr) == ("BINARY_OP", "[]") for each in instructions
+    )
 
 
 def _is_constant_argument(instructions: Sequence[dis.Instruction], earlier: int = 0) -> bool:

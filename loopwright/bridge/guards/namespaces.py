@@ -13,8 +13,10 @@ from typing import Any, Final
 from loopwright.bridge.guards.program import MISSING, Program
 from loopwright.code_reads import Usage, Use
 
-_IMPLICIT: Final = ("__call__", "__wrapped__", "__array_interface__")
+_IMPLICIT: Final = ("__call__", "__wrapped__", "__array_interface__", "__bool__")
 """Python and NumPy read these attributes with no code naming them."""
+_SMALL: Final = 24
+"""Up to about this many entries, going through a namespace is quicker than looking up a typical function's names."""
 
 
 class Namespace:
@@ -103,8 +105,13 @@ class Namespaces:
     def require_absences(self, namespace: Namespace) -> None:
         """A name that appears later would hide a class's attribute, a built-in or the default of a `getattr`."""
         if namespace.absent:
-            names = self._program.constant(tuple(namespace.absent))
-            self._program.require(f"{namespace.variable}.keys().isdisjoint({names})")
+            variable, names = namespace.variable, self._program.constant(frozenset(namespace.absent))
+            if not namespace.entries:
+                self._program.require(f"not {variable} or {names}.isdisjoint({variable})")
+            elif len(namespace.entries) <= _SMALL:
+                self._program.require(f"{names}.isdisjoint({variable})")
+            else:
+                self._program.require(f"{variable}.keys().isdisjoint({names})")
 
     def finish(self) -> None:
         for namespace in self._all:

@@ -7,7 +7,6 @@ finds each value again by its path from a root, so that it keeps no instance ali
 
 from __future__ import annotations
 
-import array
 import contextvars
 import functools
 import gc
@@ -17,7 +16,7 @@ import logging
 import operator
 import sys
 import weakref
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Collection, Hashable, ItemsView, Iterable, Iterator, KeysView, ValuesView
 from types import (
     BuiltinMethodType,
@@ -39,6 +38,7 @@ from loopwright.bridge.guards.values import (
     MAPPINGS,
     SEQUENCES,
     WRAPPERS,
+    has_buffer,
     identity_condition,
     is_constant,
     is_librarys_own,
@@ -55,7 +55,7 @@ CONTENTS: Final = "contents"
 
 _WHOLE: Final = (Usage.WHOLE,)
 _VIEWS: Final = (KeysView, ValuesView, ItemsView)
-_BUFFERS: Final = (bytearray, memoryview, array.array)
+_TALLIES: Final = (list, set, deque, dict, defaultdict, Counter)
 _SINKS: Final = (logging.Logger, logging.LoggerAdapter, io.IOBase)
 """Writing to these changes no result. Reading from a file is seen when it happens."""
 _MEMOISED: Final = type(functools.cache(abs))
@@ -237,8 +237,8 @@ class Reach:
             self._follow_items(variable, value)
         elif base := next((each for each in SEQUENCES if issubclass(kind, each)), None):
             self._follow_items(f"[*{constant(base.__iter__)}({variable})]", [*base.__iter__(value)])
-        elif issubclass(kind, _BUFFERS):
-            self._follow(f"bytes({variable})", bytes(value))
+        elif has_buffer(value):
+            self._follow(f"memoryview({variable}).tobytes()", memoryview(value).tobytes())
         elif issubclass(kind, weakref.ref):
             self._follow(f"{variable}()", value())
         elif kind is contextvars.ContextVar:
@@ -348,15 +348,15 @@ class Reach:
 
     def _use(self, path: str, value: Any, uses: Collection[Use], place: Hashable) -> None:
         """Follow a variable or an attribute. A counter or a log matters only if it is also read."""
-        is_number, is_container = type(value) in (int, float), type(value) in (list, set, dict, deque)
+        is_number, is_container = type(value) in (int, float), type(value) in _TALLIES
         if set(uses) != {Usage.UPDATE} or not (is_number or is_container):
             self.read.add(place)
             self._follow(path, value, uses)
         elif is_number:
             self.program.require(f"same({path}, {self.program.constant(value)})", if_read=place)
         else:
-            items = tuple(value.values() if type(value) is dict else value)
-            now = f"{path}.values()" if type(value) is dict else path
+            items = tuple(value.values() if isinstance(value, dict) else value)
+            now = f"{path}.values()" if isinstance(value, dict) else path
             self.program.require(f"same_items({now}, {self.program.constant(items)})", if_read=id(value))
 
 

@@ -67,6 +67,15 @@ def compares_by_attributes(kind: type) -> bool:
     return isinstance(kind.__eq__, FunctionType) and not (has_hidden_value or is_library(kind.__module__))
 
 
+def has_buffer(value: Any) -> bool:
+    """Whether it offers its memory, as a bytearray, a memory map or a ctypes array does."""
+    try:
+        memoryview(value).release()
+    except TypeError:
+        return False
+    return True
+
+
 def is_torch_module(kind: type) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and issubclass(kind, torch.nn.Module)

@@ -30,7 +30,7 @@ _ELSEWHERE: Final = frozenset({"concurrent", "socket", "subprocess"})
 _CLOCKS: Final = frozenset({"now", "today", "utcnow"})
 _FILE_READS: Final = frozenset({"open", "read", "readline", "readlines", "readinto", "stat", "listdir", "scandir"})
 _SYSTEM_MODULES: Final = frozenset({"io", "_io", "posix", "nt"})
-_OTHER_INPUTS: Final = frozenset({"fromfile", "input", "recv"})
+_OTHER_INPUTS: Final = frozenset({"fromfile", "getvalue", "input", "recv"})
 _SETTINGS: Final = frozenset({
     "get_default_dtype", "getcwd", "getpid", "get_ident", "is_autocast_enabled", "is_grad_enabled",
     "is_inference_mode_enabled",
