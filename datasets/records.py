@@ -103,7 +103,7 @@ def check_whole(records: Sequence[Record]) -> None:
     """Of records from a user's file. Steps are checked only when they are replayed, which is slow."""
     digests = {text: fingerprint(pipeline_from_json(text)) for text in {record.pipeline for record in records}}
     allowed: dict[str, Callable[[str], bool]] = {
-        "status": (set(Status) - {Status.NOT_RUN}).__contains__,
+        "status": {status for status in Status if status.is_recorded}.__contains__,
         "origin": set(Origin).__contains__,
         "decisions": _is_object,
         "pins": lambda text: not text or _is_object(text),

@@ -8,6 +8,7 @@ import pickle
 import re
 import signal
 import threading
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
@@ -25,6 +26,8 @@ from loopwright.measure.workers import Value
 
 KERNEL_SECONDS: Final = 20.0
 """How long the checks and timings of one candidate may take before it counts as hung."""
+REFERENCES_A_KERNEL: Final = 3
+"""A kernel gets so many times longer than its bench took to open, as checking its launches takes a reference too."""
 OPEN_BENCHES: Final = 12
 WAIT_SECONDS: Final = 0.5
 _NO_MEMORY: Final = re.compile(r"out.?of.?memory|not enough memory", re.IGNORECASE)
@@ -36,9 +39,15 @@ _benches: Final[dict[bytes, Bench[Any]]] = {}
 """In a GPU's worker: those that are open, by pickled pipeline, the last used last."""
 
 
-def _open_bench(factory: BenchFactory, pickled: bytes) -> None:
-    if pickled in _benches:
-        return
+def _open_bench(factory: BenchFactory, pickled: bytes) -> float:
+    """Return the seconds that it took."""
+    began = time.monotonic()
+    if pickled not in _benches:
+        _open_new_bench(factory, pickled)
+    return time.monotonic() - began
+
+
+def _open_new_bench(factory: BenchFactory, pickled: bytes) -> None:
     while len(_benches) >= OPEN_BENCHES:
         _close_bench(next(iter(_benches)))
     if _benches:
@@ -102,7 +111,8 @@ class BenchWorker:
         self.card, self._factory, self._seconds = card, factory, seconds
         self._role, self._lock = Role(1, device=card.visible_as), threading.Lock()
         self._process = Processes.take(self._role)
-        self._opening: tuple[Pipeline, Future[None]] | None = None
+        self._opening: tuple[Pipeline, Future[float]] | None = None
+        self._opening_seconds: dict[Pipeline, float] = {}
         self._pickled: dict[Pipeline, bytes] = {}
         """Those that this process has been told to open."""
 
@@ -112,18 +122,18 @@ class BenchWorker:
             self._begin_opening(pipeline)
 
     def measure(self, pipeline: Pipeline, binary: Executable, slow_us: float) -> Outcome:
-        outcome: Outcome = self._ask(pipeline, self._seconds, "measure", binary, slow_us)
+        outcome: Outcome = self._ask(pipeline, 1, "measure", binary, slow_us)
         return outcome
 
     def race(self, pipeline: Pipeline, binaries: Sequence[Executable]) -> list[Outcome]:
-        seconds = 3 * self._seconds * max(1, len(binaries))
-        outcomes: list[Outcome] | Outcome = self._ask(pipeline, seconds, "race", binaries)
+        outcomes: list[Outcome] | Outcome = self._ask(pipeline, 3 * max(1, len(binaries)), "race", binaries)
         if isinstance(outcomes, list):
             return outcomes
         return [outcomes] if len(binaries) == 1 else [self.race(pipeline, [binary])[0] for binary in binaries]
 
     def release(self, pipeline: Pipeline) -> None:
         with self._lock, suppress(loky.BrokenProcessPool):
+            self._opening_seconds.pop(pipeline, None)
             self._process.submit(_close_bench, self._pickled.pop(pipeline, b""))
 
     def _begin_opening(self, pipeline: Pipeline) -> None:
@@ -144,18 +154,20 @@ class BenchWorker:
             return
         (pipeline, future), self._opening = self._opening, None
         try:
-            future.result()
+            self._opening_seconds[pipeline] = max(future.result(), self._opening_seconds.get(pipeline, 0.0))
         except (DeviceError, loky.BrokenProcessPool) as error:
             self._restart()
             if pipeline == asking_for:
                 died = DeviceError("the measuring process died while it computed the reference")
                 raise error if isinstance(error, DeviceError) else died from None
 
-    def _ask(self, pipeline: Pipeline, seconds: float, method: str, *arguments: Any) -> Any:
+    def _ask(self, pipeline: Pipeline, kernels: int, method: str, *arguments: Any) -> Any:
+        """It may take as long as measuring so many kernels."""
         with self._lock:
             while True:
                 self._finish_opening(pipeline)
                 pickled = self._pickled.get(pipeline)
+                seconds = kernels * (self._seconds + REFERENCES_A_KERNEL * int(self._opening_seconds.get(pipeline, 0)))
                 if pickled and (answer := self._try(seconds, pickled, method, *arguments)) is not None:
                     return answer
                 self._begin_opening(pipeline)

@@ -87,10 +87,12 @@ def compile_schedule(schedule: Schedule, *, reuse: bool = True) -> Built:
 
 def _printed(schedule: Schedule) -> Built:
     """Only a driver compiles a shader further."""
-    from loopwright.measure.webgpu.binary import ShaderBinary, as_wgsl
+    from loopwright.codegen.shaders import print_wgsl
+    from loopwright.measure.webgpu.binary import ShaderBinary
 
     try:
-        binary = ShaderBinary(as_wgsl(schedule))
+        program = lower(schedule.plan)
+        binary = ShaderBinary(print_wgsl(program), program.interface)
     except ExportError as error:
         return Built("", None, str(error))
     return Built(binary.code_hash, binary)

@@ -2,147 +2,189 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Sequence
-from typing import Any, Final, NamedTuple
+import copy
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, Final, NamedTuple, Self
 
 import numpy as np
 
-from loopwright.ir.dtypes import BOOL, DType, round_to
-from loopwright.ir.expr import walk
+from loopwright.ir.dtypes import BOOL, DType
+from loopwright.ir.errors import BadIndexError
 from loopwright.ir.pipeline import Pipeline
 from loopwright.ir.reducers import ARG_KINDS
 from loopwright.ir.reference import Value, stored_stages
-from loopwright.ir.stage import Spec, Stage
+from loopwright.ir.stage import Stage
+from loopwright.measure import inputs as recipes
 from loopwright.measure.arrays import decode, raw_type
-from loopwright.measure.tensor_tolerance import may_round_a_factor
-from loopwright.measure.tolerance import EXACT_INTEGERS, TolerantEvaluator
+from loopwright.measure.bounds import Bounds, NormBound, any_of
+from loopwright.measure.outcome import UncheckedError
+from loopwright.measure.sabotage import (
+    SHIFTED,
+    Attempt,
+    Proof,
+    Specimen,
+    caught,
+    combined,
+    loose,
+    missed,
+    on_host,
+    picked,
+    sharp,
+)
+from loopwright.measure.sampled_errors import PerturbedEvaluator, likely_errors
+from loopwright.measure.tolerance import TolerantEvaluator
 
 POOL_SIZE: Final = 1 << 20
 """An input is filled with random picks from this many values, which are drawn on the host in the input's own type."""
+LEAST_SHARPNESS: Final = 0.25
+"""Other inputs are tried if a smaller share of an output is held to a number."""
+SMALL_OUTPUT: Final = 1 << 20
 
 Fill = Callable[[np.ndarray[Any, Any], int, int], Any]
 """Makes a flat array of a given size from a pool and a seed."""
-_Draw = Callable[[np.random.Generator, int], np.ndarray[Any, Any]]
-
-# A logarithm or a long product of normal values is all NaN or 0, which any kernel would match.
-_DENSE_DRAWS: Final[tuple[_Draw, ...]] = (
-    lambda random, size: random.standard_normal(size),
-    lambda random, size: random.uniform(0.1, 0.9, size),
-    lambda random, size: 1 + random.uniform(0, 2**-7, size) * random.choice([-1, 1], size),
-    lambda random, size: 1 + random.uniform(0, 2**-20, size),
-)
-_NAN_FORBIDDEN, _NAN_REQUIRED, _NAN_ALLOWED = 1, 0, 2
-"""Each is the value of `isnan` that would be wrong."""
-FEW_TERMS: Final = 48
-SMALL_OUTPUT: Final = 1 << 20
-_ROW: Final = 4096
-
-
-class Bounds(NamedTuple):
-    low: Any
-    high: Any
-    nan: Any
 
 
 class Expectation:
-    """Raw inputs, and the range in which each element of each output must lie."""
+    """Raw inputs, and the range in which each element of each output must lie. See also `bounded_in_norm`."""
 
     _evaluator: type[TolerantEvaluator] = TolerantEvaluator
+    _perturbed: type[PerturbedEvaluator] = PerturbedEvaluator
 
     def __init__(self, xp: Any, pipeline: Pipeline, inputs: Sequence[Any]) -> None:
-        self.inputs, self._xp, self._pipeline = inputs, xp, pipeline
-        evaluator, specs = self._evaluator(xp), pipeline.inputs.values()
-        given = [Value(decode(xp, raw, s.dtype).reshape(s.shape)) for raw, s in zip(inputs, specs, strict=True)]
-        results = [value.map(lambda array: array.reshape(-1)) for value in evaluator.run(pipeline, given)]
-        judged = [self._bounded(result, s.dtype) for result, s in zip(results, pipeline.output_specs, strict=True)]
-        self._bounds = [bounds for bounds, _ in judged]
-        self.sharpness = min((sharpness for _, sharpness in judged), default=1.0)
-        """Of the output that is checked least: the share of its elements that are held to a number."""
+        self.xp, self.pipeline, self.inputs = xp, pipeline, inputs
+        evaluator, specs = self._evaluator(xp), pipeline.output_specs
+        results = [value.map(lambda array: array.reshape(-1)) for value in evaluator.run(pipeline, self._given())]
+        self._bounds = [self._bounded(result, spec.dtype) for result, spec in zip(results, specs, strict=True)]
+        self._norms: dict[int, NormBound] = {}
+        self.specimens = [Specimen.of(result, s.shape, s.dtype) for result, s in zip(results, specs, strict=True)]
         stages = {s.name: s for s in stored_stages(pipeline) if s.reducer and s.reducer.kind in ARG_KINDS}
         self._positions = {
-            number: (evaluator, stages[output.stage], result.data)
+            number: _Extreme(evaluator, stages[output.stage], result.data)
             for number, (output, result) in enumerate(zip(pipeline.outputs, results, strict=True))
             if output.stage in stages and result.radius is not None
         }
+        for number, extreme in self._positions.items():
+            self.specimens[number] = replace(self.specimens[number], also_excludes=extreme.excludes_in_specimen)
 
-    def _bounded(self, result: Value, dtype: DType) -> tuple[Bounds, float]:
+    def _given(self) -> list[Value]:
+        pairs = zip(self.inputs, self.pipeline.inputs.values(), strict=True)
+        return [Value(decode(self.xp, raw, spec.dtype).reshape(spec.shape)) for raw, spec in pairs]
+
+    @cached_property
+    def proof(self) -> Proof:
+        """How well it rejects each sabotage of each output."""
+        return combined(specimen.proof(number) for number, specimen in enumerate(self.specimens))
+
+    @property
+    def sharpness(self) -> float:
+        """Of the output that is checked least: the share of its elements that are held to a number."""
+        return min((specimen.sharpness for specimen in self.specimens), default=1.0)
+
+    @property
+    def has_norms(self) -> bool:
+        """Whether the range of each element, which allows for the worst case, was too wide to go by alone."""
+        return bool(self._norms)
+
+    def bounded_in_norm(self) -> Self:
+        """Return a check that also holds each loose output to the error that rounding is likely to give it.
+
+        That takes several more runs of the reference, so a check that is tight already is returned as it is.
+        """
+        numbers = sorted({attempt.output for attempt in loose(self.proof)})
+        if not numbers:
+            return self
+        xp, tighter = self.xp, copy.copy(self)
+        tighter._bounds, tighter._norms, tighter.specimens = list(self._bounds), {}, list(self.specimens)
+        del tighter.proof
+        pipeline = replace(self.pipeline, outputs=tuple(self.pipeline.outputs[number] for number in numbers))
+        for number, error in zip(numbers, likely_errors(xp, pipeline, self._given(), self._perturbed), strict=True):
+            specimen = self.specimens[number]
+            with np.errstate(all="ignore"):
+                worst = self._bounded(Value(error.reference, error.worst), specimen.dtype)
+                tighter._bounds[number] = self._bounds[number].within(xp, worst)
+                tighter._norms[number] = NormBound.around(xp, Value(error.reference, error.typical), specimen.dtype)
+            radius = np.fmin(specimen.radius, picked(error.worst))
+            tighter.specimens[number] = replace(specimen, radius=radius, typical=picked(error.typical))
+        return tighter
+
+    def _bounded(self, result: Value, dtype: DType) -> Bounds:
         # CuPy compiles each operation on first use, which takes longer than NumPy needs for a small array.
-        xp = self._xp
+        xp = self.xp
         module = np if result.data.size <= SMALL_OUTPUT else xp
         value = result if module is xp else result.map(xp.asnumpy)
         with np.errstate(all="ignore"):
-            return Bounds(*map(xp.asarray, _bound(module, value, dtype))), _sharpness(module, value)
+            return Bounds(*map(xp.asarray, Bounds.around(module, value, dtype)))
 
-    def _compared(self, raw: Any, dtype: DType, bounds: Bounds) -> tuple[Any, Any]:
-        """The values, and which of them are wrong."""
+    def _values(self, raw: Any, dtype: DType) -> Any:
         # A poisoned bool is neither 0 nor 1.
-        values = raw.view(np.uint8) if dtype is BOOL else decode(self._xp, raw, dtype)
-        return values, (values < bounds.low) | (values > bounds.high) | ((values != values) == bounds.nan)
+        return raw.view(np.uint8) if dtype is BOOL else decode(self.xp, raw, dtype)
 
     def _is_within(self, raw: Any, dtype: DType, bounds: Bounds) -> bool:
-        return not _any(self._compared(raw, dtype, bounds)[1])
+        return not any_of(bounds.exclude(self._values(raw, dtype)))
 
     def fault(self, outputs: Sequence[Any]) -> str | None:
         """Say what is wrong with these raw outputs, if anything is."""
-        pipeline = self._pipeline
-        for number, (raw, spec, bounds) in enumerate(zip(outputs, pipeline.output_specs, self._bounds, strict=True)):
-            if number not in self._positions and self._is_within(raw, spec.dtype, bounds):
-                continue
-            values, wrong = self._compared(raw, spec.dtype, bounds)
-            if number in self._positions and not _any(wrong):
-                wrong = self._misses_extreme(*self._positions[number], values)
-            if _any(wrong):
-                first = int(wrong.argmax())
-                where = [int(n) for n in np.unravel_index(first, spec.shape)]
-                return (
-                    f"{int(wrong.sum())} of {spec.size} elements of {pipeline.outputs[number].stage!r} are wrong: "
-                    f"{where} is {values[first]}, not within {bounds.low[first]} to {bounds.high[first]}"
-                )
+        for number, raw in zip(range(len(self._bounds)), outputs, strict=True):
+            with np.errstate(all="ignore"):
+                if fault := self._fault_of_elements(number, raw) or self._fault_in_norm(number, raw):
+                    return fault
         return None
 
-    def _misses_extreme(self, evaluator: TolerantEvaluator, stage: Stage, expected: Any, given: Any) -> Any:
-        """An index is right if the value there is within tolerance of the extreme."""
-        xp, depths = self._xp, [axis.extent for axis in stage.reduce_axes]
-        outer = xp.unravel_index(xp.arange(stage.size), stage.shape) if stage.axes else ()
+    def _fault_of_elements(self, number: int, raw: Any) -> str | None:
+        spec, bounds = self.pipeline.output_specs[number], self._bounds[number]
+        if number not in self._positions and self._is_within(raw, spec.dtype, bounds):
+            return None
+        values = self._values(raw, spec.dtype)
+        wrong = bounds.exclude(values)
+        if number in self._positions and not any_of(wrong):
+            wrong = self._positions[number].excludes(values)
+        if not any_of(wrong):
+            return None
+        first = int(wrong.argmax())
+        where = [int(n) for n in np.unravel_index(first, spec.shape)]
+        return (
+            f"{int(wrong.sum())} of {spec.size} elements of {self.pipeline.outputs[number].stage!r} are wrong: "
+            f"{where} is {values[first]}, not within {bounds.low[first]} to {bounds.high[first]}"
+        )
+
+    def _fault_in_norm(self, number: int, raw: Any) -> str | None:
+        if number not in self._norms:
+            return None
+        error = self._norms[number].error(self.xp, self._values(raw, self.pipeline.output_specs[number].dtype))
+        if error <= 1:
+            return None
+        stage = self.pipeline.outputs[number].stage
+        return f"the elements of {stage!r} are wrong in norm: by at least {error:.2f} times what rounding can explain"
+
+
+class _Extreme(NamedTuple):
+    """An output of `argmax` or `argmin`. An index is right if the value there is within tolerance of the extreme."""
+
+    evaluator: TolerantEvaluator
+    stage: Stage
+    expected: Any
+
+    def excludes(self, given: Any) -> Any:
+        return self._excludes(self.evaluator.xp.arange(self.stage.size), self.expected, given)
+
+    def excludes_in_specimen(self, given: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+        arrays = picked(np.arange(self.stage.size)), picked(self.expected), given
+        return on_host(self._excludes(*map(self.evaluator.xp.asarray, arrays)))
+
+    def _excludes(self, elements: Any, expected: Any, given: Any) -> Any:
+        xp, stage, depths = self.evaluator.xp, self.stage, [axis.extent for axis in self.stage.reduce_axes]
+        outer = xp.unravel_index(elements, stage.shape) if stage.axes else ()
 
         def value_at(positions: Any) -> Value:
             at = (*outer, *xp.unravel_index(xp.clip(positions, 0, stage.depth - 1), depths))
-            return evaluator.evaluate(stage.body[:1], dict(zip(stage.axes + stage.reduce_axes, at, strict=True)))[0]
+            box = dict(zip(stage.axes + stage.reduce_axes, at, strict=True))
+            return self.evaluator.evaluate(stage.body[:1], box)[0]
 
-        with np.errstate(all="ignore"):
-            best, chosen = value_at(expected), value_at(given)
-            slack = sum(value.radius for value in (best, chosen) if value.radius is not None)
-            return (given < 0) | (given >= stage.depth) | (xp.abs(best.data * 1.0 - chosen.data) > slack)
-
-
-def _bound(xp: Any, value: Value, dtype: DType) -> Bounds:
-    data, radius = value
-    radius = xp.zeros(()) if radius is None else radius
-    if not dtype.is_float:
-        exact, slack = data.astype(np.int64), xp.minimum(radius, 2.0**40).astype(np.int64)
-        low, high = (
-            xp.where(slack < 2**40, exact - slack, -(2**63)),
-            xp.where(slack < 2**40, exact + slack, 2**63 - 1),
-        )
-        return Bounds(low, high, _NAN_ALLOWED)
-    free = ~(radius < np.inf)
-    low, high = (round_to(xp, data + side, dtype) for side in (-radius, radius))
-    nan = xp.where(low != low, xp.where(high != high, _NAN_REQUIRED, _NAN_ALLOWED), _NAN_FORBIDDEN)
-    nan = xp.where(free | (low == low) & (high != high), _NAN_ALLOWED, nan).astype(np.int8)
-    return Bounds(xp.where(free, -np.inf, low), xp.where(free, np.inf, high), nan)
-
-
-def _sharpness(xp: Any, value: Value) -> float:
-    size = xp.abs(value.data.astype(np.float64))
-    sharp = (size < np.inf) & (True if value.radius is None else value.radius * 4 <= size)
-    return float(sharp.sum()) / size.size if size.size else 1.0
-
-
-def _any(mask: Any) -> bool:
-    """In rows, because CuPy gives a reduction to one value a single block."""
-    whole = mask.size // _ROW * _ROW
-    return bool(mask[:whole].reshape(-1, _ROW).any(axis=1).any() or mask[whole:].any())
+        best, chosen = value_at(expected), value_at(given)
+        slack = sum(value.radius for value in (best, chosen) if value.radius is not None)
+        return (given < 0) | (given >= stage.depth) | (xp.abs(best.data * 1.0 - chosen.data) > slack)
 
 
 def fill_on_host(pool: np.ndarray[Any, Any], size: int, seed: int) -> np.ndarray[Any, Any]:
@@ -152,48 +194,77 @@ def fill_on_host(pool: np.ndarray[Any, Any], size: int, seed: int) -> np.ndarray
 def expectations(
     pipeline: Pipeline, xp: Any = np, fill: Fill = fill_on_host, seed: int = 0, kind: type[Expectation] = Expectation
 ) -> list[Expectation]:
-    """Sets of inputs: dense random values, which are also timed, and sparse -1, 0 and 1.
+    """Sets of inputs: dense random values, which are also timed, then sparse ones, then any others that are needed.
 
-    Sums of the sparse ones are exact, so one dropped term shows even in a long bfloat16 product. Where a factor is
-    computed and rounded they are not, so a third set has so few terms that each outweighs the rounding of all.
+    Dense sets are tried until they reject every sabotage of every output. `blind_spots` says what is left if none do.
     """
-    random = np.random.default_rng(seed)
-    extents = [
-        lookup.extent
-        for stage in pipeline.stages
-        for node in walk(stage.body)
-        for index in node.indices
-        for lookup in index.lookups
-    ]
-    reach = max(extents, default=100)
+    random, choices = np.random.default_rng(seed), list(recipes.index_choices(pipeline))
+    specs = pipeline.inputs.values()
 
-    def expect(draw: _Draw, integers: _Draw) -> Expectation:
-        def raw(spec: Spec) -> Any:
-            size = min(POOL_SIZE, 8 * spec.size + 8)
-            pool = (draw if spec.dtype.is_float else integers)(random, size)
-            typed = (pool > 0 if spec.dtype is BOOL else pool).astype(spec.dtype.numpy)
-            return fill(typed.view(raw_type(spec.dtype)), spec.size, int(random.integers(1 << 31)))
+    def expect(*wanted: recipes.Recipe) -> Iterator[Expectation]:
+        """One for each recipe, but for those that put an index out of range however the integers are drawn."""
+        for recipe in wanted:
+            for position, indices in enumerate(choices):
+                pools = zip(recipes.pools(pipeline, recipe, indices, random, POOL_SIZE), specs, strict=True)
+                raws = [fill(pool.view(raw_type(s.dtype)), s.size, int(random.integers(1 << 31))) for pool, s in pools]
+                try:
+                    found = kind(xp, pipeline, raws)
+                except BadIndexError:
+                    continue
+                del choices[:position]
+                yield found
+                break
 
-        return kind(xp, pipeline, [raw(spec) for spec in pipeline.inputs.values()])
+    def attempts() -> Iterator[Expectation]:
+        """The cheap ones first. Other inputs alone seldom help where the errors of one reduction feed another."""
+        normal = list(expect(recipes.NORMAL))
+        yield from normal
+        if not recipes.chains_reductions(pipeline):
+            yield from expect(*recipes.POSITIVE)
+        yield from map(kind.bounded_in_norm, expect(*recipes.with_scaled_weights(pipeline)))
+        yield from map(kind.bounded_in_norm, normal)
+        yield from map(kind.bounded_in_norm, expect(*recipes.POSITIVE, *recipes.last_resorts(pipeline)))
 
-    dense = None
-    for draw in _DENSE_DRAWS:
-        attempt = expect(draw, lambda random, size: random.integers(-reach, reach, size))
-        dense = attempt if dense is None or attempt.sharpness > dense.sharpness else dense
-        if dense.sharpness >= 0.5:
+    sparse: list[Expectation] = []
+    dense: list[Expectation] = []
+    for number, attempt in enumerate(attempts()):
+        if not number:
+            sparse = list(expect(*recipes.sparse(pipeline)))
+        dense = _needed([*dense, attempt])
+        if _suffice(dense, sparse):
             break
-    assert dense is not None
+    if not dense:
+        raise UncheckedError(
+            f"{pipeline.name} cannot be checked: all the random inputs that were tried put an index out of range. "
+            'Clip the indices, or take them with mode="clip"'
+        )
+    return [dense[0], *sparse, *dense[1:]]
 
-    depth = max(stage.terms for stage in pipeline.stages)
-    density = min(2 / 3, EXACT_INTEGERS / depth)
-    if any(spec.dtype.is_narrow for spec in pipeline.output_specs):
-        density = min(density, 32 / math.sqrt(depth))  # keeps sums under 256, where bfloat16 holds every integer
 
-    densities = [density]
-    if FEW_TERMS / depth < density and any(may_round_a_factor(pipeline, stage) for stage in pipeline.stages):
-        densities.append(FEW_TERMS / depth)
+def _needed(sets: Sequence[Expectation]) -> list[Expectation]:
+    """The best of them, and those of the others that reject something more."""
 
-    def sparse(density: float) -> _Draw:
-        return lambda random, size: random.choice([-1, 0, 1], size, p=[density / 2, 1 - density, density / 2])
+    def merit(each: Expectation) -> tuple[float, ...]:
+        real = sum(share is not None for share in each.proof.values())
+        return len(sharp(each.proof)), len(caught(each.proof)), real, min(each.sharpness, LEAST_SHARPNESS)
 
-    return [dense, *(expect(sparse(density), sparse(density)) for density in densities)]
+    kept: list[Expectation] = []
+    for each in sorted(sets, key=merit, reverse=True):
+        known = combined(other.proof for other in kept)
+        shows_a_miss = any(known.get(attempt) is None for attempt in missed(each.proof))
+        if not kept or sharp(each.proof) - sharp(known) or caught(each.proof) - caught(known) or shows_a_miss:
+            kept.append(each)
+    return kept
+
+
+def _suffice(dense: Sequence[Expectation], sparse: Sequence[Expectation]) -> bool:
+    """Shifted rows may be left to the sparse sets, since neighbours in a long running sum hardly differ."""
+    proof = combined(each.proof for each in dense)
+    left = set(proof) - sharp(proof) - {x for each in sparse for x in sharp(each.proof) if x.sabotage == SHIFTED}
+    specimens = zip(*(each.specimens for each in dense), strict=True)
+    return not left and all(max(each.sharpness for each in output) >= LEAST_SHARPNESS for output in specimens)
+
+
+def blind_spots(sets: Iterable[Expectation]) -> list[Attempt]:
+    """The sabotages that would pass on all these sets of inputs."""
+    return missed(combined(each.proof for each in sets))

@@ -35,7 +35,7 @@ class GpuBench(CheckingBench[Binary, "_Trial"]):
         input_bytes = sum(spec.bytes for spec in pipeline.inputs.values())
         try:
             with nvtx_range("reference"):
-                self._expectations = expectations(pipeline, cupy, fill_on_device, seed)
+                super().__init__(expectations(pipeline, cupy, fill_on_device, seed))
             dense = self._expectations[0].inputs
             copies = rotations(input_bytes, card.target.l2_bytes) - 1
             self._timed_inputs = [dense, *([array.copy() for array in dense] for _ in range(copies))]
@@ -45,7 +45,6 @@ class GpuBench(CheckingBench[Binary, "_Trial"]):
                 f"{pipeline.name} does not fit in the {card.memory_bytes >> 30} GiB of {card.name}, together with "
                 f"the float64 reference that checks it: {error}"
             ) from None
-        self._warn_if_blunt(pipeline)
         cupy.get_default_memory_pool().free_all_blocks()
         self._outputs = [
             padded[MARGIN_BYTES : padded.size - MARGIN_BYTES].view(raw_type(spec.dtype))
@@ -57,6 +56,9 @@ class GpuBench(CheckingBench[Binary, "_Trial"]):
 
     def _time(self, trials: Sequence[_Trial], rounds: int, batch_us: float) -> list[list[float]]:
         return time_in_turns([trial.rotating(self._timed_inputs) for trial in trials], rounds, batch_us)
+
+    def _written(self, trial: _Trial) -> Sequence[Any]:
+        return [*self._outputs, *trial.workspace]
 
     def launch_for_profiler(self, binary: Binary) -> None:
         trial = self._load(binary)

@@ -14,7 +14,9 @@ import numpy as np
 from loopwright.ir.dtypes import DType
 from loopwright.ir.pipeline import Pipeline
 from loopwright.ir.reference import Box, Evaluator, Value
-from loopwright.measure.check import Bounds, Expectation, expectations, fill_on_host
+from loopwright.measure.bounds import Bounds
+from loopwright.measure.check import Expectation, expectations, fill_on_host
+from loopwright.measure.sampled_errors import PerturbedEvaluator
 from loopwright.measure.tolerance import TolerantEvaluator
 
 MOST_THREADS: Final = 16
@@ -39,22 +41,29 @@ def _pieces(size: int) -> list[slice]:
     return [slice(start, min(start + PIECE, size)) for start in range(0, max(size, 1), PIECE)]
 
 
-class _ThreadedEvaluator(TolerantEvaluator):
+class _Threaded(Evaluator):
     def each_chunk(self, work: Callable[[Evaluator, Box], list[Value]], boxes: Iterable[Box]) -> Iterator[list[Value]]:
         return _spread(lambda box: work(copy.copy(self), box), boxes)
 
 
+class _ThreadedTolerant(_Threaded, TolerantEvaluator):
+    pass
+
+
+class _ThreadedPerturbed(_Threaded, PerturbedEvaluator):
+    pass
+
+
 class HostExpectation(Expectation):
-    _evaluator = _ThreadedEvaluator
+    _evaluator, _perturbed = _ThreadedTolerant, _ThreadedPerturbed
 
-    def _bounded(self, result: Value, dtype: DType) -> tuple[Bounds, float]:
-        def of_piece(piece: slice) -> tuple[list[Any], float]:
-            bounds, sharpness = Expectation._bounded(self, result.map(lambda array: array[piece]), dtype)
-            return [np.broadcast_to(part, piece.stop - piece.start) for part in bounds], sharpness
+    def _bounded(self, result: Value, dtype: DType) -> Bounds:
+        def of_piece(piece: slice) -> list[Any]:
+            bounds = Expectation._bounded(self, result.map(lambda array: array[piece]), dtype)
+            return [np.broadcast_to(part, piece.stop - piece.start) for part in bounds]
 
-        parts, shares = zip(*_spread(of_piece, _pieces(result.data.size)), strict=True)
-        sharpness = np.average(shares, weights=[max(low.size, 1) for low, _, _ in parts])
-        return Bounds(*_spread(np.concatenate, zip(*parts, strict=True))), float(sharpness)
+        parts = _spread(of_piece, _pieces(result.data.size))
+        return Bounds(*_spread(np.concatenate, zip(*parts, strict=True)))
 
     def _is_within(self, raw: Any, dtype: DType, bounds: Bounds) -> bool:
         def of_piece(piece: slice) -> bool:

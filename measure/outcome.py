@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Protocol, TypeVar
 
+from loopwright.ir.errors import DeviceError
+
 Code = TypeVar("Code", contravariant=True)
 
 
@@ -19,6 +21,16 @@ class Status(StrEnum):
     TIMEOUT = "timeout"
     NOT_RUN = "not run"
     """The machine lacked memory or disk at the time. That says nothing of the kernel, so no record has it."""
+    UNCHECKED = "unchecked"
+    """No check of the kernel could fail, so it was not timed. No record has this either."""
+
+    @property
+    def is_recorded(self) -> bool:
+        return self not in (Status.NOT_RUN, Status.UNCHECKED)
+
+
+class UncheckedError(DeviceError):
+    """A pipeline's kernels cannot be measured, because no check of them could fail."""
 
 
 @dataclass(frozen=True)

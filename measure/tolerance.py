@@ -42,10 +42,14 @@ class TolerantEvaluator(Evaluator):
     _may_be_regrouped = False
     """Whether fractions are being combined. A kernel groups them in its own way, and so rounds elsewhere."""
 
-    def run(self, pipeline: Pipeline, inputs: Sequence[Value]) -> list[Value]:
+    def prepare(self, pipeline: Pipeline) -> None:
+        """Get ready for the stages of a pipeline."""
         self._rewritable = second_passes(pipeline.stages)
         """Sums that may be taken around a running mean or maximum, which rounds even where the true one does not."""
         self._pipeline = pipeline
+
+    def run(self, pipeline: Pipeline, inputs: Sequence[Value]) -> list[Value]:
+        self.prepare(pipeline)
         return super().run(pipeline, inputs)
 
     def combine(self, reducer: Monoid, states: Sequence[Value]) -> list[Value]:
@@ -209,8 +213,12 @@ class TolerantEvaluator(Evaluator):
         return xp.where(highest > float(info.max), np.inf, error)
 
     def contract(self, stage: Stage, left: Value, right: Value, rank: int) -> Value:
-        xp, total, pipeline = self.xp, super().contract(stage, left, right, rank).data, self._pipeline
-        left, right = as_tensor_cores_see(xp, pipeline, stage, left, right)
+        left, right = as_tensor_cores_see(self.xp, self._pipeline, stage, left, right)
+        return self.contract_as_given(stage, left, right, rank)
+
+    def contract_as_given(self, stage: Stage, left: Value, right: Value, rank: int) -> Value:
+        """The sum of products of factors that are rounded no further."""
+        xp, total, pipeline = self.xp, self.sum_of_products(left.data, right.data, rank), self._pipeline
         magnitudes = [xp.abs(factor.data) for factor in (left, right)]
         sizes = self.sum_of_products(magnitudes[0], magnitudes[1], rank)
         is_exact = all(factor.radius is None or not factor.radius.any() for factor in (left, right))

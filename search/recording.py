@@ -19,11 +19,15 @@ from loopwright.ir.formats import compact_json, encode_pipeline, steps_to_json
 from loopwright.ir.pipeline import Pipeline
 from loopwright.measure.binary import Built, compile_schedule
 from loopwright.measure.lab import CompilingGpu, Gpu
-from loopwright.measure.outcome import Outcome, Status
+from loopwright.measure.outcome import Outcome, Status, UncheckedError
 from loopwright.search.tree import Candidate
 
 SLOW_RATIO, SLOW_MARGIN_US = 3.0, 50.0
 """A candidate whose first launch takes this much longer than the best is not launched again."""
+MOST_UNCHECKED: Final = 8
+"""If so many kernels have no check that can fail, and none has a time, the pipeline is given up."""
+CHECK_REVISION: Final = "2"
+"""Finalists that the store has from a weaker check are checked and timed again."""
 TIME_DIGITS: Final = 3
 """A nanosecond, which is far below the timer's resolution."""
 
@@ -65,7 +69,7 @@ class Recorder:
         self._known = {(record.code_hash, record.repeat): record.outcome for record in self.earlier}
         self._known |= {(r.code_hash, ""): r.outcome for r in self.earlier if r.status == Status.WRONG}  # even once
         self._best_us = math.inf
-        self._has_lacked_room = False
+        self._has_lacked_room, self._unchecked = False, 0
 
     def knows(self, entry: Entry) -> bool:
         return (entry.code_hash, "") in self._known
@@ -95,7 +99,7 @@ class Recorder:
 
     def race(self, entries: Sequence[Entry]) -> list[Outcome]:
         """Time working kernels again, in turns."""
-        repeat = digest(*sorted(entry.code_hash for entry in entries))
+        repeat = digest(CHECK_REVISION, *sorted(entry.code_hash for entry in entries))
         outcomes = [self._known[e.code_hash, repeat] for e in entries if (e.code_hash, repeat) in self._known]
         if len(outcomes) < len(entries):
             binaries = [entry.built.binary for entry in entries if entry.built.binary]
@@ -110,7 +114,7 @@ class Recorder:
         return _rounded(self._gpu.measure(self._pipeline, entry.built.binary, slow_us))
 
     def _record(self, entry: Entry, outcome: Outcome, origin: Origin, *, pins: str = "", repeat: str = "") -> None:
-        if outcome.status is Status.NOT_RUN:
+        if not outcome.status.is_recorded:
             return
         binary = entry.built.binary
         record = Record(
@@ -139,6 +143,9 @@ class Recorder:
                 "warning: a kernel of %s was not run, and a later search will try it again: %s",
                 self._pipeline.name, outcome.message,
             )  # fmt: skip
+        self._unchecked += outcome.status is Status.UNCHECKED
+        if self._unchecked >= MOST_UNCHECKED and self._best_us == math.inf:
+            raise UncheckedError(outcome.message)
         return outcome
 
     def close(self) -> None:

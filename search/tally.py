@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from loopwright.measure.outcome import Outcome, Status
+from loopwright.measure.outcome import Outcome
 
 
 @dataclass
@@ -71,7 +71,7 @@ class Tally:
         with self.lock:
             self.report.resumed += resumed
             if outcome:
-                self.report.measured += outcome.status is not Status.NOT_RUN
+                self.report.measured += outcome.status.is_recorded
                 self.report.statuses[outcome.status.value] += 1
             if self._progress:
                 self._progress(self.report)

@@ -37,8 +37,7 @@ class ShaderBench(CheckingBench[ShaderBinary, "_Trial"]):
         self._idler = idler_of(device)
         if self._idler:
             self._idler.start()
-        self._expectations = host_expectations(pipeline, seed)
-        self._warn_if_blunt(pipeline)
+        super().__init__(host_expectations(pipeline, seed))
         self._inputs = {each: list(map(self._uploaded, each.inputs)) for each in self._expectations}
         dense = self._expectations[0]
         copies = rotations(sum(array.nbytes for array in dense.inputs), LARGEST_CACHE_BYTES) - 1
@@ -98,6 +97,9 @@ class ShaderBench(CheckingBench[ShaderBinary, "_Trial"]):
                 microseconds = self._device.time_us([call])
         fault = self._fault(expectation, outputs, poison)
         return Outcome(Status.WRONG, message=fault) if fault else Outcome(Status.OK, (microseconds,))
+
+    def _written(self, trial: _Trial) -> Sequence[Any]:
+        return [self._device.read(region) for region in (*self._outputs, *trial.workspace)]
 
     def _alone(self) -> AbstractContextManager[None]:
         return self._idler.paused() if self._idler else nullcontext()

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Final
 
 from loopwright.codegen.file_cache import digest
+from loopwright.codegen.kernel_ir import Interface
 from loopwright.codegen.lower import lower
 from loopwright.codegen.shaders import Shaders, print_hlsl, print_wgsl
 from loopwright.ir.schedule import Schedule
@@ -27,6 +28,8 @@ DEFAULT_LIMITS: Final = {
 @dataclass(frozen=True)
 class ShaderBinary:
     shaders: Shaders
+    interface: Interface | None = None
+    """What its buffers hold, if it was made from a schedule. The check needs that to look at each launch."""
 
     registers = spill_bytes = None
     """The driver does not tell."""

@@ -88,7 +88,7 @@ class AdapterWorker(BenchWorker):
 
     def compile_ahead(self, pipeline: Pipeline, binaries: Sequence[Executable]) -> None:
         """If one crashes or hangs the driver's compiler, none is blamed until it is measured alone."""
-        self._ask(pipeline, 2 * self._seconds, "compile_ahead", binaries)
+        self._ask(pipeline, 2, "compile_ahead", binaries)
 
 
 @contextmanager

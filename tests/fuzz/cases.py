@@ -18,8 +18,8 @@ from loopwright.ir.dtypes import round_to
 from loopwright.ir.errors import CompileError, DeviceError, EmulationError, ScheduleError
 from loopwright.ir.steps import STEPS
 from loopwright.measure.arrays import decode, raw_type
-from loopwright.measure.bench import LEAST_SHARPNESS
 from loopwright.measure.binary import emit, source_hash
+from loopwright.measure.check import LEAST_SHARPNESS
 
 TARGETS = ["h100"] * 12 + ["a100", "rtx3090", "rtx4090", "b200", "rtx5090"]
 """On a GPU, the CUDA for each is compiled for the card that is present."""

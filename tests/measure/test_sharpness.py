@@ -1,0 +1,124 @@
+"""No time without a check that can fail: sabotaged outputs are rejected at any depth, and right kernels pass."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import loopwright as lw
+from loopwright.datasets.workloads import CATALOGUE
+from loopwright.ir.dtypes import round_to
+from loopwright.measure.arrays import decode, raw_type
+from loopwright.measure.check import blind_spots, expectations
+from loopwright.measure.outcome import Status
+from support.deep_pipelines import NAMED, deep_pipeline, normed_layers, sigmoid_layers, stack
+from support.emulated_bench import EmulatedBench, Source
+from support.random_pipelines import random_pipeline
+from support.running import as_tuple, quietly_traced
+
+DEEP, SHALLOW = 96, 100
+GENERATED = {
+    **NAMED,
+    **{f"deep {seed}": lambda seed=seed: deep_pipeline(seed) for seed in range(DEEP)},
+    **{f"random {seed}": lambda seed=seed: random_pipeline(seed) for seed in range(SHALLOW)},
+}
+EMULATED = [*NAMED, *list(GENERATED)[len(NAMED) :: 5]]
+RELATIVE, ABSOLUTE = 1e-6, 1e-10
+"""A sabotage that changes an output by less, such as zeros for a sum of deviations from the mean, is none."""
+SABOTAGES = {
+    "zeros": lambda x: np.zeros_like(x),
+    "NaN": lambda x: x * np.nan if x.dtype.kind == "f" else x,
+    "10% off": lambda x: x * 1.1 if x.dtype.kind != "b" else x,
+    "rows shifted": lambda x: np.roll(x, 1, axis=0) if x.ndim else x,
+}
+
+
+def scaled_down(name):
+    """A catalogue case with each extent cut to about its 0.55th power, so that equal extents stay equal."""
+    case = CATALOGUE[name]
+    specs = [replace(s, shape=tuple(min(8192, math.ceil(n**0.55)) for n in s.shape)) for s in case.inputs]
+    return quietly_traced(case.function, *specs, allow=case.allow)
+
+
+def as_raw(xp, values, dtype):
+    """As a kernel would store them."""
+    if not dtype.is_float:
+        return (xp.rint(values) if values.dtype.kind == "f" else values).astype(dtype.numpy).reshape(-1)
+    rounded = round_to(xp, values, dtype).reshape(-1)
+    if dtype.name == "bfloat16":  # which CuPy lacks
+        return (rounded.astype(np.float32).view(np.uint32) >> 16).astype(np.uint16)
+    return rounded.astype(dtype.numpy).view(raw_type(dtype))
+
+
+@np.errstate(all="ignore")
+def passing_sabotages(pipeline, sets, xp=np):
+    """Those that change an output, on some set of inputs, and are rejected on none."""
+    specs, changing, rejected = pipeline.output_specs, set(), set()
+    for expectation in sets:
+        pairs = zip(expectation.inputs, pipeline.inputs.values(), strict=True)
+        results = as_tuple(pipeline.reference(*(decode(xp, raw, s.dtype).reshape(s.shape) for raw, s in pairs)))
+        right = [as_raw(xp, result, spec.dtype) for result, spec in zip(results, specs, strict=True)]
+        assert expectation.fault(right) is None
+        for number, spec in enumerate(specs):
+            values = decode(xp, right[number], spec.dtype).reshape(spec.shape)
+            for name, sabotage in SABOTAGES.items():
+                wrong = as_raw(xp, xp.asarray(sabotage(values)), spec.dtype)
+                spoilt = decode(xp, wrong, spec.dtype).reshape(spec.shape)
+                if not xp.allclose(spoilt * 1.0, values * 1.0, rtol=RELATIVE, atol=ABSOLUTE, equal_nan=True):
+                    changing.add((number, name))
+                if expectation.fault([*right[:number], wrong, *right[number + 1 :]]):
+                    rejected.add((number, name))
+    return changing - rejected, rejected
+
+
+def assert_sharp(pipeline, sets, xp=np):
+    passing, rejected = passing_sabotages(pipeline, sets, xp)
+    assert not passing and not blind_spots(sets), str(pipeline)
+    return rejected
+
+
+def assert_a_right_kernel_passes(pipeline, sets, seed=None):
+    space, bench = lw.Space(pipeline), EmulatedBench(pipeline, sets)
+    outcome = bench.measure(Source.of(space.default.schedule if seed is None else space.sample(seed)), math.inf)
+    assert outcome.status is Status.OK, outcome.message
+
+
+@pytest.mark.parametrize("name", GENERATED)
+def test_every_sabotage_of_a_generated_pipeline_is_rejected_and_right_kernels_pass(name):
+    pipeline = GENERATED[name]()
+    sets = expectations(pipeline)
+    rejected = assert_sharp(pipeline, sets)
+    if name in NAMED:
+        assert len(rejected) == len(SABOTAGES)
+    if name in EMULATED:
+        assert_a_right_kernel_passes(pipeline, sets, 0 if EMULATED.index(name) % 2 else None)
+
+
+@pytest.mark.parametrize("name", CATALOGUE)
+def test_every_sabotage_of_a_scaled_down_case_is_rejected_and_its_default_kernel_passes(name):
+    pipeline = scaled_down(name)
+    sets = expectations(pipeline)
+    assert len(assert_sharp(pipeline, sets)) >= len(SABOTAGES) - 1  # an index has no NaN, and a scalar no rows
+    assert_a_right_kernel_passes(pipeline, sets)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", CATALOGUE)
+def test_every_sabotage_of_a_full_size_case_is_rejected_with_no_bound_in_norm(name):
+    import cupy
+
+    from loopwright.measure.support import fill_on_device
+
+    pipeline = lw.workloads.get(name)
+    sets = expectations(pipeline, cupy, fill_on_device)
+    assert len(assert_sharp(pipeline, sets, cupy)) >= len(SABOTAGES) - 1
+    assert not any(each.has_norms for each in sets)  # which would make tuning slower
+    del sets
+    cupy.get_default_memory_pool().free_all_blocks()
+
+
+@pytest.mark.parametrize("layers", [normed_layers, sigmoid_layers])
+def test_the_outputs_of_twelve_bfloat16_layers_are_still_held_to_ten_percent(layers):
+    pipeline = stack(layers, 12, 32, 64, "bf16")
+    assert len(assert_sharp(pipeline, expectations(pipeline))) == len(SABOTAGES)
