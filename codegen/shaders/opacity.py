@@ -93,8 +93,9 @@ class _Rewriter:
                 return Let(local, self._operation(value))
             case Store(buffer, _, value):
                 # A compiler follows a value through registers and workgroup memory, whose reads count as opaque.
-                is_followed = not buffer.memory.is_global and buffer in self._read_again
-                is_safe = not is_followed or self._source(value) in self._accumulated or self._is_opaque(value)
+                # And a store to a narrow type is itself an operation, which tests for NaN.
+                is_operand = buffer.dtype.is_narrow or (not buffer.memory.is_global and buffer in self._read_again)
+                is_safe = not is_operand or self._source(value) in self._accumulated or self._is_opaque(value)
                 stored = self._operation(value)
                 return replace(statement, value=stored if is_safe else Op(value.dtype, OPAQUE, (stored,)))
             case For():
