@@ -154,9 +154,10 @@ def test_a_divisor_that_simplifies_to_zero_gives_an_infinity(run):
     assert_array_equal(run(function, x), [x / 0, x / 0, [np.inf, 1, np.nan]])
 
 
-def test_a_float_at_a_bad_index_is_nan(run):
-    table, at = np.array([1, 2, 3], np.float32), np.array([0, 3, -1, -4, 2**31 - 1], np.int32)
-    assert_array_equal(*run(lambda table, at: table[at] * 0 + table[at], table, at), [1, np.nan, 3, np.nan, np.nan])
+@pytest.mark.parametrize(("dtype", "far"), [(np.int32, 2**31 - 1), (np.int64, 2**40)])
+def test_a_float_at_a_bad_index_is_nan(run, dtype, far):
+    table, at = np.array([1, 2, 3], np.float32), np.array([0, -1, 3, -4, far, -far], dtype)
+    assert_array_equal(*run(lambda table, at: table[at], table, at), [1, 3, *[np.nan] * 4])
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])

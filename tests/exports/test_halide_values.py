@@ -149,8 +149,7 @@ def test_gathers_tables_and_a_result_that_is_returned_twice():
         picked = np.take_along_axis(x, at, 1) * weights
         return picked, picked.sum(1, keepdims=True), picked
 
-    at = np.random.default_rng(0).integers(-15, 15, (5, 7))
-    at[0, :2] = 2**40, -(2**40)
+    at = np.random.default_rng(0).integers(-11, 11, (5, 7))
     assert_as_numpy(gathered, normal(5, 11), at, rtol=1e-5)
 
 

@@ -24,8 +24,7 @@ class Host(Machine):
     """It knows only what the manifest says."""
 
     def __init__(self, schedule, folder, name=None, edit=lambda text: text):
-        lw.export(schedule, "hlsl", folder, name=name)
-        (path,) = folder.glob("*.json")
+        (path,) = (file for file in lw.export(schedule, "hlsl", folder, name=name) if file.suffix == ".json")
         self.manifest = json.loads(path.read_text())
         source = folder / self.manifest["source"]
         self.text = edit(source.read_text())

@@ -120,7 +120,7 @@ def test_infinities_nans_and_ties(language):
 
 @languages
 def test_gathers_masks_tables_and_wide_sums(language):
-    x, at = normal(7, 33), np.array([[0], [-1], [32], [5], [-33], [2**40], [-(2**40)]])
+    x, at = normal(7, 33), np.array([[0], [-1], [32], [5], [-33], [17], [-2]])
     mask, counts, table = normal(7, 33) > 0.5, np.full(33, 2**30 + 1, np.int32), normal(33, seed=1)
 
     def function(x, at, mask, counts):

@@ -38,7 +38,7 @@ class Browser(Machine):
 
     def export(self, schedule, name="k", measurement=None):
         folder = self._root / str(len(list(self._root.iterdir())))
-        return {path.suffix: path for path in write(schedule, measurement, "wgsl", folder, name, None)}
+        return {path.suffix: path for path in write(schedule, measurement, "wgsl", folder, name, None, False)}
 
     def visit(self, files, served=True):
         """The page's state and its verdict."""
