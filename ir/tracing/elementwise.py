@@ -128,6 +128,20 @@ def _index_arithmetic(name: str, values: Sequence[Expr]) -> Expr | None:
     return index_value(result) if is_small else None
 
 
+@handles(np.astype)
+def astype(array: Any, dtype: Any, *, copy: bool = True) -> Traced:
+    x, wanted = as_traced(array), as_dtype(dtype)
+    source, element = x.element.dtype, unchecked(x.element)
+    # A narrow float that was computed is held wide, so even a cast to its own type rounds it.
+    is_stored = isinstance(element, Load) and element.tensor not in current().stages
+    if wanted is source and (is_stored or not source.is_narrow):
+        return x
+    widens = wanted.kind == source.kind and wanted.bytes > source.bytes and (is_stored or not wanted.is_narrow)
+    if widens or source is BOOL:
+        return mapped("astype", [x], [wanted], lambda value: value)
+    return mapped("astype", [x], [source], lambda value: Op(wanted, "cast", (value,)))
+
+
 def _truth(value: Any) -> Any:
     return bool(value) if is_scalar(value) else astype(value, BOOL)
 
@@ -255,20 +269,6 @@ def same_kind(name: str, operands: Sequence[Any], dtype: DType) -> list[Any]:
 def outer(ufunc: np.ufunc, a: Any, b: Any) -> Any:
     a, b = as_traced(a), as_traced(b)
     return call(ufunc, a.reshape(a.shape + (1,) * b.ndim), b)
-
-
-@handles(np.astype)
-def astype(array: Any, dtype: Any, *, copy: bool = True) -> Traced:
-    x, wanted = as_traced(array), as_dtype(dtype)
-    source, element = x.element.dtype, unchecked(x.element)
-    # A narrow float that was computed is held wide, so even a cast to its own type rounds it.
-    is_stored = isinstance(element, Load) and element.tensor not in current().stages
-    if wanted is source and (is_stored or not source.is_narrow):
-        return x
-    widens = wanted.kind == source.kind and wanted.bytes > source.bytes and (is_stored or not wanted.is_narrow)
-    if widens or source is BOOL:
-        return mapped("astype", [x], [wanted], lambda value: value)
-    return mapped("astype", [x], [source], lambda value: Op(wanted, "cast", (value,)))
 
 
 @handles(np.where)

@@ -6,6 +6,7 @@ import numpy as np
 
 from loopwright.codegen.nvrtc import compile_cuda
 from loopwright.measure.arrays import raw_type
+from loopwright.measure.bad_indices import REPORTS
 from loopwright.measure.bench import MARGIN_BYTES, POISONS
 from loopwright.measure.binary import Binary
 from loopwright.measure.context import Context
@@ -44,7 +45,10 @@ class OnGpu:
             compiled = compiling.result(COMPILER_SECONDS)
         except TimeoutError:
             raise SlowToCompile from None
-        self._launcher, self._specs = Launcher(Binary(compiled, interface), Context(0), "it"), pipeline.output_specs
+        self._launcher, self._specs = (
+            Launcher(Binary(compiled, interface), Context(0), pipeline.name),
+            pipeline.output_specs,
+        )
         self._places, self._bytes = [], MARGIN_BYTES
         for buffer, alignment in zip(interface.buffers, interface.alignments, strict=True):
             start = self._bytes + (alignment if len(self._places) < len(pipeline.inputs) else 0)  # no more than asked
@@ -60,6 +64,8 @@ class OnGpu:
         block = cupy.asarray(before)
         self._launcher.launch([block.data.ptr + place.start for place in self._places], stream=0)
         self._launcher.context.wait_for(stream=0)
+        if REPORTS.word.value:
+            raise Misbehaved(str(REPORTS.error()))
         after, written = block.get(), self._places[len(inputs) :]
         for place in written:
             before[place] = after[place]
