@@ -15,9 +15,10 @@ HELD_OUT_KINDS: Final = frozenset({"row_argmax", "layernorm", "running_max", "sw
 REPLAYED: Final = frozenset({
     "adb85429a81587ddcef853b1d480c7c7", "4cb8dd65f613ad3d254601744b9e9be0", "4876460848eefe0580b82833bef434cb",
     "7f1bd2efa6fa2e81729e71cc05f1d8db", "d795f9d6646f32de5bc4d50aa308fe87", "491492e81abf4d5ffc1bdc5f5e9621dc",
-    "c05c276870e40e0f237f4f98f89a4fdb", "5aac06fe59d864b80f7c230b11ef1f74",
+    "c05c276870e40e0f237f4f98f89a4fdb", "5aac06fe59d864b80f7c230b11ef1f74", "3b0c9341acf46c5cc3c5dd782fe9e75e",
 })  # fmt: skip
-"""The digests of the shipped exhaustive spaces, which no model that is replayed on them may have seen."""
+"""The digests of the exhaustive spaces that any release has shipped. No model that is replayed on them may have seen
+them. None is ever removed, so that the split of a stored dataset stays as it was."""
 SPLITS: Final = ("workloads", "kinds", "kind:NAME", "none", "all")
 
 

@@ -1,0 +1,74 @@
+"""Measure again every record of a shipped file whose CUDA has changed, and write the file with the new times.
+
+    python benchmarks/renew_shipped.py datasets/hopper.parquet --out hopper.parquet
+
+It needs the model of card that the records came from. Unlike `loopwright collect --renew`, which times a sample, it
+also serves where a change has made kernels faster or slower.
+"""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+import json
+import sys
+import tempfile
+from contextlib import closing
+from pathlib import Path
+
+from loopwright.datasets import files
+from loopwright.datasets.labels import labels
+from loopwright.datasets.records import Origin, Record, in_chunks
+from loopwright.datasets.store import Store
+from loopwright.ir.formats import pipeline_from_json
+from loopwright.measure.binary import CRASHED, Built, compile_schedule, emit, source_hash
+from loopwright.measure.device import require_card
+from loopwright.measure.lab import Lab, local_lab
+from loopwright.search.recording import Entry, Recorder
+
+
+def changed(records: list[Record]) -> list[bool]:
+    return [source_hash(*emit(record.schedule)) != record.source_hash for record in records]
+
+
+def built(record: Record) -> Built:
+    return compile_schedule(record.schedule, reuse=False)
+
+
+def measure_again(records: list[Record], lab: Lab, store: Store) -> None:
+    """Each keeps its origin. The cores compile far ahead, so that they work while a reference is computed."""
+    records = sorted(records, key=lambda record: (record.digest, bool(record.repeat), record.time_us or 0))
+    compiled = zip(records, lab.cores.map(built, records, CRASHED), strict=True)
+    for text, group in itertools.groupby(compiled, lambda pair: pair[0].pipeline):
+        print(labels(text).workload, file=sys.stderr, flush=True)
+        with closing(Recorder(pipeline_from_json(text), lab.gpus[0], store)) as recorder:
+            for record, binary in group:
+                entry = Entry(record.steps, json.loads(record.decisions), binary)
+                if record.repeat:
+                    recorder.measure_again(entry, Origin(record.origin))
+                else:
+                    recorder.measure(entry, Origin(record.origin), record.pins)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("table", type=Path)
+    parser.add_argument("--kinds", help="look only at these kinds, separated by commas")
+    parser.add_argument("--out", type=Path, required=True)
+    arguments = parser.parse_args()
+    records, card = files.read([arguments.table]), require_card()
+    if others := {record.card for record in records} - {card.name}:
+        parser.error(f"the records are from {', '.join(others)}, and this is {card.name}")
+    suspects = [r for r in records if not arguments.kinds or labels(r.pipeline).kind in arguments.kinds.split(",")]
+    with tempfile.TemporaryDirectory() as scratch, closing(Store(Path(scratch) / "new")) as store:
+        with local_lab([card]) as lab:
+            verdicts = itertools.chain.from_iterable(lab.cores.map(changed, in_chunks(suspects, most=32), []))
+            stale = [record for record, has_changed in zip(suspects, verdicts, strict=True) if has_changed]
+            measure_again(stale, lab, store)
+        outdated, new = set(stale), store.records()
+    files.write([*(record for record in records if record not in outdated), *new], arguments.out)
+    print(f"{len(stale)} records had changed; {len(new)} replace them, {sum(r.status != 'ok' for r in new)} not ok")
+
+
+if __name__ == "__main__":
+    main()
