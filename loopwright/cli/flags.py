@@ -23,7 +23,7 @@ def path_argument(about: str) -> Any:
 
 
 Inputs = Annotated[list[str] | None, typer.Option("--input", help="One for each argument: 8192x8192:float32.")]
-Allow = Annotated[list[str] | None, typer.Option(help="Looser arithmetic: tf32, fast_fp8, atomics.")]
+Allow = Annotated[list[str] | None, typer.Option(help="Looser arithmetic: tf32, fast_fp8, extra_precision, atomics.")]
 Pin = Annotated[list[str] | None, typer.Option(help="Fix a decision: sum.vector=4.")]
 Seconds = Annotated[float | None, typer.Option(help="Stop after this long.")]
 Store = Annotated[Path | None, path_option("The SQLite file of measurements.")]
