@@ -11,6 +11,7 @@ import math
 from collections.abc import Collection, Iterable, Sequence
 from typing import Final
 
+from loopwright.ir import limits
 from loopwright.ir.index import Var
 from loopwright.ir.integers import ceil_div
 from loopwright.ir.nests import Nests
@@ -22,6 +23,7 @@ from loopwright.search.decisions import C, Choose, nearest
 from loopwright.search.rules.fusion import Follower, followers
 from loopwright.search.rules.holding import Fusion, Row, choose_fusion
 from loopwright.search.rules.memory import (
+    MAX_STAGED_LOADS,
     as_one_loop,
     cached,
     choose_peel,
@@ -54,6 +56,8 @@ from loopwright.search.rules.tiling import (
 
 _SECOND_PASS_DECISIONS: Final = ("vector", "reduce_warps")
 """Its others change the time too little to be worth measuring."""
+MAX_STAGED_BYTES: Final = limits.THREAD_BYTES.most * 3 // 4
+"""The rest of what a thread may hold is for its states."""
 _INNER_ORDER: Final = ("row_warp", "row_lane", "cluster", "warp", "lane", "rest", "step", "row", "unroll", "vector")
 _OUTER_ORDER: Final = ("row_warp", "cluster", "warp", "lane", "row_lane", "rest", "step", "unroll", "row", "row_vector")
 
@@ -135,8 +139,21 @@ def _choose_steps(
     if fusion.hold == "register":
         return tiling.with_terms(unroll=steps), choose("loads", ["staged", "prefetched"][: 1 + (passes > 1)], "staged")
     unroll = _choose_unroll(stage, fusion.demand, tiling, steps, choose)
-    choices = ["direct", "staged", "prefetched"][: 2 + (steps > unroll and fusion.hold == "again")]
-    return tiling.with_terms(unroll=unroll), choose("loads", choices, "staged")
+    tiling, choices = tiling.with_terms(unroll=unroll), ["direct"]
+    staged_bytes = _staged_bytes(stage, fusion, tiling)
+    if staged_bytes <= MAX_STAGED_BYTES:
+        choices.append("staged")
+    if 2 * staged_bytes <= MAX_STAGED_BYTES and steps > unroll and fusion.hold == "again":
+        choices.append("prefetched")
+    return tiling, choose("loads", choices, "staged")
+
+
+def _staged_bytes(stage: Stage, fusion: Fusion, tiling: Tiling) -> int:
+    """Return the most that a thread holds if the stage and its followers along the row issue their loads early."""
+    stages = [stage, *(follower.stage for follower in fusion.following if follower.own_axes)]
+    sizes = [sorted(load.dtype.held.bytes for load in each.loads)[-MAX_STAGED_LOADS:] for each in stages]
+    elements = tiling.rows.vector * tiling.rows.unroll * tiling.terms.vector * tiling.terms.unroll
+    return elements * sum(map(sum, sizes))
 
 
 def _choose_unroll(stage: Stage, demand: Demand, tiling: Tiling, steps: int, choose: Choose) -> int:

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import loopwright as lw
+from loopwright.datasets.layers import softmax
 from loopwright.ir.target import TARGETS
 
 SIX_SUMS = lw.Reducer(
@@ -65,3 +66,16 @@ def test_the_largest_choices_fit_a_small_target(target):
             for launch in space.walk(mostly_the_last).schedule.plan.launches:
                 assert launch.threads <= target.block_threads
                 assert launch.cluster_blocks <= target.cluster_blocks
+
+
+def test_early_loads_of_all_fused_stages_fit_in_a_thread():
+    def function(x, y, z):
+        return softmax(x + y + z), x.sum(axis=0)
+
+    small = replace(TARGETS["webgpu"], workgroup_threads=128)
+    space = lw.Space(lw.trace(function, *[lw.spec((65536, 1024), "float64")] * 3), small)
+    answers = {"add.inline": False, "sum_2.vector": 2, "sum_2.fuse": True, "sum_2.lanes": 32, "sum_2.rows": 4}
+    answers |= {"sum.one_pass": False, "sum_2.loads": "prefetched"}
+    taken = [space.complete(answers | {"sum_2.unroll": unroll}) for unroll in (8, 16)]
+    assert [each.answers["sum_2.loads"] for each in taken] == ["prefetched", "staged"]
+    assert all(each.schedule.plan.launches for each in taken)
