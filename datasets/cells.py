@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Iterable, Sequence
+from datetime import UTC, datetime
 from typing import Any, Final
 
 import pandas as pd
@@ -14,6 +15,8 @@ _DECIMAL_COMMA: Final = re.compile(r"(\d+|[1-9]\d{0,2}(\.\d{3})+),\d+(e[+-]?\d+)
 _GROUPED_COUNT: Final = re.compile(r"[1-9]\d{0,2}([,.]\d{3})+")
 _DIGIT_SPACES: Final = re.compile(r"(?<=\d)[\s'\u2019](?=\d{3})")
 """Spaces and apostrophes only ever group thousands."""
+_NO_NUMBER: Final = ("", "na", "<na>", "n/a", "#n/a", "nan", "null")
+"""How R, pandas, spreadsheets and databases write an empty cell."""
 
 
 class AmbiguousError(ValueError):
@@ -21,12 +24,22 @@ class AmbiguousError(ValueError):
 
 
 def is_missing(value: Any) -> bool:
-    return not value.strip() if isinstance(value, str) else bool(pd.isna(value))
+    """Whether a cell holds no number."""
+    return value.strip().lower() in _NO_NUMBER if isinstance(value, str) else bool(pd.isna(value))
 
 
 def text(value: Any) -> str:
     """pandas reads an empty cell as missing, and a text of digits as a number."""
     return value if isinstance(value, str) else "" if is_missing(value) else str(value)
+
+
+def date(value: Any) -> str:
+    """Spell an instant as records do, so that a copy in another spelling or time zone is still a duplicate."""
+    try:
+        instant = datetime.fromisoformat(written := text(value).strip())
+        return (instant.astimezone(UTC) if instant.tzinfo else instant.replace(tzinfo=UTC)).isoformat()
+    except (OverflowError, ValueError):
+        return written
 
 
 def count(value: Any) -> int:
@@ -50,7 +63,7 @@ def samples(value: Any, *, decimal_commas: bool) -> tuple[float, ...]:
     """Read a list; or in CSV, numbers with spaces between them, or a list as pandas writes it."""
     if isinstance(value, Iterable) and not isinstance(value, str):
         return tuple(_only_time([float(each)]) for each in value)
-    words = _words(text(value))
+    words = [] if is_missing(value) else _words(str(value))
     if decimal_commas or len(words) > 1:  # a spreadsheet groups thousands only in a cell that holds one number
         return tuple(_only_time(_readings(word)[:1]) for word in words)
     return tuple(_only_time(_readings(word)) for word in words)

@@ -53,7 +53,9 @@ def first_conflict(parts: Sequence[Dataset], recomputed: Collection[str]) -> str
     """Describe a value that `merged` would lose, since duplicates disagree about it."""
     records, extras, numbers = _stacked(parts)
     repeated = numbers[numbers.duplicated(keep=False)]
-    own = pd.DataFrame([records[row] for row in repeated.index], repeated.index, Record._fields, object)
+    versions = {records[row]: row for row in reversed(repeated.index)}  # exact copies, the usual case, need no look
+    differing = numbers[sorted(versions.values())].loc[lambda some: some.duplicated(keep=False)].index
+    own = pd.DataFrame([records[row] for row in differing], differing, Record._fields, object)
     # The digest stands for the pipeline, whose name is no part of what was measured.
     for name, column in (*own.drop(columns="pipeline").items(), *extras.loc[repeated.index].items()):
         if name in recomputed:

@@ -215,6 +215,7 @@ def _total(times: Any) -> float:
 
 
 def _choice(value: Any) -> Choice:
-    if isinstance(value, float) and value.is_integer():
+    is_quoted_number = isinstance(value, str) and re.fullmatch(r"0|-?[1-9][0-9]*", value)
+    if is_quoted_number or (isinstance(value, float) and value.is_integer()):
         return int(value)
     return value if isinstance(value, bool | int | str) else json.dumps(value)

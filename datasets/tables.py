@@ -110,5 +110,6 @@ def _word(value: Any) -> str:
 _READERS: Final[dict[str, Callable[[Any], Any]]] = {
     **dict.fromkeys(_COUNTS, lambda value: None if cells.is_missing(value) else cells.count(value)),
     "clock_mhz": cells.count,
+    "date": cells.date,
     "message": cells.text,
 }

@@ -50,7 +50,7 @@ def read_experiment(path: Path) -> dict[str, Any]:
         raise FormatError(f"cannot read {path}: {error}") from None
     except (ValueError, RecursionError) as error:
         raise FormatError(f"cannot read {path}: it is not TOML: {error}") from None
-    if (version := experiment.pop("version", 1)) != EXPERIMENT_VERSION:
+    if str(version := experiment.pop("version", 1)).removesuffix(".0") != str(EXPERIMENT_VERSION):
         raise FormatError(
             f"{path} has format version {version!r}, and this release reads version {EXPERIMENT_VERSION}; "
             "if it comes from a newer Loopwright, upgrade"
@@ -69,9 +69,10 @@ def read_experiment(path: Path) -> dict[str, Any]:
 
 
 def _dotted(table: Mapping[str, Any], start: str = "") -> dict[str, Any]:
-    """TOML reads `sum.vector = 4` as a table within a table."""
+    """TOML reads `sum.vector = 4` as a table within a table. A number in quotes is one too, as in `--pin`."""
     flat: dict[str, Any] = {}
     for key, value in table.items():
+        value = int(value) if isinstance(value, str) and value.isdecimal() else value
         flat |= _dotted(value, f"{start}{key}.") if isinstance(value, dict) else {start + key: value}
     return flat
 

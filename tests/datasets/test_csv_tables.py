@@ -53,11 +53,17 @@ def read(tmp_path):
         {"samples_us": ["1,233 1,234 1,25", "1233,5 1234 1240,125", "12,345"]},
         {"samples_us": ["[1.233, 1.234, 1.25]", "1233.5,1234.0,1240.125", "[12.345]"]},
         {"status": ["ok "] * 3},
+        {"date": ["2026-01-01 00:00:00", "2026-01-01T00:00:00Z", "2026-01-01T05:30:00+0530"]},
     ],
     ids=str,
 )
 def test_it_reads_as_the_clean_file(read, form):
     assert read(**form) == RECORDS
+
+
+def test_a_failures_empty_numbers_may_be_spelt_out(read):
+    failed = RECORD._replace(status="timeout", time_us=None, samples_us=(), registers=None)
+    assert read(records=[failed], time_us=["NA"], samples_us=["NaN"], registers=["NULL"]) == [failed]
 
 
 @pytest.mark.parametrize(

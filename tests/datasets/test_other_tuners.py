@@ -83,6 +83,10 @@ def test_what_cannot_be_read_says_why(read, content, cause):
         read(content)
 
 
+def test_a_parameter_in_quotes_is_still_a_number(read):
+    assert outcomes(read(cache_text().replace('"block": 128', '"block": "128"'))) == EXPECTED
+
+
 def t4_with(objectives, measurements, **times):
     """A T4 file of two results. Each measurement has a name, a unit and the two values."""
     results = [

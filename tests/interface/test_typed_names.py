@@ -5,7 +5,8 @@ import pytest
 
 import loopwright as lw
 from loopwright import plugins
-from loopwright.cli.parsing import load_workload, parse_input
+from loopwright.cli.parsing import load_workload, parse_input, parse_pins
+from loopwright.comparing.experiments import read_experiment
 
 X = np.array([1.5, -2.25, 3.0])
 
@@ -36,3 +37,8 @@ def test_a_python_file_may_be_named_in_capitals(tmp_path):
     assert plugins.printer(f"{file}:f")(1) == 2
     with pytest.raises(lw.Error, match="name a function"):
         load_workload(str(file), [], [])
+
+
+def test_an_experiments_pin_in_quotes_is_a_number_as_on_the_command_line(tmp_path):
+    (file := tmp_path / "study.toml").write_text('version = "1"\nspaces = "row_sum"\npin.sum.vector = "4"')
+    assert read_experiment(file)["pin"] == parse_pins(["sum.vector=4"]) == {"sum.vector": 4}
