@@ -2,6 +2,8 @@ PYTHON ?= python3
 WORKLOAD ?= row_sum
 BIN := .venv/bin
 ENVIRONMENT := .venv/installed
+# Any NVRTC 13 works. This one made the published times, and only it can verify the shipped records.
+TOOLCHAIN ?= 'nvidia-cuda-nvrtc==13.0.88' 'nvidia-cuda-runtime==13.0.*'
 
 .PHONY: tune test test-gpu bytecode lint clean
 
@@ -30,5 +32,5 @@ clean:
 $(ENVIRONMENT): pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --editable '.[dev]' $(TOOLCHAIN)
 	touch $@
