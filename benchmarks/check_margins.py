@@ -70,8 +70,9 @@ def _margins_of(seed: int) -> tuple[list[str], list[float]]:
         norms.extend([] if xp is np else [found])  # those on the host are of sabotages
         return found
 
-    with closing(GpuBench(pipeline, seed)) as bench, mock.patch.object(NormBound, "error", noted):
-        outcomes = bench.race(binaries)
+    untimed = mock.patch.object(GpuBench, "_time", return_value=[[1.0]])  # other processes share the card
+    with closing(GpuBench(pipeline, seed)) as bench, mock.patch.object(NormBound, "error", noted), untimed:
+        outcomes = [bench.race([binary])[0] for binary in binaries]
     for outcome in outcomes:
         if outcome.status is not Status.OK:
             print(f"seed {seed}: {outcome.status}: {outcome.message}", flush=True)

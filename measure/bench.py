@@ -39,7 +39,7 @@ class CheckingBench(ABC, Generic[Code, Loaded]):
     """Every kernel's outputs are checked. Checking its launches too takes a reference of its own, so that is done:
 
     - for every kernel, if the outputs alone would let a sabotage pass, or nearly;
-    - for each that is the fastest so far or a finalist, if the outputs had to be bounded in norm;
+    - for each that is the fastest so far or wins a race, if the outputs had to be bounded in norm;
     - for none, if each element of the outputs has a narrow range.
     """
 
@@ -71,12 +71,14 @@ class CheckingBench(ABC, Generic[Code, Loaded]):
     def race(self, binaries: Sequence[Code]) -> list[Outcome]:
         trials = [self._load(binary) for binary in binaries]
         outcomes = []
-        for binary, trial, times in zip(
-            binaries, trials, self._time(trials, FINAL_ROUNDS, FINAL_BATCH_US), strict=True
-        ):
+        for trial, times in zip(trials, self._time(trials, FINAL_ROUNDS, FINAL_BATCH_US), strict=True):
             checks = (self._check(trial, *pair, math.inf) for pair in zip(self._expectations, itertools.cycle(POISONS)))
-            failure = next((c for c in checks if c.status is not Status.OK), None) or self._failed_launch(binary, trial)
-            outcomes.append(failure or Outcome(Status.OK, tuple(times)))
+            outcomes.append(next((c for c in checks if c.status is not Status.OK), Outcome(Status.OK, tuple(times))))
+        for _, n in sorted((outcome.time_us, n) for n, outcome in enumerate(outcomes) if outcome.time_us is not None):
+            if failure := self._failed_launch(binaries[n], trials[n]):
+                outcomes[n] = failure
+            elif not self._is_blunt:
+                break
         return outcomes
 
     def _failed_launch(self, binary: Code, trial: Loaded) -> Outcome | None:

@@ -79,10 +79,7 @@ def sparse(pipeline: Pipeline) -> list[Recipe]:
     Where a factor is computed and rounded they are not, so a second set has so few terms that each outweighs the
     rounding of all.
     """
-    depth = max(1, *(stage.terms for stage in pipeline.stages))
-    densities = [min(2 / 3, EXACT_INTEGERS / depth)]
-    if any(spec.dtype.is_narrow for spec in pipeline.output_specs):
-        densities = [min(*densities, 32 / math.sqrt(depth))]  # keeps sums under 256, where bfloat16 holds every integer
+    depth, densities = _most_terms(pipeline), [exact_density(pipeline)]
     if FEW_TERMS / depth < densities[0] and any(may_round_a_factor(pipeline, stage) for stage in pipeline.stages):
         densities.append(FEW_TERMS / depth)
 
@@ -90,6 +87,19 @@ def sparse(pipeline: Pipeline) -> list[Recipe]:
         return lambda random, size: random.choice([-1, 0, 1], size, p=[density / 2, 1 - density, density / 2])
 
     return [Recipe(of(density), of(density)) for density in densities]
+
+
+def exact_density(pipeline: Pipeline) -> float:
+    """The share of values that may be 1 or -1, if sums are to stay exact in the types of the outputs."""
+    depth = _most_terms(pipeline)
+    density = min(2 / 3, EXACT_INTEGERS / depth)
+    if any(spec.dtype.is_narrow for spec in pipeline.output_specs):
+        return min(density, 32 / math.sqrt(depth))  # keeps sums under 256, where bfloat16 holds every integer
+    return density
+
+
+def _most_terms(pipeline: Pipeline) -> int:
+    return max(1, *(stage.terms for stage in pipeline.stages))
 
 
 def weight_scales(pipeline: Pipeline, gain: float) -> dict[str, float]:

@@ -38,11 +38,15 @@ class Stopwatch:
         return self._batch(1)
 
     def sample(self, calls: int) -> float:
-        """The mean over `calls` in a row, all of them queued before the first began."""
-        for _ in range(_ATTEMPTS):
+        """The mean over `calls` in a row, all of them queued before the first began.
+
+        If that keeps failing, it takes fewer: calls of many launches each can fill the driver's queue.
+        """
+        for attempt in range(_ATTEMPTS):
             microseconds, had_gaps = self._batch(calls)
             if not had_gaps:
                 return microseconds
+            calls = (calls + 1) // 2 if attempt else calls
         raise DeviceError("a call cannot be timed without host gaps, because it waits for the device")
 
     def _batch(self, calls: int) -> tuple[float, bool]:

@@ -12,7 +12,7 @@ from loopwright.codegen.kernel_ir import WORKSPACE_ALIGNMENT
 from loopwright.exports.launch_plan import Array, LaunchPlan, launch_plan
 from loopwright.exports.library_names import c_name
 from loopwright.exports.request import Request
-from loopwright.exports.samples import POOL_SIZE, probes
+from loopwright.exports.samples import POOL_SIZE, blind_outputs, probes
 from loopwright.exports.text import needs, render
 from loopwright.ir.dtypes import FLOAT32, FLOAT64, INT32, INT64
 
@@ -44,7 +44,12 @@ def files(request: Request) -> dict[str, str]:
         f"{name}.h": render("cuda_header.h.jinja", **values),
         f"{name}.cu": render("cuda_library.cu.jinja", kernels=kernels, **values),
         f"{name}_check.cpp": render(
-            "cuda_check.cpp.jinja", probes=known, pool_size=POOL_SIZE, number=_number, **values
+            "cuda_check.cpp.jinja",
+            probes=known,
+            blind=blind_outputs(known),
+            pool_size=POOL_SIZE,
+            number=_number,
+            **values,
         ),
         "CMakeLists.txt": render("cuda_cmake.txt.jinja", **values),
     }

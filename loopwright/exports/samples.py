@@ -3,31 +3,39 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, Final, NamedTuple, TypeAlias
 
 import numpy as np
 
 from loopwright.exports.windows import EDGE, Box, Window, whole, window
 from loopwright.ir.dtypes import BOOL, DType, extremes, round_to
-from loopwright.ir.expr import walk
+from loopwright.ir.errors import BadIndexError
 from loopwright.ir.pipeline import Pipeline
 from loopwright.ir.reference import HOST_CHUNK_ELEMENTS, Value
 from loopwright.ir.stage import Output, Spec
 from loopwright.measure.arrays import decode, raw_type
-from loopwright.measure.tolerance import EXACT_INTEGERS, TolerantEvaluator
+from loopwright.measure.inputs import GAINS, PLAIN_INTEGERS, exact_density, index_choices, weight_scales
+from loopwright.measure.sabotage import Proof, Specimen, blunt, combined, missed, row_strides, sharp
+from loopwright.measure.sampled_errors import likely_errors
+from loopwright.measure.tolerance import TolerantEvaluator
 
 POOL_SIZE: Final = 1 << 20
 SAMPLES: Final = 128
 """The most for each output."""
 MOST_ELEMENTS: Final = 1 << 28
 """An output gets no samples if each needs more values than this, which are 8 bytes or more on the host."""
+_INTEGERS: Final = 64
+"""How many different values a dense input of integers has."""
 _WINDOWS: Final = 32
 _CHEAP_WORK: Final = 1 << 20
 _WORK: Final = 1 << 24
 """The elements and terms to spend on an output, unless its two corners need more."""
 
 _Array: TypeAlias = np.ndarray[Any, Any]
+_Fill: TypeAlias = Callable[[str, DType, _Array | None], tuple[_Array, _Array]]
+"""The values of an input's pool and their counts, given its name, its type and any indices that it must keep to."""
 # Rare values at both ends keep the maxima of long rows apart.
 _EDGES: Final = np.unique(np.rint(POOL_SIZE / (1 + np.exp(np.linspace(15, -15, 97)))).astype(np.int64))
 _QUANTILES: Final = (_EDGES[1:] + _EDGES[:-1]) / (2 * POOL_SIZE)
@@ -57,6 +65,7 @@ class Probe(NamedTuple):
 
     inputs: tuple[Filling, ...]
     outputs: tuple[tuple[Sample, ...], ...]
+    proof: Proof
 
 
 def mixed(numbers: _Array) -> _Array:
@@ -80,40 +89,70 @@ def filled(filling: Filling, spec: Spec, box: Box | None = None) -> _Array:
 
 
 def probes(pipeline: Pipeline) -> list[Probe]:
-    """Dense values, then sparse -1, 0 and 1, whose sums are exact and so show a single dropped term."""
-    windows = [_windows(pipeline, output) for output in pipeline.outputs]
+    """Dense values, then sparse -1, 0 and 1, whose sums are exact and so show a single dropped term.
 
-    def probe(fill: Callable[[int, DType], Filling]) -> Probe:
-        inputs = tuple(fill(number, spec.dtype) for number, spec in enumerate(pipeline.inputs.values()))
-        return Probe(inputs, tuple(_samples(pipeline, inputs, parts) for parts in windows))
+    Dense values of several kinds are tried until the samples reject every sabotage. See `blind_outputs`.
+    """
+    windows, choices = [_windows(pipeline, output) for output in pipeline.outputs], list(index_choices(pipeline))
 
-    lookups = (x for stage in pipeline.stages for node in walk(stage.body) for at in node.indices for x in at.lookups)
-    reach = min((lookup.extent for lookup in lookups), default=100)
-    # Signed terms cancel in a very long sum, and there a wasted attempt costs the most.
-    is_costly, attempts = any(part.work > _WORK for parts in windows for part in parts), []
-    for values in _DENSE[1:] if is_costly else _DENSE:
-        attempts.append(probe(_dense(values, reach)))
-        if _sharpness(attempts[-1]) >= 0.5:
+    def probe(fill: _Fill, *, simulated: bool = False) -> list[Probe]:
+        """One probe, or none if an index is out of range however the integers are drawn."""
+        for indices in choices:
+            inputs = tuple(
+                _filling(number, spec.dtype, *fill(name, spec.dtype, indices.get(name)))
+                for number, (name, spec) in enumerate(pipeline.inputs.items())
+            )
+            with suppress(BadIndexError):
+                found = [_samples(pipeline, inputs, n, parts, simulated=simulated) for n, parts in enumerate(windows)]
+                return [Probe(inputs, tuple(samples for samples, _ in found), combined(proof for _, proof in found))]
+        return []
+
+    def attempts() -> Iterator[Probe]:
+        # Signed terms cancel in a very long sum, and there a wasted attempt costs the most.
+        is_costly = any(part.work > _WORK for parts in windows for part in parts)
+        for values in _DENSE[1:] if is_costly else _DENSE:
+            yield from probe(_dense(values, {}))
+        for gain in GAINS if weight_scales(pipeline, 1) else GAINS[:1]:
+            yield from probe(_dense(_DENSE[0], weight_scales(pipeline, gain)), simulated=True)
+
+    def merit(dense: Probe) -> tuple[int, int, float]:
+        proof = combined(each.proof for each in (dense, *sparse))
+        return -len(proof.keys() - sharp(proof)), len(sharp(dense.proof)), _sharpness(dense)
+
+    sparse, tried = probe(_sparse(pipeline)), list[Probe]()
+    for dense in attempts():
+        tried.append(dense)
+        if not merit(dense)[0] and _sharpness(dense) >= 0.5:
             break
-    return [max(attempts, key=_sharpness), probe(_sparse(pipeline))]
+    return [*sorted(tried, key=merit, reverse=True)[:1], *sparse]
 
 
-def _dense(floats: _Array, reach: int) -> Callable[[int, DType], Filling]:
-    def fill(number: int, dtype: DType) -> Filling:
+def blind_outputs(found: Sequence[Probe]) -> dict[int, str]:
+    """The numbers of the outputs whose samples would let a sabotage pass, each with that sabotage."""
+    return {attempt.output: attempt.sabotage for attempt in missed(combined(probe.proof for probe in found))}
+
+
+def _dense(floats: _Array, scales: Mapping[str, float]) -> _Fill:
+    def fill(name: str, dtype: DType, indices: _Array | None) -> tuple[_Array, _Array]:
         if dtype.is_float:
-            return _filling(number, dtype, floats, np.diff(_EDGES))
-        return _filling(number, dtype, np.linspace(-reach, reach - 1, 64).round(), np.full(64, POOL_SIZE // 64))
+            return floats * scales.get(name, 1), np.diff(_EDGES)
+        values = np.arange(-PLAIN_INTEGERS, PLAIN_INTEGERS) if indices is None else indices
+        picks = np.linspace(0, values.size - 1, _INTEGERS).round().astype(np.int64)
+        return values[picks], np.full(_INTEGERS, POOL_SIZE // _INTEGERS)
 
     return fill
 
 
-def _sparse(pipeline: Pipeline) -> Callable[[int, DType], Filling]:
-    depth = max(1, *(stage.terms for stage in pipeline.stages))
-    is_narrow = any(spec.dtype.is_narrow for spec in pipeline.output_specs)
-    # bfloat16 holds every integer only up to 256.
-    density = min(2 / 3, 32 / math.sqrt(depth) if is_narrow else EXACT_INTEGERS / depth)
-    ones = math.ceil(POOL_SIZE * density / 2)
-    return lambda number, dtype: _filling(number, dtype, np.arange(-1, 2), np.array([ones, POOL_SIZE - 2 * ones, ones]))
+def _sparse(pipeline: Pipeline) -> _Fill:
+    ones = math.ceil(POOL_SIZE * exact_density(pipeline) / 2)
+
+    def fill(name: str, dtype: DType, indices: _Array | None) -> tuple[_Array, _Array]:
+        values = np.arange(-1, 2)
+        if indices is not None:
+            values = np.where(np.isin(values, indices), values, indices[[0, indices.size // 2, -1]])
+        return values, np.array([ones, POOL_SIZE - 2 * ones, ones])
+
+    return fill
 
 
 def _filling(number: int, dtype: DType, values: _Array, counts: _Array) -> Filling:
@@ -141,8 +180,11 @@ def _windows(pipeline: Pipeline, output: Output) -> list[Window]:
     return [part for part in found if part.elements <= MOST_ELEMENTS]
 
 
-def _samples(pipeline: Pipeline, inputs: Sequence[Filling], windows: Sequence[Window]) -> tuple[Sample, ...]:
-    fillings, found = dict(zip(pipeline.inputs, inputs, strict=True)), dict[int, Sample]()
+def _samples(
+    pipeline: Pipeline, inputs: Sequence[Filling], number: int, windows: Sequence[Window], *, simulated: bool
+) -> tuple[tuple[Sample, ...], Proof]:
+    """Of the output with this number. If its rounding is `simulated`, no range is wider than the worst error allows."""
+    fillings, found, proofs = dict(zip(pipeline.inputs, inputs, strict=True)), dict[int, Sample](), []
     for part in windows:
         (output,), (spec,) = part.pipeline.outputs, part.pipeline.output_specs
         given = [
@@ -154,9 +196,13 @@ def _samples(pipeline: Pipeline, inputs: Sequence[Filling], windows: Sequence[Wi
         picks = _picks(spec.size, SAMPLES // len(windows))
         shape = next(stage.shape for stage in pipeline.stages if stage.name == output.stage)
         radii = np.zeros(len(picks)) if result.radius is None else result.radius.flat[picks]
+        values, neighbours = result.data.flat[picks], [result.data.flat[picks - n] for n in row_strides(spec.shape)]
+        if simulated and blunt(Specimen(spec.dtype, values, radii, neighbours).proof(number)):
+            radii = np.fmin(radii, likely_errors(np, part.pipeline, given)[0].worst[picks])
+        proofs.append(Specimen(spec.dtype, values, radii, neighbours).proof(number))
         positions = _positions(picks, part.boxes[output.stage], shape)
-        found |= {x.position: x for x in _bounded(positions, result.data.flat[picks], radii, spec.dtype)}
-    return tuple(sorted(found.values()))
+        found |= {x.position: x for x in _bounded(positions, values, radii, spec.dtype)}
+    return tuple(sorted(found.values())), combined(proofs)
 
 
 def _picks(size: int, count: int) -> _Array:

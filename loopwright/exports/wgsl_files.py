@@ -10,7 +10,7 @@ from loopwright.codegen.lower import lower
 from loopwright.codegen.shaders import Shaders, check_schedule, print_wgsl
 from loopwright.exports import shader_manifest
 from loopwright.exports.request import Request
-from loopwright.exports.samples import POOL_SIZE, Probe, probes
+from loopwright.exports.samples import POOL_SIZE, Probe, blind_outputs, probes
 from loopwright.exports.text import needs, render
 from loopwright.measure.webgpu.binary import DEFAULT_LIMITS, needed_limits
 
@@ -32,7 +32,8 @@ def files(request: Request) -> dict[str, str]:
     }
     shader = render("wgsl_shader.wgsl.jinja", source=shaders.source, **facts)
     module = render("wgsl_module.js.jinja", literal=json.dumps, **facts)
-    checks = {"poolSize": POOL_SIZE, "probes": list(map(_as_json, probes(schedule.pipeline)))}
+    known = probes(schedule.pipeline)
+    checks = {"poolSize": POOL_SIZE, "probes": list(map(_as_json, known)), "blind": list(blind_outputs(known).items())}
     page = render("wgsl_page.html.jinja", data={"stem": stem, "shader": shader, "module": module, **checks}, **facts)
     return {f"{stem}.wgsl": shader, f"{stem}.js": module, f"{stem}.html": page}
 

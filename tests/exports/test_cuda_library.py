@@ -110,6 +110,12 @@ def test_the_self_check_says_when_it_has_no_values_to_compare(tmp_path, monkeypa
     assert (result.returncode, result.stdout.count("NOT COMPARED"), result.stdout.count("samples right")) == (3, 1, 1)
 
 
+def test_the_self_check_says_when_it_could_not_fail(tmp_path):
+    pipeline = lw.trace(lambda x: (np.exp(x) + 1e7 - 1e7, x + 1), lw.spec((3, 20)))
+    result = Exported(lw.Space(pipeline, "h100").default.schedule, tmp_path).self_check()
+    assert (result.returncode, result.stdout.count("would pass too"), result.stdout.count("samples right")) == (3, 1, 1)
+
+
 def test_bad_arguments_and_devices_launch_nothing_and_good_ones_take_the_stream(tmp_path):
     pipeline = lw.trace(lambda x: x.sum(axis=1), lw.spec((3, 20000)))
     exported = Exported(lw.Space(pipeline, "h100", pin={"sum.split": 4, "sum.vector": 4}).default.schedule, tmp_path)

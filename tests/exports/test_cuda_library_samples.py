@@ -10,6 +10,7 @@ from loopwright.exports import samples
 from loopwright.exports.windows import whole, window
 from loopwright.ir.reference import Value, widen
 from loopwright.measure.tolerance import TolerantEvaluator
+from support.deep_pipelines import NAMED, normed_layers, stack
 from support.fused_cases import CASES
 from support.product_cases import PRODUCTS
 from support.random_pipelines import random_pipeline
@@ -64,3 +65,31 @@ def test_a_huge_case_costs_little_and_has_sharp_samples_at_both_ends():
     assert peak_bytes < 100 << 20 and (found[0].position, found[-1].position) == (0, 51199)
     assert all(0 <= high - low < 1e-5 for _, low, high in found)
     assert len({low for _, low, _ in found}) > 5
+
+
+@pytest.mark.parametrize("name", NAMED)
+def test_the_samples_of_a_deep_pipeline_pass_its_kernel_and_reject_each_sabotage(name):
+    pipeline = NAMED[name]()
+    found, kernel, rejected = samples.probes(pipeline), lw.build(lw.Space(pipeline).default.schedule), set()
+    assert not samples.blind_outputs(found)
+    for probe in found:
+        right = kernel.emulate(*inputs_of(pipeline, probe).values()).astype(np.float64)
+        results = {"right": right, "zeros": 0 * right, "NaN": np.nan * right, "10%": 1.1 * right}
+        for fault, result in {**results, "shifted": np.roll(right, 1, axis=0)}.items():
+            if not all(low <= result.flat[n] <= high for n, low, high in probe.outputs[0]):
+                rejected.add(fault)
+    assert rejected == {"zeros", "NaN", "10%", "shifted"}
+
+
+def test_samples_that_would_let_a_sabotage_pass_say_so():
+    assert list(samples.blind_outputs(samples.probes(stack(normed_layers, 24, 4, 32, "bf16")))) == [0]
+
+
+def test_the_indices_of_a_self_check_are_in_range():
+    def function(short, long, a, b):
+        return short[a + 3] + long[b - 500]
+
+    pipeline = lw.trace(function, lw.spec(7), lw.spec(300), *[lw.spec(400, "int32")] * 2)
+    dense, sparse = (inputs_of(pipeline, probe) for probe in samples.probes(pipeline))
+    assert function(**dense).shape == function(**sparse).shape  # NumPy raises for an index out of range
+    assert len(set(dense["b"].tolist())) > 50

@@ -53,6 +53,7 @@ def test_what_the_adapter_lacks_is_named(browser):
         (".js", r"pass\.dispatchWorkgroups.*", "", "failed", "never written"),
         (".js", r"pass\.setBindGroup.*", "", "error", "bind group"),
         (".html", r'"outputs": \[\[.*?\]\]\]', '"outputs": [[]]', "unchecked", "no expected values"),
+        (".html", r'"blind": \[\]', '"blind": [[0, "zeros"]]', "unchecked", "zeros would pass"),
     ],
 )
 def test_the_page_can_fail(browser, suffix, old, new, state, cause):
