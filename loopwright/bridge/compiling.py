@@ -25,8 +25,8 @@ _CONSTANTS: Final = (type(None), bool, int, float, str, type, Enum, torch.dtype,
 
 
 def call_compiled(token: str, values: tuple[Any, ...], keywords: tuple[str, ...]) -> Any:
-    instance = values[0] if values and not _is_guarded(values[0]) and _is_users_class(type(values[0])) else None
-    others = values if instance is None else (None, *values[1:])
+    has_self = len(values) > 0 and not _is_guarded(values[0]) and _is_users_class(type(values[0]))
+    others = (None, *values[1:]) if has_self else values
     for value in others:
         if not (isinstance(value, torch.Tensor) or _is_guarded(value)):
             return _call_outside_the_graph(token, values, keywords)
@@ -34,7 +34,7 @@ def call_compiled(token: str, values: tuple[Any, ...], keywords: tuple[str, ...]
         (_fixed(tuple(value.shape)), value.dtype) if isinstance(value, torch.Tensor) else (None, _fixed(value))
         for value in others
     ]
-    name, positions, needs_tuple, holds = _register(token, instance, tuple(described), keywords)
+    name, positions, needs_tuple, holds = _register(token, id(values[0]) if has_self else 0, tuple(described), keywords)
     if not name or not getattr(dynamo_guards, holds):
         return _call_outside_the_graph(token, values, keywords)
     results = getattr(torch.ops.loopwright, name).default(*[values[position] for position in positions])
@@ -48,7 +48,7 @@ def _is_guarded(value: Any) -> bool:
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _is_users_class(kind: type) -> bool:
-    """Whether its instances may be the `self` of a method. Dynamo knows such an object by its identity."""
+    """Whether its instances may be the `self` of a method. Taking such an object's id makes Dynamo guard on it."""
     return not (is_library(kind.__module__) or issubclass(kind, torch.Tensor | tuple | list | dict))
 
 
@@ -71,7 +71,7 @@ def _fixed(value: Any) -> Any:
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _register(
-    token: str, instance: object, described: Any, keywords: tuple[str, ...]
+    token: str, self_id: int, described: Any, keywords: tuple[str, ...]
 ) -> tuple[str, tuple[int, ...], bool, str]:
     """Trace the call, and return its operator's name, which is empty if the call must leave the graph.
 
@@ -79,8 +79,9 @@ def _register(
     """
     outside = "", (), False, ""
     values = [value if shape is None else Array(n, shape, value) for n, (shape, value) in enumerate(described)]
-    if instance is not None:
-        if dynamo_guards.is_made_by_the_graph(instance):
+    instance = dynamo_guards.existing_object(self_id) if self_id else None
+    if self_id:
+        if instance is None:
             return outside
         values[0] = instance
     try:
@@ -100,7 +101,7 @@ def _register(
                 f"{pipeline.name} {reason} and differs from call to call, so torch.compile cannot take it; "
                 "do that outside it, and pass the value as a tensor"
             )
-    if any(guard.volatile or dynamo_guards.is_changed_by_the_graph(guard.places) for guard in guards):
+    if any(guard.volatile or dynamo_guards.is_changed_by_the_graph(guard) for guard in guards):
         return outside
     needs_tuple = pipeline.returns_tuple and len(pipeline.outputs) == 1
     return operator.name, case.signature.positions, needs_tuple, dynamo_guards.publish(guards, values, instance)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Final
 
 from torch._dynamo.symbolic_convert import InstructionTranslator
@@ -48,30 +48,32 @@ def _holding(value: Any) -> Callable[[], Any]:
     return lambda: value
 
 
-def is_made_by_the_graph(value: object) -> bool:
-    """Whether the code that is being compiled has created this object, which then has none of its attributes yet."""
-    variable = InstructionTranslator.current_tx().output.side_effects.id_to_variable.get(id(value))
-    return variable is not None and variable.source is None
+def existing_object(identity: int) -> object:
+    """Return the object with this id, or None if the compiled code itself makes it, so that it is still empty."""
+    variable = InstructionTranslator.current_tx().output.side_effects.id_to_variable.get(identity)
+    return None if variable is None or variable.source is None else variable.value
 
 
 def has_pending_writes() -> bool:
     return bool(InstructionTranslator.current_tx().output.side_effects.store_attr_mutations)
 
 
-def is_changed_by_the_graph(places: Collection[Hashable]) -> bool:
+def is_changed_by_the_graph(guard: Guard) -> bool:
     """Whether the code that is being compiled may have written to one of a guard's places before this point.
 
     Dynamo puts such writes off until the graph has run, so a trace would see the earlier values.
     """
     output = InstructionTranslator.current_tx().output
-    effects = output.side_effects
+    effects, places = output.side_effects, guard.places
     names = {place[1] for place in places if isinstance(place, tuple)}
     if any(name in names for written in effects.store_attr_mutations.values() for name in written):
         return True
     for identity, variable in effects.id_to_variable.items():
         if identity in places:
-            is_cell = "cell_contents" in effects.store_attr_mutations.get(variable, ())
-            if is_cell or (variable not in effects.store_attr_mutations and effects.is_modified(variable)):
+            stored = effects.store_attr_mutations.get(variable, ())
+            if "cell_contents" in stored or not guard.absent.isdisjoint(stored):
+                return True
+            if not stored and effects.is_modified(variable):  # a list's or a dict's items
                 return True
     written_in_place = any(node.meta["example_value"]._version for node in output.graph.nodes if _is_tensor_input(node))
     return written_in_place and CONTENTS in places

@@ -89,7 +89,12 @@ class Jitted:
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         """In a class it binds as the plain function would."""
-        return self if instance is None or not self._binds else BoundJitted(self, instance)
+        if instance is None or not self._binds:
+            return self
+        torch = sys.modules.get("torch")
+        if torch is not None and torch.compiler.is_dynamo_compiling():  # it cannot always follow an object made here
+            return functools.partial(self, instance)
+        return BoundJitted(self, instance)
 
     def __call__(self, /, *values: Any, **keywords: Any) -> Any:
         if keywords:
@@ -189,33 +194,33 @@ class BoundJitted:
     """A jitted method of one instance."""
 
     def __init__(self, jitted: Jitted, instance: object) -> None:
-        self.__func__, self.__self__ = jitted, instance
+        self._jitted, self._instance = jitted, instance
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
-        return self.__func__(self.__self__, *arguments, **keywords)
+        return self._jitted(self._instance, *arguments, **keywords)
 
     def operator(self, /, *arguments: Any, **keywords: Any) -> Any:
-        return self.__func__.operator(self.__self__, *arguments, **keywords)
+        return self._jitted.operator(self._instance, *arguments, **keywords)
 
     def kernel(self, /, *arguments: Any, **keywords: Any) -> Kernel:
-        return self.__func__.kernel(self.__self__, *arguments, **keywords)
+        return self._jitted.kernel(self._instance, *arguments, **keywords)
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
-        return MethodType(self.__func__._function, self.__self__)
+        return MethodType(self._jitted._function, self._instance)
 
     @property
     def __name__(self) -> str:
-        return name_of(self.__func__)
+        return name_of(self._jitted)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, BoundJitted) and self.__func__ is other.__func__ and self.__self__ is other.__self__
+        return isinstance(other, BoundJitted) and self._jitted is other._jitted and self._instance is other._instance
 
     def __hash__(self) -> int:
-        return hash((self.__func__, id(self.__self__)))
+        return hash((self._jitted, id(self._instance)))
 
     def __repr__(self) -> str:
-        return f"<jitted method {self.__name__} of a {type(self.__self__).__name__}>"
+        return f"<jitted method {self.__name__} of a {type(self._instance).__name__}>"
 
 
 def _watching_for_death(values: Sequence[Any], cases: dict[Hashable, Any], key: Hashable) -> list[weakref.ref[Any]]:

@@ -87,6 +87,12 @@ def test_a_module_follows_its_mode_and_its_parameters(torch, x, model, compiled)
     assert value_and_slope(torch, call, x) == (3, 3)
 
 
+def test_compiled_code_tells_instances_apart_and_binds_a_method_that_it_calls(torch, x, model):
+    other = copy.deepcopy(model).eval()
+    compiled = torch.compile(lambda module, x: module.forward(x), fullgraph=True, backend="eager")
+    assert [compiled(module, x)[0].item() for module in (model, other, model)] == [2, 3, 2]
+
+
 def test_a_module_is_copied_and_dies_as_any_other(torch, x, model):
     twin = copy.deepcopy(model).eval()
     assert [value_and_slope(torch, each, x) for each in (twin, model)] == [(3, 3), (2, 2)]
@@ -140,6 +146,7 @@ def test_a_write_by_the_compiled_code_itself_is_seen(torch, x, monkeypatch):
         (lambda x: x * SCALE, set_global),
         (lambda x: x * k, set_cell),
         (lambda x: x * settings.k, lambda: setattr(settings, "k", 3)),
+        (lambda x: x * getattr(settings, "new", 2), lambda: setattr(settings, "new", 3)),
         (lambda x: x * items["k"], lambda: items.update(k=3)),
         (lambda x: x * tensor.item(), lambda: tensor.add_(1)),
     ]
@@ -148,6 +155,14 @@ def test_a_write_by_the_compiled_code_itself_is_seen(torch, x, monkeypatch):
         jitted = lw.jit(function, **UNTUNED)
         compiled = torch.compile(lambda x, jitted=jitted, write=write: (write(), jitted(x))[1], backend="eager")
         assert compiled(x.detach())[0].item() == 3
+
+
+def test_a_captured_array_stays_in_the_graph_and_is_followed(torch, x):
+    table, stepped = np.full(4, 2, "f4"), x.detach().clone().mul_(1)
+    jitted = lw.jit(lambda x: x * table, **UNTUNED)
+    compiled = torch.compile(lambda x: jitted(x), fullgraph=True, backend="eager")
+    for table[0] in (2, 3):
+        assert compiled(stepped).tolist() == table.tolist()
 
 
 def test_an_instance_that_the_compiled_code_makes_is_seen(torch, x):

@@ -113,6 +113,9 @@ class Namespaces:
             else:
                 self._program.require(f"{variable}.keys().isdisjoint({names})")
 
+    def absent_names(self) -> frozenset[str]:
+        return frozenset().union(*(namespace.absent for namespace in self._all))
+
     def finish(self) -> None:
         for namespace in self._all:
             self.require_absences(namespace)

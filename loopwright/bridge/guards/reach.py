@@ -81,7 +81,7 @@ class Reach:
         self._paths: dict[str, Node] = {}
         self._pending: deque[tuple[Node, Use]] = deque()
         self._done: set[Hashable] = set()
-        self._namespaces = Namespaces(self.program, self._use)
+        self.namespaces = Namespaces(self.program, self._use)
         self._functions: defaultdict[CodeType, list[Node]] = defaultdict(list)
         self._special_methods: defaultdict[CodeType, list[str]] = defaultdict(list)
         self._ran: set[CodeType] = set()
@@ -96,17 +96,17 @@ class Reach:
         reads = reads_of(code)
         namespace = Namespace(self.program.constant(its_globals), its_globals, None)
         for name, uses in reads.globals.items():
-            self._namespaces.look_up(namespace, name, uses)
+            self.namespaces.look_up(namespace, name, uses)
         if reads.any_variable:
-            self._namespaces.expose(namespace)
-        self._namespaces.require_absences(namespace)
+            self.namespaces.expose(namespace)
+        self.namespaces.require_absences(namespace)
         for name in reads.imports:
             self._add_import(name, its_globals.get("__package__"))
         if reads.any_attribute:
-            self._namespaces.expose_all()
-        self._namespaces.look_for({code.co_name: _WHOLE})  # an operator calls a method without naming it
+            self.namespaces.expose_all()
+        self.namespaces.look_for({code.co_name: _WHOLE})  # an operator calls a method without naming it
         self.add_library_code(code, ())
-        self._namespaces.look_for(reads.attributes)
+        self.namespaces.look_for(reads.attributes)
         self._settle()
 
     def add_library_code(self, code: CodeType, instances: Collection[Any]) -> None:
@@ -115,19 +115,19 @@ class Reach:
             self._ran.add(code)
             for function in self._functions[code]:
                 self._open_function(function)
-            self._namespaces.look_for(dict.fromkeys(self._special_methods[code], _WHOLE))
+            self.namespaces.look_for(dict.fromkeys(self._special_methods[code], _WHOLE))
         if instances:
             reads = reads_of(code)
-            self._namespaces.look_for(reads.attributes)
+            self.namespaces.look_for(reads.attributes)
             if reads.any_attribute:
-                self._namespaces.expose_those_of(instances)
+                self.namespaces.expose_those_of(instances)
         self._settle()
 
     def has_function(self, code: CodeType) -> bool:
         return code not in self._ran and (code in self._functions or code in self._special_methods)
 
     def compiled(self) -> Check:
-        self._namespaces.finish()
+        self.namespaces.finish()
         return self.program.compiled(self.read)
 
     def _settle(self) -> None:
@@ -192,7 +192,7 @@ class Reach:
         if issubclass(kind, ModuleType):
             self.generators.add(value)
             is_users = not is_library(value.__name__)
-            self._namespaces.add(Namespace(self.program.constant(vars(value)), vars(value), value, is_users=is_users))
+            self.namespaces.add(Namespace(self.program.constant(vars(value)), vars(value), value, is_users=is_users))
             self._open_class(kind)
         elif issubclass(kind, type):
             self._open_class(value)
@@ -215,9 +215,9 @@ class Reach:
             for name in ("shape", "dtype") if library == "numpy" else ("shape", "dtype", "device"):
                 self.program.require(f"{variable}.{name} == {constant(getattr(value, name))}")
             if type(value) is not np.ndarray and hasattr(value, "__dict__"):
-                self._namespaces.add(Namespace(self.program.assign(f"{variable}.__dict__"), vars(value), value))
+                self.namespaces.add(Namespace(self.program.assign(f"{variable}.__dict__"), vars(value), value))
             if library == "torch":
-                self._namespaces.add(Namespace(variable, Descriptors(value, ("grad", "requires_grad")), value))
+                self.namespaces.add(Namespace(variable, Descriptors(value, ("grad", "requires_grad")), value))
         if use is not Usage.METADATA and self._is_new(variable, CONTENTS):
             self.read.add(CONTENTS)
             self.reads_a_tensor |= library != "numpy"
@@ -246,7 +246,7 @@ class Reach:
         elif kind is _MEMOISED:
             self._open_memoised(node)
         elif kind in (operator.attrgetter, operator.methodcaller):
-            self._namespaces.expose_all()
+            self.namespaces.expose_all()
         elif issubclass(kind, Iterator) and not isinstance(kind.__next__, FunctionType):
             self.volatile = f"can take values from an iterator ({kind.__name__})"
         elif kind in weakref.ProxyTypes:
@@ -288,7 +288,7 @@ class Reach:
             if isinstance(member, MemberDescriptorType | GetSetDescriptorType) and not name.startswith("__")
         ]
         if descriptors:
-            self._namespaces.add(Namespace(variable, Descriptors(value, descriptors), value))
+            self.namespaces.add(Namespace(variable, Descriptors(value, descriptors), value))
         try:
             attributes = object.__getattribute__(value, "__dict__")
         except AttributeError:
@@ -296,24 +296,24 @@ class Reach:
         if attributes is None:
             return
         own = Namespace(self.program.assign(f"{variable}.__dict__"), attributes, value)
-        self._namespaces.add(own)
+        self.namespaces.add(own)
         if is_torch_module(kind):
             for name in _TORCH_MEMBERS:
                 members = self.program.assign(f"{own.variable}[{name!r}]")
-                self._namespaces.add(Namespace(members, attributes[name], value))
+                self.namespaces.add(Namespace(members, attributes[name], value))
         elif kind.__module__.startswith("loopwright."):  # a reducer, say, whose functions our own code calls
             for name in [name for name, member in attributes.items() if callable(member)]:
-                self._namespaces.look_up(own, name, _WHOLE)
+                self.namespaces.look_up(own, name, _WHOLE)
 
     def _open_class(self, kind: type) -> None:
         for base in kind.__mro__:
             if not is_library(base.__module__) and self._is_new("class", id(base)):
-                self._namespaces.add(Namespace(self.program.constant(vars(base)), vars(base), base))
+                self.namespaces.add(Namespace(self.program.constant(vars(base)), vars(base), base))
                 for name, member in vars(base).items():
                     if name.startswith("__") and isinstance(member, FunctionType):
                         self._special_methods[member.__code__].append(name)
                         if member.__code__ in self._ran:
-                            self._namespaces.look_for({name: _WHOLE})
+                            self.namespaces.look_for({name: _WHOLE})
 
     def _add_function(self, node: Node) -> None:
         function = node.value
@@ -323,7 +323,7 @@ class Reach:
             if function.__code__ in self._ran:
                 self._open_function(node)
             if vars(function):
-                self._namespaces.add(Namespace(self.program.assign(f"{node.variable}.__dict__"), vars(function), None))
+                self.namespaces.add(Namespace(self.program.assign(f"{node.variable}.__dict__"), vars(function), None))
 
     def _open_function(self, node: Node) -> None:
         variable, function = node

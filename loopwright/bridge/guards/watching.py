@@ -50,9 +50,11 @@ class Guard:
     """If the trace serves only the call that made it, what the function does to cause that."""
     places: frozenset[Hashable]
     """As `Reach.read`."""
+    absent: frozenset[str]
+    """The attributes that some object lacked."""
 
 
-ALWAYS: Final = Guard(lambda values: True, None, frozenset())
+ALWAYS: Final = Guard(lambda values: True, None, frozenset(), frozenset())
 
 
 def guarded(
@@ -80,7 +82,7 @@ def guarded(
     check, volatile = watcher.reach.compiled(), watcher.reach.volatile
     if volatile is None and not check(values):
         volatile = "changes a value that it also reads"
-    return pipeline, Guard(check, volatile, frozenset(watcher.reach.read))
+    return pipeline, Guard(check, volatile, frozenset(watcher.reach.read), watcher.reach.namespaces.absent_names())
 
 
 class _Watcher:
