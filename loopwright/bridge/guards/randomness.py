@@ -36,8 +36,9 @@ def state_of(value: Any) -> bytes | None:
     if issubclass(kind, numpy.random.SeedSequence):
         return pickle.dumps(value.n_children_spawned)
     if torch is not None and value is torch:
-        # A card's generator comes into being when CUDA starts, which is no draw.
-        used = [each for each in torch.cuda.default_generators if each.get_offset()]
+        # A card's generator comes into being when CUDA starts, which is no draw. None can be read during a capture.
+        readable = torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing()
+        used = [each for each in torch.cuda.default_generators if readable and each.get_offset()]
         return pickle.dumps([state_of(each) for each in (torch.default_generator, *used)])
     if torch is not None and issubclass(kind, torch.Generator):
         return bytes(value.get_state().numpy().tobytes())

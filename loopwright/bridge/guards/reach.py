@@ -249,6 +249,8 @@ class Reach:
             self.namespaces.expose_all()
         elif issubclass(kind, Iterator) and not isinstance(kind.__next__, FunctionType):
             self.volatile = f"can take values from an iterator ({kind.__name__})"
+        elif kind.__module__.startswith("cupy.random"):
+            self.volatile = "can draw from a CuPy generator, whose state is on the device"
         elif kind in weakref.ProxyTypes:
             self.volatile = "can read through a weak proxy"
 
