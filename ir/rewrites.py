@@ -175,57 +175,60 @@ def _online_exponentials(first: Stage, maximum: Monoid, factors: Sequence[Expr],
     return replace(first, body=terms, reducer=reducer)
 
 
-def _mean(count: Expr, total: Expr) -> Expr:
-    """It is rounded exactly, because a state's centre must have the same bits each time that it is found."""
-    return _op(ROUNDED, _op("divide", total, _op("fmax", count, 1)))
-
-
 class _Moments(NamedTuple):
     terms: Expr
     total: Expr
+    centre: Expr
     deviations: Expr
+    """The sum of the terms' deviations from the centre."""
     squares: Expr
 
     def about(self, centre: Expr) -> tuple[Expr, Expr]:
         """The sums of the deviations from another centre, and of their squares."""
-        shift = _op("subtract", _mean(self.terms, self.total), centre)
+        shift = _op("subtract", self.centre, centre)
         deviations = _op("add", _op("multiply", shift, self.terms), self.deviations)
         return deviations, _op("add", _op("multiply", shift, _op("add", deviations, self.deviations)), self.squares)
 
 
 def _moments(first: Stage, total: Monoid, factors: Sequence[Expr], squares: Monoid) -> Stage | None:
-    """The state is a count, a sum, and the sums of the terms' deviations from its centre and of their squares.
+    """The state is a count, a sum, a centre near their mean, and the sums of the deviations from it and their squares.
 
-    The centre is `sum / count` as it happens to round. Welford's and Chan's forms take that for the true mean, and so
-    lose accuracy on data far from zero. With the sum of the deviations, a state moves to another centre exactly,
-    whatever the rounding was. Holding the sum and not the mean keeps a mean with an infinity in it NumPy's.
+    Welford's and Chan's forms take a rounded mean for the true one, and so lose accuracy on data far from zero. With
+    the sum of the deviations, a state moves to another centre exactly, however that was rounded. The plain sum makes
+    the mean, which is then NumPy's even where a term is infinite.
     """
     dtype = first.body[0].dtype
     centre = _centre(factors[0], first, total) if len(factors) == 2 and factors[0] is factors[1] else None
     if centre is None or not _is_mean(centre, first.depth):
         return None
-    params = _params(dtype, 12)
-    state, term, batch = (_Moments(*params[start : start + 4]) for start in (0, 4, 8))
+    params, zero = _params(dtype, 14), constant(0, dtype)
+    state, term = _Moments(*params[:5]), _Moments(*params[5:10])
+    batch_sums, batch_deviations = params[10:12], params[12:]
 
     def added(ours: Sequence[Expr], theirs: Sequence[Expr]) -> tuple[Expr, ...]:
         return tuple(_op("add", *pair) for pair in zip(ours, theirs, strict=True))
 
-    both = added(state[:2], term[:2])
-    combine = *both, *added(state.about(_mean(*both)), term.about(_mean(*both)))
+    def pooled(sums: Sequence[Expr]) -> tuple[Expr, Expr, Expr]:
+        """The count, the sum and the centre of the state together with more terms."""
+        count, sum_ = added(state[:2], sums)
+        return count, sum_, _op("divide", sum_, _op("fmax", count, 1))
+
+    both = pooled(term[:2])
+    combine = *both, *added(state.about(both[2]), term.about(both[2]))
 
     # A batch is added up first, so that its terms' deviations are taken from the new centre at once.
-    with_batch, zero = added(state[:2], batch[:2]), constant(0, dtype)
+    with_batch = pooled(batch_sums)
     passes = (
-        Pass((zero, zero), added(batch[:2], term[:2])),
-        Pass((zero, zero), added(batch[2:], term.about(_mean(*with_batch)))),
+        Pass((zero, zero), added(batch_sums, term[:2])),
+        Pass((zero, zero), added(batch_deviations, term.about(with_batch[2]))),
     )
-    update = *with_batch, *added(state.about(_mean(*with_batch)), batch[2:])
+    update = *with_batch, *added(state.about(with_batch[2]), batch_deviations)
 
     spread = about_the_mean(state.squares, state.deviations, first.depth)
     finish = *apply(total.finish, [state.total]), *apply(squares.finish, [spread])
-    reducer = Monoid("moments", (zero,) * 4, combine, finish, commutative=True, batch=Batch(passes, update))
+    reducer = Monoid("moments", (zero,) * 5, combine, finish, commutative=True, batch=Batch(passes, update))
     nothing = constant(-0.0, dtype)  # adding it changes no value, so it costs no instruction
-    return replace(first, body=(constant(1, dtype), first.body[0], nothing, nothing), reducer=reducer)
+    return replace(first, body=(constant(1, dtype), first.body[0], first.body[0], nothing, nothing), reducer=reducer)
 
 
 def about_the_mean(squares: Expr, deviations: Expr, count: int) -> Expr:
