@@ -208,21 +208,19 @@ def _moments(first: Stage, total: Monoid, factors: Sequence[Expr], squares: Mono
     def added(ours: Sequence[Expr], theirs: Sequence[Expr]) -> tuple[Expr, ...]:
         return tuple(_op("add", *pair) for pair in zip(ours, theirs, strict=True))
 
-    def pooled(sums: Sequence[Expr]) -> tuple[Expr, Expr, Expr]:
-        """The count, the sum and the centre of the state together with more terms."""
-        count, sum_ = added(state[:2], sums)
-        return count, sum_, _op("divide", sum_, _op("fmax", count, 1))
+    count, sum_ = added(state[:2], term[:2])
+    centre = _op("divide", sum_, _op("fmax", count, 1))
+    combine = count, sum_, centre, *added(state.about(centre), term.about(centre))
 
-    both = pooled(term[:2])
-    combine = *both, *added(state.about(both[2]), term.about(both[2]))
-
-    # A batch is added up first, so that its terms' deviations are taken from the new centre at once.
-    with_batch = pooled(batch_sums)
+    # A batch's count is a constant, so its centre needs no division. That would put a branch between the two passes,
+    # and the assembler would then load the terms twice.
+    share = _op("divide", 1, _op("fmax", batch_sums[0], 1))
+    batch_centre = _op(ROUNDED, _op("multiply", batch_sums[1], share))
     passes = (
         Pass((zero, zero), added(batch_sums, term[:2])),
-        Pass((zero, zero), added(batch_deviations, term.about(with_batch[2]))),
+        Pass((zero, zero), added(batch_deviations, term.about(batch_centre))),
     )
-    update = *with_batch, *added(state.about(with_batch[2]), batch_deviations)
+    update = apply(combine, (*state, *batch_sums, batch_centre, *batch_deviations))
 
     spread = about_the_mean(state.squares, state.deviations, first.depth)
     finish = *apply(total.finish, [state.total]), *apply(squares.finish, [spread])
