@@ -33,7 +33,7 @@ LARGE = {
     "large normed layers": lambda: stack(normed_layers, 6, 4096, 2048, "bf16"),
 }
 DEEP = {**NAMED, **LARGE}
-SAMPLED_SCHEDULES = 2
+SAMPLED_SCHEDULES, INPUT_SEEDS = 1, 4
 
 
 def cost(names: list[str]) -> None:
@@ -71,8 +71,11 @@ def _margins_of(seed: int) -> tuple[list[str], list[float]]:
         return found
 
     untimed = mock.patch.object(GpuBench, "_time", return_value=[[1.0]])  # other processes share the card
-    with closing(GpuBench(pipeline, seed)) as bench, mock.patch.object(NormBound, "error", noted), untimed:
-        outcomes = [bench.race([binary])[0] for binary in binaries]
+    outcomes = []
+    with mock.patch.object(NormBound, "error", noted), untimed:
+        for inputs in range(INPUT_SEEDS):
+            with closing(GpuBench(pipeline, inputs)) as bench:
+                outcomes += [bench.race([binary])[0] for binary in binaries]
     for outcome in outcomes:
         if outcome.status is not Status.OK:
             print(f"seed {seed}: {outcome.status}: {outcome.message}", flush=True)
@@ -90,7 +93,7 @@ def margins(seconds: float, processes: int, first_seed: int) -> None:
                 break
             statuses.update(found)
             norms += errors
-    print(f"{pipelines} pipelines, kernels {dict(statuses)}, {len(norms)} norms")
+    print(f"{pipelines} pipelines, checks {dict(statuses)}, {len(norms)} norms")
     print("norms over their bounds (median, 99%, largest):", np.quantile(norms or [0], [0.5, 0.99, 1]).round(2))
 
 

@@ -79,6 +79,7 @@ def tune(
     """Search a pipeline's space and return the fastest kernel that passed the check.
 
     The search ends after `budget` candidates or `seconds`, whichever comes first; with neither, after 64 candidates.
+    If no check of the pipeline could fail, because rounding decides its result, it raises and nothing is timed.
     It ends sooner at the floor or when no gain is likely, unless `early_stop` is off.
     `model` and `rules` are by default the strategy's own: the shipped model and our space, but for the baselines.
     With no GPU, a `target` that is not the GPU present, or `budget=0`, nothing is run and the time is predicted.

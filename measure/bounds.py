@@ -64,7 +64,7 @@ class NormBound(NamedTuple):
         if not dtype.is_float:
             return NormBound(reference, value.radius + 0.5)
         info = dtype.limits
-        rounding = xp.maximum(xp.abs(reference), float(info.tiny)) * 2.0 ** -(info.nmant + 1)
+        rounding = xp.maximum(xp.abs(reference) * 2.0 ** -(info.nmant + 1), float(info.smallest_subnormal))
         fits = xp.abs(reference) + value.radius < float(info.max)
         return NormBound(xp.where(fits, reference, 0), xp.where(fits, value.radius + rounding, np.inf))
 

@@ -41,6 +41,9 @@ POOL_SIZE: Final = 1 << 20
 LEAST_SHARPNESS: Final = 0.25
 """Other inputs are tried if a smaller share of an output is held to a number."""
 SMALL_OUTPUT: Final = 1 << 20
+CHEAP_ELEMENTS: Final = 1 << 26
+"""If a chain of reductions has no more in all its stages, a bound in norm costs little. It is then added even where
+the ranges are loose but reject every sabotage."""
 
 Fill = Callable[[np.ndarray[Any, Any], int, int], Any]
 """Makes a flat array of a given size from a pool and a seed."""
@@ -238,6 +241,9 @@ def expectations(
             f"{pipeline.name} cannot be checked: all the random inputs that were tried put an index out of range. "
             'Clip the indices, or take them with mode="clip"'
         )
+    is_cheap = sum(stage.size for stage in pipeline.stages) <= CHEAP_ELEMENTS
+    if is_cheap and recipes.chains_reductions(pipeline) and not dense[0].has_norms:
+        dense[0] = dense[0].bounded_in_norm()
     return [dense[0], *sparse, *dense[1:]]
 
 

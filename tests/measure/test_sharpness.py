@@ -9,7 +9,9 @@ import pytest
 import loopwright as lw
 from loopwright.datasets.workloads import CATALOGUE
 from loopwright.ir.dtypes import round_to
+from loopwright.ir.reference import Value
 from loopwright.measure.arrays import decode, raw_type
+from loopwright.measure.bounds import NormBound
 from loopwright.measure.check import blind_spots, expectations
 from loopwright.measure.outcome import Status
 from support.deep_pipelines import NAMED, deep_pipeline, normed_layers, sigmoid_layers, stack
@@ -122,3 +124,11 @@ def test_every_sabotage_of_a_full_size_case_is_rejected_with_no_bound_in_norm(na
 def test_the_outputs_of_twelve_bfloat16_layers_are_still_held_to_ten_percent(layers):
     pipeline = stack(layers, 12, 32, 64, "bf16")
     assert len(assert_sharp(pipeline, expectations(pipeline))) == len(SABOTAGES)
+
+
+@pytest.mark.parametrize("dtype", ["f64", "f16", "int32"])
+def test_exact_zeros_neither_add_to_a_norm_nor_dilute_it(dtype):
+    right = np.array([0.0] * 99 + [50.0])
+    bound = NormBound.around(np, Value(right, np.zeros(100)), lw.spec(1, dtype).dtype)
+    assert bound.error(np, right) == 0
+    assert bound.error(np, 1.1 * right) > 1
