@@ -159,6 +159,11 @@ def missed(proof: Proof) -> list[Attempt]:
     return [attempt for attempt, share in proof.items() if share == 0]
 
 
+def passing(proof: Proof) -> list[Attempt]:
+    """Those that are missed, and NaNs where the reference had nothing else: no inputs were found that it works on."""
+    return missed(proof) + [attempt for attempt, share in proof.items() if attempt.sabotage == NANS and share is None]
+
+
 def blunt(proof: Proof) -> list[Attempt]:
     """The sabotages that change an output, and are rejected in too few of its elements or in none."""
     return [attempt for attempt, share in proof.items() if share is not None and share < SHARP_SHARE]
