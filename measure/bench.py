@@ -45,7 +45,7 @@ class CheckingBench(ABC, Generic[Code, Loaded]):
 
     def __init__(self, expectations: list[Expectation]) -> None:
         self._expectations, self._blind = expectations, blind_spots(expectations)
-        self._is_blunt = bool(blunt(combined(each.proof for each in expectations)))
+        self._is_blunt = bool(self._blind or blunt(combined(each.proof for each in expectations)))
         self._is_deep = self._is_blunt or any(each.has_norms for each in expectations)
         rejected = [caught(combined(each.proof for each in expectations[: n + 1])) for n in range(len(expectations))]
         self._fewest_sets = rejected.index(rejected[-1]) + 1

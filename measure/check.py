@@ -30,6 +30,7 @@ from loopwright.measure.sabotage import (
     loose,
     missed,
     on_host,
+    passing,
     picked,
     sharp,
 )
@@ -273,4 +274,4 @@ def _suffice(dense: Sequence[Expectation], sparse: Sequence[Expectation]) -> boo
 
 def blind_spots(sets: Iterable[Expectation]) -> list[Attempt]:
     """The sabotages that would pass on all these sets of inputs."""
-    return missed(combined(each.proof for each in sets))
+    return passing(combined(each.proof for each in sets))

@@ -162,6 +162,7 @@ def unchecked(pipeline: Pipeline, attempt: Attempt) -> str:
     """Say why a pipeline has no check that can fail."""
     return (
         f"no check of {pipeline.name} can tell a right kernel from one that gives {attempt.sabotage} for "
-        f"{pipeline.outputs[attempt.output].stage!r}, because rounding alone changes that as much on all the inputs "
-        "that were tried. Use wider types, or tune it in parts; budget=0 gives a schedule with no check and no time"
+        f"{pipeline.outputs[attempt.output].stage!r}, because on all the inputs that were tried it is NaN or "
+        "rounding alone changes it as much. Use wider types, or tune it in parts; budget=0 gives a schedule that "
+        "is neither checked nor timed"
     )

@@ -17,7 +17,7 @@ from loopwright.ir.reference import HOST_CHUNK_ELEMENTS, Value
 from loopwright.ir.stage import Output, Spec
 from loopwright.measure.arrays import decode, raw_type
 from loopwright.measure.inputs import GAINS, PLAIN_INTEGERS, exact_density, index_choices, weight_scales
-from loopwright.measure.sabotage import Proof, Specimen, blunt, combined, missed, row_strides, sharp
+from loopwright.measure.sabotage import Proof, Specimen, blunt, combined, passing, row_strides, sharp
 from loopwright.measure.sampled_errors import likely_errors
 from loopwright.measure.tolerance import TolerantEvaluator
 
@@ -129,7 +129,7 @@ def probes(pipeline: Pipeline) -> list[Probe]:
 
 def blind_outputs(found: Sequence[Probe]) -> dict[int, str]:
     """The numbers of the outputs whose samples would let a sabotage pass, each with that sabotage."""
-    return {attempt.output: attempt.sabotage for attempt in missed(combined(probe.proof for probe in found))}
+    return {attempt.output: attempt.sabotage for attempt in passing(combined(probe.proof for probe in found))}
 
 
 def _dense(floats: _Array, scales: Mapping[str, float]) -> _Fill:

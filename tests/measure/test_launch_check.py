@@ -78,9 +78,11 @@ def test_a_fault_that_a_later_norm_hides_is_found_in_its_own_launch():
 
 
 @pytest.mark.parametrize(
-    "function", [logistic_map, lambda x: 2 * logistic_map(x).cumsum(axis=0)[::-1] + x.sum()], ids=["one", "several"]
+    "function",
+    [logistic_map, lambda x: 2 * logistic_map(x).cumsum(axis=0)[::-1] + x.sum(), lambda x: np.log(np.sin(x) - 2)],
+    ids=["one launch", "several", "always NaN"],
 )
-def test_a_launch_whose_result_rounding_decides_gets_no_time(function):
+def test_a_kernel_that_no_check_could_fail_gets_no_time(function):
     pipeline = lw.trace(function, lw.spec((4, 8)))
     outcome = EmulatedBench(pipeline).measure(Source.of(lw.Space(pipeline).default.schedule), math.inf)
     assert (outcome.status, outcome.time_us) == (Status.UNCHECKED, None)
