@@ -6,6 +6,7 @@ import graphlib
 import itertools
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 
 from loopwright.ir import limits
 from loopwright.ir.errors import ScheduleError
@@ -15,6 +16,7 @@ from loopwright.ir.nests import Nests
 from loopwright.ir.plan import Launch, Memory, Plan
 from loopwright.ir.planning.barriers import with_barriers
 from loopwright.ir.planning.look_back import clearing, mailbox_of
+from loopwright.ir.planning.reduction import EXCHANGE_ROLE
 from loopwright.ir.planning.roles import with_producer
 from loopwright.ir.planning.storage import GlobalBuffers, Storage
 from loopwright.ir.planning.threads import ThreadMap
@@ -27,7 +29,14 @@ from loopwright.ir.target import ShaderTarget, Target
 
 
 def make_plan(nests: Nests, target: Target) -> Plan:
-    nests = with_corrected_variances(nests)
+    """A variance's correction needs room for one more field, and is left out of a schedule that has none to spare."""
+    if (corrected := with_corrected_variances(nests)) is not nests:
+        with suppress(ScheduleError):
+            return _plan(corrected, target)
+    return _plan(nests, target)
+
+
+def _plan(nests: Nests, target: Target) -> Plan:
     buffers = GlobalBuffers(nests)
     kernels: dict[str, list[Nest]] = {}
     for nest in nests:
@@ -65,16 +74,9 @@ def _launch(nests: Nests, root: Nest, members: Sequence[Nest], buffers: GlobalBu
         _check_loops(nests, nest)
         _check_order(nest)
         _check_hardware(nest, target)
-    threads = ThreadMap(nests, root)
-    builder = TreeBuilder(nests, threads, Storage(nests, members, threads, buffers))
-    body = (*builder.build(root), *(last_stores(nest, threads) for nest in members if nest.stores_tiles))
-    launch = Launch(
-        root.name, threads.blocks, threads.warps, root.min_blocks, threads.values, with_barriers(body),
-        threads.cluster_blocks, mailbox_of(body), prefix=root.prefix,
-        rounds=root.persistent[1].extent if root.persistent else 1,
-    )  # fmt: skip
-    if builder.rings:
-        launch = with_producer(launch, builder.rings.values(), builder.producer(root), target)
+    launch = _built(nests, root, members, buffers, target, in_rounds=False)
+    if launch.shared_bytes > target.block_shared_bytes:
+        launch = _built(nests, root, members, buffers, target, in_rounds=True)
     if launch.cluster_blocks > target.cluster_blocks:
         most = f"at most {target.cluster_blocks} blocks" if target.cluster_blocks > 1 else "no clusters"
         raise ScheduleError(f"a cluster would have {launch.cluster_blocks} blocks, and {target.name} allows {most}")
@@ -90,8 +92,26 @@ def _launch(nests: Nests, root: Nest, members: Sequence[Nest], buffers: GlobalBu
         )
     held = sum(buffer.bytes for buffer in launch.buffers if buffer.memory is Memory.REGISTER)
     limits.THREAD_BYTES.check("each thread", held, ScheduleError)
-    if root.min_blocks and root.min_blocks > target.resident_blocks(launch.threads, launch.shared_bytes, 1):
+    # The room in which warps exchange their states is the compiler's choice, so a schedule need not foresee it.
+    asked_for = launch.shared_bytes - sum(b.aligned_bytes for b in launch.buffers if b.role == EXCHANGE_ROLE)
+    if root.min_blocks and root.min_blocks > target.resident_blocks(launch.threads, asked_for, 1):
         raise ScheduleError(f"{root.min_blocks} such blocks do not fit on one SM of {target.name}")
+    return launch
+
+
+def _built(
+    nests: Nests, root: Nest, members: Sequence[Nest], buffers: GlobalBuffers, target: Target, *, in_rounds: bool
+) -> Launch:
+    threads = ThreadMap(nests, root)
+    builder = TreeBuilder(nests, threads, Storage(nests, members, threads, buffers, in_rounds))
+    body = (*builder.build(root), *(last_stores(nest, threads) for nest in members if nest.stores_tiles))
+    launch = Launch(
+        root.name, threads.blocks, threads.warps, root.min_blocks, threads.values, with_barriers(body),
+        threads.cluster_blocks, mailbox_of(body), prefix=root.prefix,
+        rounds=root.persistent[1].extent if root.persistent else 1,
+    )  # fmt: skip
+    if builder.rings:
+        launch = with_producer(launch, builder.rings.values(), builder.producer(root), target)
     return launch
 
 

@@ -9,7 +9,7 @@ from typing import Final
 
 from loopwright.ir.errors import ScheduleError
 from loopwright.ir.expr import Expr, apply, rewrite, substitute
-from loopwright.ir.index import Guard, Index, below, flatten, unflatten
+from loopwright.ir.index import Guard, Index, below, flatten, unflatten, within
 from loopwright.ir.integers import ceil_div
 from loopwright.ir.layout import Digit, Owner
 from loopwright.ir.nest import Nest
@@ -27,6 +27,8 @@ SMALLEST_BATCH: Final = 4
 """With fewer terms, the passes of a batch cost more than they save."""
 MOST_GATHERED_ALONE: Final = 4
 """The states of more warps than this are shared out among the lanes."""
+EXCHANGE_ROLE: Final = "warps"
+"""The role of the shared buffers in which warps post their states."""
 
 
 class Reduction(Folding):
@@ -114,23 +116,19 @@ class Reduction(Folding):
         if not spread:
             return ()
         lanes, warps = threads.distinct(nest, Owner.LANE), threads.warps * (threads.cluster_blocks if blocks else 1)
+        # In two rounds, the even results and then the odd ones go through half the room.
+        rounds = 2 if self.storage.exchanges_in_rounds else 1
         shape = [total.buffers[0].size, warps, *(lane.extent for lane in lanes)]
-        scratch = [Buffer(b.tensor, Memory.SHARED, b.dtype, math.prod(shape), b.field, "warps") for b in total.buffers]
+        result = flatten([total.slot, *(lane.index for lane in lanes)], [shape[0], *shape[2:]])
+        size = ceil_div(result.high + 1, rounds) * warps
+        scratch = [Buffer(b.tensor, Memory.SHARED, b.dtype, size, b.field, EXCHANGE_ROLE) for b in total.buffers]
 
         def address(warp: Index) -> Index:
+            if rounds > 1:
+                return warp * (size // warps) + result // rounds
             return flatten([total.slot, warp, *(lane.index for lane in lanes)], shape)
 
         own = threads.hardware[Owner.WARP].index + threads.hardware[Owner.CLUSTER].index * threads.warps * bool(blocks)
-        writer, mode = threads.one_writer(nest, [Owner.LANE]), Mode.TO_CLUSTER if blocks else Mode.PLAIN
-        posted = tuple(access(buffer, address(own), writer, mode=mode) for buffer in scratch)
-        note = "post each warp's state" + " to the whole cluster" * bool(blocks)
-        post = looped(
-            nest, self._held, Assign(nest.name, Action.COMBINE, posted, total.current, (), note, bool(blocks))
-        )
-        if blocks:
-            meeting = Barrier(Meeting.CLUSTER)
-            post = (meeting, *post, meeting) if self._repeats() else (*post, meeting)
-
         count = math.prod(loop.extent for loop in spread)
         helpers = self._distances[: (count - 1).bit_length()] if count > MOST_GATHERED_ALONE else []
         each = self.counter("each_warp", ceil_div(count, 1 << len(helpers)))
@@ -141,12 +139,31 @@ class Reduction(Folding):
             for there, loop in zip(unflatten(member, [loop.extent for loop in spread]), spread, strict=True)
         ]
         states = [access(buffer, address(own + Index.sum(moves))) for buffer in scratch]
-        note = "combine across warps"
-        fold = self.set(total, self.combined(total.current, states), note, below(member, count))
-        gather = looped(nest, self._held, *looped(nest, [each], fold), *self.across_lanes(total, helpers, note))
         # Where the result goes only to memory, only the warp that writes it needs it.
         needed = () if nest.name in self.storage.on_chip else threads.one_writer(nest, (Owner.CLUSTER, Owner.WARP))
-        return (*post, *self.reset(total), *([When(needed, gather)] if needed else gather))
+        nodes, note = list[Node](), "combine across warps"
+        for number in range(rounds):
+            its_turn = within(result % rounds - number, 1)
+            nodes += self._post(scratch, address(own), its_turn, bool(blocks), rounds > 1 or self._repeats())
+            start = Assign(nest.name, Action.START, total.current, nest.stage.first_state, its_turn, "start")
+            fold = self.set(total, self.combined(total.current, states), note, (*its_turn, *below(member, count)))
+            last = self.across_lanes(total, helpers, note) if number == rounds - 1 else []
+            gather = looped(nest, self._held, *looped(nest, [each], fold), *last)
+            nodes += [*looped(nest, self._held, start), *([When(needed, gather)] if needed else gather)]
+        return tuple(nodes)
+
+    def _post(
+        self, scratch: Sequence[Buffer], address: Index, guards: Sequence[Guard], to_cluster: bool, is_reused: bool
+    ) -> tuple[Node, ...]:
+        nest, mode = self.nest, Mode.TO_CLUSTER if to_cluster else Mode.PLAIN
+        writer = (*self.threads.one_writer(nest, [Owner.LANE]), *guards)
+        posted = tuple(access(buffer, address, writer, mode=mode) for buffer in scratch)
+        note = "post each warp's state to the whole cluster" if to_cluster else "post each warp's state"
+        post = Assign(nest.name, Action.COMBINE, posted, self._total.current, (), note, to_cluster)
+        if not to_cluster:
+            return looped(nest, self._held, post)
+        barrier = Barrier(Meeting.CLUSTER)
+        return (*([barrier] if is_reused else []), *looped(nest, self._held, post), barrier)
 
     def _repeats(self) -> bool:
         """Whether a block finishes more than once, so that it might post again while others still read."""

@@ -155,8 +155,12 @@ def held_loops(nest: Nest, depth: int) -> list[Digit]:
 class Storage:
     """The memory of one kernel's stages."""
 
-    def __init__(self, nests: Nests, members: Sequence[Nest], threads: ThreadMap, buffers: GlobalBuffers) -> None:
+    def __init__(
+        self, nests: Nests, members: Sequence[Nest], threads: ThreadMap, buffers: GlobalBuffers, in_rounds: bool
+    ) -> None:
         self._nests, self._threads, self._global = nests, threads, buffers
+        self.exchanges_in_rounds = in_rounds
+        """Whether shared memory is so short that warps exchange their states in two rounds."""
         self._slots: dict[tuple[str, str, tuple[Index, ...]], Index] = {}
         self.on_chip: dict[str, Tile | SharedTile] = {}
         for nest in members:

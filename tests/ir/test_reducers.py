@@ -5,6 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import loopwright as lw
+from loopwright.measure.device import resolve_target
 from support.running import normal
 
 
@@ -79,3 +80,16 @@ def test_a_linear_recurrence_as_a_scan(machine, shape, axis):
     assert (lw.trace(function, gain, offset).reference(gain, offset) == expected).all()
     for result in machine.results(function, gain, offset, samples=4):
         assert (result == expected).all()
+
+
+@pytest.mark.parametrize(("cluster", "columns", "lanes"), [(1, 32, 32), (4, 8, 32), (2, 63, 8)])
+def test_states_that_would_not_fit_in_shared_memory_are_exchanged_in_two_rounds(machine, cluster, columns, lanes):
+    x = 1000 + normal(300, columns * lanes - 3)
+    schedule = lw.Schedule(lw.trace(lambda x: x.var(axis=0), x), resolve_target("h100")).merge("var", "mean")
+    schedule = schedule.split("mean", "i", lanes, inner="column").split("mean", "k", 32 // lanes, inner="lane")
+    schedule = schedule.split("mean", "k", 16, inner="warp").split("mean", "k", cluster, inner="cluster")
+    schedule = schedule.reorder("mean", ("cluster", "warp", "lane", "column", "k", "i")).unroll("mean", "i")
+    schedule = schedule.bind("mean", "column", "lane").rfactor("mean", "lane", "lane").rfactor("mean", "warp", "warp")
+    schedule = schedule.rfactor("mean", "cluster", "cluster") if cluster > 1 else schedule
+    assert 2 * schedule.plan.launches[0].shared_bytes == 5 * 4 * columns * lanes * 16 * cluster > 227 * 1024
+    assert_allclose(machine.run(lw.build(schedule), x), x.astype(float).var(axis=0), rtol=1e-5)
