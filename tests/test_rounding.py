@@ -120,3 +120,22 @@ def test_a_variance_is_never_negative_and_overflows_to_infinity(machine, one_pas
     x = np.stack([np.full(1000, 0.1), np.full(1000, 12_345.678), 1e25 * normal(1000)]).astype(F32)
     for result in machine.results(lambda x: x.std(1), x, pin={"var.one_pass": one_pass}):
         assert 0 <= result[0] < 1e-8 and 0 <= result[1] < 1e-3 and result[2] == np.inf
+
+
+def in_parts(schedule, loop, terms):
+    return schedule.split("var", loop, terms).rfactor("var", loop, "block")
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        lambda s: s.cache_output("var"),
+        lambda s: s.cache_output("var").cache_output("var_local"),
+        lambda s: in_parts(s, "k", 64).cache_output("var"),
+        lambda s: in_parts(in_parts(s, "k", 64), "part", 4),
+    ],
+)
+def test_a_variance_stays_accurate_through_copies_and_partial_sums(machine, steps):
+    x = 5_200_037 + 3 * normal(3, 1000)
+    schedule = steps(lw.Schedule(lw.trace(lambda x: x.var(1), x)))
+    assert_allclose(machine.run(lw.build(schedule), x), x.astype(float).var(1), rtol=2e-3)

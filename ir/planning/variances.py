@@ -8,6 +8,7 @@ the deviations themselves, and takes `sum(d) ** 2 / n` from `sum(d * d)`, as Cha
 from __future__ import annotations
 
 import functools
+import itertools
 from dataclasses import replace
 
 from loopwright.ir import reducers
@@ -55,14 +56,14 @@ def _deviation(stage: Stage) -> Expr | None:
 
 
 def _with_partial_sums(nests: Nests, name: str) -> list[Nest]:
-    """The nest of this name, and then each stage of partial sums, or copy of them, that the one before it reads."""
+    """The nest that finishes this sum, and then each stage of partial sums, or copy of them, that the last reads."""
     traced, chain = {stage.name for stage in nests.pipeline.stages}, []
     nest = nests.by_name.get(name)
     while nest and len(nest.stage.body) == 1 and not (nest.ring and nest.ring.engine is not Engine.REGISTERS):
         chain.append(nest)
         term = nest.stage.body[0]
         nest = nests.by_name.get(term.tensor) if isinstance(term, Load) and term.tensor not in traced else None
-    return chain
+    return list(itertools.dropwhile(lambda nest: nest.stage.reducer is None, chain))  # as `cache_output` leaves
 
 
 def _corrected(nest: Nest, is_total: bool, deviation: Expr, count: int) -> Nest:
