@@ -13,6 +13,7 @@ import itertools
 import json
 import sys
 import tempfile
+from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from loopwright.datasets import files
 from loopwright.datasets.labels import labels
 from loopwright.datasets.records import Origin, Record, in_chunks
 from loopwright.datasets.store import Store
+from loopwright.ir.errors import Error
 from loopwright.ir.formats import pipeline_from_json
 from loopwright.measure.binary import CRASHED, Built, compile_schedule, emit, source_hash
 from loopwright.measure.device import require_card
@@ -35,19 +37,26 @@ def built(record: Record) -> Built:
     return compile_schedule(record.schedule, reuse=False)
 
 
-def measure_again(records: list[Record], lab: Lab, store: Store) -> None:
-    """Each keeps its origin. The cores compile far ahead, so that they work while a reference is computed."""
+def measure_again(records: list[Record], lab: Lab, store: Store) -> Iterator[str]:
+    """Yield the digest of each workload that is done. One that fails must not cost the others their times.
+
+    Each record keeps its origin. The cores compile far ahead, so that they work while a reference is computed.
+    """
     records = sorted(records, key=lambda record: (record.digest, bool(record.repeat), record.time_us or 0))
     compiled = zip(records, lab.cores.map(built, records, CRASHED), strict=True)
     for text, group in itertools.groupby(compiled, lambda pair: pair[0].pipeline):
-        print(labels(text).workload, file=sys.stderr, flush=True)
-        with closing(Recorder(pipeline_from_json(text), lab.gpus[0], store)) as recorder:
-            for record, binary in group:
-                entry = Entry(record.steps, json.loads(record.decisions), binary)
-                if record.repeat:
-                    recorder.measure_again(entry, Origin(record.origin))
-                else:
-                    recorder.measure(entry, Origin(record.origin), record.pins)
+        try:
+            with closing(Recorder(pipeline_from_json(text), lab.gpus[0], store)) as recorder:
+                for record, binary in group:
+                    entry = Entry(record.steps, json.loads(record.decisions), binary)
+                    if record.repeat:
+                        recorder.measure_again(entry, Origin(record.origin))
+                    else:
+                        recorder.measure(entry, Origin(record.origin), record.pins)
+        except Error as error:
+            print(f"{labels(text).workload}: {error}", file=sys.stderr)
+        else:
+            yield record.digest
 
 
 def main() -> None:
@@ -64,10 +73,12 @@ def main() -> None:
         with local_lab([card]) as lab:
             verdicts = itertools.chain.from_iterable(lab.cores.map(changed, in_chunks(suspects, most=32), []))
             stale = [record for record, has_changed in zip(suspects, verdicts, strict=True) if has_changed]
-            measure_again(stale, lab, store)
-        outdated, new = set(stale), store.records()
+            done = set(measure_again(stale, lab, store))
+        outdated = {record for record in stale if record.digest in done}
+        new = [record for record in store.records() if record.digest in done]
     files.write([*(record for record in records if record not in outdated), *new], arguments.out)
-    print(f"{len(stale)} records had changed; {len(new)} replace them, {sum(r.status != 'ok' for r in new)} not ok")
+    print(f"Of {len(stale)} records that had changed, {len(outdated)} were replaced by {len(new)}.")
+    print(f"Of those, {sum(record.status != 'ok' for record in new)} have no time.")
 
 
 if __name__ == "__main__":

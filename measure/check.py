@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Final, NamedTuple, Self
@@ -205,14 +205,20 @@ def expectations(
     random, choices = np.random.default_rng(seed), list(recipes.index_choices(pipeline))
     specs = pipeline.inputs.values()
 
+    def drawn(recipe: recipes.Recipe, indices: Mapping[str, Any]) -> list[Any]:
+        pools = zip(recipes.pools(pipeline, recipe, indices, random, POOL_SIZE), specs, strict=True)
+        raws = [fill(pool.view(raw_type(s.dtype)), s.size, int(random.integers(1 << 31))) for pool, s in pools]
+        if recipe.patches is None:
+            return raws
+        others = zip(drawn(recipes.Recipe(recipe.patches), indices), raws, specs, strict=True)
+        return [xp.where(recipes.patches(xp, spec.shape, random), other, raw) for other, raw, spec in others]
+
     def expect(*wanted: recipes.Recipe) -> Iterator[Expectation]:
         """One for each recipe, but for those that put an index out of range however the integers are drawn."""
         for recipe in wanted:
             for position, indices in enumerate(choices):
-                pools = zip(recipes.pools(pipeline, recipe, indices, random, POOL_SIZE), specs, strict=True)
-                raws = [fill(pool.view(raw_type(s.dtype)), s.size, int(random.integers(1 << 31))) for pool, s in pools]
                 try:
-                    found = kind(xp, pipeline, raws)
+                    found = kind(xp, pipeline, drawn(recipe, indices))
                 except BadIndexError:
                     continue
                 del choices[:position]
@@ -223,11 +229,15 @@ def expectations(
         """The cheap ones first. Other inputs alone seldom help where the errors of one reduction feed another."""
         normal = list(expect(recipes.NORMAL))
         yield from normal
+        lacking = {attempt.sabotage for each in normal for attempt in set(each.proof) - sharp(each.proof)}
+        if lacking == {SHIFTED}:
+            yield from expect(*recipes.uneven(pipeline))
         if not recipes.chains_reductions(pipeline):
             yield from expect(*recipes.POSITIVE)
         yield from map(kind.bounded_in_norm, expect(*recipes.with_scaled_weights(pipeline)))
         yield from map(kind.bounded_in_norm, normal)
         yield from map(kind.bounded_in_norm, expect(*recipes.POSITIVE, *recipes.last_resorts(pipeline)))
+        yield from map(kind.bounded_in_norm, expect(*recipes.uneven(pipeline)))
 
     sparse: list[Expectation] = []
     dense: list[Expectation] = []

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Final, NamedTuple, TypeAlias
 
 import numpy as np
@@ -38,6 +38,8 @@ class Recipe(NamedTuple):
     """By default they are uniform."""
     gain: float | None = None
     """If set, the weights of each product are scaled to amplify by this much."""
+    patches: Draw | None = None
+    """If set, about half of each input is drawn from this instead: the places that `patches` marks."""
 
 
 def _normal(random: np.random.Generator, size: int) -> _Array:
@@ -51,7 +53,37 @@ POSITIVE: Final = (
     Recipe(lambda random, size: 1 + random.uniform(0, 2**-20, size)),
 )
 """A logarithm or a long product of normal values is all NaN or 0, which any kernel would match."""
-_SMALL, _LARGE = 1 / 16, 64.0
+_TINY, _SMALL, _LARGE = 1 / 1024, 1 / 16, 64.0
+_SPIKES, _STRETCHES = 4, 64
+"""How many spikes the longest reduction meets, and how many stretches of different level an axis has."""
+
+
+def uneven(pipeline: Pipeline) -> list[Recipe]:
+    """Inputs whose rows differ. Of values that are all drawn alike, a long statistic is nearly the same in each row.
+
+    Patches follow the input's own axes. A few large spikes also serve where it is reshaped first. They stand among
+    tiny values and not zeros, because these inputs may be timed, and a GPU can be faster on zeros.
+    """
+    depth = max(1, *(stage.terms for stage in pipeline.stages))
+
+    def spikes(random: np.random.Generator, size: int) -> _Array:
+        values, count = _TINY * _normal(random, size), min(size, math.ceil(_SPIKES * size / depth))
+        values[:count] = _LARGE * _normal(random, count)
+        return values
+
+    def around(mean: float, deviation: float) -> Draw:
+        return lambda random, size: random.normal(mean, deviation, size)
+
+    return [Recipe(around(-1, 0.5), patches=around(1, 2)), Recipe(spikes)]
+
+
+def patches(xp: Any, shape: Sequence[int], random: np.random.Generator) -> Any:
+    """A flat mask whose share of marks varies from each index of each axis to the next, and from stretch to stretch."""
+    level = xp.zeros((), np.float32)
+    for axis, extent in enumerate(shape):
+        offsets = _normal(random, extent) + _normal(random, _STRETCHES)[np.arange(extent) * _STRETCHES // extent]
+        level = level + xp.asarray(offsets.astype(np.float32)).reshape(-1, *[1] * (len(shape) - axis - 1))
+    return (level > 0).reshape(-1)
 
 
 def with_scaled_weights(pipeline: Pipeline) -> list[Recipe]:

@@ -14,6 +14,7 @@ from loopwright.measure.arrays import decode, raw_type
 from loopwright.measure.bounds import NormBound
 from loopwright.measure.check import blind_spots, expectations
 from loopwright.measure.outcome import Status
+from loopwright.measure.sabotage import SHIFTED, combined
 from support.deep_pipelines import NAMED, deep_pipeline, normed_layers, sigmoid_layers, stack
 from support.emulated_bench import EmulatedBench, Source
 from support.random_pipelines import random_pipeline
@@ -132,3 +133,18 @@ def test_exact_zeros_neither_add_to_a_norm_nor_dilute_it(dtype):
     bound = NormBound.around(np, Value(right, np.zeros(100)), lw.spec(1, dtype).dtype)
     assert bound.error(np, right) == 0
     assert bound.error(np, 1.1 * right) > 1
+
+
+@pytest.mark.parametrize(
+    ("function", "shape"),
+    [
+        (lambda x: (x.var(axis=1), x.mean(axis=1)), (3, 1 << 19)),
+        (lambda x: (1 / (1 + np.exp(-x))).mean(axis=0), (1 << 19, 3)),
+        (lambda x: np.linalg.norm(x.reshape(-1, 3), axis=0), (3 << 19,)),
+    ],
+)
+def test_long_narrow_statistics_get_inputs_whose_rows_differ(function, shape):
+    sets = expectations(lw.trace(function, lw.spec(shape, "bfloat16")))
+    proof = combined(each.proof for each in sets)
+    assert all(share for attempt, share in proof.items() if attempt.sabotage == SHIFTED)
+    assert not blind_spots(sets)
