@@ -55,7 +55,7 @@ def read(tmp_path):
         {"status": ["ok "] * 3},
         {"date": ["2026-01-01 00:00:00", "2026-01-01T00:00:00Z", "2026-01-01T05:30:00+0530"]},
     ],
-    ids=str,
+    ids=" and ".join,
 )
 def test_it_reads_as_the_clean_file(read, form):
     assert read(**form) == RECORDS
