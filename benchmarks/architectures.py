@@ -9,8 +9,8 @@ import argparse
 import sys
 
 import loopwright as lw
-from loopwright.ir.target import TARGETS, Target
-from loopwright.measure.binary import compile_schedule
+from loopwright.ir.hardware.target import TARGETS, Target
+from loopwright.measure.binaries.binary import compile_schedule
 
 
 def failures(target: Target, samples: int) -> tuple[int, list[str]]:

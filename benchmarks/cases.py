@@ -11,9 +11,9 @@ import ml_dtypes
 import numpy as np
 
 import loopwright as lw
-from loopwright.datasets.layers import log_softmax
-from loopwright.datasets.workloads import CATALOGUE, Workload
-from loopwright.ir.products import product_axes
+from loopwright.datasets.workloads.catalogue import CATALOGUE, Workload
+from loopwright.datasets.workloads.layers import log_softmax
+from loopwright.ir.pipeline.products import product_axes
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support.random_pipelines import random_function

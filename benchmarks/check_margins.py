@@ -19,11 +19,11 @@ from unittest import mock
 import numpy as np
 
 import loopwright as lw
-from loopwright.measure.binary import compile_schedule
-from loopwright.measure.bounds import NormBound
-from loopwright.measure.check import Expectation
-from loopwright.measure.device import require_card
+from loopwright.measure.binaries.binary import compile_schedule
+from loopwright.measure.check.bounds import NormBound
+from loopwright.measure.check.expectation import Expectation
 from loopwright.measure.outcome import Status
+from loopwright.measure.runtime.device import require_card
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support.deep_pipelines import NAMED, deep_pipeline, normed_layers, stack, transformer
@@ -38,7 +38,7 @@ SAMPLED_SCHEDULES, INPUT_SEEDS = 1, 4
 
 def cost(names: list[str]) -> None:
     """The time to open each bench, and to check and time its default kernel, first as a leader and then again."""
-    from loopwright.measure.gpu_bench import GpuBench
+    from loopwright.measure.timing.gpu_bench import GpuBench
 
     print("| case | references | opening (s) | first kernel (s) | again (s) | status |\n|---|---|---|---|---|---|")
     for name in names:
@@ -57,7 +57,7 @@ def cost(names: list[str]) -> None:
 
 def _margins_of(seed: int) -> tuple[list[str], list[float]]:
     """The status of some kernels of one deep pipeline, and every norm that their outputs and launches had."""
-    from loopwright.measure.gpu_bench import GpuBench
+    from loopwright.measure.timing.gpu_bench import GpuBench
 
     named = list(NAMED.values())
     pipeline = named[seed // 8 % len(named)]() if seed % 8 == 7 else deep_pipeline(seed)

@@ -25,9 +25,9 @@ from run import BATCH_US, ROUNDS
 from table import captioned
 
 import loopwright as lw
-from loopwright.codegen.nvrtc import compiler_version
-from loopwright.measure.device import require_card
-from loopwright.measure.turns import rotations
+from loopwright.codegen.cuda.nvrtc import compiler_version
+from loopwright.measure.runtime.device import require_card
+from loopwright.measure.timing.turns import rotations
 
 CASES = ("row_sum", "softmax_f32", "bf16_4096")
 
@@ -71,7 +71,7 @@ def through_c(name: str, folder: Path, pipeline: lw.Pipeline):
 def race(name: str, folder: Path) -> list[str]:
     import peers
 
-    from loopwright.measure.timer import time_in_turns
+    from loopwright.measure.timing.timer import time_in_turns
 
     sys.path.append(str(folder))
     kernel = lw.build(schedule := winner(name))

@@ -24,8 +24,8 @@ from run import relative_error
 from table import captioned
 
 import loopwright as lw
-from loopwright.measure.device import require_card
-from loopwright.measure.turns import rotations
+from loopwright.measure.runtime.device import require_card
+from loopwright.measure.timing.turns import rotations
 
 CASES = ("row_sum", "col_sum", "softmax_f32", "sgemm_1024")
 ROUNDS, BATCH_US = 21, 3000.0
@@ -75,7 +75,7 @@ def race(name: str, folder: Path) -> dict[str, float]:
     import peers
     import torch
 
-    from loopwright.measure.timer import time_in_turns
+    from loopwright.measure.timing.timer import time_in_turns
 
     schedule = lw.Schedule.from_json(json.loads((folder / f"{name}.json").read_text())["schedule"])
     pipeline = schedule.pipeline

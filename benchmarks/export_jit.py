@@ -23,11 +23,11 @@ from run import BATCH_US, ROUNDS, relative_error
 from table import captioned, setting
 
 import loopwright as lw
-from loopwright.codegen.nvrtc import compiler_version
-from loopwright.datasets.workloads import CATALOGUE
-from loopwright.measure.binary import emit
-from loopwright.measure.device import require_card
-from loopwright.measure.processes import keeping_workers
+from loopwright.codegen.cuda.nvrtc import compiler_version
+from loopwright.datasets.workloads.catalogue import CATALOGUE
+from loopwright.measure.binaries.binary import emit
+from loopwright.measure.runtime.device import require_card
+from loopwright.measure.workers.processes import keeping_workers
 
 CASES = {"row_sum": 1e-5, "softmax_f32": 1e-5, "bf16_4096": 5e-3}
 """Each with the relative error that its type allows."""
@@ -69,7 +69,7 @@ def run_case(name: str, budget: int) -> tuple[list, list]:
     import peers
     import torch
 
-    from loopwright.measure.timer import time_in_turns
+    from loopwright.measure.timing.timer import time_in_turns
 
     jitted, specs = lw.jit(CATALOGUE[name].function, budget=budget), CATALOGUE[name].inputs
     tensors = [peers.draw(name) for _ in range(3)]  # in rotation: none stays in L2, and tensor maps must follow

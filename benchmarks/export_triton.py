@@ -22,9 +22,9 @@ from run import BATCH_US, ROUNDS, relative_error
 from table import PEERS, captioned
 
 import loopwright as lw
-from loopwright.measure.device import require_card
-from loopwright.measure.processes import keeping_workers
-from loopwright.measure.turns import rotations
+from loopwright.measure.runtime.device import require_card
+from loopwright.measure.timing.turns import rotations
+from loopwright.measure.workers.processes import keeping_workers
 
 DEFAULT_CASES = ["row_sum", "softmax_f32", "bf16_4096"]
 BUDGET = 12
@@ -47,7 +47,7 @@ def race(name: str, result: lw.Result, folder: str) -> dict[str, float]:
     import peers
     import torch
 
-    from loopwright.measure.timer import time_in_turns
+    from loopwright.measure.timing.timer import time_in_turns
 
     pipeline, inputs = result.schedule.pipeline, peers.draw(name)
     read = sum(spec.bytes for spec in pipeline.inputs.values())

@@ -19,14 +19,14 @@ from table import captioned
 
 import loopwright as lw
 from loopwright.codegen.shaders import Binding, Dispatch, ShaderBuffer, Shaders
-from loopwright.cost_model.roofline import bounds_us
-from loopwright.ir.plan import Memory
-from loopwright.measure.device import present_card
-from loopwright.measure.processes import keeping_workers, leaving_the_cores_to_workers
+from loopwright.cost_model.roofline.bounds import bounds_us
+from loopwright.ir.plan.nodes import Memory
+from loopwright.measure.binaries.shader_binary import ShaderBinary, as_wgsl
+from loopwright.measure.runtime.device import present_card
 from loopwright.measure.webgpu.adapters import choose_adapter, import_wgpu
 from loopwright.measure.webgpu.bench import ShaderBench
-from loopwright.measure.webgpu.binary import ShaderBinary, as_wgsl
 from loopwright.measure.webgpu.device import shared_device
+from loopwright.measure.workers.processes import keeping_workers, leaving_the_cores_to_workers
 
 CASES = ("sgemm_4096", "sgemm_1024", "row_sum")
 

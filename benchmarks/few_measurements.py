@@ -22,12 +22,12 @@ from pathlib import Path
 from table import captioned
 
 import loopwright as lw
-from loopwright.codegen.nvrtc import compiler_version
-from loopwright.ir.errors import unknown
-from loopwright.measure.binary import compile_schedule
-from loopwright.measure.device import require_card
-from loopwright.measure.lab import local_lab
-from loopwright.measure.processes import keeping_workers
+from loopwright.codegen.cuda.nvrtc import compiler_version
+from loopwright.measure.binaries.binary import compile_schedule
+from loopwright.measure.runtime.device import require_card
+from loopwright.measure.workers.lab import local_lab
+from loopwright.measure.workers.processes import keeping_workers
+from loopwright.support.errors import unknown
 
 BEST_KNOWN = Path(__file__).parent / "results" / "best_known.json"
 FEW = 32

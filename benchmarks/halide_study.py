@@ -24,10 +24,10 @@ from pathlib import Path
 from table import captioned
 
 import loopwright as lw
-from loopwright.codegen.nvrtc import compiler_version
-from loopwright.measure.device import require_card
-from loopwright.measure.processes import keeping_workers
-from loopwright.measure.turns import rotations
+from loopwright.codegen.cuda.nvrtc import compiler_version
+from loopwright.measure.runtime.device import require_card
+from loopwright.measure.timing.turns import rotations
+from loopwright.measure.workers.processes import keeping_workers
 
 PLUGINS = ("Li2018", "Anderson2021")
 BUDGET = 64
@@ -91,7 +91,7 @@ def race(pipeline: lw.Pipeline, rivals: dict[str, Callable]) -> dict[str, dict]:
     """Each is checked, and then they take turns. The same CUDA text is timed once."""
     import cupy
 
-    from loopwright.measure.timer import time_in_turns
+    from loopwright.measure.timing.timer import time_in_turns
 
     specs, generator = pipeline.inputs.values(), cupy.random.default_rng(0)
     copies = rotations(sum(spec.bytes for spec in specs), require_card().target.l2_bytes)

@@ -20,10 +20,10 @@ from cases import pipeline_of
 from scipy import stats
 
 import loopwright as lw
-from loopwright.codegen.nvrtc import compiler_version
-from loopwright.measure.binary import CRASHED, Binary, compile_schedule
-from loopwright.measure.device import require_card
-from loopwright.measure.workers import CompilerPool
+from loopwright.codegen.cuda.nvrtc import compiler_version
+from loopwright.measure.binaries.binary import CRASHED, Binary, compile_schedule
+from loopwright.measure.runtime.device import require_card
+from loopwright.measure.workers.compilers import CompilerPool
 
 FAMILIES = {
     "float32": ("sgemm_4096", {}),
@@ -46,8 +46,8 @@ def neighbours(case: str, pin: dict) -> list[lw.Schedule]:
 
 
 def compare(case: str, control: Binary, named: Binary, inputs: list) -> dict:
-    from loopwright.measure.caller import Caller
-    from loopwright.measure.timer import time_in_turns
+    from loopwright.measure.runtime.caller import Caller
+    from loopwright.measure.timing.timer import time_in_turns
 
     callers = [Caller(pipeline_of(case), binary) for binary in (control, named)]
     plain, prefixed = time_in_turns([lambda call=call: call(inputs) for call in callers], ROUNDS, BATCH_US)

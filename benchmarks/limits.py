@@ -25,9 +25,9 @@ import numpy as np
 from table import captioned
 
 import loopwright as lw
-from loopwright.cost_model.features import features
-from loopwright.datasets.other_tuners import read_other_tuners
-from loopwright.measure.check import expectations
+from loopwright.cost_model.features.description import features
+from loopwright.datasets.records.other_tuners import read_other_tuners
+from loopwright.measure.check.expectation import expectations
 
 SQUARE = lw.spec((64, 64))
 PARTS = ("trace", "check", "schedule", "build", "NVRTC", "other")

@@ -17,16 +17,16 @@ from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 
-from loopwright.datasets import files
-from loopwright.datasets.labels import labels
-from loopwright.datasets.records import Origin, Record, in_chunks
-from loopwright.datasets.store import Store
-from loopwright.ir.errors import Error
-from loopwright.ir.formats import pipeline_from_json
-from loopwright.measure.binary import CRASHED, Built, compile_schedule, emit, source_hash
-from loopwright.measure.device import require_card
-from loopwright.measure.lab import Lab, local_lab
-from loopwright.search.recording import Entry, Recorder
+from loopwright.datasets.records import files
+from loopwright.datasets.records.labels import labels
+from loopwright.datasets.records.record import Origin, Record, in_chunks
+from loopwright.datasets.records.store import Store
+from loopwright.ir.pipeline.pipeline import pipeline_from_json
+from loopwright.measure.binaries.binary import CRASHED, Built, compile_schedule, emit, source_hash
+from loopwright.measure.runtime.device import require_card
+from loopwright.measure.workers.lab import Lab, local_lab
+from loopwright.search.tuning.recording import Entry, Recorder
+from loopwright.support.errors import Error
 
 
 def changed(records: list[Record]) -> list[bool]:

@@ -27,13 +27,13 @@ from cases import CASES, MEMORY_BOUND_GROUPS, PINNED, pipeline_of
 from table import markdown, speed_over_peers
 
 import loopwright as lw
-from loopwright.codegen.nvrtc import compiler_version
-from loopwright.datasets.workloads import CATALOGUE
-from loopwright.ir.errors import unknown
-from loopwright.measure.device import require_card
-from loopwright.measure.processes import keeping_workers
-from loopwright.measure.turns import rotations
-from loopwright.search.judges import FINALISTS
+from loopwright.codegen.cuda.nvrtc import compiler_version
+from loopwright.datasets.workloads.catalogue import CATALOGUE
+from loopwright.measure.runtime.device import require_card
+from loopwright.measure.timing.turns import rotations
+from loopwright.measure.workers.processes import keeping_workers
+from loopwright.search.tuning.judges import FINALISTS
+from loopwright.support.errors import unknown
 
 ROUNDS, BATCH_US = 21, 3000.0
 SMALL_OUTPUT_SHARE = 0.1
@@ -52,7 +52,7 @@ def race(name: str, kernel: lw.Kernel) -> dict:
     import peers
     import torch
 
-    from loopwright.measure.timer import time_in_turns
+    from loopwright.measure.timing.timer import time_in_turns
 
     pipeline = kernel.schedule.pipeline
     read, written = (sum(spec.bytes for spec in specs) for specs in (pipeline.inputs.values(), pipeline.output_specs))

@@ -16,7 +16,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from loopwright.datasets import files
+from loopwright.datasets.records import files
 
 
 def cost(*arguments: object) -> str:

@@ -14,18 +14,18 @@ from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 
+from loopwright.api.options import deadline_after
 from loopwright.cli.progress import collecting_progress
-from loopwright.cost_model.models import DEFAULT_MODEL, as_model
-from loopwright.datasets.generator import generate
-from loopwright.datasets.replay_spaces import baseline_spaces, replay_spaces
-from loopwright.datasets.splits import is_held_out
-from loopwright.datasets.store import Store
-from loopwright.ir.formats import fingerprint
-from loopwright.measure.device import local_cards
-from loopwright.measure.lab import local_lab, of_one_model
-from loopwright.options import deadline_after
-from loopwright.search.collector import Collector, Job
-from loopwright.search.tally import Tally
+from loopwright.cost_model.models.named import DEFAULT_MODEL, as_model
+from loopwright.datasets.records.splits import is_held_out
+from loopwright.datasets.records.store import Store
+from loopwright.datasets.workloads.generator import generate
+from loopwright.datasets.workloads.replay_spaces import baseline_spaces, replay_spaces
+from loopwright.ir.pipeline.serialization import fingerprint
+from loopwright.measure.runtime.device import local_cards
+from loopwright.measure.workers.lab import local_lab, of_one_model
+from loopwright.search.collection.collector import Collector, Job
+from loopwright.search.collection.tally import Tally
 
 WORKLOADS = 375
 TO_TRAIN, HELD_OUT = 80, 208

@@ -14,8 +14,8 @@ from dataclasses import replace
 from pathlib import Path
 
 import loopwright as lw
-from loopwright.codegen.nvrtc import compiler_version
-from loopwright.measure.processes import keeping_workers
+from loopwright.codegen.cuda.nvrtc import compiler_version
+from loopwright.measure.workers.processes import keeping_workers
 
 SIDE = 2048
 WARM_UP = 1

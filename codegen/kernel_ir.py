@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Final, NamedTuple, TypeAlias
 
-from loopwright.ir.expr import Expr
-from loopwright.ir.index import Guard, Index, Var
-from loopwright.ir.instructions import Instruction
-from loopwright.ir.integers import round_up
-from loopwright.ir.pipeline import Pipeline
-from loopwright.ir.plan import Buffer, Meeting, Memory, Mode, TensorMap
-from loopwright.ir.target import Target
+from loopwright.ir.algebra.expr import Expr
+from loopwright.ir.algebra.index import Guard, Index, Var
+from loopwright.ir.hardware.instructions import Instruction
+from loopwright.ir.hardware.target import Target
+from loopwright.ir.pipeline.pipeline import Pipeline
+from loopwright.ir.plan.nodes import Buffer, Meeting, Memory, Mode, TensorMap
+from loopwright.support.integers import round_up
 
 WORKSPACE_ALIGNMENT: Final = 256
 """What `cudaMalloc` and PyTorch give. Each part of a joined workspace starts at a multiple of it, as if alone."""

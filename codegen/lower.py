@@ -6,16 +6,17 @@ import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from loopwright.codegen.assignments import Assignments
-from loopwright.codegen.edge_blocks import with_edge_blocks_apart
-from loopwright.codegen.guarding import at_values, guarded, looped
-from loopwright.codegen.hoisting import hoisted
-from loopwright.codegen.identifiers import Identifiers
-from loopwright.codegen.interior import interior
+from loopwright.codegen.common.identifiers import Identifiers
 from loopwright.codegen.kernel_ir import Declare, For, Function, If, Interface, LetIndex, Program, Statement, Sync
-from loopwright.ir.index import Index, Var, below
-from loopwright.ir.layout import Owner
-from loopwright.ir.plan import (
+from loopwright.codegen.passes.assignments import Assignments
+from loopwright.codegen.passes.edge_blocks import with_edge_blocks_apart
+from loopwright.codegen.passes.guarding import at_values, guarded, looped
+from loopwright.codegen.passes.hoisting import hoisted
+from loopwright.codegen.passes.interior import interior
+from loopwright.ir.algebra.index import Index, Var, below
+from loopwright.ir.hardware.target import VECTOR_BYTES, WARP_LANES
+from loopwright.ir.loops.layout import Owner
+from loopwright.ir.plan.nodes import (
     HARDWARE,
     THREAD,
     Ahead,
@@ -30,7 +31,6 @@ from loopwright.ir.plan import (
     Producer,
     When,
 )
-from loopwright.ir.target import VECTOR_BYTES, WARP_LANES
 
 
 def lower(plan: Plan, *, reports_bad_indices: bool = False) -> Program:

@@ -1,5 +1,5 @@
 """What is computed (pipelines) and how (schedules and their plans).
 
-`tracing` turns a NumPy function into a `Pipeline` of stages, made of `expr` and `index` values. A `Schedule` applies
-`steps` to one `Nest` a stage, and `planning` turns the nests into a `Plan`, in which every choice is made.
+`tracing` turns a NumPy function into a `pipeline` of stages, whose expressions are of the `algebra`. A `schedule`
+applies steps to each stage's `loops`, and the `plan` then makes every remaining choice for the `hardware`.
 """

@@ -12,30 +12,30 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from loopwright.ir.errors import Error
-from loopwright.ir.version import VERSION as __version__
+from loopwright.support.errors import Error
+from loopwright.support.version import VERSION as __version__
 
 if TYPE_CHECKING:
     from loopwright import dataset, printing
-    from loopwright.bridge import jit
-    from loopwright.collecting import collect
+    from loopwright.api.collecting import collect
+    from loopwright.api.exporting import export
+    from loopwright.api.kernel import Kernel, build
+    from loopwright.api.timing import time_calls
+    from loopwright.api.training import evaluate, train
+    from loopwright.api.tuning import Result, tune
     from loopwright.comparing import compare
-    from loopwright.cost_model.feature_model import FeatureModel
-    from loopwright.cost_model.protocol import CostModel
-    from loopwright.datasets import workloads
-    from loopwright.exporting import export
-    from loopwright.ir.pipeline import Pipeline
-    from loopwright.ir.schedule import Schedule
-    from loopwright.ir.stage import spec
+    from loopwright.cost_model.models.feature_model import FeatureModel
+    from loopwright.cost_model.models.protocol import CostModel
+    from loopwright.datasets.workloads import catalogue as workloads
+    from loopwright.ir.pipeline.pipeline import Pipeline
+    from loopwright.ir.pipeline.stage import spec
+    from loopwright.ir.schedule.schedule import Schedule
     from loopwright.ir.tracing import Reducer, arange, compute, erf, reduce, trace
-    from loopwright.kernel import Kernel, build
-    from loopwright.measure.device import present_card
+    from loopwright.jitted import jit
+    from loopwright.measure.runtime.device import present_card
     from loopwright.reports.page import report
     from loopwright.search.space import Space
     from loopwright.search.strategies.optuna_search import optuna_search
-    from loopwright.timing import time_calls
-    from loopwright.training import evaluate, train
-    from loopwright.tuning import Result, tune
 
 __all__ = [
     "CostModel", "Error", "FeatureModel", "Kernel", "Pipeline", "Reducer", "Result", "Schedule", "Space", "__version__",
@@ -44,26 +44,26 @@ __all__ = [
     "workloads",
 ]  # fmt: skip
 
-_SUBMODULES = {"dataset": "dataset", "printing": "printing", "workloads": "datasets.workloads"}
+_SUBMODULES = {"dataset": "dataset", "printing": "printing", "workloads": "datasets.workloads.catalogue"}
 _MODULES = {
-    "bridge": ["jit"],
-    "collecting": ["collect"],
+    "jitted": ["jit"],
+    "api.collecting": ["collect"],
     "comparing": ["compare"],
-    "cost_model.feature_model": ["FeatureModel"],
-    "cost_model.protocol": ["CostModel"],
-    "exporting": ["export"],
-    "ir.pipeline": ["Pipeline"],
-    "ir.schedule": ["Schedule"],
-    "ir.stage": ["spec"],
+    "cost_model.models.feature_model": ["FeatureModel"],
+    "cost_model.models.protocol": ["CostModel"],
+    "api.exporting": ["export"],
+    "ir.pipeline.pipeline": ["Pipeline"],
+    "ir.schedule.schedule": ["Schedule"],
+    "ir.pipeline.stage": ["spec"],
     "ir.tracing": ["Reducer", "arange", "compute", "erf", "reduce", "trace"],
-    "kernel": ["Kernel", "build"],
-    "measure.device": ["present_card"],
+    "api.kernel": ["Kernel", "build"],
+    "measure.runtime.device": ["present_card"],
     "reports.page": ["report"],
     "search.space": ["Space"],
     "search.strategies.optuna_search": ["optuna_search"],
-    "timing": ["time_calls"],
-    "training": ["evaluate", "train"],
-    "tuning": ["Result", "tune"],
+    "api.timing": ["time_calls"],
+    "api.training": ["evaluate", "train"],
+    "api.tuning": ["Result", "tune"],
 }
 
 

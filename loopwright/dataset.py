@@ -9,12 +9,11 @@ from typing import Any, Final
 
 import pandas as pd
 
-from loopwright.codegen.file_cache import digest
-from loopwright.datasets import files
-from loopwright.datasets.records import Record, identity
-from loopwright.ir.errors import ArgumentError
-from loopwright.ir.formats import schedule_from_parts
-from loopwright.ir.schedule import Schedule
+from loopwright.datasets.records import files
+from loopwright.datasets.records.record import Record, identity
+from loopwright.ir.schedule.schedule import Schedule, schedule_from_parts
+from loopwright.support.errors import ArgumentError
+from loopwright.support.file_cache import digest
 
 __all__ = ["load", "save", "schedule"]
 

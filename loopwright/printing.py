@@ -3,25 +3,13 @@
 from __future__ import annotations
 
 from loopwright.codegen import lower as lowering
-from loopwright.codegen.identifiers import identifier
-from loopwright.codegen.kernel_ir import (
-    Copy,
-    Declare,
-    For,
-    If,
-    Let,
-    LetIndex,
-    LetLookup,
-    Local,
-    Program,
-    Store,
-    Sync,
-)
-from loopwright.ir.errors import ArgumentError
-from loopwright.ir.expr import Const, IndexValue, Op
-from loopwright.ir.index import Div, Mod, Var
-from loopwright.ir.plan import HARDWARE, Access
-from loopwright.ir.schedule import Schedule
+from loopwright.codegen.common.identifiers import identifier
+from loopwright.codegen.kernel_ir import Copy, Declare, For, If, Let, LetIndex, LetLookup, Local, Program, Store, Sync
+from loopwright.ir.algebra.expr import Const, IndexValue, Op
+from loopwright.ir.algebra.index import Div, Mod, Var
+from loopwright.ir.plan.nodes import HARDWARE, Access
+from loopwright.ir.schedule.schedule import Schedule
+from loopwright.support.errors import ArgumentError
 
 __all__ = [
     "HARDWARE", "Access", "Const", "Copy", "Declare", "Div", "For", "If", "IndexValue", "Let", "LetIndex", "LetLookup",

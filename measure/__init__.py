@@ -1,4 +1,4 @@
-"""Running kernels: on the CPU (`emulator`) or the GPU (`launch`), checked (`check`) and timed (`timer`).
+"""Running kernels: on a GPU (`runtime`), the CPU (`emulator`) or a WebGPU adapter, after a `check` and with `timing`.
 
-A `lab` gives a search a pool of compilers, and for each GPU one process that runs its `bench`.
+`workers` gives a search a pool of compiler processes, and for each GPU one process that checks and times.
 """

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Protocol, TypeVar
 
-from loopwright.ir.errors import DeviceError
+from loopwright.support.errors import DeviceError
 
 Code = TypeVar("Code", contravariant=True)
 

@@ -6,9 +6,9 @@ import random
 from collections.abc import Mapping
 from typing import Final
 
-from loopwright.datasets.records import Choice, Origin
+from loopwright.datasets.records.record import Choice, Origin
 from loopwright.search.scoring import Point, Scorer
-from loopwright.search.tree import Key
+from loopwright.search.tree.decision_tree import Key
 
 RANDOM_SHARE: Final = 0.3
 SCREENED: Final = 3

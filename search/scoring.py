@@ -17,13 +17,13 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from loopwright.cost_model.features import Floats
-from loopwright.cost_model.protocol import CostModel, checked_predictions, reads_decisions
-from loopwright.datasets.records import Choice
-from loopwright.measure.lab import Cores
-from loopwright.search.decisions import Decision
+from loopwright.cost_model.features.description import Floats
+from loopwright.cost_model.models.protocol import CostModel, checked_predictions, reads_decisions
+from loopwright.datasets.records.record import Choice
+from loopwright.measure.workers.lab import Cores
 from loopwright.search.space import Space
-from loopwright.search.tree import Candidate, Key, Tree
+from loopwright.search.tree.decision_tree import Candidate, Key, Tree
+from loopwright.search.tree.decisions import Decision
 
 Request = Mapping[str, Choice] | int
 """Answers to complete, or the seed of a random path."""

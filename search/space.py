@@ -7,15 +7,15 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from numbers import Integral
 
-from loopwright.datasets.records import Choice
-from loopwright.ir.errors import ArgumentError, ScheduleError, unknown
-from loopwright.ir.pipeline import Pipeline
-from loopwright.ir.schedule import Schedule
-from loopwright.ir.target import Target
-from loopwright.measure.device import resolve_target
-from loopwright.search.decisions import C, Choose, Decision, nearest
-from loopwright.search.rule_sets import DEFAULT_RULES, RulesLike, as_rule_set
-from loopwright.search.tree import PIN_ATTEMPTS, Answer, Candidate, Tree
+from loopwright.datasets.records.record import Choice
+from loopwright.ir.hardware.target import Target
+from loopwright.ir.pipeline.pipeline import Pipeline
+from loopwright.ir.schedule.schedule import Schedule
+from loopwright.measure.runtime.device import resolve_target
+from loopwright.search.rule_sets.named import DEFAULT_RULES, RulesLike, as_rule_set
+from loopwright.search.tree.decision_tree import PIN_ATTEMPTS, Answer, Candidate, Tree
+from loopwright.search.tree.decisions import C, Choose, Decision, nearest
+from loopwright.support.errors import ArgumentError, ScheduleError, unknown
 
 
 class _PinNotOffered(Exception):

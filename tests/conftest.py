@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from loopwright.cli import main
-from loopwright.measure.device import present_card
+from loopwright.measure.runtime.device import present_card
 from support.running import Emulated, OnGpu
 
 

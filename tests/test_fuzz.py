@@ -11,10 +11,10 @@ from fuzz.cases import RIGHT, Case, examine, first_case
 from fuzz.drawing import BINARY, UNARY, random_program
 from fuzz.programs import Line, Program, pipeline_of
 from fuzz.shrinking import shrunk
-from loopwright.ir.dtypes import DTYPES
-from loopwright.ir.expr import Op, walk
-from loopwright.ir.ops import OPERATIONS
-from loopwright.ir.steps import Bind, Split, Unroll
+from loopwright.ir.algebra.dtypes import DTYPES
+from loopwright.ir.algebra.expr import Op, walk
+from loopwright.ir.algebra.ops import OPERATIONS
+from loopwright.ir.loops.steps import Bind, Split, Unroll
 from support.running import SEEDS
 
 MACHINES = ["emulator", pytest.param("gpu", marks=pytest.mark.gpu)]

@@ -8,9 +8,9 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import loopwright as lw
-from loopwright.ir.bounds import index_checks
-from loopwright.ir.formats import fingerprint
-from loopwright.measure.binary import emit
+from loopwright.ir.pipeline.index_checks import index_checks
+from loopwright.ir.pipeline.serialization import fingerprint
+from loopwright.measure.binaries.binary import emit
 from loopwright.measure.emulator import Emulator
 from support.running import Emulated, normal
 

@@ -17,13 +17,14 @@ import pytest
 import loopwright as lw
 from loopwright.cli.earlier_runs import load_schedule
 from loopwright.comparing.experiments import read_experiment
-from loopwright.cost_model.features import features
-from loopwright.cost_model.model_files import reading_model
-from loopwright.datasets.other_tuners import read_other_tuners
-from loopwright.ir import expr, limits
-from loopwright.ir.reference import stored_stages
+from loopwright.cost_model.features.description import features
+from loopwright.cost_model.models.model_files import reading_model
+from loopwright.datasets.records.other_tuners import read_other_tuners
+from loopwright.ir.algebra import expr
+from loopwright.ir.pipeline.reference import stored_stages
 from loopwright.search.scoring import Scorer
 from loopwright.search.strategies.beam import BeamSearch
+from loopwright.support import limits
 from support.running import normal
 
 SQUARE = normal(8, 8) / 8

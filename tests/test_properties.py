@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import loopwright as lw
-from loopwright.measure.check import expectations
-from loopwright.measure.device import resolve_target
+from loopwright.measure.check.expectation import expectations
+from loopwright.measure.runtime.device import resolve_target
 from support.random_pipelines import random_function, random_pipeline
 from support.random_steps import random_schedule
 from support.running import SEEDS, normal, quietly_traced

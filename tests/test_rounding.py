@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import loopwright as lw
-from loopwright.ir.formats import fingerprint
+from loopwright.ir.pipeline.serialization import fingerprint
 from support.running import as_tuple, normal, quietly_traced
 
 F32, F16, BF16 = np.float32, np.float16, ml_dtypes.bfloat16

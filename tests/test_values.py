@@ -6,9 +6,9 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import loopwright as lw
-from loopwright.codegen import nvrtc
-from loopwright.measure.check import Expectation
-from loopwright.measure.device import resolve_target
+from loopwright.codegen.cuda import nvrtc
+from loopwright.measure.check.expectation import Expectation
+from loopwright.measure.runtime.device import resolve_target
 from support.fused_cases import softmax
 from support.negations import ARRAYS, NEGATIONS, can_join_maxima, extremes_of
 from support.running import as_tuple, normal

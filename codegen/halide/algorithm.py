@@ -11,13 +11,13 @@ from dataclasses import dataclass, field
 from loopwright.codegen.halide.folds import can_factor, factorable
 from loopwright.codegen.halide.names import Names
 from loopwright.codegen.halide.scalars import LARGEST_INDEX, Scalars, as_tuple, element, stored_type
-from loopwright.ir.dtypes import BOOL
-from loopwright.ir.errors import ExportError
-from loopwright.ir.expr import Expr, IndexValue, Load, Op, Param, unconverted, walk
-from loopwright.ir.index import Var, flatten, row_major_strides
-from loopwright.ir.pipeline import Pipeline
-from loopwright.ir.stage import Output, Spec, Stage, Table
-from loopwright.ir.target import VECTOR_BYTES
+from loopwright.ir.algebra.dtypes import BOOL
+from loopwright.ir.algebra.expr import Expr, IndexValue, Load, Op, Param, unconverted, walk
+from loopwright.ir.algebra.index import Var, flatten, row_major_strides
+from loopwright.ir.hardware.target import VECTOR_BYTES
+from loopwright.ir.pipeline.pipeline import Pipeline
+from loopwright.ir.pipeline.stage import Output, Spec, Stage, Table
+from loopwright.support.errors import ExportError
 
 
 @dataclass

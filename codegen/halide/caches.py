@@ -6,12 +6,12 @@ from collections.abc import Collection
 
 from loopwright.codegen.halide.algorithm import Algorithm
 from loopwright.codegen.halide.history import History, refusal
-from loopwright.ir.expr import Load
-from loopwright.ir.index import Var
-from loopwright.ir.nest import Nest
-from loopwright.ir.nests import Nests
-from loopwright.ir.pipeline import Pipeline
-from loopwright.ir.stage import Stage
+from loopwright.ir.algebra.expr import Load
+from loopwright.ir.algebra.index import Var
+from loopwright.ir.loops.forest import Nests
+from loopwright.ir.loops.nest import Nest
+from loopwright.ir.pipeline.pipeline import Pipeline
+from loopwright.ir.pipeline.stage import Stage
 
 
 def wrapped(cache: Nest, nests: Nests, history: History, algorithm: Algorithm, reader: str) -> str:

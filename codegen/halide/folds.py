@@ -9,11 +9,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Final, NamedTuple
 
+from loopwright.codegen.common.spelling import grouped
 from loopwright.codegen.halide.scalars import Scalars, cast, literal, type_names
-from loopwright.codegen.spelling import grouped
-from loopwright.ir.dtypes import BOOL, INT32, DType
-from loopwright.ir.reducers import ARG_KINDS
-from loopwright.ir.stage import Stage
+from loopwright.ir.algebra.dtypes import BOOL, INT32, DType
+from loopwright.ir.algebra.reducers import ARG_KINDS
+from loopwright.ir.pipeline.stage import Stage
 
 _ADD, _MULTIPLY, _MAX, _MIN = "{0} + {1}", "{0} * {1}", "hl.max({0}, {1})", "hl.min({0}, {1})"
 _EXTREMES: Final = ("max", "min", "fmax", "fmin")

@@ -9,13 +9,13 @@ from typing import Final, NamedTuple
 from loopwright.codegen.halide.algorithm import Algorithm
 from loopwright.codegen.halide.folds import can_factor
 from loopwright.codegen.halide.loops import Cut, Script
-from loopwright.ir import steps
-from loopwright.ir.errors import ExportError
-from loopwright.ir.layout import Owner
-from loopwright.ir.nest import Nest
-from loopwright.ir.nests import Nests
-from loopwright.ir.schedule import Schedule
-from loopwright.ir.steps.base import Step
+from loopwright.ir.loops import steps
+from loopwright.ir.loops.forest import Nests
+from loopwright.ir.loops.layout import Owner
+from loopwright.ir.loops.nest import Nest
+from loopwright.ir.loops.steps.base import Step
+from loopwright.ir.schedule.schedule import Schedule
+from loopwright.support.errors import ExportError
 
 _HINTS: Final = (steps.Stream, steps.Prefix, steps.Occupy, steps.Snake)
 """They change only the speed of Loopwright's own code."""

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Final, NamedTuple
 
 from loopwright.codegen.halide.names import Names
-from loopwright.ir.layout import Digit, Owner
-from loopwright.ir.nest import Nest
+from loopwright.ir.loops.layout import Digit, Owner
+from loopwright.ir.loops.nest import Nest
 
 _MOST_OUTER_BLOCKS: Final = 65535
 """In the second and third dimensions of a grid."""

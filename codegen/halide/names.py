@@ -6,8 +6,8 @@ import keyword
 from collections.abc import Container
 from typing import Final
 
+from loopwright.codegen.common.identifiers import Identifiers
 from loopwright.codegen.halide.helpers import HELPER_NAMES
-from loopwright.codegen.identifiers import Identifiers
 
 _CPP: Final = """
 alignas alignof and_eq asm auto bitand bitor bool case catch char char8_t char16_t char32_t co_await co_return

@@ -9,9 +9,9 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 
-from loopwright.ir.expr import Const, Expr, Load, Op, is_float_product, walk
-from loopwright.ir.ops import ROUNDED
-from loopwright.ir.pipeline import Pipeline
+from loopwright.ir.algebra.expr import Const, Expr, Load, Op, is_float_product, walk
+from loopwright.ir.algebra.ops import ROUNDED
+from loopwright.ir.pipeline.pipeline import Pipeline
 
 
 class Opacity:

@@ -14,8 +14,8 @@ from loopwright.codegen.halide.folds import can_factor, state_widths
 from loopwright.codegen.halide.history import refusal
 from loopwright.codegen.halide.loops import Loops, Site, Writer, dense_box
 from loopwright.codegen.halide.tiers import Scheduled, moving
-from loopwright.ir.layout import Digit, Owner
-from loopwright.ir.target import WARP_LANES
+from loopwright.ir.hardware.target import WARP_LANES
+from loopwright.ir.loops.layout import Digit, Owner
 
 
 class _State(NamedTuple):

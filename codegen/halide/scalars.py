@@ -9,18 +9,18 @@ from typing import Final
 
 import numpy as np
 
-from loopwright.codegen import negations
-from loopwright.codegen.arithmetic import with_plain_bounds_tests
+from loopwright.codegen.common import negations
+from loopwright.codegen.common.spelling import grouped
 from loopwright.codegen.halide.helpers import HELPERS
 from loopwright.codegen.halide.names import Names
 from loopwright.codegen.halide.opacity import Opacity
-from loopwright.codegen.spelling import grouped
-from loopwright.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, DType, extremes
-from loopwright.ir.errors import ExportError
-from loopwright.ir.expr import Const, Expr, IndexValue, Load, Op, Param, walk
-from loopwright.ir.index import Atom, Div, Index, Lookup, Var
-from loopwright.ir.ops import ROUNDED
-from loopwright.ir.pipeline import Pipeline
+from loopwright.codegen.passes.arithmetic import with_plain_bounds_tests
+from loopwright.ir.algebra.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, DType, extremes
+from loopwright.ir.algebra.expr import Const, Expr, IndexValue, Load, Op, Param, walk
+from loopwright.ir.algebra.index import Atom, Div, Index, Lookup, Var
+from loopwright.ir.algebra.ops import ROUNDED
+from loopwright.ir.pipeline.pipeline import Pipeline
+from loopwright.support.errors import ExportError
 
 LARGEST_INDEX: Final = 2**31 - 1
 STORED_TYPES: Final = {

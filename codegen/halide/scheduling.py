@@ -16,9 +16,9 @@ from loopwright.codegen.halide.history import refusal, replay
 from loopwright.codegen.halide.loops import Loops, Script, Site, Writer, dense_box
 from loopwright.codegen.halide.reduction import Reduction
 from loopwright.codegen.halide.tiers import Scheduled, Tiers, moving, safe_vector
-from loopwright.ir.layout import Digit
-from loopwright.ir.nest import Nest
-from loopwright.ir.schedule import Schedule
+from loopwright.ir.loops.layout import Digit
+from loopwright.ir.loops.nest import Nest
+from loopwright.ir.schedule.schedule import Schedule
 
 MOST_SHARED_BYTES: Final = 48 * 1024
 """Halide's runtime never asks the driver for more."""

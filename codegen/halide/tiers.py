@@ -9,9 +9,9 @@ from typing import NamedTuple
 from loopwright.codegen.halide.folds import can_factor
 from loopwright.codegen.halide.history import Shaping
 from loopwright.codegen.halide.loops import Loops, Site
-from loopwright.ir.layout import Digit, Owner
-from loopwright.ir.nest import Nest
-from loopwright.ir.nests import Nests
+from loopwright.ir.loops.forest import Nests
+from loopwright.ir.loops.layout import Digit, Owner
+from loopwright.ir.loops.nest import Nest
 
 
 class Tiers(NamedTuple):

@@ -9,8 +9,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from loopwright.codegen import negations
-from loopwright.codegen.identifiers import Identifiers
+from loopwright.codegen.common import negations
+from loopwright.codegen.common.identifiers import Identifiers
 from loopwright.codegen.kernel_ir import Program
 from loopwright.codegen.shaders import hlsl, wgsl
 from loopwright.codegen.shaders.forms import padded_bytes
@@ -18,7 +18,7 @@ from loopwright.codegen.shaders.interface import Binding, Dispatch, ShaderBuffer
 from loopwright.codegen.shaders.launches import Shader, check_schedule, loop_turns, shaders_of
 from loopwright.codegen.shaders.printer import Printer
 from loopwright.codegen.shaders.support import support_for
-from loopwright.ir.target import D3D11, WEBGPU, ShaderTarget
+from loopwright.ir.hardware.target import D3D11, WEBGPU, ShaderTarget
 
 __all__ = ["Binding", "Dispatch", "ShaderBuffer", "Shaders", "check_schedule", "print_hlsl", "print_wgsl"]
 

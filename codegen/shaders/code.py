@@ -8,13 +8,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Final
 
-from loopwright.codegen.identifiers import Identifiers
+from loopwright.codegen.common.identifiers import Identifiers
+from loopwright.codegen.common.spelling import division
 from loopwright.codegen.shaders import scalars
-from loopwright.codegen.spelling import division
-from loopwright.ir.dtypes import INT32, INT64, DType
-from loopwright.ir.errors import ExportError
-from loopwright.ir.index import Atom, Guard, Index, Lookup, Var
-from loopwright.ir.plan import HARDWARE
+from loopwright.ir.algebra.dtypes import INT32, INT64, DType
+from loopwright.ir.algebra.index import Atom, Guard, Index, Lookup, Var
+from loopwright.ir.plan.nodes import HARDWARE
+from loopwright.support.errors import ExportError
 
 _WORD: Final = 2**32
 

@@ -10,10 +10,10 @@ from dataclasses import replace
 from typing import Final
 
 from loopwright.codegen.kernel_ir import Copy, For, If, Let, LetIndex, Statement, Store, Sync, nested
-from loopwright.ir.index import Guard, Var
-from loopwright.ir.layout import Owner
-from loopwright.ir.plan import HARDWARE, Access, Memory
-from loopwright.ir.planning.workgroups import shuffle_distance
+from loopwright.ir.algebra.index import Guard, Var
+from loopwright.ir.loops.layout import Owner
+from loopwright.ir.plan.nodes import HARDWARE, Access, Memory
+from loopwright.ir.plan.workgroups import shuffle_distance
 
 LONGEST_PREDICATED: Final = 16
 """In statements."""

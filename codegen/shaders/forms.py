@@ -10,10 +10,10 @@ from typing import Final, NamedTuple
 from loopwright.codegen.kernel_ir import Copy, Statement, Store, nested
 from loopwright.codegen.shaders.interface import whole_vectors
 from loopwright.codegen.shaders.unrolling import values
-from loopwright.ir.dtypes import FLOAT16, FLOAT32, INT32
-from loopwright.ir.index import Index
-from loopwright.ir.plan import Access, Buffer, Memory
-from loopwright.ir.target import VECTOR_BYTES, WORD_BYTES
+from loopwright.ir.algebra.dtypes import FLOAT16, FLOAT32, INT32
+from loopwright.ir.algebra.index import Index
+from loopwright.ir.hardware.target import VECTOR_BYTES, WORD_BYTES
+from loopwright.ir.plan.nodes import Access, Buffer, Memory
 
 VECTOR_WORDS: Final = VECTOR_BYTES // WORD_BYTES
 

@@ -8,8 +8,8 @@ from typing import Final
 
 from loopwright.codegen.shaders.forms import Form
 from loopwright.codegen.shaders.printer import Printer
-from loopwright.ir.index import Index
-from loopwright.ir.target import WORD_BYTES
+from loopwright.ir.algebra.index import Index
+from loopwright.ir.hardware.target import WORD_BYTES
 
 PRELUDE: Final = """#define lw_select(no, yes, test) ((test) ? (yes) : (no))
 static uint lw_zero;  // known only at run time, which keeps a compiler from applying algebra to floats"""

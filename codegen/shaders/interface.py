@@ -5,9 +5,9 @@ from __future__ import annotations
 import builtins
 from dataclasses import dataclass
 
-from loopwright.ir.integers import round_up
-from loopwright.ir.plan import Memory
-from loopwright.ir.target import VECTOR_BYTES
+from loopwright.ir.hardware.target import VECTOR_BYTES
+from loopwright.ir.plan.nodes import Memory
+from loopwright.support.integers import round_up
 
 
 def whole_vectors(size: int) -> int:

@@ -12,16 +12,16 @@ from loopwright.codegen.shaders.convergence import converged
 from loopwright.codegen.shaders.forms import Use, uses
 from loopwright.codegen.shaders.opacity import with_opaque_operands
 from loopwright.codegen.shaders.unrolling import unrolled, values
-from loopwright.ir import steps
-from loopwright.ir.dtypes import FLOAT64
-from loopwright.ir.errors import ExportError
-from loopwright.ir.integers import ceil_div
-from loopwright.ir.layout import Owner
-from loopwright.ir.nest import Engine
-from loopwright.ir.plan import Buffer
-from loopwright.ir.planning.workgroups import Workgroup, shuffle_distance
-from loopwright.ir.schedule import Schedule
-from loopwright.ir.target import ShaderTarget
+from loopwright.ir.algebra.dtypes import FLOAT64
+from loopwright.ir.hardware.target import ShaderTarget
+from loopwright.ir.loops import steps
+from loopwright.ir.loops.layout import Owner
+from loopwright.ir.loops.nest import Engine
+from loopwright.ir.plan.nodes import Buffer
+from loopwright.ir.plan.workgroups import Workgroup, shuffle_distance
+from loopwright.ir.schedule.schedule import Schedule
+from loopwright.support.errors import ExportError
+from loopwright.support.integers import ceil_div
 
 MAX_BUFFER_BYTES: Final = 2**32
 """Offsets and lengths have 32 bits."""

@@ -20,9 +20,9 @@ from typing import Final
 
 from loopwright.codegen.kernel_ir import Copy, For, If, Let, Local, Statement, Store, nested
 from loopwright.codegen.shaders.unrolling import values
-from loopwright.ir.expr import Expr, Op
-from loopwright.ir.ops import DIVIDE_BY_INVARIANT, QUICK_DIVIDE, ROUNDED, SHUFFLE, TIMES_RECIPROCAL
-from loopwright.ir.plan import Access, Buffer, Memory
+from loopwright.ir.algebra.expr import Expr, Op
+from loopwright.ir.algebra.ops import DIVIDE_BY_INVARIANT, QUICK_DIVIDE, ROUNDED, SHUFFLE, TIMES_RECIPROCAL
+from loopwright.ir.plan.nodes import Access, Buffer, Memory
 
 OPAQUE: Final = "opaque"
 """Its operand, of which the compiler then knows nothing."""

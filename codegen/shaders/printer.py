@@ -7,22 +7,22 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Final
 
-from loopwright.codegen import negations
-from loopwright.codegen.identifiers import Identifiers, identifier
+from loopwright.codegen.common import negations
+from loopwright.codegen.common.identifiers import Identifiers, identifier
+from loopwright.codegen.common.spelling import decoded, encoded
 from loopwright.codegen.kernel_ir import Copy, Declare, For, If, Let, LetIndex, LetLookup, Local, Statement, Store, Sync
 from loopwright.codegen.shaders import scalars
 from loopwright.codegen.shaders.code import Code
 from loopwright.codegen.shaders.convergence import is_predicable
 from loopwright.codegen.shaders.forms import Form, element_bytes
 from loopwright.codegen.shaders.launches import Shader
-from loopwright.codegen.spelling import decoded, encoded
-from loopwright.ir.dtypes import BOOL, INT32, INT64, DType
-from loopwright.ir.expr import Const, Expr, IndexValue, Op
-from loopwright.ir.index import Guard, Index
-from loopwright.ir.integers import ceil_div
-from loopwright.ir.plan import Access, Buffer, Memory
-from loopwright.ir.planning.workgroups import shuffle_distance
-from loopwright.ir.target import EXCHANGE_SLOTS, WARP_LANES, WORD_BYTES
+from loopwright.ir.algebra.dtypes import BOOL, INT32, INT64, DType
+from loopwright.ir.algebra.expr import Const, Expr, IndexValue, Op
+from loopwright.ir.algebra.index import Guard, Index
+from loopwright.ir.hardware.target import EXCHANGE_SLOTS, WARP_LANES, WORD_BYTES
+from loopwright.ir.plan.nodes import Access, Buffer, Memory
+from loopwright.ir.plan.workgroups import shuffle_distance
+from loopwright.support.integers import ceil_div
 
 _PREFIXES: Final = {
     Memory.INPUT: "in", Memory.OUTPUT: "out", Memory.WORKSPACE: "work", Memory.TABLE: "table", Memory.SHARED: "smem",

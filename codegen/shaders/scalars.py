@@ -8,10 +8,10 @@ from typing import Final
 
 import numpy as np
 
-from loopwright.codegen.spelling import decoded, encoded
-from loopwright.ir.dtypes import BOOL, FLOAT32, INT32, INT64, DType
-from loopwright.ir.expr import Op
-from loopwright.ir.ops import DIVIDE_BY_INVARIANT, FAST_WHEN_NARROW, QUICK_DIVIDE, ROUNDED, TIMES_RECIPROCAL
+from loopwright.codegen.common.spelling import decoded, encoded
+from loopwright.ir.algebra.dtypes import BOOL, FLOAT32, INT32, INT64, DType
+from loopwright.ir.algebra.expr import Op
+from loopwright.ir.algebra.ops import DIVIDE_BY_INVARIANT, FAST_WHEN_NARROW, QUICK_DIVIDE, ROUNDED, TIMES_RECIPROCAL
 
 _TYPES: Final = {FLOAT32: "f32", INT32: "i32", INT64: "vec2<u32>", BOOL: "bool"}
 _PLAIN_FLOATS: Final = (1e-37, 1e38)

@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from loopwright.codegen.guarding import guarded
 from loopwright.codegen.kernel_ir import (
     Copy,
     Declare,
@@ -22,10 +21,11 @@ from loopwright.codegen.kernel_ir import (
     Store,
     nested,
 )
-from loopwright.ir.expr import Expr, IndexValue, Op, constant, walk
-from loopwright.ir.index import ZERO, Guard, Index, Var, below
-from loopwright.ir.plan import Access, Buffer, Memory, Mode
-from loopwright.ir.planning.workgroups import shuffle_distance
+from loopwright.codegen.passes.guarding import guarded
+from loopwright.ir.algebra.expr import Expr, IndexValue, Op, constant, walk
+from loopwright.ir.algebra.index import ZERO, Guard, Index, Var, below
+from loopwright.ir.plan.nodes import Access, Buffer, Memory, Mode
+from loopwright.ir.plan.workgroups import shuffle_distance
 
 
 def values(statement: Statement) -> list[Expr]:

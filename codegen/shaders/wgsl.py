@@ -8,7 +8,7 @@ from typing import Final
 
 from loopwright.codegen.shaders.forms import Form, dimensions, subscripts
 from loopwright.codegen.shaders.printer import Printer
-from loopwright.ir.index import Index
+from loopwright.ir.algebra.index import Index
 
 PRELUDE: Final = (
     "var<private> lw_zero: u32;  // known only at run time, which keeps a compiler from applying algebra to floats"

@@ -13,17 +13,17 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Final
 
-from loopwright.codegen import negations
-from loopwright.codegen.arithmetic import with_fused_products, with_plain_bounds_tests
-from loopwright.codegen.identifiers import Identifiers
-from loopwright.codegen.spelling import grouped
+from loopwright.codegen.common import negations
+from loopwright.codegen.common.identifiers import Identifiers
+from loopwright.codegen.common.spelling import grouped
+from loopwright.codegen.passes.arithmetic import with_fused_products, with_plain_bounds_tests
 from loopwright.codegen.triton import scalars
 from loopwright.codegen.triton.descriptors import Box, Descriptor
-from loopwright.ir.dtypes import BOOL, INT32, INT64, DType, extremes
-from loopwright.ir.expr import Const, Expr, IndexValue, Op, is_float_product, walk
-from loopwright.ir.index import Atom, Div, Guard, Index, Lookup, Var
-from loopwright.ir.ops import ROUNDED
-from loopwright.ir.plan import Access, Buffer, Mode
+from loopwright.ir.algebra.dtypes import BOOL, INT32, INT64, DType, extremes
+from loopwright.ir.algebra.expr import Const, Expr, IndexValue, Op, is_float_product, walk
+from loopwright.ir.algebra.index import Atom, Div, Guard, Index, Lookup, Var
+from loopwright.ir.algebra.ops import ROUNDED
+from loopwright.ir.plan.nodes import Access, Buffer, Mode
 
 RESERVED: Final = (*keyword.kwlist, "tl", "triton", "torch", "libdevice", "float", "range", "interpreter_semantic")
 _LONGEST_UNNAMED: Final = 64

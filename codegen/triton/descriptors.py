@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from loopwright.ir.index import Guard, Index, Var, below
-from loopwright.ir.plan import Buffer
-from loopwright.ir.planning.tensor_maps import MAX_BOX_EXTENT, obstacle
-from loopwright.ir.target import VECTOR_BYTES
+from loopwright.ir.algebra.index import Guard, Index, Var, below
+from loopwright.ir.hardware.target import VECTOR_BYTES
+from loopwright.ir.plan.nodes import Buffer
+from loopwright.ir.plan.tensor_maps import MAX_BOX_EXTENT, obstacle
 
 
 class Descriptor(NamedTuple):

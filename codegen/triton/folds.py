@@ -10,14 +10,14 @@ from loopwright.codegen.triton import scalars
 from loopwright.codegen.triton.body import Body, Tile, rounded, shape
 from loopwright.codegen.triton.limits import Inexpressible
 from loopwright.codegen.triton.tiles import Tiled
-from loopwright.ir.dtypes import BOOL, FLOAT32, INT32, DType
-from loopwright.ir.expr import Const, Expr, Op, Param, apply, constant, convert, unconverted, walk
-from loopwright.ir.index import Guard, Var, below
-from loopwright.ir.instructions import PROMOTED_TERMS, needs_promotion
-from loopwright.ir.plan import Access
-from loopwright.ir.planning.statements import simplified
-from loopwright.ir.reducers import Batch
-from loopwright.ir.steps import Bind, Reorder, Rfactor, Unroll
+from loopwright.ir.algebra.dtypes import BOOL, FLOAT32, INT32, DType
+from loopwright.ir.algebra.expr import Const, Expr, Op, Param, apply, constant, convert, unconverted, walk
+from loopwright.ir.algebra.index import Guard, Var, below
+from loopwright.ir.algebra.reducers import Batch
+from loopwright.ir.hardware.instructions import PROMOTED_TERMS, needs_promotion
+from loopwright.ir.loops.steps import Bind, Reorder, Rfactor, Unroll
+from loopwright.ir.plan.nodes import Access
+from loopwright.ir.plan.statements import simplified
 
 _SIMPLE: Final = ("add", "maximum", "minimum", "fmax", "fmin", "bitwise_and", "bitwise_or", "bitwise_xor")
 

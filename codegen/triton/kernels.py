@@ -7,24 +7,24 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
-from loopwright.codegen import negations
-from loopwright.codegen.arithmetic import as_stored
+from loopwright.codegen.common import negations
+from loopwright.codegen.passes.arithmetic import as_stored
 from loopwright.codegen.triton.body import Body, Tile, rounded
 from loopwright.codegen.triton.descriptors import Descriptor, as_box
 from loopwright.codegen.triton.folds import Combiners, Fold, Product, Scan
 from loopwright.codegen.triton.limits import Inexpressible, require_steps
 from loopwright.codegen.triton.tiles import Tiled, tiled_consumer, tiled_root
-from loopwright.ir.dtypes import INT32
-from loopwright.ir.expr import Expr, Load, Op, rewrite, substitute
-from loopwright.ir.index import Var, flatten, within
-from loopwright.ir.layout import Owner
-from loopwright.ir.nest import Nest
-from loopwright.ir.ops import QUICK_DIVIDE, ROUNDED, TIMES_RECIPROCAL
-from loopwright.ir.plan import Access, Buffer, Launch
-from loopwright.ir.planning.storage import GlobalBuffers, access_mode
-from loopwright.ir.products import factors, product_axes
-from loopwright.ir.schedule import Schedule
-from loopwright.ir.steps import ConsumeAt
+from loopwright.ir.algebra.dtypes import INT32
+from loopwright.ir.algebra.expr import Expr, Load, Op, rewrite, substitute
+from loopwright.ir.algebra.index import Var, flatten, within
+from loopwright.ir.algebra.ops import QUICK_DIVIDE, ROUNDED, TIMES_RECIPROCAL
+from loopwright.ir.loops.layout import Owner
+from loopwright.ir.loops.nest import Nest
+from loopwright.ir.loops.steps import ConsumeAt
+from loopwright.ir.pipeline.products import factors, product_axes
+from loopwright.ir.plan.nodes import Access, Buffer, Launch
+from loopwright.ir.plan.storage import GlobalBuffers, access_mode
+from loopwright.ir.schedule.schedule import Schedule
 
 
 class Kernel(NamedTuple):

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from loopwright.ir.dtypes import FLOAT8_E4M3
-from loopwright.ir.errors import ExportError
-from loopwright.ir.expr import walk
-from loopwright.ir.layout import Owner
-from loopwright.ir.nests import Nests
-from loopwright.ir.pipeline import Pipeline
-from loopwright.ir.schedule import Schedule
-from loopwright.ir.steps import Bind, ComputeAt, Peel, Rfactor, Step
-from loopwright.ir.target import ADA, LOWEST_CAPABILITY, Target
+from loopwright.ir.algebra.dtypes import FLOAT8_E4M3
+from loopwright.ir.algebra.expr import walk
+from loopwright.ir.hardware.target import ADA, LOWEST_CAPABILITY, Target
+from loopwright.ir.loops.forest import Nests
+from loopwright.ir.loops.layout import Owner
+from loopwright.ir.loops.steps import Bind, ComputeAt, Peel, Rfactor, Step
+from loopwright.ir.pipeline.pipeline import Pipeline
+from loopwright.ir.schedule.schedule import Schedule
+from loopwright.support.errors import ExportError
 
 
 class Inexpressible(Exception):

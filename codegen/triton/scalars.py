@@ -7,11 +7,11 @@ from typing import Final
 
 import numpy as np
 
-from loopwright.codegen.arithmetic import FMA
-from loopwright.codegen.spelling import INFIX
-from loopwright.ir.dtypes import BOOL, FLOAT8_E4M3, FLOAT8_E5M2, FLOAT32, FLOAT64, INT32, DType, extremes
-from loopwright.ir.expr import Const, Op
-from loopwright.ir.ops import QUICK_DIVIDE, ROUNDED
+from loopwright.codegen.common.spelling import INFIX
+from loopwright.codegen.passes.arithmetic import FMA
+from loopwright.ir.algebra.dtypes import BOOL, FLOAT8_E4M3, FLOAT8_E5M2, FLOAT32, FLOAT64, INT32, DType, extremes
+from loopwright.ir.algebra.expr import Const, Op
+from loopwright.ir.algebra.ops import QUICK_DIVIDE, ROUNDED
 
 _TYPES: Final = {BOOL: "int1", FLOAT8_E4M3: "float8e4nv", FLOAT8_E5M2: "float8e5"}
 LIBDEVICE: Final = {

@@ -12,13 +12,13 @@ from dataclasses import dataclass, replace
 from typing import Final, NamedTuple
 
 from loopwright.codegen.triton.limits import Inexpressible
-from loopwright.ir.dtypes import FLOAT32
-from loopwright.ir.index import Guard, Index, Var, below, flatten
-from loopwright.ir.instructions import DEPTH_BYTES
-from loopwright.ir.layout import Digit, Layout, Owner
-from loopwright.ir.nest import Nest
-from loopwright.ir.products import factors, has_a_factor_for_each, product_axes
-from loopwright.ir.steps import Bind, ConsumeAt, Fuse, Reorder, Rfactor, Tensorize, Unroll, Vectorize
+from loopwright.ir.algebra.dtypes import FLOAT32
+from loopwright.ir.algebra.index import Guard, Index, Var, below, flatten
+from loopwright.ir.hardware.instructions import DEPTH_BYTES
+from loopwright.ir.loops.layout import Digit, Layout, Owner
+from loopwright.ir.loops.nest import Nest
+from loopwright.ir.loops.steps import Bind, ConsumeAt, Fuse, Reorder, Rfactor, Tensorize, Unroll, Vectorize
+from loopwright.ir.pipeline.products import factors, has_a_factor_for_each, product_axes
 
 MAX_TILE_ELEMENTS: Final = 1 << 20
 FEWEST_DOT_TERMS: Final = 16

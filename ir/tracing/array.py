@@ -10,11 +10,11 @@ from typing import Any, Final, NoReturn, TypeVar
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from loopwright.ir.errors import TraceError
-from loopwright.ir.expr import Expr, constant
-from loopwright.ir.index import ZERO, Index
-from loopwright.ir.pipeline import check_unmasked
+from loopwright.ir.algebra.expr import Expr, constant
+from loopwright.ir.algebra.index import ZERO, Index
+from loopwright.ir.pipeline.pipeline import check_unmasked
 from loopwright.ir.tracing.recording import Recording, axes_of, current
+from loopwright.support.errors import TraceError
 
 Handler = TypeVar("Handler", bound=Callable[..., Any])
 HANDLERS: Final[dict[object, Callable[..., Any]]] = {}

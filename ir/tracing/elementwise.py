@@ -10,7 +10,7 @@ from typing import Any, Final
 
 import numpy as np
 
-from loopwright.ir.dtypes import (
+from loopwright.ir.algebra.dtypes import (
     BOOL,
     FLOAT16,
     FLOAT64,
@@ -24,13 +24,13 @@ from loopwright.ir.dtypes import (
     promote_scalar,
     round_number,
 )
-from loopwright.ir.errors import TraceError
-from loopwright.ir.expr import Const, Expr, IndexValue, Load, Op, constant, convert, index_value, unchecked
-from loopwright.ir.index import Index
-from loopwright.ir.ops import OPERATIONS
-from loopwright.ir.stage import MOST_FOLDED_OPERATIONS, Stage
+from loopwright.ir.algebra.expr import Const, Expr, IndexValue, Load, Op, constant, convert, index_value, unchecked
+from loopwright.ir.algebra.index import Index
+from loopwright.ir.algebra.ops import OPERATIONS
+from loopwright.ir.pipeline.stage import MOST_FOLDED_OPERATIONS, Stage
 from loopwright.ir.tracing.array import Traced, as_traced, handles
 from loopwright.ir.tracing.recording import axes_of, current
+from loopwright.support.errors import TraceError
 
 _LARGEST_INDEX: Final = 1 << 48
 """Integer arithmetic on indices stays symbolic while it is far from overflowing."""

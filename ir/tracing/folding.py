@@ -11,14 +11,14 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from loopwright.ir.expr import Expr, Load, Op, loads, rewrite, unchecked
-from loopwright.ir.index import Index, flatten
-from loopwright.ir.names import fresh
-from loopwright.ir.pipeline import Pipeline
-from loopwright.ir.stage import MOST_FOLDED_OPERATIONS, MOST_PERIODIC_CALLS, Output, Stage
+from loopwright.ir.algebra.expr import Expr, Load, Op, loads, rewrite, unchecked
+from loopwright.ir.algebra.index import Index, flatten
+from loopwright.ir.pipeline.pipeline import Pipeline
+from loopwright.ir.pipeline.stage import MOST_FOLDED_OPERATIONS, MOST_PERIODIC_CALLS, Output, Stage
 from loopwright.ir.tracing.array import Traced
 from loopwright.ir.tracing.recording import Recording, axes_of
 from loopwright.ir.tracing.rounding import with_numpys_rounding
+from loopwright.support.names import fresh
 
 
 def to_pipeline(

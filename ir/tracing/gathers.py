@@ -7,12 +7,12 @@ from typing import Final
 
 import numpy as np
 
-from loopwright.ir.dtypes import BOOL, INT64, extremes
-from loopwright.ir.expr import Expr, Op, constant, convert
-from loopwright.ir.index import Var
-from loopwright.ir.ops import IN_BOUNDS
-from loopwright.ir.reference import Evaluator
-from loopwright.ir.stage import Stage
+from loopwright.ir.algebra.dtypes import BOOL, INT64, extremes
+from loopwright.ir.algebra.expr import Expr, Op, constant, convert
+from loopwright.ir.algebra.index import Var
+from loopwright.ir.algebra.ops import IN_BOUNDS
+from loopwright.ir.pipeline.reference import Evaluator
+from loopwright.ir.pipeline.stage import Stage
 from loopwright.ir.tracing.array import Traced
 from loopwright.ir.tracing.elementwise import as_index
 from loopwright.ir.tracing.recording import axes_of, current

@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from loopwright.ir import reducers
-from loopwright.ir.dtypes import FLOAT16, FLOAT32, as_dtype, promote
-from loopwright.ir.errors import TraceError
-from loopwright.ir.index import ZERO
+from loopwright.ir.algebra import reducers
+from loopwright.ir.algebra.dtypes import FLOAT16, FLOAT32, as_dtype, promote
+from loopwright.ir.algebra.index import ZERO
 from loopwright.ir.tracing.array import Traced, as_traced, handles
 from loopwright.ir.tracing.elementwise import astype, common_type, operation, promoted, same_kind
 from loopwright.ir.tracing.reductions import fold
 from loopwright.ir.tracing.views import reshape, view
+from loopwright.support.errors import TraceError
 
 Operand = tuple[Traced, Sequence[Hashable]]
 """An array, and a label for each of its dimensions."""

@@ -10,13 +10,13 @@ from typing import Any, Final
 
 import numpy as np
 
-from loopwright.ir import limits
-from loopwright.ir.dtypes import as_dtype
-from loopwright.ir.errors import TraceError
-from loopwright.ir.expr import Expr, Load, constant
-from loopwright.ir.index import Var
-from loopwright.ir.names import fresh
-from loopwright.ir.stage import Spec, Stage, Table
+from loopwright.ir.algebra.dtypes import as_dtype
+from loopwright.ir.algebra.expr import Expr, Load, constant
+from loopwright.ir.algebra.index import Var
+from loopwright.ir.pipeline.stage import Spec, Stage, Table
+from loopwright.support import limits
+from loopwright.support.errors import TraceError
+from loopwright.support.names import fresh
 
 
 def axes_of(shape: Sequence[int]) -> tuple[Var, ...]:

@@ -11,17 +11,17 @@ from typing import Any, Final
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from loopwright.ir import reducers
-from loopwright.ir.dtypes import BOOL, FLOAT16, FLOAT64, INT32, INT64, DType, as_dtype
-from loopwright.ir.errors import TraceError
-from loopwright.ir.expr import Expr, IndexValue, Op, Param, apply, constant, convert
-from loopwright.ir.index import flatten
-from loopwright.ir.reducers import Monoid
-from loopwright.ir.stage import Stage
+from loopwright.ir.algebra import reducers
+from loopwright.ir.algebra.dtypes import BOOL, FLOAT16, FLOAT64, INT32, INT64, DType, as_dtype
+from loopwright.ir.algebra.expr import Expr, IndexValue, Op, Param, apply, constant, convert
+from loopwright.ir.algebra.index import flatten
+from loopwright.ir.algebra.reducers import Monoid
+from loopwright.ir.pipeline.stage import Stage
 from loopwright.ir.tracing.array import Traced, as_traced, handles
 from loopwright.ir.tracing.elementwise import astype, call, is_scalar, operation, scalar
 from loopwright.ir.tracing.recording import axes_of, current, reduce_axes_of
 from loopwright.ir.tracing.views import broadcast_to, diagonal, reshape
+from loopwright.support.errors import TraceError
 
 KIND_OF_UFUNC: Final = {operation: kind for kind, operation in reducers.OPERATION_OF.items()}
 LOGICAL_KINDS: Final = {"logical_and": "and", "logical_or": "or", "logical_xor": "xor"}

@@ -15,11 +15,11 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Final
 
-from loopwright.ir.dtypes import round_number
-from loopwright.ir.expr import Const, Expr, Load, Op, constant, rewrite, unchecked, walk
-from loopwright.ir.ops import OPERATIONS, ROUNDED, SENSITIVE
-from loopwright.ir.reducers import CUSTOM
-from loopwright.ir.stage import Output, Stage
+from loopwright.ir.algebra.dtypes import round_number
+from loopwright.ir.algebra.expr import Const, Expr, Load, Op, constant, rewrite, unchecked, walk
+from loopwright.ir.algebra.ops import OPERATIONS, ROUNDED, SENSITIVE
+from loopwright.ir.algebra.reducers import CUSTOM
+from loopwright.ir.pipeline.stage import Output, Stage
 
 _SELECTING_REDUCERS: Final = ("max", "min", "fmax", "fmin")
 """Their result is one of their terms, so it needs no rounding if the terms need none."""

@@ -9,12 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from loopwright.ir import reducers
-from loopwright.ir.dtypes import BOOL, FLOAT16, FLOAT64, INT64
-from loopwright.ir.errors import TraceError
-from loopwright.ir.expr import apply, convert
-from loopwright.ir.reducers import Monoid
-from loopwright.ir.stage import Stage
+from loopwright.ir.algebra import reducers
+from loopwright.ir.algebra.dtypes import BOOL, FLOAT16, FLOAT64, INT64
+from loopwright.ir.algebra.expr import apply, convert
+from loopwright.ir.algebra.reducers import Monoid
+from loopwright.ir.pipeline.stage import Stage
 from loopwright.ir.tracing.array import Traced, as_traced, handles
 from loopwright.ir.tracing.elementwise import astype
 from loopwright.ir.tracing.recording import axes_of, current
@@ -27,6 +26,7 @@ from loopwright.ir.tracing.reductions import (
     ufunc_reducer,
 )
 from loopwright.ir.tracing.views import reshape
+from loopwright.support.errors import TraceError
 
 
 def scan(label: str, reducer: Monoid, terms: Sequence[Traced], axis: int) -> list[Traced]:

@@ -9,16 +9,17 @@ import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from loopwright.ir import limits
-from loopwright.ir.dtypes import FLOAT64
-from loopwright.ir.errors import ArgumentError, Error, TraceError
-from loopwright.ir.expr import Load, walk
-from loopwright.ir.names import fresh
-from loopwright.ir.pipeline import Pipeline, as_allowances
-from loopwright.ir.stage import Spec, spec
+from loopwright.ir.algebra.dtypes import FLOAT64
+from loopwright.ir.algebra.expr import Load, walk
+from loopwright.ir.pipeline.pipeline import Pipeline
+from loopwright.ir.pipeline.stage import Spec, spec
+from loopwright.ir.pipeline.stage_graph import as_allowances
 from loopwright.ir.tracing.array import Traced, as_traced
 from loopwright.ir.tracing.folding import to_pipeline
 from loopwright.ir.tracing.recording import Recording, axes_of
+from loopwright.support import limits
+from loopwright.support.errors import ArgumentError, Error, TraceError
+from loopwright.support.names import fresh
 
 
 def trace(function: Callable[..., Any], *inputs: Any, allow: Iterable[str] = ()) -> Pipeline:

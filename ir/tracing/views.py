@@ -11,16 +11,16 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from numpy.lib.stride_tricks import sliding_window_view
 
-from loopwright.ir import limits
-from loopwright.ir.dtypes import BOOL, FLOAT64, INT64, as_dtype
-from loopwright.ir.errors import TraceError
-from loopwright.ir.expr import Expr, index_operations, index_value
-from loopwright.ir.index import ZERO, Index, Lookup, flatten, unflatten
-from loopwright.ir.stage import MOST_FOLDED_OPERATIONS, Stage
+from loopwright.ir.algebra.dtypes import BOOL, FLOAT64, INT64, as_dtype
+from loopwright.ir.algebra.expr import Expr, index_operations, index_value
+from loopwright.ir.algebra.index import ZERO, Index, Lookup, flatten, unflatten
+from loopwright.ir.pipeline.stage import MOST_FOLDED_OPERATIONS, Stage
 from loopwright.ir.tracing.array import Traced, as_traced, handles
 from loopwright.ir.tracing.elementwise import as_index, astype, clip, where
 from loopwright.ir.tracing.gathers import checked, needs_checking
 from loopwright.ir.tracing.recording import axes_of, current
+from loopwright.support import limits
+from loopwright.support.errors import TraceError
 
 
 def view(shape: Sequence[int], element: Callable[[list[Index]], Expr]) -> Traced:

@@ -28,8 +28,8 @@ from loopwright.cli import (
     tune,
 )
 from loopwright.cli.interruption import stopping_on_signals
-from loopwright.ir.errors import Error
-from loopwright.ir.version import VERSION
+from loopwright.support.errors import Error
+from loopwright.support.version import VERSION
 
 _NO_ROOM: Final = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 

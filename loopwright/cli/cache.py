@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from loopwright.cli.output import JsonFlag, print_json, print_table
-from loopwright.ir.errors import StoreError
+from loopwright.support.errors import StoreError
 
 
 def cache(
@@ -15,8 +15,8 @@ def cache(
     as_json: JsonFlag = False,
 ) -> None:
     """Show the caches' sizes and limits, or empty them."""
-    from loopwright.codegen.file_cache import CACHES, cache_folder, home
-    from loopwright.datasets.store import default_store_path
+    from loopwright.datasets.records.store import default_store_path
+    from loopwright.support.file_cache import CACHES, cache_folder, home
 
     rows, table, freed = [], [], 0
     for name, (_, about) in CACHES.items():

@@ -9,10 +9,10 @@ import typer
 from loopwright.cli import flags
 from loopwright.cli.interruption import INTERRUPTED
 from loopwright.cli.output import JsonFlag, print_json
-from loopwright.ir.errors import ArgumentError
+from loopwright.support.errors import ArgumentError
 
 if TYPE_CHECKING:
-    from loopwright.search.tally import Collection
+    from loopwright.search.collection.tally import Collection
 
 NOTABLE_DRIFT: Final = 0.05
 
@@ -44,10 +44,10 @@ def collect(
     as_json: JsonFlag = False,
 ) -> None:
     """Measure many schedules into a store, for a dataset. The same command resumes a run."""
-    from loopwright import collecting
+    from loopwright.api import collecting
     from loopwright.cli.parsing import load_workload, parse_devices, parse_list, parse_pins
     from loopwright.cli.progress import collecting_progress
-    from loopwright.datasets.store import default_store_path
+    from loopwright.datasets.records.store import default_store_path
 
     if (inputs or allow) and not workloads:
         raise ArgumentError("--input and --allow describe a workload of your own; name one, as FILE.py:FUNCTION")

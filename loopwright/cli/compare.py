@@ -11,7 +11,7 @@ import typer
 from loopwright.cli import flags
 from loopwright.cli.interruption import INTERRUPTED
 from loopwright.cli.output import JsonFlag, print_json, print_table
-from loopwright.ir.errors import ArgumentError
+from loopwright.support.errors import ArgumentError
 
 Names = list[str] | None
 

@@ -10,12 +10,12 @@ import typer
 
 from loopwright.cli import flags
 from loopwright.cli.output import JsonFlag, print_json, print_table
-from loopwright.ir.errors import ArgumentError
+from loopwright.support.errors import ArgumentError
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
 
-    from loopwright.datasets.freshness import Verdict
+    from loopwright.datasets.records.freshness import Verdict
 
 
 def dataset(
@@ -30,11 +30,11 @@ def dataset(
     """Summarise measurements, say whether they are stale, and merge them into one file."""
     import pandas as pd
 
-    from loopwright.cost_model.columns import extra_columns
-    from loopwright.datasets import files
-    from loopwright.datasets.freshness import audit
-    from loopwright.datasets.summary import summarise
-    from loopwright.measure.workers import CompilerPool
+    from loopwright.cost_model.training.columns import extra_columns
+    from loopwright.datasets.records import files
+    from loopwright.datasets.records.freshness import audit
+    from loopwright.datasets.records.summary import summarise
+    from loopwright.measure.workers.compilers import CompilerPool
 
     if check not in ("sample", "all", "none"):
         raise ArgumentError(f"--check is sample, all or none, not {check!r}")

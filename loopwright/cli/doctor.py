@@ -7,8 +7,8 @@ from collections.abc import Callable
 from contextlib import closing
 
 from loopwright.cli.output import JsonFlag, print_json, print_table
-from loopwright.ir.errors import CompileError, DeviceError, Error
-from loopwright.ir.version import VERSION
+from loopwright.support.errors import CompileError, DeviceError, Error
+from loopwright.support.version import VERSION
 
 
 def doctor(as_json: JsonFlag = False) -> None:
@@ -39,10 +39,10 @@ def doctor(as_json: JsonFlag = False) -> None:
 def _nvrtc() -> str:
     """Compile a kernel, bypassing the cache: a library that loads may still be unable to compile."""
     from loopwright import Schedule, spec, trace
-    from loopwright.codegen.nvrtc import compile_cuda, compiler_version
-    from loopwright.codegen.nvrtc_library import load_nvrtc
-    from loopwright.measure.binary import emit
-    from loopwright.measure.device import resolve_target
+    from loopwright.codegen.cuda.nvrtc import compile_cuda, compiler_version
+    from loopwright.codegen.cuda.nvrtc_library import load_nvrtc
+    from loopwright.measure.binaries.binary import emit
+    from loopwright.measure.runtime.device import resolve_target
 
     path, target = load_nvrtc().path, resolve_target(None)
     try:
@@ -65,7 +65,7 @@ def _emulator() -> str:
 
 
 def _gpu() -> str:
-    from loopwright.measure.device import local_cards
+    from loopwright.measure.runtime.device import local_cards
 
     return "; ".join(
         f"{c.name}, {c.target.architecture}, {c.memory_bytes >> 30} GiB, driver {c.driver}" for c in local_cards()
@@ -73,7 +73,7 @@ def _gpu() -> str:
 
 
 def _cupy() -> str:
-    from loopwright.measure.cupy_cache import give_cupy_a_cache
+    from loopwright.measure.runtime.cupy_cache import give_cupy_a_cache
 
     give_cupy_a_cache()
     try:
@@ -92,13 +92,13 @@ def _wgpu() -> str:
 
 
 def _dask() -> str:
-    from loopwright.measure.cluster import import_dask
+    from loopwright.measure.workers.dask_lab import import_dask
 
     return str(import_dask().__version__)
 
 
 def _store() -> str:
-    from loopwright.datasets.store import Store
+    from loopwright.datasets.records.store import Store
 
     with closing(Store()) as store:
         return str(store.path)

@@ -9,12 +9,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from loopwright.datasets.records import Choice
-from loopwright.exports.request import Measurement
-from loopwright.ir import limits
-from loopwright.ir.errors import Error, FormatError
-from loopwright.ir.schedule import Schedule
+from loopwright.datasets.records.record import Choice
+from loopwright.exports.common.request import Measurement
+from loopwright.ir.schedule.schedule import Schedule
 from loopwright.reports import documents
+from loopwright.support import limits
+from loopwright.support.errors import Error, FormatError
 
 
 def load_schedule(file: Path) -> Schedule:

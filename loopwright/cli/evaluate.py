@@ -20,7 +20,8 @@ def evaluate(
     as_json: JsonFlag = False,
 ) -> None:
     """Score a cost model on workloads that it has not seen, beside the analytic model and a random pick."""
-    from loopwright import plugins, training
+    from loopwright import plugins
+    from loopwright.api import training
 
     print("replaying the records; the first time, the shipped dataset takes some minutes", file=sys.stderr)
     with plugins.keeping_output_for_the_result():

@@ -21,7 +21,7 @@ def export(
     as_json: JsonFlag = False,
 ) -> None:
     """Write a schedule as files for another project."""
-    from loopwright import exporting
+    from loopwright.api import exporting
     from loopwright.cli.earlier_runs import load_schedule, measurement_beside
 
     schedule = load_schedule(file)

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from loopwright.cli.output import JsonFlag, print_json, print_table
-from loopwright.ir.errors import ArgumentError, unknown
+from loopwright.support.errors import ArgumentError, unknown
 
 Rows = list[dict[str, Any]]
 
@@ -36,11 +36,11 @@ def _cell(value: Any) -> Any:
 
 
 def _sections() -> dict[str, Callable[[], Rows]]:
-    from loopwright.cost_model.models import MODELS
-    from loopwright.datasets.generator import KINDS
-    from loopwright.datasets.workloads import CATALOGUE
+    from loopwright.cost_model.models.named import MODELS
+    from loopwright.datasets.workloads.catalogue import CATALOGUE
+    from loopwright.datasets.workloads.generator import KINDS
     from loopwright.exports.formats import FORMATS
-    from loopwright.search.rule_sets import RULE_SETS
+    from loopwright.search.rule_sets.named import RULE_SETS
     from loopwright.search.strategies import STRATEGIES
 
     return {
@@ -59,7 +59,7 @@ def _sections() -> dict[str, Callable[[], Rows]]:
 
 
 def _spaces() -> Rows:
-    from loopwright.search.replay import shipped
+    from loopwright.search.replay.spaces import shipped
 
     return [
         {"name": name, "schedules": sum(map(len, replay.rows.values())), "rules": list(replay.rows)}
@@ -79,8 +79,8 @@ def _with_plugins(kind: str, built_in: Mapping[str, str]) -> Rows:
 
 
 def _targets() -> Rows:
-    from loopwright.ir.target import TARGETS
-    from loopwright.measure.device import present_card
+    from loopwright.ir.hardware.target import TARGETS
+    from loopwright.measure.runtime.device import present_card
 
     card = present_card()
     targets = {**TARGETS, **({card.target.name: card.target} if card else {})}

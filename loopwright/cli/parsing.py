@@ -8,13 +8,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Final
 
-from loopwright.datasets import workloads
-from loopwright.datasets.records import Choice
-from loopwright.ir.errors import ArgumentError
-from loopwright.ir.pipeline import Pipeline, as_allowances
-from loopwright.ir.stage import Spec, spec
+from loopwright.datasets.records.record import Choice
+from loopwright.datasets.workloads import catalogue as workloads
+from loopwright.ir.pipeline.pipeline import Pipeline
+from loopwright.ir.pipeline.stage import Spec, spec
+from loopwright.ir.pipeline.stage_graph import as_allowances
 from loopwright.ir.tracing import trace
 from loopwright.plugins import keeping_output_for_the_result, load_from_file
+from loopwright.support.errors import ArgumentError
 
 _AMBIGUOUS_TYPES: Final = {"f8": "float64, e4m3 or e5m2", "i8": "int64, since there is no int8"}
 """Beside `f16` and `i32`, which count bits, these would be misread as NumPy's, which count bytes."""

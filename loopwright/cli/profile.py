@@ -8,14 +8,14 @@ import typer
 
 from loopwright.cli import flags
 from loopwright.cli.output import JsonFlag, print_json
-from loopwright.ir.errors import ArgumentError, CompileError
+from loopwright.support.errors import ArgumentError, CompileError
 
 
 def profile(file: flags.ScheduleFile, as_json: JsonFlag = False) -> None:
     """Check and time a schedule, and then launch it once in the NVTX range `loopwright`, for Nsight."""
     from loopwright.cli.earlier_runs import load_schedule
-    from loopwright.measure.binary import Binary, compile_schedule
-    from loopwright.measure.device import require_card
+    from loopwright.measure.binaries.binary import Binary, compile_schedule
+    from loopwright.measure.runtime.device import require_card
 
     schedule = load_schedule(file)
     if not schedule.target.is_cuda:
@@ -26,7 +26,7 @@ def profile(file: flags.ScheduleFile, as_json: JsonFlag = False) -> None:
     card, built = require_card(), compile_schedule(schedule)
     if not isinstance(built.binary, Binary):
         raise CompileError(built.error)
-    from loopwright.measure.gpu_bench import GpuBench
+    from loopwright.measure.timing.gpu_bench import GpuBench
 
     with closing(GpuBench(schedule.pipeline)) as bench:
         (outcome,) = bench.race([built.binary])

@@ -11,12 +11,12 @@ from typing import Final
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
 
-from loopwright.cost_model.roofline import roofline_us
-from loopwright.ir.schedule import Schedule
+from loopwright.cost_model.roofline.bounds import roofline_us
+from loopwright.ir.schedule.schedule import Schedule
 from loopwright.measure.outcome import Status
 from loopwright.plugins import keeping_output_for_the_result
-from loopwright.search.tally import Collection
-from loopwright.search.trial import Trial
+from loopwright.search.collection.tally import Collection
+from loopwright.search.tree.trial import Trial
 
 LINE_SECONDS: Final = 15.0
 

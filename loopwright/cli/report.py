@@ -7,7 +7,7 @@ from typing import Annotated
 
 from loopwright.cli import flags
 from loopwright.cli.output import JsonFlag, print_json
-from loopwright.ir.errors import ArgumentError
+from loopwright.support.errors import ArgumentError
 
 
 def report(

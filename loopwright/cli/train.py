@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Annotated
 
 from loopwright.cli import flags
 from loopwright.cli.output import JsonFlag, print_json
-from loopwright.ir.errors import ArgumentError
+from loopwright.support.errors import ArgumentError
 
 if TYPE_CHECKING:
-    from loopwright.cost_model.protocol import CostModel
+    from loopwright.cost_model.models.protocol import CostModel
 
 
 def train(
@@ -27,9 +27,10 @@ def train(
 ) -> None:
     """Fit a cost model to measurements, less those that the split holds out."""
     began = time.monotonic()
-    from loopwright import plugins, training
-    from loopwright.codegen.user_files import Destination
-    from loopwright.cost_model.models import check_can_save
+    from loopwright import plugins
+    from loopwright.api import training
+    from loopwright.cost_model.models.named import check_can_save
+    from loopwright.support.user_files import Destination
 
     chosen = plugins.model(model)
     if any(out.resolve() == Path(source).expanduser().resolve() for source in data or ()):
@@ -52,7 +53,7 @@ def train(
 
 def _saved_files(model: CostModel, name: str) -> dict[str, bytes]:
     """Save into a scratch folder, since a plug-in's `save` would overwrite, and may add a suffix or more files."""
-    from loopwright.codegen.user_files import LOCK, MANIFEST
+    from loopwright.support.user_files import LOCK, MANIFEST
 
     with tempfile.TemporaryDirectory() as folder:
         model.save(Path(folder, name))

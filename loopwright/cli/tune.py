@@ -13,12 +13,12 @@ import typer
 from loopwright.cli import flags
 from loopwright.cli.interruption import INTERRUPTED
 from loopwright.cli.output import JsonFlag, print_json
-from loopwright.ir.errors import ArgumentError
-from loopwright.ir.target import TARGETS, ShaderTarget, Target, plain_name
+from loopwright.ir.hardware.target import TARGETS, ShaderTarget, Target, plain_name
+from loopwright.support.errors import ArgumentError
 
 if TYPE_CHECKING:
+    from loopwright.api.tuning import Result
     from loopwright.search.strategies import StrategyFactory
-    from loopwright.tuning import Result
 
 
 def tune(
@@ -53,11 +53,11 @@ def tune(
 ) -> None:
     """Search for a workload's fastest kernel. With no GPU, its time is predicted."""
     began = time.monotonic()
-    from loopwright import tuning
+    from loopwright.api import tuning
     from loopwright.cli.earlier_runs import load_decisions
     from loopwright.cli.parsing import load_workload, parse_pins
     from loopwright.cli.progress import tuning_progress
-    from loopwright.codegen.user_files import Destination
+    from loopwright.support.user_files import Destination
 
     pipeline, pins = load_workload(workload, inputs or (), allow or ()), parse_pins(pin or ())
     decisions = load_decisions(like) if like else None

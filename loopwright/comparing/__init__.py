@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Final
 
-from loopwright.codegen.user_files import Destination
+from loopwright.api.options import check_count, check_progress
 from loopwright.comparing import outputs
 from loopwright.comparing.arenas import Arena, Task
 from loopwright.comparing.experiments import repeatable, write_experiment
@@ -18,11 +18,11 @@ from loopwright.comparing.kept import KeptRuns
 from loopwright.comparing.methods import Method, Methods
 from loopwright.comparing.spaces import Plan, SpaceLike, note_gaps, open_arenas, planned
 from loopwright.comparing.summary import Runs, summarised
-from loopwright.datasets.files import Source
-from loopwright.datasets.records import Choice
-from loopwright.ir.errors import ArgumentError
-from loopwright.measure.processes import leaving_the_cores_to_workers
-from loopwright.options import check_count, check_progress
+from loopwright.datasets.records.files import Source
+from loopwright.datasets.records.record import Choice
+from loopwright.measure.workers.processes import leaving_the_cores_to_workers
+from loopwright.support.errors import ArgumentError
+from loopwright.support.user_files import Destination
 
 DEFAULT_STRATEGIES: Final = ("beam", "optuna", "evolution", "descent", "random")
 

@@ -14,29 +14,29 @@ from typing import Any, NamedTuple
 
 import loky
 
-from loopwright.codegen.file_cache import digest
-from loopwright.codegen.nvrtc import compiler_version
+from loopwright.codegen.cuda.nvrtc import compiler_version
 from loopwright.comparing.methods import Method
-from loopwright.cost_model.examples import described
-from loopwright.cost_model.protocol import reads_decisions
-from loopwright.datasets.records import Choice
-from loopwright.datasets.store import Store
-from loopwright.ir.errors import ArgumentError
-from loopwright.ir.formats import fingerprint
-from loopwright.ir.pipeline import Pipeline
-from loopwright.ir.schedule import Schedule
-from loopwright.measure.binary import CRASHED, compile_schedule
-from loopwright.measure.lab import Lab
-from loopwright.measure.processes import withdraw
-from loopwright.search.judges import DeviceJudge
-from loopwright.search.recording import Recorder
-from loopwright.search.replay import Replay
-from loopwright.search.replay_workers import ReplayWorkers, replayed
-from loopwright.search.runs import Run, run_once
+from loopwright.cost_model.models.protocol import reads_decisions
+from loopwright.cost_model.training.examples import described
+from loopwright.datasets.records.record import Choice
+from loopwright.datasets.records.store import Store
+from loopwright.ir.pipeline.pipeline import Pipeline
+from loopwright.ir.pipeline.serialization import fingerprint
+from loopwright.ir.schedule.schedule import Schedule
+from loopwright.measure.binaries.binary import CRASHED, compile_schedule
+from loopwright.measure.workers.lab import Lab
+from loopwright.measure.workers.processes import withdraw
+from loopwright.search.replay.runs import Run, run_once
+from loopwright.search.replay.spaces import Replay
+from loopwright.search.replay.table import Table, TableJudge
+from loopwright.search.replay.workers import ReplayWorkers, replayed
 from loopwright.search.scoring import Scorer
 from loopwright.search.space import Space
-from loopwright.search.table import Table, TableJudge
-from loopwright.search.tree import Key, Tree
+from loopwright.search.tree.decision_tree import Key, Tree
+from loopwright.search.tuning.judges import DeviceJudge
+from loopwright.search.tuning.recording import Recorder
+from loopwright.support.errors import ArgumentError
+from loopwright.support.file_cache import digest
 
 
 class Task(NamedTuple):

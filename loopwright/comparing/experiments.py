@@ -13,10 +13,10 @@ from typing import Any, Final, NamedTuple
 
 import tomli_w
 
-from loopwright.codegen.user_files import Destination
-from loopwright.ir import limits
-from loopwright.ir.errors import FormatError, unknown
-from loopwright.ir.pipeline import Pipeline
+from loopwright.ir.pipeline.pipeline import Pipeline
+from loopwright.support import limits
+from loopwright.support.errors import FormatError, unknown
+from loopwright.support.user_files import Destination
 
 EXPERIMENT_VERSION: Final = 1
 _KEYS: Final[dict[str, Any]] = {

@@ -6,11 +6,11 @@ import functools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from loopwright.codegen.file_cache import digest
-from loopwright.codegen.user_files import writing_into
 from loopwright.comparing.arenas import Arena, Task
-from loopwright.ir.version import VERSION
-from loopwright.search.runs import Run
+from loopwright.search.replay.runs import Run
+from loopwright.support.file_cache import digest
+from loopwright.support.user_files import writing_into
+from loopwright.support.version import VERSION
 
 
 class KeptRuns:

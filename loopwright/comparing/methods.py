@@ -11,15 +11,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Final, NamedTuple
 
-from loopwright import plugins, training
-from loopwright.codegen.file_cache import digest
-from loopwright.cost_model.decisions import UnaskedModel
-from loopwright.cost_model.models import MODELS, SHIPPED
-from loopwright.cost_model.protocol import CostModel, has_own, reads_decisions
-from loopwright.datasets.files import Source
-from loopwright.ir.errors import ArgumentError
-from loopwright.search.rule_sets import RulesLike
+from loopwright import plugins
+from loopwright.api import training
+from loopwright.cost_model.models.decisions import UnaskedModel
+from loopwright.cost_model.models.named import MODELS, SHIPPED
+from loopwright.cost_model.models.protocol import CostModel, has_own, reads_decisions
+from loopwright.datasets.records.files import Source
+from loopwright.search.rule_sets.named import RulesLike
 from loopwright.search.strategies import StrategyFactory
+from loopwright.support.errors import ArgumentError
+from loopwright.support.file_cache import digest
 
 NO_MODEL: Final = "none"
 

@@ -8,9 +8,9 @@ from typing import Any, Final
 
 import pandas as pd
 
-from loopwright.datasets.csv_tables import safe_in_spreadsheets
+from loopwright.datasets.records.csv_tables import safe_in_spreadsheets
 from loopwright.reports import figures
-from loopwright.search.runs import Run
+from loopwright.search.replay.runs import Run
 
 FILES: Final = (
     "comparison.json", "results.csv", "tests.csv", "trials.csv", "measurements.svg", "measurements.pdf", "seconds.svg",

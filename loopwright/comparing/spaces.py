@@ -10,16 +10,16 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 
+from loopwright.api.tuning import open_lab
 from loopwright.comparing.arenas import Arena, LiveArena, ReplayArena
 from loopwright.comparing.experiments import TypedWorkload
 from loopwright.comparing.methods import Method, Methods
-from loopwright.datasets import workloads
-from loopwright.datasets.records import Choice
-from loopwright.ir.errors import ArgumentError, DeviceError, unknown
-from loopwright.ir.pipeline import Pipeline
-from loopwright.search import replay
-from loopwright.search.replay_workers import ReplayWorkers
-from loopwright.tuning import open_lab
+from loopwright.datasets.records.record import Choice
+from loopwright.datasets.workloads import catalogue as workloads
+from loopwright.ir.pipeline.pipeline import Pipeline
+from loopwright.search.replay import spaces as replay
+from loopwright.search.replay.workers import ReplayWorkers
+from loopwright.support.errors import ArgumentError, DeviceError, unknown
 
 SpaceLike = str | os.PathLike[str] | Pipeline
 Plan = dict[Arena, list[Method]]

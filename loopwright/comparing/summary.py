@@ -17,8 +17,8 @@ from loopwright.comparing.arenas import Arena
 from loopwright.comparing.methods import NO_MODEL, Method
 from loopwright.comparing.spaces import Plan
 from loopwright.reports.documents import COMPARISON, headed
-from loopwright.search import statistics
-from loopwright.search.runs import Run
+from loopwright.search.replay import statistics
+from loopwright.search.replay.runs import Run
 
 PREDICTIONS_KEPT: Final = 300
 _PACKAGES: Final = ("numpy", "scipy", "scikit-learn", "optuna")

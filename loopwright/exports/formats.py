@@ -6,16 +6,16 @@ import importlib
 from dataclasses import dataclass
 from typing import Final
 
-from loopwright.exports.request import Request
-from loopwright.ir.errors import ArgumentError, unknown
-from loopwright.ir.target import TARGETS, ShaderTarget, Target, plain_name
-from loopwright.search.rule_sets import DEFAULT_RULES, RulesLike
+from loopwright.exports.common.request import Request
+from loopwright.ir.hardware.target import TARGETS, ShaderTarget, Target, plain_name
+from loopwright.search.rule_sets.named import DEFAULT_RULES, RulesLike
+from loopwright.support.errors import ArgumentError, unknown
 
 
 @dataclass(frozen=True)
 class Format:
     about: str
-    module: str
+    folder: str
     rules: str | None = None
     target: str | None = None
     """None stands for any CUDA card."""
@@ -23,7 +23,7 @@ class Format:
 
     def files(self, request: Request) -> dict[str, str]:
         """By name. Nothing is written, and the format's consumer need not be installed."""
-        files: dict[str, str] = importlib.import_module(f"loopwright.exports.{self.module}").files(request)
+        files: dict[str, str] = importlib.import_module(f"loopwright.exports.{self.folder}.files").files(request)
         return files
 
     def narrowed(self, rules: RulesLike, target: str | Target | None) -> tuple[RulesLike, str | Target | None]:
@@ -42,17 +42,15 @@ def _language(target: str | Target | None) -> str:
 
 
 FORMATS: Final = {
-    "cuda": Format("CUDA with a C header, a CMake file and a self-check", "cuda_library"),
-    "torch": Format("a module that needs only PyTorch and NVRTC", "torch_module"),
-    "halide": Format(
-        "the algorithm and its schedule, in Python and as a C++ generator", "halide_files", rules="halide"
-    ),
-    "triton": Format("a Triton kernel", "triton_module", rules="triton"),
+    "cuda": Format("CUDA with a C header, a CMake file and a self-check", "cuda"),
+    "torch": Format("a module that needs only PyTorch and NVRTC", "torch"),
+    "halide": Format("the algorithm and its schedule, in Python and as a C++ generator", "halide", rules="halide"),
+    "triton": Format("a Triton kernel", "triton", rules="triton"),
     "kernel-tuner": Format(
-        "a Kernel Tuner script, and the records as its cache and as T4", "kernel_tuner_files", takes_any_target=True
+        "a Kernel Tuner script, and the records as its cache and as T4", "kernel_tuner", takes_any_target=True
     ),
-    "wgsl": Format("a WebGPU shader, a JavaScript module and a page", "wgsl_files", target="browser"),
-    "hlsl": Format("compute shaders for Shader Model 5.0", "hlsl_files", target="d3d11"),
+    "wgsl": Format("a WebGPU shader, a JavaScript module and a page", "wgsl", target="browser"),
+    "hlsl": Format("compute shaders for Shader Model 5.0", "hlsl", target="d3d11"),
 }
 
 

@@ -6,11 +6,11 @@ import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Final
 
-from loopwright.ir.errors import FormatError
-from loopwright.ir.version import VERSION
+from loopwright.support.errors import FormatError
+from loopwright.support.version import VERSION
 
 if TYPE_CHECKING:
-    from loopwright.tuning import Result
+    from loopwright.api.tuning import Result
 
 RUN, COMPARISON = "loopwright.run", "loopwright.comparison"
 DOCUMENT_VERSION: Final = 1

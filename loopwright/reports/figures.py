@@ -15,8 +15,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogFormatter
 
-from loopwright.cost_model.roofline import bounds_us
-from loopwright.ir.schedule import Schedule
+from loopwright.cost_model.roofline.bounds import bounds_us
+from loopwright.ir.schedule.schedule import Schedule
 
 COLOURS: Final = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 """Okabe and Ito's, which colour-blind readers can tell apart."""

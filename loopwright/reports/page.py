@@ -12,15 +12,15 @@ from typing import TYPE_CHECKING, Any
 import jinja2
 import tomli_w
 
-from loopwright.codegen.user_files import write_file
-from loopwright.ir.errors import ArgumentError, Error, FormatError
-from loopwright.ir.schedule import Schedule
-from loopwright.ir.target import ShaderTarget
-from loopwright.measure.binary import source_of
+from loopwright.api.tuning import Result
+from loopwright.ir.hardware.target import ShaderTarget
+from loopwright.ir.schedule.schedule import Schedule
+from loopwright.measure.binaries.binary import source_of
 from loopwright.reports import documents, figures, tables
 from loopwright.reports.tile_maps import tile_maps
-from loopwright.search.statistics import importance
-from loopwright.tuning import Result
+from loopwright.search.replay.statistics import importance
+from loopwright.support.errors import ArgumentError, Error, FormatError
+from loopwright.support.user_files import write_file
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from typing import Final, NamedTuple
 
-from loopwright.ir.integers import ceil_div
-from loopwright.ir.layout import Digit, Layout, Owner, reach
-from loopwright.ir.plan import Launch
-from loopwright.ir.schedule import Schedule
+from loopwright.ir.loops.layout import Digit, Layout, Owner, reach
+from loopwright.ir.plan.nodes import Launch
+from loopwright.ir.schedule.schedule import Schedule
+from loopwright.support.integers import ceil_div
 
 MOST_ROWS, MOST_COLUMNS = 16, 32
 _LEVELS: Final = {

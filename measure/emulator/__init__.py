@@ -14,13 +14,13 @@ from typing import Any, Final
 
 import numpy as np
 
-from loopwright.codegen.cuda_scalars import storage_type
-from loopwright.codegen.cuda_support import INDEX_REPORT, INDEX_REPORT_DEFINITION
-from loopwright.codegen.file_cache import cached, digest
-from loopwright.codegen.identifiers import identifier
+from loopwright.codegen.common.identifiers import identifier
+from loopwright.codegen.cuda.helpers import INDEX_REPORT, INDEX_REPORT_DEFINITION
+from loopwright.codegen.cuda.scalars import storage_type
 from loopwright.codegen.kernel_ir import Interface
-from loopwright.ir.errors import BadIndexError, CompileError, EmulationError
-from loopwright.ir.plan import Memory, TensorMap
+from loopwright.ir.plan.nodes import Memory, TensorMap
+from loopwright.support.errors import BadIndexError, CompileError, EmulationError
+from loopwright.support.file_cache import cached, digest
 
 _FOLDER: Final = Path(__file__).parent
 _FLAGS: Final = (

@@ -11,8 +11,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Final
 
-from loopwright.ir.errors import DeviceError
-from loopwright.ir.target import VECTOR_BYTES
+from loopwright.ir.hardware.target import VECTOR_BYTES
+from loopwright.support.errors import DeviceError
 
 ADAPTER_VARIABLE: Final = "LOOPWRIGHT_ADAPTER"
 WGPU_NAMES: Final = {"subgroups": "subgroup"}

@@ -12,19 +12,19 @@ import loky
 import numpy as np
 
 from loopwright.codegen.shaders.interface import whole_vectors
-from loopwright.ir.errors import CompileError, Error
-from loopwright.ir.pipeline import Pipeline
-from loopwright.ir.plan import Memory
-from loopwright.measure.arrays import raw_type
-from loopwright.measure.bench import MARGIN_BYTES, STRAY_WRITE, CheckingBench
-from loopwright.measure.check import Expectation
-from loopwright.measure.host_check import host_expectations
+from loopwright.ir.pipeline.pipeline import Pipeline
+from loopwright.ir.plan.nodes import Memory
+from loopwright.measure.binaries.shader_binary import ShaderBinary
+from loopwright.measure.check.arrays import raw_type
+from loopwright.measure.check.expectation import Expectation
+from loopwright.measure.check.host_check import host_expectations
 from loopwright.measure.outcome import Outcome, Status
-from loopwright.measure.turns import rotations, take_turns
-from loopwright.measure.webgpu.binary import ShaderBinary
+from loopwright.measure.timing.bench import MARGIN_BYTES, STRAY_WRITE, CheckingBench
+from loopwright.measure.timing.turns import rotations, take_turns
 from loopwright.measure.webgpu.device import Bound, Device, Region
 from loopwright.measure.webgpu.idling import idler_of
 from loopwright.measure.webgpu.loading import Loaded, unsuited
+from loopwright.support.errors import CompileError, Error
 
 LARGEST_CACHE_BYTES: Final = 64 << 20
 """WebGPU does not tell the size of L2, so inputs are rotated as for a large one."""

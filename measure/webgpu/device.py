@@ -12,9 +12,9 @@ from typing import Any, Final, NamedTuple
 import numpy as np
 
 from loopwright.codegen.shaders import Binding, Dispatch
-from loopwright.ir.errors import CompileError, DeviceError, Error
-from loopwright.ir.target import WORD_BYTES
+from loopwright.ir.hardware.target import WORD_BYTES
 from loopwright.measure.webgpu.adapters import WGPU_NAMES, Adapter, choose_adapter, import_wgpu
+from loopwright.support.errors import CompileError, DeviceError, Error
 
 _BLOCK_BYTES: Final = 4 << 20
 

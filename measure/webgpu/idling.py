@@ -16,8 +16,8 @@ from typing import Final
 import numpy as np
 
 from loopwright.codegen.shaders import Binding, Dispatch
-from loopwright.ir.errors import DeviceError
 from loopwright.measure.webgpu.device import Device, Stage
+from loopwright.support.errors import DeviceError
 
 WARM_UP_SECONDS: Final = 1.5
 PATIENCE_SECONDS: Final = 15.0

@@ -10,17 +10,17 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
-from loopwright.ir.errors import DeviceError
-from loopwright.ir.pipeline import Pipeline
-from loopwright.ir.target import WEBGPU, ShaderTarget, Target, as_target
-from loopwright.measure.bench_worker import KERNEL_SECONDS, BenchFactory, BenchWorker
-from loopwright.measure.binary import Executable
-from loopwright.measure.device import SHADER_COMPILER, Card
-from loopwright.measure.lab import COMPILER_NICENESS, Lab
+from loopwright.ir.hardware.target import WEBGPU, ShaderTarget, Target, as_target
+from loopwright.ir.pipeline.pipeline import Pipeline
+from loopwright.measure.binaries.binary import Executable
+from loopwright.measure.runtime.device import SHADER_COMPILER, Card
 from loopwright.measure.webgpu.adapters import Adapter, adapters, choose_adapter, import_wgpu
 from loopwright.measure.webgpu.bench import ShaderBench
 from loopwright.measure.webgpu.device import shared_device
-from loopwright.measure.workers import CompilerPool
+from loopwright.measure.workers.bench_worker import KERNEL_SECONDS, BenchFactory, BenchWorker
+from loopwright.measure.workers.compilers import CompilerPool
+from loopwright.measure.workers.lab import COMPILER_NICENESS, Lab
+from loopwright.support.errors import DeviceError
 
 
 def fitted_target(asked: str | Target, adapter: Adapter) -> ShaderTarget:

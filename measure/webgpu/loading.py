@@ -8,12 +8,12 @@ from typing import Any, Final
 import numpy as np
 
 from loopwright.codegen.shaders import Shaders
-from loopwright.ir.errors import DeviceError
-from loopwright.ir.plan import Memory
-from loopwright.ir.schedule import Schedule
+from loopwright.ir.plan.nodes import Memory
+from loopwright.ir.schedule.schedule import Schedule
+from loopwright.measure.binaries.shader_binary import as_wgsl, needed_limits
 from loopwright.measure.webgpu.adapters import Adapter, choose_adapter
-from loopwright.measure.webgpu.binary import as_wgsl, needed_limits
 from loopwright.measure.webgpu.device import Bound, Device, Region, Stage, shared_device
+from loopwright.support.errors import DeviceError
 
 LLVMPIPE_LOOP_TURNS: Final = 65535
 """Mesa's software driver then leaves every loop, with no error and a wrong result."""

@@ -12,10 +12,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Final
 
-from loopwright.ir.nest import Nest
-from loopwright.ir.schedule import Schedule
-from loopwright.ir.stage import Stage
-from loopwright.search.decisions import C, Choose, Chooser, Rule
+from loopwright.ir.loops.nest import Nest
+from loopwright.ir.pipeline.stage import Stage
+from loopwright.ir.schedule.schedule import Schedule
 from loopwright.search.rules.bindings import outlining_rule
 from loopwright.search.rules.operands import packing_rule, unscaling_rule
 from loopwright.search.rules.packed import packed_rule
@@ -26,6 +25,7 @@ from loopwright.search.rules.stream import stream_rule
 from loopwright.search.rules.structure import is_along_rows, is_long
 from loopwright.search.rules.tensor import tensor_rule
 from loopwright.search.rules.tile import producer_tile_rule, transpose_rule
+from loopwright.search.tree.decisions import C, Choose, Chooser, Rule
 
 RULES: Final[tuple[Rule, ...]] = (
     scan_rule, tensor_rule, product_rule, producer_tile_rule, transpose_rule, packed_rule, stream_rule,

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from loopwright.ir.expr import Expr, Load, loads, walk
-from loopwright.ir.nests import Nests
-from loopwright.ir.schedule import Schedule
-from loopwright.ir.stage import Stage
-from loopwright.ir.target import ShaderTarget, Target
+from loopwright.ir.algebra.expr import Expr, Load, loads, walk
+from loopwright.ir.hardware.target import ShaderTarget, Target
+from loopwright.ir.loops.forest import Nests
+from loopwright.ir.pipeline.stage import Stage
+from loopwright.ir.schedule.schedule import Schedule
 
 
 def can_bind(nests: Nests, target: Target, stages: Sequence[Stage]) -> bool:

@@ -6,16 +6,16 @@ import math
 from collections.abc import Mapping
 from typing import Final, NamedTuple
 
-from loopwright.ir.errors import ScheduleError
-from loopwright.ir.expr import Load
-from loopwright.ir.frames import find_frame, same_elements
-from loopwright.ir.index import Var
-from loopwright.ir.nests import Nests
-from loopwright.ir.products import product_axes
-from loopwright.ir.stage import Stage
-from loopwright.ir.target import Target
+from loopwright.ir.algebra.expr import Load
+from loopwright.ir.algebra.index import Var
+from loopwright.ir.hardware.target import Target
+from loopwright.ir.loops.forest import Nests
+from loopwright.ir.pipeline.frames import find_frame, same_elements
+from loopwright.ir.pipeline.products import product_axes
+from loopwright.ir.pipeline.stage import Stage
 from loopwright.search.rules.bindings import can_bind
 from loopwright.search.rules.structure import is_long, is_read_once
+from loopwright.support.errors import ScheduleError
 
 MAX_FOLLOWERS: Final = 16
 

@@ -6,15 +6,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Final, NamedTuple
 
-from loopwright.ir.index import Var
-from loopwright.ir.integers import ceil_div
-from loopwright.ir.nests import Nests
-from loopwright.ir.schedule import Schedule
-from loopwright.ir.stage import Stage
-from loopwright.ir.target import Target
-from loopwright.search.decisions import Choose
+from loopwright.ir.algebra.index import Var
+from loopwright.ir.hardware.target import Target
+from loopwright.ir.loops.forest import Nests
+from loopwright.ir.pipeline.stage import Stage
+from loopwright.ir.schedule.schedule import Schedule
 from loopwright.search.rules.fusion import Follower, followers
 from loopwright.search.rules.structure import carve, fused, ordered, powers, spread
+from loopwright.search.tree.decisions import Choose
+from loopwright.support.integers import ceil_div
 
 MAX_GROUP: Final = 32
 GROUP_ROWS: Final = 2048

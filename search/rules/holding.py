@@ -7,15 +7,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Final, TypeAlias
 
-from loopwright.ir.expr import Expr, Load
-from loopwright.ir.index import Var
-from loopwright.ir.nests import Nests
-from loopwright.ir.stage import Stage
-from loopwright.search.decisions import Choose
+from loopwright.ir.algebra.expr import Expr, Load
+from loopwright.ir.algebra.index import Var
+from loopwright.ir.loops.forest import Nests
+from loopwright.ir.pipeline.stage import Stage
 from loopwright.search.rules.fusion import Follower, followers
 from loopwright.search.rules.memory import Peel
 from loopwright.search.rules.structure import in_memory_order, is_gather, is_read_once, keeps_order, state_bytes
 from loopwright.search.rules.tiling import Demand
+from loopwright.search.tree.decisions import Choose
 
 MAX_HELD_LOADS: Final = 4
 LONGEST_ROW_IN_REGISTERS: Final = 32768

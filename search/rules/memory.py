@@ -6,18 +6,17 @@ import math
 from collections.abc import Sequence
 from typing import Final, NamedTuple
 
-from loopwright.ir.expr import Expr, Load
-from loopwright.ir.expr import loads as all_loads
-from loopwright.ir.index import Var
-from loopwright.ir.layout import Owner
-from loopwright.ir.nests import Nests
-from loopwright.ir.planning.statements import SMALLEST_ASYNC_BYTES
-from loopwright.ir.planning.storage import exact_types
-from loopwright.ir.schedule import Schedule
-from loopwright.ir.stage import Stage
-from loopwright.ir.steps.placement import axes_by_stride
-from loopwright.ir.target import VECTOR_BYTES, WARP_LANES
-from loopwright.search.decisions import Choose
+from loopwright.ir.algebra.expr import Expr, Load
+from loopwright.ir.algebra.expr import loads as all_loads
+from loopwright.ir.algebra.index import Var
+from loopwright.ir.hardware.target import VECTOR_BYTES, WARP_LANES
+from loopwright.ir.loops.forest import Nests
+from loopwright.ir.loops.layout import Owner
+from loopwright.ir.loops.steps.placement import axes_by_stride
+from loopwright.ir.pipeline.stage import Stage
+from loopwright.ir.plan.statements import SMALLEST_ASYNC_BYTES
+from loopwright.ir.plan.storage import exact_types
+from loopwright.ir.schedule.schedule import Schedule
 from loopwright.search.rules.structure import (
     aligned_width,
     carve,
@@ -28,6 +27,7 @@ from loopwright.search.rules.structure import (
     spread,
 )
 from loopwright.search.rules.tiling import SPARE_SHARED_BYTES
+from loopwright.search.tree.decisions import Choose
 
 MAX_STAGED_LOADS: Final = 4
 LARGE_OUTPUT_BYTES: Final = 1 << 18

@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from typing import Final, NamedTuple
 
-from loopwright.ir.dtypes import BFLOAT16, FLOAT32
-from loopwright.ir.expr import Expr, Load
-from loopwright.ir.index import Var, flatten
-from loopwright.ir.instructions import MATRIX_UNITS, MatrixUnit, types_fit
-from loopwright.ir.nests import Nests
-from loopwright.ir.planning.tensor_maps import FAST_PITCH_BYTES, obstacle
-from loopwright.ir.products import (
+from loopwright.ir.algebra.dtypes import BFLOAT16, FLOAT32
+from loopwright.ir.algebra.expr import Expr, Load
+from loopwright.ir.algebra.index import Var, flatten
+from loopwright.ir.hardware.instructions import MATRIX_UNITS, MatrixUnit, types_fit
+from loopwright.ir.hardware.target import VECTOR_BYTES
+from loopwright.ir.loops.forest import Nests
+from loopwright.ir.pipeline.products import (
     has_a_factor_for_each,
     is_matrix_product,
     operands,
@@ -20,13 +20,13 @@ from loopwright.ir.products import (
     tensor_factors,
     without_scales,
 )
-from loopwright.ir.schedule import Schedule
-from loopwright.ir.stage import Stage
-from loopwright.ir.target import VECTOR_BYTES
-from loopwright.search.decisions import Choose
+from loopwright.ir.pipeline.stage import Stage
+from loopwright.ir.plan.tensor_maps import FAST_PITCH_BYTES, obstacle
+from loopwright.ir.schedule.schedule import Schedule
 from loopwright.search.rules.grid import depth_axis
 from loopwright.search.rules.memory import LINE_VECTORS, is_stored_exactly
 from loopwright.search.rules.structure import axes_as_read
+from loopwright.search.tree.decisions import Choose
 
 LEAST_TERMS_TO_PACK: Final = 1 << 26
 """A smaller product takes less time than one more launch."""

@@ -9,14 +9,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Final, NamedTuple
 
-from loopwright.ir.expr import Load
-from loopwright.ir.frames import same_elements
-from loopwright.ir.integers import ceil_div
-from loopwright.ir.nests import Nests
-from loopwright.ir.schedule import Schedule
-from loopwright.ir.stage import Stage
-from loopwright.ir.target import VECTOR_BYTES, WARP_LANES, Target
-from loopwright.search.decisions import Choose
+from loopwright.ir.algebra.expr import Load
+from loopwright.ir.hardware.target import VECTOR_BYTES, WARP_LANES, Target
+from loopwright.ir.loops.forest import Nests
+from loopwright.ir.pipeline.frames import same_elements
+from loopwright.ir.pipeline.stage import Stage
+from loopwright.ir.schedule.schedule import Schedule
 from loopwright.search.rules.fusion import Follower, followers
 from loopwright.search.rules.memory import cached, copied_by_all, with_occupancy, with_streaming
 from loopwright.search.rules.structure import (
@@ -31,6 +29,8 @@ from loopwright.search.rules.structure import (
     spread,
 )
 from loopwright.search.rules.tiling import SPARE_SHARED_BYTES
+from loopwright.search.tree.decisions import Choose
+from loopwright.support.integers import ceil_div
 
 LONGEST_ROW: Final = 160
 FEWEST_ROWS: Final = 256

@@ -10,16 +10,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Final, NamedTuple
 
-from loopwright.ir.expr import Expr, Load, Op
-from loopwright.ir.index import Var
-from loopwright.ir.integers import ceil_div
-from loopwright.ir.nests import Nests
-from loopwright.ir.products import operands, product_axes, products
-from loopwright.ir.schedule import Schedule
-from loopwright.ir.stage import Stage
-from loopwright.ir.steps.placement import axes_by_stride
-from loopwright.ir.target import MAX_THREAD_REGISTERS, SM_REGISTERS, VECTOR_BYTES, WARP_LANES, Target
-from loopwright.search.decisions import Choose
+from loopwright.ir.algebra.expr import Expr, Load, Op
+from loopwright.ir.algebra.index import Var
+from loopwright.ir.hardware.target import MAX_THREAD_REGISTERS, SM_REGISTERS, VECTOR_BYTES, WARP_LANES, Target
+from loopwright.ir.loops.forest import Nests
+from loopwright.ir.loops.steps.placement import axes_by_stride
+from loopwright.ir.pipeline.products import operands, product_axes, products
+from loopwright.ir.pipeline.stage import Stage
+from loopwright.ir.schedule.schedule import Schedule
 from loopwright.search.rules.grid import (
     Grid,
     Loops,
@@ -32,15 +30,10 @@ from loopwright.search.rules.grid import (
     possible_followers,
 )
 from loopwright.search.rules.memory import asynchronous_width, cached, copied_by_all, copy_width
-from loopwright.search.rules.structure import (
-    axes_as_read,
-    carve,
-    ordered,
-    powers,
-    spread,
-    state_bytes,
-)
+from loopwright.search.rules.structure import axes_as_read, carve, ordered, powers, spread, state_bytes
 from loopwright.search.rules.tiling import SPARE_SHARED_BYTES
+from loopwright.search.tree.decisions import Choose
+from loopwright.support.integers import ceil_div
 
 MAX_TILE: Final = 256
 MAX_STEP: Final = 32

@@ -6,17 +6,17 @@ import itertools
 from collections.abc import Iterable
 from typing import Final
 
-from loopwright.ir.errors import ScheduleError
-from loopwright.ir.expr import Load
-from loopwright.ir.nests import Nests
-from loopwright.ir.products import factors, product_axes, products, without_scales
-from loopwright.ir.rewrites import one_pass, rolled_up
-from loopwright.ir.schedule import Schedule
-from loopwright.ir.stage import Stage
-from loopwright.ir.steps.placement import MAX_INLINED_TERMS
-from loopwright.search.decisions import Choose, Chooser
+from loopwright.ir.algebra.expr import Load
+from loopwright.ir.loops.forest import Nests
+from loopwright.ir.loops.steps.placement import MAX_INLINED_TERMS
+from loopwright.ir.pipeline.products import factors, product_axes, products, without_scales
+from loopwright.ir.pipeline.rewrites import one_pass, rolled_up
+from loopwright.ir.pipeline.stage import Stage
+from loopwright.ir.schedule.schedule import Schedule
 from loopwright.search.rules.bindings import can_bind, can_combine
 from loopwright.search.rules.structure import is_along_rows, state_bytes
+from loopwright.search.tree.decisions import Choose, Chooser
+from loopwright.support.errors import ScheduleError
 
 MAX_INLINED_NODES: Final = 400
 """A chain of stencils doubles in size with each stage that is inlined."""

@@ -11,15 +11,11 @@ import math
 from collections.abc import Sequence
 from typing import Final
 
-from loopwright.ir.errors import ScheduleError
-from loopwright.ir.index import Var
-from loopwright.ir.integers import ceil_div
-from loopwright.ir.nests import Nests
-from loopwright.ir.schedule import Schedule
-from loopwright.ir.stage import Stage
-from loopwright.ir.target import VECTOR_BYTES, WARP_LANES
-from loopwright.measure.tolerance import LONGEST_CHAIN
-from loopwright.search.decisions import Choose, Chooser
+from loopwright.ir.algebra.index import Var
+from loopwright.ir.hardware.target import VECTOR_BYTES, WARP_LANES
+from loopwright.ir.loops.forest import Nests
+from loopwright.ir.pipeline.stage import Stage
+from loopwright.ir.schedule.schedule import Schedule
 from loopwright.search.rules.bindings import can_bind, outlining_rule
 from loopwright.search.rules.fusion import followers
 from loopwright.search.rules.memory import (
@@ -48,6 +44,10 @@ from loopwright.search.rules.structure import (
     state_bytes,
 )
 from loopwright.search.rules.tiling import MAX_ELEMENTS_IN_FLIGHT, SPARE_SHARED_BYTES, Demand, Tiling
+from loopwright.search.tree.decisions import Choose, Chooser
+from loopwright.support.errors import ScheduleError
+from loopwright.support.integers import ceil_div
+from loopwright.support.limits import LONGEST_CHAIN
 
 MAX_TILE_WORDS: Final = 128
 """What one thread holds of a tile in registers."""

@@ -11,15 +11,11 @@ import math
 from collections.abc import Collection, Iterable, Sequence
 from typing import Final
 
-from loopwright.ir import limits
-from loopwright.ir.index import Var
-from loopwright.ir.integers import ceil_div
-from loopwright.ir.nests import Nests
-from loopwright.ir.schedule import Schedule
-from loopwright.ir.stage import Stage
-from loopwright.ir.target import VECTOR_BYTES
-from loopwright.measure.tolerance import LONGEST_CHAIN
-from loopwright.search.decisions import C, Choose, nearest
+from loopwright.ir.algebra.index import Var
+from loopwright.ir.hardware.target import VECTOR_BYTES
+from loopwright.ir.loops.forest import Nests
+from loopwright.ir.pipeline.stage import Stage
+from loopwright.ir.schedule.schedule import Schedule
 from loopwright.search.rules.fusion import Follower, followers
 from loopwright.search.rules.holding import Fusion, Row, choose_fusion
 from loopwright.search.rules.memory import (
@@ -46,13 +42,11 @@ from loopwright.search.rules.structure import (
     spread,
     state_bytes,
 )
-from loopwright.search.rules.tiling import (
-    MAX_ELEMENTS_IN_FLIGHT,
-    SPARE_REGISTERS,
-    Demand,
-    Tiling,
-    choose_tiling,
-)
+from loopwright.search.rules.tiling import MAX_ELEMENTS_IN_FLIGHT, SPARE_REGISTERS, Demand, Tiling, choose_tiling
+from loopwright.search.tree.decisions import C, Choose, nearest
+from loopwright.support import limits
+from loopwright.support.integers import ceil_div
+from loopwright.support.limits import LONGEST_CHAIN
 
 _SECOND_PASS_DECISIONS: Final = ("vector", "reduce_warps")
 """Its others change the time too little to be worth measuring."""

@@ -6,14 +6,14 @@ import math
 from collections.abc import Sequence
 from typing import Final
 
-from loopwright.ir.expr import Expr, Load, loads
-from loopwright.ir.index import Var, flatten
-from loopwright.ir.integers import ceil_div
-from loopwright.ir.nests import Nests
-from loopwright.ir.schedule import Schedule
-from loopwright.ir.stage import Stage
-from loopwright.ir.steps.placement import axes_by_stride
-from loopwright.ir.target import VECTOR_BYTES
+from loopwright.ir.algebra.expr import Expr, Load, loads
+from loopwright.ir.algebra.index import Var, flatten
+from loopwright.ir.hardware.target import VECTOR_BYTES
+from loopwright.ir.loops.forest import Nests
+from loopwright.ir.loops.steps.placement import axes_by_stride
+from loopwright.ir.pipeline.stage import Stage
+from loopwright.ir.schedule.schedule import Schedule
+from loopwright.support.integers import ceil_div
 
 MAX_UNROLLED_NODES: Final = 512
 MAX_UNROLLED_PERIODIC_CALLS: Final = 16

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from typing import Final
 
-from loopwright.ir.expr import Load
-from loopwright.ir.instructions import MATRIX_UNITS, needs_promotion
-from loopwright.ir.products import operands
-from loopwright.ir.schedule import Schedule
-from loopwright.search.decisions import Choose
+from loopwright.ir.algebra.expr import Load
+from loopwright.ir.hardware.instructions import MATRIX_UNITS, needs_promotion
+from loopwright.ir.pipeline.products import operands
+from loopwright.ir.schedule.schedule import Schedule
 from loopwright.search.rules.grid import folded_axes, possible_followers
 from loopwright.search.rules.memory import is_stored_exactly
 from loopwright.search.rules.operands import suits_tma, tensor_sides, tile_order
 from loopwright.search.rules.tensor_tiles import TensorProduct
 from loopwright.search.rules.warpgroups import by_warpgroups
 from loopwright.search.rules.warps import by_warps
+from loopwright.search.tree.decisions import Choose
 
 LEAST_TERMS: Final = 1 << 18
 

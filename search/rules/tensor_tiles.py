@@ -7,19 +7,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Final
 
-from loopwright.ir.expr import Load
-from loopwright.ir.index import Var
-from loopwright.ir.instructions import DEPTH_BYTES, PROMOTED_TERMS, MatrixUnit
-from loopwright.ir.integers import ceil_div
-from loopwright.ir.layout import SWIZZLE_BYTES
-from loopwright.ir.schedule import Schedule
-from loopwright.ir.stage import Stage
-from loopwright.measure.tolerance import LONGEST_CHAIN
-from loopwright.search.decisions import Choose
+from loopwright.ir.algebra.expr import Load
+from loopwright.ir.algebra.index import Var
+from loopwright.ir.hardware.instructions import DEPTH_BYTES, PROMOTED_TERMS, MatrixUnit
+from loopwright.ir.loops.layout import SWIZZLE_BYTES
+from loopwright.ir.pipeline.stage import Stage
+from loopwright.ir.schedule.schedule import Schedule
 from loopwright.search.rules.grid import Grid, Loops, Tiles, deal
 from loopwright.search.rules.memory import cached
 from loopwright.search.rules.operands import Sides
 from loopwright.search.rules.structure import carve, spread, state_bytes
+from loopwright.search.tree.decisions import Choose
+from loopwright.support.integers import ceil_div
+from loopwright.support.limits import LONGEST_CHAIN
 
 MAX_SLOTS: Final = 8
 

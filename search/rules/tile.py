@@ -6,17 +6,14 @@ import math
 from collections.abc import Sequence
 from typing import Final, NamedTuple
 
-from loopwright.ir.expr import Load
-from loopwright.ir.index import Var
-from loopwright.ir.integers import ceil_div
-from loopwright.ir.layout import Owner
-from loopwright.ir.nests import Nests
-from loopwright.ir.schedule import Schedule
-from loopwright.ir.stage import Stage
-from loopwright.ir.steps.placement import axes_by_stride
-from loopwright.ir.target import VECTOR_BYTES, WARP_LANES
-from loopwright.measure.tolerance import LONGEST_CHAIN
-from loopwright.search.decisions import Choose
+from loopwright.ir.algebra.expr import Load
+from loopwright.ir.algebra.index import Var
+from loopwright.ir.hardware.target import VECTOR_BYTES, WARP_LANES
+from loopwright.ir.loops.forest import Nests
+from loopwright.ir.loops.layout import Owner
+from loopwright.ir.loops.steps.placement import axes_by_stride
+from loopwright.ir.pipeline.stage import Stage
+from loopwright.ir.schedule.schedule import Schedule
 from loopwright.search.rules.bindings import can_bind
 from loopwright.search.rules.fusion import followers
 from loopwright.search.rules.memory import cached, copied_by_all, with_streaming
@@ -33,6 +30,9 @@ from loopwright.search.rules.structure import (
     state_bytes,
 )
 from loopwright.search.rules.tiling import SPARE_SHARED_BYTES
+from loopwright.search.tree.decisions import Choose
+from loopwright.support.integers import ceil_div
+from loopwright.support.limits import LONGEST_CHAIN
 
 SHORTEST_SIDE: Final = 8
 """Along a shorter axis, neighbouring threads share their cache lines anyway."""

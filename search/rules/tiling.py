@@ -6,11 +6,11 @@ import functools
 from dataclasses import dataclass, replace
 from typing import Final
 
-from loopwright.ir.integers import ceil_div
-from loopwright.ir.target import MAX_GRID_BLOCKS, SM_REGISTERS, WARP_LANES, Target
-from loopwright.measure.tolerance import LONGEST_CHAIN
-from loopwright.search.decisions import Choose
+from loopwright.ir.hardware.target import MAX_GRID_BLOCKS, SM_REGISTERS, WARP_LANES, Target
 from loopwright.search.rules.structure import least_idle, powers
+from loopwright.search.tree.decisions import Choose
+from loopwright.support.integers import ceil_div
+from loopwright.support.limits import LONGEST_CHAIN
 
 MAX_SCRATCH_BYTES: Final = 48 * 1024
 """Shared memory in which a kernel's warps combine."""

@@ -5,17 +5,15 @@ from __future__ import annotations
 import itertools
 from typing import Final
 
-from loopwright.ir.index import flatten
-from loopwright.ir.instructions import COLUMN_GROUP, WARPGROUP_WARPS
-from loopwright.ir.integers import ceil_div
-from loopwright.ir.layout import SWIZZLE_BYTES, Owner
-from loopwright.ir.planning.roles import register_shares
-from loopwright.ir.planning.storage import GlobalBuffers
-from loopwright.ir.planning.tensor_maps import obstacle
-from loopwright.ir.planning.tile_stores import MAX_BOX_BYTES, STAGING_SLOTS
-from loopwright.ir.schedule import Schedule
-from loopwright.ir.target import RESERVED_SHARED_BYTES, WARP_LANES
-from loopwright.search.decisions import Choose
+from loopwright.ir.algebra.index import flatten
+from loopwright.ir.hardware.instructions import COLUMN_GROUP, WARPGROUP_WARPS
+from loopwright.ir.hardware.target import RESERVED_SHARED_BYTES, WARP_LANES
+from loopwright.ir.loops.layout import SWIZZLE_BYTES, Owner
+from loopwright.ir.plan.storage import GlobalBuffers
+from loopwright.ir.plan.tensor_maps import obstacle
+from loopwright.ir.plan.tile_stores import MAX_BOX_BYTES, STAGING_SLOTS
+from loopwright.ir.plan.warp_roles import register_shares
+from loopwright.ir.schedule.schedule import Schedule
 from loopwright.search.rules.grid import (
     CLUSTER_BLOCKS,
     FEWEST_STEPS_A_PART,
@@ -27,6 +25,8 @@ from loopwright.search.rules.grid import (
     possible_followers,
 )
 from loopwright.search.rules.tensor_tiles import MAX_SLOTS, TensorProduct, in_tile, scratch_bytes, tensorized
+from loopwright.search.tree.decisions import Choose
+from loopwright.support.integers import ceil_div
 
 SPARE_REGISTERS: Final = 30
 MAX_RING_BYTES: Final = 192 * 1024

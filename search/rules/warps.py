@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from typing import Final
 
-from loopwright.ir.instructions import COLUMN_GROUP
-from loopwright.ir.integers import ceil_div
-from loopwright.ir.layout import SWIZZLE_BYTES
-from loopwright.ir.schedule import Schedule
-from loopwright.ir.target import RESERVED_SHARED_BYTES, SM_REGISTERS, WARP_LANES
-from loopwright.search.decisions import Choose
+from loopwright.ir.hardware.instructions import COLUMN_GROUP
+from loopwright.ir.hardware.target import RESERVED_SHARED_BYTES, SM_REGISTERS, WARP_LANES
+from loopwright.ir.loops.layout import SWIZZLE_BYTES
+from loopwright.ir.schedule.schedule import Schedule
 from loopwright.search.rules.grid import Tiles, choose_grid, followed, named
 from loopwright.search.rules.memory import asynchronous_width, copied_by_all, copy_width
 from loopwright.search.rules.structure import powers
 from loopwright.search.rules.tensor_tiles import MAX_SLOTS, TensorProduct, in_tile, scratch_bytes, tensorized
+from loopwright.search.tree.decisions import Choose
+from loopwright.support.integers import ceil_div
 
 SPARE_REGISTERS: Final = 72
 """Fragments pass through registers too."""

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Final, NamedTuple, Protocol
 
-from loopwright.cost_model.models import DEFAULT_MODEL
-from loopwright.search.rule_sets import DEFAULT_RULES
+from loopwright.cost_model.models.named import DEFAULT_MODEL
+from loopwright.search.rule_sets.named import DEFAULT_RULES
 from loopwright.search.scoring import Scorer
 from loopwright.search.strategies.bayes import BayesianSearch
 from loopwright.search.strategies.beam import BeamSearch
@@ -15,8 +15,8 @@ from loopwright.search.strategies.coarse_to_fine import CoarseToFineSearch, OneS
 from loopwright.search.strategies.descent import CoordinateDescent
 from loopwright.search.strategies.evolution import EvolutionarySearch
 from loopwright.search.strategies.optuna_search import OptunaSearch
-from loopwright.search.tree import Candidate
-from loopwright.search.trial import Trial
+from loopwright.search.tree.decision_tree import Candidate
+from loopwright.search.tree.trial import Trial
 
 
 class Strategy(Protocol):

@@ -11,8 +11,8 @@ import numpy as np
 from loopwright.search.sampling import variant
 from loopwright.search.scoring import Scorer
 from loopwright.search.strategies.drawing import filled_up
-from loopwright.search.tree import Candidate, Key
-from loopwright.search.trial import Trial, fastest_first
+from loopwright.search.tree.decision_tree import Candidate, Key
+from loopwright.search.tree.trial import Trial, fastest_first
 
 BATCH: Final = 8
 """The model adapts between batches, and one that starts from nothing needs that often."""

@@ -7,12 +7,12 @@ import random
 from collections.abc import Mapping, Sequence
 from typing import Final
 
-from loopwright.datasets.records import Choice
-from loopwright.search.decisions import Decision
+from loopwright.datasets.records.record import Choice
 from loopwright.search.scoring import Point, Scorer
 from loopwright.search.strategies.drawing import filled_up
-from loopwright.search.tree import Candidate, Key
-from loopwright.search.trial import Trial, fastest_first
+from loopwright.search.tree.decision_tree import Candidate, Key
+from loopwright.search.tree.decisions import Decision
+from loopwright.search.tree.trial import Trial, fastest_first
 
 BEAM_WIDTH: Final = 6
 EXPANSIONS_A_PASS: Final = 80

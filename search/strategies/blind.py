@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 from loopwright.search.scoring import Scorer
 from loopwright.search.strategies.drawing import draw_new
-from loopwright.search.tree import Candidate, Key
-from loopwright.search.trial import Trial
+from loopwright.search.tree.decision_tree import Candidate, Key
+from loopwright.search.tree.trial import Trial
 
 
 class RandomSearch:

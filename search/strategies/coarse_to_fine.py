@@ -9,12 +9,12 @@ from collections import Counter, defaultdict
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from typing import Final, NamedTuple, TypeAlias
 
-from loopwright.datasets.records import Choice
-from loopwright.search.decisions import Decision
+from loopwright.datasets.records.record import Choice
 from loopwright.search.scoring import Point, Scorer
 from loopwright.search.strategies.drawing import draw_new
-from loopwright.search.tree import Candidate, Key
-from loopwright.search.trial import Trial
+from loopwright.search.tree.decision_tree import Candidate, Key
+from loopwright.search.tree.decisions import Decision
+from loopwright.search.tree.trial import Trial
 
 BEAM_WIDTH, PASSES = 32, 4
 """The original's fifth pass is the one that freezes."""

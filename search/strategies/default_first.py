@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from loopwright.search.strategies import Strategy
-from loopwright.search.tree import Candidate, Tree
-from loopwright.search.trial import Trial
+from loopwright.search.tree.decision_tree import Candidate, Tree
+from loopwright.search.tree.trial import Trial
 
 
 class DefaultFirst:

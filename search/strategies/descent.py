@@ -6,12 +6,12 @@ import math
 import random
 from collections.abc import Iterator, Sequence
 
-from loopwright.datasets.records import Choice
-from loopwright.search.decisions import Decision
+from loopwright.datasets.records.record import Choice
 from loopwright.search.scoring import Scorer
 from loopwright.search.strategies.drawing import draw_new
-from loopwright.search.tree import Candidate, Key
-from loopwright.search.trial import Trial
+from loopwright.search.tree.decision_tree import Candidate, Key
+from loopwright.search.tree.decisions import Decision
+from loopwright.search.tree.trial import Trial
 
 
 class CoordinateDescent:

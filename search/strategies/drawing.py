@@ -7,7 +7,7 @@ import random
 from collections.abc import Collection
 from typing import Final
 
-from loopwright.search.tree import Candidate, Key, Tree
+from loopwright.search.tree.decision_tree import Candidate, Key, Tree
 
 REPEATS_BEFORE_LISTING: Final = 200
 

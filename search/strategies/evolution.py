@@ -6,12 +6,12 @@ import random
 from collections.abc import Sequence
 from typing import Final
 
-from loopwright.datasets.records import Choice
+from loopwright.datasets.records.record import Choice
 from loopwright.search.sampling import variant
 from loopwright.search.scoring import Point, Scorer
 from loopwright.search.strategies.drawing import filled_up
-from loopwright.search.tree import Candidate, Key
-from loopwright.search.trial import Trial, fastest_first
+from loopwright.search.tree.decision_tree import Candidate, Key
+from loopwright.search.tree.trial import Trial, fastest_first
 
 POPULATION, GENERATIONS = 96, 4
 MEASURED_SHARE: Final = 0.2

@@ -12,12 +12,12 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Final, TypeAlias
 
-from loopwright.datasets.records import Choice
-from loopwright.ir.errors import ArgumentError, StoreError, unknown
+from loopwright.datasets.records.record import Choice
 from loopwright.search.scoring import Point, Scorer
 from loopwright.search.strategies.drawing import filled_up
-from loopwright.search.tree import Candidate, Key
-from loopwright.search.trial import Trial
+from loopwright.search.tree.decision_tree import Candidate, Key
+from loopwright.search.tree.trial import Trial
+from loopwright.support.errors import ArgumentError, StoreError, unknown
 
 if TYPE_CHECKING:
     import optuna

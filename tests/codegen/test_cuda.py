@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import loopwright as lw
-from loopwright.codegen import nvrtc
-from loopwright.codegen.cuda import print_cuda
-from loopwright.codegen.cuda_support import INSTRUCTIONS
+from loopwright.codegen.cuda import nvrtc
+from loopwright.codegen.cuda.helpers import INSTRUCTIONS
+from loopwright.codegen.cuda.printer import print_cuda
 from loopwright.codegen.lower import lower
 from loopwright.measure.emulator import Emulator
 from support.running import normal

@@ -12,8 +12,8 @@ from packaging.requirements import Requirement
 
 import loopwright as lw
 from loopwright.cli.doctor import doctor
-from loopwright.codegen import nvrtc, nvrtc_library
-from loopwright.ir.errors import CompileError
+from loopwright.codegen.cuda import nvrtc, nvrtc_library
+from loopwright.support.errors import CompileError
 from support.consumers import need_program
 
 NVRTC_12 = """
@@ -27,7 +27,7 @@ const char* nvrtcGetErrorString() { return "an error of NVRTC 12"; }
 BESIDE_NVRTC_12 = """
 import ctypes, sys
 ctypes.CDLL(sys.argv[1], ctypes.RTLD_GLOBAL)  # as PyTorch loads it
-from loopwright.codegen.nvrtc import compile_cuda, compiler_version
+from loopwright.codegen.cuda.nvrtc import compile_cuda, compiler_version
 print(compiler_version(), compile_cuda("__global__ void empty() {}", "sm_90", reuse=False).cubin[1:4].decode())
 """
 

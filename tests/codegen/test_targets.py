@@ -6,7 +6,7 @@ import ml_dtypes
 import pytest
 
 import loopwright as lw
-from loopwright.ir.target import TARGETS
+from loopwright.ir.hardware.target import TARGETS
 from support.product_cases import PRODUCTS
 from support.running import Emulated, normal
 

@@ -1,9 +1,9 @@
 import pytest
 
 import loopwright as lw
-from loopwright.cost_model.counting import count
-from loopwright.cost_model.features import FEATURE_NAMES, analytic_us, features
-from loopwright.cost_model.roofline import roofline_us
+from loopwright.cost_model.features.counting import count
+from loopwright.cost_model.features.description import FEATURE_NAMES, analytic_us, features
+from loopwright.cost_model.roofline.bounds import roofline_us
 
 ROW_SUM = lw.trace(lambda x: x.sum(axis=1), lw.spec((8192, 8192)))
 

@@ -10,11 +10,11 @@ import pytest
 from scipy.stats import spearmanr
 
 import loopwright as lw
-from loopwright.cost_model import network, trees
-from loopwright.cost_model.features import FEATURE_NAMES, analytic_us, features, slowest_launch
-from loopwright.cost_model.learned import LearnedModel, NetworkModel, TreeModel
-from loopwright.cost_model.models import as_model
-from loopwright.cost_model.protocol import Timings
+from loopwright.cost_model.features.description import FEATURE_NAMES, analytic_us, features, slowest_launch
+from loopwright.cost_model.models import network, trees
+from loopwright.cost_model.models.learned import LearnedModel, NetworkModel, TreeModel
+from loopwright.cost_model.models.named import as_model
+from loopwright.cost_model.models.protocol import Timings
 from support.records import drawn, row_sums
 
 
@@ -60,7 +60,7 @@ def test_a_saved_model_is_the_same_model(workloads, trained):
 def test_a_model_loads_and_adapts_with_no_scikit_learn_and_no_pickle(trained):
     script = (
         "import sys; sys.modules.update(sklearn=None, autograd=None); import loopwright as lw\n"
-        "from loopwright.cost_model.models import as_model\n"
+        "from loopwright.cost_model.models.named import as_model\n"
         "model = as_model(sys.argv[1])\n"
         "rows = [model.describe(lw.Space(lw.workloads.get('row_sum'), 'h100').sample())]\n"
         "print(round(model.adapted(rows, [500.0]).predict(rows)[0]))"

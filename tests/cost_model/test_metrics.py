@@ -4,7 +4,7 @@ import math
 import numpy as np
 import pytest
 
-from loopwright.cost_model.metrics import score
+from loopwright.cost_model.training.metrics import score
 
 TIMES = np.array([10.0, 20, 40, 50, 80, 100, 200])
 

@@ -8,13 +8,13 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 import loopwright as lw
-from loopwright.cost_model.features import FEATURE_NAMES, features
-from loopwright.cost_model.footprint import footprint
-from loopwright.cost_model.roofline import bounds_us, roofline_us
-from loopwright.datasets import files
-from loopwright.ir.formats import pipeline_from_json
-from loopwright.ir.target import TARGETS
-from loopwright.search.stopping import is_at_the_floor
+from loopwright.cost_model.features.description import FEATURE_NAMES, features
+from loopwright.cost_model.roofline.bounds import bounds_us, roofline_us
+from loopwright.cost_model.roofline.footprint import footprint
+from loopwright.datasets.records import files
+from loopwright.ir.hardware.target import TARGETS
+from loopwright.ir.pipeline.pipeline import pipeline_from_json
+from loopwright.search.tuning.stopping import is_at_the_floor
 from support.running import SEEDS
 
 H200 = TARGETS["h200"]

@@ -6,7 +6,7 @@ import io
 import pytest
 
 import loopwright as lw
-from loopwright.datasets import files
+from loopwright.datasets.records import files
 from support.records import RECORD
 
 RECORDS = [

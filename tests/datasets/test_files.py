@@ -6,8 +6,8 @@ import pandas as pd
 import pytest
 
 import loopwright as lw
-from loopwright.datasets import files
-from loopwright.datasets.summary import summarise
+from loopwright.datasets.records import files
+from loopwright.datasets.records.summary import summarise
 from support.records import RECORD, SCHEDULE, record_of, row_sums
 
 FAILED = RECORD._replace(

@@ -2,14 +2,14 @@ from contextlib import closing
 
 import pytest
 
-from loopwright.datasets.freshness import audit, current, is_current, trusted
-from loopwright.datasets.records import Origin
-from loopwright.datasets.store import Store
-from loopwright.measure.binary import compile_schedule
-from loopwright.measure.lab import Lab
-from loopwright.search.recording import Entry, Recorder
-from loopwright.search.renewal import renew
-from loopwright.search.tally import Tally
+from loopwright.datasets.records.freshness import audit, current, is_current, trusted
+from loopwright.datasets.records.record import Origin
+from loopwright.datasets.records.store import Store
+from loopwright.measure.binaries.binary import compile_schedule
+from loopwright.measure.workers.lab import Lab
+from loopwright.search.collection.renewal import renew
+from loopwright.search.collection.tally import Tally
+from loopwright.search.tuning.recording import Entry, Recorder
 from support.benches import InProcess, ToyBench, ToyGpu, toy_card
 from support.records import RECORD, SCHEDULE, drawn, record_of, row_sums
 
@@ -72,5 +72,5 @@ def test_a_time_under_another_nvrtc_is_not_taken_for_this_machines(tmp_path, mon
     with closing(Store(tmp_path / "store.sqlite")) as store:
         Recorder(candidate.schedule.pipeline, ToyGpu(), store).measure(entry, Origin.TUNING)
         assert Recorder(candidate.schedule.pipeline, ToyGpu(), store).knows(entry)
-        monkeypatch.setattr("loopwright.measure.device.compiler_version", lambda: "nvrtc 13.0.1")
+        monkeypatch.setattr("loopwright.measure.runtime.device.compiler_version", lambda: "nvrtc 13.0.1")
         assert not Recorder(candidate.schedule.pipeline, ToyGpu(), store).knows(entry)

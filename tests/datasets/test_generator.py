@@ -4,9 +4,9 @@ from collections import Counter
 import pytest
 
 import loopwright as lw
-from loopwright.datasets.generator import KINDS, generate, resembles_a_case
-from loopwright.datasets.labels import FAMILIES, family
-from loopwright.ir.dtypes import DTYPES
+from loopwright.datasets.records.labels import FAMILIES, family
+from loopwright.datasets.workloads.generator import KINDS, generate, resembles_a_case
+from loopwright.ir.algebra.dtypes import DTYPES
 
 
 def first(count, *arguments):

@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 
 import loopwright as lw
-from loopwright.datasets import files
+from loopwright.datasets.records import files
 from support.records import RECORD
 
 FIRST, SECOND, THIRD = (RECORD._replace(code_hash=name) for name in "abc")
@@ -101,7 +101,7 @@ def test_features_are_computed_again_but_a_users_source_column_is_kept(run, monk
     def extra_columns(records, cores, with_features, with_source):
         return {"source": ["CUDA"]} if with_source else {"feature_x": [2.0]}
 
-    monkeypatch.setattr("loopwright.cost_model.columns.extra_columns", extra_columns)
+    monkeypatch.setattr("loopwright.cost_model.training.columns.extra_columns", extra_columns)
     lw.dataset.save(table_of(FIRST, feature_x=1.0, source="the lab"), "a.csv")
     command = ["dataset", "a.csv", "--out=a.csv", "--check=none"]
     assert (run(*command, "--features")[0], run(*command, "--source")[0]) == (0, 2)

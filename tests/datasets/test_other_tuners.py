@@ -6,7 +6,7 @@ import lzma
 import pytest
 
 import loopwright as lw
-from loopwright.datasets.other_tuners import read_other_tuners
+from loopwright.datasets.records.other_tuners import read_other_tuners
 from support.tables import CONFIGURATIONS, cache_text, milliseconds, t4_text
 
 EXPECTED = [(each, milliseconds(**each) and 1e3 * milliseconds(**each)) for each in CONFIGURATIONS]

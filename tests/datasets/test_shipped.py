@@ -8,16 +8,17 @@ import pandas as pd
 import pytest
 
 import loopwright as lw
-from loopwright.cost_model.models import as_model
-from loopwright.datasets import files, splits
-from loopwright.datasets.freshness import audit, trusted
-from loopwright.datasets.generator import resembles_a_case
-from loopwright.datasets.labels import FAMILIES
-from loopwright.datasets.records import by_workload
-from loopwright.datasets.replay_spaces import replay_spaces
-from loopwright.datasets.summary import summarise
-from loopwright.datasets.tables import COLUMNS
-from loopwright.ir.formats import fingerprint, pipeline_from_json
+from loopwright.cost_model.models.named import as_model
+from loopwright.datasets.records import files, splits
+from loopwright.datasets.records.freshness import audit, trusted
+from loopwright.datasets.records.labels import FAMILIES
+from loopwright.datasets.records.record import by_workload
+from loopwright.datasets.records.summary import summarise
+from loopwright.datasets.records.tables import COLUMNS
+from loopwright.datasets.workloads.generator import resembles_a_case
+from loopwright.datasets.workloads.replay_spaces import replay_spaces
+from loopwright.ir.pipeline.pipeline import pipeline_from_json
+from loopwright.ir.pipeline.serialization import fingerprint
 from support.benches import InProcess
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -49,8 +50,8 @@ def test_no_kind_is_stale(records):
 
 
 def test_another_nvrtc_drops_none_of_it(records, monkeypatch):
-    monkeypatch.setattr("loopwright.datasets.freshness.compiler_version", lambda: "nvrtc 13.0.1")
-    monkeypatch.setattr("loopwright.datasets.freshness.compile_schedule", None)
+    monkeypatch.setattr("loopwright.datasets.records.freshness.compiler_version", lambda: "nvrtc 13.0.1")
+    monkeypatch.setattr("loopwright.datasets.records.freshness.compile_schedule", None)
     some = [record for record in records[::1000] if record.replayed()]
     assert len(some) > 30
     assert trusted(some, InProcess()) == (some, [])
@@ -78,8 +79,8 @@ def test_the_model_has_seen_the_training_workloads_and_no_others(records):
 
 
 def test_the_model_predicts_workloads_that_it_has_not_seen(records, tmp_path, monkeypatch):
-    monkeypatch.setattr("loopwright.training.CompilerPool", InProcess)
-    monkeypatch.setattr("loopwright.training.trusted", lambda records, cores: (records, []))
+    monkeypatch.setattr("loopwright.api.training.CompilerPool", InProcess)
+    monkeypatch.setattr("loopwright.api.training.trusted", lambda records, cores: (records, []))
     groups = by_workload(splits.split(records, "workloads")[1])
     files.write([record for group in groups for record in group[:8]], tmp_path / "some.parquet")
     scores = lw.evaluate(tmp_path / "some.parquet", split="all", least=8).scores["all"]

@@ -5,8 +5,8 @@ from contextlib import closing
 import pytest
 
 import loopwright as lw
-from loopwright.datasets.records import Setting
-from loopwright.datasets.store import Store
+from loopwright.datasets.records.record import Setting
+from loopwright.datasets.records.store import Store
 from support.records import RECORD, SCHEDULE
 
 SETTING = Setting(*RECORD[-5:])

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import loopwright as lw
-from loopwright.exports import samples
-from loopwright.exports.launch_plan import launch_plan
-from loopwright.exports.library_names import c_name
-from loopwright.ir.errors import ExportError
+from loopwright.exports.common import samples
+from loopwright.exports.common.launch_plan import launch_plan
+from loopwright.exports.common.library_names import c_name
+from loopwright.support.errors import ExportError
 from support import sabotage, stand_in
 from support.consumers import AWKWARD_NAMES
 from support.launch_cases import LAUNCH_CASES, awkwardly_named, through_the_tma

@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import loopwright as lw
-from loopwright.codegen.nvrtc import compiler_version
-from loopwright.measure.device import present_card
+from loopwright.codegen.cuda.nvrtc import compiler_version
+from loopwright.measure.runtime.device import present_card
 from support.consumers import need_program
 from support.launch_cases import LAUNCH_CASES, awkwardly_named
 from support.running import OnGpu, as_tuple, normal

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import loopwright as lw
-from loopwright.exports import samples
-from loopwright.exports.windows import whole, window
-from loopwright.ir.reference import Value, widen
-from loopwright.measure.tolerance import TolerantEvaluator
+from loopwright.exports.common import samples
+from loopwright.exports.common.windows import whole, window
+from loopwright.ir.pipeline.reference import Value, widen
+from loopwright.measure.check.tolerance import TolerantEvaluator
 from support.deep_pipelines import NAMED, normed_layers, stack
 from support.fused_cases import CASES
 from support.product_cases import PRODUCTS

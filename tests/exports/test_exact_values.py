@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import loopwright as lw
-from loopwright.ir.errors import ExportError
+from loopwright.support.errors import ExportError
 from support.browser import browser as browser
 from support.consumers import need_module
 from support.edge_values import ROUNDER, SPECIAL, RandomArithmetic, any_bits, edge_pairs, is_subnormal

@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 
 import loopwright as lw
+from loopwright.exports.common.text import comment
 from loopwright.exports.formats import FORMATS
-from loopwright.exports.text import comment
-from loopwright.ir.errors import ArgumentError, ExportError
-from loopwright.measure.lab import Lab
+from loopwright.measure.workers.lab import Lab
+from loopwright.support.errors import ArgumentError, ExportError
 from support.benches import InProcess, ToyGpu
 from support.consumers import AWKWARD_NAMES, need_module
 
@@ -23,7 +23,7 @@ def row_sum(rows, columns):
 
 @pytest.fixture
 def toy_gpu(monkeypatch):
-    monkeypatch.setattr("loopwright.tuning.open_lab", lambda *_: Lab(InProcess(), [ToyGpu()]))
+    monkeypatch.setattr("loopwright.api.tuning.open_lab", lambda *_: Lab(InProcess(), [ToyGpu()]))
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import loopwright as lw
-from loopwright.ir.errors import ExportError
+from loopwright.support.errors import ExportError
 from support.consumers import AWKWARD_NAMES, need_module
 from support.fused_cases import softmax
 from support.halide_exports import InHalide, awkward_schedule, exportable_by_hand, exported

@@ -3,7 +3,7 @@
 import pytest
 
 import loopwright as lw
-from loopwright.ir.errors import ExportError
+from loopwright.support.errors import ExportError
 from support.fused_cases import softmax
 from support.random_pipelines import random_pipeline
 from support.running import SEEDS

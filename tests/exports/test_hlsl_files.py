@@ -8,7 +8,7 @@ import pytest
 
 import loopwright as lw
 from loopwright.codegen.shaders import Binding, Dispatch
-from loopwright.ir.target import D3D11
+from loopwright.ir.hardware.target import D3D11
 from loopwright.measure.webgpu.device import Stage, shared_device
 from support.adapters import need_adapter
 from support.consumers import AWKWARD_NAMES

@@ -9,9 +9,9 @@ from dataclasses import replace
 import pytest
 
 import loopwright as lw
-from loopwright.datasets import files
-from loopwright.datasets.other_tuners import read_other_tuners
-from loopwright.measure.lab import Lab
+from loopwright.datasets.records import files
+from loopwright.datasets.records.other_tuners import read_other_tuners
+from loopwright.measure.workers.lab import Lab
 from support.benches import InProcess, ToyGpu
 from support.consumers import AWKWARD_NAMES, need_module
 from support.records import drawn, record_of, row_sums
@@ -24,7 +24,7 @@ SMALL = lw.trace(lambda x: x.sum(axis=1), lw.spec((4, 6)))
 
 @pytest.fixture(autouse=True)
 def no_processes(monkeypatch):
-    monkeypatch.setattr("loopwright.exports.kernel_tuner_files.CompilerPool", InProcess)
+    monkeypatch.setattr("loopwright.exports.kernel_tuner.files.CompilerPool", InProcess)
 
 
 @pytest.fixture(scope="module")
@@ -147,7 +147,7 @@ def test_a_cache_may_be_saved_again_but_not_damaged_or_left_over(tmp_path, recor
 @pytest.mark.parametrize(("strategy", "most"), [("genetic_algorithm", 300), ("brute_force", 40), ("mls", 20_000)])
 def test_kernel_tuner_searches_our_space(tmp_path, script, monkeypatch, strategy, most):
     gpu = ToyGpu()
-    monkeypatch.setattr("loopwright.tuning.open_lab", lambda *_: Lab(InProcess(), [gpu]))
+    monkeypatch.setattr("loopwright.api.tuning.open_lab", lambda *_: Lab(InProcess(), [gpu]))
     path = exported(tmp_path, [], lw.Space(SMALL, "h100").default.schedule)["script"]
     found = script(path, "--strategy", strategy, "--budget", 6, "--most", most, "--store", "live.sqlite")
     measured = files.read(["live.sqlite"])
@@ -157,7 +157,7 @@ def test_kernel_tuner_searches_our_space(tmp_path, script, monkeypatch, strategy
 
 
 def test_predicted_times_are_never_given_to_kernel_tuner(tmp_path, script, monkeypatch, capsys):
-    monkeypatch.setattr("loopwright.tuning.open_lab", lambda *_: None)
+    monkeypatch.setattr("loopwright.api.tuning.open_lab", lambda *_: None)
     with pytest.raises(SystemExit, match="2"):
         script(exported(tmp_path, [], lw.Space(SMALL, "h100").default.schedule)["script"], "--most", 20)
     assert "no GPU here is the target h100" in capsys.readouterr().err

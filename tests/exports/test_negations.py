@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import loopwright as lw
-from loopwright.codegen import negations
+from loopwright.codegen.common import negations
 from support import shader_runs, triton_runs
 from support.consumers import need_module
 from support.halide_exports import exported

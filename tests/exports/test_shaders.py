@@ -10,11 +10,11 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import loopwright as lw
-from loopwright.ir.dtypes import FLOAT64
-from loopwright.ir.errors import ScheduleError
-from loopwright.ir.expr import walk
-from loopwright.ir.target import D3D11, WEBGPU
+from loopwright.ir.algebra.dtypes import FLOAT64
+from loopwright.ir.algebra.expr import walk
+from loopwright.ir.hardware.target import D3D11, WEBGPU
 from loopwright.measure.webgpu.loading import unsuited
+from loopwright.support.errors import ScheduleError
 from support.browser import browser as browser
 from support.consumers import AWKWARD_NAMES
 from support.fused_cases import softmax

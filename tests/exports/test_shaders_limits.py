@@ -8,8 +8,8 @@ import pytest
 
 import loopwright as lw
 from loopwright.codegen.shaders import check_schedule
-from loopwright.ir.errors import ExportError, FormatError, ScheduleError
-from loopwright.ir.target import D3D11, WEBGPU
+from loopwright.ir.hardware.target import D3D11, WEBGPU
+from loopwright.support.errors import ExportError, FormatError, ScheduleError
 from support.random_pipelines import random_function
 from support.running import SEEDS, normal, quietly_traced
 from support.shader_runs import TARGETS, check, printed

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import loopwright as lw
-from loopwright.ir.ops import OPERATIONS
+from loopwright.ir.algebra.ops import OPERATIONS
 from support.browser import browser as browser
 from support.scalar_cases import FLOATS, INTEGERS, NARROW, all_pairs, applying, every_value, hard_to_round, operations
 from support.shader_runs import TARGETS, chromium_runner, runner

@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 
 import loopwright as lw
-from loopwright.codegen.file_cache import digest
-from loopwright.exports import torch_module
-from loopwright.exports.library_names import python_name
+from loopwright.exports.common.library_names import python_name
+from loopwright.exports.torch import files as torch_module
+from loopwright.support.file_cache import digest
 from support import stand_in
 from support.consumers import AWKWARD_NAMES, imported, need_module
 from support.launch_cases import LAUNCH_CASES, awkwardly_named, through_the_tma

@@ -9,10 +9,10 @@ from numpy.testing import assert_allclose
 
 import loopwright as lw
 from loopwright.codegen.triton import body
-from loopwright.ir.errors import ExportError
-from loopwright.ir.expr import Load, rewrite
-from loopwright.ir.target import TARGETS
-from loopwright.measure.check import expectations
+from loopwright.ir.algebra.expr import Load, rewrite
+from loopwright.ir.hardware.target import TARGETS
+from loopwright.measure.check.expectation import expectations
+from loopwright.support.errors import ExportError
 from support import triton_runs
 from support.consumers import AWKWARD_NAMES, need_module
 from support.fused_cases import CASES, softmax

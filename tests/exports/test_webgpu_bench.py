@@ -11,18 +11,18 @@ import pytest
 
 import loopwright as lw
 from loopwright.codegen.shaders import Binding, Dispatch, ShaderBuffer, Shaders
-from loopwright.ir.errors import DeviceError
-from loopwright.ir.plan import Memory
-from loopwright.ir.target import D3D11, TARGETS, WEBGPU
-from loopwright.measure import host_check
-from loopwright.measure.check import Expectation
+from loopwright.ir.hardware.target import D3D11, TARGETS, WEBGPU
+from loopwright.ir.plan.nodes import Memory
+from loopwright.measure.binaries.shader_binary import ShaderBinary
+from loopwright.measure.check import host_check
+from loopwright.measure.check.expectation import Expectation
 from loopwright.measure.outcome import Status
 from loopwright.measure.webgpu import adapters, idling
 from loopwright.measure.webgpu.bench import ShaderBench
-from loopwright.measure.webgpu.binary import ShaderBinary
 from loopwright.measure.webgpu.device import Stage, shared_device
 from loopwright.measure.webgpu.lab import AdapterWorker, fitted_target
 from loopwright.measure.webgpu.loading import unsuited
+from loopwright.support.errors import DeviceError
 from support.adapters import CrashingCompiler, need_adapter
 from support.running import normal
 
@@ -126,7 +126,7 @@ def test_a_crash_while_compiling_ahead_is_blamed_on_its_own_shader():
 
 def test_the_check_on_all_cores_is_the_check(monkeypatch):
     monkeypatch.setattr(host_check, "PIECE", 100)
-    monkeypatch.setattr("loopwright.ir.reference.HOST_CHUNK_ELEMENTS", 500)
+    monkeypatch.setattr("loopwright.ir.pipeline.reference.HOST_CHUNK_ELEMENTS", 500)
     arrays = normal(37, 29), normal(29, 31)
     pipeline = lw.trace(lambda a, b: (np.log(a @ b), a > 0, a.argmax(1), b[:0]), *arrays)
     flat = [array.reshape(-1) for array in arrays]

@@ -10,17 +10,17 @@ import numpy as np
 import pytest
 
 import loopwright as lw
-from loopwright.cost_model.models import as_model
-from loopwright.datasets import files
-from loopwright.datasets.freshness import is_current
-from loopwright.ir.errors import ArgumentError, DeviceError, ExportError, TuningError
+from loopwright.api.training import _of_one_scale
+from loopwright.cost_model.models.named import as_model
+from loopwright.datasets.records import files
+from loopwright.datasets.records.freshness import is_current
+from loopwright.measure.binaries.shader_binary import ShaderBinary
 from loopwright.measure.outcome import Status
-from loopwright.measure.processes import keeping_workers
 from loopwright.measure.webgpu import adapters
-from loopwright.measure.webgpu.binary import ShaderBinary
 from loopwright.measure.webgpu.lab import AdapterWorker
+from loopwright.measure.workers.processes import keeping_workers
 from loopwright.search.scoring import Scorer
-from loopwright.training import _of_one_scale
+from loopwright.support.errors import ArgumentError, DeviceError, ExportError, TuningError
 from support.adapters import need_adapter
 from support.records import RECORD, drawn
 from support.running import normal, quietly_traced

@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 
 import loopwright as lw
-from loopwright.exports.request import Measurement
-from loopwright.ir.target import WEBGPU
+from loopwright.exports.common.request import Measurement
+from loopwright.ir.hardware.target import WEBGPU
 from support.browser import browser as browser
 from support.consumers import AWKWARD_NAMES
 from support.launch_cases import awkwardly_named

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from loopwright.datasets.store import Store
-from loopwright.measure.lab import Lab
+from loopwright.datasets.records.store import Store
+from loopwright.measure.workers.lab import Lab
 from support.benches import InProcess, ToyBench, ToyGpu
 
 
@@ -16,10 +16,12 @@ def card(monkeypatch, run):
     """Every command measures on this stand-in, in this process. A test may change its `bench`."""
     gpu = ToyGpu(ToyBench)
     lab = Lab(InProcess(), [gpu])
-    monkeypatch.setattr("loopwright.tuning.open_lab", lambda *_: lab)
+    monkeypatch.setattr("loopwright.api.tuning.open_lab", lambda *_: lab)
     monkeypatch.setattr("loopwright.comparing.spaces.open_lab", lambda *_: lab)
-    monkeypatch.setattr("loopwright.collecting._open_lab", lambda *_: nullcontext(lab))
-    monkeypatch.setattr("loopwright.search.anchors.Anchors.time_now", lambda _: None)  # they are slow to compile
+    monkeypatch.setattr("loopwright.api.collecting._open_lab", lambda *_: nullcontext(lab))
+    monkeypatch.setattr(
+        "loopwright.search.collection.anchors.Anchors.time_now", lambda _: None
+    )  # they are slow to compile
     return gpu
 
 

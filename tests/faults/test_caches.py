@@ -7,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import loopwright as lw
-from loopwright.codegen.eviction import BLOCK_BYTES, CacheFolder
-from loopwright.codegen.file_cache import CACHES, cache_folder, cached, digest, keep
-from loopwright.datasets import files
-from loopwright.measure.cupy_cache import give_cupy_a_cache
+from loopwright.datasets.records import files
+from loopwright.measure.runtime.cupy_cache import give_cupy_a_cache
+from loopwright.support.eviction import BLOCK_BYTES, CacheFolder
+from loopwright.support.file_cache import CACHES, cache_folder, cached, digest, keep
 from support.records import RECORD
 
 LIMIT = 600_000

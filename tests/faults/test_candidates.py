@@ -11,10 +11,10 @@ from types import SimpleNamespace
 import pytest
 
 import loopwright as lw
-from loopwright.measure import binary
-from loopwright.measure.bench_worker import BenchWorker
+from loopwright.measure.binaries import binary
 from loopwright.measure.outcome import Outcome, Status
-from loopwright.search.runs import Run
+from loopwright.measure.workers.bench_worker import BenchWorker
+from loopwright.search.replay.runs import Run
 from support.benches import ToyBench, WrongBench, toy_card
 
 PIPELINE = lw.trace(lambda x: x * 2, lw.spec(65536))
@@ -100,7 +100,7 @@ def test_a_job_that_was_suspended_blames_no_kernel(start):
         "-c",
         "import time, types\n"
         "import loopwright as lw\n"
-        "from loopwright.measure.bench_worker import BenchWorker\n"
+        "from loopwright.measure.workers.bench_worker import BenchWorker\n"
         "from support.benches import toy_card\n"
         "def measure(*_):\n"
         "    print('begun', flush=True)\n"

@@ -17,11 +17,11 @@ import numpy as np
 import pytest
 
 import loopwright as lw
-from loopwright.codegen.file_cache import cached, write_whole
-from loopwright.cost_model.models import as_model
-from loopwright.datasets import files
-from loopwright.datasets.store import Store
-from loopwright.measure.workers import CompilerPool
+from loopwright.cost_model.models.named import as_model
+from loopwright.datasets.records import files
+from loopwright.datasets.records.store import Store
+from loopwright.measure.workers.compilers import CompilerPool
+from loopwright.support.file_cache import cached, write_whole
 from support.records import RECORD, SCHEDULE
 
 QUICKLY = ["--strategy", "random", "--model", "analytic", "--no-early-stop"]

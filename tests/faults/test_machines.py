@@ -9,8 +9,8 @@ import pytest
 from cuda.bindings import driver
 
 import loopwright as lw
-from loopwright.measure import device
-from loopwright.measure.cupy_cache import give_cupy_a_cache
+from loopwright.measure.runtime import device
+from loopwright.measure.runtime.cupy_cache import give_cupy_a_cache
 from support.records import SCHEDULE
 
 PREDICTED = ["--strategy", "random", "--model", "analytic", "--budget", "1"]

@@ -5,11 +5,11 @@ from contextlib import closing
 import pytest
 
 import loopwright as lw
-from loopwright.codegen.nvrtc import compile_cuda
-from loopwright.measure.bench_worker import BenchWorker, gpu_bench
-from loopwright.measure.binary import Binary, compile_schedule
-from loopwright.measure.device import require_card
+from loopwright.codegen.cuda.nvrtc import compile_cuda
+from loopwright.measure.binaries.binary import Binary, compile_schedule
 from loopwright.measure.outcome import Status
+from loopwright.measure.runtime.device import require_card
+from loopwright.measure.workers.bench_worker import BenchWorker, gpu_bench
 from support.sabotage import PIPELINE, sabotaged
 
 pytestmark = pytest.mark.gpu

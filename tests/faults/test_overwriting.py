@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 import loopwright as lw
-from loopwright.codegen.user_files import MANIFEST, Destination, write_file
-from loopwright.cost_model.models import as_model
+from loopwright.cost_model.models.named import as_model
+from loopwright.support.user_files import MANIFEST, Destination, write_file
 from support.records import SCHEDULE
 from support.tables import cache_text
 
@@ -42,8 +42,8 @@ def inputs(run, small, monkeypatch):
     Path("toy.json").write_text(cache_text())
     Path("schedule.json").write_text(SCHEDULE.to_json())
     Path("out").mkdir()
-    monkeypatch.setattr("loopwright.training.train", lambda *_, **__: as_model("network"))
-    monkeypatch.setattr("loopwright.search.replay_workers.Processes", lambda role: InThread(1))
+    monkeypatch.setattr("loopwright.api.training.train", lambda *_, **__: as_model("network"))
+    monkeypatch.setattr("loopwright.search.replay.workers.Processes", lambda role: InThread(1))
     monkeypatch.setattr("loopwright.reports.page._page", lambda _: os.urandom(8).hex())
     monkeypatch.setattr("loopwright.reports.figures.convergence_of_methods", lambda *_: None)
     monkeypatch.setattr("loopwright.reports.figures.as_file", lambda *_: b"a figure")
@@ -94,7 +94,7 @@ def test_a_plug_in_models_other_files_are_spared_too(run, inputs, monkeypatch):
         def save(self, path):
             Path(f"{path}.npz").write_bytes(b"weights")
 
-    monkeypatch.setattr("loopwright.training.train", lambda *_, **__: Model())
+    monkeypatch.setattr("loopwright.api.training.train", lambda *_, **__: Model())
     Path("out/mine.npz").write_bytes(MINE)
     assert (run("train", "--out=out/mine")[0], contents()) == (2, {"mine.npz": MINE})
     assert (run("train", "--out=out/mine", "--overwrite")[0], contents()["mine.npz"]) == (0, b"weights")

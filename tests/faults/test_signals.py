@@ -51,7 +51,7 @@ def test_ctrl_c_while_the_workers_start_is_left_to_their_parent(start):
     script = start(
         "-c",
         "import os, signal, time\n"
-        "from loopwright.measure.processes import Processes, Role\n"
+        "from loopwright.measure.workers.processes import Processes, Role\n"
         "signal.signal(signal.SIGINT, lambda *_: None)\n"
         "workers = Processes(Role(1))\n"
         "answer = workers.submit(abs, -7)\n"
@@ -68,7 +68,7 @@ def test_ctrl_c_still_ends_a_wait_once_something_has_been_compiled(start):
     script = start(
         "-c",
         "import signal, threading\n"
-        "from loopwright.codegen.nvrtc import compile_cuda\n"
+        "from loopwright.codegen.cuda.nvrtc import compile_cuda\n"
         "for _ in range(2):\n"
         "    compile_cuda('', 'sm_80', reuse=False)\n"
         "threading.Timer(0.2, signal.pthread_kill, (threading.get_ident(), signal.SIGINT)).start()\n"

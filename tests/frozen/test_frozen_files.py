@@ -14,12 +14,12 @@ import pytest
 
 import loopwright as lw
 from loopwright.comparing.experiments import EXPERIMENT_VERSION
-from loopwright.cost_model.model_files import MODEL_VERSION
-from loopwright.cost_model.models import as_model
-from loopwright.datasets.store import STORE_VERSION
-from loopwright.datasets.tables import DATASET_VERSION
-from loopwright.ir.formats import SCHEDULE_VERSION
-from loopwright.ir.steps import STEPS
+from loopwright.cost_model.models.model_files import MODEL_VERSION
+from loopwright.cost_model.models.named import as_model
+from loopwright.datasets.records.store import STORE_VERSION
+from loopwright.datasets.records.tables import DATASET_VERSION
+from loopwright.ir.loops.steps import STEPS
+from loopwright.ir.schedule.serialization import SCHEDULE_VERSION
 from loopwright.reports.documents import DOCUMENT_VERSION
 from support.running import as_tuple
 

@@ -16,8 +16,8 @@ from pathlib import Path
 from fuzz.campaign import Campaign, Worker
 from fuzz.cases import Case
 from fuzz.machines import MACHINES
-from loopwright.codegen.nvrtc import compiler_version
-from loopwright.measure.device import require_card
+from loopwright.codegen.cuda.nvrtc import compiler_version
+from loopwright.measure.runtime.device import require_card
 
 
 def parse_arguments():

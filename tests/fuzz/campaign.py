@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from fuzz.cases import RIGHT, SLOW, Verdict, crash, examine, first_case, with_steps
 from fuzz.shrinking import shrunk
-from loopwright.measure.processes import Processes, Role
+from loopwright.measure.workers.processes import Processes, Role
 
 HANGS, KILLS = "hangs", "kills its process"
 CASE_SECONDS = {"emulator": 600, "gpu": 30}

@@ -14,12 +14,12 @@ from fuzz.machines import MACHINES, Misbehaved, SlowToCompile
 from fuzz.programs import Program, pipeline_of
 from fuzz.schedules import SOURCES, replayed
 from fuzz.values import input_sets
-from loopwright.ir.dtypes import round_to
-from loopwright.ir.errors import CompileError, DeviceError, EmulationError, ScheduleError
-from loopwright.ir.steps import STEPS
-from loopwright.measure.arrays import decode, raw_type
-from loopwright.measure.binary import emit, source_hash
-from loopwright.measure.check import LEAST_SHARPNESS
+from loopwright.ir.algebra.dtypes import round_to
+from loopwright.ir.loops.steps import STEPS
+from loopwright.measure.binaries.binary import emit, source_hash
+from loopwright.measure.check.arrays import decode, raw_type
+from loopwright.measure.check.expectation import LEAST_SHARPNESS
+from loopwright.support.errors import CompileError, DeviceError, EmulationError, ScheduleError
 
 TARGETS = ["h100"] * 12 + ["a100", "rtx3090", "rtx4090", "b200", "rtx5090"]
 """On a GPU, the CUDA for each is compiled for the card that is present."""

@@ -4,8 +4,8 @@ import math
 import random
 
 from fuzz.programs import Line, Program
-from loopwright.ir.dtypes import DTYPES, as_dtype
-from loopwright.ir.errors import Error, TraceError
+from loopwright.ir.algebra.dtypes import DTYPES, as_dtype
+from loopwright.support.errors import Error, TraceError
 
 EXTENTS = (1, 2, 3, 4, 5, 7, 8, 11, 12, 16, 20, 24, 31, 32, 33, 37, 48, 64, 67, 72, 100, 128, 131, 200, 256, 260, 515)
 SIDES = EXTENTS + tuple(n for n in EXTENTS if not n % 8) * 3

@@ -5,11 +5,11 @@ import itertools
 
 import numpy as np
 
-from loopwright.ir.dtypes import extremes
-from loopwright.ir.reference import Value
-from loopwright.measure.check import Expectation
-from loopwright.measure.tensor_tolerance import as_tensor_cores_see
-from loopwright.measure.tolerance import TolerantEvaluator
+from loopwright.ir.algebra.dtypes import extremes
+from loopwright.ir.pipeline.reference import Value
+from loopwright.measure.check.expectation import Expectation
+from loopwright.measure.check.tensor_tolerance import as_tensor_cores_see
+from loopwright.measure.check.tolerance import TolerantEvaluator
 
 HUGE = 1e30
 

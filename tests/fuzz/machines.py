@@ -4,15 +4,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from loopwright.codegen.nvrtc import compile_cuda
-from loopwright.measure.arrays import raw_type
-from loopwright.measure.bad_indices import REPORTS
-from loopwright.measure.bench import MARGIN_BYTES, POISONS
-from loopwright.measure.binary import Binary
-from loopwright.measure.context import Context
-from loopwright.measure.device import require_card
+from loopwright.codegen.cuda.nvrtc import compile_cuda
+from loopwright.measure.binaries.binary import Binary
+from loopwright.measure.check.arrays import raw_type
 from loopwright.measure.emulator import Emulator
-from loopwright.measure.launch import Launcher
+from loopwright.measure.runtime.bad_indices import REPORTS
+from loopwright.measure.runtime.context import Context
+from loopwright.measure.runtime.device import require_card
+from loopwright.measure.runtime.launch import Launcher
+from loopwright.measure.timing.bench import MARGIN_BYTES, POISONS
 
 EMULATOR_SECONDS, COMPILER_SECONDS = 120, 20
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 import loopwright as lw
-from loopwright.ir.dtypes import as_dtype, round_to
+from loopwright.ir.algebra.dtypes import as_dtype, round_to
 from support.running import quietly_traced
 
 REDUCERS = {

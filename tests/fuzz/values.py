@@ -5,9 +5,9 @@ import functools
 import numpy as np
 
 from fuzz.programs import pipeline_of
-from loopwright.ir.dtypes import extremes
-from loopwright.measure.arrays import raw_type
-from loopwright.measure.check import expectations
+from loopwright.ir.algebra.dtypes import extremes
+from loopwright.measure.check.arrays import raw_type
+from loopwright.measure.check.expectation import expectations
 
 SPECIAL_SETS = 3
 

@@ -8,9 +8,9 @@ import pytest
 
 import loopwright as lw
 from loopwright import plugins
-from loopwright.cost_model.analytic import AnalyticModel
-from loopwright.measure.lab import Lab
-from loopwright.measure.processes import keeping_workers
+from loopwright.cost_model.models.analytic import AnalyticModel
+from loopwright.measure.workers.lab import Lab
+from loopwright.measure.workers.processes import keeping_workers
 from support.benches import InProcess, ToyGpu
 from support.tables import OPTIMUM_US, ROW_SUM, cache_text, some_row_sums
 
@@ -135,7 +135,7 @@ def test_a_model_is_trained_only_if_it_is_new_and_a_run_needs_it(compare, monkey
         "    load = classmethod(lambda cls, path: cls())\n"
     )
     trained = []
-    monkeypatch.setattr("loopwright.training.train", lambda *data, model: trained.append(model) or model)
+    monkeypatch.setattr("loopwright.api.training.train", lambda *data, model: trained.append(model) or model)
     for model in ("mine.py:Flat", "mine.py:Flat", "mine.py:Flat=toy.json"):
         found = compare("rows.parquet", "--strategies=beam", f"--models={model}", "--seeds=1", "--budget=2", "--out=o")
         assert len(trained) == 1

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 import loopwright as lw
-from loopwright.codegen import nvrtc
-from loopwright.codegen.nvrtc_library import load_nvrtc
-from loopwright.measure.device import present_card
+from loopwright.codegen.cuda import nvrtc
+from loopwright.codegen.cuda.nvrtc_library import load_nvrtc
+from loopwright.measure.runtime.device import present_card
 from support.running import normal
 
 X = np.rint(normal(6, 4096) * 3)
@@ -92,7 +92,7 @@ def test_views_that_the_kernel_cannot_read_are_refused(kernel):
 def test_two_streams_at_once_share_no_workspace(kernel):
     import cupy
 
-    from loopwright.measure.support import spin
+    from loopwright.measure.timing.helper_kernels import spin
 
     inputs, streams = [cupy.asarray(X), cupy.asarray(-X)], [cupy.cuda.Stream(non_blocking=True) for _ in range(2)]
     cupy.cuda.Device().synchronize()
@@ -128,7 +128,7 @@ def test_any_dlpack_array_will_do(kernel):
 def test_a_foreign_array_lives_until_the_kernel_has_read_it(kernel):
     import cupy
 
-    from loopwright.measure.support import spin
+    from loopwright.measure.timing.helper_kernels import spin
 
     array, stream, dropped = cupy.asarray(X), cupy.cuda.Stream(non_blocking=True), threading.Event()
     kernel(array)
@@ -148,7 +148,7 @@ def test_a_cupy_array_beside_a_tensor_is_waited_for():
     torch = pytest.importorskip("torch")
     import cupy
 
-    from loopwright.measure.support import spin
+    from loopwright.measure.timing.helper_kernels import spin
 
     add = lw.build(lw.Space(lw.trace(lambda a, b: a + b, X, X)).default.schedule)
     tensor, array, stream = torch.from_numpy(X).cuda(), cupy.asarray(X), cupy.cuda.Stream(non_blocking=True)

@@ -11,11 +11,11 @@ import pytest
 
 import loopwright as lw
 from loopwright import plugins
-from loopwright.cost_model.metrics import Scores
-from loopwright.ir.steps import STEPS
-from loopwright.search import replay
-from loopwright.search.tally import Collection
-from loopwright.training import Evaluation
+from loopwright.api.training import Evaluation
+from loopwright.cost_model.training.metrics import Scores
+from loopwright.ir.loops.steps import STEPS
+from loopwright.search.collection.tally import Collection
+from loopwright.search.replay import spaces as replay
 from support.interface import DOCS, PROGRAM, documented, entries, member, parameters, parse, rows, usage
 
 FROZEN = Path(__file__).parents[1] / "frozen"
@@ -126,9 +126,9 @@ def without_the_slow_parts(monkeypatch):
     """The commands choose their keys themselves, whatever these return."""
     scores = {"all": {"model": Scores(1.0, 1.0, None, None)}}
     model = SimpleNamespace(seen=(), save=lambda path: None)
-    monkeypatch.setattr("loopwright.collecting.collect", lambda *_, **__: Collection("a card"))
-    monkeypatch.setattr("loopwright.training.train", lambda *_, **__: model)
-    monkeypatch.setattr("loopwright.training.evaluate", lambda *_, **__: Evaluation("all", False, {}, {}, scores))
+    monkeypatch.setattr("loopwright.api.collecting.collect", lambda *_, **__: Collection("a card"))
+    monkeypatch.setattr("loopwright.api.training.train", lambda *_, **__: model)
+    monkeypatch.setattr("loopwright.api.training.evaluate", lambda *_, **__: Evaluation("all", False, {}, {}, scores))
     monkeypatch.setattr("loopwright.reports.page.report", lambda *_, **__: "")
     monkeypatch.setattr(replay, "shipped", lambda: {each.name: each for each in replay.from_file(RECORDS)})
 

@@ -7,10 +7,10 @@ import pandas as pd
 import pytest
 
 import loopwright as lw
-from loopwright.cost_model.models import as_model
-from loopwright.datasets import files, splits
-from loopwright.datasets.replay_spaces import replay_spaces
-from loopwright.ir.formats import fingerprint
+from loopwright.cost_model.models.named import as_model
+from loopwright.datasets.records import files, splits
+from loopwright.datasets.workloads.replay_spaces import replay_spaces
+from loopwright.ir.pipeline.serialization import fingerprint
 from support.benches import InProcess
 from support.records import drawn, record_of, row_sums
 
@@ -56,8 +56,8 @@ def files_of_a_user(run, records):
 
 @pytest.fixture
 def no_processes(monkeypatch):
-    monkeypatch.setattr("loopwright.training.CompilerPool", InProcess)
-    monkeypatch.setattr("loopwright.measure.workers.CompilerPool", InProcess)
+    monkeypatch.setattr("loopwright.api.training.CompilerPool", InProcess)
+    monkeypatch.setattr("loopwright.measure.workers.compilers.CompilerPool", InProcess)
 
 
 def test_a_users_model_is_trained_saved_loaded_and_scored(run, files_of_a_user):

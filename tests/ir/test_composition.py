@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import loopwright as lw
-from loopwright.ir.plan import Ahead, Loop, Memory
+from loopwright.ir.plan.nodes import Ahead, Loop, Memory
 from support.fused_cases import softmax
 
 STEPS = ("cache", "prefetch", "rfactor", "consume_at")

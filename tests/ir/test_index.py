@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from loopwright.ir.index import ZERO, Var, below, flatten, unflatten
+from loopwright.ir.algebra.index import ZERO, Var, below, flatten, unflatten
 
 VARIABLES = Var("a", 3), Var("b", 4), Var("c", 8)
 

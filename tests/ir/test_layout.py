@@ -2,8 +2,8 @@
 
 import itertools
 
-from loopwright.ir.index import ZERO, Var
-from loopwright.ir.layout import Digit, Layout, Owner
+from loopwright.ir.algebra.index import ZERO, Var
+from loopwright.ir.loops.layout import Digit, Layout, Owner
 
 
 def test_the_accumulator_of_wgmma():

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import loopwright as lw
-from loopwright.measure.device import resolve_target
+from loopwright.measure.runtime.device import resolve_target
 from support.running import normal
 
 

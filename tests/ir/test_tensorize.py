@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import loopwright as lw
-from loopwright.measure.check import expectations
+from loopwright.measure.check.expectation import expectations
 
 
 def layer(a, b, bias):
@@ -136,7 +136,7 @@ def test_what_cannot_be_is_explained(make, cause):
 
 
 def test_the_emulator_too_refuses_a_box_that_starts_between_vectors(monkeypatch):
-    monkeypatch.setattr("loopwright.ir.planning.rings.corner_of", lambda _, order, base: [base[a] for a in order])
+    monkeypatch.setattr("loopwright.ir.plan.tma_pipelines.corner_of", lambda _, order, base: [base[a] for a in order])
     kernel = lw.build(by_tma(tiled().reorder("matmul", ["t", "k"])))
     with pytest.raises(lw.Error, match="a box starts at column 1, off 16 bytes"):
         kernel.emulate(*(np.zeros(spec.shape, spec.dtype.numpy) for spec in PIPELINE.inputs.values()))

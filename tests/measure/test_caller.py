@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 import loopwright as lw
-from loopwright.measure.caller import _Borrowed, _check_layout
+from loopwright.measure.runtime.caller import _Borrowed, _check_layout
 
 GOOD = _Borrowed(SimpleNamespace(data_ptr=lambda: 4096), "torch", 0, True, (8, 1))
 

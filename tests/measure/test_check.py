@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import loopwright as lw
-from loopwright.datasets import layers
-from loopwright.measure.arrays import raw_type
-from loopwright.measure.check import Expectation, expectations
+from loopwright.datasets.workloads import layers
+from loopwright.measure.check.arrays import raw_type
+from loopwright.measure.check.expectation import Expectation, expectations
 from support.fused_cases import softmax
 
 

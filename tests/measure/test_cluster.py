@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import pytest
 
 import loopwright as lw
-from loopwright.measure import cluster
-from loopwright.measure.device import require_card
+from loopwright.measure.runtime.device import require_card
+from loopwright.measure.workers import dask_lab as cluster
 from support.benches import ToyBench, card_of_this_worker
 from support.cluster import kill, running_cluster
 

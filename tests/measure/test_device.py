@@ -3,9 +3,9 @@
 import pytest
 
 import loopwright as lw
-from loopwright.cost_model.roofline import roofline_us
-from loopwright.ir.target import TARGETS
-from loopwright.measure.device import target_of
+from loopwright.cost_model.roofline.bounds import roofline_us
+from loopwright.ir.hardware.target import TARGETS
+from loopwright.measure.runtime.device import target_of
 
 
 def card(name, capability, shared_kib=100, threads=1536, blocks=24, **others):

@@ -14,9 +14,9 @@ import numpy as np
 import pytest
 
 import loopwright as lw
-from loopwright.ir.target import TARGETS
-from loopwright.measure import device
-from loopwright.measure.binary import emit
+from loopwright.ir.hardware.target import TARGETS
+from loopwright.measure.binaries.binary import emit
+from loopwright.measure.runtime import device
 from support.consumers import need_program
 from support.launch_cases import through_the_tma
 
@@ -42,7 +42,7 @@ def check_cluster_sizes():
 
 
 def check_tensor_maps():
-    from loopwright.measure.tensor_maps import EncodedMap
+    from loopwright.measure.runtime.tensor_maps import EncodedMap
 
     def cleared_bits(rows, driver_version):
         variable("driver_version").value = driver_version
@@ -96,10 +96,10 @@ class MockCuPy:
 
 def check_graphs():
     sys.modules["cupy"] = cupy = MockCuPy()
-    from loopwright.bridge.options import Options
-    from loopwright.bridge.runner import Runner
-    from loopwright.measure.binary import compile_schedule
-    from loopwright.measure.caller import Caller
+    from loopwright.jitted.options import Options
+    from loopwright.jitted.runner import Runner
+    from loopwright.measure.binaries.binary import compile_schedule
+    from loopwright.measure.runtime.caller import Caller
 
     def allocated_after(call, array, stream):
         cupy.stream.ptr = stream
@@ -142,7 +142,7 @@ def test_a_target_with_small_clusters_limits_the_space_and_survives_a_round_trip
 def test_the_driver_allows_the_clusters_that_the_target_has():
     from cuda.bindings import driver
 
-    from loopwright.measure.cluster_size import largest_cluster
+    from loopwright.measure.runtime.cluster_size import largest_cluster
 
     target = device.require_card().target
     if not target.has_tma:

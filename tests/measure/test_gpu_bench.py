@@ -6,11 +6,11 @@ from contextlib import closing
 import pytest
 
 import loopwright as lw
-from loopwright.codegen.nvrtc import compile_cuda
-from loopwright.measure.bench_worker import BenchWorker
-from loopwright.measure.binary import Binary
-from loopwright.measure.device import require_card
+from loopwright.codegen.cuda.nvrtc import compile_cuda
+from loopwright.measure.binaries.binary import Binary
 from loopwright.measure.outcome import Status
+from loopwright.measure.runtime.device import require_card
+from loopwright.measure.workers.bench_worker import BenchWorker
 from support.sabotage import PIPELINE, sabotaged
 
 pytestmark = pytest.mark.gpu
@@ -35,8 +35,8 @@ def test_faulty_kernels_get_no_time_and_the_bench_goes_on():
 
 
 def test_the_timer_leaves_out_the_hosts_time():
-    from loopwright.measure.support import spin
-    from loopwright.measure.timer import time_in_turns
+    from loopwright.measure.timing.helper_kernels import spin
+    from loopwright.measure.timing.timer import time_in_turns
 
     def slow_host():
         time.sleep(0.005)
@@ -47,8 +47,8 @@ def test_the_timer_leaves_out_the_hosts_time():
 
 
 def test_a_very_long_call_is_timed_once():
-    from loopwright.measure.support import spin
-    from loopwright.measure.timer import time_in_turns
+    from loopwright.measure.timing.helper_kernels import spin
+    from loopwright.measure.timing.timer import time_in_turns
 
     long, short = time_in_turns([lambda: spin(2e5), lambda: spin(200)], rounds=3, batch_us=1000)
     assert (len(long), len(short)) == (1, 3)
@@ -69,8 +69,8 @@ def test_a_workload_too_large_for_the_card_is_refused_at_once():
 
 
 def test_a_slow_host_does_not_make_a_kernel_look_slow(monkeypatch):
-    from loopwright.measure.gpu_bench import GpuBench
-    from loopwright.measure.launch import Launcher
+    from loopwright.measure.runtime.launch import Launcher
+    from loopwright.measure.timing.gpu_bench import GpuBench
 
     launch, delays = Launcher.launch, iter([0.2])
     monkeypatch.setattr(Launcher, "launch", lambda *arguments: time.sleep(next(delays, 0)) or launch(*arguments))
@@ -89,7 +89,7 @@ def test_collecting_on_the_local_cards_resumes(tmp_path):
 def test_a_closed_bench_holds_none_of_the_cards_memory():
     import cupy
 
-    from loopwright.measure.gpu_bench import GpuBench
+    from loopwright.measure.timing.gpu_bench import GpuBench
 
     pool, pipeline = cupy.get_default_memory_pool(), lw.trace(lambda x: x.sum(axis=1), lw.spec((8192, 4096)))
     pool.free_all_blocks()

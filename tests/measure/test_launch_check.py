@@ -9,15 +9,15 @@ import numpy as np
 import pytest
 
 import loopwright as lw
-from loopwright.codegen.nvrtc import compile_cuda
-from loopwright.datasets import layers
-from loopwright.datasets.store import Store
-from loopwright.measure.binary import Binary, compile_schedule, emit
-from loopwright.measure.check import blind_spots, expectations
-from loopwright.measure.device import require_card
-from loopwright.measure.lab import Lab
-from loopwright.measure.launch_check import check_launches, parts_of
+from loopwright.codegen.cuda.nvrtc import compile_cuda
+from loopwright.datasets.records.store import Store
+from loopwright.datasets.workloads import layers
+from loopwright.measure.binaries.binary import Binary, compile_schedule, emit
+from loopwright.measure.check.expectation import blind_spots, expectations
+from loopwright.measure.check.launch_check import check_launches, parts_of
 from loopwright.measure.outcome import Outcome, Status
+from loopwright.measure.runtime.device import require_card
+from loopwright.measure.workers.lab import Lab
 from support.adapters import need_adapter
 from support.benches import InProcess, ToyBench, ToyGpu
 from support.deep_pipelines import NAMED, normed_layers, stack
@@ -115,8 +115,8 @@ class UncheckedBench(ToyBench):
 @pytest.fixture
 def lab_with_no_check(monkeypatch):
     lab = Lab(InProcess(), [ToyGpu(UncheckedBench)])
-    monkeypatch.setattr("loopwright.tuning.open_lab", lambda *_: lab)
-    monkeypatch.setattr("loopwright.collecting._open_lab", contextmanager(lambda *_: (yield lab)))
+    monkeypatch.setattr("loopwright.api.tuning.open_lab", lambda *_: lab)
+    monkeypatch.setattr("loopwright.api.collecting._open_lab", contextmanager(lambda *_: (yield lab)))
     return lab
 
 
@@ -149,7 +149,7 @@ def test_an_adapter_checks_each_launch():
 
 @pytest.mark.gpu
 def test_the_gpu_checks_each_launch():
-    from loopwright.measure.gpu_bench import GpuBench
+    from loopwright.measure.timing.gpu_bench import GpuBench
 
     target = require_card().target
     source, interface = emit(lw.Schedule(CHAOTIC, target))

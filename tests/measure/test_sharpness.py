@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 
 import loopwright as lw
-from loopwright.datasets.workloads import CATALOGUE
-from loopwright.ir.dtypes import round_to
-from loopwright.ir.reference import Value
-from loopwright.measure.arrays import decode, raw_type
-from loopwright.measure.bounds import NormBound
-from loopwright.measure.check import blind_spots, expectations
+from loopwright.datasets.workloads.catalogue import CATALOGUE
+from loopwright.ir.algebra.dtypes import round_to
+from loopwright.ir.pipeline.reference import Value
+from loopwright.measure.check.arrays import decode, raw_type
+from loopwright.measure.check.bounds import NormBound
+from loopwright.measure.check.expectation import blind_spots, expectations
+from loopwright.measure.check.sabotage import SHIFTED, combined
 from loopwright.measure.outcome import Status
-from loopwright.measure.sabotage import SHIFTED, combined
 from support.deep_pipelines import NAMED, deep_pipeline, normed_layers, sigmoid_layers, stack
 from support.emulated_bench import EmulatedBench, Source
 from support.random_pipelines import random_pipeline
@@ -111,7 +111,7 @@ def test_every_sabotage_of_a_scaled_down_case_is_rejected_and_its_default_kernel
 def test_every_sabotage_of_a_full_size_case_is_rejected_with_no_bound_in_norm(name):
     import cupy
 
-    from loopwright.measure.support import fill_on_device
+    from loopwright.measure.timing.helper_kernels import fill_on_device
 
     pipeline = lw.workloads.get(name)
     sets = expectations(pipeline, cupy, fill_on_device)

@@ -11,12 +11,12 @@ from types import SimpleNamespace
 import pytest
 
 import loopwright as lw
-from loopwright.measure.bench_worker import OPEN_BENCHES, BenchWorker
-from loopwright.measure.binary import compile_schedule
-from loopwright.measure.lab import local_lab
+from loopwright.measure.binaries.binary import compile_schedule
 from loopwright.measure.outcome import Status
-from loopwright.measure.processes import keeping_workers
-from loopwright.measure.workers import CompilerPool
+from loopwright.measure.workers.bench_worker import OPEN_BENCHES, BenchWorker
+from loopwright.measure.workers.compilers import CompilerPool
+from loopwright.measure.workers.lab import local_lab
+from loopwright.measure.workers.processes import keeping_workers
 from support.benches import FragileBench, toy_card
 
 PIPELINE = lw.trace(lambda x: x + 1, lw.spec(64))
@@ -111,7 +111,7 @@ def test_no_worker_outlives_a_killed_script_that_has_no_main_guard(tmp_path):
     script = tmp_path / "script.py"
     script.write_text(
         "import os, time\n"
-        "from loopwright.measure.workers import CompilerPool\n"
+        "from loopwright.measure.workers.compilers import CompilerPool\n"
         "pool = CompilerPool(1)\n"
         "print(*pool.map(lambda _: os.getpid(), [0], None), flush=True)\n"
         "time.sleep(60)\n"

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import loopwright as lw
-from loopwright.datasets import layers
+from loopwright.datasets.workloads import layers
 from support.consumers import need_module
 
 need_module("halide")

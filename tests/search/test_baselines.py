@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import loopwright as lw
-from loopwright.datasets import layers
-from loopwright.ir.layout import Owner
-from loopwright.ir.plan import Memory
+from loopwright.datasets.workloads import layers
+from loopwright.ir.loops.layout import Owner
+from loopwright.ir.plan.nodes import Memory
 from support.random_pipelines import random_pipeline
 
 

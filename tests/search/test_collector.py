@@ -11,13 +11,13 @@ from dataclasses import replace
 import pytest
 
 import loopwright as lw
-from loopwright.cost_model.models import as_model
-from loopwright.datasets.store import Store
-from loopwright.ir.errors import DeviceError
-from loopwright.measure.lab import Lab, of_one_model
+from loopwright.cost_model.models.named import as_model
+from loopwright.datasets.records.store import Store
 from loopwright.measure.outcome import Outcome, Status
-from loopwright.search.collector import Collector, Job
-from loopwright.search.tally import Tally
+from loopwright.measure.workers.lab import Lab, of_one_model
+from loopwright.search.collection.collector import Collector, Job
+from loopwright.search.collection.tally import Tally
+from loopwright.support.errors import DeviceError
 from support.benches import InProcess, ToyBench, ToyGpu, toy_card
 
 FIRST, SECOND = (replace(lw.trace(lambda x: x.sum(axis=1), lw.spec((n, 2048))), name=f"sum{n}") for n in (256, 512))
@@ -106,8 +106,8 @@ def test_stale_records_do_not_count_as_done(store, tmp_path):
 
 
 def test_a_card_that_joins_is_used(store, monkeypatch):
-    monkeypatch.setattr("loopwright.search.collector.PIPELINES_A_GPU", 1)
-    monkeypatch.setattr("loopwright.search.collector.LOOK_SECONDS", 0.01)
+    monkeypatch.setattr("loopwright.search.collection.collector.PIPELINES_A_GPU", 1)
+    monkeypatch.setattr("loopwright.search.collection.collector.LOOK_SECONDS", 0.01)
     gpus, late = [ToyGpu()], [ToyGpu(card=toy_card(1))]
     lab = Lab(InProcess(), gpus, lambda: gpus.extend([late.pop()] if late else []))
     Collector(lab, store, as_model("analytic"), Tally("toy")).run([Job(FIRST, 8), Job(SECOND, 2)])

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import loopwright as lw
-from loopwright.datasets.layers import softmax
-from loopwright.ir.target import TARGETS
+from loopwright.datasets.workloads.layers import softmax
+from loopwright.ir.hardware.target import TARGETS
 
 SIX_SUMS = lw.Reducer(
     (0.0,) * 6,

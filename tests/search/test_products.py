@@ -5,10 +5,10 @@ import random
 import pytest
 
 import loopwright as lw
-from loopwright.cost_model.features import FEATURE_NAMES, features
-from loopwright.datasets.workloads import CATALOGUE
-from loopwright.ir.plan import Memory
-from loopwright.measure.check import expectations
+from loopwright.cost_model.features.description import FEATURE_NAMES, features
+from loopwright.datasets.workloads.catalogue import CATALOGUE
+from loopwright.ir.plan.nodes import Memory
+from loopwright.measure.check.expectation import expectations
 from support.product_cases import PRODUCTS, linear, matmul
 
 

@@ -9,14 +9,15 @@ import optuna
 import pytest
 
 import loopwright as lw
-from loopwright.cost_model.decisions import DecisionModel
-from loopwright.search import replay, statistics
-from loopwright.search.decisions import Decision
-from loopwright.search.runs import Run, run_once
+from loopwright.cost_model.models.decisions import DecisionModel
+from loopwright.search.replay import spaces as replay
+from loopwright.search.replay import statistics
+from loopwright.search.replay.runs import Run, run_once
+from loopwright.search.replay.table import TableJudge
 from loopwright.search.scoring import Scorer
 from loopwright.search.strategies import STRATEGIES
-from loopwright.search.table import TableJudge
-from loopwright.search.tree import Candidate
+from loopwright.search.tree.decision_tree import Candidate
+from loopwright.search.tree.decisions import Decision
 from support.tables import CONFIGURATIONS, OPTIMUM_US, ROW_SUM, cache_text, milliseconds
 
 SEARCHES = ["beam", "optuna", "evolution", "bayes", "descent", "random", "exhaustive", "anderson2021"]

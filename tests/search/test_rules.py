@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import loopwright as lw
-from loopwright.ir.plan import Memory, assigns
-from loopwright.measure.check import expectations
+from loopwright.ir.plan.nodes import Memory, assigns
+from loopwright.measure.check.expectation import expectations
 from support.fused_cases import CASES, layernorm_gradients, softmax
 
 

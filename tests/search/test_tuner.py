@@ -10,17 +10,17 @@ import numpy as np
 import pytest
 
 import loopwright as lw
-from loopwright.cost_model.analytic import AnalyticModel
-from loopwright.cost_model.models import as_model
-from loopwright.cost_model.roofline import roofline_us
-from loopwright.datasets.store import Store
+from loopwright.cost_model.models.analytic import AnalyticModel
+from loopwright.cost_model.models.named import as_model
+from loopwright.cost_model.roofline.bounds import roofline_us
+from loopwright.datasets.records.store import Store
 from loopwright.measure.outcome import Outcome, Status
-from loopwright.measure.workers import CompilerPool
-from loopwright.search.judges import DeviceJudge
-from loopwright.search.recording import Recorder
+from loopwright.measure.workers.compilers import CompilerPool
 from loopwright.search.scoring import Scorer
 from loopwright.search.strategies import STRATEGIES
-from loopwright.search.tuner import search
+from loopwright.search.tuning.judges import DeviceJudge
+from loopwright.search.tuning.recording import Recorder
+from loopwright.search.tuning.tuner import search
 from support.benches import InProcess, ToyBench, ToyGpu, WrongBench
 
 PIPELINE = lw.trace(lambda x: x.sum(axis=1), lw.spec((256, 2048)))

@@ -4,9 +4,9 @@ import os
 import time
 from collections import Counter
 
-from loopwright.ir.target import TARGETS
-from loopwright.measure.device import Card
+from loopwright.ir.hardware.target import TARGETS
 from loopwright.measure.outcome import Outcome, Status
+from loopwright.measure.runtime.device import Card
 
 
 def toy_card(number=0, target="h100"):

@@ -8,7 +8,7 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import numpy as np
 import pytest
 
-from loopwright.exporting import write
+from loopwright.api.exporting import write
 from support.consumers import need_module, need_program
 from support.running import Machine
 

@@ -5,7 +5,7 @@ import random
 import numpy as np
 
 import loopwright as lw
-from loopwright.datasets import layers
+from loopwright.datasets.workloads import layers
 from support.running import quietly_traced
 
 

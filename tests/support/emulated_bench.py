@@ -3,12 +3,12 @@
 from typing import NamedTuple
 
 from loopwright.codegen.kernel_ir import Interface
-from loopwright.measure.arrays import raw_type
-from loopwright.measure.bench import CheckingBench
-from loopwright.measure.binary import emit
-from loopwright.measure.check import expectations
+from loopwright.measure.binaries.binary import emit
+from loopwright.measure.check.arrays import raw_type
+from loopwright.measure.check.expectation import expectations
 from loopwright.measure.emulator import Emulator
 from loopwright.measure.outcome import Outcome, Status
+from loopwright.measure.timing.bench import CheckingBench
 
 
 class Source(NamedTuple):

@@ -9,13 +9,13 @@ from pathlib import Path
 import typer
 
 import loopwright as lw
+from loopwright.api.training import Evaluation
 from loopwright.cli import app
-from loopwright.cost_model.metrics import Scores
-from loopwright.cost_model.protocol import Timings
-from loopwright.exports.request import Request
-from loopwright.measure.device import Card
-from loopwright.search.tally import Collection
-from loopwright.training import Evaluation
+from loopwright.cost_model.models.protocol import Timings
+from loopwright.cost_model.training.metrics import Scores
+from loopwright.exports.common.request import Request
+from loopwright.measure.runtime.device import Card
+from loopwright.search.collection.tally import Collection
 
 DOCS = Path(__file__).parents[2] / "docs"
 PROGRAM = typer.main.get_command(app)

@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 import loopwright as lw
-from loopwright.ir.expr import Load, rewrite
-from loopwright.ir.target import TARGETS
+from loopwright.ir.algebra.expr import Load, rewrite
+from loopwright.ir.hardware.target import TARGETS
 from support.consumers import AWKWARD_NAMES
 from support.fused_cases import CASES
 from support.product_cases import PRODUCTS

@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 
 import loopwright as lw
-from loopwright.datasets.workloads import CATALOGUE
+from loopwright.datasets.workloads.catalogue import CATALOGUE
 from support.running import quietly_traced
 
 F32, BF16 = np.float32, ml_dtypes.bfloat16

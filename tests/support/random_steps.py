@@ -3,7 +3,7 @@
 import random
 
 import loopwright as lw
-from loopwright.cost_model.counting import count
+from loopwright.cost_model.features.counting import count
 
 MAX_INSTRUCTIONS = 2e7
 """A stage placed deep in another's loops is computed again and again, which is legal but slow to emulate."""

@@ -4,10 +4,11 @@ import random
 from dataclasses import asdict, replace
 
 import loopwright as lw
-from loopwright.codegen.nvrtc import compiler_version
-from loopwright.datasets.records import Record
-from loopwright.ir.formats import compact_json, encode_pipeline, steps_to_json
-from loopwright.measure.binary import emit, source_hash
+from loopwright.codegen.cuda.nvrtc import compiler_version
+from loopwright.datasets.records.record import Record
+from loopwright.ir.pipeline.serialization import compact_json, encode_pipeline
+from loopwright.ir.schedule.schedule import steps_to_json
+from loopwright.measure.binaries.binary import emit, source_hash
 
 
 def record_of(candidate, time_us=2.0):

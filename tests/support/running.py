@@ -7,8 +7,8 @@ import warnings
 import numpy as np
 
 import loopwright as lw
-from loopwright.measure.arrays import raw_type
-from loopwright.measure.check import expectations
+from loopwright.measure.check.arrays import raw_type
+from loopwright.measure.check.expectation import expectations
 
 SEEDS = int(os.environ.get("LOOPWRIGHT_TEST_SEEDS", 50))
 """Tests of random cases each try a share of so many."""

@@ -3,7 +3,7 @@
 import re
 
 import loopwright as lw
-from loopwright.codegen.cuda import print_cuda
+from loopwright.codegen.cuda.printer import print_cuda
 from loopwright.codegen.lower import lower
 
 PIPELINE = lw.trace(lambda x: (x + 1).sum(axis=1), lw.spec((5, 150)))

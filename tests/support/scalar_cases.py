@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 
 import loopwright as lw
-from loopwright.ir.ops import OPERATIONS
+from loopwright.ir.algebra.ops import OPERATIONS
 
 NARROW = [np.float16, ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2]
 FLOATS = [0.0, -0.0, 1, -1, 0.5, -0.75, 2.5, -3.5, 7, 20.25, 1e-3, np.inf, -np.inf, np.nan]

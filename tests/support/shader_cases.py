@@ -3,7 +3,7 @@
 import numpy as np
 
 import loopwright as lw
-from loopwright.ir.stage import spec
+from loopwright.ir.pipeline.stage import spec
 from support.fused_cases import softmax
 
 WEIGHTS = np.linspace(-1, 1, 53, dtype=np.float32)

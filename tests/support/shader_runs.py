@@ -11,8 +11,8 @@ import numpy as np
 import loopwright as lw
 from loopwright.codegen.lower import lower
 from loopwright.codegen.shaders import print_hlsl, print_wgsl
-from loopwright.ir.plan import Memory
-from loopwright.ir.target import D3D11, WEBGPU
+from loopwright.ir.hardware.target import D3D11, WEBGPU
+from loopwright.ir.plan.nodes import Memory
 from loopwright.measure.webgpu.device import Stage, shared_device
 from loopwright.measure.webgpu.lab import fitted_target
 from support.adapters import need_adapter

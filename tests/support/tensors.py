@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from loopwright.ir.dtypes import as_dtype
+from loopwright.ir.algebra.dtypes import as_dtype
 
 
 def as_tensor(array, device="cpu"):

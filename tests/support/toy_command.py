@@ -4,7 +4,8 @@ import functools
 import sys
 
 from loopwright.cli import main
-from loopwright.measure import device, lab
+from loopwright.measure.runtime import device
+from loopwright.measure.workers import lab
 from support import benches
 
 if __name__ == "__main__":

@@ -8,9 +8,9 @@ import re
 import subprocess
 from pathlib import Path
 
-from loopwright.codegen.cuda_support import INDEX_REPORT
-from loopwright.codegen.file_cache import home
+from loopwright.codegen.cuda.helpers import INDEX_REPORT
 from loopwright.measure import emulator
+from loopwright.support.file_cache import home
 
 _FOLDER = Path(__file__).parent
 _FLAGS = ("-std=c++17", "-w", "-fPIC", "-U_FORTIFY_SOURCE", "-fno-strict-aliasing", "-ffp-contract=off")

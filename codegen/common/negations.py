@@ -1,0 +1,39 @@
+"""Avoiding a fault of NVIDIA's assembler: when it joins two integer maxima or minima, it drops an operand's minus sign.
+
+The optimiser finds both negations and maxima in many spellings. So if a pipeline could have both, all that could be
+either is followed by an OR with a zero that no compiler knows. Two XORs could cancel. Each printer has its own zero.
+"""
+
+from __future__ import annotations
+
+from typing import Final
+
+from loopwright.ir.algebra.expr import Const, Expr, IndexValue, Op, walk
+from loopwright.ir.pipeline.pipeline import Pipeline
+
+_CHOOSING: Final = ("maximum", "minimum", "fmax", "fmin", "where")
+_NEVER_NEGATING: Final = (*_CHOOSING, "add", "bitwise_and", "bitwise_or", "convert", "cast")
+
+
+def is_at_risk(pipeline: Pipeline) -> bool:
+    folding = (x for stage in pipeline.stages if stage.reducer for x in stage.reducer.combine + stage.reducer.finish)
+    values = walk([*(x for stage in pipeline.stages for x in stage.body), *folding])
+    return any(map(_may_be_a_negation, values)) and any(map(_may_be_an_extreme, values))
+
+
+def needs_shield(value: Expr) -> bool:
+    """In a pipeline that is at risk."""
+    return _may_be_a_negation(value) or _may_be_an_extreme(value)
+
+
+def _may_be_an_extreme(value: Expr) -> bool:
+    return isinstance(value, Op) and value.dtype.kind == "int" and value.name in _CHOOSING
+
+
+def _may_be_a_negation(value: Expr) -> bool:
+    if isinstance(value, IndexValue):
+        return value.index.low < 0
+    if not (isinstance(value, Op) and value.dtype.kind == "int"):
+        return False
+    is_mask = value.name == "where" and all(isinstance(side, Const) for side in value.operands[1:])  # as -1 or 0
+    return is_mask or value.name not in _NEVER_NEGATING

@@ -1,0 +1,1 @@
+"""Printing the kernel IR as CUDA, and compiling it with NVRTC."""

@@ -1,0 +1,166 @@
+"""The text of each instruction of `ir.instructions`. Those with many forms are written for the forms that are used."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Final
+
+from loopwright.codegen.cuda.ptx import HEAD, effect, numbered, pure
+from loopwright.ir.hardware.instructions import OPERAND_TYPES, Instruction, Primitive
+from loopwright.ir.hardware.target import HOPPER, Target
+
+_AT: Final = '"r"(lw_shared_address(at))'
+_DEPTHS: Final = {"f16": 16, "bf16": 16, "tf32": 8, "e4m3": 32, "e5m2": 32}
+
+PRIMITIVES: Final = {
+    "lw_operand": f"enum lw_operand {{ {', '.join(f'lw_{name}' for name in OPERAND_TYPES.values())} }};",
+    "lw_shared_address": f"{HEAD} unsigned lw_shared_address(const void* p) {{ return __cvta_generic_to_shared(p); }}",
+    "lw_to_tf32": pure("int lw_to_tf32(int a)", "int", "cvt.rna.tf32.f32 %0, %1", '"=r"(r) : "f"(__int_as_float(a))'),
+    # After a shuffle, the compiler knows that a warp's number can live in its uniform registers.
+    "lw_same_in_warp": f"{HEAD} int lw_same_in_warp(int a) {{ return __shfl_sync(0xffffffffu, a, 0); }}",
+    "lw_sync_warp": f"{HEAD} void lw_sync_warp() {{ __syncwarp(); }}",
+    "lw_sync_consumers": effect("lw_sync_consumers()", "bar.sync 1, %0", '"n"(THREADS)', "int THREADS"),
+    "lw_commit_copies": effect("lw_commit_copies()", "cp.async.commit_group"),
+    "lw_await_copies": effect("lw_await_copies()", "cp.async.wait_group %0", '"n"(LEFT)', "int LEFT"),
+    "lw_init_signal": effect(
+        "lw_init_signal(long long* at)", "mbarrier.init.shared::cta.b64 [%0], %1", f'{_AT}, "n"(COUNT)', "int COUNT"
+    ),
+    "lw_publish_signals": effect("lw_publish_signals()", "fence.mbarrier_init.release.cluster"),
+    "lw_expect_bytes": effect(
+        "lw_expect_bytes(long long* at)",
+        "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1",
+        f'{_AT}, "n"(BYTES)',
+        "int BYTES",
+    ),
+    "lw_await_signal": effect(
+        "lw_await_signal(long long* at, int phase)",
+        "{ .reg .pred done; poll: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra poll; }",
+        f'{_AT}, "r"(phase)',
+    ),
+    "lw_signal": effect("lw_signal(long long* at)", "mbarrier.arrive.shared::cta.b64 _, [%0]", _AT),
+    "lw_signal_block": effect(
+        "lw_signal_block(long long* at, int rank)",
+        "{ .reg .b32 there; mapa.shared::cluster.u32 there, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [there]; }",
+        f'{_AT}, "r"(rank)',
+    ),
+    "lw_fence_proxy": effect("lw_fence_proxy()", "fence.proxy.async.shared::cta"),
+    "lw_commit_stores": effect("lw_commit_stores()", "cp.async.bulk.commit_group"),
+    "lw_await_stores": effect("lw_await_stores()", "cp.async.bulk.wait_group.read %0", '"n"(LEFT)', "int LEFT"),
+    "lw_begin_wgmma": effect("lw_begin_wgmma()", "wgmma.fence.sync.aligned"),
+    "lw_commit_wgmma": effect("lw_commit_wgmma()", "wgmma.commit_group.sync.aligned"),
+    "lw_await_wgmma": effect("lw_await_wgmma()", "wgmma.wait_group.sync.aligned %0", '"n"(LEFT)', "int LEFT"),
+    "lw_grow_registers": effect("lw_grow_registers()", "setmaxnreg.inc.sync.aligned.u32 %0", '"n"(N)', "int N"),
+    "lw_shrink_registers": effect("lw_shrink_registers()", "setmaxnreg.dec.sync.aligned.u32 %0", '"n"(N)', "int N"),
+    "lw_pin_registers": f"""template <int N, int FIRMLY> {HEAD} void lw_pin_registers(float* at) {{
+#pragma unroll
+  for (int n = 0; n < N; ++n)
+    if (FIRMLY) asm volatile("add.rn.f32 %0, %0, 0f80000000;" : "+f"(at[n]) :: "memory");
+    else asm volatile("" : "+f"(at[n]) :: "memory");
+}}""",
+}
+
+DESCRIPTOR: Final = f"""// In 16 bytes: the address, the steps to the next panel and the next 8 rows. Then the swizzle.
+template <int ROW_BYTES, int ROWS> {HEAD} unsigned long long lw_descriptor(const void* tile, int offset) {{
+  const unsigned low = (lw_shared_address(tile) >> 4 & 0x3fff) + (ROWS * ROW_BYTES << 12) + offset;
+  return (ROW_BYTES == 128 ? 1ull : ROW_BYTES == 64 ? 2ull : 3ull) << 62 | 1ull * ROW_BYTES << 31 | low;
+}}"""
+
+
+def template_arguments(instruction: Instruction) -> str:
+    words = (f"lw_{value}" if isinstance(value, str) else str(value) for value in instruction.constants)
+    return f"<{', '.join(words)}>" if instruction.constants else ""
+
+
+def forms(used: Iterable[tuple[Instruction, int]], target: Target) -> list[str]:
+    """The definitions of instructions that have many forms, given each with its number of operands."""
+    writers: dict[Primitive, Callable[..., tuple[str, str, str]]] = {
+        Primitive.COPY_ASYNC: _copy_async,
+        Primitive.LOAD_TILE: functools.partial(_load_tile, target),
+        Primitive.STORE_TILE: _store_tile,
+        Primitive.LOAD_MATRICES: _load_matrices,
+        Primitive.MMA: _mma,
+        Primitive.WGMMA: _wgmma,
+    }
+    lines: dict[str, None] = {}
+    for instruction, count in used:
+        if writer := writers.get(instruction.primitive):
+            kinds, parameters, body = writer(*instruction.constants, count)
+            function = f"{HEAD} void lw_{instruction.primitive}"
+            lines[f"template <{kinds}> {function}({parameters});" if kinds else ""] = None
+            head = f"template <> {function}{template_arguments(instruction)}" if kinds else function
+            lines[f"{head}({parameters}) {{\n{body}\n}}"] = None
+    return [line for line in lines if line]
+
+
+def _statement(ptx: str, outputs: Iterable[str], inputs: Iterable[str], clobbers: str = ' : "memory"') -> str:
+    return f'  asm volatile("{ptx}"\n    : {", ".join(outputs)}\n    : {", ".join(inputs)}{clobbers});'
+
+
+def _copy_async(size: int, _: int) -> tuple[str, str, str]:
+    """Only 16 bytes can pass L1 by."""
+    ptx = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global [%0], [%1], {size}, %2;"
+    body = _statement(ptx, [], [_AT, '"l"(from)', f'"r"(exists ? {size} : 0)'])
+    return "int BYTES", "void* at, const void* from, bool exists", body
+
+
+def _coordinates(rank: int) -> tuple[str, list[str]]:
+    return "".join(f", int x{n}" for n in range(rank)), [f'"r"(x{n})' for n in range(rank)]
+
+
+def _load_tile(target: Target, blocks: int, count: int) -> tuple[str, str, str]:
+    """For `sm_120`, the assembler makes a copy that may go to another block into a call to the driver."""
+    parameters, coordinates = _coordinates(rank := count - 3)
+    space = "cta" if blocks == 1 and target.capability > HOPPER else "cluster"
+    ptx = f"cp.async.bulk.tensor.{rank}d.shared::{space}.global.mbarrier::complete_tx::bytes"
+    ptx += ".multicast::cluster" * (blocks > 1) + f" [%0], [%1, {numbered(3, rank)}], [%2]"
+    mask = [f'"h"((unsigned short){(1 << blocks) - 1})'] * (blocks > 1)
+    inputs = [_AT, '"l"(&map)', '"r"(lw_shared_address(signal))', *coordinates, *mask]
+    body = _statement(ptx + f", %{count}" * (blocks > 1) + ";", [], inputs)
+    return "int BLOCKS", f"void* at, const lw_tensor_map& map, long long* signal{parameters}", body
+
+
+def _store_tile(count: int) -> tuple[str, str, str]:
+    parameters, coordinates = _coordinates(rank := count - 2)
+    ptx = f"cp.async.bulk.tensor.{rank}d.global.shared::cta.bulk_group [%0, {numbered(2, rank)}], [%1];"
+    return (
+        "",
+        f"const lw_tensor_map& map, const void* at{parameters}",
+        _statement(ptx, [], ['"l"(&map)', _AT, *coordinates]),
+    )
+
+
+def _load_matrices(count: int, transposed: int, _: int) -> tuple[str, str, str]:
+    ptx = f"ldmatrix.sync.aligned.m8n8.x{count}{'.trans' * transposed}.shared.b16 {numbered(0, count)}, [%{count}];"
+    body = _statement(ptx, (f'"=r"(to[{n}])' for n in range(count)), [_AT])
+    return "int COUNT, int TRANSPOSED", "int* to, const void* at", body
+
+
+def _mma(columns: int, left: str, right: str, _: int) -> tuple[str, str, str]:
+    """One instruction for every 8 columns."""
+    ptx = f"mma.sync.aligned.m16n8k{_DEPTHS[left]}.row.col.f32.{left}.{right}.f32"
+    ptx += f" {numbered(0, 4)}, {numbered(4, 4)}, {numbered(8, 2)}, {numbered(0, 4)};"
+    word = '"r"(lw_to_tf32({}))' if left == "tf32" else '"r"({})'
+    statements = (
+        _statement(
+            ptx,
+            (f'"+f"(d[{4 * group + n}])' for n in range(4)),
+            map(word.format, [*(f"a[{n}]" for n in range(4)), *(f"b[{2 * group + n}]" for n in range(2))]),
+            "",
+        ).replace("asm volatile", "asm")
+        for group in range(columns // 8)
+    )
+    return "int COLUMNS, lw_operand A, lw_operand B", "float* d, const int* a, const int* b", "\n".join(statements)
+
+
+def _wgmma(columns: int, left: str, right: str, flips_left: int, flips_right: int, _: int) -> tuple[str, str, str]:
+    count, flips = columns // 2, f", {flips_left}, {flips_right}" * (_DEPTHS[left] == 16)
+    ptx = (
+        f"{{ .reg .pred adds; setp.ne.b32 adds, %{count + 2}, 0; wgmma.mma_async.sync.aligned.m64n{columns}"
+        f"k{_DEPTHS[left]}.f32.{left}.{right} {numbered(0, count)}, %{count}, %{count + 1}, adds, 1, 1{flips}; }}"
+    )
+    return (
+        "int COLUMNS, lw_operand A, lw_operand B, int A_TRANSPOSED, int B_TRANSPOSED",
+        "float* d, unsigned long long a, unsigned long long b, int adds",
+        _statement(ptx, (f'"+f"(d[{n}])' for n in range(count)), ['"l"(a)', '"l"(b)', '"r"(adds)'], ""),
+    )

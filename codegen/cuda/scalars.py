@@ -1,0 +1,125 @@
+"""Types, literals and scalar operations in CUDA C++."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Final
+
+import numpy as np
+
+from loopwright.codegen.common.spelling import INFIX, decoded, encoded
+from loopwright.ir.algebra.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType, extremes
+from loopwright.ir.algebra.expr import Op
+from loopwright.ir.algebra.ops import (
+    DIVIDE_BY_INVARIANT,
+    IN_BOUNDS,
+    QUICK_DIVIDE,
+    ROUNDED,
+    SEAL,
+    SHUFFLE,
+    TIMES_RECIPROCAL,
+    UNSEAL,
+)
+
+OVERRUN: Final = "overrun"
+"""The variable in which a thread keeps the extent of an axis that a bad index has missed, until the kernel ends."""
+_TYPES: Final = {FLOAT64: "double", FLOAT32: "float", INT32: "int", INT64: "long long", BOOL: "bool"}
+_LIBRARY_NAMES: Final = {
+    "absolute": "fabs", "power": "pow", "arcsin": "asin", "arccos": "acos", "arctan": "atan", "arctan2": "atan2",
+    "arcsinh": "asinh", "arccosh": "acosh", "arctanh": "atanh",
+}  # fmt: skip
+
+_ANY_TYPE: Final = {
+    "where": "{0} ? {1} : {2}",
+    SHUFFLE: "__shfl_xor_sync(0xffffffffu, {0}, {1})",
+    ROUNDED: "{0}",
+    IN_BOUNDS: f"lw_in_bounds({{0}}, {{1}}, {OVERRUN})",
+    DIVIDE_BY_INVARIANT: "lw_divide_by_invariant<true>({0}, {1})",
+    TIMES_RECIPROCAL: "lw_divide_by_invariant<false>({0}, {1})",
+    QUICK_DIVIDE: "lw_quick_divide({0}, {1})",
+    SEAL: "lw_seal({0}, {1})",
+}
+_BY_KIND: Final = {
+    "bool": {
+        "add": "{0} | {1}", "multiply": "{0} & {1}", "maximum": "{0} | {1}", "minimum": "{0} & {1}",
+        "fmax": "{0} | {1}", "fmin": "{0} & {1}", "absolute": "{0}", "invert": "!{0}",
+        SHUFFLE: "__shfl_xor_sync(0xffffffffu, (int){0}, {1}) != 0",
+    },
+    # Signed overflow is undefined in C++, and wraps in NumPy.
+    "int": {
+        "add": "({T})((unsigned {T}){0} + {1})", "subtract": "({T})((unsigned {T}){0} - {1})",
+        "multiply": "({T})((unsigned {T}){0} * {1})", "negative": "({T})-(unsigned {T}){0}",
+        "absolute": "{0} < 0 ? ({T})-(unsigned {T}){0} : {0}", "sign": "({0} > 0) - ({0} < 0)", "invert": "~{0}",
+        "maximum": "{0} > {1} ? {0} : {1}", "minimum": "{0} < {1} ? {0} : {1}",
+        "fmax": "{0} > {1} ? {0} : {1}", "fmin": "{0} < {1} ? {0} : {1}",
+        "left_shift": "(unsigned {T}){1} < {BITS} ? ({T})((unsigned {T}){0} << ({1} & ({BITS} - 1))) : 0",
+        "right_shift": "{0} >> ((unsigned {T}){1} < {BITS} ? {1} : {BITS} - 1)",
+        **{name: f"lw_int_{name}({{0}}, {{1}})" for name in ("floor_divide", "remainder", "fmod", "power")},
+    },
+    "float": {
+        "negative": "-{0}", "sign": "{0} > 0 ? 1 : {0} < 0 ? -1 : {0} == 0 ? 0 : {0}", "isnan": "{0} != {0}",
+        "isinf": "isinf({0})", "signbit": "signbit({0})",
+        "maximum": "{0} > {1} || {0} != {0} ? {0} : {1}", "minimum": "{0} < {1} || {0} != {0} ? {0} : {1}",
+        "floor_divide": "lw_floor_divide({0}, {1})", "remainder": "lw_remainder({0}, {1})",
+    },
+}  # fmt: skip
+# A product written with `*` might be fused into an addition in one place and not in another.
+_BY_HELD_TYPE: Final = {
+    FLOAT32: {"maximum": "lw_max_nan({0}, {1})", "minimum": "lw_min_nan({0}, {1})", "multiply": "__fmul_rn({0}, {1})"},
+    FLOAT64: {"multiply": "__dmul_rn({0}, {1})"},
+}
+_FAST: Final = {"exp": "lw_ex2({0} * 1.44269504f)", "tanh": "lw_tanh({0})"}
+
+
+def value_type(dtype: DType) -> str:
+    return _TYPES[dtype.held]
+
+
+def storage_type(dtype: DType) -> str:
+    """A narrow float lies in memory as its bits."""
+    return {1: "unsigned char", 2: "unsigned short"}[dtype.bytes] if dtype.is_narrow else _TYPES[dtype]
+
+
+def literal(value: float, dtype: DType) -> str:
+    if dtype is BOOL:
+        return "true" if value else "false"
+    if dtype.is_float:
+        with np.errstate(over="ignore"):
+            number = dtype.held.numpy.type(value)
+        if math.isfinite(number):
+            text = str(number) + ("" if dtype is FLOAT64 else "f")
+        else:
+            bits = 0x7FC00000 if math.isnan(number) else 0x7F800000 if number > 0 else 0xFF800000
+            text = ("(double)" if dtype is FLOAT64 else "") + f"__uint_as_float({bits:#x})"
+    else:
+        suffix = "LL" if dtype is INT64 else ""
+        text = f"{int(value) + 1}{suffix} - 1" if value == extremes(dtype)[0] else f"{int(value)}{suffix}"
+    return f"({text})" if text.startswith("-") else text
+
+
+def operation(node: Op, operands: Sequence[str]) -> str:
+    """`operands` are names or literals, so they need no brackets and may be repeated."""
+    if node.name in ("convert", "cast"):
+        return _conversion(node, operands[0])
+    if node.name == UNSEAL:
+        return f"lw_unseal<{value_type(node.dtype)}>({', '.join(operands)})"
+    dtype = node.operands[0].dtype
+    template = (
+        (_FAST.get(node.name) if dtype.is_narrow else None)
+        or _BY_HELD_TYPE.get(dtype.held, {}).get(node.name)
+        or _BY_KIND[dtype.kind].get(node.name)
+        or _ANY_TYPE.get(node.name)
+    )
+    if template:
+        return template.format(*operands, T=value_type(dtype), BITS=8 * dtype.bytes)
+    if node.name in INFIX:
+        return f" {INFIX[node.name]} ".join(operands)
+    return f"{_LIBRARY_NAMES.get(node.name, node.name)}{'' if dtype is FLOAT64 else 'f'}({', '.join(operands)})"
+
+
+def _conversion(node: Op, operand: str) -> str:
+    source, wanted = node.operands[0].dtype.held, node.dtype
+    if node.name == "cast" and wanted.is_narrow:
+        return decoded(wanted, encoded(wanted, operand if source is FLOAT32 else f"lw_round_to_odd({operand})"))
+    return operand if source is wanted.held else f"({value_type(wanted)}){operand}"

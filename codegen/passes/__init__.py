@@ -1,0 +1,1 @@
+"""The parts of lowering: each spells out or improves one aspect of a plan's statements."""

@@ -1,0 +1,95 @@
+"""Versioning a loop's body, so that only iterations at a ragged edge pay for its guards."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Final
+
+from loopwright.codegen.passes.guarding import every_element
+from loopwright.ir.algebra.expr import Expr, Op, rewrite
+from loopwright.ir.algebra.index import Guard, Var, below
+from loopwright.ir.algebra.ops import SHUFFLE
+from loopwright.ir.loops.layout import Owner
+from loopwright.ir.plan.nodes import Access, Assign, Loop, Node, assigns
+
+FEWEST_ITERATIONS: Final = 3
+"""A shorter loop is mostly edge."""
+
+
+def interior(loop: Loop) -> tuple[tuple[Guard, ...], tuple[Node, ...]] | None:
+    """A condition under which no guard of an iteration can fail, and the body without them, if that is worth having."""
+    unrolled: set[Var] = set()
+    if loop.owner.is_parallel or loop.var.extent < FEWEST_ITERATIONS or not _is_straight(loop.body, unrolled):
+        return None
+    guards = [
+        guard
+        for assign in assigns(loop.body)
+        for guard in (*assign.mask, *(g for access in (*assign.reads, *assign.targets) for g in access.guards))
+        if not guard.value.lookups
+    ]
+    if loop.owner is Owner.SERIAL:
+        conditions = {guard: found for guard in guards if (found := _for_whole_step(guard, unrolled)) is not None}
+    elif all(isinstance(node, Assign) or (isinstance(node, Loop) and node.vector) for node in loop.body):
+        conditions = {guard: found for guard in guards if (found := _for_all_threads(guard, loop.var)) is not None}
+    else:
+        return None
+    if not conditions:
+        return None
+    return tuple(dict.fromkeys(g for each in conditions.values() for g in each)), _without(loop.body, set(conditions))
+
+
+def _for_whole_step(guard: Guard, unrolled: set[Var]) -> tuple[Guard, ...] | None:
+    """One test, at run time, for all the unrolled copies of a guard."""
+    moving = sorted(guard.value.variables & unrolled)
+    if not moving or any(guard.value.stride(var) is None for var in moving):
+        return None
+    condition: tuple[Guard, ...] = (guard,)
+    for var in moving:
+        condition = every_element(condition, var)
+    return condition
+
+
+def _for_all_threads(guard: Guard, var: Var) -> tuple[Guard, ...] | None:
+    """A test of an unrolled loop's variable alone, which the compiler settles for each copy, if most pass it."""
+    stride = guard.value.stride(var)
+    if not stride:
+        return None
+    limit = guard.limit - (guard.value - var.index * stride).high
+    passing = sum(stride * value < limit for value in range(var.extent))
+    if 2 * passing <= var.extent:
+        return None
+    return below(var.index, passing) if stride > 0 else below(var.index * -1, passing - var.extent + 1)
+
+
+def _is_straight(nodes: Sequence[Node], unrolled: set[Var]) -> bool:
+    """Whether threads may part ways here, and the code has no loop left. It notes the unrolled loops that it meets."""
+    for node in nodes:
+        if isinstance(node, Assign):
+            if node.instruction or any(isinstance(part, Op) and part.name == SHUFFLE for part in node.nodes):
+                return False
+        elif (
+            not isinstance(node, Loop)
+            or (node.owner is Owner.SERIAL and node.var.extent > 1)
+            or not _is_straight(node.body, unrolled)
+        ):
+            return False
+        elif node.owner is Owner.REGISTER:
+            unrolled.add(node.var)
+    return True
+
+
+def _without(nodes: Sequence[Node], known: set[Guard]) -> tuple[Node, ...]:
+    def bare(access: Access) -> Access:
+        guards = tuple(guard for guard in access.guards if guard not in known)
+        return Access(access.dtype, access.buffer, access.address, guards, access.width, access.mode)
+
+    def stripped(node: Node) -> Node:
+        if isinstance(node, Loop):
+            return replace(node, body=_without(node.body, known))
+        assert isinstance(node, Assign)
+        values: tuple[Expr, ...] = rewrite(node.values, lambda part: bare(part) if isinstance(part, Access) else part)
+        mask = tuple(guard for guard in node.mask if guard not in known)
+        return replace(node, targets=tuple(map(bare, node.targets)), values=values, mask=mask)
+
+    return tuple(map(stripped, nodes))

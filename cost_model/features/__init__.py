@@ -1,0 +1,1 @@
+"""A schedule as numbers, counted from its plan."""

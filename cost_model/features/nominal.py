@@ -1,0 +1,39 @@
+"""A rough roofline, which models read as a feature and a scale.
+
+Stored models were fitted to exactly these numbers, so they must not change. `roofline` has the true bound.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Final
+
+from loopwright.ir.algebra.expr import Op, unchecked, walk
+from loopwright.ir.algebra.ops import IN_BOUNDS, ROUNDED
+from loopwright.ir.hardware.target import Target
+from loopwright.ir.pipeline.pipeline import Pipeline
+from loopwright.ir.pipeline.products import tensor_factors
+
+_NOT_COUNTED: Final = ("convert", ROUNDED, IN_BOUNDS)
+"""These stand for no arithmetic in the traced function."""
+
+
+@functools.lru_cache(maxsize=64)
+def nominal_us(pipeline: Pipeline, target: Target) -> float:
+    """Return the time to move whole inputs and outputs once, or to run one instruction an operation if that is more."""
+    read = {source for stage in pipeline.stages for source in stage.sources}
+    moved = sum(s.bytes for name, s in pipeline.inputs.items() if name in read) + sum(
+        s.bytes for s in pipeline.output_specs
+    )
+    instructions = 0.0
+    for stage in pipeline.stages:
+        everywhere = {axis for axis in stage.axes + stage.reduce_axes if axis.extent > 1}
+        operations = [n for n in walk(stage.body) if isinstance(n, Op) and n.variables == everywhere]
+        names = [n.name for n in operations if n.name not in _NOT_COUNTED and unchecked(n) is n]
+        names += ["add" if stage.reducer.kind == "sum" else "fold"] if stage.reducer else []
+        fused = min(names.count("multiply"), names.count("add") + names.count("subtract"))
+        factors = tensor_factors(stage, pipeline.allow)
+        cost = target.float32_lanes * factors[0].dtype.bytes / 2 / target.tensor_lanes if factors else 1
+        instructions += stage.points * (len(names) - fused) * min(1, cost)
+    lanes_a_us = target.sms * target.float32_lanes * target.clock_mhz
+    return max(moved / (target.bandwidth_gbs * 1e3), instructions / lanes_a_us)

@@ -1,0 +1,109 @@
+"""Hand-built cost terms: the time that each unit of the GPU would need for a launch."""
+
+from __future__ import annotations
+
+import math
+from typing import Final, NamedTuple
+
+from loopwright.cost_model.features.counts import Counts
+from loopwright.ir.hardware.target import WARP_LANES, Target
+
+LAUNCH_US: Final = 1.5
+MEMORY_LATENCY_US: Final = 0.6
+BLOCK_LATENCY_US: Final = 0.5
+"""From the end of one block until the next one on that SM has issued its first load."""
+BLOCK_DISPATCH_US: Final = 0.0006
+BANDWIDTH_REACHED: Final = 0.93
+STREAMING_GAIN: Final = 0.01
+"""What cache hints gain a kernel that mostly reads, and cost one that writes as much."""
+L2_OVER_DRAM: Final = 1.8
+SCHEDULERS: Final = 4
+"""Each issues one warp's instruction a cycle."""
+BARRIER_CYCLES: Final = 40
+SHARED_LATENCY_CYCLES: Final = 30
+WGMMA_REACHED: Final = 0.82
+"""The card slows its clock under such a load."""
+MMA_REACHED_ON_HOPPER: Final = 0.55
+TMA_SAVING: Final = 0.35
+TMA_ISSUE_CYCLES: Final = 80
+STORE_CYCLES: Final = 10
+DRAIN_CYCLES: Final = 150
+OVERLAP: Final = 5.0
+"""The terms are combined by a norm of this order: the largest counts most, but no two overlap perfectly."""
+
+
+class Terms(NamedTuple):
+    """The microseconds that each unit alone would need for a launch."""
+
+    dram: float
+    l2: float
+    l1: float
+    issue: float
+    tensor: float
+    latency: float
+    dispatch: float
+
+    @property
+    def total_us(self) -> float:
+        return LAUNCH_US + float(sum(term**OVERLAP for term in self) ** (1 / OVERLAP))
+
+
+def terms(counts: Counts, target: Target) -> Terms:
+    c, bytes_per_us = counts, target.bandwidth_gbs * 1e3 * BANDWIDTH_REACHED
+    repeats = max(0.0, c.requested_read_bytes - c.unique_read_bytes - c.reread_bytes)
+    missed = repeats * (0.0 if c.unique_read_bytes < target.l2_bytes / 2 else 0.1)
+    if c.wave_bytes and missed:
+        missed = min(repeats, max(0.0, c.wave_bytes * c.tiles_a_block * c.blocks / target.sms - c.unique_read_bytes))
+    warps, sm_blocks = c.threads / WARP_LANES, math.ceil(c.blocks / target.sms)
+    resident = min(c.resident_blocks, sm_blocks)
+    # A second pass finds its data in L2 if what all running blocks read between their passes fits there.
+    between_passes = c.reread_bytes * min(1.0, resident * target.sms / c.blocks)
+    missed += c.reread_bytes * min(1.0, max(0.02, between_passes / (target.l2_bytes / 2) - 0.5))
+    spilled = max(0.0, c.wanted_registers - c.register_cap) / c.wanted_registers * c.arithmetic
+
+    memory_instructions = c.global_loads + c.global_stores + c.shared_loads + c.shared_stores + c.shuffles
+    instructions = c.arithmetic + c.overhead + memory_instructions + 2 * spilled + 20
+    sm_cycles_a_warp = max(
+        instructions / SCHEDULERS,
+        (c.arithmetic + c.half_rate * 0.2) * WARP_LANES / target.float32_lanes,
+        c.half_rate * WARP_LANES / 64,
+        c.float64 * WARP_LANES / target.float64_lanes,
+    )
+    passes = c.global_lines + c.load_wavefronts + c.store_wavefronts + c.shuffles + spilled
+    passes *= 0.75 if c.is_asynchronous else 1  # the tensor cores and the TMA overlap on shared memory
+    exposed_shared = (c.shared_loads - c.prefetched_shared_loads) / 8 + c.shuffles
+    dependent = instructions * (1 + 3 / max(c.accumulators, 1)) + exposed_shared * SHARED_LATENCY_CYCLES
+    block_us = (dependent + c.barriers * BARRIER_CYCLES) / target.clock_mhz
+    block_us = (
+        max(block_us, c.prefetched_trips * MEMORY_LATENCY_US / max(1, c.ring_slots - 1 - c.is_asynchronous))
+        + c.round_trips * MEMORY_LATENCY_US
+    )
+    block_us = max(block_us, c.tma_loads * TMA_ISSUE_CYCLES / target.clock_mhz)
+    block_us += (c.cluster_barriers + c.look_backs + bool(c.look_backs)) * MEMORY_LATENCY_US
+    streamed = (c.streamed_read_bytes + c.streamed_written_bytes) * (
+        1 if c.unique_read_bytes > 4 * c.written_bytes else -1
+    )
+    issue_us = sm_blocks * warps * sm_cycles_a_warp / target.clock_mhz
+    return Terms(
+        dram=(c.unique_read_bytes + missed + c.written_bytes - STREAMING_GAIN * streamed) / bytes_per_us,
+        l2=(c.requested_read_bytes + c.written_bytes - TMA_SAVING * c.tma_bytes + c.tma_partial_bytes / 2)
+        / bytes_per_us
+        / L2_OVER_DRAM,
+        l1=sm_blocks * warps * passes / target.clock_mhz,
+        issue=issue_us,
+        tensor=_tensor_us(c, target, sm_blocks, resident) + issue_us / resident / max(1, warps / 8)
+        if c.tensor_products
+        else 0.0,
+        latency=math.ceil(sm_blocks / resident) * (block_us + BLOCK_LATENCY_US),
+        dispatch=c.blocks * BLOCK_DISPATCH_US,
+    )
+
+
+def _tensor_us(c: Counts, target: Target, sm_blocks: int, resident: float) -> float:
+    """The tensor cores' own time, and their wait whenever all the warps that feed one have drained it."""
+    share = WGMMA_REACHED if c.is_asynchronous else MMA_REACHED_ON_HOPPER if target.has_tma else 1.0
+    feeding = resident * c.threads / WARP_LANES / SCHEDULERS
+    cycles = c.tensor_products * c.threads / target.tensor_lanes / share + c.tensor_waits * DRAIN_CYCLES / feeding**2
+    cycles += (c.tma_stores * DRAIN_CYCLES + c.global_stores * c.threads / WARP_LANES * STORE_CYCLES) / resident
+    cycles *= 1 + 0.05 * max(0, 4 - c.ring_slots * resident)
+    return sm_blocks * cycles / target.clock_mhz

@@ -1,0 +1,1 @@
+"""The cost models, and their files."""

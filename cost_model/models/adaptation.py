@@ -1,0 +1,111 @@
+"""How a trained model learns from a few times of one search: a Gaussian process over its errors.
+
+The constants maximise the likelihood of the errors on workloads that a model was not trained on. All are in units of
+the logarithm of a time.
+"""
+
+from __future__ import annotations
+
+import copy
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Final, NamedTuple, Self
+
+import numpy as np
+
+from loopwright.cost_model.features.description import Floats
+from loopwright.cost_model.models.protocol import CostModel
+
+SHARED_ERROR: Final = 0.25
+"""What all schedules of a workload have in common. It is wide enough for a card that the model has never seen."""
+OWN_ERROR, OWN_PER_SPREAD, OWN_PER_SLOWDOWN = 0.05, 0.35, 0.18
+"""What a schedule shares only with those like it. It is larger where the members disagree, and for slow schedules."""
+REACH: Final = 0.5
+"""The mean distance between scaled features over which that fades."""
+MEMBERS_ERROR: Final = 0.7
+"""How far a workload may side with some members of the ensemble against the others."""
+NOISE, NOISE_PER_SLOWDOWN = 0.003, 0.2
+FAILURE_SLOWDOWN: Final = 10.0
+MOST_TIMES: Final = 384
+"""The fastest so many are learned from, since the cost grows with their cube."""
+
+
+class Prior(NamedTuple):
+    """What a trained model says of some schedules, a row for each."""
+
+    log_us: Floats
+    """A column for each member of the ensemble."""
+    place: Floats
+    """Scaled features: schedules that lie close have like errors."""
+
+    @property
+    def mean(self) -> Floats:
+        return np.asarray(self.log_us.mean(axis=1))
+
+    @property
+    def deviations(self) -> Floats:
+        return np.asarray((self.log_us - self.mean[:, None]) / np.sqrt(self.log_us.shape[1]))
+
+    def own_error(self, fastest: float) -> Floats:
+        slowdown = np.clip(self.mean - fastest, 0, 1)
+        spread = np.linalg.norm(self.deviations, axis=1)
+        return np.asarray(OWN_ERROR + OWN_PER_SPREAD * spread + OWN_PER_SLOWDOWN * slowdown)
+
+    def variance(self, fastest: float = np.inf) -> Floats:
+        """Less what all schedules share, which says nothing of which is best."""
+        return np.asarray(self.own_error(fastest) ** 2 + MEMBERS_ERROR**2 * (self.deviations**2).sum(axis=1))
+
+
+class Correction:
+    def __init__(self, prior: Prior, times_us: Sequence[float | None]) -> None:
+        """At least one must have a time."""
+        best_us = min(filter(None, times_us))
+        log_us = np.log([time or FAILURE_SLOWDOWN * best_us for time in times_us])
+        kept = np.argsort(log_us, kind="stable")[:MOST_TIMES]
+        self._known, log_us = Prior(prior.log_us[kept], prior.place[kept]), log_us[kept]
+        self._fastest = float(self._known.mean.min())
+        noise = NOISE + NOISE_PER_SLOWDOWN * np.minimum(log_us - log_us[0], 2)
+        self._inverse = np.linalg.inv(self._covariance(self._known) + np.diag(noise**2))
+        self._weights = self._inverse @ (log_us - self._known.mean)
+
+    def _covariance(self, prior: Prior) -> Floats:
+        from scipy.spatial.distance import cdist
+
+        known = self._known
+        likeness = np.exp(-cdist(prior.place, known.place, "cityblock") / REACH)
+        own = np.outer(prior.own_error(self._fastest), known.own_error(self._fastest)) * likeness
+        return np.asarray(SHARED_ERROR**2 + own + MEMBERS_ERROR**2 * prior.deviations @ known.deviations.T)
+
+    def log_us(self, prior: Prior) -> Floats:
+        return np.asarray(prior.mean + self._covariance(prior) @ self._weights)
+
+    def variance(self, prior: Prior) -> Floats:
+        covariance = self._covariance(prior)
+        explained = ((covariance @ self._inverse) * covariance).sum(axis=1)
+        return np.asarray(np.maximum(SHARED_ERROR**2 + prior.variance(self._fastest) - explained, NOISE**2))
+
+
+class AdaptingModel(CostModel):
+    """An ensemble, corrected by the times of a search."""
+
+    _correction: Correction | None = None
+
+    @abstractmethod
+    def _prior(self, descriptions: Sequence[Floats]) -> Prior: ...
+
+    def predict(self, descriptions: Sequence[Floats]) -> Floats:
+        if not len(descriptions):
+            return np.zeros(0)
+        prior = self._prior(descriptions)
+        return np.exp(self._correction.log_us(prior) if self._correction else prior.mean)
+
+    def uncertainty(self, descriptions: Sequence[Floats]) -> Floats:
+        if not len(descriptions):
+            return np.zeros(0)
+        prior = self._prior(descriptions)
+        return np.sqrt(self._correction.variance(prior) if self._correction else prior.variance())
+
+    def adapted(self, descriptions: Sequence[Floats], times_us: Sequence[float | None]) -> Self:
+        model = copy.copy(self)
+        model._correction = Correction(self._prior(descriptions), times_us) if any(times_us) else None
+        return model

@@ -1,0 +1,69 @@
+"""Many descriptions as flat arrays, which is how the trees and the network take them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Final
+
+import numpy as np
+from numpy.typing import NDArray
+
+from loopwright.cost_model.features.description import FEATURE_NAMES, Floats
+from loopwright.cost_model.models import scaling
+from loopwright.cost_model.models.model_files import Arrays
+from loopwright.cost_model.models.protocol import Timings
+
+LEAST_WEIGHT: Final = 0.08
+
+
+class Batch:
+    def __init__(self, descriptions: Sequence[Floats], names: Sequence[str], scales: Arrays | None) -> None:
+        """`names` are the features that the model reads, in its order. With no `scales`, the batch sets its own."""
+        sizes = np.array([len(description) for description in descriptions], np.intp)
+        self.names = list(names)
+        self.rows = np.concatenate(descriptions)[:, [FEATURE_NAMES.index(name) for name in names]]
+        """One for each launch."""
+        self.scales = scales or scaling.fit(self.rows)
+        self.scaled = scaling.scaled(self.scales, self.rows)
+        self.starts = np.cumsum(sizes) - sizes
+        self.sizes = sizes
+
+    def column(self, name: str) -> Floats:
+        return self.rows[:, self.names.index(name)]
+
+    def total(self, of_launches: Floats) -> Floats:
+        """Sum the last axis over each schedule's launches."""
+        return np.add.reduceat(of_launches, self.starts, axis=-1)
+
+    @cached_property
+    def analytic_us(self) -> Floats:
+        return self.total(self.column("analytic_us"))
+
+    def launch(self, rank: int) -> NDArray[np.intp]:
+        """The row of each schedule's slowest launch (0), of its next (1), or else of its last."""
+        return np.asarray(self._slowest_first[self.starts + np.minimum(rank, self.sizes - 1)])
+
+    @cached_property
+    def _slowest_first(self) -> NDArray[np.intp]:
+        owners = np.repeat(np.arange(len(self.sizes)), self.sizes)
+        return np.lexsort((-self.column("analytic_us"), owners))
+
+
+class Lessons(Batch):
+    """A training set."""
+
+    def __init__(self, workloads: Sequence[Timings]) -> None:
+        super().__init__([each for workload in workloads for each in workload.descriptions], FEATURE_NAMES, None)
+        self.log_us, self.workload, self.weight = labels(workloads)
+
+
+def labels(workloads: Sequence[Timings]) -> tuple[Floats, NDArray[np.intp], Floats]:
+    """For each schedule: the logarithm of its time, its workload's number, and its weight."""
+    # Only the order at the fast end decides a search, and a large sample must not outweigh the other workloads.
+    weights = [(LEAST_WEIGHT + (w.times_us.min() / w.times_us) ** 2) / len(w.times_us) ** 0.5 for w in workloads]
+    return (
+        np.log(np.concatenate([workload.times_us for workload in workloads])),
+        np.repeat(np.arange(len(workloads)), [len(workload.times_us) for workload in workloads]),
+        np.concatenate(weights) / np.concatenate(weights).mean(),
+    )

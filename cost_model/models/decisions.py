@@ -1,0 +1,130 @@
+"""A model that knows no GPU. It learns from the decisions and times of one search, so it can search any table."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Final, Self
+
+import numpy as np
+
+from loopwright.cost_model.features.description import Floats
+from loopwright.cost_model.models.protocol import CostModel
+from loopwright.datasets.records.record import Choice
+
+Answers = Mapping[str, Choice]
+FIT_STEPS: Final = 25
+PRIOR_SPREAD: Final = 1.5
+"""Of the logarithm of each of the kernel's weights."""
+USUAL_NOISE: Final = 0.02
+CEILING: Final = 0.75
+"""Times above this quantile count as it, and so do failures: how slow the slow ones are says nothing of the fast."""
+MOST_TIMES: Final = 400
+"""The fastest so many are learned from, since the cost grows with their cube."""
+
+
+class DecisionModel(CostModel):
+    """A Gaussian process over the decisions, fitted to one search's times. It starts from nothing."""
+
+    _process: _Process | None = None
+
+    @staticmethod
+    def describe_decisions(answers: Answers) -> Answers:
+        return answers
+
+    def predict(self, descriptions: Sequence[Answers]) -> Floats:
+        return np.exp(self._process.mean(descriptions)) if self._process else np.ones(len(descriptions))
+
+    def uncertainty(self, descriptions: Sequence[Answers]) -> Floats:
+        return self._process.spread(descriptions) if self._process else np.ones(len(descriptions))
+
+    def adapted(self, descriptions: Sequence[Answers], times_us: Sequence[float | None]) -> Self:
+        model = copy.copy(self)
+        if len(set(filter(None, times_us))) > 1:
+            model._process = _Process(descriptions, times_us)
+        return model
+
+
+class UnaskedModel(DecisionModel):
+    """It never learns, so a strategy that never asks pays for no model."""
+
+    def adapted(self, descriptions: Sequence[Answers], times_us: Sequence[float | None]) -> Self:
+        return self
+
+
+class _Process:
+    """Two schedules are alike to the degree exp(-Σ weight × distance). The weights are those that fit the times best.
+
+    A number has two distances: its ratio, and whether it differs at all, since hardware favours particular sizes.
+    """
+
+    def __init__(self, known: Sequence[Answers], times_us: Sequence[float | None]) -> None:
+        timed = np.log([time for time in times_us if time])
+        ceiling = np.quantile(timed, CEILING) if np.quantile(timed, CEILING) > timed.min() else timed.max()
+        log_us = np.minimum(np.log([time or np.inf for time in times_us]), ceiling)
+        kept = np.argsort(log_us, kind="stable")[:MOST_TIMES]
+        self._words: dict[tuple[str, Choice | None], int] = {
+            pair: n for n, pair in enumerate(dict.fromkeys(p for each in known for p in each.items()))
+        }
+        self._names = list(dict.fromkeys(name for name, _ in self._words))
+        self._row = functools.cache(self._encoded)
+        self._known = self._columns([known[number] for number in kept])
+        self._centre, self._scale = log_us[kept].mean(), log_us[kept].std() or 1.0
+        wanted = (log_us[kept] - self._centre) / self._scale
+        distances = self._distances(self._known)
+        *self._weights, noise = _likeliest(distances, wanted)
+        self._inverse = np.linalg.inv(self._likeness(self._known) + noise * np.eye(len(kept)))
+        self._shares = self._inverse @ wanted
+
+    def _columns(self, descriptions: Sequence[Answers]) -> Floats:
+        """For each decision a code for its answer, and then for each the logarithm of its size."""
+        return np.array([self._row(tuple(each.items())) for each in descriptions]).reshape(-1, 2 * len(self._names))
+
+    def _encoded(self, key: tuple[tuple[str, Choice], ...]) -> list[float]:
+        values = list(map(dict(key).get, self._names))
+        codes = [self._words.get(pair, -1) for pair in zip(self._names, values, strict=True)]
+        return [*codes, *(math.log2(abs(value) + 0.5) if type(value) is int else -1 for value in values)]
+
+    def _distances(self, columns: Floats) -> Floats:
+        gaps = np.abs(columns.T[:, :, None] - self._known.T[:, None, :])
+        gaps[: len(self._names)] = gaps[: len(self._names)] > 0
+        return gaps
+
+    def _likeness(self, columns: Floats) -> Floats:
+        from scipy.spatial.distance import cdist
+
+        count, weights = len(self._names), np.array(self._weights)
+        differing = cdist(columns[:, :count], self._known[:, :count], "hamming", w=weights[:count])
+        apart = cdist(columns[:, count:], self._known[:, count:], "cityblock", w=weights[count:])
+        return np.asarray(np.exp(-differing * weights[:count].sum() - apart))
+
+    def mean(self, descriptions: Sequence[Answers]) -> Floats:
+        return np.asarray(self._centre + self._scale * self._likeness(self._columns(descriptions)) @ self._shares)
+
+    def spread(self, descriptions: Sequence[Answers]) -> Floats:
+        likeness = self._likeness(self._columns(descriptions))
+        return np.asarray(self._scale * np.sqrt(np.maximum(1 - ((likeness @ self._inverse) * likeness).sum(1), 1e-6)))
+
+
+def _likeliest(distances: Floats, wanted: Floats) -> Floats:
+    """A weight for each distance, and then the noise."""
+    from scipy.optimize import minimize
+
+    flat = distances.reshape(len(distances), -1)
+    usual = np.log(np.append(np.full(len(flat), 1 / max(flat.mean(axis=1).sum(), 1e-9)), USUAL_NOISE))
+
+    def cost(logarithms: Floats) -> tuple[float, Floats]:
+        values = np.exp(logarithms)
+        likeness = np.exp(-values[:-1] @ flat).reshape(len(wanted), -1)
+        covariance = likeness + values[-1] * np.eye(len(wanted))
+        inverse = np.linalg.inv(covariance)
+        shares, offsets = inverse @ wanted, (logarithms - usual) / PRIOR_SPREAD
+        pull = inverse - np.outer(shares, shares)
+        slopes = values * np.append(-flat @ (pull * likeness).reshape(-1), np.trace(pull)) / 2
+        total = (wanted @ shares + np.linalg.slogdet(covariance)[1] + offsets @ offsets) / 2
+        return total, slopes + offsets / PRIOR_SPREAD
+
+    bounds = [(value - 8, value + 8) for value in usual]
+    return np.asarray(np.exp(minimize(cost, usual, jac=True, bounds=bounds, options={"maxiter": FIT_STEPS}).x))

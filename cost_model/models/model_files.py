@@ -1,0 +1,66 @@
+"""A model's file: NumPy arrays in a zip, with a line of JSON. It holds no pickle, and nothing of scikit-learn's."""
+
+from __future__ import annotations
+
+import io
+import json
+import os
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Final, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from loopwright.support import limits
+from loopwright.support.errors import FormatError
+from loopwright.support.user_files import write_file
+from loopwright.support.version import VERSION
+
+MODEL_FORMAT: Final = "loopwright.model"
+MODEL_VERSION: Final = 1
+Arrays: TypeAlias = Mapping[str, NDArray[Any]]
+# An array's header may claim any size, and JSON may nest to any depth.
+_DAMAGE: Final = (
+    AttributeError, EOFError, LookupError, MemoryError, RecursionError, TypeError, ValueError, zipfile.BadZipFile,
+    zlib.error,
+)  # fmt: skip
+
+
+def write_model(path: str | os.PathLike[str], head: Mapping[str, Any], arrays: Arrays, *, overwrite: bool) -> None:
+    text = json.dumps({"format": MODEL_FORMAT, "version": MODEL_VERSION, "loopwright": VERSION, **head})
+    content: dict[str, Any] = {"head": np.frombuffer(text.encode(), np.uint8), **arrays}
+    np.savez_compressed(file := io.BytesIO(), **content)
+    write_file(path, file.getvalue(), "model", overwrite=overwrite)
+
+
+@contextmanager
+def reading_model(path: str | os.PathLike[str]) -> Iterator[tuple[dict[str, Any], Arrays]]:
+    """Whatever goes wrong with its contents inside the block is reported as damage to the file."""
+    try:
+        with Path(path).expanduser().open("rb") as file:
+            if not zipfile.is_zipfile(file):
+                raise FormatError("it is not a model's file, or is cut short")
+            with zipfile.ZipFile(file) as archive:
+                limits.MODEL_BYTES.check("it", sum(member.file_size for member in archive.infolist()), FormatError)
+            file.seek(0)
+            with np.load(file, allow_pickle=False) as content:
+                arrays = dict(content)
+        head = json.loads(arrays.pop("head").tobytes()) if "head" in arrays else {}
+        if head.get("format") != MODEL_FORMAT:
+            raise FormatError("it is not a Loopwright model")
+        if head["version"] != MODEL_VERSION:
+            raise FormatError(
+                f"it has format version {head['version']!r}, and this release reads version {MODEL_VERSION}; "
+                "if it comes from a newer Loopwright, upgrade"
+            )
+        yield head, arrays
+    except OSError as error:
+        raise FormatError(f"cannot read {path}: {error.strerror or error}") from None
+    except FormatError as error:
+        raise FormatError(f"cannot read {path}: {error}") from None
+    except _DAMAGE as error:
+        raise FormatError(f"cannot read {path}: it is damaged ({type(error).__name__}: {error})") from None

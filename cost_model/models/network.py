@@ -1,0 +1,109 @@
+"""A network that predicts the coefficients of the hand-built cost terms, in the manner of Anderson2021.
+
+It sees one launch at a time, and a schedule costs the sum of its launches. The terms carry the sizes and the card's
+speeds, so the network has only to learn how well a launch uses each unit.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, Final
+
+import numpy as np
+
+from loopwright.cost_model.features.description import Floats
+from loopwright.cost_model.features.terms import LAUNCH_US, OVERLAP, Terms
+from loopwright.cost_model.models.batches import Batch, Lessons
+from loopwright.cost_model.models.model_files import Arrays
+
+MEMBERS: Final = 5
+WIDTHS: Final = (128, 96)
+EPOCHS, LEAST_STEPS, MOST_STEPS = 60, 300, 12_000
+WORKLOADS_A_STEP, SCHEDULES_EACH = 12, 24
+LEARNING_RATE, WEIGHT_DECAY, INPUT_NOISE = 4e-3, 0.5, 0.05
+LEVEL_WEIGHT: Final = 0.4
+"""Of the error in a time itself, beside that in how the times of one workload differ."""
+SMALL_ERROR: Final = 0.015
+"""The loss is quadratic below this, and linear above."""
+SERIAL_SHARE: Final = 0.02
+"""How much of each term overlaps with no other, before training."""
+_TERMS: Final = [f"{name}_us" for name in Terms._fields]
+
+
+def _launch_us(xp: Any, layers: Sequence[Any], inputs: Any, terms: Any) -> Any:
+    """Each term gets two coefficients: for the part that overlaps with the others, and for the part that does not."""
+    hidden = inputs
+    for weights, biases in zip(layers[:-2:2], layers[1:-2:2], strict=True):
+        hidden = xp.dot(hidden, weights) + biases
+        hidden = hidden * (xp.tanh(hidden) + 1)
+    coefficients, count = xp.exp(5 * xp.tanh((xp.dot(hidden, layers[-2]) + layers[-1]) / 5)), len(_TERMS)
+    scale = terms.max(axis=1) + 1e-3
+    shares = coefficients[:, :count] * (terms / scale[:, None] + 1e-4)
+    overlapped = scale * xp.sum(shares**OVERLAP, axis=1) ** (1 / OVERLAP)
+    return (
+        LAUNCH_US * coefficients[:, -1] + overlapped + SERIAL_SHARE * xp.sum(coefficients[:, count:-1] * terms, axis=1)
+    )
+
+
+def _terms(batch: Batch) -> Any:
+    return np.stack([batch.column(name) for name in _TERMS], axis=1).astype(np.float32)
+
+
+def fit(lessons: Lessons, seed: int) -> Arrays:
+    from threadpoolctl import threadpool_limits
+
+    with threadpool_limits(1):  # the matrices are small, and the sums then do not depend on the machine's cores
+        members = [_fit_member(lessons, np.random.default_rng([seed, number])) for number in range(MEMBERS)]
+    return {f"layer{n}": np.stack(layer) for n, layer in enumerate(zip(*members, strict=True))}
+
+
+def _fit_member(lessons: Lessons, random: np.random.Generator) -> list[Any]:
+    import autograd
+    import autograd.numpy as xp
+
+    inputs, terms, log_us = lessons.scaled, _terms(lessons), lessons.log_us.astype(np.float32)
+    counts = np.bincount(lessons.workload)
+    firsts, cumulative = np.cumsum(counts) - counts, np.concatenate([[0], np.cumsum(lessons.weight)])
+
+    def loss(layers: Sequence[Any], chosen: Any) -> Any:
+        places = np.arange(lessons.sizes[chosen].max())
+        exists = places < lessons.sizes[chosen.reshape(-1), None]
+        rows = (lessons.starts[chosen.reshape(-1), None] + places)[exists]
+        noise = INPUT_NOISE * random.standard_normal((len(rows), inputs.shape[1]), np.float32)
+        owners = (np.nonzero(exists)[0] == np.arange(chosen.size)[:, None]).astype(np.float32)
+        times = xp.dot(owners, _launch_us(xp, layers, inputs[rows] + noise, terms[rows]))
+        errors = xp.reshape(xp.log(times), chosen.shape) - log_us[chosen]
+        return xp.mean(smooth(errors[:, 1:] - errors[:, :-1])) + LEVEL_WEIGHT * xp.mean(smooth(errors))
+
+    def smooth(errors: Any) -> Any:
+        return xp.sqrt(errors**2 + SMALL_ERROR**2)
+
+    layers: list[Any] = []
+    for fan_in, fan_out in itertools.pairwise([inputs.shape[1], *WIDTHS, 2 * len(_TERMS) + 1]):
+        layers += [
+            random.standard_normal((fan_in, fan_out), np.float32) * (0.5 / fan_in**0.5),
+            np.zeros(fan_out, np.float32),
+        ]
+    layers[-2] *= 0  # it starts as the analytic model
+    steps = min(MOST_STEPS, max(LEAST_STEPS, EPOCHS * len(log_us) // (WORKLOADS_A_STEP * SCHEDULES_EACH)))
+    gradient, means, squares = autograd.grad(loss), [0 * x for x in layers], [0 * x for x in layers]
+    for step in range(1, steps + 1):
+        # Schedules are drawn in proportion to their weights, from a few workloads.
+        workloads = random.integers(len(counts), size=(WORKLOADS_A_STEP, 1))
+        bounds = cumulative[firsts[workloads]], cumulative[firsts[workloads] + counts[workloads]]
+        chosen = np.searchsorted(cumulative, random.uniform(*bounds, (WORKLOADS_A_STEP, SCHEDULES_EACH)), "right") - 1
+        rate = LEARNING_RATE * min(step / 100, 1 - step / (steps + 1))
+        for layer, slope, mean, square in zip(layers, gradient(layers, chosen), means, squares, strict=True):  # AdamW
+            mean += 0.1 * (slope - mean)
+            square += 0.01 * (slope**2 - square)
+            layer -= rate * (mean / (np.sqrt(square / (1 - 0.99**step)) + 1e-8) + WEIGHT_DECAY * layer)
+    return layers
+
+
+def predict(arrays: Arrays, batch: Batch) -> Floats:
+    """The logarithm of each time, by each member."""
+    inputs, terms = batch.scaled, _terms(batch)
+    layers = [arrays[f"layer{number}"] for number in range(sum(name.startswith("layer") for name in arrays))]
+    times = np.array([_launch_us(np, member, inputs, terms) for member in zip(*layers, strict=True)], np.float64)
+    return np.log(batch.total(times))

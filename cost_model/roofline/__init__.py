@@ -1,0 +1,1 @@
+"""The time that no schedule of a pipeline can beat."""

@@ -1,0 +1,1 @@
+"""Turning records into examples for a model, and scoring its predictions."""

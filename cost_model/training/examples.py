@@ -1,0 +1,67 @@
+"""Records as a model sees them: replayed and described, a workload at a time, on all cores."""
+
+from __future__ import annotations
+
+import functools
+import io
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from loopwright.cost_model.features.description import FEATURE_NAMES, features
+from loopwright.cost_model.models.protocol import Timings
+from loopwright.datasets.records.record import Record, in_chunks
+from loopwright.ir.schedule.schedule import Schedule
+from loopwright.measure.workers.lab import Cores
+from loopwright.support.errors import ArgumentError
+from loopwright.support.file_cache import cached, digest
+
+Describe = Callable[[Schedule], Any]
+
+
+def described(groups: Sequence[Sequence[Record]], describe: Describe, cores: Cores) -> list[list[tuple[Record, Any]]]:
+    """Less the records whose steps the compiler now refuses, which a renewed kind may have."""
+    task: Callable[[list[Record]], dict[int, Any] | None]
+    task = cached_features if describe is features else functools.partial(_describe_each, describe)
+    chunks = [(number, chunk) for number, group in enumerate(groups) for chunk in in_chunks(group)]
+    found: list[list[tuple[Record, Any]]] = [[] for _ in groups]
+    for (number, chunk), made in zip(chunks, cores.map(task, [chunk for _, chunk in chunks], None), strict=True):
+        if made is None:
+            raise ArgumentError("the model's `describe` crashed its process, or did not end")
+        found[number] += [(chunk[n], description) for n, description in made.items()]
+    return found
+
+
+def timings(groups: Sequence[Sequence[Record]], describe: Describe, cores: Cores) -> list[Timings]:
+    return [
+        Timings(pairs[0][0].digest, [each for _, each in pairs], np.array([r.time_us for r, _ in pairs], float))
+        for pairs in described(groups, describe, cores)
+        if pairs
+    ]
+
+
+def _describe_each(describe: Describe, records: Sequence[Record]) -> dict[int, Any]:
+    return {number: describe(schedule) for number, record in enumerate(records) if (schedule := record.replayed())}
+
+
+def cached_features(records: Sequence[Record]) -> dict[int, Any]:
+    """Replaying a dataset takes minutes, so the built-in features are kept for as long as their code is the same."""
+
+    def make() -> bytes:
+        none = np.zeros((0, len(FEATURE_NAMES)))
+        rows = [features(schedule) if (schedule := record.replayed()) else none for record in records]
+        np.savez_compressed(file := io.BytesIO(), rows=np.concatenate(rows), ends=np.cumsum(list(map(len, rows))))
+        return file.getvalue()
+
+    key = digest(_code_digest(), *(part for r in records for part in (r.digest, r.target, r.steps)))
+    with np.load(io.BytesIO(cached("features", key, make))) as kept:
+        return {number: rows for number, rows in enumerate(np.split(kept["rows"], kept["ends"][:-1])) if len(rows)}
+
+
+@functools.cache
+def _code_digest() -> str:
+    package = Path(__file__).parents[2]
+    sources = sorted(path for folder in ("ir", "cost_model/features") for path in (package / folder).rglob("*.py"))
+    return digest(*(path.read_bytes() for path in sources))

@@ -1,0 +1,1 @@
+"""Measurements: their records, the files that hold them, and their splits."""

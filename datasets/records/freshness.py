@@ -1,0 +1,178 @@
+"""Whether records still describe the machine code that the compiler makes of their schedules.
+
+Only the NVRTC release that made a record can make its machine code again. A record from another release is still a true
+measurement, so it is stale only if its steps are now refused. A store never offers it as this machine's own time,
+because the compiler is part of a record's setting.
+"""
+
+from __future__ import annotations
+
+import itertools
+import random
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from typing import Final, TypeAlias
+
+from loopwright.codegen.cuda.nvrtc import compiler_version
+from loopwright.datasets.records.labels import labels
+from loopwright.datasets.records.noise import Spread, repeat_noise, spread
+from loopwright.datasets.records.record import Origin, Record, in_chunks
+from loopwright.measure.binaries.binary import compile_schedule, emit, source_hash
+from loopwright.measure.workers.lab import Cores
+
+Kind: TypeAlias = tuple[str, str]
+"""A kind of pipeline, and a model of card."""
+SAMPLED_A_KIND, SAMPLED_A_WORKLOAD = 12, 4
+RETIMED_A_KIND: Final = 24
+LEAST_NOISE: Final = Spread(0, median=0.01, ninth_decile=0.025)
+"""Two cards of one model differ by about this much, which repeats on one of them do not show."""
+NOISE_MARGIN: Final = 2.0
+
+
+class _Finding(Enum):
+    FRESH = auto()
+    STALE = auto()
+    UNVERIFIED = auto()
+    """From another NVRTC, and its CUDA text has changed since, which may or may not change its machine code."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """On the records of one kind of pipeline, from one model of card."""
+
+    kind: str
+    card: str
+    checked: int
+    stale: Sequence[Record]
+    """Of those that were checked."""
+    retimed: Spread | None = None
+    """Between old times and those of today's code, if enough have been taken."""
+    is_renewed: bool = False
+    unverified: int = 0
+    """How many come from another NVRTC and have other CUDA text today, so that nothing here can check them."""
+
+    @property
+    def state(self) -> str:
+        if self.stale:
+            return "renewed" if self.is_renewed else "stale"
+        return "unverified" if self.unverified else "fresh"
+
+
+def audit(records: Sequence[Record], cores: Cores, *, every_record: bool = False) -> list[Verdict]:
+    """Check a sample of each kind, or all."""
+    kinds = _by_kind(record for record in records if not record.repeat)
+    return _verdicts(records, {k: g if every_record else _sample(g, SAMPLED_A_KIND) for k, g in kinds.items()}, cores)
+
+
+def _verdicts(records: Sequence[Record], checked: Mapping[Kind, Sequence[Record]], cores: Cores) -> list[Verdict]:
+    found = _findings([record for group in checked.values() for record in group], cores)
+    stale, unverified = _by_kind(found[_Finding.STALE]), _by_kind(found[_Finding.UNVERIFIED])
+    verdicts = [Verdict(*k, len(checked[k]), stale[k], unverified=len(unverified[k])) for k in sorted(checked)]
+    return reviewed(verdicts, records, cores)
+
+
+def reviewed(verdicts: Sequence[Verdict], records: Sequence[Record], cores: Cores) -> list[Verdict]:
+    """In the light of the renewals among `records`."""
+    noise, kinds = repeat_noise(records), _by_kind(records)
+
+    def review(verdict: Verdict) -> Verdict:
+        retimed = _retimed(kinds[verdict.kind, verdict.card], cores) if verdict.stale else None
+        return replace(verdict, retimed=retimed, is_renewed=retimed is not None and agrees(retimed, noise))
+
+    return list(map(review, verdicts))
+
+
+def trusted(records: Sequence[Record], cores: Cores) -> tuple[list[Record], list[Verdict]]:
+    """Less the stale ones. Every record is checked of a kind whose sample shows any, unless it has been renewed."""
+    suspects = {(verdict.kind, verdict.card) for verdict in audit(records, cores) if verdict.state == "stale"}
+    verdicts = _verdicts(records, _by_kind(r for r in records if not r.repeat and _kind(r) in suspects), cores)
+    dropped = {(record.digest, record.code_hash) for verdict in verdicts for record in verdict.stale}
+    return [record for record in records if (record.digest, record.code_hash) not in dropped], verdicts
+
+
+def current(records: Sequence[Record], cores: Cores) -> list[Record]:
+    """Those of one workload that are not stale. All are checked only if a sample shows the need."""
+    stale = set(_stale(records, cores) if _stale(_sample(records, SAMPLED_A_WORKLOAD), cores) else ())
+    return [record for record in records if record not in stale]
+
+
+def to_retime(verdict: Verdict) -> list[Record]:
+    """A sample of the stale records. Those that were launched only once are too rough to compare."""
+    timed = [record for record in verdict.stale if len(record.samples_us) > 1]
+    return list(itertools.islice(filter(Record.replayed, _sample(timed, len(timed))), RETIMED_A_KIND))
+
+
+def agrees(retimed: Spread, noise: Spread) -> bool:
+    median, ninth_decile = max(noise.median, LEAST_NOISE.median), max(noise.ninth_decile, LEAST_NOISE.ninth_decile)
+    return retimed.median <= NOISE_MARGIN * median and retimed.ninth_decile <= NOISE_MARGIN * ninth_decile
+
+
+def _retimed(records: Sequence[Record], cores: Cores) -> Spread | None:
+    """Of one kind. A renewal counts only while its own machine code is still today's."""
+    renewals = [record for record in records if record.origin == Origin.RENEWAL]
+    outdated = set(_stale(renewals, cores))
+    new = {(r.digest, r.steps): r for r in renewals if r not in outdated}
+    pairs = {
+        key: (record.time_us, new[key].time_us)
+        for record in records
+        if (key := (record.digest, record.steps)) in new
+        and record.code_hash != new[key].code_hash
+        and not record.repeat
+    }
+    return spread(list(pairs.values())) if len(pairs) >= RETIMED_A_KIND // 2 else None
+
+
+def _kind(record: Record) -> Kind:
+    return labels(record.pipeline).kind, record.card
+
+
+def _by_kind(records: Iterable[Record]) -> defaultdict[Kind, list[Record]]:
+    groups = defaultdict(list)
+    for record in records:
+        groups[_kind(record)].append(record)
+    return groups
+
+
+def _sample(records: Sequence[Record], count: int) -> list[Record]:
+    """The same whatever their order."""
+    ordered = sorted(records, key=lambda record: (record.digest, record.code_hash, record.decisions))
+    return random.Random(0).sample(ordered, min(count, len(ordered)))
+
+
+def _stale(records: Sequence[Record], cores: Cores) -> list[Record]:
+    return _findings(records, cores)[_Finding.STALE]
+
+
+def _findings(records: Sequence[Record], cores: Cores) -> defaultdict[_Finding, list[Record]]:
+    """Group records by what checking them finds. Those that crash the compiler are stale."""
+    chunks, groups = list(in_chunks(records, most=16)), defaultdict[_Finding, list[Record]](list)
+    for chunk, findings in zip(chunks, cores.map(_examine_each, chunks, list[_Finding]()), strict=True):
+        for record, finding in zip(chunk, findings or [_Finding.STALE] * len(chunk), strict=True):
+            groups[finding].append(record)
+    return groups
+
+
+def _examine_each(records: Sequence[Record]) -> list[_Finding]:
+    return list(map(_examine, records))
+
+
+def _examine(record: Record) -> _Finding:
+    if record.is_of_shader or record.compiler == compiler_version():
+        return _Finding.FRESH if is_current(record) else _Finding.STALE
+    if (schedule := record.replayed()) is None:
+        return _Finding.STALE
+    return _Finding.FRESH if source_hash(*emit(schedule)) == record.source_hash else _Finding.UNVERIFIED
+
+
+def is_current(record: Record) -> bool:
+    """Return whether this machine makes the record's very code. It compiles only if the text or NVRTC differs."""
+    schedule = record.replayed()
+    if schedule is None:
+        return False
+    has_same_compiler = not record.is_of_shader and record.compiler == compiler_version()
+    if has_same_compiler and source_hash(*emit(schedule)) == record.source_hash:
+        return True
+    binary = compile_schedule(schedule).binary
+    return binary.code_hash == record.code_hash if binary else record.shared_bytes is None

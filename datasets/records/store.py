@@ -1,0 +1,146 @@
+"""The SQLite store. Each record is committed as it arrives, and several runs may share one file."""
+
+from __future__ import annotations
+
+import json
+import os
+import sqlite3
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Final
+
+from loopwright.datasets.records.record import IDENTITY, Origin, Record, Setting
+from loopwright.support.errors import FormatError, StoreError
+from loopwright.support.file_cache import home
+
+STORE_VERSION: Final = 1
+APPLICATION_ID: Final = int.from_bytes(b"LPWR")
+LOCK_SECONDS: Final = 60.0
+
+_COLUMNS: Final = [name for name in Record._fields if name != "pipeline"]
+_TYPES: Final = {"time_us": "REAL", "clock_mhz": "INTEGER NOT NULL"} | dict.fromkeys(
+    ("registers", "spill_bytes", "shared_bytes"), "INTEGER"
+)
+_DEFINITIONS: Final = ", ".join(f"{name} {_TYPES.get(name, 'TEXT NOT NULL')}" for name in _COLUMNS)
+_UNIQUE: Final = f"UNIQUE ({', '.join(IDENTITY)})"
+_CREATE_RECORDS: Final = f"CREATE TABLE records ({_DEFINITIONS}, {_UNIQUE})"
+_SCHEMA: Final = (
+    "CREATE TABLE pipelines (digest TEXT PRIMARY KEY, pipeline TEXT NOT NULL)",
+    _CREATE_RECORDS,
+    f"PRAGMA application_id = {APPLICATION_ID}",
+    f"PRAGMA user_version = {STORE_VERSION}",
+)
+
+
+def default_store_path() -> Path:
+    return home() / "records.sqlite"
+
+
+class Store:
+    """Several threads may use one."""
+
+    def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
+        self.path = default_store_path() if path is None else Path(path).expanduser()
+        self._lock = threading.Lock()
+        with self._using("open"):
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            self._database = sqlite3.connect(self.path, LOCK_SECONDS, isolation_level=None, check_same_thread=False)
+            try:
+                self._prepare()
+            except BaseException:
+                self.close()
+                raise
+
+    def _prepare(self) -> None:
+        if self._is_blank():
+            with self._transaction():
+                for statement in _SCHEMA if self._is_blank() else ():  # another run may have won the lock
+                    self._database.execute(statement)
+        if self._value("PRAGMA application_id") != APPLICATION_ID:
+            raise FormatError("it is an SQLite database, but not a Loopwright store")
+        if (version := self._value("PRAGMA user_version")) != STORE_VERSION:
+            raise FormatError(
+                f"it has store version {version}, and this release reads version {STORE_VERSION}; "
+                "upgrade Loopwright, or use another store"
+            )
+        if self.path.stat().st_size % self._value("PRAGMA page_size"):  # SQLite would read the rest as zeros
+            raise FormatError("it is cut short")
+
+    def _is_blank(self) -> bool:
+        return not self._value("SELECT count(*) FROM sqlite_master")
+
+    def _value(self, query: str) -> Any:
+        return self._database.execute(query).fetchone()[0]
+
+    @contextmanager
+    def _transaction(self) -> Iterator[None]:
+        self._database.execute("BEGIN IMMEDIATE")
+        with self._database:
+            yield
+
+    @contextmanager
+    def _using(self, action: str) -> Iterator[None]:
+        try:
+            with self._lock:
+                yield
+        except (sqlite3.Error, OSError, json.JSONDecodeError, FormatError) as error:
+            advice = "; name another with --store, or set LOOPWRIGHT_HOME" * (self.path == default_store_path())
+            raise StoreError(f"cannot {action} the store {self.path}: {error}{advice}") from None
+
+    def add(self, records: Iterable[Record]) -> None:
+        """All or none, less those that it already has."""
+        insert = f"INSERT OR IGNORE INTO records VALUES ({', '.join(':' + name for name in _COLUMNS)})"
+        with self._using("write to"), self._transaction():
+            for record in records:
+                row = {**record._asdict(), "samples_us": json.dumps(record.samples_us)}
+                self._database.execute("INSERT OR IGNORE INTO pipelines VALUES (:digest, :pipeline)", row)
+                if not self._database.execute(insert, row).rowcount and not self._has(row):
+                    self._widen_unique_key()
+                    self._database.execute(insert, row)
+
+    def _has(self, row: Mapping[str, Any]) -> bool:
+        condition = " AND ".join(f"{name} = :{name}" for name in IDENTITY)
+        return self._database.execute(f"SELECT 1 FROM records WHERE {condition}", row).fetchone() is not None
+
+    def _widen_unique_key(self) -> None:
+        """A store of the first release has a key without the device and date, which turns away a second timing.
+
+        SQLite cannot alter a constraint, so the table is made again. Every release reads the result.
+        """
+        if _UNIQUE in self._value("SELECT sql FROM sqlite_master WHERE name = 'records'"):
+            return
+        own = "SELECT sql FROM sqlite_master WHERE tbl_name = 'records' AND type != 'table' AND sql IS NOT NULL"
+        indexes_and_triggers = [statement for (statement,) in self._database.execute(own)]
+        for statement in (
+            "CREATE TEMP TABLE earlier AS SELECT * FROM records ORDER BY rowid",
+            "DROP TABLE records",
+            _CREATE_RECORDS,
+            "INSERT INTO records SELECT * FROM earlier ORDER BY rowid",
+            "DROP TABLE temp.earlier",
+            *indexes_and_triggers,
+        ):
+            self._database.execute(statement)
+
+    def records_of(self, digest: str, setting: Setting) -> list[Record]:
+        """What is known of one pipeline, in exactly this setting."""
+        return self._select(" AND ".join(f"{key} = ?" for key in ("digest", *Setting._fields)), digest, *setting)
+
+    def records(self, origin: Origin | None = None) -> list[Record]:
+        """Oldest first."""
+        return self._select("origin = ?", origin.value) if origin else self._select("TRUE")
+
+    def _select(self, condition: str, *values: object) -> list[Record]:
+        query = f"SELECT {', '.join(Record._fields)} FROM records JOIN pipelines USING (digest) WHERE {condition}"
+        shared: dict[object, Any] = {}  # most texts stand in many records
+
+        def record(row: Iterable[Any]) -> Record:
+            found = Record._make(shared.setdefault(value, value) if isinstance(value, str) else value for value in row)
+            return found._replace(samples_us=tuple(json.loads(str(found.samples_us))))
+
+        with self._using("read"):
+            return list(map(record, self._database.execute(f"{query} ORDER BY records.rowid", values)))
+
+    def close(self) -> None:
+        self._database.close()

@@ -1,0 +1,85 @@
+"""The catalogue: the benchmark cases, each a plain NumPy function with the shapes and types of its inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Final
+
+from loopwright.datasets.workloads import layers
+from loopwright.ir.pipeline.pipeline import Pipeline
+from loopwright.ir.pipeline.stage import Spec, spec
+from loopwright.ir.tracing import trace
+from loopwright.support.errors import ArgumentError, unknown
+
+__all__ = ["get", "names"]
+
+
+@dataclass(frozen=True)
+class Workload:
+    group: str
+    function: Callable[..., Any]
+    inputs: tuple[Spec, ...]
+    allow: tuple[str, ...] = ()
+
+
+def _case(group: str, function: Callable[..., Any], dtype: str, *shapes: tuple[int, ...]) -> Workload:
+    return Workload(group, function, tuple(spec(shape, dtype) for shape in shapes))
+
+
+def _matmul(group: str, dtype: str, m: int, n: int, k: int) -> Workload:
+    return _case(group, lambda a, b: a @ b, dtype, (m, k), (k, n))
+
+
+def _linear(dtype: str, m: int, n: int, k: int) -> Workload:
+    return _case("tensor", lambda a, w: a @ w.T, dtype, (m, k), (n, k))
+
+
+_SQUARE, _CHANNELS, _LOGITS, _HEADS = (8192, 8192), (64, 256, 3136), (4096, 50257), (4, 16, 4096, 128)
+CATALOGUE: Final = {
+    "row_sum": _case("reduction", lambda x: x.sum(axis=1), "f32", _SQUARE),
+    "col_sum": _case("reduction", lambda x: x.sum(axis=0), "f32", _SQUARE),
+    "full_sum": _case("reduction", lambda x: x.sum(), "f32", (1 << 26,)),
+    "short_rows": _case("reduction", lambda x: x.sum(axis=1), "f32", (1 << 20, 64)),
+    "long_rows": _case("reduction", lambda x: x.sum(axis=1), "f32", (16, 1 << 22)),
+    "channel_sum": _case("reduction", lambda x: x.sum(axis=(0, 2)), "f32", _CHANNELS),
+    "channel_var_mean": _case("reduction", lambda x: (x.var(axis=(0, 2)), x.mean(axis=(0, 2))), "f32", _CHANNELS),
+    "row_and_col_sum": _case("reduction", lambda x: (x.sum(axis=1), x.sum(axis=0)), "f32", _SQUARE),
+    "row_argmax": _case("reduction", lambda x: x.argmax(axis=1), "bf16", _LOGITS),
+    "softmax_f32": _case("fused", layers.softmax, "f32", _SQUARE),
+    "softmax_long": _case("fused", layers.softmax, "bf16", (1024, 131072)),
+    "layernorm": _case("fused", layers.layernorm, "bf16", (32768, 4096), (4096,), (4096,)),
+    "add_rmsnorm": _case("fused", layers.add_rmsnorm, "bf16", (16384, 4096), (16384, 4096), (4096,)),
+    "cross_entropy": Workload("fused", layers.cross_entropy, (spec(_LOGITS, "bf16"), spec(_LOGITS[0], "int64"))),
+    "row_cumsum": _case("scan", lambda x: x.cumsum(axis=1), "f32", _SQUARE),
+    "full_cumsum": _case("scan", lambda x: x.cumsum(), "f32", (1 << 26,)),
+    "sgemm_4096": _matmul("simt", "f32", 4096, 4096, 4096),
+    "sgemm_4092": _matmul("simt", "f32", 4092, 4092, 4092),
+    "sgemm_1024": _matmul("simt", "f32", 1024, 1024, 1024),
+    "sgemm_deep": _matmul("simt", "f32", 256, 256, 131072),
+    "min_plus": _case("simt", lambda a, b: (a[:, :, None] + b).min(axis=1), "f32", (2048, 2048), (2048, 2048)),
+    "bf16_4096": _matmul("tensor", "bf16", 4096, 4096, 4096),
+    "bf16_8192": _matmul("tensor", "bf16", 8192, 8192, 8192),
+    "f16_ragged": _matmul("tensor", "f16", 3000, 5000, 2056),
+    "bf16_decode": _linear("bf16", 16, 14336, 8192),
+    "tf32_4096": replace(_linear("f32", 4096, 4096, 4096), allow=("tf32",)),
+    "bf16_batched": _case("tensor", lambda a, b: a @ b, "bf16", (64, 1024, 512), (64, 512, 1024)),
+    "fp8_8192": _case("tensor", lambda a, w: (a @ w.T).astype("bfloat16"), "e4m3", _SQUARE, _SQUARE),
+    "linear_gelu": _case("epilogue", layers.linear_gelu, "bf16", (8192, 1024), (4096, 1024), (4096,)),
+    "swiglu": _case("epilogue", layers.swiglu, "bf16", (8192, 2048), (5632, 2048), (5632, 2048)),
+    "nearest_centroid": _case("chain", layers.nearest_centroid, "bf16", (262144, 128), (1024, 128)),
+    "attention": _case("chain", layers.attention, "bf16", _HEADS, _HEADS, _HEADS),
+    "capped_causal_attention": _case("chain", layers.capped_causal_attention, "bf16", _HEADS, _HEADS, _HEADS),
+}
+
+
+def names() -> list[str]:
+    return list(CATALOGUE)
+
+
+def get(name: str) -> Pipeline:
+    """Trace a workload of the catalogue."""
+    if not isinstance(name, str) or name not in CATALOGUE:
+        raise ArgumentError(unknown("workload", name, CATALOGUE))
+    workload = CATALOGUE[name]
+    return replace(trace(workload.function, *workload.inputs, allow=workload.allow), name=name)

@@ -1,0 +1,1 @@
+"""Scalars: their types, operations, expressions and reducers, and the integer arithmetic of indices."""

@@ -1,0 +1,277 @@
+"""Scalar expressions.
+
+Equal expressions are one object, and every walk is a loop that visits a node once. So a value reused at each of
+fifty levels costs fifty nodes, and a long chain meets no recursion limit.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Final
+
+from loopwright.ir.algebra.dtypes import BOOL, INT64, DType
+from loopwright.ir.algebra.index import Atom, Index, Lookup, Var
+from loopwright.ir.algebra.ops import IN_BOUNDS
+
+_EXISTING: Final[weakref.WeakValueDictionary[Any, Any]] = weakref.WeakValueDictionary()
+_INFIX: Final = {
+    "add": "+", "subtract": "-", "multiply": "*", "divide": "/", "floor_divide": "//", "remainder": "%",
+    "less": "<", "less_equal": "<=", "greater": ">", "greater_equal": ">=", "equal": "==", "not_equal": "!=",
+    "bitwise_and": "&", "bitwise_or": "|", "bitwise_xor": "^",
+}  # fmt: skip
+_LONGEST_REPEAT: Final = 32
+"""A longer part that is used twice is given a name, which keeps the text in proportion to the expression."""
+
+
+class _Interned(type):
+    def __call__(cls, *fields: Any) -> Any:
+        # By `repr`, a NaN equals itself and -0.0 differs from 0.0.
+        key = (cls, *(repr(field) if type(field) is float else field for field in fields))
+        node = _EXISTING.get(key)
+        return _EXISTING.setdefault(key, super().__call__(*fields)) if node is None else node
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Expr(metaclass=_Interned):
+    """A scalar of type `dtype`. Give the fields of a subclass by position."""
+
+    dtype: DType
+
+    @property
+    def indices(self) -> tuple[Index, ...]:
+        return ()
+
+    def with_indices(self, indices: tuple[Index, ...]) -> Expr:
+        return self
+
+    @cached_property
+    def children(self) -> tuple[Expr, ...]:
+        return tuple(lookup.value for index in self.indices for lookup in index.lookups)
+
+    def with_children(self, new: Mapping[Expr, Expr]) -> Expr:
+        def replace(leaf: Var | Lookup) -> Index | None:
+            return Index({Lookup(new[leaf.value], leaf.extent): 1}) if isinstance(leaf, Lookup) else None
+
+        return self.with_indices(tuple(index.map(replace) for index in self.indices))
+
+    @cached_property
+    def variables(self) -> frozenset[Var]:
+        # Each node below keeps its own, so that asking all nodes of a chain costs no more than asking the last.
+        stack = [self]
+        while stack:
+            node = stack.pop()
+            if waiting := [child for child in node.children if "variables" not in vars(child)]:
+                stack += [node, *waiting]
+            elif "variables" not in vars(node):
+                vars(node)["variables"] = frozenset().union(*[part.variables for part in node.indices or node.children])
+        return self.variables
+
+    def substitute(self, values: Mapping[Var, Index]) -> Expr:
+        return substitute([self], values)[0]
+
+    @cached_property
+    def _text(self) -> str:
+        """Kept, because an index orders its terms by their text, and gathers nest."""
+        return describe([self])
+
+    def __repr__(self) -> str:
+        return self._text
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Const(Expr):
+    value: float
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Param(Expr):
+    """An argument of a reducer's `combine` or `finish`."""
+
+    position: int
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class IndexValue(Expr):
+    """An index, used as a number."""
+
+    index: Index
+
+    @property
+    def indices(self) -> tuple[Index, ...]:
+        return (self.index,)
+
+    def with_indices(self, indices: tuple[Index, ...]) -> Expr:
+        return IndexValue(self.dtype, indices[0])
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Load(Expr):
+    """An element of an input, a constant array or a stage. `field` picks among a tuple reducer's results."""
+
+    tensor: str
+    field: int
+    at: tuple[Index, ...]
+
+    @property
+    def indices(self) -> tuple[Index, ...]:
+        return self.at
+
+    def with_indices(self, indices: tuple[Index, ...]) -> Expr:
+        return Load(self.dtype, self.tensor, self.field, indices)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Op(Expr):
+    """An operation of `ir.ops`."""
+
+    name: str
+    operands: tuple[Expr, ...]
+
+    @cached_property
+    def children(self) -> tuple[Expr, ...]:
+        return self.operands
+
+    def with_children(self, new: Mapping[Expr, Expr]) -> Expr:
+        return Op(self.dtype, self.name, tuple(new[operand] for operand in self.operands))
+
+
+def constant(value: float, dtype: DType) -> Const:
+    return Const(dtype, float(value) if dtype.is_float else bool(value) if dtype is BOOL else int(value))
+
+
+def index_value(index: Index) -> Expr:
+    return IndexValue(INT64, index) if index.terms else constant(index.constant, INT64)
+
+
+def convert(value: Expr, dtype: DType) -> Expr:
+    """Give `value` another type without rounding it, as promotion does."""
+    if value.dtype is dtype:
+        return value
+    return constant(value.value, dtype) if isinstance(value, Const) else Op(dtype, "convert", (value,))
+
+
+def unconverted(node: Expr) -> Expr:
+    """The expression without the changes of type that change nothing in a kernel."""
+    while isinstance(node, Op) and node.name == "convert" and node.operands[0].dtype.held is node.dtype.held:
+        node = node.operands[0]
+    return node
+
+
+def is_bounds_check(node: Expr) -> bool:
+    return isinstance(node, Op) and node.name == IN_BOUNDS
+
+
+def unchecked(node: Expr) -> Expr:
+    """What a gather reads, without the `where` that stands in for an element at a bad index."""
+    while isinstance(node, Op) and node.name == "where" and is_bounds_check(node.operands[0]):
+        node = node.operands[1]
+    return node
+
+
+def is_float_product(node: Expr) -> bool:
+    node = unconverted(node)
+    return isinstance(node, Op) and node.name == "multiply" and node.dtype.is_float
+
+
+def walk(roots: Iterable[Expr]) -> list[Expr]:
+    """Every node under `roots`, once, children first."""
+    done: dict[Expr, None] = {}
+    stack = list(roots)[::-1]
+    while stack:
+        node = stack[-1]
+        waiting = [] if node in done else [child for child in node.children if child not in done]
+        if waiting:
+            stack.extend(reversed(waiting))
+        else:
+            done[stack.pop()] = None
+    return list(done)
+
+
+def rewrite(roots: Sequence[Expr], replace: Callable[[Expr], Expr]) -> tuple[Expr, ...]:
+    """Pass every node through `replace`, after its children."""
+    new: dict[Expr, Expr] = {}
+    for node in walk(roots):
+        changed = any(new[child] is not child for child in node.children)
+        new[node] = replace(node.with_children(new) if changed else node)
+    return tuple(new[root] for root in roots)
+
+
+def substitute(roots: Sequence[Expr], values: Mapping[Var, Index]) -> tuple[Expr, ...]:
+    """Replace variables by indices, all at once."""
+    if all(var.index == value for var, value in values.items()):
+        return tuple(roots)
+
+    def leaf_value(leaf: Var | Lookup) -> Index | None:
+        return values.get(leaf) if isinstance(leaf, Var) else None
+
+    def replace(node: Expr) -> Expr:
+        return node.with_indices(tuple(index.map(leaf_value) for index in node.indices)) if node.indices else node
+
+    return rewrite(roots, replace)
+
+
+def apply(roots: Sequence[Expr], arguments: Sequence[Expr]) -> tuple[Expr, ...]:
+    """Put `arguments` in the place of the parameters."""
+    return rewrite(roots, lambda node: arguments[node.position] if isinstance(node, Param) else node)
+
+
+def index_operations(roots: Sequence[Expr]) -> int:
+    """The most divisions, remainders and gathers that finding one element takes."""
+    counts: dict[Expr, int] = {}
+    for node in walk(roots):
+        below = max([counts[child] for child in node.children], default=0)
+        counts[node] = below + sum(index.operations for index in node.indices)
+    return max((counts[root] for root in roots), default=0)
+
+
+def loads(roots: Iterable[Expr]) -> list[Load]:
+    return [node for node in walk(roots) if isinstance(node, Load)]
+
+
+def describe(roots: Sequence[Expr]) -> str:
+    """Return the expressions as text for people."""
+    nodes = walk(roots)
+    uses = Counter(child for node in nodes for child in node.children)
+    text: dict[Expr, str] = {}
+    bracketed: set[Expr] = set()
+    definitions: list[str] = []
+
+    def atom_text(atom: Atom) -> str:
+        return text[atom.value] if isinstance(atom, Lookup) else str(atom)
+
+    def operand(node: Expr) -> str:
+        return f"({text[node]})" if node in bracketed else text[node]
+
+    for node in nodes:
+        match node:
+            case Const():
+                text[node] = repr(node.value)
+            case Param():
+                text[node] = f"${node.position}"
+            case IndexValue():
+                text[node] = node.index.format(atom_text)
+                if node.index.as_var is None:
+                    bracketed.add(node)
+            case Load():
+                field = f".{node.field}" if node.field else ""
+                text[node] = f"{node.tensor}{field}[{', '.join(index.format(atom_text) for index in node.at)}]"
+            case Op(name="convert"):
+                text[node] = operand(node.operands[0])
+            case Op() if node.name in _INFIX:
+                text[node] = f" {_INFIX[node.name]} ".join(map(operand, node.operands))
+                bracketed.add(node)
+            case Op():
+                name = node.dtype.name if node.name == "cast" else node.name
+                text[node] = f"{name}({', '.join(text[child] for child in node.operands)})"
+            case _:
+                text[node] = f"<{type(node).__name__}>"
+        if uses[node] > 1 and len(text[node]) > _LONGEST_REPEAT:
+            name = f"t{len(definitions)}"
+            definitions.append(f"{name} = {text[node]}")
+            text[node] = name
+            bracketed.discard(node)
+    return ", ".join(text[root] for root in roots) + (f" where {'; '.join(definitions)}" if definitions else "")

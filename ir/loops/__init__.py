@@ -1,0 +1,1 @@
+"""How a stage is computed: its loop nest, and the steps that change it."""

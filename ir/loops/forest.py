@@ -1,0 +1,160 @@
+"""The nests of a whole pipeline, and who is placed where."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from loopwright.ir.algebra.index import Var
+from loopwright.ir.loops.layout import Owner
+from loopwright.ir.loops.nest import Nest, Place
+from loopwright.ir.pipeline.pipeline import Pipeline
+from loopwright.ir.pipeline.stage import Output, Stage
+from loopwright.support.errors import ScheduleError, unknown
+from loopwright.support.names import fresh
+
+
+@dataclass(frozen=True)
+class Nests:
+    """The nests of a whole pipeline, each after those that it reads."""
+
+    pipeline: Pipeline
+    by_name: Mapping[str, Nest]
+    outputs: tuple[Output, ...]
+    """The pipeline's, but where the stages that merged now hold them."""
+
+    @staticmethod
+    def of(pipeline: Pipeline) -> Nests:
+        return Nests(pipeline, {stage.name: Nest.of(stage) for stage in pipeline.stages}, pipeline.outputs)
+
+    def __iter__(self) -> Iterator[Nest]:
+        return iter(self.by_name.values())
+
+    def __getitem__(self, name: str) -> Nest:
+        if name not in self.by_name:
+            raise ScheduleError(unknown("stage", name, self.by_name))
+        return self.by_name[name]
+
+    def shape(self, tensor: str) -> tuple[int, ...]:
+        return self.by_name[tensor].stage.shape if tensor in self.by_name else self.pipeline.arrays[tensor].shape
+
+    def is_output(self, name: str) -> bool:
+        return any(output.stage == name for output in self.outputs)
+
+    def readers(self, tensor: str) -> list[Nest]:
+        return [self.by_name[name] for name in self._readers.get(tensor, ())]
+
+    def guests(self, host: str) -> list[Nest]:
+        """The nests that are placed in the loops of `host`."""
+        return [self.by_name[name] for name in self._guests.get(host, ())]
+
+    @cached_property
+    def _readers(self) -> dict[str, list[str]]:
+        names: dict[str, list[str]] = {}
+        for name, nest in self.by_name.items():
+            for source in nest.stage.sources:
+                names.setdefault(source, []).append(name)
+        return names
+
+    @cached_property
+    def _guests(self) -> dict[str, list[str]]:
+        names: dict[str, list[str]] = {}
+        for name, nest in self.by_name.items():
+            if nest.place:
+                names.setdefault(nest.place.host, []).append(name)
+        return names
+
+    def consumers(self, host: str) -> list[Nest]:
+        """The guests that `consume_at` placed."""
+        return [guest for guest in self.guests(host) if guest.place and guest.place.frame is not None]
+
+    def frames(self, host: Nest) -> list[tuple[Stage, Mapping[str, str]]]:
+        """The host and its consumers, each with its frame."""
+        own = {axis.name: axis.name for axis in host.stage.axes}
+        return [(host.stage, own), *((c.stage, c.place.frame or {}) for c in self.consumers(host.name) if c.place)]
+
+    def root(self, nest: Nest) -> Nest:
+        """The nest whose kernel `nest` runs in."""
+        while nest.place:
+            nest = self.by_name[nest.place.host]
+        return nest
+
+    def kernel(self, nest: Nest) -> set[str]:
+        """The names of all that run in one kernel with `nest`, and its own."""
+        names = [self.root(nest).name]
+        for name in names:
+            names += self._guests.get(name, ())
+        return set(names)
+
+    def places(self, nest: Nest) -> list[Place]:
+        """Where it is placed, where its host is, and so on outwards."""
+        places = []
+        while nest.place:
+            places.append(nest.place)
+            nest = self.by_name[nest.place.host]
+        return places
+
+    def is_inside(self, nest: Nest, host: str, depth: int) -> bool:
+        """Whether the body of `nest` runs within the first `depth` loops of `host`."""
+        reached = len(nest.loops)
+        while nest.name != host:
+            if nest.place is None:
+                return False
+            reached, nest = nest.place.depth, self.by_name[nest.place.host]
+        return reached >= depth
+
+    def around(self, host: str, depth: int) -> list[tuple[Var, Owner]]:
+        """The first `depth` loops of `host` and all loops around them, outermost first."""
+        levels = [(self.by_name[place.host], place.depth) for place in reversed(self.places(self.by_name[host]))]
+        levels.append((self.by_name[host], depth))
+        return [(nest.var(loop), loop.owner) for nest, count in levels for loop in nest.loops[:count]]
+
+    def updated(self, *nests: Nest) -> Nests:
+        after = Nests(self.pipeline, {**self.by_name, **{nest.name: nest for nest in nests}}, self.outputs)
+        # Most steps only shape loops, and must not cost a pass over all stages.
+        if all((old := self.by_name.get(n.name)) and old.stage is n.stage and old.place is n.place for n in nests):
+            vars(after).update((key, vars(self)[key]) for key in ("_readers", "_guests") if key in vars(self))
+        return after
+
+    def without(self, name: str) -> Nests:
+        return replace(self, by_name={nest.name: nest for nest in self if nest.name != name})
+
+    def reads_from(self, reader: str, tensor: str) -> bool:
+        """Whether `reader` needs `tensor`, directly or through other stages."""
+        return tensor in self.upstream([reader])
+
+    def upstream(self, readers: Iterable[str]) -> set[str]:
+        """All that these need, directly or through other stages."""
+        needed, pending = set[str](), list(readers)
+        while pending:
+            nest = self.by_name.get(pending.pop())
+            new = [source for source in nest.stage.sources if source not in needed] if nest else []
+            needed.update(new)
+            pending += new
+        return needed
+
+    def in_order(self) -> Nests:
+        """Move stages up, no further than needed, so that each stands before its readers again."""
+        ordered: dict[str, Nest] = {}
+        stack = list(self)[::-1]
+        while stack:
+            waiting = [self[s] for s in stack[-1].stage.sources if s in self.by_name and s not in ordered]
+            if waiting:
+                stack += waiting
+            else:
+                ordered[stack[-1].name] = stack[-1]
+                stack.pop()
+        return replace(self, by_name=ordered)
+
+    def with_producer(self, producer: Nest, reader: Nest) -> Nests:
+        """Add a new nest just before `reader`, which is updated too."""
+        entries, position = list(self.by_name.items()), list(self.by_name).index(reader.name)
+        entries[position : position + 1] = (producer.name, producer), (reader.name, reader)
+        return replace(self, by_name=dict(entries))
+
+    def new_name(self, wanted: str | None, default: str) -> str:
+        taken = {*self.by_name, *self.pipeline.arrays, *(stage.name for stage in self.pipeline.stages)}
+        if wanted is not None and (not wanted or wanted in taken):
+            raise ScheduleError(f"cannot name a stage {wanted!r}: the name is empty or taken")
+        return wanted or fresh(default, taken)

@@ -1,0 +1,151 @@
+"""The one layout type: who holds, or where lies, each element of a tile.
+
+A layout is an ordered list of digits. Along an axis, a coordinate is the sum of its digits times their strides.
+The digits of one owner, read in order as a mixed-radix number, give the lane, warp, block or register slot.
+A stage's loops, a tile in registers, a matrix instruction's fragment and a shared buffer are all layouts.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from functools import cached_property
+from typing import Final, NamedTuple
+
+from loopwright.ir.algebra.index import ZERO, Index, Var
+from loopwright.support.integers import ceil_div, round_up
+
+SWIZZLE_BYTES: Final = (32, 64, 128)
+SWIZZLE_ROWS: Final = 8
+
+
+class Owner(StrEnum):
+    SERIAL = "serial"
+    REGISTER = "register"
+    """An unrolled loop: each iteration may keep its values in registers of its own."""
+    LANE = "lane"
+    WARP = "warp"
+    CLUSTER = "cluster"
+    """The blocks of a cluster, which run at the same time and can write to each other's shared memory."""
+    BLOCK = "block"
+    """Blocks, or whole clusters, that share nothing."""
+
+    @property
+    def is_parallel(self) -> bool:
+        return self not in (Owner.SERIAL, Owner.REGISTER)
+
+
+class Digit(NamedTuple):
+    name: str
+    axis: str
+    extent: int
+    stride: int = 1
+    """How far one step moves along the axis. With 0, every value of the digit holds the same elements."""
+    owner: Owner = Owner.SERIAL
+
+    def var(self, scope: str) -> Var:
+        return Var(self.name, self.extent, scope)
+
+
+class Swizzle(NamedTuple):
+    """Memory in panels of `rows` rows. In each row, the 16-byte pieces are permuted as the TMA and `wgmma` expect.
+
+    A piece's number is XORed with that of the 128 bytes that it is in, so a column of pieces meets no bank twice.
+    Offsets are always those before the permutation.
+    """
+
+    row_bytes: int
+    rows: int
+
+    @property
+    def period(self) -> int:
+        """The bytes after which the pattern repeats, and to which it must be aligned."""
+        return SWIZZLE_ROWS * self.row_bytes
+
+    def apply(self, byte: int) -> int:
+        return byte ^ byte >> 3 & self.row_bytes - 16
+
+
+@dataclass(frozen=True)
+class Layout:
+    axes: tuple[Var, ...]
+    """Digits may reach past an axis's extent. That part is its tail."""
+    digits: tuple[Digit, ...]
+    padding: int = 0
+    """In memory: unused elements after each run of the last digit."""
+    swizzle: Swizzle | None = None
+
+    @staticmethod
+    def row_major(axes: Sequence[Var], padding: int = 0) -> Layout:
+        """One serial digit an axis, named after it."""
+        return Layout(tuple(axes), tuple(Digit(axis.name, axis.name, axis.extent) for axis in axes), padding)
+
+    @staticmethod
+    def swizzled(axes: Sequence[Var], row_bytes: int, element_bytes: int) -> Layout:
+        """Row-major, but with the last axis cut into panels. The last two axes grow to fill whole ones."""
+        (*outer, rows, columns), width = axes, row_bytes // element_bytes
+        height, panels = round_up(rows.extent, SWIZZLE_ROWS), ceil_div(columns.extent, width)
+        digits = (
+            *Layout.row_major(outer).digits,
+            Digit("\0panel", columns.name, panels, width),
+            Digit(rows.name, rows.name, height),
+            Digit(columns.name, columns.name, width),
+        )
+        grown = Var(rows.name, height), Var(columns.name, panels * width)
+        return Layout((*outer, *grown), digits, swizzle=Swizzle(row_bytes, height))
+
+    def along(self, axis: str) -> list[Digit]:
+        return [digit for digit in self.digits if digit.axis == axis and digit.stride]
+
+    def coordinates(self, scope: str) -> dict[Var, Index]:
+        """Each axis in terms of the digits."""
+        return {a: Index.sum((d.var(scope).index, d.stride) for d in self.along(a.name)) for a in self.axes}
+
+    def decompose(self, coordinates: Mapping[str, Index]) -> dict[str, Index]:
+        """The inverse of `coordinates`: each digit's value for an element. Digits that replicate are 0."""
+        values = dict.fromkeys((digit.name for digit in self.digits), ZERO)
+        for axis, rest in coordinates.items():
+            for digit in sorted(self.along(axis), key=lambda digit: -digit.stride):
+                if digit.extent > 1:
+                    values[digit.name], rest = rest // digit.stride, rest % digit.stride
+        return values
+
+    def count(self, *owners: Owner) -> int:
+        return math.prod(digit.extent for digit in self.digits if digit.owner in owners)
+
+    def number(self, values: Mapping[str, Index], *owners: Owner) -> Index:
+        """The lane, warp, block or slot that these values of the digits name."""
+        total = ZERO
+        for digit in self.digits:
+            if digit.owner in owners:
+                total = total * digit.extent + values[digit.name]
+        return total
+
+    @cached_property
+    def _pitches(self) -> list[int]:
+        """How many elements of memory lie within each digit, and last within none."""
+        pitches = [1]
+        for position, digit in enumerate(reversed(self.digits)):
+            pitches.append(pitches[-1] * digit.extent + (0 if position else self.padding))
+        return pitches[::-1]
+
+    @property
+    def size(self) -> int:
+        """Elements in memory, padding included."""
+        return self._pitches[0]
+
+    def offset(self, coordinates: Mapping[str, Index]) -> Index:
+        """Where in memory an element lies."""
+        values = self.decompose(coordinates)
+        return Index.sum((values[d.name], pitch) for d, pitch in zip(self.digits, self._pitches[1:], strict=True))
+
+    def replacing(self, old: Digit, *new: Digit) -> Layout:
+        position = self.digits.index(old)
+        return replace(self, digits=self.digits[:position] + new + self.digits[position + 1 :])
+
+
+def reach(digits: Sequence[Digit]) -> int:
+    """One more than the highest coordinate that these digits of one axis give."""
+    return sum((digit.extent - 1) * digit.stride for digit in digits) + 1

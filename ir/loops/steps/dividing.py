@@ -1,0 +1,72 @@
+"""Steps that make several stages of one, for targets on which one launch cannot do its work."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from loopwright.ir.algebra.dtypes import BOOL
+from loopwright.ir.algebra.expr import Expr, Load, Op, apply, constant, index_value, rewrite, substitute, walk
+from loopwright.ir.algebra.index import ZERO, Index, Var
+from loopwright.ir.loops.forest import Nests
+from loopwright.ir.loops.nest import Nest
+from loopwright.ir.loops.steps.base import Step, require_untouched
+from loopwright.ir.pipeline.stage import Stage
+from loopwright.support.errors import ScheduleError
+from loopwright.support.integers import ceil_div
+from loopwright.support.names import fresh
+
+
+@dataclass(frozen=True)
+class Chunk(Step):
+    kind = "chunk"
+    length: int
+
+    def change(self, nests: Nests, nest: Nest) -> Nests:
+        require_untouched(nests, nest)
+        stage, axis, reducer = nest.stage, nest.stage.scan_axis, nest.stage.reducer
+        if axis is None or reducer is None:
+            raise ScheduleError("the stage is not a scan")
+        if not 1 < self.length < axis.extent:
+            raise ScheduleError(f"a chunk must be longer than 1, and shorter than the scan's {axis.extent} terms")
+        part = Var(fresh("part", {other.name for other in stage.axes}), ceil_div(axis.extent, self.length))
+        inner, unfinished = Var(axis.name, self.length), replace(reducer, finish=reducer.state)
+        before, after = stage.axes[: stage.axes.index(axis)], stage.axes[stage.axes.index(axis) + 1 :]
+
+        def states(source: Stage, *along: Index) -> list[Expr]:
+            at = (*(other.index for other in before), *along, *(other.index for other in after))
+            return [Load(dtype, source.name, field, at) for field, dtype in enumerate(source.dtypes)]
+
+        # The last chunk may run past the end. What it makes there comes after all that is read.
+        terms = substitute(stage.body, {axis: part.index * self.length + inner.index})
+        name = nests.new_name(None, f"{stage.name}_chunks")
+        chunks = Stage(name, (*before, part, inner, *after), terms, (), unfinished, inner)
+
+        is_first = Op(BOOL, "equal", (position := index_value(part.index), constant(0, position.dtype)))
+        totals = zip(reducer.identity, states(chunks, part.index - 1, ZERO + self.length - 1), strict=True)
+        shifted = tuple(Op(total.dtype, "where", (is_first, identity, total)) for identity, total in totals)
+        carries = Stage(
+            nests.new_name(None, f"{stage.name}_carries"), (*before, part, *after), shifted, (), unfinished, part
+        )
+
+        chunk, offset = axis.index // self.length, axis.index % self.length
+        whole = apply(reducer.combine, [*states(carries, chunk), *states(chunks, chunk, offset)])
+        final = Nest.of(Stage(stage.name, stage.axes, apply(reducer.finish, whole)))
+        return nests.with_producer(Nest.of(chunks), final).with_producer(Nest.of(carries), final)
+
+
+@dataclass(frozen=True)
+class Outline(Step):
+    kind = "outline"
+    part: int
+
+    def change(self, nests: Nests, nest: Nest) -> Nests:
+        require_untouched(nests, nest)
+        stage, parts = nest.stage, walk(nest.stage.body)
+        if not 0 <= self.part < len(parts):
+            raise ScheduleError(f"its expression has {len(parts)} parts, numbered from 0")
+        value = parts[self.part]
+        axes = tuple(axis for axis in stage.axes + stage.reduce_axes if axis in value.variables)
+        made = Stage(nests.new_name(None, f"{stage.name}_part"), axes, (value,))
+        load = Load(value.dtype, made.name, 0, tuple(axis.index for axis in axes))
+        reader = replace(stage, body=rewrite(stage.body, lambda node: load if node is value else node))
+        return nests.with_producer(Nest.of(made), Nest.of(reader))

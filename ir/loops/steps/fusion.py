@@ -1,0 +1,146 @@
+"""Steps that bring a later stage into an earlier one's pass over the data."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from loopwright.ir.algebra.expr import Expr, Load, rewrite
+from loopwright.ir.algebra.index import Var, flatten
+from loopwright.ir.loops.forest import Nests
+from loopwright.ir.loops.layout import Digit, Owner
+from loopwright.ir.loops.nest import Nest, Place
+from loopwright.ir.loops.steps.base import Step, require_untouched
+from loopwright.ir.loops.steps.placement import inheriting
+from loopwright.ir.loops.steps.rfactor import in_parts
+from loopwright.ir.pipeline.frames import find_frame
+from loopwright.ir.pipeline.rewrites import one_pass, rolled_up
+from loopwright.support.errors import ScheduleError
+
+
+@dataclass(frozen=True)
+class Merge(Step):
+    kind = "merge"
+    into: str
+
+    def change(self, nests: Nests, nest: Nest) -> Nests:
+        first = nests[self.into]
+        require_untouched(nests, nest)
+        require_untouched(nests, first)
+        if nest is first or nests.reads_from(first.name, nest.name):
+            raise ScheduleError(f"{first.name!r} needs the stage's results; name the later of the two first")
+        if between := [source for source in nest.stage.sources if nests.reads_from(source, first.name)]:
+            raise ScheduleError(f"it reads {between[0]!r}, which needs all of {first.name!r}; inline that first")
+        merged = one_pass(first.stage, nest.stage)
+        if merged is None:
+            raise ScheduleError(
+                "both must be reductions over the same axes, and one that reads the other must be "
+                "a sum of exp(x - max) or of (x - mean) ** 2"
+            )
+        fields = len(first.stage.dtypes)
+
+        def moved(node: Expr) -> Expr:
+            if isinstance(node, Load) and node.tensor == nest.name:
+                return Load(node.dtype, first.name, fields + node.field, node.at)
+            return node
+
+        readers = [
+            replace(r, stage=replace(r.stage, body=rewrite(r.stage.body, moved))) for r in nests.readers(nest.name)
+        ]
+        outputs = tuple(
+            replace(output, stage=first.name, field=fields + output.field) if output.stage == nest.name else output
+            for output in nests.outputs
+        )
+        return replace(nests, outputs=outputs).updated(Nest.of(merged), *readers).without(nest.name).in_order()
+
+
+@dataclass(frozen=True)
+class RollUp(Step):
+    kind = "roll_up"
+    finer: str
+
+    def change(self, nests: Nests, nest: Nest) -> Nests:
+        fine = nests[self.finer]
+        require_untouched(nests, nest)
+        require_untouched(nests, fine)
+        stages = rolled_up(nest.stage, fine.stage)
+        if stages is None:
+            raise ScheduleError(
+                f"it must fold the same terms as {fine.name!r}, with the same commutative reducer, over more axes"
+            )
+        return nests.updated(*map(Nest.of, stages)).in_order()
+
+
+@dataclass(frozen=True)
+class ConsumeAt(Step):
+    kind = "consume_at"
+    producer: str
+    loop: str | None
+
+    def change(self, nests: Nests, nest: Nest) -> Nests:
+        host, stage = nests[self.producer], nest.stage
+        depth = host.depth_inside(self.loop)
+        require_untouched(nests, nest)
+        _require_room(nests, host, nest, depth)
+        frame = find_frame(stage, nests.frames(host))
+        if stage.scan_axis and stage.scan_axis.name in frame.values():
+            raise ScheduleError(f"it scans along an axis of {host.name!r}, and needs loops of its own for that")
+
+        inner = host.inside(depth)
+        source = {frame[a.name]: inner.coordinates[a] for a in host.stage.axes if a.name in frame}
+        coordinates = {axis: source[axis.name] for axis in stage.axes + stage.reduce_axes if axis.name in source}
+        gone = frozenset() if host.stage.scan_axis else inner.reduced
+        spatial = {axis.name for axis in inner.layout.axes} - gone
+        consumer = inheriting(inner, stage, coordinates, spatial, Place(host.name, depth, frame=frame))
+        folded = {var for axis in stage.reduce_axes if axis in coordinates for var in coordinates[axis].variables}
+        if any(folded & coordinates[axis].variables for axis in stage.axes if axis in coordinates):
+            raise ScheduleError(f"it reduces over an axis of {host.name!r} that shares a loop with one that it keeps")
+        reduced = {var.name for var in folded if not var.scope}
+        limits = [limit for limit in inner.limits if not (limit.reduces and host.stage.scan_axis is None)]
+        consumer = replace(
+            consumer,
+            reduced=consumer.reduced | reduced,
+            limits=tuple(limit._replace(reduces=bool(limit.value.variables & folded)) for limit in limits),
+            factored=frozenset(d.name for d in consumer.loops if d.axis in reduced and d.owner.is_parallel),
+        )
+        spanned = [loop for loop in host.loops[:depth] if host.var(loop) in folded]
+        return _spanning(nests, host, consumer, spanned) if spanned else nests.updated(consumer)
+
+
+def _require_room(nests: Nests, host: Nest, nest: Nest, depth: int) -> None:
+    if host is nest or nests.reads_from(host.name, nest.name):
+        raise ScheduleError(f"{host.name!r} needs its results; use compute_at")
+    if host.place:
+        raise ScheduleError(f"{host.name!r} is itself placed; name {nests.root(host).name!r}, whose loops it shares")
+    if depth > host.reduction_depth:
+        raise ScheduleError(
+            f"inside reduction loop {host.loops[host.reduction_depth].name!r}, the results of {host.name!r} "
+            "are not yet complete; name a loop outside it"
+        )
+    for other in nests.consumers(host.name):
+        if other.place and other.place.depth != depth:
+            raise ScheduleError(f"consumer {other.name!r} is at another loop; all must be at the same one")
+
+
+def _spanning(nests: Nests, host: Nest, consumer: Nest, spanned: Sequence[Digit]) -> Nests:
+    """The consumer reduces over the loops `spanned` of its host, and keeps its state while they run."""
+    stage, place = consumer.stage, consumer.place
+    assert stage.reducer is not None and place is not None
+    if not stage.reducer.commutative:
+        raise ScheduleError(f"its reducer does not commute, so it cannot reduce over the loops of {host.name!r}")
+    for loop in spanned:
+        if loop.owner.is_parallel and loop.owner is not Owner.BLOCK:
+            raise ScheduleError(f"it reduces over {loop.name!r}, which is bound to {loop.owner}s; name a loop outside")
+    start = min((host.loops.index(loop) for loop in spanned if not loop.owner.is_parallel), default=place.depth)
+    for loop in host.loops[start : place.depth]:
+        if loop not in spanned and loop.extent > 1 and not loop.owner.is_parallel:
+            raise ScheduleError(f"it keeps loop {loop.name!r}, which must then lie outside those that it reduces over")
+    consumer = replace(consumer, place=replace(place, starts_at=start))
+    blocks: list[Var] = [host.var(loop) for loop in spanned if loop.owner is Owner.BLOCK]
+    if not blocks:
+        return nests.updated(consumer)
+    extents = [block.extent for block in blocks]
+    partial, final = in_parts(nests, stage, math.prod(extents))
+    coordinates = {partial.axes[0]: flatten([block.index for block in blocks], extents), **consumer.coordinates}
+    return nests.with_producer(replace(consumer, stage=partial, coordinates=coordinates), final)

@@ -1,0 +1,71 @@
+"""Steps that shape a whole kernel: how many of its blocks there are, how many share an SM, and its name."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, replace
+
+from loopwright.ir.loops.forest import Nests
+from loopwright.ir.loops.layout import Digit, Owner
+from loopwright.ir.loops.nest import Nest
+from loopwright.ir.loops.steps.base import Step, require_no_guests
+from loopwright.ir.loops.steps.loops import merged
+from loopwright.support.errors import ScheduleError
+from loopwright.support.integers import ceil_div
+from loopwright.support.names import fresh
+
+
+def _require_blocks(count: int) -> None:
+    if count < 1:
+        raise ScheduleError("the number of blocks must be at least 1")
+
+
+def _require_root(nests: Nests, nest: Nest) -> None:
+    if nest.place:
+        raise ScheduleError(f"the stage runs in the kernel of {nests.root(nest).name!r}; name that stage")
+
+
+@dataclass(frozen=True)
+class Occupy(Step):
+    kind = "occupy"
+    blocks: int
+
+    def change(self, nests: Nests, nest: Nest) -> Nests:
+        _require_blocks(self.blocks)
+        _require_root(nests, nest)
+        return nests.updated(replace(nest, min_blocks=self.blocks))
+
+
+@dataclass(frozen=True)
+class Persist(Step):
+    kind = "persist"
+    blocks: int
+
+    def change(self, nests: Nests, nest: Nest) -> Nests:
+        _require_root(nests, nest)
+        _require_blocks(self.blocks)
+        loops = tuple(loop for loop in nest.loops if loop.owner is Owner.BLOCK)
+        if nest.persistent or not loops or loops != nest.loops[: len(loops)]:
+            raise ScheduleError("its outermost loops, and no others, must be bound to blocks, and not yet persist")
+        if any(map(nest.folds, loops)):
+            raise ScheduleError("the blocks of a scan wait for each other, so each needs a tile of its own")
+        require_no_guests(nests, nest, nest.loops)
+        taken = {loop.name for loop in nest.loops[len(loops) :]}
+        nest = merged(nest, loops, fresh("tile", taken))
+        tiles = nest.loops[0]
+        blocks = min(self.blocks, tiles.extent)
+        own = Digit(fresh("worker", taken), tiles.axis, blocks, 1, Owner.BLOCK)
+        rounds = tiles._replace(extent=ceil_div(tiles.extent, blocks), stride=blocks)
+        return nests.updated(replace(nest, layout=nest.layout.replacing(tiles, own, rounds), persistent=(own, rounds)))
+
+
+@dataclass(frozen=True)
+class Prefix(Step):
+    kind = "prefix"
+    text: str
+
+    def change(self, nests: Nests, nest: Nest) -> Nests:
+        _require_root(nests, nest)
+        if not re.fullmatch(r"[a-z][a-z0-9]{0,31}", self.text) or self.text == "lw":
+            raise ScheduleError("a prefix is up to 32 lower-case letters and digits, starts with a letter, is not 'lw'")
+        return nests.updated(replace(nest, prefix=self.text))

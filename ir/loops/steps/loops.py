@@ -1,0 +1,235 @@
+"""Steps that shape one stage's loops."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from loopwright.ir.algebra.index import ZERO, Index, flatten, unflatten
+from loopwright.ir.hardware.target import WARP_LANES
+from loopwright.ir.loops.forest import Nests
+from loopwright.ir.loops.layout import Digit, Owner
+from loopwright.ir.loops.nest import Nest
+from loopwright.ir.loops.steps.base import Step, chosen_read, require_no_guests, require_serial
+from loopwright.support.errors import ScheduleError, unknown
+from loopwright.support.integers import ceil_div, round_up
+from loopwright.support.names import fresh
+
+
+def merged(nest: Nest, loops: Sequence[Digit], name: str) -> Nest:
+    """Replace adjacent loops by one that runs along a new axis."""
+    extents = [loop.extent for loop in loops]
+    axis = nest.new_axis(name, math.prod(extents))
+    rest = nest.without(dict(zip(loops, unflatten(axis.index, extents), strict=True)))
+    position, reduces = nest.loops.index(loops[0]), nest.folds(loops[0])
+    return rest.with_axis(axis, position, Digit(name, axis.name, axis.extent), reduces=reduces)
+
+
+def owned(nest: Nest, loop: Digit, owner: Owner) -> Nest:
+    require_serial(loop)
+    if owner is Owner.LANE and WARP_LANES % loop.extent:
+        raise ScheduleError(
+            f"loop {loop.name!r} has extent {loop.extent}, which does not divide a warp's {WARP_LANES} lanes; "
+            "split it by a power of two first"
+        )
+    if owner is Owner.BLOCK and nest.place:
+        raise ScheduleError(f"the stage runs inside the blocks of {nest.place.host!r}")
+    return replace(nest, layout=nest.layout.replacing(loop, loop._replace(owner=owner)))
+
+
+def as_owner(name: str, allowed: Sequence[Owner]) -> Owner:
+    if name not in allowed:
+        raise ScheduleError(unknown("owner", name, [owner.value for owner in allowed]))
+    return Owner(name)
+
+
+def _free_loop_name(name: str, taken: set[str]) -> str:
+    if not name or name in taken:
+        raise ScheduleError(f"cannot name a loop {name!r}: the name is empty or taken")
+    return name
+
+
+def _distinct_loops(nest: Nest, names: Sequence[str]) -> list[Digit]:
+    if len(set(names)) != len(names):
+        raise ScheduleError("a loop is named twice")
+    return [nest.loop(name) for name in names]
+
+
+@dataclass(frozen=True)
+class Split(Step):
+    kind = "split"
+    loop: str
+    factor: int
+    inner: str | None = None
+
+    def change(self, nests: Nests, nest: Nest) -> Nests:
+        loop = nest.loop(self.loop)
+        if self.factor < 1:
+            raise ScheduleError("the factor must be at least 1")
+        require_serial(loop)
+        require_no_guests(nests, nest, [loop])
+        taken = {other.name for other in nest.loops}
+        name = _free_loop_name(fresh(f"{loop.name}_inner", taken) if self.inner is None else self.inner, taken)
+        higher = [other for other in nest.layout.along(loop.axis) if other != loop and other.stride >= loop.stride]
+        if loop.extent % self.factor and higher:
+            # A tail belongs to an axis, so a ragged digit in the middle of one becomes an axis itself.
+            nest = merged(nest, [loop], loop.name)
+            loop = nest.loop(loop.name)
+        outer = loop._replace(extent=ceil_div(loop.extent, self.factor), stride=loop.stride * self.factor)
+        inner = loop._replace(name=name, extent=self.factor)
+        return nests.updated(replace(nest, layout=nest.layout.replacing(loop, outer, inner)))
+
+
+@dataclass(frozen=True)
+class Fuse(Step):
+    kind = "fuse"
+    loops: tuple[str, ...]
+    name: str | None = None
+
+    def change(self, nests: Nests, nest: Nest) -> Nests:
+        loops = _distinct_loops(nest, self.loops)
+        if not loops:
+            raise ScheduleError("name the loops to fuse")
+        first = nest.loops.index(loops[0])
+        if list(nest.loops[first : first + len(loops)]) != loops:
+            raise ScheduleError("the loops must be adjacent, outermost first; reorder them")
+        if len({nest.folds(loop) for loop in loops}) > 1:
+            raise ScheduleError("the loop of a reduction or a scan cannot share a counter with an output loop")
+        for loop in loops:
+            require_serial(loop)
+        require_no_guests(nests, nest, loops)
+        taken = {other.name for other in nest.loops if other not in loops}
+        name = _free_loop_name(fresh("_".join(self.loops), taken) if self.name is None else self.name, taken)
+        return nests.updated(merged(nest, loops, name))
+
+
+@dataclass(frozen=True)
+class Peel(Step):
+    kind = "peel"
+    loop: str
+    tensor: str
+    multiple: int
+    read: int = 0
+
+    def change(self, nests: Nests, nest: Nest) -> Nests:
+        loop, stage = nest.loop(self.loop), nest.stage
+        if self.multiple < 1:
+            raise ScheduleError("the multiple must be at least 1")
+        require_serial(loop)
+        require_no_guests(nests, nest, nest.loops)
+        if len(nest.layout.along(loop.axis)) != 1:
+            raise ScheduleError(f"loop {loop.name!r} is part of a split one; peel first, then split")
+        is_own = self.tensor == nest.name
+        at = [axis.index for axis in stage.axes] if is_own else chosen_read(stage, self.tensor, self.read).at
+        address = flatten(at, nests.shape(self.tensor))
+        old = next(axis for axis in nest.layout.axes if axis.name == loop.axis)
+        # In terms of the stage's own axes, so that stages with the same rows get the very same shift.
+        moving = {axis for axis, value in nest.coordinates.items() if old in value.variables}
+        start = Index({a: c for a, c in address.terms.items() if moving.isdisjoint(a.variables)}, address.constant)
+        if (address - start).substitute(nest.coordinates) != old.index or address.lookups:
+            raise ScheduleError(f"loop {loop.name!r} does not run along contiguous elements of {self.tensor!r}")
+        positive = {atom: c % self.multiple for atom, c in start.terms.items() if c % self.multiple}
+        # A loop of one iteration runs along nothing, and its shift would follow the loops within it.
+        own_shift = Index(positive, start.constant) % self.multiple if old.extent > 1 else ZERO
+        shift = own_shift.substitute(nest.coordinates)
+        moves = any(var in nest.spanned if var.scope else var.name in nest.reduced for var in shift.variables)
+        if moves and not nest.folds(loop):
+            raise ScheduleError("the alignment changes from one term to the next, and a result cannot move with it")
+        axis = nest.new_axis(loop.name, round_up(old.extent + own_shift.high, self.multiple))
+        shifted, digit = nest.without({loop: axis.index - shift}), Digit(loop.name, axis.name, axis.extent)
+        return nests.updated(shifted.with_axis(axis, nest.loops.index(loop), digit, reduces=nest.folds(loop)))
+
+
+@dataclass(frozen=True)
+class Reorder(Step):
+    kind = "reorder"
+    loops: tuple[str, ...]
+
+    def change(self, nests: Nests, nest: Nest) -> Nests:
+        wanted = iter(_distinct_loops(nest, self.loops))
+        digits = tuple(next(wanted) if loop.name in self.loops else loop for loop in nest.loops)
+        require_no_guests(nests, nest, (old for old, new in zip(nest.loops, digits, strict=True) if old != new))
+        return nests.updated(replace(nest, layout=replace(nest.layout, digits=digits)))
+
+
+@dataclass(frozen=True)
+class Bind(Step):
+    kind = "bind"
+    loop: str
+    to: str
+
+    def change(self, nests: Nests, nest: Nest) -> Nests:
+        loop, owner = nest.loop(self.loop), as_owner(self.to, (Owner.BLOCK, Owner.CLUSTER, Owner.WARP, Owner.LANE))
+        if nest.reduces(loop):
+            raise ScheduleError(
+                f"loop {loop.name!r} is a reduction, so its iterations would race on one result; "
+                f"use rfactor({self.stage!r}, {self.loop!r}, {self.to!r})"
+            )
+        for guest in nests.guests(nest.name):
+            if nest.var(loop) in guest.spanned:
+                raise ScheduleError(f"stage {guest.name!r} reduces over that loop; bind it first, then place the stage")
+        return nests.updated(owned(nest, loop, owner))
+
+
+@dataclass(frozen=True)
+class Unroll(Step):
+    kind = "unroll"
+    loop: str
+
+    def change(self, nests: Nests, nest: Nest) -> Nests:
+        return nests.updated(owned(nest, nest.loop(self.loop), Owner.REGISTER))
+
+
+@dataclass(frozen=True)
+class Vectorize(Step):
+    kind = "vectorize"
+    loop: str
+
+    def change(self, nests: Nests, nest: Nest) -> Nests:
+        loop = nest.loop(self.loop)
+        if loop != nest.loops[-1]:
+            raise ScheduleError(f"only the innermost loop, {nest.loops[-1].name!r}, can be a vector; reorder first")
+        unrolled = nest if loop.owner is Owner.REGISTER else owned(nest, loop, Owner.REGISTER)
+        return nests.updated(replace(unrolled, vector=loop.name))
+
+
+@dataclass(frozen=True)
+class Stream(Step):
+    kind = "stream"
+    tensor: str
+
+    def change(self, nests: Nests, nest: Nest) -> Nests:
+        allowed = [source for source in nest.stage.sources if source in nests.pipeline.inputs] + [nest.name]
+        if self.tensor not in allowed:
+            raise ScheduleError(f"of the inputs that it reads, and itself: {unknown('tensor', self.tensor, allowed)}")
+        return nests.updated(replace(nest, streamed=nest.streamed | {self.tensor}))
+
+
+@dataclass(frozen=True)
+class StoreTiles(Step):
+    kind = "store_tiles"
+
+    def change(self, nests: Nests, nest: Nest) -> Nests:
+        if nest.stage.scan_axis or nest.is_spanning or (nest.place and nest.place.frame is None):
+            raise ScheduleError("only a map or a reduction that writes whole tiles of an array can store them")
+        return nests.updated(replace(nest, stores_tiles=True))
+
+
+@dataclass(frozen=True)
+class Snake(Step):
+    kind = "snake"
+    loop: str
+
+    def change(self, nests: Nests, nest: Nest) -> Nests:
+        if not nest.stage.reduce_axes:
+            raise ScheduleError("the stage is not a reduction")
+        return nests.updated(replace(nest, snake=snaking_loops(nest, self.loop)[0].name))
+
+
+def snaking_loops(nest: Nest, name: str) -> tuple[Digit, ...]:
+    """The loop `name` and those inside it."""
+    loops = nest.loops[nest.depth_inside(name) - 1 :]
+    if any(loop.owner is not Owner.REGISTER or nest.reduces(loop) or loop.extent.bit_count() > 1 for loop in loops):
+        raise ScheduleError(f"to snake, {name!r} and the loops in it must be unrolled output loops of a power of two")
+    return loops

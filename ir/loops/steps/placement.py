@@ -1,0 +1,280 @@
+"""Steps that say where a producer runs: in its readers, or in a loop of one of them."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Final, get_args
+
+from loopwright.ir.algebra.expr import Expr, Load, Op, apply, is_float_product, rewrite, substitute
+from loopwright.ir.algebra.index import ZERO, Index, Var, flatten
+from loopwright.ir.algebra.ops import ROUNDED
+from loopwright.ir.loops.forest import Nests
+from loopwright.ir.loops.layout import SWIZZLE_BYTES, Digit, Layout
+from loopwright.ir.loops.nest import Engine, Nest, OnChip, Place, Region, Ring, bounding_box
+from loopwright.ir.loops.steps.base import Step, chosen_read, require_order, require_untouched
+from loopwright.ir.pipeline.frames import same_elements
+from loopwright.ir.pipeline.stage import Stage
+from loopwright.support import limits
+from loopwright.support.errors import ScheduleError, unknown
+from loopwright.support.names import fresh
+
+MAX_INLINED_TERMS: Final = 16
+_SLOTS: Final = {Engine.REGISTERS: range(2, 3), Engine.ASYNC: range(1, 17), Engine.TMA: range(1, 33)}
+_MEMORIES: Final[dict[str, OnChip]] = {name: name for name in get_args(OnChip)}
+
+
+@dataclass(frozen=True)
+class Inline(Step):
+    kind = "inline"
+
+    def change(self, nests: Nests, nest: Nest) -> Nests:
+        if nest.stage.scan_axis or nest.stage.depth > MAX_INLINED_TERMS:
+            raise ScheduleError(
+                f"a scan, or a reduction of over {MAX_INLINED_TERMS} terms, needs loops of its own; "
+                "use compute_at or consume_at"
+            )
+        readers = _readers(nests, nest)
+        if not nests.is_output(nest.name):
+            require_untouched(nests, nest)
+        elif nest.place or nests.guests(nest.name):
+            raise ScheduleError("the stage shares its kernel with others; inline before placing stages")
+        producer = {nest.name: _as_expression(nest.stage)}
+        readers = [replace(reader, stage=reader.stage.inlining(producer)) for reader in readers]
+        for reader in readers:
+            limits.OPERATIONS.check(f"stage {reader.name!r}", reader.stage.nodes, ScheduleError)
+            if nest.stage.index_operations:
+                limits.INDEX_OPERATIONS.check(f"stage {reader.name!r}", reader.stage.index_operations, ScheduleError)
+        nests = nests.updated(*readers)
+        return nests if nests.is_output(nest.name) else nests.without(nest.name)
+
+
+@dataclass(frozen=True)
+class ComputeAt(Step):
+    kind = "compute_at"
+    consumer: str
+    loop: str | None
+    memory: str | None = None
+
+    def change(self, nests: Nests, nest: Nest) -> Nests:
+        host = nests[self.consumer]
+        depth = host.depth_inside(self.loop)
+        require_untouched(nests, nest)
+        if nests.is_output(nest.name):
+            raise ScheduleError("an output must be computed whole, once; use consume_at on its readers, or inline")
+        if nest.stage.scan_axis:
+            raise ScheduleError("a part of a scan needs all that comes before it; use consume_at on its readers")
+        readers = _readers(nests, nest)
+        for reader in readers:
+            if not nests.is_inside(reader, host.name, depth):
+                raise ScheduleError(
+                    f"stage {reader.name!r} reads it from outside that loop; place {reader.name!r} first"
+                )
+        reads = [(reader, load) for reader in readers for load in reader.stage.loads if load.tensor == nest.name]
+        place = Place(host.name, depth, None if self.memory is None else _as_memory(self.memory))
+        if place.memory in (None, "shared"):
+            return nests.updated(_boxed(nests, nest.stage, place, [reader.at(load) for reader, load in reads]))
+        own = {load.at for reader, load in reads if reader.name == host.name}
+        if len(own) != 1 or any(index.lookups for at in own for index in at):
+            raise ScheduleError(f"to be held in registers, it must be read by {host.name!r} at one place, no gather")
+        return nests.updated(_following(host, nest.stage, place, own.pop()))
+
+
+@dataclass(frozen=True)
+class Cache(Step):
+    kind = "cache"
+    tensor: str
+    loop: str | None
+    memory: str = "shared"
+    name: str | None = None
+    read: int = 0
+    order: tuple[str, ...] | None = None
+    pad: int = 0
+    swizzle: int = 0
+
+    def change(self, nests: Nests, nest: Nest) -> Nests:
+        place = Place(nest.name, nest.depth_inside(self.loop), _as_memory(self.memory))
+        load = chosen_read(nest.stage, self.tensor, self.read)
+        # The copy runs over the reader's axes, so that a strided, reshaped or gathered operand is a dense tile too.
+        axes = axes_by_stride(nest.stage, load, nests.shape(self.tensor))
+        stage = Stage(nests.new_name(self.name, f"{self.tensor}_{self.memory}"), axes, (load,))
+        cached = Load(load.dtype, stage.name, 0, tuple(axis.index for axis in axes))
+        if place.memory == "shared":
+            copy = _boxed(nests, stage, place, [nest.at(cached)], self.order, self.pad, self.swizzle)
+        elif self.order is not None or self.pad or self.swizzle:
+            raise ScheduleError("order, pad and swizzle are for shared memory")
+        else:
+            copy = _following(nest, stage, place, cached.at)
+        body = rewrite(nest.stage.body, lambda node: cached if node is load else node)
+        reader = replace(nest, stage=replace(nest.stage, body=body))
+        if self.loop is None and nest.place and nest.place.frame is not None:
+            # The top of a consumer is a place in its host, where other consumers can reuse the copy.
+            assert copy.place is not None
+            copy = replace(copy, place=replace(copy.place, host=nest.place.host, depth=nest.place.depth))
+            if nests.by_name.keys().isdisjoint(stage.sources):  # a copy of inputs is issued before the host's own work
+                return nests.updated(reader).with_producer(copy, nests[nest.place.host]).in_order()
+        return nests.with_producer(copy, reader)
+
+
+@dataclass(frozen=True)
+class CacheOutput(Step):
+    kind = "cache_output"
+    name: str | None = None
+
+    def change(self, nests: Nests, nest: Nest) -> Nests:
+        require_untouched(nests, nest)
+        local = replace(nest.stage, name=nests.new_name(self.name, f"{nest.name}_local"))
+        at = tuple(axis.index for axis in local.axes)
+        results = tuple(Load(dtype, local.name, field, at) for field, dtype in enumerate(local.dtypes))
+        return nests.with_producer(Nest.of(local), Nest.of(Stage(nest.name, local.axes, results)))
+
+
+@dataclass(frozen=True)
+class Reuse(Step):
+    kind = "reuse"
+    copy: str
+    read: int = 0
+
+    def change(self, nests: Nests, nest: Nest) -> Nests:
+        copy = nests[self.copy]
+        held = copy.stage.body[0]
+        if not (copy.place and copy.place.memory and isinstance(held, Load)):
+            raise ScheduleError(f"{copy.name!r} is not a cache")
+        if copy.stage.reducer or copy is nest or nests.reads_from(copy.name, nest.name):
+            raise ScheduleError(f"{copy.name!r} is not a plain copy that is made before the stage")
+
+        load = chosen_read(nest.stage, held.tensor, self.read)
+        names = same_elements(held, load)
+        if names is None or any(axis.extent > 1 and axis not in names for axis in copy.stage.axes):
+            raise ScheduleError(f"it reads {load}, and {copy.name!r} holds {held}")
+        cached = Load(load.dtype, copy.name, 0, tuple(names.get(axis, axis).index for axis in copy.stage.axes))
+        if copy.place.region and not _holds(nests, copy, nest, cached):
+            raise ScheduleError(f"it reads beyond the tile {copy.name!r}; place it in the same loop, then shape it")
+        body = rewrite(nest.stage.body, lambda node: cached if node is load else node)
+        return nests.updated(replace(nest, stage=replace(nest.stage, body=body))).in_order()
+
+
+def _holds(nests: Nests, tile: Nest, reader: Nest, load: Load) -> bool:
+    assert tile.place is not None and tile.place.region is not None
+    _, may_miss = tile.place.region.locate(tile.stage.axes, reader.at(load))
+    return nests.is_inside(reader, tile.place.host, tile.place.depth) and not may_miss
+
+
+@dataclass(frozen=True)
+class Prefetch(Step):
+    kind = "prefetch"
+    slots: int = 2
+    engine: str = Engine.REGISTERS.value
+
+    def change(self, nests: Nests, nest: Nest) -> Nests:
+        if self.engine not in list(Engine):
+            raise ScheduleError(unknown("engine", self.engine, [engine.value for engine in Engine]))
+        engine, place = Engine(self.engine), nest.place
+        if place is None or place.frame is not None or place.depth == 0:
+            raise ScheduleError("only a stage that cache or compute_at put inside a loop can run an iteration ahead")
+        if nest.stage.reducer:
+            raise ScheduleError("a reduction cannot run ahead; prefetch the cache that feeds it")
+        if self.slots not in (slots := _SLOTS[engine]):
+            raise ScheduleError(f"engine {self.engine!r} takes from {slots[0]} to {slots[-1]} slots")
+        if engine is not Engine.REGISTERS and place.memory not in ("shared", "parked")[: 1 + (self.slots == 1)]:
+            raise ScheduleError(f"engine {self.engine!r} copies to shared memory, or with one slot to parked, only")
+        if engine is Engine.TMA and not (place.region and place.region.memory.swizzle):
+            raise ScheduleError("the TMA brings swizzled tiles; cache with swizzle=128, 64 or 32")
+        return nests.updated(replace(nest, ring=Ring(engine, self.slots)))
+
+
+def axes_by_stride(stage: Stage, load: Load, shape: Sequence[int]) -> tuple[Var, ...]:
+    """The axes of `stage` that `load` uses, from the one that moves furthest in memory to the contiguous one."""
+    address = flatten(load.at, shape)
+
+    def distance(axis: Var) -> float:
+        stride = address.stride(axis)
+        return abs(stride) if stride else 1.5  # an irregular step is worse than 1, and most often short
+
+    return tuple(sorted((a for a in stage.axes + stage.reduce_axes if a in load.variables), key=distance, reverse=True))
+
+
+def _readers(nests: Nests, nest: Nest) -> list[Nest]:
+    if readers := nests.readers(nest.name):
+        return readers
+    raise ScheduleError("no stage reads it")
+
+
+def _as_expression(stage: Stage) -> Stage:
+    """An elementwise stage with the same values, to the bit, wherever it is put."""
+    body = stage.body
+    if stage.reducer:
+        points = itertools.product(*([ZERO + n for n in range(axis.extent)] for axis in stage.reduce_axes))
+        terms = [substitute(body, dict(zip(stage.reduce_axes, at, strict=True))) for at in points]
+        # A sum starts at +0, which makes the sum of negative zeros positive. Other identities change nothing.
+        adds_floats = any(field.dtype.is_float and field.value == 0 for field in stage.reducer.identity)
+        state: tuple[Expr, ...] = stage.reducer.identity if adds_floats else terms.pop(0)
+        for term in terms:
+            state = apply(stage.reducer.combine, state + term)
+        body = apply(stage.reducer.finish, state)
+    return Stage(stage.name, stage.axes, tuple(Op(v.dtype, ROUNDED, (v,)) if is_float_product(v) else v for v in body))
+
+
+def _as_memory(name: str) -> OnChip:
+    if name not in _MEMORIES:
+        raise ScheduleError(unknown("memory", name, _MEMORIES))
+    return _MEMORIES[name]
+
+
+def _boxed(
+    nests: Nests,
+    stage: Stage,
+    place: Place,
+    accesses: Sequence[Sequence[Index]],
+    order: Sequence[str] | None = None,
+    pad: int = 0,
+    swizzle: int = 0,
+) -> Nest:
+    """A nest with fresh loops over the box that holds `accesses`."""
+    fixed = frozenset(var for var, _ in nests.around(place.host, place.depth))
+    base, box = bounding_box(stage.axes, accesses, fixed, clamp=not swizzle)
+    by_name = {axis.name: axis for axis in box}
+    lying = [by_name[name] for name in require_order(order, by_name)]
+    if pad < 0:
+        raise ScheduleError("pad cannot be negative")
+    if swizzle and (swizzle not in SWIZZLE_BYTES or pad or len(box) < 2):
+        raise ScheduleError("swizzle is 32, 64 or 128 bytes, for a tile of two axes or more with no pad")
+    memory = Layout.swizzled(lying, swizzle, stage.dtypes[0].bytes) if swizzle else Layout.row_major(lying, pad)
+    region = Region(base, tuple(lying), memory)
+    whole = Nest.of(stage)
+    coordinates = {**whole.coordinates, **{a: base[a.name] + by_name[a.name].index for a in stage.axes}}
+    layout = Layout.row_major((*box, *stage.reduce_axes))
+    return replace(whole, layout=layout, coordinates=coordinates, place=replace(place, region=region))
+
+
+def _following(reader: Nest, stage: Stage, place: Place, at: Sequence[Index]) -> Nest:
+    """A nest in which each thread computes just the elements that it reads at `at`."""
+    inner = reader.inside(place.depth)
+    coordinates = {axis: index.substitute(inner.coordinates) for axis, index in zip(stage.axes, at, strict=True)}
+    used = {var.name for value in coordinates.values() for var in value.variables if not var.scope}
+    return inheriting(inner, stage, coordinates, used, place)
+
+
+def inheriting(model: Nest, stage: Stage, coordinates: Mapping[Var, Index], kept: set[str], place: Place) -> Nest:
+    """A nest with the loops of `model` along its axes `kept`, then a fresh loop for each axis not in `coordinates`."""
+    digits: list[Digit] = []
+    has_own_axes = any(axis.extent > 1 and axis not in coordinates for axis in stage.axes + stage.reduce_axes)
+    for digit in model.loops:
+        if digit.axis in kept:
+            digits.append(digit)
+        elif digit.owner.is_parallel and not has_own_axes and any(outer.owner is digit.owner for outer in digits):
+            digits.append(digit._replace(axis="", stride=0))  # keeps the outer digits on the same threads
+    axes = [axis for axis in model.layout.axes if axis.name in kept]
+    complete, reduced = dict(coordinates), set()
+    for axis in stage.axes + stage.reduce_axes:
+        if axis.extent == 1:
+            complete.setdefault(axis, ZERO)
+        elif axis not in complete:
+            own = Var(fresh(axis.name, {a.name for a in axes} | {d.name for d in digits}), axis.extent)
+            axes.append(own)
+            digits.append(Digit(own.name, own.name, own.extent))
+            complete[axis] = own.index
+            reduced |= {own.name} if axis in stage.folded_axes else set()
+    vector = model.vector if digits and digits[-1].name == model.vector else None
+    return Nest(stage, Layout(tuple(axes), tuple(digits)), complete, frozenset(reduced), place=place, vector=vector)

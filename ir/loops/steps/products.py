@@ -1,0 +1,158 @@
+"""Steps for sums of products: preparing their operands, and giving their innermost loops to the tensor cores."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from loopwright.ir.algebra.dtypes import BOOL, FLOAT32, INT64
+from loopwright.ir.algebra.expr import Expr, Load, Op, apply, constant, convert, index_value, is_bounds_check, rewrite
+from loopwright.ir.algebra.index import Var
+from loopwright.ir.algebra.ops import IN_BOUNDS
+from loopwright.ir.hardware.instructions import (
+    COLUMN_GROUP,
+    DEPTH_BYTES,
+    MATRIX_UNITS,
+    WARP_ROWS,
+    MatrixUnit,
+    types_fit,
+)
+from loopwright.ir.loops.forest import Nests
+from loopwright.ir.loops.layout import Digit, Owner
+from loopwright.ir.loops.nest import Matrix, Nest
+from loopwright.ir.loops.steps.base import Step, require_no_guests, require_order, require_serial, require_untouched
+from loopwright.ir.pipeline.products import factors, has_a_factor_for_each, operands, without_scales
+from loopwright.ir.pipeline.stage import Stage
+from loopwright.support.errors import ScheduleError, unknown
+from loopwright.support.integers import round_up
+from loopwright.support.names import fresh
+
+
+@dataclass(frozen=True)
+class Pack(Step):
+    kind = "pack"
+    operand: int
+    name: str | None = None
+    order: tuple[str, ...] | None = None
+    multiple: int = 1
+    rounded: bool = False
+
+    def change(self, nests: Nests, nest: Nest) -> Nests:
+        stage, found = nest.stage, operands(nest.stage)
+        if not 0 <= self.operand < len(found):
+            raise ScheduleError(f"its terms have {len(found)} operand(s), numbered from 0")
+        value = found[self.operand]
+        by_name = {axis.name: axis for axis in stage.axes + stage.reduce_axes if axis in value.variables}
+        if not by_name or self.multiple < 1:
+            raise ScheduleError("the operand must not be a constant, and the multiple must be at least 1")
+        if any(guest.name in stage.sources for guest in nests.guests(nest.name)) or nest.place:
+            raise ScheduleError("pack operands before placing stages")
+        axes = [by_name[name] for name in require_order(self.order, by_name)]
+        padded = Var(axes[-1].name, round_up(axes[-1].extent, self.multiple))
+        body = Op(value.dtype, "cast", (value,)) if self.rounded and value.dtype.is_narrow else value
+        name = nests.new_name(self.name, f"{value.tensor if isinstance(value, Load) else nest.name}_packed")
+        packed = Stage(name, (*axes[:-1], padded), (_padded(body, axes[-1], padded),))
+        load = Load(value.dtype, name, 0, tuple(axis.index for axis in axes))
+        reader = replace(stage, body=rewrite(stage.body, lambda node: load if node is value else node))
+        return nests.with_producer(Nest.of(packed), replace(nest, stage=reader))
+
+
+def _padded(body: Expr, axis: Var, padded: Var) -> Expr:
+    """The expression over a longer axis. An index in the padding is none of the user's, so it counts as 0."""
+    exists = Op(BOOL, "less", (index_value(padded.index), constant(axis.extent, INT64)))
+
+    def checked_only_inside(node: Expr) -> Expr:
+        if padded == axis or not is_bounds_check(node):
+            return node
+        index, extent = node.children
+        return Op(BOOL, IN_BOUNDS, (Op(index.dtype, "where", (exists, index, constant(0, index.dtype))), extent))
+
+    return rewrite([body.substitute({axis: padded.index})], checked_only_inside)[0]
+
+
+@dataclass(frozen=True)
+class Unscale(Step):
+    kind = "unscale"
+    name: str | None = None
+
+    def change(self, nests: Nests, nest: Nest) -> Nests:
+        require_untouched(nests, nest)
+        stage, reducer, dtype = nest.stage, nest.stage.reducer, nest.stage.body[0].dtype
+        if not (reducer and reducer.kind == "sum" and stage.reduce_axes and dtype.is_float):
+            raise ScheduleError("it is not a sum of floats")
+        moving, scales = without_scales(stage.body[0], frozenset(stage.reduce_axes))
+        if not (moving and scales):
+            raise ScheduleError("its terms have no factor that stays the same while others change")
+        term = convert(moving[0], dtype)
+        for factor in moving[1:]:
+            term = Op(dtype, "multiply", (term, convert(factor, dtype)))
+        name = nests.new_name(self.name, f"{nest.name}_unscaled")
+        bare = replace(stage, name=name, body=(term,), reducer=replace(reducer, finish=reducer.state))
+        total: Expr = Load(dtype, name, 0, tuple(axis.index for axis in stage.axes))
+        for operation, scale in scales:
+            total = Op(dtype, operation, (total, convert(scale, dtype)))
+        return nests.with_producer(Nest.of(bare), Nest.of(Stage(nest.name, stage.axes, apply(reducer.finish, [total]))))
+
+
+@dataclass(frozen=True)
+class Tensorize(Step):
+    kind = "tensorize"
+    instruction: str
+
+    def change(self, nests: Nests, nest: Nest) -> Nests:
+        if self.instruction not in MATRIX_UNITS:
+            raise ScheduleError(unknown("instruction", self.instruction, MATRIX_UNITS))
+        unit, dtypes = MATRIX_UNITS[self.instruction], [factor.dtype for factor in factors(nest.stage)]
+        if not dtypes or any(term.dtype is not FLOAT32 for term in nest.stage.body):
+            raise ScheduleError("it is not a float32 sum of products whose two factors move with every summed axis")
+        if not types_fit(dtypes, nests.pipeline.allow):
+            raise ScheduleError(
+                f"its factors are {' and '.join(map(str, dict.fromkeys(dtypes)))}, and tensor cores take float16, "
+                'bfloat16, FP8, or with allow={"tf32"} float32'
+            )
+        loops = nest.loops[-3:]
+        if [nest.reduces(loop) for loop in loops] != [False, False, True]:
+            raise ScheduleError("its three innermost loops must be rows, columns and terms; reorder first")
+        for loop in loops:
+            require_serial(loop)
+        require_no_guests(nests, nest, loops)
+        rows, columns, terms = loops
+        depth = DEPTH_BYTES // dtypes[0].bytes
+        if (rows.extent, columns.extent % COLUMN_GROUP, terms.extent) != (unit.rows, 0, depth) or (
+            columns.extent > unit.most_columns
+        ):
+            raise ScheduleError(
+                f"{self.instruction} takes {unit.rows} rows, a multiple of {COLUMN_GROUP} columns up to "
+                f"{unit.most_columns}, and {depth} terms, not {rows.extent}, {columns.extent} and {terms.extent}"
+            )
+        axes = _axis_of(nest, rows), _axis_of(nest, columns), _axis_of(nest, terms)
+        if not has_a_factor_for_each(nest.stage, *axes[:2]):
+            raise ScheduleError("one factor must move with the rows alone, and the other with the columns alone")
+        digits = _fragment(nest, unit, rows, columns, terms)
+        layout = replace(nest.layout, digits=nest.loops[:-3] + digits)
+        return nests.updated(replace(nest, layout=layout, vector=digits[-1].name, matrix=Matrix(unit, digits, *axes)))
+
+
+def _axis_of(nest: Nest, loop: Digit) -> Var:
+    moved = {axis: step for axis, value in nest.point.items() if (step := value.stride(nest.var(loop))) != 0}
+    if list(moved.values()) != [1] or any(axis.extent == 1 for axis in moved):
+        raise ScheduleError(f"loop {loop.name!r} must take steps of 1 along one axis of the stage")
+    return next(iter(moved))
+
+
+def _fragment(nest: Nest, unit: MatrixUnit, rows: Digit, columns: Digit, terms: Digit) -> tuple[Digit, ...]:
+    """The instruction's loops, with the owners and the order of registers in which the hardware leaves its result."""
+    parts = (
+        (rows, "warp", unit.warps, WARP_ROWS, Owner.WARP),
+        (rows, "lane", 8, 1, Owner.LANE),
+        (columns, "lane", 4, 2, Owner.LANE),
+        (terms, "", terms.extent, 1, Owner.REGISTER),
+        (columns, "group", columns.extent // COLUMN_GROUP, COLUMN_GROUP, Owner.REGISTER),
+        (rows, "half", 2, 8, Owner.REGISTER),
+        (columns, "pair", 2, 1, Owner.REGISTER),
+    )
+    taken, digits = {loop.name for loop in nest.loops}, []
+    for loop, part, extent, stride, owner in parts:
+        name = fresh(f"{loop.name}_{part}", taken) if part else loop.name
+        taken.add(name)
+        digits.append(Digit(name, loop.axis, extent, stride * loop.stride, owner))
+    return tuple(digits)

@@ -1,0 +1,69 @@
+"""The step that spreads a reduction loop over registers, lanes, warps, a cluster or blocks."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from loopwright.ir.algebra.expr import Load
+from loopwright.ir.algebra.index import Var
+from loopwright.ir.loops.forest import Nests
+from loopwright.ir.loops.layout import Digit, Owner
+from loopwright.ir.loops.nest import Nest
+from loopwright.ir.loops.steps.base import Step, require_serial
+from loopwright.ir.loops.steps.loops import as_owner, owned
+from loopwright.ir.pipeline.stage import Stage
+from loopwright.support.errors import ScheduleError
+from loopwright.support.names import fresh
+
+
+@dataclass(frozen=True)
+class Rfactor(Step):
+    kind = "rfactor"
+    loop: str
+    across: str
+    name: str | None = None
+
+    def change(self, nests: Nests, nest: Nest) -> Nests:
+        loop = nest.loop(self.loop)
+        owner = as_owner(self.across, list(Owner))
+        if not nest.reduces(loop):
+            raise ScheduleError(f"loop {loop.name!r} is not a reduction; use bind or unroll")
+        if owner in (Owner.BLOCK, Owner.SERIAL):
+            return self._through_memory(nests, nest, loop, owner)
+        if self.name is not None:
+            raise ScheduleError("only partial states that go through memory are a stage with a name")
+        if not (owner is Owner.REGISTER and loop.owner is Owner.REGISTER):
+            nest = owned(nest, loop, owner)
+        return nests.updated(replace(nest, factored=nest.factored | {loop.name}))
+
+    def _through_memory(self, nests: Nests, nest: Nest, loop: Digit, owner: Owner) -> Nests:
+        """The loops go to a new stage of partial states, and the stage itself starts afresh as their reduction."""
+        stage, reducer = nest.stage, nest.stage.reducer
+        assert reducer is not None
+        require_serial(loop)
+        if nest.place or nests.guests(nest.name):
+            raise ScheduleError("the stage shares its kernel with others; rfactor across blocks before placing stages")
+        if not reducer.commutative:
+            position = nest.term_position()
+            strides = [position.stride(nest.var(other)) for other in nest.loops if nest.reduces(other)]
+            if loop.extent > 1 and (None in strides or position.stride(nest.var(loop)) != max(filter(None, strides))):
+                raise ScheduleError("the reducer does not commute, so each block must take one unbroken run of terms")
+
+        partial_stage, final = in_parts(nests, stage, loop.extent, self.name)
+        axis = nest.new_axis("part", loop.extent)
+        partial = nest.without({loop: axis.index})
+        partial = partial.with_axis(axis, nest.loops.index(loop), loop._replace(owner=owner), reduces=False)
+        coordinates = {partial_stage.axes[0]: axis.index, **partial.coordinates}
+        return nests.with_producer(replace(partial, stage=partial_stage, coordinates=coordinates), final)
+
+
+def in_parts(nests: Nests, stage: Stage, count: int, name: str | None = None) -> tuple[Stage, Nest]:
+    """A stage of `count` partial states for each result, and `stage` as a fresh reduction of them."""
+    reducer = stage.reducer
+    assert reducer is not None
+    part = Var(fresh("part", {axis.name for axis in stage.axes + stage.reduce_axes}), count)
+    name = nests.new_name(name, f"{stage.name}_partial")
+    partial = replace(stage, name=name, axes=(part, *stage.axes), reducer=replace(reducer, finish=reducer.state))
+    at = tuple(axis.index for axis in partial.axes)
+    states = tuple(Load(field.dtype, name, number, at) for number, field in enumerate(reducer.identity))
+    return partial, Nest.of(replace(stage, body=states, reduce_axes=(part,)))

@@ -1,0 +1,75 @@
+"""Frames: how the axes of a consumer line up with those of the stage whose loops it shares."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Final
+
+from loopwright.ir.algebra.expr import Load
+from loopwright.ir.algebra.index import Var
+from loopwright.ir.pipeline.stage import Stage
+from loopwright.support.errors import ScheduleError
+
+_MAX_MATCHES_TRIED: Final = 720
+
+
+@functools.lru_cache(maxsize=1024)
+def same_elements(ours: Load, theirs: Load) -> Mapping[Var, Var] | None:
+    """If two loads differ only in the names of their axes: which of theirs stands for each of ours."""
+    if (ours.tensor, ours.field) != (theirs.tensor, theirs.field):
+        return None
+    own, others = _alike_axes(ours), _alike_axes(theirs)
+    if own.keys() != others.keys() or any(len(own[use]) != len(others[use]) for use in own):
+        return None
+    orders = [itertools.islice(itertools.permutations(others[use]), _MAX_MATCHES_TRIED) for use in own]
+    for order in itertools.islice(itertools.product(*orders), _MAX_MATCHES_TRIED):
+        names = dict(zip(itertools.chain(*own.values()), itertools.chain(*order), strict=True))
+        if ours.substitute({var: other.index for var, other in names.items()}) is theirs:
+            return names
+    return None
+
+
+def _alike_axes(load: Load) -> dict[tuple[int | None, ...], list[Var]]:
+    """Its axes by their extent and their stride in each index. Only those that agree can stand for each other."""
+    groups: dict[tuple[int | None, ...], list[Var]] = {}
+    for var in sorted(load.variables, key=lambda var: (var.extent, var.name)):
+        groups.setdefault((var.extent, *(index.stride(var) for index in load.at)), []).append(var)
+    return groups
+
+
+def find_frame(consumer: Stage, members: Sequence[tuple[Stage, Mapping[str, str]]]) -> dict[str, str]:
+    """Map each axis of the host to the axis of `consumer` that runs along it.
+
+    `members` are the host, then the consumers that already share its loops, each with its own frame. Every read of
+    a member must be at the host's current point, since that is all that exists there. A stage that reads no member
+    is a sibling, which lines up so that it reads the same elements as the host.
+    """
+    host = members[0][0]
+    if not any(member.name in consumer.sources for member, _ in members):
+        return _sibling_frame(consumer, host)
+    frame: dict[str, str] = {}
+    for member, member_frame in members:
+        host_axis_of = {own: axis for axis, own in member_frame.items()}
+        for load in consumer.loads:
+            if load.tensor != member.name:
+                continue
+            for axis, index in zip(member.axes, load.at, strict=True):
+                if axis.extent == 1 or axis.name not in host_axis_of:
+                    continue
+                var, along = index.as_var, host_axis_of[axis.name]
+                if var is None or var.extent != axis.extent or frame.setdefault(along, var.name) != var.name:
+                    raise ScheduleError(f"it reads {load}, which is not the element that {host.name!r} has just made")
+    if len(set(frame.values())) != sum(axis.extent > 1 for axis in host.axes):
+        raise ScheduleError(f"it has no axis of its own along each axis of {host.name!r}")
+    return frame
+
+
+def _sibling_frame(sibling: Stage, host: Stage) -> dict[str, str]:
+    axes = [axis for axis in host.axes if axis.extent > 1]
+    for ours, theirs in itertools.product(sorted(host.loads, key=lambda load: -len(load.variables)), sibling.loads):
+        names = same_elements(ours, theirs)
+        if names and all(axis in names for axis in axes):
+            return {axis.name: names[axis].name for axis in axes}
+    raise ScheduleError(f"it reads neither {host.name!r}, nor a consumer placed there, nor what {host.name!r} reads")

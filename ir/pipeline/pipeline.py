@@ -1,0 +1,116 @@
+"""A pipeline: what is computed, with nothing said of how."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from loopwright.ir.algebra.expr import describe
+from loopwright.ir.pipeline.reference import Evaluator, Value, widen
+from loopwright.ir.pipeline.serialization import decode_graph, encode_pipeline, parsed_part
+from loopwright.ir.pipeline.stage import Stage
+from loopwright.ir.pipeline.stage_graph import StageGraph
+from loopwright.support.errors import ArgumentError
+
+if TYPE_CHECKING:
+    import networkx as nx
+
+
+def check_unmasked(what: str, kind: type) -> None:
+    """NumPy hands over a masked array's hidden values as if they counted."""
+    if issubclass(kind, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):
+        raise ArgumentError(
+            f"{what} is a masked array, whose mask would be lost; use its `filled` values, or pass the mask as an "
+            "array of its own and choose with np.where"
+        )
+
+
+@dataclass(frozen=True, repr=False)
+class Pipeline(StageGraph):
+    """What a traced function computes, with nothing said of how. Made by `trace`."""
+
+    def graph(self) -> nx.DiGraph[str]:
+        """The arrays and stages as nodes, with an edge from each to the stages that read it."""
+        import networkx as nx
+
+        graph: nx.DiGraph[str] = nx.DiGraph(name=self.name)
+        graph.add_nodes_from((name, {"spec": spec}) for name, spec in self.arrays.items())
+        for stage in self.stages:
+            graph.add_node(stage.name, stage=stage)
+            graph.add_edges_from((source, stage.name) for source in stage.sources)
+        return graph
+
+    def reference(self, *arrays: Any) -> Any:
+        """The values that every kernel is held to: the function with floats in float64 and integers exact.
+
+        It rounds at each `astype`, and wherever NumPy's rounding decides a comparison or the like.
+        Takes NumPy or CuPy arrays, and returns the same kind.
+        """
+        self.check_count(arrays)
+        xp: Any = np
+        if any(type(array).__module__.startswith("cupy") for array in arrays):
+            import cupy
+
+            xp = cupy
+        values = []
+        for (name, spec), given in zip(self.inputs.items(), arrays, strict=True):
+            check_unmasked(f"argument {name!r}", type(given))
+            array = xp.asarray(given)
+            if array.shape != spec.shape:
+                raise ArgumentError(f"argument {name!r} must have shape {spec.shape}, but has {array.shape}")
+            if not spec.dtype.is_float and array.dtype.kind not in "biu":
+                raise ArgumentError(f"argument {name!r} must be {spec.dtype}, but is {array.dtype}")
+            values.append(Value(widen(array, spec.dtype)))
+        return self.pack([value.data for value in Evaluator(xp).run(self, values)])
+
+    def check_count(self, arguments: Sequence[object]) -> None:
+        if len(arguments) != len(self.inputs):
+            expected = ", ".join(f"{name}: {spec}" for name, spec in self.inputs.items())
+            raise ArgumentError(
+                f"{self.name} takes {len(self.inputs)} argument(s) ({expected}), but was given {len(arguments)}"
+            )
+
+    def pack(self, results: Sequence[Any]) -> Any:
+        """Return results as the traced function did: in a tuple, or bare."""
+        return tuple(results) if self.returns_tuple else results[0]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return decode_pipeline, (encode_pipeline(self),)
+
+    def __repr__(self) -> str:
+        inputs = ", ".join(f"{name}: {spec}" for name, spec in self.inputs.items())
+        outputs = ", ".join(f"{o.stage}: {spec}" for o, spec in zip(self.outputs, self.output_specs, strict=True))
+        return f"pipeline {self.name}({inputs}) -> {outputs}"
+
+    def __str__(self) -> str:
+        lines = [repr(self)]
+        for stage in self.stages:
+            loops = stage.axes + stage.reduce_axes
+            lines.append(f"{stage.name}:")
+            lines += [f"{'  ' * (n + 1)}for {axis.name} in 0..{axis.extent}:" for n, axis in enumerate(loops)]
+            lines.append("  " * (len(loops) + 1) + definition(stage))
+        return "\n".join(lines)
+
+
+def decode_pipeline(data: Mapping[str, Any]) -> Pipeline:
+    return decode_graph(Pipeline, data)
+
+
+@functools.lru_cache(maxsize=64)
+def pipeline_from_json(text: str) -> Pipeline:
+    return decode_pipeline(parsed_part("pipeline", text, dict))
+
+
+def definition(stage: Stage) -> str:
+    """One line that says what a stage does at a point."""
+    kind = stage.reducer.kind if stage.reducer else ""
+    operator = {"": "=", "sum": "+=", "prod": "*="}.get(kind, f"{kind}=")
+    if stage.scan_axis:
+        operator = f"= running {kind} along {stage.scan_axis} of"
+    terms = stage.body[:1] if kind == "prod" else stage.body
+    return f"{stage.name}[{', '.join(axis.name for axis in stage.axes)}] {operator} {describe(terms)}"

@@ -1,0 +1,124 @@
+"""Reading a stage as a product of two operands."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Sequence
+
+from loopwright.ir.algebra.dtypes import FLOAT32, DType
+from loopwright.ir.algebra.expr import Expr, Load, Op, unchecked, unconverted, walk
+from loopwright.ir.algebra.index import Var
+from loopwright.ir.algebra.ops import ROUNDED
+from loopwright.ir.hardware.instructions import types_fit
+from loopwright.ir.pipeline.stage import Stage
+
+
+def product_axes(stage: Stage) -> tuple[Var, Var] | None:
+    """Rows and columns, if along each an operand is reused: it varies with the reduction and the other axis only."""
+    reduced = set(stage.reduce_axes)
+    operands = [load.variables for load in stage.loads if load.variables & reduced]
+    pairs = [
+        (rows, columns)
+        for rows, columns in itertools.combinations([axis for axis in stage.axes if axis.extent >= 4], 2)
+        if any(rows in used and columns not in used for used in operands)
+        and any(columns in used and rows not in used for used in operands)
+    ]
+    return max(reversed(pairs), key=lambda pair: min(pair[0].extent, 128) * min(pair[1].extent, 128), default=None)
+
+
+def unwidened(node: Expr) -> Expr:
+    """A value as it was before `astype` or promotion made a float32 of it."""
+    while isinstance(node := unconverted(node), Op) and node.name == "cast" and node.dtype is FLOAT32:
+        narrow = node.operands[0]
+        if not (narrow.dtype.is_narrow and (isinstance(unchecked(narrow), Load) or _is(narrow, "cast"))):
+            break
+        node = narrow
+    return node
+
+
+@functools.lru_cache(maxsize=1024)
+def products(stage: Stage) -> tuple[tuple[Expr, Expr], ...]:
+    """The two factors of each field, if all fields are sums in which both factors move with every summed axis."""
+    terms = [unconverted(term) for term in stage.body]
+    if not (stage.reducer and stage.reduce_axes and set(stage.reducer.kind.split(",")) == {"sum"}):
+        return ()
+    if not all(term.dtype.is_float and _is(term, "multiply") for term in terms):
+        return ()
+    pairs = tuple(map(_narrowest, terms))
+    summed = {axis for axis in stage.reduce_axes if axis.extent > 1}
+    return pairs if all(summed <= factor.variables for pair in pairs for factor in pair) else ()
+
+
+def factors(stage: Stage) -> list[Expr]:
+    """Those of all its products, in order."""
+    return [factor for pair in products(stage) for factor in pair]
+
+
+def tensor_factors(stage: Stage, allow: frozenset[str]) -> list[Expr]:
+    """The factors of its matrix products, if tensor cores take their types."""
+    found = [factor for pair in products(stage) if is_matrix_product(pair) for factor in pair]
+    return found if types_fit([factor.dtype for factor in found], allow) else []
+
+
+def has_a_factor_for_each(stage: Stage, rows: Var, columns: Var) -> bool:
+    """Whether in each product one factor moves with the rows alone, and the other with the columns alone."""
+    apart = {frozenset([rows]), frozenset([columns])}
+    return all({factor.variables & {rows, columns} for factor in pair} == apart for pair in products(stage))
+
+
+def operands(stage: Stage) -> list[Expr]:
+    """What the outermost operation of each term combines, with no repeats: the factors of a product, say."""
+    terms = [term for term in map(unconverted, stage.body) if isinstance(term, Op) and len(term.operands) == 2]
+    return list(dict.fromkeys(operand for term in terms for operand in _narrowest(term)))
+
+
+def _narrowest(term: Expr) -> tuple[Expr, Expr]:
+    """Both operands before any widening, but that of FP8 to the 16-bit type of the other."""
+
+    def beside(operand: Expr, other: DType) -> Expr:
+        narrow = unwidened(operand)
+        if narrow.dtype.is_narrow and other.is_narrow and narrow.dtype.bytes < other.bytes:
+            return next((x for x in walk([operand]) if x.dtype is other and unwidened(x) is narrow), narrow)
+        return narrow
+
+    left, right = term.children
+    return beside(left, unwidened(right).dtype), beside(right, unwidened(left).dtype)
+
+
+def is_matrix_product(pair: Sequence[Expr]) -> bool:
+    """Whether each factor is reused along an axis of the other."""
+    left, right = (factor.variables for factor in pair)
+    return bool(left - right and right - left)
+
+
+def contracted_operands(stage: Stage) -> tuple[Expr, ...] | None:
+    """The two operands, if `matmul` can do the stage. Unlike `products`, each may lack some of the summed axes."""
+    term = stage.body[0]
+    while _is(term, "convert") and term.children[0].dtype.is_float:
+        term = term.children[0]
+    if stage.scan_axis or not (stage.reducer and stage.reducer.kind == "sum" and _is(term, "multiply")):
+        return None
+    sums_all = term.variables.issuperset(axis for axis in stage.reduce_axes if axis.extent > 1)
+    return term.children if term.dtype.is_float and is_matrix_product(term.children) and sums_all else None
+
+
+def without_scales(term: Expr, summed: frozenset[Var]) -> tuple[list[Expr], list[tuple[str, Expr]]]:
+    """The factors of a term that move with the `summed` axes, and the scales that "multiply" or "divide" them."""
+    moving, scales, pending = list[Expr](), list[tuple[str, Expr]](), [term]
+    while pending:
+        node = unwidened(pending.pop())
+        if summed.isdisjoint(node.variables):
+            scales.append(("multiply", node))
+        elif _is(node, "multiply") or _is(node, ROUNDED):
+            pending += node.children[::-1]
+        elif _is(node, "divide") and summed.isdisjoint(node.children[1].variables):
+            scales.append(("divide", node.children[1]))
+            pending.append(node.children[0])
+        else:
+            moving.append(node)
+    return moving, scales
+
+
+def _is(node: Expr, name: str) -> bool:
+    return isinstance(node, Op) and node.name == name

@@ -1,0 +1,377 @@
+"""The reference: a pipeline evaluated in float64 with NumPy or CuPy, a chunk at a time.
+
+No chunk is larger than a fixed number of elements, and sums of products go to `matmul`, so the M×N×K terms of a
+product are never in memory together.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any, Final, NamedTuple, TypeAlias
+
+import numpy as np
+
+from loopwright.ir.algebra.dtypes import BOOL, DType, round_to
+from loopwright.ir.algebra.expr import Const, Expr, IndexValue, Load, Op, Param, walk
+from loopwright.ir.algebra.index import Div, Index, Lookup, Var, flatten
+from loopwright.ir.algebra.ops import IN_BOUNDS, ROUNDED
+from loopwright.ir.algebra.reducers import ARG_KINDS, CUSTOM, OPERATION_OF, Monoid
+from loopwright.ir.pipeline.products import contracted_operands
+from loopwright.ir.pipeline.stage import Stage, Table
+from loopwright.ir.pipeline.stage_graph import StageGraph
+from loopwright.support.errors import BadIndexError
+
+HOST_CHUNK_ELEMENTS: Final = 1 << 21
+DEVICE_CHUNK_ELEMENTS: Final = 1 << 25
+Box: TypeAlias = dict[Var, range]
+
+
+class Value(NamedTuple):
+    """An array, and how far from it a kernel may be. Only a subclass of `Evaluator` gives a radius."""
+
+    data: Any
+    radius: Any = None
+
+    def map(self, function: Callable[[Any], Any]) -> Value:
+        return Value(function(self.data), None if self.radius is None else function(self.radius))
+
+
+def wide_type(dtype: DType) -> np.dtype[Any]:
+    return np.dtype(np.float64) if dtype.is_float else dtype.numpy
+
+
+def widen(array: Any, dtype: DType) -> Any:
+    return array.astype(wide_type(dtype), order="C", copy=False)
+
+
+class Evaluator:
+    """Evaluates stages on the array module `xp`."""
+
+    def __init__(self, xp: Any) -> None:
+        self.xp = xp
+        self.tensors: dict[str, list[Value]] = {}
+
+    def run(self, pipeline: StageGraph, inputs: Sequence[Value]) -> list[Value]:
+        self.tensors = {name: [value] for name, value in zip(pipeline.inputs, inputs, strict=True)}
+        self._add_tables(pipeline.tables)
+        stages = stored_stages(pipeline)
+        last_reader = {source: stage for stage in stages for source in stage.sources}
+        # The check looks again at what an index result was picked from.
+        kept = {source for s in stages if s.reducer and s.reducer.kind in ARG_KINDS for source in s.sources}
+        kept.update(output.stage for output in pipeline.outputs)
+        with np.errstate(all="ignore"):
+            for stage in stages:
+                self.tensors[stage.name] = self._stage(stage)
+                self._drop([name for name in stage.sources if last_reader[name] is stage and name not in kept])
+        results = [self.tensors[output.stage][output.field] for output in pipeline.outputs]
+        return [_reshaped(value, output.shape) for value, output in zip(results, pipeline.outputs, strict=True)]
+
+    def last_stage(self, stages: Sequence[Stage], tables: Mapping[str, Table]) -> Any:
+        """The values of the last of some stages that read no input."""
+        self._add_tables(tables)
+        with np.errstate(all="ignore"):
+            for stage in stages:
+                self.tensors[stage.name] = self._stage(stage)
+        return self.tensors[stages[-1].name][0].data
+
+    def _add_tables(self, tables: Mapping[str, Table]) -> None:
+        for name, table in tables.items():
+            self.tensors[name] = [Value(self.xp.asarray(widen(table.array(), table.spec.dtype)))]
+
+    def _drop(self, names: Sequence[str]) -> None:
+        sizes = [self.tensors.pop(name)[0].data.size for name in names]
+        if self.xp is not np and max(sizes, default=0) > 8 * DEVICE_CHUNK_ELEMENTS:
+            self.xp.get_default_memory_pool().free_all_blocks()  # or small arrays would split the blocks, and pin them
+
+    def _stage(self, stage: Stage) -> list[Value]:
+        xp = self.xp
+        data = [xp.empty(stage.shape, wide_type(dtype)) for dtype in stage.dtypes]
+        radii: list[Any] = [None] * len(data)
+        factors = contracted_operands(stage)
+        factors = factors if factors and self._has_matmul else None
+        footprints = [frozenset(stage.axes + stage.reduce_axes)]
+        if factors:
+            footprints = [frozenset(stage.axes), *(factor.variables for factor in factors)]
+        steps = _chunk_steps(stage, footprints, HOST_CHUNK_ELEMENTS if xp is np else DEVICE_CHUNK_ELEMENTS)
+        boxes = list(_chunks(stage.axes, steps))
+        chunks = self.each_chunk(lambda evaluator, outer: evaluator._chunk(stage, factors, steps, outer), boxes)
+        for outer, values in zip(boxes, chunks, strict=True):
+            where = (*(slice(part.start, part.stop) for part in outer.values()), ...)
+            for field, value in enumerate(values):
+                data[field][where] = value.data
+                if value.radius is not None:
+                    radii[field] = xp.zeros(stage.shape) if radii[field] is None else radii[field]
+                    radii[field][where] = value.radius
+        return [Value(*pair) for pair in zip(data, radii, strict=True)]
+
+    def each_chunk(self, work: Callable[[Evaluator, Box], list[Value]], boxes: Iterable[Box]) -> Iterator[list[Value]]:
+        """In order. They do not depend on each other."""
+        return (work(self, box) for box in boxes)
+
+    def _chunk(self, stage: Stage, factors: Sequence[Expr] | None, steps: Mapping[Var, int], outer: Box) -> list[Value]:
+        state: list[Value] = []
+        for inner in _chunks(stage.reduce_axes, steps):
+            box = {**outer, **inner}
+            values = self.evaluate(factors or stage.body, box)
+            if stage.reducer:
+                shape = tuple(map(len, box.values()))
+                if stage.scan_axis:
+                    values = self.scan(stage, values, shape)
+                elif factors:
+                    values = [self.contract(stage, values[0], values[1], len(stage.axes))]
+                else:
+                    values = self.fold(stage, values, shape)
+                values = self.combine(stage.reducer, state + values) if state else values
+            state = values
+        return self.call(stage.reducer.finish, state) if stage.reducer else state
+
+    @cached_property
+    def _has_matmul(self) -> bool:
+        """CuPy's `matmul` needs cuBLAS, which is a large download that we do not require."""
+        try:
+            self.xp.matmul(self.xp.ones((2, 2)), self.xp.ones((2, 2)))
+        except (ImportError, RuntimeError, OSError):
+            return False
+        return True
+
+    def call(self, roots: Sequence[Expr], arguments: Sequence[Value]) -> list[Value]:
+        return self.evaluate(roots, {}, arguments)
+
+    def combine(self, reducer: Monoid, states: Sequence[Value]) -> list[Value]:
+        return self.call(reducer.combine, states)
+
+    def evaluate(self, roots: Sequence[Expr], box: Mapping[Var, Any], arguments: Sequence[Value] = ()) -> list[Value]:
+        """Evaluate where each variable is a range, along a dimension of its own, or an array of positions."""
+        nodes = walk(roots)
+        uses = Counter([*roots, *(child for node in nodes for child in node.children)])
+        values: dict[Expr, Value] = {}
+        for node in nodes:
+            match node:
+                case Const():
+                    values[node] = self.constant(node)
+                case Param():
+                    values[node] = arguments[node.position]
+                case Op():
+                    values[node] = self.operate(node, [values[operand] for operand in node.operands])
+                case IndexValue():
+                    position = Value(self._positions(node.index, box, values).astype(node.dtype.numpy))
+                    values[node] = self.looked_up(position, [values[child] for child in node.children])
+                case Load():
+                    values[node] = self.looked_up(self._load(node, box, values), [values[c] for c in node.children])
+            for child in node.children:
+                uses[child] -= 1
+                if not uses[child]:
+                    del values[child]
+        return [values[root] for root in roots]
+
+    def _positions(self, index: Index, box: Mapping[Var, Any], values: Mapping[Expr, Value]) -> Any:
+        total = self.xp.asarray(index.constant, dtype=np.int64)
+        for atom, coefficient in index.terms.items():
+            if isinstance(atom, Var):
+                term = box[atom]
+                if isinstance(term, range):
+                    term = self.xp.arange(term.start, term.stop).reshape([-1 if var == atom else 1 for var in box])
+            elif isinstance(atom, Lookup):
+                term = values[atom.value].data.astype(np.int64)
+                term = self.xp.clip(self.xp.where(term < 0, term + atom.extent, term), 0, atom.extent - 1)
+            else:
+                operand = self._positions(atom.operand, box, values)
+                term = operand // atom.divisor if isinstance(atom, Div) else operand % atom.divisor
+            total = total + term * coefficient
+        return self.xp.asarray(total)
+
+    def _load(self, load: Load, box: Mapping[Var, Any], values: Mapping[Expr, Value]) -> Value:
+        source = self.tensors[load.tensor][load.field]
+        address = flatten(load.at, source.data.shape)
+        strides = [address.terms.get(var, 0) for var in box]
+        if all(isinstance(part, range) for part in box.values()) and all(
+            isinstance(atom, Var) and stride > 0 for atom, stride in address.terms.items()
+        ):
+            start = address.constant + sum(s * part.start for s, part in zip(strides, box.values(), strict=True))
+            shape = [len(part) if stride else 1 for stride, part in zip(strides, box.values(), strict=True)]
+            view = self.xp.lib.stride_tricks.as_strided
+            return source.map(lambda a: view(a.reshape(-1)[start:], shape, [s * a.itemsize for s in strides]))
+        positions = self._positions(address, box, values)
+        return source.map(lambda array: self.xp.asarray(array.reshape(-1)[positions]))
+
+    def constant(self, node: Const) -> Value:
+        return Value(self.xp.asarray(node.value, dtype=wide_type(node.dtype)))
+
+    def looked_up(self, value: Value, positions: Sequence[Value]) -> Value:
+        """The value that was read at `positions`, which came from data."""
+        return value
+
+    def operate(self, node: Op, operands: Sequence[Value]) -> Value:
+        return Value(self.compute(node, [operand.data for operand in operands]))
+
+    def compute(self, node: Op, operands: Sequence[Any]) -> Any:
+        xp = self.xp
+        if node.name in ("convert", "cast"):
+            result = operands[0].astype(wide_type(node.dtype), copy=False)
+            result = round_to(xp, result, node.dtype) if node.name == "cast" and node.dtype.is_float else result
+        elif node.name == ROUNDED:
+            result = operands[0].astype(node.dtype.held.numpy, copy=False)
+        elif node.name == IN_BOUNDS:
+            result = self.in_bounds(*operands)
+        elif node.name == "erf":
+            if xp is np:
+                from scipy.special import erf
+            else:
+                from cupyx.scipy.special import erf
+            result = erf(*operands)
+        elif node.name == "power" and not node.dtype.is_float:
+            # NumPy raises for a negative exponent. A kernel cannot, and truncates the true power.
+            base, exponent = operands
+            result = xp.where((exponent < 0) & (xp.abs(base) != 1), 0, xp.power(base, xp.abs(exponent)))
+        else:
+            result = getattr(xp, node.name)(*operands)
+        return xp.asarray(result).astype(wide_type(node.dtype), copy=False)
+
+    def in_bounds(self, index: Any, extent: Any) -> Any:
+        """Which of the indices can index an axis of this extent. Like NumPy, it raises unless all can."""
+        is_inside = (index >= -extent) & (index < extent)
+        if not is_inside.all():
+            first = index.reshape(-1)[is_inside.reshape(-1).argmin()]
+            raise BadIndexError(f"index {int(first)} is out of bounds for an axis of size {int(extent)}")
+        return is_inside
+
+    def fold(self, stage: Stage, terms: Sequence[Value], shape: tuple[int, ...]) -> list[Value]:
+        """Reduce a chunk of `shape` to one state for each of its output points."""
+        assert stage.reducer is not None
+        rows = (*shape[: len(stage.axes)], -1)
+        flat = [term.map(lambda array: self.xp.broadcast_to(array, shape).reshape(rows)) for term in terms]
+        return self.fold_rows(stage, stage.reducer, flat)
+
+    def fold_rows(self, stage: Stage, reducer: Monoid, terms: Sequence[Value]) -> list[Value]:
+        """Reduce along the last dimension."""
+        xp, first = self.xp, terms[0].data
+        if reducer.kind in ARG_KINDS:
+            best = getattr(first, reducer.kind)(axis=-1)[..., None]
+            return [Value(xp.take_along_axis(term.data, best, -1)[..., 0]) for term in terms]
+        if reducer.kind in ("sum", "prod") and reducer.identity[0].dtype is not BOOL:
+            total = xp.asarray(getattr(first, reducer.kind)(axis=-1)).astype(first.dtype, copy=False)
+            return [Value(total), *(Value(xp.asarray(sizes.data.max(axis=-1))) for sizes in terms[1:])]
+        if reducer.kind in ("max", "min"):
+            return [Value(xp.asarray(getattr(first, reducer.kind)(axis=-1)))]
+        assert reducer.kind == CUSTOM or reducer.kind in OPERATION_OF
+        return self.fold_pairwise(reducer, terms)
+
+    def fold_pairwise(self, reducer: Monoid, terms: Sequence[Value]) -> list[Value]:
+        """Combine neighbours until one is left, which keeps the order of a reducer that does not commute."""
+        leftovers = []
+        while (length := terms[0].data.shape[-1]) > 1:
+            if length % 2:
+                leftovers.append([_columns(term, -1) for term in terms])
+            pairs = [_columns(term, slice(start, length // 2 * 2, 2)) for start in (0, 1) for term in terms]
+            shape = pairs[0].data.shape
+            terms = [self._spread(value, shape) for value in self.combine(reducer, pairs)]
+        state = [_columns(term, 0) for term in terms]
+        for later in reversed(leftovers):
+            state = self.combine(reducer, state + later)
+        return state
+
+    def scan(self, stage: Stage, terms: Sequence[Value], shape: tuple[int, ...]) -> list[Value]:
+        """The state after each term of a chunk of `shape`, which holds the whole scan axis."""
+        assert stage.reducer is not None and stage.scan_axis is not None
+        xp, along = self.xp, stage.axes.index(stage.scan_axis)
+        rows = [self._spread(term, shape).map(lambda array: xp.moveaxis(array, along, -1)) for term in terms]
+        return [v.map(lambda array: xp.moveaxis(array, -1, along)) for v in self.scan_rows(stage, stage.reducer, rows)]
+
+    def scan_rows(self, stage: Stage, reducer: Monoid, terms: Sequence[Value]) -> list[Value]:
+        """Scan along the last dimension."""
+        first = terms[0].data
+        if reducer.kind in ("sum", "prod") and reducer.identity[0].dtype is not BOOL:
+            return [Value(getattr(first, f"cum{reducer.kind}")(axis=-1).astype(first.dtype, copy=False))]
+        return self.scan_pairwise(reducer, terms)
+
+    def scan_pairwise(self, reducer: Monoid, terms: Sequence[Value]) -> list[Value]:
+        """Scan the totals of neighbouring pairs, which gives the odd places, and go one term on for the even ones."""
+        xp, shape = self.xp, terms[0].data.shape
+        if shape[-1] < 2:
+            return list(terms)
+
+        def combined(earlier: Sequence[Value], left: slice, right: slice) -> list[Value]:
+            operands = [*(_columns(v, left) for v in earlier), *(_columns(v, right) for v in terms)]
+            return [self._spread(v, operands[-1].data.shape) for v in self.combine(reducer, operands)]
+
+        odd = self.scan_pairwise(reducer, combined(terms, slice(0, -1, 2), slice(1, None, 2)))
+        even = combined(odd, slice((shape[-1] - 1) // 2), slice(2, None, 2))
+
+        def woven(dtype: Any, *parts: Any) -> Any:
+            whole = xp.zeros(shape, dtype)
+            for place, part in zip((slice(1), slice(1, None, 2), slice(2, None, 2)), parts, strict=True):
+                whole[..., place] = 0 if part is None else part
+            return whole
+
+        results = []
+        for parts in zip((_columns(term, slice(1)) for term in terms), odd, even, strict=True):
+            data, radii = zip(*parts, strict=True)
+            is_exact = all(radius is None for radius in radii)
+            results.append(Value(woven(data[0].dtype, *data), None if is_exact else woven(np.float64, *radii)))
+        return results
+
+    def _spread(self, value: Value, shape: tuple[int, ...]) -> Value:
+        return value.map(lambda array: self.xp.broadcast_to(array, shape))
+
+    def contract(self, stage: Stage, left: Value, right: Value, rank: int) -> Value:
+        """Sum `left * right` over every dimension from `rank` on."""
+        return Value(self.sum_of_products(left.data, right.data, rank))
+
+    def sum_of_products(self, left: Any, right: Any, rank: int) -> Any:
+        shape = np.broadcast_shapes(left.shape, right.shape)
+        summed = list(range(rank, len(shape)))
+        left, right = (self.xp.broadcast_to(a, a.shape[:rank] + shape[rank:]) for a in (left, right))
+        rows = [d for d in range(rank) if right.shape[d] == 1]
+        columns = [d for d in range(rank) if left.shape[d] == 1 and d not in rows]
+        batch = [d for d in range(rank) if d not in rows + columns]
+        b, m, n = (math.prod(shape[d] for d in group) for group in (batch, rows, columns))
+        product = self.xp.matmul(
+            left.transpose(batch + rows + columns + summed).reshape(b, m, -1),
+            right.transpose(batch + summed + rows + columns).reshape(b, -1, n),
+        )
+        order = batch + rows + columns
+        return product.reshape([shape[d] for d in order]).transpose([order.index(d) for d in range(rank)])
+
+
+def stored_stages(pipeline: StageGraph) -> list[Stage]:
+    """The stages, with those that are too large to keep inlined into their readers."""
+    stored, inlined = [], dict[str, Stage]()
+    for stage in pipeline.stages:
+        whole, is_large = stage.inlining(inlined), stage.size > HOST_CHUNK_ELEMENTS and pipeline.is_oversized(stage)
+        if is_large and whole.inlines_in_proportion([s for s in pipeline.stages if stage.name in s.sources]):
+            inlined[stage.name] = whole
+        else:
+            stored.append(whole)
+    return stored
+
+
+def _reshaped(value: Value, shape: tuple[int, ...]) -> Value:
+    return value.map(lambda array: array.reshape(shape))
+
+
+def _columns(value: Value, which: int | slice) -> Value:
+    return value.map(lambda array: array[..., which])
+
+
+def _chunk_steps(stage: Stage, footprints: Sequence[frozenset[Var]], limit: int) -> dict[Var, int]:
+    """Halve the outermost axes until no array of a chunk is over the limit, so that terms keep their order.
+
+    A scan's axis stays whole.
+    """
+    steps = {axis: max(axis.extent, 1) for axis in stage.axes + stage.reduce_axes}
+    for footprint in footprints:
+        while math.prod(steps[axis] for axis in footprint) > limit:
+            axis = next((a for a, step in steps.items() if a in footprint and step > 1 and a != stage.scan_axis), None)
+            if axis is None:
+                break
+            steps[axis] = (steps[axis] + 1) // 2
+    return steps
+
+
+def _chunks(axes: Sequence[Var], steps: Mapping[Var, int]) -> Iterator[Box]:
+    for starts in itertools.product(*(range(0, axis.extent, steps[axis]) for axis in axes)):
+        yield {a: range(start, min(start + steps[a], a.extent)) for a, start in zip(axes, starts, strict=True)}

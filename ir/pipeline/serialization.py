@@ -1,0 +1,170 @@
+"""Pipelines as JSON, and their digests. `docs/formats.md` describes the result."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from loopwright.ir.algebra.dtypes import as_dtype
+from loopwright.ir.algebra.expr import Const, Expr, IndexValue, Load, Op, Param, constant, walk
+from loopwright.ir.algebra.index import Atom, Div, Index, Lookup, Var
+from loopwright.ir.algebra.ops import OPERATIONS
+from loopwright.ir.algebra.reducers import ARG_KINDS, Monoid, arg_extreme
+from loopwright.ir.pipeline.stage import Output, Spec, Stage, Table, as_shape, spec
+from loopwright.ir.pipeline.stage_graph import StageGraph, as_allowances
+from loopwright.support.errors import Error, FormatError, LimitError
+
+Graph = TypeVar("Graph", bound=StageGraph)
+
+
+def compact_json(value: Any) -> str:
+    return json.dumps(value, separators=(",", ":"))
+
+
+def parsed_part(part: str, text: str, kind: type) -> Any:
+    """Parse one of the pieces of JSON that a record holds."""
+    try:
+        if isinstance(value := json.loads(text), kind):
+            return value
+    except (ValueError, TypeError, RecursionError):
+        pass
+    raise FormatError(f"a record is damaged: its {part} is not the JSON that was written, but {str(text)[:40]!r}")
+
+
+def fingerprint(pipeline: StageGraph) -> str:
+    """The same for pipelines that compute the same thing, whatever the function was called."""
+    return str(encode_pipeline(pipeline)["digest"])
+
+
+def _digest(data: Mapping[str, Any]) -> str:
+    content = {key: value for key, value in data.items() if key not in ("name", "digest")}
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def encode_pipeline(pipeline: StageGraph) -> dict[str, Any]:
+    def array(name: str, spec: Spec) -> dict[str, Any]:
+        return {"name": name, "shape": list(spec.shape), "dtype": spec.dtype.name}
+
+    data = {
+        "name": pipeline.name,
+        "inputs": [array(name, spec) for name, spec in pipeline.inputs.items()],
+        "tables": [
+            {**array(name, table.spec), "data": base64.b64encode(table.data).decode()}
+            for name, table in pipeline.tables.items()
+        ],
+        "stages": [_encode_stage(stage) for stage in pipeline.stages],
+        "outputs": [{"stage": o.stage, "field": o.field, "shape": list(o.shape)} for o in pipeline.outputs],
+        "returns_tuple": pipeline.returns_tuple,
+        "allow": sorted(pipeline.allow),
+    }
+    return {**data, "digest": _digest(data)}
+
+
+def decode_graph(kind: type[Graph], data: Mapping[str, Any]) -> Graph:
+    try:
+        if data.get("digest") != _digest(data):
+            raise FormatError("the pipeline is damaged or was edited: it does not match its digest; trace it again")
+        return kind(
+            str(data["name"]),
+            {entry["name"]: spec(entry["shape"], entry["dtype"]) for entry in data["inputs"]},
+            {e["name"]: Table(spec(e["shape"], e["dtype"]), base64.b64decode(e["data"])) for e in data["tables"]},
+            tuple(_decode_stage(entry) for entry in data["stages"]),
+            tuple(Output(entry["stage"], int(entry["field"]), as_shape(entry["shape"])) for entry in data["outputs"]),
+            bool(data["returns_tuple"]),
+            as_allowances(data["allow"]),
+        )
+    except (FormatError, LimitError):
+        raise
+    except (Error, LookupError, RecursionError, TypeError, ValueError) as error:
+        raise FormatError(f"the pipeline is damaged: {type(error).__name__}: {error}") from None
+
+
+def _encode_stage(stage: Stage) -> dict[str, Any]:
+    reducer = stage.reducer
+    roots = {"body": stage.body}
+    if reducer:
+        roots |= {"identity": reducer.identity, "combine": reducer.combine, "finish": reducer.finish}
+    numbers = {node: n for n, node in enumerate(walk(root for group in roots.values() for root in group))}
+    return {
+        "name": stage.name,
+        "axes": [[axis.name, axis.extent] for axis in stage.axes],
+        "reduce_axes": [[axis.name, axis.extent] for axis in stage.reduce_axes],
+        "scan_axis": stage.scan_axis.name if stage.scan_axis else None,
+        "reducer": {"kind": reducer.kind, "commutative": reducer.commutative} if reducer else None,
+        "nodes": [_encode_node(node, numbers) for node in numbers],
+        **{key: [numbers[root] for root in group] for key, group in roots.items()},
+    }
+
+
+def _encode_node(node: Expr, numbers: Mapping[Expr, int]) -> list[Any]:
+    def atom(value: Atom) -> Any:
+        if isinstance(value, Var):
+            return value.name
+        if isinstance(value, Lookup):
+            return ["lookup", numbers[value.value], value.extent]
+        return ["div" if isinstance(value, Div) else "mod", index(value.operand), value.divisor]
+
+    def index(value: Index) -> list[Any]:
+        return [value.constant, *([coefficient, atom(term)] for term, coefficient in value.ordered_terms())]
+
+    match node:
+        case Const():
+            # As text, because JSON has no infinities and other readers lose the low bits of an int64.
+            return ["const", node.dtype.name, repr(node.value if node.dtype.is_float else int(node.value))]
+        case Param():
+            return ["param", node.dtype.name, node.position]
+        case IndexValue():
+            return ["index", node.dtype.name, index(node.index)]
+        case Load():
+            return ["load", node.dtype.name, node.tensor, node.field, [index(value) for value in node.at]]
+    assert isinstance(node, Op)
+    return ["op", node.dtype.name, node.name, [numbers[operand] for operand in node.operands]]
+
+
+def _decode_stage(data: Mapping[str, Any]) -> Stage:
+    axes, reduce_axes = (tuple(Var(str(n), int(e)) for n, e in data[key]) for key in ("axes", "reduce_axes"))
+    by_name = {axis.name: axis for axis in axes + reduce_axes}
+    nodes: list[Expr] = []
+    for entry in data["nodes"]:
+        nodes.append(_decode_node(entry, nodes, by_name))
+
+    def roots(key: str) -> tuple[Any, ...]:
+        return tuple(nodes[number] for number in data[key])
+
+    reducer = data["reducer"] and Monoid(
+        data["reducer"]["kind"], roots("identity"), roots("combine"), roots("finish"), data["reducer"]["commutative"]
+    )
+    if reducer and reducer.kind in ARG_KINDS:
+        reducer = replace(reducer, batch=arg_extreme(reducer.kind, *(f.dtype for f in reducer.identity)).batch)
+    return Stage(str(data["name"]), axes, roots("body"), reduce_axes, reducer, by_name.get(data["scan_axis"]))
+
+
+def _decode_node(entry: Sequence[Any], nodes: Sequence[Expr], axes: Mapping[str, Var]) -> Expr:
+    def atom(value: Any) -> Index:
+        if isinstance(value, str):
+            return axes[value].index
+        kind, operand, number = value
+        if kind == "lookup":
+            return Index({Lookup(nodes[operand], int(number)): 1})
+        return index(operand) // int(number) if kind == "div" else index(operand) % int(number)
+
+    def index(value: Sequence[Any]) -> Index:
+        return Index.sum(((atom(term), int(coefficient)) for coefficient, term in value[1:]), int(value[0]))
+
+    dtype = as_dtype(entry[1])
+    match [entry[0], *entry[2:]]:
+        case ["const", text]:
+            return constant(float(text) if dtype.is_float else int(text), dtype)
+        case ["param", int(position)]:
+            return Param(dtype, position)
+        case ["index", value]:
+            return IndexValue(dtype, index(value))
+        case ["load", str(tensor), int(field), at]:
+            return Load(dtype, tensor, field, tuple(index(value) for value in at))
+        case ["op", name, operands] if name in OPERATIONS:
+            return Op(dtype, name, tuple(nodes[number] for number in operands))
+    raise ValueError(f"unknown expression {entry!r}")

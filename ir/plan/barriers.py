@@ -1,0 +1,74 @@
+"""Placing the fewest barriers that order each write to shared memory with the reads before and after it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from loopwright.ir.plan.nodes import Ahead, Assign, Barrier, Buffer, Loop, Meeting, Memory, Mode, Node, assigns
+
+
+class _Effects(NamedTuple):
+    reads: frozenset[Buffer] = frozenset()
+    writes: frozenset[Buffer] = frozenset()
+
+    def conflicts(self, later: _Effects) -> bool:
+        return bool(self.writes & later.reads or self.reads & later.writes)
+
+    def then(self, later: _Effects) -> _Effects:
+        return _Effects(self.reads | later.reads, self.writes | later.writes)
+
+
+def _effects(node: Node) -> _Effects:
+    found = list(assigns([node]))
+    reads = (read.buffer for assign in found for read in assign.reads)
+    writes = (target.buffer for assign in found if not assign.ordered for target in assign.targets)
+    return _Effects(*(frozenset(filter(_is_common, buffers)) for buffers in (reads, writes)))
+
+
+def _is_common(buffer: Buffer) -> bool:
+    return buffer.memory is Memory.SHARED and not buffer.is_private
+
+
+def with_barriers(nodes: Sequence[Node]) -> tuple[Node, ...]:
+    ordered = _order(nodes)[0]
+    return (Barrier(Meeting.ANNOUNCE), *_awaiting_start(ordered)) if any(map(_writes_to_cluster, nodes)) else ordered
+
+
+def _writes_to_cluster(node: Node) -> bool:
+    return any(target.mode is Mode.TO_CLUSTER for assign in assigns([node]) for target in assign.targets)
+
+
+def _awaiting_start(nodes: tuple[Node, ...]) -> tuple[Node, ...]:
+    """A block's shared memory exists only once it has started. Wait for that once, as late as possible."""
+    first, node = next((n, node) for n, node in enumerate(nodes) if _writes_to_cluster(node))
+    if isinstance(node, Loop) and (node.owner.is_parallel or node.var.extent == 1):
+        return (*nodes[:first], replace(node, body=_awaiting_start(node.body)), *nodes[first + 1 :])
+    first -= first > 0 and nodes[first - 1] == Barrier(Meeting.CLUSTER)
+    return (*nodes[:first], Barrier(Meeting.AWAIT_START), *nodes[first:])
+
+
+def _order(nodes: Sequence[Node]) -> tuple[tuple[Node, ...], _Effects]:
+    """Return the nodes with barriers among them, and the accesses since the last barrier."""
+    ordered: list[Node] = []
+    pending = _Effects()
+    for node in nodes:
+        effects = _effects(node)
+        if pending.conflicts(effects):
+            ordered.append(Barrier())
+            pending = _Effects()
+        if isinstance(node, Barrier):
+            pending = _Effects()
+        elif not isinstance(node, Assign) and effects.conflicts(effects):
+            body, left = _order(node.body)
+            repeats = isinstance(node, Loop) and not node.owner.is_parallel and node.var.extent > 1
+            if repeats and left.conflicts(effects):
+                body, left = (*body, Barrier()), _Effects()
+            # The body reads what it writes, so it holds a barrier; but one under a guard may not be reached.
+            pending = pending.then(left) if isinstance(node, Ahead) and node.guards else left
+            node = replace(node, body=body)
+        else:
+            pending = pending.then(effects)
+        ordered.append(node)
+    return tuple(ordered), pending

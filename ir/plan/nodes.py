@@ -1,0 +1,311 @@
+"""The plan: a schedule with every choice made. Lowering, features and printing all read it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from functools import cached_property
+from typing import Any, Final, NamedTuple, TypeAlias
+
+from loopwright.ir.algebra.dtypes import INT32, DType
+from loopwright.ir.algebra.expr import Expr, walk
+from loopwright.ir.algebra.index import Guard, Index, Var
+from loopwright.ir.hardware.instructions import Instruction, Primitive
+from loopwright.ir.hardware.target import VECTOR_BYTES, WARP_LANES, Target
+from loopwright.ir.loops.layout import Owner, Swizzle
+from loopwright.ir.pipeline.pipeline import Pipeline
+from loopwright.support.integers import round_up
+
+HARDWARE: Final = "\0hardware"
+"""The scope of the variables `lane`, `warp`, `cluster` (a block's rank in its own) and `block`."""
+THREAD: Final = "threadIdx.x"
+"""One more of them, which also counts a producer's threads."""
+
+
+class Memory(StrEnum):
+    INPUT = "input"
+    OUTPUT = "output"
+    WORKSPACE = "workspace"
+    TABLE = "table"
+    SHARED = "shared"
+    REGISTER = "register"
+
+    @property
+    def is_global(self) -> bool:
+        return self not in (Memory.SHARED, Memory.REGISTER)
+
+
+class Buffer(NamedTuple):
+    tensor: str
+    memory: Memory
+    dtype: DType
+    size: int
+    field: int = 0
+    role: str = ""
+    """What it holds, if not the tensor's values: an accumulator, say."""
+    is_private: bool = False
+    """In shared memory: each thread touches only its own part, or signals order them, so no barrier is needed."""
+    swizzle: Swizzle | None = None
+
+    @property
+    def bytes(self) -> int:
+        return self.size * self.dtype.bytes
+
+    @property
+    def aligned_bytes(self) -> int:
+        return round_up(self.bytes, VECTOR_BYTES)
+
+    @property
+    def label(self) -> str:
+        return "_".join(filter(None, (self.tensor, self.role, str(self.field or ""))))
+
+
+TICKET: Final = Buffer("", Memory.SHARED, INT32, 1, role="ticket")
+"""Where the thread that took a block's number leaves it for the others."""
+
+
+class Mode(StrEnum):
+    PLAIN = "plain"
+    STREAMING = "streaming"
+    """The caches need not keep it."""
+    TO_CLUSTER = "to_cluster"
+    """A write to the same place in the shared memory of every block of the cluster."""
+    ASYNC = "async"
+    """A write to shared memory, of a value in global memory, that arrives some time later."""
+    VOLATILE = "volatile"
+    """A 64-bit word that running blocks write for each other."""
+    AWAITED = "awaited"
+    """A read of such a word, repeated until it is not 0."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Access(Expr):
+    """An element of a buffer. Where a guard fails, a read gives 0 and a write does nothing."""
+
+    buffer: Buffer
+    address: Index
+    guards: tuple[Guard, ...]
+    width: int
+    """How many elements, along the statement's vector loop, one instruction moves."""
+    mode: Mode
+
+    @property
+    def indices(self) -> tuple[Index, ...]:
+        return (self.address, *(guard.value for guard in self.guards))
+
+    def moved(self, width: int, mode: Mode) -> Access:
+        return Access(self.dtype, self.buffer, self.address, self.guards, width, mode)
+
+    def with_indices(self, indices: tuple[Index, ...]) -> Expr:
+        guards = tuple(Guard(value, guard.limit) for value, guard in zip(indices[1:], self.guards, strict=True))
+        return Access(self.dtype, self.buffer, indices[0], guards, self.width, self.mode)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class TensorMap(Expr):
+    """A global buffer as the TMA sees it, in elements, from the contiguous dimension outwards. Its box is swizzled."""
+
+    buffer: Buffer
+    offset: int
+    extents: tuple[int, ...]
+    strides: tuple[int, ...]
+    box: tuple[int, ...]
+    rounds: bool
+    """Whether float32 is rounded to TF32 on the way."""
+
+    @property
+    def box_bytes(self) -> int:
+        return math.prod(self.box) * self.dtype.bytes
+
+    @property
+    def offset_bytes(self) -> int:
+        return self.offset * self.dtype.bytes
+
+    @property
+    def stride_bytes(self) -> tuple[int, ...]:
+        """Of all but the contiguous dimension."""
+        return tuple(stride * self.dtype.bytes for stride in self.strides[1:])
+
+    @property
+    def swizzle_bytes(self) -> int:
+        return self.box[0] * self.dtype.bytes
+
+    @property
+    def element_type(self) -> str:
+        """As the driver names it. Elements that are not rounded move as bits."""
+        return "TFLOAT32" if self.rounds else f"UINT{8 * self.dtype.bytes}"
+
+    def __repr__(self) -> str:
+        return f"map({self.buffer.label} + {self.offset}, {self.extents}, {self.strides}, {self.box}, {self.rounds})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return TensorMap, (self.dtype, self.buffer, self.offset, self.extents, self.strides, self.box, self.rounds)
+
+
+class Action(StrEnum):
+    MAP = "map"
+    START = "start"
+    REDUCE = "reduce"
+    SCAN = "scan"
+    COMBINE = "combine"
+    FINISH = "finish"
+    COMMIT = "commit"
+    """Move prefetched values to where their readers look."""
+    ISSUE = "issue"
+
+
+@dataclass(frozen=True)
+class Assign:
+    """Where `mask` holds, evaluate all `values` and then write them to `targets`."""
+
+    stage: str
+    action: Action
+    targets: tuple[Access, ...]
+    values: tuple[Expr, ...]
+    mask: tuple[Guard, ...] = ()
+    note: str = ""
+    """What it does, in words, where the stage's definition does not say."""
+    ordered: bool = False
+    """Whether barriers that are already in the plan protect its writes."""
+    instruction: Instruction | None = None
+    """If set, it does all the work. `values` are its operands, and an access among them stands for its address."""
+
+    @property
+    def is_matrix(self) -> bool:
+        return self.instruction is not None and self.instruction.primitive in (Primitive.MMA, Primitive.WGMMA)
+
+    @cached_property
+    def nodes(self) -> list[Expr]:
+        return walk(self.values)
+
+    @cached_property
+    def reads(self) -> list[Access]:
+        return [node for node in self.nodes if isinstance(node, Access)]
+
+
+@dataclass(frozen=True)
+class Loop:
+    var: Var
+    owner: Owner
+    body: tuple[Node, ...]
+    vector: bool = False
+    """If set, the body is one `Assign`."""
+
+
+@dataclass(frozen=True)
+class Ahead:
+    """Where `guards` hold, run `body` for another iteration of the loops around it."""
+
+    iteration: Mapping[Var, Index]
+    guards: tuple[Guard, ...]
+    body: tuple[Node, ...]
+
+
+@dataclass(frozen=True)
+class When:
+    """Run `body` only where `guards` hold. If it shuffles or has a barrier, they are the same for all who take part."""
+
+    guards: tuple[Guard, ...]
+    body: tuple[Node, ...]
+
+
+class Meeting(StrEnum):
+    BLOCK = "barrier"
+    """All threads of the block wait, and then see each other's writes to shared memory."""
+    CLUSTER = "cluster barrier"
+    ANNOUNCE = "tell the cluster that this block has started"
+    AWAIT_START = "wait until the whole cluster has started"
+
+
+@dataclass(frozen=True)
+class Barrier:
+    kind: Meeting = Meeting.BLOCK
+
+
+Node: TypeAlias = Assign | Loop | Ahead | When | Barrier
+
+
+def assigns(nodes: Sequence[Node]) -> Iterator[Assign]:
+    for node in nodes:
+        if isinstance(node, Assign):
+            yield node
+        elif not isinstance(node, Barrier):
+            yield from assigns(node.body)
+
+
+class Producer(NamedTuple):
+    """Warps after the others, of which one thread runs `body`. Barriers in the others' code are among those alone."""
+
+    warps: int
+    setup: tuple[Node, ...]
+    """Run by one thread, before all come to `meeting`. If that is the cluster's, they meet again at the end."""
+    meeting: Barrier
+    entry: tuple[Node, ...]
+    """Run by all its threads."""
+    body: tuple[Node, ...]
+    registers_left: int
+    """For each thread of the other warps."""
+
+
+@dataclass(frozen=True)
+class Launch:
+    stage: str
+    blocks: int
+    """In the whole grid, however they are clustered."""
+    warps: int
+    min_blocks: int | None
+    thread_loops: Mapping[Var, Index]
+    """The value of each parallel loop, from the hardware's variables."""
+    body: tuple[Node, ...]
+    cluster_blocks: int = 1
+    tickets: Buffer | None = None
+    """If set, blocks take their numbers from its first word as they start. Any lower number has then started too."""
+    producer: Producer | None = None
+    prefix: str = ""
+    rounds: int = 1
+    """How many tiles a persistent block takes in turn."""
+
+    @property
+    def threads(self) -> int:
+        return (self.warps + (self.producer.warps if self.producer else 0)) * WARP_LANES
+
+    @property
+    def nodes(self) -> tuple[Node, ...]:
+        """The producer's, and then the others'."""
+        return (*self.producer.body, *self.body) if self.producer else self.body
+
+    @cached_property
+    def statements(self) -> list[Assign]:
+        return list(assigns(self.nodes))
+
+    @cached_property
+    def block_loops(self) -> frozenset[Var]:
+        """The parallel loops that have one value in all threads of a block."""
+        owners, loops = (Owner.BLOCK, Owner.CLUSTER), self.thread_loops.items()
+        return frozenset(var for var, value in loops if all(leaf.name in owners for leaf in value.variables))
+
+    @cached_property
+    def maps(self) -> tuple[TensorMap, ...]:
+        operands = (value for assign in self.statements if assign.instruction for value in assign.values)
+        return tuple(dict.fromkeys(value for value in operands if isinstance(value, TensorMap)))
+
+    @cached_property
+    def buffers(self) -> tuple[Buffer, ...]:
+        used = [access.buffer for node in self.statements for access in (*node.reads, *node.targets)]
+        used += [described.buffer for described in self.maps]
+        return tuple(dict.fromkeys([*used, self.tickets, TICKET] if self.tickets else used))
+
+    @property
+    def shared_bytes(self) -> int:
+        return sum(buffer.aligned_bytes for buffer in self.buffers if buffer.memory is Memory.SHARED)
+
+
+@dataclass(frozen=True)
+class Plan:
+    pipeline: Pipeline
+    target: Target
+    inputs: tuple[Buffer, ...]
+    outputs: tuple[Buffer, ...]
+    launches: tuple[Launch, ...]

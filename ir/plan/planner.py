@@ -1,0 +1,166 @@
+"""Planning a whole schedule: its kernels, their order, and the checks that need every step to be known."""
+
+from __future__ import annotations
+
+import graphlib
+import itertools
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+
+from loopwright.ir.hardware.target import ShaderTarget, Target
+from loopwright.ir.loops.forest import Nests
+from loopwright.ir.loops.layout import Owner
+from loopwright.ir.loops.nest import Engine, Nest
+from loopwright.ir.pipeline.products import factors
+from loopwright.ir.plan.barriers import with_barriers
+from loopwright.ir.plan.look_back import clearing, mailbox_of
+from loopwright.ir.plan.nodes import Launch, Memory, Plan
+from loopwright.ir.plan.reduction import EXCHANGE_ROLE
+from loopwright.ir.plan.storage import GlobalBuffers, Storage
+from loopwright.ir.plan.threads import ThreadMap
+from loopwright.ir.plan.tile_stores import last_stores
+from loopwright.ir.plan.tree import TreeBuilder
+from loopwright.ir.plan.variances import with_corrected_variances
+from loopwright.ir.plan.warp_roles import with_producer
+from loopwright.ir.plan.workgroups import check_workgroup
+from loopwright.support import limits
+from loopwright.support.errors import ScheduleError
+
+
+def make_plan(nests: Nests, target: Target) -> Plan:
+    """A variance's correction needs room for one more field, and is left out of a schedule that has none to spare."""
+    if (corrected := with_corrected_variances(nests)) is not nests:
+        with suppress(ScheduleError):
+            return _plan(corrected, target)
+    return _plan(nests, target)
+
+
+def _plan(nests: Nests, target: Target) -> Plan:
+    buffers = GlobalBuffers(nests)
+    kernels: dict[str, list[Nest]] = {}
+    for nest in nests:
+        kernels.setdefault(nests.root(nest).name, []).append(nest)
+    launches = []
+    for name in _launch_order(nests, kernels):
+        try:
+            if nests[name].stage.size:
+                launch = _launch(nests, nests[name], kernels[name], buffers, target)
+                launches += [clearing(launch.tickets), launch] if launch.tickets else [launch]
+        except ScheduleError as error:
+            raise ScheduleError(f"the kernel of stage {name!r} is not legal: {error}") from None
+    pipeline = nests.pipeline
+    inputs = tuple(buffers.read[name, 0] for name in pipeline.inputs)
+    return Plan(pipeline, target, inputs, tuple(buffers.outputs.values()), tuple(launches))
+
+
+def _launch_order(nests: Nests, kernels: dict[str, list[Nest]]) -> list[str]:
+    kernel_of = {nest.name: name for name, members in kernels.items() for nest in members}
+    needs = {
+        name: [kernel_of[s] for nest in members for s in nest.stage.sources if kernel_of.get(s, name) != name]
+        for name, members in kernels.items()
+    }
+    try:
+        return list(graphlib.TopologicalSorter(needs).static_order())
+    except graphlib.CycleError as error:
+        cycle = " -> ".join(map(repr, error.args[1]))
+        raise ScheduleError(f"each of these kernels needs the one before it to have ended: {cycle}") from None
+
+
+def _launch(nests: Nests, root: Nest, members: Sequence[Nest], buffers: GlobalBuffers, target: Target) -> Launch:
+    for nest in members:
+        limits.PLACES.check(f"stage {nest.name!r}", len(nests.places(nest)), ScheduleError)
+    for nest in members:
+        _check_loops(nests, nest)
+        _check_order(nest)
+        _check_hardware(nest, target)
+    launch = _built(nests, root, members, buffers, target, in_rounds=False)
+    if launch.shared_bytes > target.block_shared_bytes:
+        launch = _built(nests, root, members, buffers, target, in_rounds=True)
+    if launch.cluster_blocks > target.cluster_blocks:
+        most = f"at most {target.cluster_blocks} blocks" if target.cluster_blocks > 1 else "no clusters"
+        raise ScheduleError(f"a cluster would have {launch.cluster_blocks} blocks, and {target.name} allows {most}")
+    if isinstance(target, ShaderTarget):
+        check_workgroup(launch, target)
+    if launch.tickets and launch.cluster_blocks > 1:
+        raise ScheduleError("a scan across blocks cannot also use clusters")
+    if launch.shared_bytes > target.block_shared_bytes:
+        sizes = ", ".join(f"{b.label} {b.bytes}" for b in launch.buffers if b.memory is Memory.SHARED)
+        raise ScheduleError(
+            f"it needs {launch.shared_bytes} bytes of shared memory ({sizes}), "
+            f"and a block on {target.name} may have {target.block_shared_bytes}; use smaller tiles"
+        )
+    held = sum(buffer.bytes for buffer in launch.buffers if buffer.memory is Memory.REGISTER)
+    limits.THREAD_BYTES.check("each thread", held, ScheduleError)
+    # The room in which warps exchange their states is the compiler's choice, so a schedule need not foresee it.
+    asked_for = launch.shared_bytes - sum(b.aligned_bytes for b in launch.buffers if b.role == EXCHANGE_ROLE)
+    if root.min_blocks and root.min_blocks > target.resident_blocks(launch.threads, asked_for, 1):
+        raise ScheduleError(f"{root.min_blocks} such blocks do not fit on one SM of {target.name}")
+    return launch
+
+
+def _built(
+    nests: Nests, root: Nest, members: Sequence[Nest], buffers: GlobalBuffers, target: Target, *, in_rounds: bool
+) -> Launch:
+    threads = ThreadMap(nests, root)
+    builder = TreeBuilder(nests, threads, Storage(nests, members, threads, buffers, in_rounds))
+    body = (*builder.build(root), *(last_stores(nest, threads) for nest in members if nest.stores_tiles))
+    launch = Launch(
+        root.name, threads.blocks, threads.warps, root.min_blocks, threads.values, with_barriers(body),
+        threads.cluster_blocks, mailbox_of(body), prefix=root.prefix,
+        rounds=root.persistent[1].extent if root.persistent else 1,
+    )  # fmt: skip
+    if builder.rings:
+        launch = with_producer(launch, builder.rings.values(), builder.producer(root), target)
+    return launch
+
+
+def _check_hardware(nest: Nest, target: Target) -> None:
+    if (nest.stores_tiles or nest.comes_by_tma) and not target.has_tma:
+        raise ScheduleError(f"{nest.name!r} needs the TMA, which {target.name} lacks")
+    if nest.ring and nest.ring.engine is Engine.ASYNC and not target.copies_asynchronously:
+        raise ScheduleError(f"{nest.name!r} needs asynchronous copies, which {target.name} lacks")
+    if nest.matrix is None:
+        return
+    dtypes = [factor.dtype for factor in factors(nest.stage)]
+    if not dtypes:
+        raise ScheduleError(f"{nest.name!r} was tensorized, but is no longer a sum of products")
+    if not nest.matrix.unit.runs_on(target, dtypes):
+        raise ScheduleError(f"{target.name} has no {nest.matrix.unit.primitive} for {dtypes[0]}")
+
+
+def _check_loops(nests: Nests, nest: Nest) -> None:
+    if nest.loops[: len(nest.persistent)] != nest.persistent:
+        raise ScheduleError(f"the loops that persist made in {nest.name!r} must stay outermost, as they are")
+    if nest.vector and nest.vector != nest.loops[-1].name:
+        raise ScheduleError(f"vector loop {nest.vector!r} of {nest.name!r} is no longer its innermost")
+    copies = nest.layout.count(Owner.REGISTER) // (nest.matrix.depth if nest.matrix else 1)
+    if nest.place:
+        host = nests[nest.place.host]
+        for loop in host.loops[nest.place.depth :]:
+            if loop.owner is Owner.BLOCK:
+                raise ScheduleError(
+                    f"{nest.name!r} is placed outside block loop {loop.name!r}, and blocks share nothing"
+                )
+        if host.vector and nest.place.depth == len(host.loops):
+            raise ScheduleError(f"{nest.name!r} is placed inside vector loop {host.vector!r}")
+        around = nests.around(nest.place.host, nest.place.depth)
+        copies *= math.prod(var.extent for var, owner in around if owner is Owner.REGISTER)
+        limits.LOOPS.check(f"stage {nest.name!r}", len(around) + len(nest.loops), ScheduleError)
+    limits.UNROLLED_COPIES.check(f"stage {nest.name!r}", copies, ScheduleError)
+
+
+def _check_order(nest: Nest) -> None:
+    """Partial states combine within a thread, then across registers, lanes, warps and the cluster: the terms' order."""
+    if nest.stage.reducer is None or nest.stage.reducer.commutative or nest.stage.scan_axis:
+        return
+    ranks = {Owner.CLUSTER: 0, Owner.WARP: 1, Owner.LANE: 2, Owner.REGISTER: 3}
+    loops = [loop for loop in nest.loops if nest.reduces(loop) and loop.extent > 1]
+    loops.sort(key=lambda loop: ranks[loop.owner] if loop.name in nest.factored else len(ranks))
+    position = nest.term_position()
+    strides = [position.stride(nest.var(loop)) or 0 for loop in loops]
+    if any(outer <= inner for outer, inner in itertools.pairwise([*strides, 0])):
+        raise ScheduleError(
+            f"the reducer of {nest.name!r} does not commute, and its loops would combine terms out of order: from "
+            "the largest stride to the smallest, they must belong to a cluster, warps, lanes, registers, serial loops"
+        )

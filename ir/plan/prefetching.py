@@ -1,0 +1,148 @@
+"""Loops whose placed stages run ahead, through spare registers or through `cp.async`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from loopwright.ir.algebra.index import ZERO, Guard, Var
+from loopwright.ir.hardware.instructions import Primitive
+from loopwright.ir.loops.forest import Nests
+from loopwright.ir.loops.nest import Engine, Nest
+from loopwright.ir.plan.nodes import Action, Ahead, Assign, Barrier, Node
+from loopwright.ir.plan.statements import Statements, issue, looped
+from loopwright.ir.plan.storage import SharedTile, Storage, Tile, exact_types, held_loops
+from loopwright.ir.plan.threads import ThreadMap
+from loopwright.support.errors import ScheduleError
+
+
+@dataclass
+class _Parts:
+    """Stages that run ahead, cut in two: `fetch` computes into spare registers, and `commit` hands the values over."""
+
+    fetch: list[Node] = field(default_factory=list)
+    first_commit: list[Node] = field(default_factory=list)
+    commit_shared: list[Node] = field(default_factory=list)
+    """Ends with its own barrier. The ring's next slot is free, so none is needed before it."""
+    commit_registers: list[Node] = field(default_factory=list)
+    first_copies: list[Node] = field(default_factory=list)
+    copies: list[Node] = field(default_factory=list)
+    """Asynchronous ones, which start `lead` iterations early."""
+    lead: int = 0
+
+
+class AwaitedCopy(Statements):
+    """With one slot, an asynchronous copy is not ahead. But all its loads are in flight at once, in no register."""
+
+    def core(self, deepest_guest: int) -> tuple[int, tuple[Node, ...]]:
+        return len(self.nest.loops), (self.copy_asynchronously(ordered=False),)
+
+    def finish(self) -> tuple[Node, ...]:
+        wait = issue(self.nest.name, Primitive.AWAIT_COPIES, constants=(0,), note="wait for the copy")
+        return issue(self.nest.name, Primitive.COMMIT_COPIES), wait
+
+
+class Prefetching:
+    """The loops of one nest that have such stages."""
+
+    def __init__(
+        self, nests: Nests, host: Nest, guests: Mapping[int, Sequence[Nest]], threads: ThreadMap, storage: Storage
+    ) -> None:
+        self._nests, self._host, self._threads, self._storage = nests, host, threads, storage
+        early = {depth: [guest for guest in here if guest.runs_ahead] for depth, here in guests.items()}
+        self._parts = {depth: self._cut(depth, stages) for depth, stages in early.items() if stages}
+        self._chained = self._chains(guests) if self._parts else {}
+
+    def __contains__(self, depth: int) -> bool:
+        return depth in self._parts
+
+    def _cut(self, depth: int, stages: Sequence[Nest]) -> _Parts:
+        parts, loop = _Parts(), self._host.loops[depth - 1]
+        for nest in stages:
+            assert nest.ring is not None
+            if loop.owner.is_parallel:
+                raise ScheduleError(
+                    f"{nest.name!r} cannot run ahead in loop {loop.name!r}, which is bound to {loop.owner}s"
+                )
+            for source in nest.stage.sources:
+                made = self._nests.by_name.get(source)
+                if made and self._nests.is_inside(made, self._host.name, depth):
+                    raise ScheduleError(f"{nest.name!r} cannot run ahead of {source!r}, which is made in the same loop")
+            statements = Statements(self._nests, nest, self._threads, self._storage)
+            if nest.ring.engine is Engine.ASYNC:
+                if parts.lead not in (0, nest.ring.slots - 1):
+                    raise ScheduleError(f"the asynchronous copies in loop {loop.name!r} must have equally many slots")
+                parts.lead = nest.ring.slots - 1
+                parts.first_copies += looped(nest, nest.loops, statements.copy_asynchronously(ordered=False))
+                parts.copies += looped(nest, nest.loops, statements.copy_asynchronously(ordered=True))
+                continue
+            spare = Tile.of(nest, held_loops(nest, 0), exact_types(self._nests, nest), "next").current
+            parts.fetch += looped(nest, nest.loops, Assign(nest.name, Action.MAP, spare, statements.terms()))
+            parts.first_commit += looped(nest, nest.loops, statements.store(Action.COMMIT, spare, "commit"))
+            is_shared = isinstance(self._storage.on_chip[nest.name], SharedTile)
+            commits = parts.commit_shared if is_shared else parts.commit_registers
+            commits += looped(nest, nest.loops, statements.store(Action.COMMIT, spare, "commit", ordered=True))
+        if parts.lead:
+            parts.commit_shared.append(self._arrival(parts))
+        if parts.commit_shared:
+            parts.commit_shared.append(Barrier())
+        return parts
+
+    def _arrival(self, parts: _Parts) -> Node:
+        return issue(self._host.name, Primitive.AWAIT_COPIES, constants=(parts.lead - 1,), note="wait for a copy")
+
+    def _chains(self, guests: Mapping[int, Sequence[Nest]]) -> dict[int, int]:
+        """Pair each depth of prefetched registers with the depth of the shared rings that they alone read.
+
+        The inner stages then run on across the outer loop's iterations, and never wait at the start of one.
+        """
+        chains, loops, on_chip = {}, self._host.loops, self._storage.on_chip
+        for outer, rings in guests.items():
+            inner = next((d for d, loop in enumerate(loops, 1) if d > outer and not loop.owner.is_parallel), 0)
+            readers = {guest.name for guest in guests.get(inner, ()) if guest.runs_ahead}
+            sources = {source for name in readers for source in self._nests[name].stage.sources}
+            if (
+                inner
+                and readers
+                and not any(outer < depth < inner for depth in guests)
+                and all(isinstance(on_chip[name], Tile) for name in readers)
+                and all(ring.runs_ahead and isinstance(on_chip[ring.name], SharedTile) for ring in rings)
+                and all(reader.name in readers for ring in rings for reader in self._nests.readers(ring.name))
+                and not any(self._nests[name].comes_by_tma for name in sources & on_chip.keys())
+            ):
+                chains[inner] = outer
+        return chains
+
+    def loop(self, depth: int, body: tuple[Node, ...]) -> tuple[Node, ...]:
+        """The loop that ends at `depth`, around `body`, and what must run before it."""
+        host, own, chained = self._host, self._parts[depth], self._chained
+        var = host.var(host.loops[depth - 1])
+        head: list[Node] = [_ahead(var, own.fetch)] if own.fetch else []
+        tail: list[Node] = list(own.commit_registers)
+        prologue: list[Node] = [Ahead({var: ZERO}, (), (*own.fetch, *own.first_commit))] if own.fetch else []
+        if own.lead:
+            # A group is committed even where it is empty, so that each wait counts back the same number.
+            commit = issue(host.name, Primitive.COMMIT_COPIES)
+            firsts = [Ahead({var: ZERO + n}, (), tuple(own.first_copies)) for n in range(min(own.lead, var.extent))]
+            groups: list[Node] = []
+            for n in range(own.lead):
+                groups += [*firsts[n : n + 1], commit]
+            prologue = [*groups, *prologue, self._arrival(own)]
+            head += [_ahead(var, own.copies, own.lead), commit]
+        inner = next((inner for inner, outer in chained.items() if outer == depth), None)
+        if inner is not None:
+            first = {var: ZERO, host.var(host.loops[inner - 1]): ZERO}
+            prologue.append(Ahead(first, (), (*self._parts[inner].fetch, *self._parts[inner].first_commit)))
+        elif own.commit_shared:
+            tail.append(_ahead(var, own.commit_shared))
+        if depth in chained:
+            outer = host.var(host.loops[chained[depth] - 1])
+            guards = Guard(var.index * -1, 2 - var.extent), Guard(outer.index, outer.extent - 1)
+            wrapped = (*self._parts[chained[depth]].commit_shared, *own.fetch)
+            head.append(Ahead({outer: outer.index + 1, var: ZERO}, guards, wrapped))
+            prologue = []
+        return (*prologue, *looped(host, [host.loops[depth - 1]], *head, *body, *tail))
+
+
+def _ahead(var: Var, body: Sequence[Node], lead: int = 1) -> Ahead:
+    return Ahead({var: var.index + lead}, (Guard(var.index, var.extent - lead),), tuple(body))

@@ -1,0 +1,167 @@
+"""The statements of an elementwise nest, and what reductions and scans share with it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Final
+
+from loopwright.ir.algebra.dtypes import BOOL, FLOAT32, INT32, INT64
+from loopwright.ir.algebra.expr import (
+    Const,
+    Expr,
+    IndexValue,
+    Load,
+    Op,
+    constant,
+    is_bounds_check,
+    rewrite,
+    substitute,
+    walk,
+)
+from loopwright.ir.algebra.index import Guard, Index, within
+from loopwright.ir.algebra.ops import DIVIDE_BY_INVARIANT, IN_BOUNDS, JUMPING, QUICK_DIVIDE, ROUNDED, TIMES_RECIPROCAL
+from loopwright.ir.hardware.instructions import Instruction, Primitive
+from loopwright.ir.loops.forest import Nests
+from loopwright.ir.loops.layout import Digit
+from loopwright.ir.loops.nest import Nest
+from loopwright.ir.plan.nodes import Access, Action, Assign, Loop, Mode, Node
+from loopwright.ir.plan.storage import Storage, narrowed
+from loopwright.ir.plan.threads import ThreadMap
+from loopwright.support.errors import ScheduleError
+
+SMALLEST_ASYNC_BYTES: Final = 4
+
+
+def looped(nest: Nest, loops: Sequence[Digit], *body: Node) -> tuple[Node, ...]:
+    for loop in reversed(loops):
+        vector = loop.name == nest.vector and len(body) == 1 and isinstance(body[0], Assign) and not body[0].instruction
+        body = (Loop(nest.var(loop), loop.owner, body, vector),)
+    return body
+
+
+def issue(
+    stage: str, primitive: Primitive, *operands: Expr | Index, constants: tuple[int | str, ...] = (), note: str = ""
+) -> Assign:
+    values = tuple(IndexValue(INT32, x) if isinstance(x, Index) else x for x in operands)
+    return Assign(stage, Action.ISSUE, (), values, note=note, instruction=Instruction(primitive, constants))
+
+
+class Statements:
+    """The tree puts `core` inside the nest's loops, and `start` and `finish` around them at `start_depth`."""
+
+    start_depth = 0
+
+    def __init__(self, nests: Nests, nest: Nest, threads: ThreadMap, storage: Storage) -> None:
+        self.nests, self.nest, self.threads, self.storage = nests, nest, threads, storage
+        self._vector = nest.var(nest.loop(nest.vector)) if nest.vector else None
+
+    def core(self, deepest_guest: int) -> tuple[int, tuple[Node, ...]]:
+        """A depth, not less than that of any guest, and all that runs there."""
+        return len(self.nest.loops), (self.store(Action.MAP, self.terms()),)
+
+    def start(self) -> tuple[Node, ...]:
+        return ()
+
+    def finish(self) -> tuple[Node, ...]:
+        return ()
+
+    @property
+    def is_in_flight(self) -> bool:
+        """Whether `core` leaves instructions running, which `drain` waits for."""
+        return False
+
+    def drain(self) -> tuple[Node, ...]:
+        return ()
+
+    def terms(self) -> tuple[Expr, ...]:
+        """The stage's body at the current iteration."""
+        nest = self.nest
+        repeated = [nest.var(loop) for loop in nest.loops if not loop.owner.is_parallel and loop.extent > 1][-1:]
+
+        def resolve(node: Expr) -> Expr:
+            if isinstance(node, Load):
+                return self.storage.read(nest, node, self._vector)
+            if is_bounds_check(node):
+                return self._checked_only_where_it_exists(node)
+            if isinstance(node, Op) and node.name == ROUNDED:
+                return Op(node.dtype, ROUNDED, (_divided_exactly(node.operands[0]),))
+            if isinstance(node, Op) and node.name == "divide" and node.dtype.held is FLOAT32:
+                dividend, divisor = node.operands
+                is_rough = self._may_be_rough(node)
+                if repeated and repeated[0] in dividend.variables - divisor.variables:
+                    return Op(node.dtype, TIMES_RECIPROCAL if is_rough else DIVIDE_BY_INVARIANT, node.operands)
+                return Op(node.dtype, QUICK_DIVIDE, node.operands) if is_rough else node
+            return node
+
+        values, inside = rewrite(substitute(nest.stage.body, nest.point), resolve), self.storage.zeroed.get(nest.name)
+        return tuple(self._zero_unless(inside, value) for value in values) if inside else values
+
+    def _zero_unless(self, guards: Sequence[Guard], value: Expr) -> Expr:
+        if isinstance(value, Access):
+            return narrowed(value, self._vector, guards)
+        return _zero_where_any_fails(guards, value)
+
+    def _checked_only_where_it_exists(self, check: Expr) -> Expr:
+        """In a loop's tail, an index is made of padding or of stray values. It must not be reported as a bad one."""
+        nest, (index, extent) = self.nest, check.children
+        guards = [*nest.guards(reduces=False), *nest.guards(reduces=True)]
+        guards += [guard for axis, at in nest.point.items() for guard in within(at, axis.extent)]
+        guards += [guard for node in walk([index]) if isinstance(node, Access) for guard in node.guards]
+        return Op(BOOL, IN_BOUNDS, (_zero_where_any_fails(list(dict.fromkeys(guards)), index), extent))
+
+    def copy_asynchronously(self, *, ordered: bool) -> Assign:
+        copy = self.store(Action.MAP, self.terms(), ordered=ordered)
+        (target, *others), source = copy.targets, copy.values[0]
+        is_copy = isinstance(source, Access) and source.buffer.memory.is_global and not source.children
+        if others or not isinstance(source, Access) or not is_copy or source.dtype is not source.buffer.dtype:
+            raise ScheduleError(f"only a plain copy from global memory is asynchronous, and {self.nest.name!r} is none")
+        width = min(narrowed(x, self._vector).width for x in (source, target))
+        if width * target.buffer.dtype.bytes < SMALLEST_ASYNC_BYTES:
+            raise ScheduleError(f"{self.nest.name!r} must move {SMALLEST_ASYNC_BYTES} aligned bytes at once, or more")
+        return replace(copy, targets=(target.moved(width, Mode.ASYNC),), values=(source.moved(width, Mode.PLAIN),))
+
+    def _may_be_rough(self, quotient: Op) -> bool:
+        """The last bits of a float32 are lost on a narrow result that goes nowhere but to memory."""
+        stage = self.nest.stage
+        if not (quotient.dtype.is_narrow and stage.dtypes[0].is_narrow) or stage.reducer:
+            return False
+        jumps = (x for x in walk(stage.body) if isinstance(x, Op) and x.name in JUMPING)
+        is_smooth = not any(isinstance(part, Op) and part.name == "divide" for part in walk(jumps))
+        return is_smooth and not self.nests.readers(stage.name)
+
+    def store(self, action: Action, values: Sequence[Expr], note: str = "", *, ordered: bool = False) -> Assign:
+        targets = self.storage.writes(self.nest, self._vector)
+        chosen = tuple(values[target.buffer.field] for target in targets)
+        return Assign(self.nest.name, action, tuple(targets), chosen, note=note, ordered=ordered)
+
+
+def _zero_where_any_fails(guards: Sequence[Guard], value: Expr) -> Expr:
+    for guard in guards:
+        holds = Op(BOOL, "less", (IndexValue(INT64, guard.value), constant(guard.limit, INT64)))
+        value = Op(value.dtype, "where", (holds, value, constant(0, value.dtype)))
+    return value
+
+
+def _divided_exactly(value: Expr) -> Expr:
+    """A quotient that goes through a reciprocal can be off in its last bit, which `rounded` forbids."""
+    is_quick = isinstance(value, Op) and value.name in (DIVIDE_BY_INVARIANT, QUICK_DIVIDE, TIMES_RECIPROCAL)
+    return Op(value.dtype, "divide", value.children) if is_quick else value
+
+
+def simplified(roots: Sequence[Expr]) -> tuple[Expr, ...]:
+    """Drop the operations that a term's constant fields, such as a count of 1, make idle."""
+
+    def shorter(node: Expr) -> Expr:
+        match node:
+            case Op(name="multiply" | "divide", operands=(kept, Const(value=1))):
+                return kept
+            case Op(name="multiply", operands=(Const(value=1), kept)):
+                return kept
+            case Op(name="fmax", operands=(Const(value=1) as kept, Const(value=1))):
+                return kept
+            case Op(name="add", operands=(kept, Const() as zero)) if repr(zero.value) == "-0.0":
+                return kept
+        return node
+
+    return rewrite(roots, shorter)

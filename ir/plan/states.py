@@ -1,0 +1,68 @@
+"""What reductions and scans share: tiles of states, and combining them within a thread and across lanes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from loopwright.ir.algebra.dtypes import BOOL, INT32
+from loopwright.ir.algebra.expr import Expr, IndexValue, Op, apply, constant
+from loopwright.ir.algebra.index import Guard, Index
+from loopwright.ir.algebra.ops import SHUFFLE
+from loopwright.ir.loops.forest import Nests
+from loopwright.ir.loops.layout import Digit, Owner
+from loopwright.ir.loops.nest import Nest
+from loopwright.ir.plan.nodes import Action, Assign, Node
+from loopwright.ir.plan.statements import Statements, looped, simplified
+from loopwright.ir.plan.storage import Storage, Tile
+from loopwright.ir.plan.threads import ThreadMap
+from loopwright.support.names import fresh
+
+State = Sequence[Expr]
+
+
+class Folding(Statements):
+    def __init__(self, nests: Nests, nest: Nest, threads: ThreadMap, storage: Storage) -> None:
+        super().__init__(nests, nest, threads, storage)
+        assert nest.stage.reducer is not None
+        self.reducer = nest.stage.reducer
+
+    def states(self, loops: Sequence[Digit], role: str) -> Tile:
+        return Tile.of(self.nest, loops, (field.dtype for field in self.reducer.identity), role)
+
+    def combined(self, earlier: State, later: State) -> tuple[Expr, ...]:
+        return simplified(apply(self.reducer.combine, (*earlier, *later)))
+
+    def set(self, tile: Tile, values: State, note: str, mask: tuple[Guard, ...] = ()) -> Assign:
+        return Assign(self.nest.name, Action.COMBINE, tile.current, tuple(values), mask, note)
+
+    def reset(self, tile: Tile, loops: Sequence[Digit] | None = None) -> tuple[Node, ...]:
+        start = Assign(self.nest.name, Action.START, tile.current, self.nest.stage.first_state, note="start")
+        return looped(self.nest, tile.loops if loops is None else loops, start)
+
+    def take_term(self, tile: Tile, note: str = "") -> Assign:
+        state = self.combined(tile.current, self.terms())
+        mask = () if self.nest.name in self.storage.unmasked else self.nest.guards(reduces=True)
+        return Assign(self.nest.name, Action.REDUCE, tile.current, state, mask, note)
+
+    def lane_bit(self, distance: int) -> Index:
+        return self.threads.hardware[Owner.LANE].index // distance % 2
+
+    def exchanged(self, state: State, distance: int) -> tuple[Expr, list[Expr], tuple[Expr, ...]]:
+        """Whether this lane is the later of the two at `distance`, the other's state, and both combined in order."""
+        is_later = Op(BOOL, "equal", (IndexValue(INT32, self.lane_bit(distance)), constant(1, INT32)))
+        other: list[Expr] = [Op(field.dtype, SHUFFLE, (field, constant(distance, INT32))) for field in state]
+        if self.reducer.commutative:
+            return is_later, other, self.combined(state, other)
+        return is_later, other, self.combined(picked(is_later, other, state), picked(is_later, state, other))
+
+    def across_lanes(self, tile: Tile, distances: Sequence[int], note: str = "combine across lanes") -> list[Assign]:
+        """Leave in each lane the fold over all lanes at these distances."""
+        return [self.set(tile, self.exchanged(tile.current, distance)[2], note) for distance in distances]
+
+    def counter(self, name: str, extent: int) -> Digit:
+        """An unrolled loop that is not one of the nest's own."""
+        return Digit(fresh(name, {loop.name for loop in self.nest.loops}), "", extent, owner=Owner.REGISTER)
+
+
+def picked(condition: Expr, chosen: State, otherwise: State) -> list[Expr]:
+    return [Op(a.dtype, "where", (condition, a, b)) for a, b in zip(chosen, otherwise, strict=True)]

@@ -1,0 +1,306 @@
+"""Where each stage's values are kept, and the address of every read and write."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Final
+
+from loopwright.ir.algebra.dtypes import DType
+from loopwright.ir.algebra.expr import Expr, Load, Op, unchecked
+from loopwright.ir.algebra.index import ZERO, Guard, Index, Var, flatten, within
+from loopwright.ir.hardware.target import VECTOR_BYTES
+from loopwright.ir.loops.forest import Nests
+from loopwright.ir.loops.layout import Digit, Layout, Owner
+from loopwright.ir.loops.nest import Nest, Region, bounding_box
+from loopwright.ir.pipeline.frames import find_frame
+from loopwright.ir.plan.nodes import HARDWARE, Access, Buffer, Memory, Mode
+from loopwright.ir.plan.threads import ThreadMap
+from loopwright.ir.plan.zero_fill import bounds, tiles_to_zero
+from loopwright.support.errors import ScheduleError
+
+LONGEST_TRIED: Final = 32
+
+
+class GlobalBuffers:
+    """A buffer for every array, output, and field that one kernel writes and another reads."""
+
+    def __init__(self, nests: Nests) -> None:
+        pipeline = nests.pipeline
+        self.read = {
+            (name, 0): Buffer(name, Memory.INPUT if name in pipeline.inputs else Memory.TABLE, spec.dtype, spec.size)
+            for name, spec in pipeline.arrays.items()
+        }
+        self.outputs = {
+            (output.stage, output.field): Buffer(output.stage, Memory.OUTPUT, spec.dtype, spec.size, output.field)
+            for output, spec in zip(nests.outputs, pipeline.output_specs, strict=True)
+        }
+        for reader in nests:
+            for load in reader.stage.loads:
+                key, made = (load.tensor, load.field), nests.by_name.get(load.tensor)
+                if made and nests.root(made) is not nests.root(reader):
+                    if made.place and made.place.frame is None:
+                        raise ScheduleError(
+                            f"{reader.name!r} reads {made.name!r} from outside the kernel that holds it"
+                        )
+                    # Read back from a narrow output, a value would differ from the same one computed again.
+                    dtype = exact_types(nests, made)[load.field]
+                    output = self.outputs.get(key)
+                    kept = Buffer(load.tensor, Memory.WORKSPACE, dtype, made.stage.size, load.field)
+                    self.read[key] = output if output and output.dtype is dtype else kept
+
+    def written(self, nest: Nest) -> list[Buffer]:
+        keys = [(nest.name, field) for field in range(len(nest.stage.dtypes))]
+        return list(dict.fromkeys(table[key] for table in (self.outputs, self.read) for key in keys if key in table))
+
+
+def exact_types(nests: Nests, nest: Nest) -> list[DType]:
+    """The narrowest type that holds each field of a stage with no rounding."""
+
+    def of(value: Expr) -> DType:
+        value = unchecked(value)
+        if value.dtype.is_narrow and isinstance(value, Load):
+            source = nests.by_name.get(value.tensor)
+            return exact_types(nests, source)[value.field] if source else value.dtype
+        return value.dtype if isinstance(value, Op) and value.name == "cast" else value.dtype.held
+
+    return [dtype.held for dtype in nest.stage.dtypes] if nest.stage.reducer else list(map(of, nest.stage.body))
+
+
+def access(
+    buffer: Buffer, address: Index, guards: Sequence[Guard] = (), vector: Var | None = None, mode: Mode = Mode.PLAIN
+) -> Access:
+    """An access that is as wide along `vector` as contiguity and alignment prove safe."""
+    width = 1
+    is_contiguous = vector and buffer.memory is not Memory.REGISTER and address.stride(vector) == 1
+    if vector and is_contiguous and all(guard.value.stride(vector) is not None for guard in guards):
+        width = math.gcd(VECTOR_BYTES // buffer.dtype.bytes, vector.extent, (address - vector.index).alignment)
+    return Access(buffer.dtype, buffer, address, tuple(dict.fromkeys(guards)), width, mode)
+
+
+@dataclass(frozen=True)
+class Tile:
+    """Each thread's own values: one for each iteration of `loops`, which are loops of `nest`."""
+
+    nest: Nest
+    loops: tuple[Digit, ...]
+    buffers: tuple[Buffer, ...]
+    parked_by: Index | None = None
+    """The thread's number, if the values are parked in shared memory and not in registers."""
+
+    @staticmethod
+    def of(nest: Nest, loops: Sequence[Digit], dtypes: Iterable[DType], role: str = "") -> Tile:
+        size = math.prod(loop.extent for loop in loops)
+        buffers = (Buffer(nest.name, Memory.REGISTER, dtype, size, field, role) for field, dtype in enumerate(dtypes))
+        return Tile(nest, tuple(loops), tuple(buffers))
+
+    def parked(self, thread: Index) -> Tile:
+        threads = thread.high + 1
+        buffers = (b._replace(memory=Memory.SHARED, size=b.size * threads, is_private=True) for b in self.buffers)
+        return replace(self, buffers=tuple(buffers), parked_by=thread)
+
+    @property
+    def slot(self) -> Index:
+        """The slot of the current iteration."""
+        return flatten([self.nest.var(loop).index for loop in self.loops], [loop.extent for loop in self.loops])
+
+    def at(self, slot: Index, vector: Var | None = None) -> tuple[Access, ...]:
+        if self.parked_by is not None:
+            # Threads interleave by vectors, so that a warp's accesses meet no bank conflict.
+            run = self.loops[-1].extent if self.loops and self.loops[-1].name == self.nest.vector else 1
+            slot = (slot // run * (self.parked_by.high + 1) + self.parked_by) * run + slot % run
+        return tuple(access(buffer, slot, (), vector) for buffer in self.buffers)
+
+    @cached_property
+    def current(self) -> tuple[Access, ...]:
+        return self.at(self.slot)
+
+
+@dataclass(frozen=True)
+class SharedTile:
+    """A region in shared memory, once for each value of `copies`: the ring slot and the threads around it."""
+
+    nest: Nest
+    region: Region
+    copies: Index
+    buffers: tuple[Buffer, ...]
+
+    def element(self, at: Sequence[Index]) -> tuple[Index, tuple[Guard, ...]]:
+        offset, guards = self.region.locate(self.nest.stage.axes, at)
+        return self.copies * self.region.memory.size + offset, guards
+
+
+def iteration_number(around: Sequence[tuple[Var, Owner]]) -> Index:
+    """How often one thread has been here before."""
+    sequential = [var for var, owner in around if not owner.is_parallel]
+    return flatten([var.index for var in sequential], [var.extent for var in sequential])
+
+
+def narrowed(read: Access, vector: Var | None, guards: Sequence[Guard] = ()) -> Access:
+    """The read with more guards, and so narrow that none of its guards cuts a vector."""
+    guards, width = tuple(dict.fromkeys((*read.guards, *guards))), read.width
+    for value, limit in guards:
+        if vector and vector in value.variables:
+            width = math.gcd(width, limit, (value - vector.index).alignment) if value.stride(vector) == 1 else 1
+    return Access(read.dtype, read.buffer, read.address, guards, width, read.mode)
+
+
+def held_loops(nest: Nest, depth: int) -> list[Digit]:
+    """The loops from `depth` inwards over which one thread makes different results."""
+    return [loop for loop in nest.loops[depth:] if not loop.owner.is_parallel and not nest.reduces(loop)]
+
+
+class Storage:
+    """The memory of one kernel's stages."""
+
+    def __init__(
+        self, nests: Nests, members: Sequence[Nest], threads: ThreadMap, buffers: GlobalBuffers, in_rounds: bool
+    ) -> None:
+        self._nests, self._threads, self._global = nests, threads, buffers
+        self.exchanges_in_rounds = in_rounds
+        """Whether shared memory is so short that warps exchange their states in two rounds."""
+        self._slots: dict[tuple[str, str, tuple[Index, ...]], Index] = {}
+        self.on_chip: dict[str, Tile | SharedTile] = {}
+        for nest in members:
+            reads = [(reader, load) for reader in members for load in reader.stage.loads if load.tensor == nest.name]
+            if reads:
+                self.on_chip[nest.name] = self._choose(nest, reads)
+        self.unmasked: set[str] = set()
+        """The sums whose tails read zeros."""
+        self.zeroed: dict[str, tuple[Guard, ...]] = {}
+        """The tiles that hold those zeros, each with the conditions under which it does not."""
+        for nest in members:
+            for tile in tiles_to_zero(nests, nest):
+                self.unmasked.add(nest.name)
+                self.zeroed[tile.name] = bounds(tile, [a for a in nest.stage.reduce_axes if a in tile.stage.axes])
+
+    def _choose(self, nest: Nest, reads: Sequence[tuple[Nest, Load]]) -> Tile | SharedTile:
+        """Registers where every thread reads only what it made itself; otherwise a trip through shared memory."""
+        place = nest.place or next((consumer.place for consumer in self._nests.consumers(nest.name)), None)
+        for reader, _ in reads:
+            if place is None or nest.is_spanning or not self._nests.is_inside(reader, place.host, place.depth):
+                raise ScheduleError(f"{reader.name!r} reads {nest.name!r} from outside the loop in which it exists")
+        assert place is not None
+        dtypes = exact_types(self._nests, nest)
+        if place.memory != "shared":
+            tile = Tile.of(nest, held_loops(nest, 0 if nest.place else place.depth), dtypes)
+            slots = {(nest.name, r.name, r.at(load)): self._locate(tile, r, r.at(load)) for r, load in reads}
+            if stray := [reader for (_, reader, _), slot in slots.items() if slot is None]:
+                if place.memory:
+                    raise ScheduleError(
+                        f"{nest.name!r} cannot stay with its own thread: threads of {stray[0]!r} read elements "
+                        "that they do not hold; give both the same loops, or use shared memory"
+                    )
+            else:
+                self._slots.update((key, slot) for key, slot in slots.items() if slot is not None)
+                return tile.parked(self._threads.thread) if place.memory == "parked" else tile
+        inner = nest.loops if nest.place else nest.loops[place.depth :]
+        if any(loop.owner is Owner.CLUSTER and loop.stride and not nest.reduces(loop) for loop in inner):
+            raise ScheduleError(f"{nest.name!r} is spread over a cluster, and {reads[0][0].name!r} reads across it")
+        around = self._nests.around(place.host, place.depth)
+        region = place.region or self._consumer_region(nest, [r for r, _ in reads], frozenset(v for v, _ in around))
+        copies = [(var.index, var.extent) for var, owner in around if owner in (Owner.WARP, Owner.LANE)]
+        if nest.ring:
+            number = iteration_number(around if nest.comes_by_tma else around[-1:])
+            copies.insert(0, (number % nest.ring.slots, nest.ring.slots))
+        size, swizzle = region.memory.size * math.prod(count for _, count in copies), region.memory.swizzle
+        if swizzle and dtypes[0] is not nest.stage.dtypes[0]:
+            raise ScheduleError(
+                f"{nest.name!r} is held wider than its type, so it cannot be swizzled; pack it, rounded"
+            )
+        buffers = (Buffer(nest.name, Memory.SHARED, x, size, field, swizzle=swizzle) for field, x in enumerate(dtypes))
+        copy = flatten([index for index, _ in copies], [count for _, count in copies])
+        return SharedTile(nest, region, copy, tuple(buffers))
+
+    def _consumer_region(self, nest: Nest, readers: Sequence[Nest], fixed: frozenset[Var]) -> Region:
+        """The box that a host or consumer makes. Only readers that line up with it are sure to stay inside."""
+        members = self._nests.frames(self._nests.root(nest))
+        for reader in readers:
+            if not (reader.place and reader.place.frame == find_frame(reader.stage, members)):
+                raise ScheduleError(f"{reader.name!r} reads elements of {nest.name!r} that its threads do not hold")
+        base, box = bounding_box(nest.stage.axes, [[nest.point[axis] for axis in nest.stage.axes]], fixed)
+        return Region.dense(base, box)
+
+    def _locate(self, tile: Tile, reader: Nest, at: Sequence[Index]) -> Index | None:
+        """The slot in which the reading thread holds the element `at`, if it provably does.
+
+        The slot is guessed, from the loops' names or else from their strides, and the guess is then verified.
+        """
+        holder, hardware = tile.nest, self._threads.values
+        held = [holder.point[axis] for axis in holder.stage.axes]
+        own = [holder.var(loop) for loop in tile.loops]
+        must_stay = bool(holder.place and holder.place.memory)
+
+        def verified(guess: dict[Var, Index]) -> Index | None:
+            for var, value in guess.items():
+                if value.low < 0 or value.high >= var.extent or value.lookups:
+                    return None
+                if any(leaf.scope == HARDWARE for leaf in value.variables):
+                    return None
+            for made, wanted in zip(held, at, strict=True):
+                made = made.substitute(guess)
+                is_same = made == wanted or made.substitute(hardware) == wanted.substitute(hardware)
+                if not (is_same or (must_stay and _is_always_zero(made - wanted))):
+                    return None
+            return tile.slot.substitute(guess)
+
+        namesakes = {loop.name: reader.var(loop).index for loop in reader.loops if not loop.owner.is_parallel}
+        slot = verified({var: namesakes.get(var.name, ZERO) for var in own})
+        if slot is not None:
+            return slot
+        origin, guess = dict.fromkeys(own, ZERO), dict.fromkeys(own, ZERO)
+        for made, wanted in zip(held, at, strict=True):
+            digits = [Digit(v.name, "", v.extent, made.terms[v]) for v in own if made.terms.get(v, 0) > 0]
+            offset = wanted.substitute(hardware) - made.substitute(origin).substitute(hardware)
+            values = Layout((), tuple(digits)).decompose({"": offset})
+            guess.update({var: values[var.name] for var in own if var.name in values})
+        return verified(guess)
+
+    def read(self, reader: Nest, load: Load, vector: Var | None) -> Access:
+        """`load` with its indices already in terms of loops, and any gathers in them already resolved."""
+        tile = self.on_chip.get(load.tensor)
+        if isinstance(tile, Tile):
+            return tile.at(self._slots[load.tensor, reader.name, load.at], vector)[load.field]
+        if isinstance(tile, SharedTile):
+            return access(tile.buffers[load.field], *tile.element(load.at), vector)
+        shape = self._nests.shape(load.tensor)
+        guards = [guard for index, extent in zip(load.at, shape, strict=True) for guard in within(index, extent)]
+        if reader.place and reader.place.region and load.tensor in reader.streamed:
+            # What lies past a tile is another block's, and must not be evicted. A loop's tail may still lie within it.
+            guards += reader.place.region.locate(reader.stage.axes, [reader.point[a] for a in reader.stage.axes])[1]
+        buffer = self.in_memory(load)
+        return access(buffer, flatten(load.at, shape), guards, vector, access_mode(reader, buffer))
+
+    def in_memory(self, load: Load) -> Buffer:
+        return self._global.read[load.tensor, load.field]
+
+    def writes(self, nest: Nest, vector: Var | None) -> list[Access]:
+        """Every place that the current result of `nest` goes to. The buffer says which field."""
+        tile, stage, stored = self.on_chip.get(nest.name), nest.stage, self._global.written(nest)
+        targets = list(tile.at(tile.slot, vector)) if isinstance(tile, Tile) else []
+        if stored or isinstance(tile, SharedTile):
+            at = [nest.point[axis] for axis in stage.axes]
+            exists = nest.guards(reduces=False) + (nest.guards(reduces=True) if stage.scan_axis else ())
+            guards = self._threads.one_writer(nest) + exists
+            targets += [access(b, flatten(at, stage.shape), guards, vector, access_mode(nest, b)) for b in stored]
+            if isinstance(tile, SharedTile):
+                address, inside = tile.element(at)
+                guards = self._threads.one_writer(nest, (Owner.WARP, Owner.LANE)) + exists + inside
+                targets += [access(buffer, address, guards, vector) for buffer in tile.buffers]
+        return targets
+
+
+def _is_always_zero(index: Index) -> bool:
+    """Equal remainders can simplify to different forms. They look alike again once their short loops have values."""
+    short = min(index.variables, key=lambda var: (var.extent, var), default=None)
+    if short is None or short.extent > LONGEST_TRIED or index.lookups:
+        return index == ZERO
+    return all(_is_always_zero(index.substitute({short: ZERO + value})) for value in range(short.extent))
+
+
+def access_mode(nest: Nest, buffer: Buffer) -> Mode:
+    """A workspace is about to be read, so it is never streamed."""
+    is_streamed = buffer.tensor in nest.streamed and buffer.memory is not Memory.WORKSPACE
+    return Mode.STREAMING if is_streamed else Mode.PLAIN

@@ -1,0 +1,55 @@
+"""Describing an array to the TMA, which moves whole boxes of it and clips them at its edges."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Final
+
+from loopwright.ir.algebra.index import Index, Var
+from loopwright.ir.hardware.target import VECTOR_BYTES
+from loopwright.ir.plan.nodes import Buffer, Memory, TensorMap
+from loopwright.support.errors import ScheduleError
+
+MAX_RANK: Final = 5
+MAX_BOX_EXTENT: Final = 256
+FAST_PITCH_BYTES: Final = 64
+"""Rows that start between such addresses come from L2 far more slowly."""
+_MAX_EXTENT: Final = 2**31 - 2**16
+"""Coordinates are 32-bit, and a box may start beyond the edge."""
+
+
+def obstacle(address: Index, axes: Sequence[Var], element_bytes: int) -> str | None:
+    """Why the TMA cannot move the elements at `address`, where the last of `axes` runs along the rows of a box."""
+    strides = [address.stride(axis) or 0 for axis in axes]
+    if address.lookups or address.variables != set(axes) or min(strides) < 1:
+        return "each axis must take equal steps forwards"
+    if strides[-1] != 1:
+        return f"axis {axes[-1].name!r} is not contiguous"
+    if any(step * element_bytes % VECTOR_BYTES for step in (address.constant, *strides[:-1])):
+        return f"each row must start at a multiple of {VECTOR_BYTES} bytes"
+    if len(axes) > MAX_RANK or max(axis.extent for axis in axes) > _MAX_EXTENT:
+        return f"it takes at most {MAX_RANK} axes, each shorter than 2³¹"
+    return None
+
+
+def tensor_map(
+    buffer: Buffer, address: Index, axes: Sequence[Var], box: Mapping[Var, int], *, rounds: bool = False
+) -> tuple[TensorMap, list[Var]]:
+    """The map, and the axis along each of its dimensions. `box` has the rows' extent and then the columns'."""
+    problem = obstacle(address, axes, buffer.dtype.bytes)
+    if problem or buffer.memory is Memory.TABLE:
+        raise ScheduleError(f"the TMA cannot move {buffer.tensor!r}: {problem or 'it is a constant'}; pack it first")
+    order = [axes[-1], *sorted(axes[:-1], key=lambda axis: address.terms[axis])]
+    extents, strides = tuple(axis.extent for axis in order), tuple(address.terms[axis] for axis in order)
+    sizes = tuple(box.get(axis, 1) for axis in order)
+    return TensorMap(buffer.dtype, buffer, address.constant, extents, strides, sizes, rounds), order
+
+
+def corner_of(described: TensorMap, order: Sequence[Var], base: Mapping[Var, Index]) -> list[Index]:
+    """A box's coordinates. The card takes a box that starts between two vectors for an illegal instruction."""
+    if base[order[0]].alignment * described.dtype.bytes % VECTOR_BYTES:
+        raise ScheduleError(
+            f"the TMA cannot move {described.buffer.tensor!r}: along {order[0].name!r}, each tile must start at a "
+            f"multiple of {VECTOR_BYTES} bytes; keep the loops with shorter steps inside the tile"
+        )
+    return [base[axis] for axis in order]

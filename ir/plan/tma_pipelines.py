@@ -1,0 +1,143 @@
+"""Tiles that the TMA brings: a producer warp fills a ring of slots, and the other warps empty it.
+
+Each slot has two signals, full and empty. Both ends count the iterations of all loops around the ring, so they agree on
+the slot and its phase from one persistent tile to the next.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from loopwright.ir.algebra.dtypes import FLOAT32, INT64
+from loopwright.ir.algebra.expr import Load
+from loopwright.ir.algebra.index import ZERO, Index, Var, below, flatten
+from loopwright.ir.hardware.instructions import Primitive
+from loopwright.ir.loops.forest import Nests
+from loopwright.ir.loops.layout import SWIZZLE_ROWS, Owner
+from loopwright.ir.loops.nest import Nest
+from loopwright.ir.plan.nodes import Access, Ahead, Buffer, Loop, Memory, Node, When
+from loopwright.ir.plan.statements import issue
+from loopwright.ir.plan.storage import SharedTile, Storage, access, iteration_number
+from loopwright.ir.plan.tensor_maps import MAX_BOX_EXTENT, corner_of, tensor_map
+from loopwright.ir.plan.threads import ThreadMap
+from loopwright.support.errors import ScheduleError
+
+_FULL, _EMPTY = 0, 1
+
+
+class TileRing:
+    """The tiles that one loop of a kernel's own stage takes from the TMA."""
+
+    def __init__(self, nests: Nests, tiles: Sequence[Nest], threads: ThreadMap, storage: Storage) -> None:
+        self._nests, self._tiles, self._threads, self._storage = nests, tiles, threads, storage
+        place, ring = tiles[0].place, tiles[0].ring
+        assert place is not None and ring is not None
+        self._name, self.slots, around = tiles[0].name, ring.slots, nests.around(place.host, place.depth)
+        if nests[place.host].place or any(owner in (Owner.WARP, Owner.LANE) for _, owner in around):
+            raise ScheduleError(f"the TMA can bring {self._name!r} only in a loop of the whole block; place it outside")
+        if any(tile.ring != ring for tile in tiles):
+            raise ScheduleError(f"the tiles that the TMA brings beside {self._name!r} must have as many slots as it")
+        number = iteration_number(around)
+        self._slot, self._round = number % self.slots, number // self.slots
+        self._signals = Buffer(self._name, Memory.SHARED, INT64, 2 * self.slots, role="signals", is_private=True)
+        ranks = [var for var, owner in around if owner is Owner.CLUSTER and var.extent == threads.cluster_blocks > 1]
+        self._rank = ranks[0] if ranks else None
+        readers = [reader for tile in tiles for reader in nests.readers(tile.name)]
+        self._is_read_by_threads = not all(reader.matrix and reader.matrix.unit.is_asynchronous for reader in readers)
+        self._loads = [self._load(tile) for tile in tiles]
+
+    def _signal(self, kind: int, slot: Index) -> Access:
+        return access(self._signals, slot + kind * self.slots)
+
+    @property
+    def _blocks(self) -> int:
+        """How many blocks write to each slot, and so must hear that it is empty."""
+        return self._rank.extent if self._rank and any(is_shared for _, is_shared in self._loads) else 1
+
+    @property
+    def spans_cluster(self) -> bool:
+        return self._blocks > 1
+
+    def setup(self) -> Node:
+        slot = Var("slot", self.slots, self._name)
+        arrivals = {_FULL: 1, _EMPTY: self._threads.warps * self._blocks}
+        starts = (
+            issue(self._name, Primitive.INIT_SIGNAL, self._signal(kind, slot.index), constants=(count,))
+            for kind, count in arrivals.items()
+        )
+        return Loop(slot, Owner.REGISTER, tuple(starts))
+
+    def fill(self) -> tuple[Node, ...]:
+        """The producer's part of an iteration. In the first round, the phase before the first counts as complete."""
+        slot, phase = self._slot, (self._round + 1) % 2
+        size = sum(self._shared(tile).buffers[0].bytes for tile in self._tiles) // self.slots
+        return (
+            issue(self._name, Primitive.AWAIT_SIGNAL, self._signal(_EMPTY, slot), phase, note="wait for a free slot"),
+            issue(self._name, Primitive.EXPECT_BYTES, self._signal(_FULL, slot), constants=(size,)),
+            *(node for node, _ in self._loads),
+        )
+
+    def acquire(self) -> Node:
+        signal, phase = self._signal(_FULL, self._slot), self._round % 2
+        return issue(self._name, Primitive.AWAIT_SIGNAL, signal, phase, note="wait for a full slot")
+
+    def release(self) -> tuple[Node, ...]:
+        lane, signal = self._threads.hardware[Owner.LANE].index, self._signal(_EMPTY, self._slot)
+        if self.spans_cluster:
+            tell = issue(self._name, Primitive.SIGNAL_BLOCK, signal, lane, note="free the slot, in the whole cluster")
+        else:
+            tell = issue(self._name, Primitive.SIGNAL, signal, note="free the slot")
+        fence = [issue(self._name, Primitive.FENCE_PROXY)] * self._is_read_by_threads
+        return *fence, issue(self._name, Primitive.SYNC_WARP), When(below(lane, self._blocks), (tell,))
+
+    def release_previous(self, var: Var) -> Node:
+        return Ahead({var: var.index - 1}, below(var.index * -1, 0), self.release())
+
+    def release_last(self, var: Var) -> Node:
+        return Ahead({var: ZERO + (var.extent - 1)}, (), self.release())
+
+    def _shared(self, tile: Nest) -> SharedTile:
+        shared = self._storage.on_chip[tile.name]
+        assert isinstance(shared, SharedTile)
+        return shared
+
+    def _load(self, tile: Nest) -> tuple[Node, bool]:
+        """The boxes of one tile, and whether the blocks of the cluster each bring a part of it for all."""
+        shared, source = self._shared(tile), tile.stage.body[0]
+        if not isinstance(source, Load) or source.tensor in self._storage.on_chip:
+            raise ScheduleError(f"the TMA makes only plain copies from global memory, and {tile.name!r} is not one")
+        if any(loop.owner.is_parallel for loop in tile.loops) or self._nests.guests(tile.name):
+            raise ScheduleError(f"the TMA runs the loops of {tile.name!r}, so leave them as they are")
+        *outer, panels, rows, columns = shared.region.memory.digits
+        if any(digit.extent > 1 for digit in outer):
+            raise ScheduleError(f"the TMA brings tiles of two axes, and {tile.name!r} has more")
+        base = {axis: shared.region.base[axis.name] for axis in tile.stage.axes}
+        row_axis, column_axis = (next(a for a in base if a.name == digit.axis) for digit in (rows, columns))
+
+        is_common = self._rank and all(self._rank not in index.variables for index in base.values())
+        strips, blocks = _boxes(panels.extent, rows.extent, self._rank.extent if self._rank and is_common else 1)
+        each = Var("box", panels.extent * strips // blocks, tile.name)
+        box = each.index + (self._rank.index * each.extent if self._rank and blocks > 1 else ZERO)
+        height = rows.extent // strips
+        base[row_axis] += box % strips * height
+        base[column_axis] += box // strips * columns.extent
+
+        buffer, readers = self._storage.in_memory(source), self._nests.readers(tile.name)
+        described, order = tensor_map(
+            buffer,
+            flatten(source.at, self._nests.shape(source.tensor)),
+            [*(axis for axis in base if axis != column_axis), column_axis],
+            {row_axis: height, column_axis: columns.extent},
+            rounds=buffer.dtype is FLOAT32 and all(reader.matrix for reader in readers),
+        )
+        target = access(shared.buffers[0], shared.copies * shared.region.memory.size + box * (height * columns.extent))
+        signal, corner = self._signal(_FULL, self._slot), corner_of(described, order, base)
+        note = "load by TMA" + ", for the whole cluster" * (blocks > 1)
+        load = issue(tile.name, Primitive.LOAD_TILE, target, described, signal, *corner, constants=(blocks,), note=note)
+        return Loop(each, Owner.REGISTER, (load,)), blocks > 1
+
+
+def _boxes(panels: int, rows: int, blocks: int) -> tuple[int, int]:
+    """Into how few strips of rows to cut each panel, and among how many `blocks` those can be shared out evenly."""
+    cuts = [n for n in range(1, rows + 1) if rows % (n * SWIZZLE_ROWS) == 0 and rows <= n * MAX_BOX_EXTENT]
+    return next(((strips, blocks) for strips in cuts if panels * strips % blocks == 0), (cuts[0], 1))

@@ -1,0 +1,104 @@
+"""The tree of loops of one kernel, with each placed stage at its loop."""
+
+from __future__ import annotations
+
+from loopwright.ir.algebra.index import Index, below
+from loopwright.ir.hardware.instructions import Primitive
+from loopwright.ir.loops.forest import Nests
+from loopwright.ir.loops.layout import Digit
+from loopwright.ir.loops.nest import Nest
+from loopwright.ir.plan.matrix import MatrixProduct
+from loopwright.ir.plan.nodes import Node, When
+from loopwright.ir.plan.prefetching import AwaitedCopy, Prefetching
+from loopwright.ir.plan.reduction import Reduction
+from loopwright.ir.plan.scan import Scan
+from loopwright.ir.plan.statements import Statements, issue, looped
+from loopwright.ir.plan.storage import Storage
+from loopwright.ir.plan.threads import ThreadMap
+from loopwright.ir.plan.tile_stores import TiledMap
+from loopwright.ir.plan.tma_pipelines import TileRing
+
+
+class TreeBuilder:
+    def __init__(self, nests: Nests, threads: ThreadMap, storage: Storage) -> None:
+        self._nests, self._threads, self._storage = nests, threads, storage
+        self._position = {name: position for position, name in enumerate(nests.by_name)}
+        self.rings: dict[int, TileRing] = {}
+        """Those of the kernel's own stage, by depth, once it is built."""
+
+    def build(self, nest: Nest) -> tuple[Node, ...]:
+        guests, tiles = (self._guests_by_depth(nest, by_tma=by_tma) for by_tma in (False, True))
+        rings = {depth: TileRing(self._nests, here, self._threads, self._storage) for depth, here in tiles.items()}
+        self.rings |= rings
+        statements = self._statements(nest)
+        innermost, body = statements.core(max([*guests, *rings], default=0))
+        assert statements.start_depth <= innermost
+        prefetching = Prefetching(self._nests, nest, guests, self._threads, self._storage)
+        last, is_in_flight = self._position[nest.name], statements.is_in_flight
+        for depth in range(innermost, -1, -1):
+            if depth == statements.start_depth and not nest.is_spanning:
+                body, is_in_flight = (*statements.start(), *body, *statements.finish()), False
+            in_step = [guest for guest in guests.get(depth, ()) if not guest.runs_ahead]
+            before = [node for g in in_step if self._position[g.name] < last for node in self.build(g)]
+            after = [node for g in in_step if self._position[g.name] > last for node in self.build(g)]
+            body = (*before, *body, *after)
+            last = max([last, *(self._position[guest.name] for guest in in_step)])
+            for guest in self._nests.guests(nest.name):
+                if guest.place and guest.place.starts_at == depth:
+                    body = (*self._statements(guest).start(), *body, *self._statements(guest).finish())
+            after = []
+            if depth in rings:
+                in_flight = statements if is_in_flight else None
+                body, after = _holding(rings[depth], nest, nest.loops[depth - 1], body, in_flight)
+                is_in_flight = False
+            body = _if_dealt(nest, depth, body)
+            body = (
+                prefetching.loop(depth, body) if depth in prefetching else looped(nest, nest.loops[:depth][-1:], *body)
+            )
+            body = (*body, *after)
+        return body
+
+    def producer(self, root: Nest) -> tuple[Node, ...]:
+        """The same loops, as the thread that fills the rings runs them."""
+        body: tuple[Node, ...] = ()
+        for depth in range(max(self.rings), -1, -1):
+            body = (*self.rings[depth].fill(), *body) if depth in self.rings else body
+            body = looped(root, root.loops[:depth][-1:], *_if_dealt(root, depth, body))
+        return body
+
+    def _statements(self, nest: Nest) -> Statements:
+        if nest.stage.reducer:
+            kind: type[Statements] = Scan if nest.stage.scan_axis else MatrixProduct if nest.matrix else Reduction
+        else:
+            kind = AwaitedCopy if nest.ring else TiledMap if nest.stores_tiles else Statements
+        return kind(self._nests, nest, self._threads, self._storage)
+
+    def _guests_by_depth(self, nest: Nest, *, by_tma: bool) -> dict[int, list[Nest]]:
+        guests: dict[int, list[Nest]] = {}
+        for guest in self._nests.guests(nest.name):
+            assert guest.place is not None
+            if guest.comes_by_tma == by_tma:
+                guests.setdefault(guest.place.depth, []).append(guest)
+        return guests
+
+
+def _holding(
+    ring: TileRing, nest: Nest, loop: Digit, body: tuple[Node, ...], in_flight: Statements | None
+) -> tuple[tuple[Node, ...], list[Node]]:
+    """`body` between taking a slot and freeing it, and what follows its loop.
+
+    Where the tensor cores still read the slot, it is freed one iteration later, so that they never run dry.
+    """
+    if in_flight is None or loop.extent == 1 or loop.owner.is_parallel or ring.slots == 1:
+        return (ring.acquire(), *body, *(in_flight.drain() if in_flight else ()), *ring.release()), []
+    var, wait = nest.var(loop), issue(nest.name, Primitive.AWAIT_WGMMA, constants=(1,))
+    return (ring.acquire(), *body, wait, ring.release_previous(var)), [*in_flight.drain(), ring.release_last(var)]
+
+
+def _if_dealt(nest: Nest, depth: int, body: tuple[Node, ...]) -> tuple[Node, ...]:
+    """In the last round, some persistent blocks get no tile."""
+    if not nest.persistent or depth != len(nest.persistent):
+        return body
+    tile = Index.sum((nest.var(loop).index, loop.stride) for loop in nest.persistent)
+    guards = below(tile, next(axis.extent for axis in nest.layout.axes if axis.name == nest.persistent[0].axis))
+    return (When(guards, body),) if guards else body

@@ -1,0 +1,49 @@
+"""Parting a block's warps into those that compute and one that drives the TMA, and sharing out their registers."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Final
+
+from loopwright.ir.hardware.instructions import WARPGROUP_WARPS, Primitive
+from loopwright.ir.hardware.target import HOPPER, MAX_BLOCK_THREADS, SM_REGISTERS, WARP_LANES, Target
+from loopwright.ir.plan.nodes import Barrier, Launch, Meeting, Mode, Node, Producer, assigns
+from loopwright.ir.plan.statements import issue
+from loopwright.ir.plan.tma_pipelines import TileRing
+from loopwright.support.errors import ScheduleError
+from loopwright.support.integers import ceil_div
+
+FEWEST_REGISTERS: Final = 24
+MOST_REGISTERS: Final = 232
+
+
+def producer_warps(warps: int) -> int:
+    """Registers pass between whole warpgroups, so the producer is one of those where the others are."""
+    return 1 if warps % WARPGROUP_WARPS else WARPGROUP_WARPS
+
+
+def register_shares(warps: int, blocks: int) -> tuple[int, int, int]:
+    """The registers of every thread at the start, and then those of the producer's and of the others."""
+    groups = ceil_div(warps + producer_warps(warps), WARPGROUP_WARPS)
+    start = SM_REGISTERS // (groups * WARPGROUP_WARPS * WARP_LANES * blocks) // 8 * 8
+    if warps % WARPGROUP_WARPS or not FEWEST_REGISTERS < start < MOST_REGISTERS:
+        return start, start, start
+    most = min(MOST_REGISTERS, (start * groups - FEWEST_REGISTERS) // (groups - 1) // 8 * 8)
+    return start, min(start, start * groups - most * (groups - 1)), most
+
+
+def with_producer(launch: Launch, rings: Collection[TileRing], body: tuple[Node, ...], target: Target) -> Launch:
+    if launch.tickets or any(x.mode is Mode.TO_CLUSTER for assign in assigns(launch.body) for x in assign.targets):
+        raise ScheduleError("a kernel that loads by TMA cannot also combine partial states across blocks")
+    warps, blocks = producer_warps(launch.warps), launch.min_blocks or 1
+    if (launch.warps + warps) * WARP_LANES > MAX_BLOCK_THREADS:
+        raise ScheduleError(f"with its producer, a block would have over {MAX_BLOCK_THREADS} threads")
+    start, fewer, more = register_shares(launch.warps, blocks)
+    shifts = more > start and target.capability == HOPPER and any(a.is_matrix for a in assigns(launch.body))
+    shrink = (issue(launch.stage, Primitive.SHRINK_REGISTERS, constants=(fewer,)),) * shifts
+    grow = (issue(launch.stage, Primitive.GROW_REGISTERS, constants=(more,)),) * shifts
+    setup = (*(ring.setup() for ring in rings), issue(launch.stage, Primitive.PUBLISH_SIGNALS))
+    meeting = Barrier(Meeting.CLUSTER if any(ring.spans_cluster for ring in rings) else Meeting.BLOCK)
+    producer = Producer(warps, setup, meeting, shrink, body, more if shifts else start)
+    return replace(launch, body=(*grow, *launch.body), min_blocks=blocks, producer=producer)

@@ -1,6 +1,0 @@
-"""From nests to a plan.
-
-`threads` gives loops their lanes and warps, and `storage` gives values their memory. `statements`, `reduction` and
-`scan` say what one stage does, with `states` and `look_back` to help. `tree` puts the stages of a kernel in their
-loops, `barriers` orders shared memory, and `planner` checks the whole.
-"""

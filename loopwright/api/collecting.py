@@ -1,0 +1,141 @@
+"""`collect`: measuring many schedules of many pipelines, for a dataset."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, closing
+from dataclasses import replace
+from typing import TYPE_CHECKING, Final
+
+from loopwright import plugins
+from loopwright.api.options import check_count, check_progress, check_seed, deadline_after
+from loopwright.cost_model.models.named import DEFAULT_MODEL, ModelLike
+from loopwright.datasets.records.record import Choice, Record
+from loopwright.datasets.records.store import Store
+from loopwright.datasets.workloads.generator import generate
+from loopwright.ir.hardware.target import Target
+from loopwright.ir.pipeline.pipeline import Pipeline
+from loopwright.measure.runtime.device import is_shader_target, local_cards
+from loopwright.measure.workers.dask_lab import cluster_lab
+from loopwright.measure.workers.lab import Lab, local_lab, of_one_model
+from loopwright.search.collection import renewal
+from loopwright.search.collection.collector import Collector, Job
+from loopwright.search.collection.tally import Collection, Tally
+from loopwright.search.rule_sets.named import DEFAULT_RULES, as_rule_set
+from loopwright.support.errors import ArgumentError, DeviceError
+
+if TYPE_CHECKING:
+    from loopwright.datasets.records.files import Source
+
+DEFAULT_EACH: Final = 100
+
+
+def collect(
+    pipelines: Pipeline | Iterable[Pipeline] | None = None,
+    *,
+    store: str | os.PathLike[str] | None = None,
+    records: int | None = None,
+    seconds: float | None = None,
+    each: int | None = None,
+    exhaustive: bool = False,
+    pin: Mapping[str, Choice] | None = None,
+    rules: str = DEFAULT_RULES,
+    kinds: Sequence[str] = (),
+    renew: Sequence[Source] = (),
+    seed: int = 0,
+    model: ModelLike = DEFAULT_MODEL,
+    target: str | Target | None = None,
+    devices: Sequence[int] | None = None,
+    scheduler: str | None = None,
+    progress: Callable[[Collection], None] | None = None,
+) -> Collection:
+    """Measure `each` schedules, or all, of every pipeline into the store, until `records` or `seconds` are reached.
+
+    With no pipelines, they come from the seeded generator, of these `kinds` or of all. What the store already has of a
+    pipeline counts, so the same call resumes a run. It uses the GPUs numbered `devices`, by default all, or those of
+    the Dask cluster at `scheduler`. `each` is by default 100, or the given pipelines' even share of `records`.
+    With datasets to `renew`, it instead times a sample of their stale records again.
+    """
+    check_count("records", records)
+    check_count("each", each)
+    check_progress(progress)
+    seed, deadline, guide = check_seed(seed), deadline_after(seconds), plugins.model(model)
+    if not isinstance(rules, str):
+        raise ArgumentError(f"collect takes the name of a set of rules, which its records keep, not {rules!r}")
+    as_rule_set(rules)
+    if not isinstance(renew, list | tuple):
+        raise ArgumentError(f"renew must be a list of datasets, as ['old.parquet'], not {type(renew).__name__}")
+    if renew and (pipelines is not None or each or exhaustive or kinds or pin):
+        raise ArgumentError("renew takes its workloads and schedules from the records, and so no others")
+    if is_shader_target(target):
+        name = getattr(target, "name", target)
+        raise ArgumentError(f"collect measures CUDA, and {name} is a target of shaders; `tune` stores records of those")
+    old = _read(renew) if renew else []
+    jobs = iter(()) if renew else _jobs(pipelines, records, seconds, each, exhaustive, pin or {}, kinds, seed)
+    jobs = (replace(job, rules=rules) for job in jobs)
+    with _open_lab(devices, scheduler, target, deadline) as lab, closing(Store(store)) as kept:
+        tally = Tally(lab.card.name, records or math.inf, deadline, progress)
+        return renewal.renew(old, lab, kept, tally) if renew else Collector(lab, kept, guide, tally, seed).run(jobs)
+
+
+def _read(datasets: Sequence[Source]) -> list[Record]:
+    from loopwright.datasets.records import files
+
+    return files.read(datasets)
+
+
+def _jobs(
+    pipelines: Pipeline | Iterable[Pipeline] | None,
+    records: int | None,
+    seconds: float | None,
+    each: int | None,
+    exhaustive: bool,
+    pin: Mapping[str, Choice],
+    kinds: Sequence[str],
+    seed: int,
+) -> Iterator[Job]:
+    if exhaustive and each is not None:
+        raise ArgumentError("each cannot go with exhaustive, which measures every schedule")
+    if pipelines is None:
+        if records is None and seconds is None:
+            raise ArgumentError("the generator never ends: give a number of records or of seconds")
+        if pin or exhaustive:
+            raise ArgumentError("pin and exhaustive need pipelines of your own, since decisions differ between kinds")
+        pipelines = generate(seed, [kinds] if isinstance(kinds, str) else kinds)
+    elif kinds:
+        raise ArgumentError("kinds choose among generated pipelines, so they cannot go with pipelines of your own")
+    given = [pipelines] if isinstance(pipelines, Pipeline | str) or not isinstance(pipelines, Iterable) else pipelines
+    if isinstance(given, Sequence):
+        given = list(_distinct(given))
+        each = each or (math.ceil(records / len(given)) if records and given else None)
+    return (Job(pipeline, None if exhaustive else each or DEFAULT_EACH, pin) for pipeline in _distinct(given))
+
+
+def _distinct(pipelines: Iterable[object]) -> Iterator[Pipeline]:
+    seen: set[Pipeline] = set()
+    for pipeline in pipelines:
+        if not isinstance(pipeline, Pipeline):
+            raise ArgumentError(f"expected a pipeline made by trace, not {type(pipeline).__name__}")
+        if pipeline not in seen:
+            seen.add(pipeline)
+            yield pipeline
+
+
+def _open_lab(
+    devices: Sequence[int] | None, scheduler: str | None, target: str | Target | None, deadline: float
+) -> AbstractContextManager[Lab]:
+    if scheduler is not None:
+        if devices is not None:
+            raise ArgumentError("devices are this machine's, so they cannot go with a scheduler")
+        return cluster_lab(scheduler, target, deadline)
+    is_list = isinstance(devices, Sequence) and devices and all(isinstance(n, numbers.Integral) for n in devices)
+    if devices is not None and not is_list:
+        raise ArgumentError(f"devices must be a list of the GPUs' numbers, as [0, 1], not {devices!r}")
+    try:
+        cards = local_cards(devices)
+    except DeviceError as error:
+        raise DeviceError(f"collecting needs a GPU, here or behind a Dask scheduler: {error}") from None
+    return local_lab(of_one_model(cards, target))

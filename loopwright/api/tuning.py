@@ -1,0 +1,161 @@
+"""`tune`: the whole loop, from a pipeline to its best kernel."""
+
+from __future__ import annotations
+
+import importlib
+import logging
+import os
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from typing import Final
+
+from loopwright import plugins
+from loopwright.api.kernel import Kernel, build
+from loopwright.api.options import check_count, check_progress, check_seed, deadline_after
+from loopwright.cost_model.models.decisions import DecisionModel
+from loopwright.cost_model.models.named import ModelLike
+from loopwright.datasets.records.record import Choice
+from loopwright.datasets.records.store import Store
+from loopwright.exports.formats import as_format
+from loopwright.ir.hardware.target import Target
+from loopwright.ir.pipeline.pipeline import Pipeline
+from loopwright.ir.schedule.schedule import Schedule
+from loopwright.measure.runtime.device import answers_to, is_shader_target, require_card
+from loopwright.measure.workers.compilers import CompilerPool, Value
+from loopwright.measure.workers.dask_lab import cluster_lab
+from loopwright.measure.workers.lab import Lab, local_lab
+from loopwright.measure.workers.processes import leaving_the_cores_to_workers
+from loopwright.search.rule_sets.named import RulesLike
+from loopwright.search.scoring import Scorer
+from loopwright.search.space import Space
+from loopwright.search.strategies import DEFAULT_STRATEGY, StrategyFactory
+from loopwright.search.strategies.default_first import DefaultFirst
+from loopwright.search.tree.trial import Trial
+from loopwright.search.tuning.judges import DeviceJudge, Judge, ModelJudge
+from loopwright.search.tuning.recording import Recorder
+from loopwright.search.tuning.tuner import search
+from loopwright.support.errors import ArgumentError, DeviceError
+
+DEFAULT_BUDGET: Final = 64
+_UNBOUNDED: Final = 1 << 62
+
+
+@dataclass(frozen=True)
+class Result:
+    schedule: Schedule
+    kernel: Kernel
+    time_us: float
+    measured: bool
+    """If not, `time_us` is the cost model's prediction, and the kernel has been compiled but not run."""
+    decisions: Mapping[str, Choice]
+    trials: tuple[Trial, ...] = field(repr=False)
+    card: str | None
+    """Where it was measured."""
+    interrupted: bool
+    """Whether Ctrl-C ended the search, so that this is the best so far."""
+    stopped_early: str | None
+    """Why the search ended before its limits, if it did."""
+
+
+def tune(
+    pipeline: Pipeline,
+    *,
+    strategy: str | StrategyFactory = DEFAULT_STRATEGY,
+    budget: int | None = None,
+    seconds: float | None = None,
+    early_stop: bool = True,
+    seed: int = 0,
+    model: ModelLike | None = None,
+    target: str | Target | None = None,
+    store: str | os.PathLike[str] | None = None,
+    pin: Mapping[str, Choice] | None = None,
+    rules: RulesLike | None = None,
+    for_format: str | None = None,
+    like: Result | Mapping[str, Choice] | None = None,
+    scheduler: str | None = None,
+    progress: Callable[[Trial], None] | None = None,
+) -> Result:
+    """Search a pipeline's space and return the fastest kernel that passed the check.
+
+    The search ends after `budget` candidates or `seconds`, whichever comes first; with neither, after 64 candidates.
+    If no check of the pipeline could fail, because rounding decides its result, it raises and nothing is timed.
+    It ends sooner at the floor or when no gain is likely, unless `early_stop` is off.
+    `model` and `rules` are by default the strategy's own: the shipped model and our space, but for the baselines.
+    With no GPU, a `target` that is not the GPU present, or `budget=0`, nothing is run and the time is predicted.
+    The targets "webgpu", "browser" and "d3d11" are shaders, measured through wgpu on whatever adapter there is.
+    Measurements go to the SQLite file `store`, by default in the user's cache folder, and are never repeated.
+    `for_format` keeps to what that export can express.
+    `like` is a result at another size, or its decisions. They are tried first, and with `budget=0` taken as they are.
+    With the address of a Dask `scheduler`, its workers compile and measure.
+    """
+    check_count("budget", budget, least=0)
+    check_progress(progress)
+    seed, deadline = check_seed(seed), deadline_after(seconds)
+    recipe = plugins.strategy(strategy)
+    cost_model = plugins.model(recipe.model if model is None else model)
+    if for_format is not None:
+        rules, target = as_format(for_format).narrowed(recipe.rules if rules is None else rules, target)
+    answers = like.decisions if isinstance(like, Result) else like
+    rules = plugins.rules(recipe.rules if rules is None else rules)
+    with leaving_the_cores_to_workers(), ExitStack() as stack:
+        lab = None if budget == 0 else open_lab(stack, scheduler, target, deadline)
+        space = Space(pipeline, lab.card.target if lab else target, pin=pin, rules=rules, like=answers)
+        if answers and space.default.decisions and not any(each.name in answers for each in space.default.decisions):
+            logging.getLogger("loopwright").warning(
+                "warning: `like` has none of the decisions of %s, so the space's default takes its place", pipeline.name
+            )
+        if lab is None and isinstance(cost_model, DecisionModel):
+            raise ArgumentError(
+                "the model 'decisions' knows only what a search measures, and nothing would be measured"
+            )
+        if not space.target.is_cuda:
+            build(space.default.schedule)  # a type that shaders lack is refused before the search
+        stands_in = bool(answers) and budget == 0
+        cores = lab.cores if lab else stack.enter_context(closing(CompilerPool(1 if stands_in else None)))
+        scorer = Scorer(space, cost_model, cores, deadline)
+        judge: Judge = ModelJudge(scorer)
+        if lab:
+            recorder = Recorder(pipeline, lab.gpus[0], stack.enter_context(closing(Store(store))))
+            judge = DeviceJudge(stack.enter_context(closing(recorder)), lab.cores)
+            lab.gpus[0].prepare(pipeline)
+            stack.enter_context(scorer.warming_up())
+            importlib.import_module("scipy.spatial")  # models adapt with it; later, the GPU would wait for it
+        limit = budget or (_UNBOUNDED if lab and seconds is not None else DEFAULT_BUDGET)
+        proposer = recipe.strategy(scorer, seed)
+        if answers:
+            proposer, limit = DefaultFirst(space, proposer), 1 if stands_in else limit
+        found = search(scorer, proposer, judge, limit, deadline, progress, early_stop=early_stop)
+    best, card = found.best, lab.card.name if lab else None
+    assert best.time_us is not None
+    return Result(
+        best.schedule, build(best.schedule), best.time_us, best.measured, best.decisions, found.trials, card,
+        found.interrupted, found.stopped_early,
+    )  # fmt: skip
+
+
+def open_lab(stack: ExitStack, scheduler: str | None, target: str | Target | None, deadline: float) -> Lab | None:
+    """None if nothing here can run the target's kernels."""
+    if target is not None and is_shader_target(target):
+        if scheduler is not None:
+            raise ArgumentError("shaders are measured on this machine's adapter, and cannot go to a Dask scheduler")
+        return _open_adapter(stack, target)
+    if scheduler is not None:
+        return stack.enter_context(cluster_lab(scheduler, target, deadline))
+    card = _present(require_card)
+    return stack.enter_context(local_lab([card])) if card and answers_to(card, target) else None
+
+
+def _open_adapter(stack: ExitStack, target: str | Target) -> Lab | None:
+    from loopwright.measure.webgpu.adapters import choose_adapter, require_adapters
+    from loopwright.measure.webgpu.lab import adapter_lab
+
+    return stack.enter_context(adapter_lab(choose_adapter(), target)) if _present(require_adapters) else None
+
+
+def _present(require: Callable[[], Value]) -> Value | None:
+    try:
+        return require()
+    except DeviceError as error:
+        logging.getLogger("loopwright").warning("note: nothing can be run: %s", error)
+        return None

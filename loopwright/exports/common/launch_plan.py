@@ -1,0 +1,111 @@
+"""A CUDA schedule as its exports launch it: arrays from the caller, one workspace, and the driver's own numbers."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from loopwright.codegen.cuda.helpers import INDEX_REPORT_DEFINITION
+from loopwright.codegen.kernel_ir import Interface
+from loopwright.ir.hardware.target import HOPPER, Target
+from loopwright.ir.pipeline.stage import Spec
+from loopwright.ir.plan.nodes import TensorMap
+from loopwright.ir.schedule.schedule import Schedule
+from loopwright.measure.binaries.binary import emit
+from loopwright.measure.runtime.tensor_map_fault import LAST_FAULTY_DRIVER, is_small
+from loopwright.support.errors import ExportError
+
+
+class Array(NamedTuple):
+    label: str
+    spec: Spec
+    alignment: int
+
+
+class Place(NamedTuple):
+    array: int
+    """Among the inputs, then the outputs, then the workspace."""
+    offset: int
+    """In bytes."""
+
+
+class Map(NamedTuple):
+    """The arguments of `cuTensorMapEncodeTiled`, and whether its result needs the workaround for older drivers."""
+
+    place: Place
+    kind: str
+    extents: tuple[int, ...]
+    stride_bytes: tuple[int, ...]
+    box: tuple[int, ...]
+    swizzle_bytes: int
+    clears_bit_85: bool
+
+
+class Launch(NamedTuple):
+    call: Interface.Call
+    pointers: tuple[Place, ...]
+    maps: tuple[Map, ...]
+
+
+@dataclass(frozen=True)
+class LaunchPlan:
+    source: str
+    inputs: tuple[Array, ...]
+    outputs: tuple[Array, ...]
+    workspace_bytes: int
+    launches: tuple[Launch, ...]
+    target: Target
+
+    @property
+    def checks_indices(self) -> bool:
+        """Whether its kernels can meet a bad index, and so must be told where to report one."""
+        return INDEX_REPORT_DEFINITION in self.source
+
+    @property
+    def minors(self) -> range:
+        """Of the compute capabilities that run it. Code for an architecture such as `sm_90a` runs on no later one."""
+        own = self.target.capability % 10
+        return range(own, own + 1 if self.target.architecture.endswith("a") else 10)
+
+    @property
+    def faulty_driver(self) -> int | None:
+        """The last driver version whose tensor maps must be corrected, if any of these maps is affected."""
+        is_affected = any(each.clears_bit_85 for launch in self.launches for each in launch.maps)
+        return LAST_FAULTY_DRIVER if is_affected else None
+
+    @property
+    def needed_gpu(self) -> str:
+        major, minor = divmod(self.target.capability, 10)
+        later = f" or a later {major}.x" if len(self.minors) > 1 else ""
+        return f"compute capability {major}.{minor}{later} ({self.target.architecture})"
+
+
+def launch_plan(schedule: Schedule, format_name: str) -> LaunchPlan:
+    if not schedule.target.is_cuda:
+        raise ExportError(
+            f"{format_name} needs a schedule for an NVIDIA card, and this one is for the target "
+            f"{schedule.target.name!r}; make one with `tune --for {format_name}`, or export this one to wgsl or hlsl"
+        )
+    source, interface = emit(schedule)
+    pipeline = schedule.pipeline
+    labels = [*pipeline.inputs, *(output.stage for output in pipeline.outputs)]
+    specs = [*pipeline.inputs.values(), *pipeline.output_specs]
+    arrays = tuple(map(Array, labels, specs, interface.alignments))
+    offsets, workspace_bytes = interface.joined_workspace
+    places = [Place(number, 0) for number in range(len(arrays))] + [Place(len(arrays), at) for at in offsets]
+    launches = tuple(
+        Launch(
+            call,
+            tuple(places[number] for number in call.arguments),
+            tuple(_map(each, places[interface.buffers.index(each.buffer)], schedule.target) for each in call.maps),
+        )
+        for call in interface.calls
+    )
+    count = len(pipeline.inputs)
+    return LaunchPlan(source, arrays[:count], arrays[count:], workspace_bytes, launches, schedule.target)
+
+
+def _map(described: TensorMap, start: Place, target: Target) -> Map:
+    place = start._replace(offset=start.offset + described.offset_bytes)
+    tiling = described.extents, described.stride_bytes, described.box, described.swizzle_bytes
+    return Map(place, described.element_type, *tiling, target.capability > HOPPER and is_small(described))

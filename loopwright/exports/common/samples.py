@@ -1,0 +1,242 @@
+"""What an export checks itself against: inputs that any language can make again, and bounds on some of the outputs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, Final, NamedTuple, TypeAlias
+
+import numpy as np
+
+from loopwright.exports.common.windows import EDGE, Box, Window, whole, window
+from loopwright.ir.algebra.dtypes import BOOL, DType, extremes, round_to
+from loopwright.ir.pipeline.pipeline import Pipeline
+from loopwright.ir.pipeline.reference import HOST_CHUNK_ELEMENTS, Value
+from loopwright.ir.pipeline.stage import Output, Spec
+from loopwright.measure.check.arrays import decode, raw_type
+from loopwright.measure.check.inputs import GAINS, PLAIN_INTEGERS, exact_density, index_choices, weight_scales
+from loopwright.measure.check.sabotage import Proof, Specimen, blunt, combined, passing, row_strides, sharp
+from loopwright.measure.check.sampled_errors import likely_errors
+from loopwright.measure.check.tolerance import TolerantEvaluator
+from loopwright.support.errors import BadIndexError
+
+POOL_SIZE: Final = 1 << 20
+SAMPLES: Final = 128
+"""The most for each output."""
+MOST_ELEMENTS: Final = 1 << 28
+"""An output gets no samples if each needs more values than this, which are 8 bytes or more on the host."""
+_INTEGERS: Final = 64
+"""How many different values a dense input of integers has."""
+_WINDOWS: Final = 32
+_CHEAP_WORK: Final = 1 << 20
+_WORK: Final = 1 << 24
+"""The elements and terms to spend on an output, unless its two corners need more."""
+
+_Array: TypeAlias = np.ndarray[Any, Any]
+_Fill: TypeAlias = Callable[[str, DType, _Array | None], tuple[_Array, _Array]]
+"""The values of an input's pool and their counts, given its name, its type and any indices that it must keep to."""
+# Rare values at both ends keep the maxima of long rows apart.
+_EDGES: Final = np.unique(np.rint(POOL_SIZE / (1 + np.exp(np.linspace(15, -15, 97)))).astype(np.int64))
+_QUANTILES: Final = (_EDGES[1:] + _EDGES[:-1]) / (2 * POOL_SIZE)
+# A logarithm or a long product of the first kind is all NaN or 0, which any kernel would match.
+_DENSE: Final = (np.log(_QUANTILES / (1 - _QUANTILES)) / 2, 0.1 + 0.8 * _QUANTILES, 1 + (_QUANTILES - 0.5) / 64)
+
+
+class Filling(NamedTuple):
+    """An input. Its pool is each of `bits`, `counts` times. Element n is `pool[mixed(n + seed) % POOL_SIZE]`."""
+
+    seed: int
+    bits: tuple[int, ...]
+    """Values of the input's type, as unsigned integers."""
+    counts: tuple[int, ...]
+
+
+class Sample(NamedTuple):
+    """An element of a flat output, and its range. The ends are `int` for integers, and both NaN where it must be."""
+
+    position: int
+    low: float
+    high: float
+
+
+class Probe(NamedTuple):
+    """One run of a kernel: a filling for each input, and samples for each output."""
+
+    inputs: tuple[Filling, ...]
+    outputs: tuple[tuple[Sample, ...], ...]
+    proof: Proof
+
+
+def mixed(numbers: _Array) -> _Array:
+    """Chris Wellons's `lowbias32` hash, of the low 32 bits."""
+    x = numbers.astype(np.uint32)
+    x = (x ^ x >> 16) * np.uint32(0x7FEB352D)
+    x = (x ^ x >> 15) * np.uint32(0x846CA68B)
+    result: _Array = x ^ x >> 16
+    return result
+
+
+def filled(filling: Filling, spec: Spec, box: Box | None = None) -> _Array:
+    """The input, or that part of it."""
+    box = whole(spec.shape) if box is None else box
+    pool = np.repeat(np.array(filling.bits, f"u{spec.dtype.bytes}"), filling.counts)
+    values = np.empty(math.prod(map(len, box)), pool.dtype)
+    for start in range(0, values.size, HOST_CHUNK_ELEMENTS):
+        stop = min(values.size, start + HOST_CHUNK_ELEMENTS)
+        values[start:stop] = pool[mixed(_positions(np.arange(start, stop), box, spec.shape) + filling.seed) % POOL_SIZE]
+    return values.view(spec.dtype.numpy).reshape([len(part) for part in box])
+
+
+def probes(pipeline: Pipeline) -> list[Probe]:
+    """Dense values, then sparse -1, 0 and 1, whose sums are exact and so show a single dropped term.
+
+    Dense values of several kinds are tried until the samples reject every sabotage. See `blind_outputs`.
+    """
+    windows, choices = [_windows(pipeline, output) for output in pipeline.outputs], list(index_choices(pipeline))
+
+    def probe(fill: _Fill, *, simulated: bool = False) -> list[Probe]:
+        """One probe, or none if an index is out of range however the integers are drawn."""
+        for indices in choices:
+            inputs = tuple(
+                _filling(number, spec.dtype, *fill(name, spec.dtype, indices.get(name)))
+                for number, (name, spec) in enumerate(pipeline.inputs.items())
+            )
+            with suppress(BadIndexError):
+                found = [_samples(pipeline, inputs, n, parts, simulated=simulated) for n, parts in enumerate(windows)]
+                return [Probe(inputs, tuple(samples for samples, _ in found), combined(proof for _, proof in found))]
+        return []
+
+    def attempts() -> Iterator[Probe]:
+        # Signed terms cancel in a very long sum, and there a wasted attempt costs the most.
+        is_costly = any(part.work > _WORK for parts in windows for part in parts)
+        for values in _DENSE[1:] if is_costly else _DENSE:
+            yield from probe(_dense(values, {}))
+        for gain in GAINS if weight_scales(pipeline, 1) else GAINS[:1]:
+            yield from probe(_dense(_DENSE[0], weight_scales(pipeline, gain)), simulated=True)
+
+    def merit(dense: Probe) -> tuple[int, int, float]:
+        proof = combined(each.proof for each in (dense, *sparse))
+        return -len(proof.keys() - sharp(proof)), len(sharp(dense.proof)), _sharpness(dense)
+
+    sparse, tried = probe(_sparse(pipeline)), list[Probe]()
+    for dense in attempts():
+        tried.append(dense)
+        if not merit(dense)[0] and _sharpness(dense) >= 0.5:
+            break
+    return [*sorted(tried, key=merit, reverse=True)[:1], *sparse]
+
+
+def blind_outputs(found: Sequence[Probe]) -> dict[int, str]:
+    """The numbers of the outputs whose samples would let a sabotage pass, each with that sabotage."""
+    return {attempt.output: attempt.sabotage for attempt in passing(combined(probe.proof for probe in found))}
+
+
+def _dense(floats: _Array, scales: Mapping[str, float]) -> _Fill:
+    def fill(name: str, dtype: DType, indices: _Array | None) -> tuple[_Array, _Array]:
+        if dtype.is_float:
+            return floats * scales.get(name, 1), np.diff(_EDGES)
+        values = np.arange(-PLAIN_INTEGERS, PLAIN_INTEGERS) if indices is None else indices
+        picks = np.linspace(0, values.size - 1, _INTEGERS).round().astype(np.int64)
+        return values[picks], np.full(_INTEGERS, POOL_SIZE // _INTEGERS)
+
+    return fill
+
+
+def _sparse(pipeline: Pipeline) -> _Fill:
+    ones = math.ceil(POOL_SIZE * exact_density(pipeline) / 2)
+
+    def fill(name: str, dtype: DType, indices: _Array | None) -> tuple[_Array, _Array]:
+        values = np.arange(-1, 2)
+        if indices is not None:
+            values = np.where(np.isin(values, indices), values, indices[[0, indices.size // 2, -1]])
+        return values, np.array([ones, POOL_SIZE - 2 * ones, ones])
+
+    return fill
+
+
+def _filling(number: int, dtype: DType, values: _Array, counts: _Array) -> Filling:
+    bits = (values > 0 if dtype is BOOL else values).astype(dtype.numpy).view(f"u{dtype.bytes}")
+    return Filling(int(mixed(np.array([number + 1]))[0]), tuple(bits.tolist()), tuple(counts.tolist()))
+
+
+def _windows(pipeline: Pipeline, output: Output) -> list[Window]:
+    """The whole output if that is cheap. Otherwise its last corner, its first, and places between."""
+    shape = next(stage.shape for stage in pipeline.stages if stage.name == output.stage)
+    if not math.prod(shape):
+        return []
+    everything, random = window(pipeline, output, whole(shape)), np.random.default_rng(0)
+    found: list[Window] = []
+    for shares in (np.ones(len(shape)), np.zeros(len(shape)), *random.random((_WINDOWS - 2, len(shape)))):
+        starts = [round(share * max(0, extent - EDGE)) for share, extent in zip(shares, shape, strict=True)]
+        box = tuple(range(start, min(start + EDGE, extent)) for start, extent in zip(starts, shape, strict=True))
+        found.append(window(pipeline, output, box))
+        work = sum(part.work for part in found)
+        if everything.work <= max(work, _CHEAP_WORK):
+            found = [everything]
+            break
+        if work >= _WORK and len(found) > 1:
+            break
+    return [part for part in found if part.elements <= MOST_ELEMENTS]
+
+
+def _samples(
+    pipeline: Pipeline, inputs: Sequence[Filling], number: int, windows: Sequence[Window], *, simulated: bool
+) -> tuple[tuple[Sample, ...], Proof]:
+    """Of the output with this number. If its rounding is `simulated`, no range is wider than the worst error allows."""
+    fillings, found, proofs = dict(zip(pipeline.inputs, inputs, strict=True)), dict[int, Sample](), []
+    for part in windows:
+        (output,), (spec,) = part.pipeline.outputs, part.pipeline.output_specs
+        given = [
+            Value(decode(np, filled(fillings[name], full, part.boxes[name]).view(raw_type(full.dtype)), full.dtype))
+            for name, full in pipeline.inputs.items()
+            if name in part.boxes
+        ]
+        (result,) = TolerantEvaluator(np).run(part.pipeline, given)
+        picks = _picks(spec.size, SAMPLES // len(windows))
+        shape = next(stage.shape for stage in pipeline.stages if stage.name == output.stage)
+        radii = np.zeros(len(picks)) if result.radius is None else result.radius.flat[picks]
+        values, neighbours = result.data.flat[picks], [result.data.flat[picks - n] for n in row_strides(spec.shape)]
+        if simulated and blunt(Specimen(spec.dtype, values, radii, neighbours).proof(number)):
+            radii = np.fmin(radii, likely_errors(np, part.pipeline, given)[0].worst[picks])
+        proofs.append(Specimen(spec.dtype, values, radii, neighbours).proof(number))
+        positions = _positions(picks, part.boxes[output.stage], shape)
+        found |= {x.position: x for x in _bounded(positions, values, radii, spec.dtype)}
+    return tuple(sorted(found.values())), combined(proofs)
+
+
+def _picks(size: int, count: int) -> _Array:
+    """Both ends are among them, since tails go wrong first."""
+    if size <= count:
+        return np.arange(size)
+    return np.array([0, size - 1, *(1 + np.random.default_rng(0).choice(size - 2, count - 2, replace=False))])
+
+
+def _positions(numbers: _Array, box: Box, shape: Sequence[int]) -> _Array:
+    """From flat positions in a box to those in its array."""
+    if box == whole(shape):
+        return numbers
+    places = np.unravel_index(numbers, [len(part) for part in box])
+    return np.asarray(np.ravel_multi_index([at + part.start for at, part in zip(places, box, strict=True)], shape))
+
+
+def _bounded(positions: _Array, values: _Array, radii: _Array, dtype: DType) -> Iterator[Sample]:
+    """Elements that a correct kernel may give any value are left out."""
+    for position, value, radius in zip(positions.tolist(), values.tolist(), radii.tolist(), strict=True):
+        if dtype.is_float and radius < math.inf:
+            with np.errstate(all="ignore"):
+                low, high = round_to(np, np.array([value - radius, value + radius]), dtype).tolist()
+            if math.isnan(low) == math.isnan(high) and not (math.isnan(low) and radius >= abs(value)):
+                yield Sample(position, low, high)
+        elif radius < 2**40:
+            least, most = map(int, extremes(dtype))
+            yield Sample(position, max(least, value - int(radius)), min(most, value + int(radius)))
+
+
+def _sharpness(probe: Probe) -> float:
+    """Of the output that is checked least: the share of its samples that are held to a number."""
+    shares = [
+        sum(x.high - x.low <= abs(x.high + x.low) / 4 < math.inf for x in samples) / max(1, len(samples))
+        for samples in probe.outputs
+    ]
+    return min(shares)

@@ -1,0 +1,27 @@
+"""The format `torch`: one module that compiles its kernels with NVRTC, and registers them as a PyTorch operator."""
+
+from __future__ import annotations
+
+from loopwright.codegen.common.identifiers import Identifiers
+from loopwright.exports.common.launch_plan import launch_plan
+from loopwright.exports.common.library_names import python_name
+from loopwright.exports.common.request import Request
+from loopwright.exports.common.text import needs, render
+from loopwright.support.file_cache import digest
+
+
+def files(request: Request) -> dict[str, str]:
+    plan, name, names = launch_plan(request.schedule, "torch"), python_name(request.name), Identifiers(())
+    returns_tuple = request.schedule.pipeline.returns_tuple
+    text = render(
+        "torch/module.py.jinja",
+        name=name,
+        # So two exports of one name are two operators, and PyTorch's caches never take one for the other.
+        namespace=f"loopwright_{digest(repr(plan), str(returns_tuple))[:12]}",
+        plan=plan,
+        arguments=[names.of(number, "in", array.label) for number, array in enumerate(plan.inputs)],
+        returns_tuple=returns_tuple,
+        needs=needs(request.schedule),
+        provenance=request.provenance,
+    )
+    return {f"{name}.py": text}

@@ -1,0 +1,50 @@
+"""Telling whether a captured array still holds the values that were compiled in.
+
+The values themselves are compared. PyTorch's version counter would be quicker, but misses a write through `.data`,
+through a NumPy view, or by another library's kernel.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from loopwright.jitted.places import library_of
+
+
+def unchanged_since_now(array: Any) -> Callable[[Any], bool]:
+    """Return a test of whether an array of the same shape and type holds the bits that this one holds now."""
+    library = library_of(type(array))
+    read: Callable[[Any], bytes]
+    if library == "torch":
+        read, is_capturing = _of_tensor, sys.modules["torch"].cuda.is_current_stream_capturing
+        on_gpu = array.is_cuda
+    elif library == "cupy":
+        read, is_capturing, on_gpu = _of_cupy_array, _is_cupy_capturing, True
+    else:
+        read, is_capturing, on_gpu = np.ndarray.tobytes, None, False
+    saved = read(array)
+    if on_gpu:
+        # Nothing can be read back during a capture, and a CUDA graph replays no Python in any case.
+        return lambda now: is_capturing() or read(now) == saved
+    return lambda now: read(now) == saved
+
+
+def _of_tensor(tensor: Any) -> bytes:
+    if tensor.is_meta:
+        return b""
+    try:
+        return bytes(tensor.numpy(force=True).tobytes())
+    except TypeError:  # it is sparse, or of a narrow float that NumPy lacks and float32 holds exactly
+        return bytes(tensor.detach().to_dense().float().numpy(force=True).tobytes())
+
+
+def _of_cupy_array(array: Any) -> bytes:
+    return bytes(array.get().tobytes())
+
+
+def _is_cupy_capturing() -> bool:
+    return bool(sys.modules["cupy"].cuda.get_current_stream().is_capturing())

@@ -1,0 +1,92 @@
+"""What tells one call from another: an array's shape, type and device, and any other argument's value."""
+
+from __future__ import annotations
+
+import operator
+import sys
+from collections.abc import Callable, Hashable
+from typing import Any, Final
+
+import numpy as np
+
+from loopwright.ir.pipeline.pipeline import check_unmasked
+from loopwright.jitted.guards.values import compares_by_attributes
+from loopwright.jitted.places import library_of
+from loopwright.support.errors import ArgumentError
+
+_PLACING: Final = {"torch": ("device", "layout"), "cupy": ("device.id",), "numpy": ("__class__",)}
+
+
+def _of_symbolic_tensor(tensor: Any) -> Hashable:
+    """A fake tensor's extents may be symbols, which `int` fixes."""
+    return tuple(map(int, tensor.shape)), tensor.dtype, tensor.device
+
+
+def _of_sequence(items: Any) -> tuple[object, ...]:
+    if any(library_of(type(item)) for item in items):
+        raise TypeError("it holds arrays; pass each as an argument of its own")
+    return tuple((type(item), KEYS[type(item)](item)) for item in items)
+
+
+def _of_other(value: Any) -> Hashable:
+    if hasattr(value, "__dlpack__") and not isinstance(value, np.generic | type):
+        raise TypeError("it is neither PyTorch's nor CuPy's; convert it with torch.from_dlpack or cupy.from_dlpack")
+    hash(value)
+    key: Hashable = value
+    return key
+
+
+def _of_record(value: Any) -> Hashable:
+    """Equal objects share a key, which does not keep them alive. The guards tell apart those that only share a hash."""
+    try:
+        return hash(value)
+    except TypeError:
+        return id(value)
+
+
+class _Keys(dict[type, Callable[[Any], Hashable]]):
+    """For each type, the function that gives a value's key. One raises TypeError if the value can have none."""
+
+    def __missing__(self, kind: type) -> Callable[[Any], Hashable]:
+        return self.setdefault(kind, self._choose(kind))
+
+    @staticmethod
+    def _choose(kind: type) -> Callable[[Any], Hashable]:
+        if library := library_of(kind):
+            if library == "torch" and not is_plain_tensor(kind):
+                return _of_symbolic_tensor
+            return operator.attrgetter("shape", "dtype", *_PLACING[library])
+        if issubclass(kind, float | np.floating):  # as text, -0.0 is not 0.0, and a NaN equals itself
+            return float.hex if kind is float else repr
+        if kind is slice:
+            return lambda value: _of_sequence((value.start, value.stop, value.step))
+        if issubclass(kind, tuple | list):
+            return _of_sequence
+        if hasattr(kind, "__dlpack__") or issubclass(kind, type | np.ufunc):
+            return _of_other
+        if compares_by_attributes(kind):
+            return _of_record
+        # An object may die, and another take its id. The guards notice that.
+        return id if kind.__hash__ is object.__hash__ and kind is not type(None) else _of_other
+
+
+KEYS: Final = _Keys()
+
+
+def is_plain_tensor(kind: type) -> bool:
+    """A subclass may have no memory of its own, or expect to see each operator."""
+    torch = sys.modules["torch"]
+    return kind in (torch.Tensor, torch.nn.Parameter)
+
+
+def check_value(name: str, value: Any) -> None:
+    kind = type(value)
+    check_unmasked(f"argument {name!r}", kind)
+    if library_of(kind) == "torch" and (value.is_nested or str(value.layout) != "torch.strided"):
+        raise ArgumentError(f"argument {name!r} must be a dense tensor, not a sparse or nested one")
+    try:
+        KEYS[kind](value)
+    except TypeError as error:
+        raise ArgumentError(
+            f"argument {name!r}, a {kind.__name__}, is no array that jit takes, and cannot be static: {error}"
+        ) from None

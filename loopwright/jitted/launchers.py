@@ -1,0 +1,89 @@
+"""A pipeline's kernel, tuned and loaded on a GPU, or built for the emulator."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Final
+
+import numpy as np
+
+from loopwright.api.kernel import Kernel, build
+from loopwright.codegen.cuda.nvrtc import compile_cuda
+from loopwright.codegen.kernel_ir import Interface
+from loopwright.ir.pipeline.pipeline import Pipeline
+from loopwright.ir.pipeline.serialization import fingerprint
+from loopwright.ir.schedule.schedule import Schedule
+from loopwright.jitted.options import Options
+from loopwright.jitted.places import Place
+from loopwright.jitted.schedules import default_schedule, tuned_schedule
+from loopwright.jitted.signature import FIRST_CALL
+from loopwright.measure.binaries.binary import Binary, emit
+from loopwright.measure.emulator import Emulator
+from loopwright.measure.runtime.context import Context
+from loopwright.measure.runtime.device import require_card
+from loopwright.measure.runtime.launch import Launcher
+from loopwright.support.errors import ArgumentError, DeviceError
+
+
+@dataclass(frozen=True)
+class Loaded:
+    schedule: Schedule
+    interface: Interface
+    launch: Callable[[Sequence[int], int], None]
+    """Takes the address of each buffer of the interface, and a stream."""
+
+    @functools.cached_property
+    def kernel(self) -> Kernel:
+        return build(self.schedule)
+
+
+_loaded: Final[dict[tuple[str, str, int | None], Loaded]] = {}
+"""By content, so that a function that is defined again and again is loaded once. None is dropped, since a CUDA
+graph may hold its machine code."""
+
+
+def load(pipeline: Pipeline, options: Options, place: Place) -> Loaded:
+    key = fingerprint(pipeline), options.key, place.gpu
+    with FIRST_CALL:
+        if key not in _loaded:
+            on_cpu = place.gpu is None
+            _loaded[key] = _emulated(pipeline, options) if on_cpu else _on_gpu(pipeline, options, place)
+        return _loaded[key]
+
+
+def _on_gpu(pipeline: Pipeline, options: Options, place: Place) -> Loaded:
+    assert place.gpu is not None
+    card, context = require_card(place.gpu), Context(place.gpu)
+    if context.is_capturing(place.stream()):
+        raise DeviceError(
+            f"{pipeline.name} cannot be tuned or loaded while a CUDA graph is being captured; "
+            "call it once before the capture, with the same shapes and types"
+        )
+    context.wait_for(place.stream())  # the caller's own work would spoil the times
+    schedule = tuned_schedule(pipeline, card, options)
+    source, interface = emit(schedule)
+    binary = Binary(compile_cuda(source, card.target.architecture), interface)
+    return Loaded(schedule, interface, Launcher(binary, context, pipeline.name).launch)
+
+
+def _emulated(pipeline: Pipeline, options: Options) -> Loaded:
+    if not options.emulate:
+        raise ArgumentError(
+            f"the arrays of {pipeline.name} must be on the GPU, but are on the CPU; move them with .cuda() or "
+            "cupy.asarray, or for a small test, use jit(emulate=True)"
+        )
+    schedule = default_schedule(pipeline, options)
+    source, interface = emit(schedule)
+    emulator, count = Emulator(source, interface), len(pipeline.inputs)
+
+    def launch(addresses: Sequence[int], stream: int) -> None:
+        given = zip(addresses[:count], pipeline.inputs.values(), strict=True)
+        inputs = [np.frombuffer(ctypes.string_at(address, spec.bytes), np.uint8) for address, spec in given]
+        # The workspace comes last, and the emulator has its own.
+        for address, output in zip(addresses[count:], emulator.run(inputs), strict=False):
+            ctypes.memmove(address, output.ctypes.data, output.nbytes)
+
+    return Loaded(schedule, interface, launch)

@@ -1,0 +1,128 @@
+"""A place is a library and a device. It knows how to find, copy and allocate arrays there, and their stream."""
+
+from __future__ import annotations
+
+import functools
+import math
+import sys
+from collections.abc import Callable
+from typing import Any, ClassVar, Final, Protocol
+
+import numpy as np
+
+from loopwright.ir.pipeline.stage import Spec
+from loopwright.support.errors import ArgumentError
+
+
+class Place(Protocol):
+    """The constants are expressions for `runner`'s code, in which `{0}` is an array."""
+
+    ADDRESS: ClassVar[str]
+    IS_DENSE: ClassVar[str]
+    """Whether its values lie at that address, in row-major order."""
+    gpu: int | None
+    """None is the CPU. A place on a GPU also has `current_gpu()`, and the context `made_current()`."""
+    stream: Callable[[], int]
+
+    def copy(self, array: Any) -> Any:
+        """In row-major order, and aligned for any access."""
+
+    def allocator(self, spec: Spec) -> Callable[[], Any]:
+        """It allocates on the current device."""
+
+
+class _Torch:
+    """It uses the entry points of Inductor's own code, each of which saves microseconds over the public one."""
+
+    ADDRESS: ClassVar[str] = "{0}.data_ptr()"
+    IS_DENSE: ClassVar[str] = "{0}.is_contiguous() and not {0}.is_neg()"
+
+    def __init__(self, device: Any) -> None:
+        import torch
+
+        self._torch, self._empty = torch, getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}")
+        self.gpu: int | None = device.index if device.type == "cuda" else None
+        self.stream: Callable[[], int] = int
+        if self.gpu is not None:
+            self.stream = functools.partial(torch._C._cuda_getCurrentRawStream, self.gpu)
+            self.current_gpu, self.made_current = torch._C._cuda_getDevice, lambda: torch.cuda.device(device)
+
+    def copy(self, array: Any) -> Any:
+        return array.clone(memory_format=self._torch.contiguous_format)
+
+    def allocator(self, spec: Spec) -> Callable[[], Any]:
+        strides = tuple(math.prod(max(extent, 1) for extent in spec.shape[n + 1 :]) for n in range(len(spec.shape)))
+        return functools.partial(self._empty, spec.shape, strides, getattr(self._torch, spec.dtype.name))
+
+
+class _CuPy:
+    ADDRESS: ClassVar[str] = "{0}.data.ptr"
+    IS_DENSE: ClassVar[str] = "{0}.flags.c_contiguous"
+
+    def __init__(self, gpu: int) -> None:
+        import cupy
+
+        from loopwright.measure.runtime.context import Context
+        from loopwright.measure.runtime.graphs import keep_if_captured
+
+        self.keep_if_captured = functools.partial(keep_if_captured, Context(gpu))
+        self._cupy, current_stream = cupy, cupy.cuda.get_current_stream
+        self.gpu: int | None = gpu
+        self.stream: Callable[[], int] = lambda: current_stream(gpu).ptr
+        self.current_gpu, self.made_current = cupy.cuda.runtime.getDevice, lambda: cupy.cuda.Device(gpu)
+
+    def copy(self, array: Any) -> Any:
+        """As plain bits, since CuPy computes nothing on FP8."""
+        return array.view(f"u{array.itemsize}").copy(order="C")
+
+    def allocator(self, spec: Spec) -> Callable[[], Any]:
+        """CuPy allocates no FP8 array itself, but takes one on memory that it is given."""
+        ndarray, alloc = self._cupy.ndarray, self._cupy.cuda.alloc
+        shape, dtype, size = spec.shape, spec.dtype.numpy, spec.bytes
+        return lambda: ndarray(shape, dtype, alloc(size))
+
+
+class _NumPy:
+    ADDRESS: ClassVar[str] = "{0}.ctypes.data"
+    IS_DENSE: ClassVar[str] = "{0}.flags.c_contiguous and {0}.dtype.isnative"
+
+    def __init__(self) -> None:
+        self.gpu: int | None = None
+        self.stream: Callable[[], int] = int
+
+    def copy(self, array: Any) -> Any:
+        return np.array(array, array.dtype.newbyteorder("="), order="C")
+
+    def allocator(self, spec: Spec) -> Callable[[], Any]:
+        return functools.partial(np.empty, spec.shape, spec.dtype.numpy)
+
+
+_ARRAY_TYPES: Final = {"torch": "Tensor", "cupy": "ndarray", "numpy": "ndarray"}
+
+
+def library_of(kind: type) -> str | None:
+    """The library whose arrays are of this type. None is imported for the asking."""
+    for library, name in _ARRAY_TYPES.items():
+        if issubclass(kind, getattr(sys.modules.get(library), name, ())):
+            return library
+    return None
+
+
+def _whereabouts(array: Any) -> str:
+    library = library_of(type(array))
+    return f"a {library} array on {f'cuda:{array.device.id}' if library == 'cupy' else array.device}"
+
+
+def place_of(arrays: dict[str, Any]) -> Place:
+    """The place of arrays given by name, which must all have the same."""
+    (first_name, first), *_ = arrays.items()
+    for name, array in arrays.items():
+        if _whereabouts(array) != _whereabouts(first):
+            raise ArgumentError(
+                f"argument {name!r} is {_whereabouts(array)}, but {first_name!r} is {_whereabouts(first)}; "
+                "all arrays must be of one library and on one device"
+            )
+    library = library_of(type(first))
+    if library == "torch" and first.device.type not in ("cuda", "cpu"):
+        raise ArgumentError(f"argument {first_name!r} must be on an NVIDIA GPU, but is {_whereabouts(first)}")
+    return _Torch(first.device) if library == "torch" else _CuPy(first.device.id) if library == "cupy" else _NumPy()

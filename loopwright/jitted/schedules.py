@@ -1,0 +1,158 @@
+"""The schedule of a pipeline on a card: remembered on disk, or else searched for.
+
+An entry is `<home>/jit/<family>/<pipeline>.json`. A family is one computation at all its sizes, searched one way for
+one model of card, so its entries can seed each other.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import json
+import logging
+import math
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, Final
+
+from loopwright import plugins
+from loopwright.api.tuning import Result, tune
+from loopwright.codegen.cuda.nvrtc import compiler_version
+from loopwright.datasets.records.record import Choice
+from loopwright.ir.pipeline.pipeline import Pipeline
+from loopwright.ir.pipeline.serialization import fingerprint
+from loopwright.ir.schedule.schedule import Schedule
+from loopwright.jitted.options import Options
+from loopwright.measure.outcome import Status
+from loopwright.measure.runtime.device import Card, present_card
+from loopwright.search.rule_sets.named import DEFAULT_RULES
+from loopwright.search.space import Space
+from loopwright.support.errors import DeviceError, FormatError, TuningError
+from loopwright.support.file_cache import digest, home, keep, mark_used
+from loopwright.support.version import VERSION
+
+ENTRY_FORMAT: Final = "loopwright.jit"
+ENTRY_VERSION: Final = 1
+
+
+def default_schedule(pipeline: Pipeline, options: Options) -> Schedule:
+    """For the emulator, where a search has no time to gain."""
+    search = options.search
+    rules = plugins.rules(search.get("rules", DEFAULT_RULES))
+    return Space(pipeline, pin=search.get("pin"), rules=rules, like=search.get("like")).default.schedule
+
+
+def tuned_schedule(pipeline: Pipeline, card: Card, options: Options) -> Schedule:
+    setting = (card.name, repr(card.target), compiler_version(), VERSION, options.search_key)
+    family = home() / "jit" / digest(_outline(pipeline), *setting)
+    searched = family / f"{fingerprint(pipeline)}.json"
+    resized = family / f"resized_{options.resize_budget}" / searched.name
+    with _turn(searched.with_suffix(".lock")):
+        if known := _recalled(searched, pipeline) or _recalled(resized, pipeline):
+            return known
+        seed = None if "like" in options.search else _nearest_decisions(family, pipeline)
+        if seed is not None and options.resize_budget is not None:
+            with contextlib.suppress(TuningError):  # the other size's choices do not work here
+                return _search(
+                    resized, pipeline, card, {**options.search, "like": seed, "budget": options.resize_budget}
+                )
+        first = None if options.search.get("budget") == 0 else seed  # with no budget, a seed would be the whole search
+        return _search(searched, pipeline, card, {"like": first, **options.search})
+
+
+def _outline(pipeline: Pipeline) -> str:
+    """A pipeline less its sizes and constants: its stages, after which decisions are named, and how they read."""
+    types = [(len(spec.shape), spec.dtype) for spec in (*pipeline.inputs.values(), *pipeline.output_specs)]
+    stages = [
+        (stage.name, [[sorted(var.name for var in index.variables) for index in load.at] for load in stage.loads])
+        for stage in pipeline.stages
+    ]
+    return repr((types, stages, sorted(pipeline.allow)))
+
+
+def _extents(pipeline: Pipeline) -> list[int]:
+    return [extent for spec in (*pipeline.inputs.values(), *pipeline.output_specs) for extent in spec.shape]
+
+
+def _nearest_decisions(family: Path, pipeline: Pipeline) -> Mapping[str, Choice] | None:
+    def distance(entry: Mapping[str, Any]) -> float:
+        pairs = zip(entry["extents"], _extents(pipeline), strict=True)
+        return sum(abs(math.log1p(theirs) - math.log1p(ours)) for theirs, ours in pairs)
+
+    try:
+        paths = sorted(family.glob("*.json"))
+    except OSError:
+        return None
+    nearest = min(filter(None, map(_read, paths)), key=distance, default=None)
+    return nearest["decisions"] if nearest else None
+
+
+def _search(path: Path, pipeline: Pipeline, card: Card, options: Mapping[str, Any]) -> Schedule:
+    first = present_card()
+    if first and not first.is_like(card) and options.get("budget") != 0 and "scheduler" not in options:
+        raise DeviceError(
+            f"the arrays are on {card.name}, but tuning measures on GPU 0, which is {first.name}; "
+            "put their card first in CUDA_VISIBLE_DEVICES"
+        )
+    logging.getLogger("loopwright").info("tuning %r", pipeline)
+    result = tune(pipeline, target=card.target, **options)
+    if result.interrupted:  # Ctrl-C was meant for the caller's program, and half a search must not pass for a whole one
+        raise KeyboardInterrupt
+    if any(trial.status is Status.NOT_RUN for trial in result.trials):  # nor must one that lacked memory
+        return result.schedule
+    keep("jit", path, json.dumps(_entry(result)).encode())
+    return result.schedule
+
+
+def _entry(result: Result) -> dict[str, Any]:
+    entry = {
+        "format": ENTRY_FORMAT,
+        "version": ENTRY_VERSION,
+        "card": result.card,
+        "measured": result.measured,
+        "time_us": result.time_us,
+        "extents": _extents(result.schedule.pipeline),
+        "decisions": dict(result.decisions),
+        "schedule": json.loads(result.schedule.to_json()),
+    }
+    return {**entry, "digest": _digest(entry)}
+
+
+def _digest(entry: Mapping[str, Any]) -> str:
+    return digest(json.dumps({key: value for key, value in entry.items() if key != "digest"}, sort_keys=True))
+
+
+def _read(path: Path) -> dict[str, Any] | None:
+    """None if it is missing, damaged or of another version."""
+    try:
+        entry = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError):
+        return None
+    if not isinstance(entry, dict) or (entry.get("format"), entry.get("version")) != (ENTRY_FORMAT, ENTRY_VERSION):
+        return None
+    return entry if entry.get("digest") == _digest(entry) else None
+
+
+def _recalled(path: Path, pipeline: Pipeline) -> Schedule | None:
+    if (entry := _read(path)) is None:
+        return None
+    mark_used(path)
+    stored = entry["schedule"]
+    try:
+        # The name is no part of what is computed, and may be another function's.
+        schedule = Schedule.from_json(json.dumps({**stored, "pipeline": {**stored["pipeline"], "name": pipeline.name}}))
+    except FormatError:
+        return None
+    return schedule if fingerprint(schedule.pipeline) == fingerprint(pipeline) else None
+
+
+@contextlib.contextmanager
+def _turn(path: Path) -> Iterator[None]:
+    """Of several processes that want one entry, one searches and the others wait. With no lock, each searches."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            lock = stack.enter_context(path.open("a"))
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            stack.callback(fcntl.flock, lock, fcntl.LOCK_UN)  # closing is not enough if a fork holds the file too
+        yield

@@ -1,0 +1,204 @@
+"""A function with its arguments' shapes, types and static values, and the pipelines of it and of its gradients."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Final, NamedTuple
+
+from loopwright.ir.pipeline.pipeline import Pipeline
+from loopwright.ir.pipeline.stage import Spec, spec
+from loopwright.ir.tracing import trace
+from loopwright.jitted.guards import Guard, Watch, guarded
+from loopwright.jitted.options import Options
+from loopwright.support.errors import ArgumentError, TraceError
+from loopwright.support.names import fresh
+
+FIRST_CALL: Final = threading.RLock()
+"""Held while anything is traced, tuned or registered. Two searches at once would spoil each other's times."""
+
+
+def hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
+    """After a graph break, `torch.compile` would go on to compile our tracer and our tuner."""
+    return sys.modules["torch"].compiler.disable(function) if "torch._dynamo" in sys.modules else function
+
+
+class Array(NamedTuple):
+    """Stands for an array among the arguments."""
+
+    position: int
+    """Among all of a call's values, the positional ones first."""
+    shape: tuple[int, ...]
+    dtype: Any
+
+
+class Backward(NamedTuple):
+    function: Callable[..., Any]
+    takes_outputs: bool
+    options: Options
+
+
+@dataclass(frozen=True)
+class Gradients:
+    """A backward pipeline, and how it meets the forward one."""
+
+    pipeline: Pipeline
+    options: Options
+    reads: tuple[int, ...]
+    """Its inputs, as positions in the forward's output gradients, outputs and inputs, taken as one list."""
+    of_inputs: tuple[int, ...]
+    """For each of its outputs, the forward's input whose gradient that is."""
+
+
+def name_of(function: Callable[..., Any]) -> str:
+    return str(getattr(function, "__name__", "pipeline")).strip("<>")
+
+
+def bind(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> inspect.BoundArguments:
+    try:
+        parameters = inspect.signature(function)
+    except ValueError:  # a builtin, such as a ufunc
+        parameters = inspect.signature(lambda *x, **options: None)
+    try:
+        return parameters.bind(*arguments, **keywords)
+    except TypeError as error:
+        raise ArgumentError(f"{name_of(function)}{parameters} cannot take these arguments: {error}") from None
+
+
+def named_values(bound: inspect.BoundArguments) -> Iterable[tuple[str, Any]]:
+    """In the order of the parameters. The values of `*rest` and `**rest` are all called `rest`."""
+    for name, value in bound.arguments.items():
+        kind = bound.signature.parameters[name].kind
+        if kind is inspect.Parameter.VAR_KEYWORD:
+            yield from ((name, value[key]) for key in sorted(value))
+        else:
+            yield from ((name, item) for item in (value if kind is inspect.Parameter.VAR_POSITIONAL else [value]))
+
+
+def split(values: Sequence[Any], keywords: Sequence[str]) -> tuple[Sequence[Any], dict[str, Any]]:
+    """A call's values as its positional and its keyword arguments."""
+    count = len(values) - len(keywords)
+    return values[:count], dict(zip(keywords, values[count:], strict=True))
+
+
+class Signature:
+    """It keeps no argument, so that a method's instance can die."""
+
+    def __init__(
+        self, function: Callable[..., Any], values: Sequence[Any], keywords: Sequence[str], options: Options
+    ) -> None:
+        """Each of `values` is an `Array`, or is static. The last ones belong to `keywords`."""
+        self._function, self._keywords, self.options = function, keywords, options
+        arguments, by_name = split(values, keywords)
+        arrays: dict[str, Array] = {}
+        for name, value in named_values(bind(function, *arguments, **by_name)):
+            if isinstance(value, Array):
+                arrays[fresh(name, arrays)] = value
+        if not arrays:
+            raise ArgumentError(f"{name_of(function)} needs a PyTorch or CuPy array among its arguments, and got none")
+        self.positions = tuple(array.position for array in arrays.values())
+        """Where each of the pipeline's inputs is among the values."""
+        specs = {name: _spec(name, array) for name, array in arrays.items()}
+
+        def forward(inputs: Sequence[Any], watch: Watch) -> Any:
+            arguments, by_name = self._arguments(values, inputs)
+            with watch():
+                return function(*arguments, **by_name)
+
+        self.pipeline, self.guard = _traced([function], forward, specs, values, options)
+
+    def _arguments(self, values: Sequence[Any], inputs: Sequence[Any]) -> tuple[Sequence[Any], dict[str, Any]]:
+        given = dict(zip(self.positions, inputs, strict=True))
+        return split([given.get(position, value) for position, value in enumerate(values)], self._keywords)
+
+    def gradients(self, backward: Backward, values: Sequence[Any]) -> tuple[Gradients, Guard]:
+        """Trace the backward of a call with these values."""
+        outputs, inputs = self.pipeline.output_specs, self.pipeline.inputs
+        specs: dict[str, Spec] = {}
+        for name, output in ((name, output) for name in ("gradient", "output") for output in outputs):
+            specs[fresh(name, {*specs, *inputs})] = output
+        specs |= inputs
+        found: dict[int, Any] = {}
+
+        def differentiate(arrays: Sequence[Any], watch: Watch) -> tuple[Any, ...]:
+            count = len(outputs)
+            gradients = [array for array, output in zip(arrays, outputs, strict=False) if output.dtype.is_float]
+            results = arrays[count : 2 * count] if backward.takes_outputs else ()
+            arguments, keywords = self._arguments(values, arrays[2 * count :])
+            call = bind(self._function, *arguments, **keywords)
+            call.apply_defaults()  # the forward's, so that the two cannot disagree
+            leading = 1 if 0 not in self.positions and _share_self(self._function, backward.function) else 0
+            positional = (*call.args[:leading], *gradients, *results, *call.args[leading:])
+            call = bind(backward.function, *positional, **call.kwargs)
+            arguments, keywords = call.args, call.kwargs
+            with watch():
+                returned = backward.function(*arguments, **keywords)
+            found.update(_checked_gradients(backward, returned, inputs))
+            return tuple(found.values())
+
+        pipeline, guard = _traced([backward.function, self._function], differentiate, specs, values, backward.options)
+        # Autograd then saves only what is read. One input must stay, to tell the device.
+        read = [name for name in specs if any(name in stage.sources for stage in pipeline.stages)] or [*inputs][:1]
+        pipeline = replace(pipeline, inputs={name: specs[name] for name in read})
+        return Gradients(pipeline, backward.options, tuple(map([*specs].index, read)), tuple(found)), guard
+
+
+def _share_self(forward: Callable[..., Any], backward: Callable[..., Any]) -> bool:
+    """Whether both are written as methods: their first parameters have one name."""
+    if not (inspect.isfunction(forward) and inspect.isfunction(backward)):
+        return False
+    ours, theirs = ([*inspect.signature(function).parameters.values()][:1] for function in (forward, backward))
+    return any(a.name == b.name and a.kind is not a.VAR_POSITIONAL for a, b in zip(ours, theirs, strict=False))
+
+
+def _spec(name: str, array: Array) -> Spec:
+    try:
+        return spec(array.shape, array.dtype)
+    except ArgumentError as error:
+        raise ArgumentError(f"argument {name!r}: {error}") from None
+
+
+def _traced(
+    functions: Sequence[Callable[..., Any]],
+    body: Callable[[Sequence[Any], Watch], Any],
+    specs: Mapping[str, Spec],
+    values: Sequence[Any],
+    options: Options,
+) -> tuple[Pipeline, Guard]:
+    """Trace `body`, which calls the first of `functions`."""
+
+    def trace_under(watch: Watch) -> Pipeline:
+        def function(*inputs: Any) -> Any:
+            return body(inputs, watch)
+
+        parameters = [inspect.Parameter(key, inspect.Parameter.POSITIONAL_ONLY) for key in specs]
+        function.__name__, vars(function)["__signature__"] = name_of(functions[0]), inspect.Signature(parameters)
+        return trace(function, *specs.values(), allow=options.allow)
+
+    with FIRST_CALL:
+        return guarded(trace_under, functions, [None if isinstance(value, Array) else value for value in values])
+
+
+def _checked_gradients(backward: Backward, returned: Any, inputs: Mapping[str, Spec]) -> dict[int, Any]:
+    """By the position of their input, and with its type."""
+    name, values = name_of(backward.function), returned if isinstance(returned, tuple | list) else [returned]
+    if len(values) != len(inputs):
+        raise TraceError(
+            f"{name} must return a gradient, or None, for each of the arrays {', '.join(inputs)}, "
+            f"but returned {len(values)} value(s)"
+        )
+    found = {}
+    for position, (value, (argument, wanted)) in enumerate(zip(values, inputs.items(), strict=True)):
+        if value is None:
+            continue
+        if not wanted.dtype.is_float:
+            raise TraceError(f"{name} must return None for {argument!r}, which is {wanted.dtype} and has no gradient")
+        if getattr(value, "shape", None) != wanted.shape:
+            raise TraceError(f"{name} must return shape {wanted.shape} for {argument!r}, but returned {value!r}")
+        found[position] = value if value.dtype == wanted.dtype.numpy else value.astype(wanted.dtype.numpy)
+    if not found:
+        raise TraceError(f"{name} must return at least one gradient, but returned only None")
+    return found

@@ -1,0 +1,178 @@
+"""Strategies, models, feature sets, rules and printers by name: ours, an installed package's, or `FILE.py:NAME`."""
+
+from __future__ import annotations
+
+import importlib.machinery
+import importlib.metadata
+import importlib.util
+import re
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, redirect_stdout
+from pathlib import Path
+from typing import Any, Final
+
+import cloudpickle
+
+from loopwright.cost_model.models.feature_model import FeatureModel
+from loopwright.cost_model.models.named import MODELS, ModelLike, as_model
+from loopwright.cost_model.models.protocol import CostModel
+from loopwright.exports.common.request import Request
+from loopwright.exports.formats import FORMATS
+from loopwright.plugins import sources
+from loopwright.plugins.content_keys import content_key, files_key
+from loopwright.search.rule_sets.named import RULE_SETS, RulesLike, as_rule_set
+from loopwright.search.strategies import STRATEGIES, Recipe, StrategyFactory
+from loopwright.search.strategies.optuna_search import SAMPLERS, optuna_search
+from loopwright.support.errors import ArgumentError, Error, unknown
+from loopwright.support.file_cache import digest
+
+GROUPS: Final = {
+    "strategy": ["loopwright.strategies"],
+    "model": ["loopwright.models", "loopwright.features"],
+    "set of rules": ["loopwright.rules"],
+    "format": ["loopwright.formats"],
+}
+"""Of entry points."""
+OPTUNA_NAMES: Final = {f"optuna-{sampler}": sampler for sampler in SAMPLERS}
+_IN_FILE: Final = re.compile(r"(.+\.py):(\w+)", re.IGNORECASE)
+
+Printer = Callable[[Request], Mapping[str, str]]
+"""Returns the text of each file, by its name."""
+
+
+def keeping_output_for_the_result() -> AbstractContextManager[object]:
+    """What a user's code prints goes to standard error."""
+    return redirect_stdout(sys.stderr)
+
+
+def strategy(given: str | StrategyFactory) -> Recipe:
+    if callable(given):
+        return Recipe(given)
+    if not isinstance(given, str):
+        raise ArgumentError(f"a strategy is a name, or a class that takes a scorer and a seed, not {given!r}")
+    if given in OPTUNA_NAMES:
+        return Recipe(optuna_search(OPTUNA_NAMES[given]))
+    return STRATEGIES.get(given) or Recipe(_found("strategy", given, [*STRATEGIES, *OPTUNA_NAMES]))
+
+
+def rules(given: RulesLike) -> RulesLike:
+    """A plug-in is one rule, or a list of them."""
+    if isinstance(given, str) and given not in RULE_SETS:
+        found = _found("set of rules", given, RULE_SETS)
+        given = [found] if callable(found) else found
+    as_rule_set(given)
+    return given
+
+
+def model(given: ModelLike) -> CostModel:
+    """A plug-in is a model's class, or a function that gives features. `NAME=SAVED` loads what it saved."""
+    if not isinstance(given, str) or given in MODELS or _is_data_file(given):
+        return as_model(given)
+    name, saved = _without_saved(given)
+    kind = _found("model", name, MODELS)
+    try:
+        with keeping_output_for_the_result():
+            if isinstance(kind, type):
+                return as_model(kind.load(saved) if saved else kind())  # type: ignore[attr-defined]
+            return FeatureModel.load(saved, kind) if saved else FeatureModel(kind)
+    except Error:
+        raise
+    except Exception as error:
+        raise ArgumentError(f"cannot make the model {given}: {type(error).__name__}: {error}") from None
+
+
+def printer(given: str | Printer) -> Printer:
+    """A format of ours, or a function like it."""
+    if callable(given):
+        return given
+    if not isinstance(given, str):
+        raise ArgumentError(unknown("format", given, FORMATS))
+    found: Printer = FORMATS[given].files if given in FORMATS else _found("format", given, FORMATS)
+    if not callable(found):
+        raise ArgumentError(f"a printer is a function of one request, and {given} is a {type(found).__name__}")
+    return found
+
+
+def installed(kind: str) -> dict[str, importlib.metadata.EntryPoint]:
+    return {point.name: point for group in GROUPS[kind] for point in importlib.metadata.entry_points(group=group)}
+
+
+def files_of(name: str) -> list[Path]:
+    """The user's files that a name refers to, once it has been loaded."""
+    plugin, saved = _without_saved(name)
+    in_file = _IN_FILE.fullmatch(plugin)
+    paths = [Path(text).expanduser() for text in (in_file[1] if in_file else name, saved) if text]
+    modules = [sys.modules.get(point.module) for point in _points(name)]
+    paths += [Path(file) for module in modules if (file := getattr(module, "__file__", None))]
+    return [path for path in paths if path.is_file()]
+
+
+def stored_key(name: str) -> str:
+    """Return a key of what a name refers to on disk: its files, the modules that they import, and its release."""
+    releases = [f"{point.value} {point.dist and point.dist.version}" for point in _points(name)]
+    return digest(name, *releases, files_key(files_of(name)))
+
+
+def loaded_key(given: object, loaded: object) -> str:
+    """Return a key of a plug-in as it is in memory, which may hold a setting from the environment or a data file."""
+    is_ours = isinstance(given, str) and not (_IN_FILE.fullmatch(_without_saved(given)[0]) or _points(given))
+    return "" if is_ours else content_key(loaded)
+
+
+def is_saved(name: str) -> bool:
+    return bool(_without_saved(name)[1])
+
+
+def _points(name: str) -> list[importlib.metadata.EntryPoint]:
+    plugin = _without_saved(name)[0]
+    return [points[plugin] for kind in GROUPS if plugin in (points := installed(kind))]
+
+
+def _without_saved(name: str) -> tuple[str, str]:
+    found = re.fullmatch(r"(.+\.py:\w+|[\w-]+)=(.+)", name, re.IGNORECASE)
+    return (found[1], found[2]) if found else (name, "")
+
+
+def _is_data_file(text: str) -> bool:
+    path, name = Path(text).expanduser(), _without_saved(text)[0]
+    if path.suffix.lower() == ".py" or _IN_FILE.fullmatch(name) or name in installed("model"):
+        return False
+    return bool(path.suffix) or path.exists()
+
+
+def _found(kind: str, name: str, built_in: Iterable[str]) -> Any:
+    if in_file := _IN_FILE.fullmatch(name):
+        return load_from_file(Path(in_file[1]).expanduser(), in_file[2])
+    if name.lower().endswith(".py"):
+        raise ArgumentError(f"name a class or function of the file, as {name}:NAME")
+    if name not in (points := installed(kind)):
+        raise ArgumentError(unknown(kind, name, [*built_in, *points]))
+    try:
+        return points[name].load()
+    except Exception as error:
+        raise ArgumentError(f"cannot load the plug-in {points[name].value}: {type(error).__name__}: {error}") from None
+
+
+def load_from_file(path: Path, name: str) -> Any:
+    loader = importlib.machinery.SourceFileLoader(f"_loopwright_{digest(str(path.resolve()))}", str(path))
+    found = importlib.util.spec_from_file_location(loader.name, path, loader=loader)
+    if not path.is_file() or path.suffix.lower() != ".py" or found is None or found.loader is None:
+        raise ArgumentError(f"{path} is not a Python file" if path.exists() else f"there is no file {path}")
+    has_edited_imports = sources.forget_edited(path)
+    module = sys.modules[found.name] = importlib.util.module_from_spec(found)
+    sys.path.insert(0, str(path.resolve().parent))  # as when Python runs the file, it can import its neighbours
+    try:
+        with keeping_output_for_the_result():
+            found.loader.exec_module(module)
+    except (Exception, SystemExit) as error:
+        raise ArgumentError(f"cannot load {path}: {type(error).__name__}: {error}") from None
+    cloudpickle.register_pickle_by_value(module)  # workers cannot import it
+    for imported in sources.modules_in(sources.with_imports(path)) if has_edited_imports else ():
+        cloudpickle.register_pickle_by_value(sys.modules[imported])  # a worker may still have the old one
+    functions = {
+        key: value for key, value in vars(module).items() if callable(value) or isinstance(value, list | tuple)
+    }
+    if name not in functions:
+        raise ArgumentError(f"in {path}: {unknown('function or class', name, functions)}")
+    return functions[name]

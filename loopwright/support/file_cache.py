@@ -1,0 +1,92 @@
+"""Where Loopwright keeps things between runs, and the caches there, which hold files by the hash of what made them."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Final
+
+import platformdirs
+
+from loopwright.support.errors import ArgumentError
+from loopwright.support.eviction import CacheFolder
+
+DEFAULT_LIMIT_MB: Final = 2000
+"""For all the caches together. It holds the kernels of several hundred searches."""
+CACHES: Final = {
+    "cubins": (60, "compiled kernels"),
+    "features": (20, "the cost model's features of records"),
+    "jit": (10, "the schedules that jit has found"),
+    "emulator": (5, "builds of the emulator's runtime"),
+    "cupy": (5, "CuPy's kernels, where its own folder cannot be written"),
+}
+"""Each one's percentage of the limit, and what it holds. Separate limits keep cheap entries from evicting dear ones."""
+
+
+def home() -> Path:
+    """`LOOPWRIGHT_HOME`, or the user's cache folder."""
+    return Path(os.path.expanduser(os.environ.get("LOOPWRIGHT_HOME") or platformdirs.user_cache_dir("loopwright")))
+
+
+def digest(*parts: str | bytes) -> str:
+    return hashlib.sha256(b"\0".join(p.encode() if isinstance(p, str) else p for p in parts)).hexdigest()[:32]
+
+
+def cache_folder(name: str) -> CacheFolder:
+    """Return one of `CACHES`, with its share of `LOOPWRIGHT_CACHE_MB`."""
+    megabytes = os.environ.get("LOOPWRIGHT_CACHE_MB", "").strip() or str(DEFAULT_LIMIT_MB)
+    if not megabytes.isdecimal():
+        raise ArgumentError(f"LOOPWRIGHT_CACHE_MB must be a whole number of megabytes, not {megabytes!r}")
+    return CacheFolder(home() / name, int(megabytes) * 10**6 * CACHES[name][0] // 100)
+
+
+def cached(folder: str, key: str, make: Callable[[], bytes]) -> bytes:
+    """The bytes kept under `key`, or else those of `make`. A cache that is damaged or read-only only costs time."""
+    path = home() / folder / key
+    with contextlib.suppress(OSError):
+        check, _, content = path.read_bytes().partition(b"\n")
+        if check == digest(content).encode():
+            mark_used(path)
+            return content
+    content = make()
+    keep(folder, path, digest(content).encode() + b"\n" + content)
+    return content
+
+
+def keep(cache: str, path: Path, content: bytes) -> None:
+    """Write an entry of one of `CACHES`, if the disk allows, and evict others if the cache is then too large."""
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_whole(path, content)
+        cache_folder(cache).note_added(len(content))
+
+
+def mark_used(path: Path) -> None:
+    """Make an entry the last to be evicted. Many file systems do not record reads."""
+    with contextlib.suppress(OSError):
+        os.utime(path)
+
+
+@contextlib.contextmanager
+def writing_whole(path: Path) -> Iterator[Path]:
+    """Give a draft that then replaces the file in one step, so that a crash or a full disk never leaves half of one."""
+    if path.exists() and not path.is_file():  # a pipe or a device must stay one
+        yield path
+        return
+    path = Path(os.path.realpath(path))  # and so must a link
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".partial") as folder:
+        draft = Path(folder) / "draft"
+        yield draft
+        with contextlib.suppress(OSError):
+            shutil.copymode(path, draft)
+        draft.replace(path)
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    with writing_whole(path) as draft:
+        draft.write_bytes(content)

@@ -1,0 +1,1 @@
+"""A schedule as code that a device can load."""

@@ -1,0 +1,98 @@
+"""A schedule as machine code, with what is needed to launch it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Final, TypeAlias
+
+from loopwright.codegen.cuda.nvrtc import Compiled, compile_cuda
+from loopwright.codegen.cuda.printer import print_cuda
+from loopwright.codegen.kernel_ir import Interface
+from loopwright.codegen.lower import lower
+from loopwright.ir.schedule.schedule import Schedule
+from loopwright.support.errors import CompileError, ExportError
+from loopwright.support.file_cache import digest
+
+if TYPE_CHECKING:
+    from loopwright.measure.binaries.shader_binary import ShaderBinary
+
+
+@dataclass(frozen=True)
+class Binary:
+    compiled: Compiled
+    interface: Interface
+
+    @property
+    def code_hash(self) -> str:
+        """The same for schedules that run the same instructions on the same grids."""
+        return digest(self.compiled.cubin, repr(self.interface.calls))
+
+    @property
+    def registers(self) -> int:
+        return self.compiled.registers
+
+    @property
+    def spill_bytes(self) -> int:
+        return self.compiled.spill_bytes
+
+    @property
+    def shared_bytes(self) -> int:
+        return max((call.shared_bytes for call in self.interface.calls), default=0)
+
+
+Executable: TypeAlias = "Binary | ShaderBinary"
+
+
+@dataclass(frozen=True)
+class Built:
+    """What came of compiling a schedule."""
+
+    source_hash: str
+    binary: Executable | None
+    error: str = ""
+
+
+CRASHED: Final = Built("", None, "the compiler crashed, or did not end")
+
+
+def emit(schedule: Schedule) -> tuple[str, Interface]:
+    program = lower(schedule.plan, reports_bad_indices=True)
+    return print_cuda(program), program.interface
+
+
+def source_of(schedule: Schedule) -> str:
+    """In its target's language."""
+    if schedule.target.is_cuda:
+        return emit(schedule)[0]
+    from loopwright.measure.binaries.shader_binary import in_own_language
+
+    return in_own_language(schedule).source
+
+
+def source_hash(source: str, interface: Interface) -> str:
+    """Under one compiler it decides the code hash, and is much quicker to find."""
+    return digest(source, repr(interface.calls))
+
+
+def compile_schedule(schedule: Schedule, *, reuse: bool = True) -> Built:
+    if not schedule.target.is_cuda:
+        return _printed(schedule)
+    source, interface = emit(schedule)
+    try:
+        binary = Binary(compile_cuda(source, schedule.target.architecture, reuse=reuse), interface)
+    except CompileError as error:
+        return Built(source_hash(source, interface), None, str(error))
+    return Built(source_hash(source, interface), binary)
+
+
+def _printed(schedule: Schedule) -> Built:
+    """Only a driver compiles a shader further."""
+    from loopwright.codegen.shaders import print_wgsl
+    from loopwright.measure.binaries.shader_binary import ShaderBinary
+
+    try:
+        program = lower(schedule.plan)
+        binary = ShaderBinary(print_wgsl(program), program.interface)
+    except ExportError as error:
+        return Built("", None, str(error))
+    return Built(binary.code_hash, binary)

@@ -1,0 +1,26 @@
+"""Arrays as kernels see them: flat, with narrow floats as their bits, on NumPy or CuPy alike."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from loopwright.ir.algebra.dtypes import DType
+from loopwright.ir.pipeline.reference import widen
+
+
+def raw_type(dtype: DType) -> np.dtype[Any]:
+    return np.dtype(f"u{dtype.bytes}") if dtype.is_narrow else dtype.numpy
+
+
+@functools.cache
+def _values_of_bits(xp: Any, dtype: DType) -> Any:
+    with np.errstate(invalid="ignore"):
+        return xp.asarray(np.arange(1 << 8 * dtype.bytes, dtype=raw_type(dtype)).view(dtype.numpy).astype(np.float64))
+
+
+def decode(xp: Any, raw: Any, dtype: DType) -> Any:
+    """The values of a raw array, floats as float64."""
+    return _values_of_bits(xp, dtype)[raw.view(raw_type(dtype))] if dtype.is_narrow else widen(raw, dtype)

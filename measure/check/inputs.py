@@ -1,0 +1,256 @@
+"""The values that a check's inputs are drawn from."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Final, NamedTuple, TypeAlias
+
+import numpy as np
+
+from loopwright.ir.algebra.expr import Const, Expr, IndexValue, Param, loads, rewrite, walk
+from loopwright.ir.algebra.index import Lookup
+from loopwright.ir.pipeline.pipeline import Pipeline
+from loopwright.ir.pipeline.products import contracted_operands, factors
+from loopwright.ir.pipeline.reference import Evaluator, Value
+from loopwright.ir.pipeline.stage import Stage
+from loopwright.measure.check.tensor_tolerance import may_round_a_factor
+from loopwright.measure.check.tolerance import EXACT_INTEGERS
+
+_Array: TypeAlias = np.ndarray[Any, Any]
+Draw: TypeAlias = Callable[[np.random.Generator, int], _Array]
+
+GAINS: Final = (1.0, 4.0, 8.0, 2.0)
+"""How much a product with scaled weights amplifies its other factor. At 1 nothing overflows or saturates. Layers of
+sigmoids need more, or they forget their input and all rows come out equal."""
+FEW_TERMS: Final = 48
+PLAIN_INTEGERS: Final = 100
+"""Integers that are no indices lie within this of 0."""
+_CANDIDATES: Final = 1 << 16
+"""How many values of an index input are tried, to find those that are in range."""
+
+
+class Recipe(NamedTuple):
+    """How to draw one set of inputs."""
+
+    floats: Draw
+    integers: Draw | None = None
+    """By default they are uniform."""
+    gain: float | None = None
+    """If set, the weights of each product are scaled to amplify by this much."""
+    patches: Draw | None = None
+    """If set, about half of each input is drawn from this instead: the places that `patches` marks."""
+
+
+def _normal(random: np.random.Generator, size: int) -> _Array:
+    return random.standard_normal(size)
+
+
+NORMAL: Final = Recipe(_normal)
+POSITIVE: Final = (
+    Recipe(lambda random, size: random.uniform(0.1, 0.9, size)),
+    Recipe(lambda random, size: 1 + random.uniform(0, 2**-7, size) * random.choice([-1, 1], size)),
+    Recipe(lambda random, size: 1 + random.uniform(0, 2**-20, size)),
+)
+"""A logarithm or a long product of normal values is all NaN or 0, which any kernel would match."""
+_TINY, _SMALL, _LARGE = 1 / 1024, 1 / 16, 64.0
+_SPIKES, _STRETCHES = 4, 64
+"""How many spikes the longest reduction meets, and how many stretches of different level an axis has."""
+
+
+def uneven(pipeline: Pipeline) -> list[Recipe]:
+    """Inputs whose rows differ. Of values that are all drawn alike, a long statistic is nearly the same in each row.
+
+    Patches follow the input's own axes. A few large spikes also serve where it is reshaped first. They stand among
+    tiny values and not zeros, because these inputs may be timed, and a GPU can be faster on zeros.
+    """
+    depth = max(1, *(stage.terms for stage in pipeline.stages))
+
+    def spikes(random: np.random.Generator, size: int) -> _Array:
+        values, count = _TINY * _normal(random, size), min(size, math.ceil(_SPIKES * size / depth))
+        values[:count] = _LARGE * _normal(random, count)
+        return values
+
+    def around(mean: float, deviation: float) -> Draw:
+        return lambda random, size: random.normal(mean, deviation, size)
+
+    return [Recipe(around(-1, 0.5), patches=around(1, 2)), Recipe(spikes)]
+
+
+def patches(xp: Any, shape: Sequence[int], random: np.random.Generator) -> Any:
+    """A flat mask whose share of marks varies from each index of each axis to the next, and from stretch to stretch."""
+    level = xp.zeros((), np.float32)
+    for axis, extent in enumerate(shape):
+        offsets = _normal(random, extent) + _normal(random, _STRETCHES)[np.arange(extent) * _STRETCHES // extent]
+        level = level + xp.asarray(offsets.astype(np.float32)).reshape(-1, *[1] * (len(shape) - axis - 1))
+    return (level > 0).reshape(-1)
+
+
+def with_scaled_weights(pipeline: Pipeline) -> list[Recipe]:
+    return [NORMAL._replace(gain=gain) for gain in GAINS] if weight_scales(pipeline, 1) else []
+
+
+def last_resorts(pipeline: Pipeline) -> list[Recipe]:
+    """Small values, large ones, and values at and around the pipeline's constants, which may be thresholds."""
+    nodes = (node for stage in pipeline.stages for node in walk(stage.body))
+    constants = sorted({float(n.value) for n in nodes if isinstance(n, Const) and abs(n.value) < 2**31} | {1.0})
+
+    def near_constants(random: np.random.Generator, size: int) -> _Array:
+        return np.asarray(random.choice(constants, size) * (1 + _normal(random, size) * random.integers(2, size=size)))
+
+    return [
+        Recipe(lambda random, size: _SMALL * _normal(random, size), lambda random, size: random.integers(-2, 3, size)),
+        Recipe(lambda random, size: _LARGE * _normal(random, size)),
+        Recipe(near_constants, lambda random, size: np.rint(near_constants(random, size))),
+    ]
+
+
+def sparse(pipeline: Pipeline) -> list[Recipe]:
+    """Sparse -1, 0 and 1, whose sums are exact, so that one dropped term shows even in a long bfloat16 product.
+
+    Where a factor is computed and rounded they are not, so a second set has so few terms that each outweighs the
+    rounding of all.
+    """
+    depth, densities = _most_terms(pipeline), [exact_density(pipeline)]
+    if FEW_TERMS / depth < densities[0] and any(may_round_a_factor(pipeline, stage) for stage in pipeline.stages):
+        densities.append(FEW_TERMS / depth)
+
+    def of(density: float) -> Draw:
+        return lambda random, size: random.choice([-1, 0, 1], size, p=[density / 2, 1 - density, density / 2])
+
+    return [Recipe(of(density), of(density)) for density in densities]
+
+
+def exact_density(pipeline: Pipeline) -> float:
+    """The share of values that may be 1 or -1, if sums are to stay exact in the types of the outputs."""
+    depth = _most_terms(pipeline)
+    density = min(2 / 3, EXACT_INTEGERS / depth)
+    if any(spec.dtype.is_narrow for spec in pipeline.output_specs):
+        return min(density, 32 / math.sqrt(depth))  # keeps sums under 256, where bfloat16 holds every integer
+    return density
+
+
+def _most_terms(pipeline: Pipeline) -> int:
+    return max(1, *(stage.terms for stage in pipeline.stages))
+
+
+def weight_scales(pipeline: Pipeline, gain: float) -> dict[str, float]:
+    """A scale for the weights of each product: the last of the inputs from which one of its factors is made alone."""
+    order, scales = list(pipeline.inputs), dict[str, float]()
+    for stage in pipeline.stages:
+        given = [[load.tensor for load in loads([x])] for x in factors(stage) or contracted_operands(stage) or ()]
+        largest = [
+            max(names, key=lambda name: pipeline.inputs[name].size)
+            for names in given
+            if names and all(name in pipeline.inputs for name in names)
+        ]
+        if largest:
+            scales.setdefault(max(largest, key=order.index), gain / math.sqrt(max(stage.depth, 1)))
+    return scales
+
+
+def chains_reductions(pipeline: Pipeline) -> bool:
+    """Whether a reduction or a scan reads the result of another, however indirectly."""
+    reduced: set[str] = set()
+    for stage in pipeline.stages:
+        reads_one = not reduced.isdisjoint(stage.sources)
+        if reads_one and stage.reducer:
+            return True
+        if reads_one or stage.reducer:
+            reduced.add(stage.name)
+    return False
+
+
+def index_choices(pipeline: Pipeline) -> Iterator[dict[str, _Array]]:
+    """For each integer input that indices are computed from, values to draw it from. Each choice is narrower.
+
+    The first is right wherever an index is a function of one element. Others, like a sum of two inputs, can only be
+    tried: the caller goes on until the reference finds no index out of range.
+    """
+    ranges = {name: _in_range(name, lookups) for name, lookups in _lookups_of_inputs(pipeline).items()}
+    first = {name: values for name, (values, _) in ranges.items()}
+    yield first
+    unsure = {name: x[x >= 0] if x[-1] >= 0 else x for name, (x, is_solved) in ranges.items() if not is_solved}
+    while unsure:
+        yield first | unsure
+        if all(values.size == 1 for values in unsure.values()):
+            return
+        unsure = {name: values[: (values.size + 1) // 2] for name, values in unsure.items()}
+
+
+def _lookups_of_inputs(pipeline: Pipeline) -> dict[str, list[Lookup]]:
+    """For each integer input, the lookups that are computed from it by way of integers."""
+    maps: dict[str, Stage] = {}
+    origins = {name: {name} for name, spec in pipeline.inputs.items() if spec.dtype.kind == "int"}
+    found: dict[str, list[Lookup]] = {}
+
+    def origins_of(roots: tuple[Expr, ...]) -> set[str]:
+        """What only picks an element, as a gather's index does, says nothing of that element's range."""
+        names: dict[Expr, set[str]] = {}
+        for node in walk(roots):
+            below = [origins.get(getattr(node, "tensor", ""), set())] if node.indices else map(names.get, node.children)
+            is_integer = node.dtype.kind == "int"
+            names[node] = set().union(*filter(None, below)) if is_integer else set()
+        return set().union(*(names[root] for root in roots))
+
+    for original in pipeline.stages:
+        stage = original.inlining(maps)
+        for lookup in (x for node in walk(stage.body) for index in node.indices for x in index.lookups):
+            for name in origins_of((lookup.value,)):
+                found.setdefault(name, []).append(lookup)
+        origins[stage.name] = origins_of(stage.body)
+        if origins[stage.name] and not stage.reducer and stage.inlines_in_proportion([stage]):
+            maps[stage.name] = stage
+    return {name: found[name] for name in pipeline.inputs if name in found}
+
+
+def _in_range(name: str, lookups: list[Lookup]) -> tuple[_Array, bool]:
+    """Sorted values of an input that keep in range each lookup that depends on it alone, and whether all lookups do."""
+    reach = min(lookup.extent for lookup in lookups)
+    offsets = {0} | {
+        sign * int(node.value)
+        for node in walk(lookup.value for lookup in lookups)
+        for sign in (1, -1)
+        if isinstance(node, Const) and node.dtype.kind == "int" and abs(node.value) < 2**30
+    }
+    spread = np.linspace(-reach, reach - 1, min(2 * reach, _CANDIDATES)).round().astype(np.int64)
+    values = np.unique(np.concatenate([offset + spread for offset in offsets]))
+    is_valid, is_solved = np.ones(values.shape, bool), True
+    for lookup in lookups:
+        indices = _indices(lookup, name, values)
+        is_solved &= indices is not None
+        is_valid &= True if indices is None else (-lookup.extent <= indices) & (indices < lookup.extent)
+    near = is_valid & (-reach <= values) & (values < reach)
+    choices = [values[is_valid]] if is_solved else [values[near], values[is_valid]]
+    return next((each for each in choices if each.size), np.zeros(1, np.int64)), is_solved
+
+
+def _indices(lookup: Lookup, name: str, values: _Array) -> _Array | None:
+    """What the lookup makes of these values of the input, if it depends on nothing else."""
+    read = loads([lookup.value])
+    if [load.tensor for load in read] != [name] or any(isinstance(x, IndexValue) for x in walk([lookup.value])):
+        return None
+    function = rewrite([lookup.value], lambda node: Param(node.dtype, 0) if node is read[0] else node)
+    with np.errstate(all="ignore"):
+        return np.asarray(Evaluator(np).call(function, [Value(values.astype(read[0].dtype.numpy))])[0].data)
+
+
+def pools(
+    pipeline: Pipeline, recipe: Recipe, indices: Mapping[str, _Array], random: np.random.Generator, most: int
+) -> Iterator[_Array]:
+    """For each input, up to `most` values in its own type, to fill it with."""
+    scales = weight_scales(pipeline, recipe.gain) if recipe.gain else {}
+    for name, spec in pipeline.inputs.items():
+        size = min(most, 8 * spec.size + 8)
+        pool: _Array
+        if spec.dtype.is_float:
+            limit = float(spec.dtype.limits.max)
+            pool = np.clip(recipe.floats(random, size) * scales.get(name, 1), -limit, limit)
+        elif recipe.integers:
+            pool = recipe.integers(random, size)
+        else:
+            pool = random.integers(-PLAIN_INTEGERS, PLAIN_INTEGERS, size)
+        if name in indices:
+            is_kept = np.isin(pool, indices[name]) if recipe.integers else False
+            pool = np.where(is_kept, pool, random.choice(indices[name], size))
+        yield (pool > 0 if spec.dtype.kind == "bool" else pool).astype(spec.dtype.numpy)

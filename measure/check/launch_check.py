@@ -1,0 +1,168 @@
+"""Checking each launch against the reference of its own stages, on the intermediates that the kernel stored.
+
+Errors then do not build up from one launch to the next, so this check is as sharp at any depth.
+
+Each launch becomes a small pipeline, cut from the original at the stages that go through memory. What a schedule's
+rewrites add, such as partial states and packed operands, is not cut at. So the rewrites are checked as well, and only
+one thing is asked of the steps: a buffer with the name and field of an original stage holds its values, row-major.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Final, NamedTuple
+
+from loopwright.codegen.kernel_ir import Interface
+from loopwright.ir.algebra.expr import Load, convert
+from loopwright.ir.pipeline.pipeline import Pipeline
+from loopwright.ir.pipeline.rewrites import second_passes
+from loopwright.ir.pipeline.stage import Output, Spec, Stage
+from loopwright.ir.plan.nodes import Memory
+from loopwright.measure.check.arrays import decode, raw_type
+from loopwright.measure.check.bounds import largest
+from loopwright.measure.check.expectation import Expectation
+from loopwright.measure.check.sabotage import Attempt, missed
+from loopwright.measure.outcome import Outcome, Status
+from loopwright.support.errors import BadIndexError
+from loopwright.support.names import fresh
+
+NEGLIGIBLE: Final = 2.0**-12
+"""An intermediate may be all rounding error, like the mean of normalised rows. It counts as checked if it is held to
+within this share of the largest value that its launch reads."""
+
+_Field = tuple[str, int]
+
+
+class Part(NamedTuple):
+    """One launch's share of a pipeline. Its inputs and outputs are given as positions in the interface's buffers."""
+
+    name: str
+    pipeline: Pipeline
+    inputs: list[int]
+    outputs: list[int]
+
+
+def parts_of(pipeline: Pipeline, interface: Interface) -> list[Part]:
+    """A part for each launch that stores a stage of the pipeline, in their order."""
+    fields, users = _fields(pipeline, interface), dict[int, list[int]]()
+    for number, call in enumerate(interface.calls):
+        for position in dict.fromkeys([*call.arguments, *(interface.buffers.index(x.buffer) for x in call.maps)]):
+            if position in fields:
+                users.setdefault(position, []).append(number)
+    handed_on = {fields[position]: position for position, calls in users.items() if len(calls) > 1}
+    parts = []
+    for number, call in enumerate(interface.calls):
+        written = sorted(position for position, calls in users.items() if calls[0] == number)
+        own = {fields[position][0] for position in written} | _centres(pipeline)
+        stored = {field: position for field, position in handed_on.items() if field[0] not in own}
+        if written:
+            parts.append(_part(call.name, pipeline, interface, {n: fields[n] for n in written}, stored))
+    return parts
+
+
+def _fields(pipeline: Pipeline, interface: Interface) -> dict[int, _Field]:
+    """The buffers that hold a result of one of the pipeline's own stages."""
+    stages, first = {stage.name: stage for stage in pipeline.stages}, len(pipeline.inputs)
+    found = {first + number: (output.stage, output.field) for number, output in enumerate(pipeline.outputs)}
+    for position, buffer in enumerate(interface.buffers):
+        stage = stages.get(buffer.tensor)
+        if buffer.memory is Memory.WORKSPACE and stage and not buffer.role and buffer.field < len(stage.dtypes):
+            found[position] = stage.name, buffer.field
+    return found
+
+
+def _centres(pipeline: Pipeline) -> set[str]:
+    """Means and maxima that a second pass is centred on. Merged with it, they are not what that pass really used."""
+    seconds = second_passes(pipeline.stages)
+    axes = {(stage.axes, stage.reduce_axes) for stage in pipeline.stages if stage.name in seconds}
+    found, reached = set[str](), dict[str, set[str]]()
+    for stage in pipeline.stages:
+        nearest = set().union(*(reached.get(source, ()) for source in stage.sources))
+        found |= nearest if stage.name in seconds else set()
+        is_candidate = (stage.axes, stage.reduce_axes) in axes
+        reached[stage.name] = ({stage.name} if is_candidate else set()) if stage.reducer else nearest
+    return found
+
+
+def _part(
+    name: str, pipeline: Pipeline, interface: Interface, written: Mapping[int, _Field], stored: Mapping[_Field, int]
+) -> Part:
+    """The stages that make the `written` fields, back to the inputs and to the `stored` fields."""
+    taken = {*pipeline.arrays, *(stage.name for stage in pipeline.stages)}
+    inputs, stages, needed = dict[str, tuple[int, Spec]](), list[Stage](), set(written.values())
+    for stage in reversed(pipeline.stages):
+        wanted = [field for field in range(len(stage.dtypes)) if (stage.name, field) in needed]
+        if wanted and all((stage.name, field) in stored for field in wanted):
+            # It stays a stage, because a product may round a computed factor and must not round an input.
+            at, body = tuple(axis.index for axis in stage.axes), []
+            for field, dtype in enumerate(stage.dtypes):
+                position = stored[stage.name, field if field in wanted else wanted[0]]
+                source, held = fresh(f"{stage.name} in buffer {position}", taken), interface.buffers[position].dtype
+                inputs[source] = position, Spec(stage.shape, held)
+                body.append(convert(Load(held, source, 0, at), dtype))
+            stages.insert(0, Stage(stage.name, stage.axes, tuple(body)))
+        elif wanted:
+            stages.insert(0, stage)
+            needed.update((load.tensor, load.field) for load in stage.loads)
+    inputs |= {x: (n, spec) for n, (x, spec) in enumerate(pipeline.inputs.items()) if (x, 0) in needed}
+
+    by_name, outputs = {stage.name: stage for stage in stages}, []
+    for position, (source, field) in written.items():
+        stage, held = by_name[source], interface.buffers[position].dtype
+        if held is not stage.dtypes[field]:
+            load = Load(stage.dtypes[field], source, field, tuple(axis.index for axis in stage.axes))
+            stage, field = Stage(fresh(f"{source} in buffer {position}", taken), stage.axes, (convert(load, held),)), 0
+            stages.append(stage)
+        outputs.append(Output(stage.name, field, stage.shape))
+    specs = {source: spec for source, (_, spec) in inputs.items()}
+    cut = replace(pipeline, inputs=specs, stages=tuple(stages), outputs=tuple(outputs))
+    return Part(name, cut, [position for position, _ in inputs.values()], list(written))
+
+
+def check_launches(
+    whole: Expectation, interface: Interface, written: Sequence[Any], blind: Sequence[Attempt] = ()
+) -> Outcome:
+    """Judge a run on the inputs of `whole`, given the raw outputs and workspace that it left.
+
+    `blind` has the sabotages that pass the check of the outputs alone. If there are any, this check must make up for
+    that, and so must itself be able to fail for every launch.
+    """
+    arrays, first = [*whole.inputs, *written], len(whole.inputs)
+
+    def raw(position: int) -> Any:
+        buffer = interface.buffers[position]
+        return arrays[position].view(raw_type(buffer.dtype))[: buffer.size]
+
+    passing: list[str] = []
+    for part in parts_of(whole.pipeline, interface):
+        try:
+            expectation = type(whole)(whole.xp, part.pipeline, list(map(raw, part.inputs))).bounded_in_norm()
+        except BadIndexError as error:
+            return Outcome(Status.WRONG, message=f"in {part.name}, {error}")
+        if fault := expectation.fault(list(map(raw, part.outputs))):
+            return Outcome(Status.WRONG, message=f"in {part.name}, {fault}")
+        for attempt in expectation.proof if blind else ():
+            number = part.outputs[attempt.output] - first
+            if number < len(whole.pipeline.outputs):
+                passes = attempt._replace(output=number) in blind and not expectation.proof[attempt]
+            else:
+                passes = attempt in missed(expectation.proof) and not _is_negligible(expectation, attempt.output)
+            passing += [unchecked(part.pipeline, attempt)] if passes else []
+    return Outcome(Status.UNCHECKED, message=passing[0]) if passing else Outcome(Status.OK)
+
+
+def _is_negligible(expectation: Expectation, output: int) -> bool:
+    xp, pairs = expectation.xp, zip(expectation.inputs, expectation.pipeline.inputs.values(), strict=True)
+    scale = max((largest(xp.abs(decode(xp, raw, s.dtype))) for raw, s in pairs if s.dtype.is_float), default=0.0)
+    return bool(expectation.specimens[output].radius.max() < NEGLIGIBLE * scale)
+
+
+def unchecked(pipeline: Pipeline, attempt: Attempt) -> str:
+    """Say why a pipeline has no check that can fail."""
+    return (
+        f"no check of {pipeline.name} can tell a right kernel from one that gives {attempt.sabotage} for "
+        f"{pipeline.outputs[attempt.output].stage!r}, because on all the inputs that were tried it is NaN or "
+        "rounding alone changes it as much. Use wider types, or tune it in parts; budget=0 gives a schedule that "
+        "is neither checked nor timed"
+    )

@@ -1,0 +1,80 @@
+"""What the tensor cores may add to a product's error. For stored 16-bit operands, that is nothing."""
+
+from __future__ import annotations
+
+from typing import Any, Final
+
+import numpy as np
+
+from loopwright.ir.algebra.dtypes import FLOAT32, round_to
+from loopwright.ir.algebra.expr import Expr, Load, Op, walk
+from loopwright.ir.hardware.instructions import PROMOTED_TERMS
+from loopwright.ir.pipeline.products import factors, tensor_factors
+from loopwright.ir.pipeline.reference import Value
+from loopwright.ir.pipeline.stage import Stage
+from loopwright.ir.pipeline.stage_graph import StageGraph
+
+TF32_BITS: Final = 11
+FP8_SUM_BITS: Final = 14
+"""The significant bits with which Hopper adds FP8 products."""
+
+
+def as_tensor_cores_see(xp: Any, pipeline: StageGraph, stage: Stage, *values: Value) -> list[Value]:
+    """A computed narrow factor may be rounded to its own type, and where that is allowed, a float32 to TF32."""
+    found = tensor_factors(stage, pipeline.allow)
+    return [_rounded(xp, pipeline, *pair) for pair in zip(found, values, strict=True)] if found else list(values)
+
+
+def may_round_a_factor(pipeline: StageGraph, stage: Stage) -> bool:
+    """Even where the inputs are small whole numbers."""
+    return not all(_is_given(pipeline, factor) for factor in tensor_factors(stage, pipeline.allow))
+
+
+def _is_given(pipeline: StageGraph, factor: Expr) -> bool:
+    return isinstance(factor, Load) and factor.tensor in pipeline.arrays
+
+
+def _rounded(xp: Any, pipeline: StageGraph, factor: Expr, value: Value) -> Value:
+    if factor.dtype.is_narrow and (_is_given(pipeline, factor) or (isinstance(factor, Op) and factor.name == "cast")):
+        return value
+    tiny, largest = float(factor.dtype.limits.tiny), float(factor.dtype.limits.max)
+    data, radius = value.data, xp.zeros(()) if value.radius is None else value.radius
+    if factor.dtype is FLOAT32:
+        bits, stays = TF32_BITS, (xp.rint(data) == data) & (xp.abs(data) <= 2**TF32_BITS)
+        largest *= 1 - 2.0**-bits  # float32's largest rounds to infinity
+    else:
+        bits, stays = factor.dtype.limits.nmant + 1, round_to(xp, data, factor.dtype) == data
+    size = xp.abs(data) + radius
+    rounding = xp.where(size <= largest, xp.maximum(size, tiny) * 2.0**-bits, np.inf)
+    is_kept = ~xp.isfinite(data) & (stays | xp.isnan(data) | (factor.dtype is FLOAT32))  # e4m3 has no infinity
+    return Value(data, radius + xp.where((stays & (radius == 0)) | is_kept, 0, rounding))
+
+
+def fp8_summing(xp: Any, pipeline: StageGraph, stage: Stage, total: Any, sizes: Any, is_whole: bool) -> Any:
+    """Each term is cut short where the running sum ends. That leans one way only if the terms do."""
+    found = factors(stage)
+    if not (found and all(_comes_from_fp8(pipeline, factor) for factor in found)):
+        return 0
+    chain = stage.depth if "fast_fp8" in pipeline.allow else min(stage.depth, PROMOTED_TERMS)
+    error = (8 * sizes + chain * xp.abs(total)) * 2.0**-FP8_SUM_BITS
+    return xp.where(error < np.inf, xp.where(is_whole & (sizes + xp.abs(total) < 2**FP8_SUM_BITS), 0, error), 0)
+
+
+def fp8_scales(xp: Any, pipeline: StageGraph, stage: Stage, magnitudes: list[Any]) -> list[Any] | None:
+    """Terms are aligned by their factors' exponent fields, where a subnormal counts as the least normal value."""
+    found = tensor_factors(stage, pipeline.allow)
+    if not (found and all(factor.dtype.bytes == 1 for factor in found)):
+        return None
+    pairs = zip(magnitudes, found, strict=True)
+    return [xp.where(size > 0, xp.maximum(size, float(factor.dtype.limits.tiny)), size) for size, factor in pairs]
+
+
+def _comes_from_fp8(pipeline: StageGraph, factor: Expr) -> bool:
+    """Through maps alone, which may turn out to be only a widening and a scale."""
+    maps, pending = {stage.name: stage for stage in pipeline.stages if not stage.reducer}, [factor]
+    while pending:
+        for node in walk([pending.pop()]):
+            if node.dtype.is_narrow and node.dtype.bytes == 1:
+                return True
+            pending += maps.pop(node.tensor).body if isinstance(node, Load) and node.tensor in maps else ()
+    return False

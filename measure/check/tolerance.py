@@ -1,0 +1,251 @@
+"""The reference, with a bound on how far from it a correct kernel can be, whatever its schedule.
+
+Each value carries a radius. An operation widens it by how far its operands' radii can move the result, and by its own
+rounding. So cancellation loosens the check only where it happens, a comparison too close to call may go either way,
+and arithmetic that float32 does exactly is held to exactly.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Final
+
+import numpy as np
+
+from loopwright.ir.algebra.dtypes import BOOL, FLOAT64, DType
+from loopwright.ir.algebra.expr import Const, Op
+from loopwright.ir.algebra.ops import FAST_WHEN_NARROW, OPERATIONS
+from loopwright.ir.algebra.reducers import ARG_KINDS, Monoid
+from loopwright.ir.pipeline.reference import Evaluator, Value
+from loopwright.ir.pipeline.rewrites import second_passes
+from loopwright.ir.pipeline.stage import Stage
+from loopwright.ir.pipeline.stage_graph import StageGraph
+from loopwright.measure.check.tensor_tolerance import as_tensor_cores_see, fp8_scales, fp8_summing
+from loopwright.support.limits import LONGEST_CHAIN
+
+EXACT_INTEGERS: Final = 2.0**24
+"""Float32 holds every integer up to here, so a sum that stays below is the same in any order."""
+_FAST_ULPS: Final = 2**13
+"""`tanh.approx` is good to about 11 bits."""
+
+
+def _ulp(dtype: DType) -> float:
+    """Relative to the value. In float64 the reference rounds as much as the kernel does."""
+    return 2.0**-51 if dtype is FLOAT64 else 2.0**-23
+
+
+class TolerantEvaluator(Evaluator):
+    _may_be_regrouped = False
+    """Whether fractions are being combined. A kernel groups them in its own way, and so rounds elsewhere."""
+
+    def prepare(self, pipeline: StageGraph) -> None:
+        """Get ready for the stages of a pipeline."""
+        self._rewritable = second_passes(pipeline.stages)
+        """Sums that may be taken around a running mean or maximum, which rounds even where the true one does not."""
+        self._pipeline = pipeline
+
+    def run(self, pipeline: StageGraph, inputs: Sequence[Value]) -> list[Value]:
+        self.prepare(pipeline)
+        return super().run(pipeline, inputs)
+
+    def combine(self, reducer: Monoid, states: Sequence[Value]) -> list[Value]:
+        self._may_be_regrouped = not all(self._is_whole(state) for state in states if state.data.dtype.kind == "f")
+        try:
+            return super().combine(reducer, states)
+        finally:
+            self._may_be_regrouped = False
+
+    def constant(self, node: Const) -> Value:
+        value = super().constant(node)
+        held = float(node.dtype.held.numpy.type(node.value)) if node.dtype.is_float else node.value
+        return Value(value.data, self.xp.asarray(abs(held - node.value))) if abs(held - node.value) > 0 else value
+
+    def looked_up(self, value: Value, positions: Sequence[Value]) -> Value:
+        for position in positions:
+            if position.radius is not None:
+                value = self._valued(value.data, self.xp.where(position.radius > 0, np.inf, _radius(value)))
+        return value
+
+    def operate(self, node: Op, operands: Sequence[Value]) -> Value:
+        xp, data = self.xp, self.compute(node, [operand.data for operand in operands])
+        radius = self._spread_by(node, operands, data) if any(o.radius is not None for o in operands) else None
+        ulps = OPERATIONS[node.name].ulps
+        ulps = 2 if node.name == "divide" and node.dtype.is_narrow else ulps  # it may go through a reciprocal
+        if not node.dtype.is_float or not ulps:
+            return self._valued(data, xp.minimum(radius, 1) if node.dtype is BOOL and radius is not None else radius)
+        may_cancel = self._may_be_regrouped and node.name in ("add", "subtract")
+        size = sum(xp.abs(operand.data) for operand in operands) if may_cancel else data
+        rounding = self._rounding(
+            size, node.dtype, _FAST_ULPS if node.dtype.is_narrow and node.name in FAST_WHEN_NARROW else ulps
+        )
+        if ulps == 1 and not self._may_be_regrouped:
+            exact = data.astype(np.float32) == data
+            rounding = xp.where(exact if radius is None else exact & (radius == 0), 0, rounding)
+        return self._valued(data, rounding if radius is None else radius + rounding)
+
+    def _rounding(self, size: Any, dtype: DType, ulps: float) -> Any:
+        """No bound where the kernel's type overflows and float64 does not. Infinities and NaNs are exact."""
+        xp, info, size = self.xp, np.finfo(dtype.held.numpy), self.xp.abs(size)
+        error = xp.where(size < float(info.max) / 2, size * (ulps * _ulp(dtype)) + float(info.tiny), np.inf)
+        return xp.where(size < np.inf, error, 0)
+
+    def _valued(self, data: Any, radius: Any) -> Value:
+        if radius is None:
+            return Value(data)
+        return Value(*self.xp.broadcast_arrays(data, self.xp.asarray(radius)))
+
+    def _spread_by(self, node: Op, operands: Sequence[Value], data: Any) -> Any:
+        """How far the operands' radii can move the result."""
+        xp, radii = self.xp, [_radius(operand) for operand in operands]
+        if node.name == "where":
+            condition, a, b = operands
+            chosen = xp.where(condition.data, radii[1], radii[2])
+            either = self._distance(a.data, b.data) + radii[1] + radii[2] if condition.radius is not None else 0
+            return xp.where(radii[0] > 0, either, chosen) if condition.radius is not None else chosen
+        if node.name in ("add", "subtract", "negative", "absolute", "convert"):
+            return sum(radii)
+        if OPERATIONS[node.name].is_test and len(operands) == 2:
+            slack = sum(radii)
+            return ((slack > 0) & (self._distance(*(o.data for o in operands)) <= slack) | (slack == np.inf)) * 1.0
+        if operands[0].data.dtype.kind != "f":
+            return xp.where(sum(radii) > 0, np.inf, 0)
+        if node.name == "cast" and node.dtype is BOOL:
+            return ((radii[0] > 0) & ~(xp.abs(operands[0].data) > radii[0])) * 1.0
+        sides = [[o.data] if o.radius is None else [o.data - o.radius, o.data + o.radius] for o in operands]
+        spread = functools.reduce(
+            xp.maximum, (self._distance(self.compute(node, c), data) for c in itertools.product(*sides))
+        )
+        return xp.where((sum(radii) == np.inf) | self._may_turn(node.name, operands, spread), np.inf, spread)
+
+    def _may_turn(self, name: str, operands: Sequence[Value], spread: Any) -> Any:
+        """Where a pole, a jump or much of a period lies in the operands' balls. Their ends then bound nothing."""
+        xp, first, last = self.xp, operands[0], operands[-1]
+
+        def may_be_zero(value: Value) -> Any:
+            return xp.abs(value.data) < _radius(value)
+
+        match name:
+            case "divide" | "floor_divide":
+                return may_be_zero(last)
+            case "power" | "arctan2":
+                return may_be_zero(first) & (last.data <= _radius(last))
+            case "sin" | "cos":
+                return _radius(first) > 0.5
+            case "tan":
+                return xp.abs(xp.cos(first.data)) < 2 * _radius(first)
+            case "remainder" | "fmod":
+                x, period = xp.abs(first.data), xp.abs(last.data)
+                return (4 * (_radius(first) + _radius(last) * (1 + x / period)) > period) | (2 * spread > period)
+        return False
+
+    def _distance(self, a: Any, b: Any) -> Any:
+        """0 between two NaNs or equal infinities, and infinite between a NaN and a number."""
+        xp, gap = self.xp, self.xp.abs(a.astype(np.float64, copy=False) - b)
+        return xp.where(gap == gap, gap, xp.where((a == b) | (a != a) & (b != b), 0, np.inf))
+
+    def fold_rows(self, stage: Stage, reducer: Monoid, terms: Sequence[Value]) -> list[Value]:
+        xp, state, first, dtype = self.xp, super().fold_rows(stage, reducer, terms), terms[0], reducer.identity[0].dtype
+        total = state[0].data
+        if reducer.kind in ("max", "min", *ARG_KINDS):
+            return state if first.radius is None else self._extreme(reducer, terms, state)
+        if reducer.kind == "sum" and dtype.is_float:
+            is_whole = stage.name not in self._rewritable and self._is_whole(first)
+            carried = 0 if first.radius is None else first.radius.sum(-1)
+            sizes, share = xp.abs(first.data).sum(-1), first.data.shape[-1] / stage.depth
+            return [self._valued(total, carried + self._summing(stage, dtype, total, sizes, is_whole, share))]
+        if reducer.kind == "prod" and dtype.is_float:
+            return [self._valued(total, self._multiplying(dtype, first, total, lambda a: a.prod(-1))), *state[1:]]
+        if reducer.kind in ("sum", "prod") and dtype is not BOOL and first.radius is not None:
+            carried = first.radius.sum(-1)
+            return [self._valued(total, carried if reducer.kind == "sum" else xp.where(carried > 0, np.inf, 0))]
+        return _chained(stage, state)
+
+    def scan_rows(self, stage: Stage, reducer: Monoid, terms: Sequence[Value]) -> list[Value]:
+        xp, state, first, dtype = self.xp, super().scan_rows(stage, reducer, terms), terms[0], reducer.identity[0].dtype
+        total = state[0].data
+        if reducer.kind not in ("sum", "prod") or dtype is BOOL:
+            return state if reducer.kind in ("max", "min") else _chained(stage, state)
+        carried = 0 if first.radius is None else first.radius.cumsum(-1)
+        if not dtype.is_float:
+            unsure = carried if reducer.kind == "sum" else xp.where(xp.asarray(carried) > 0, np.inf, 0)
+            return state if first.radius is None else [self._valued(total, unsure)]
+        if reducer.kind == "prod":
+            return [self._valued(total, self._multiplying(dtype, first, total, lambda a: a.cumprod(-1)))]
+        sizes = xp.abs(first.data).cumsum(-1)
+        return [self._valued(total, carried + self._summing(stage, dtype, total, sizes, self._is_whole(first), 1))]
+
+    def _is_whole(self, terms: Value) -> bool:
+        is_exact = terms.radius is None or not terms.radius.any()
+        return is_exact and bool((self.xp.rint(terms.data) == terms.data).all())
+
+    def _extreme(self, reducer: Monoid, terms: Sequence[Value], state: Sequence[Value]) -> list[Value]:
+        xp, (data, radii), best = self.xp, terms[0], state[0].data
+        gap = self._distance(data, best[..., None])
+        radius = xp.where(radii == np.inf, np.inf, radii - gap).max(-1)
+        values = [self._valued(best, radius)]
+        if reducer.kind in ARG_KINDS:
+            slack = radii + radius[..., None]
+            rivals = (slack > 0) & (gap <= slack)
+            values.append(
+                self._valued(state[1].data, (rivals * self._distance(terms[1].data, state[1].data[..., None])).max(-1))
+            )
+        return values
+
+    def _summing(self, stage: Stage, dtype: DType, total: Any, sizes: Any, is_whole: bool, share: float) -> Any:
+        """The rounding of a sum in any order, from the sum of its terms' `sizes`. `share` of the terms are here."""
+        xp, chain = self.xp, min(stage.terms, LONGEST_CHAIN)
+        error = self._rounding(sizes, dtype, 8 + math.sqrt(chain)) + self._rounding(total, dtype, chain / 2)
+        # The largest partial sum is that of all the terms of one sign.
+        return xp.where((sizes + xp.abs(total)) / 2 <= EXACT_INTEGERS * share, 0, error) if is_whole else error
+
+    def _multiplying(self, dtype: DType, terms: Value, total: Any, multiply: Callable[[Any], Any]) -> Any:
+        xp, sizes, info = self.xp, self.xp.abs(terms.data), np.finfo(dtype.numpy)
+        error = self._rounding(total, dtype, sizes.shape[-1])
+        if terms.radius is not None:
+            error = error + self._distance(multiply(sizes + terms.radius), xp.abs(total))
+        # In some order, a partial product may overflow, or underflow and then be scaled up.
+        highest, lowest = multiply(xp.maximum(sizes, 1)), multiply(xp.minimum(sizes, 1))
+        error = error + xp.where(lowest < float(info.tiny), float(info.tiny) * highest, 0)
+        return xp.where(highest > float(info.max), np.inf, error)
+
+    def contract(self, stage: Stage, left: Value, right: Value, rank: int) -> Value:
+        left, right = as_tensor_cores_see(self.xp, self._pipeline, stage, left, right)
+        return self.contract_as_given(stage, left, right, rank)
+
+    def contract_as_given(self, stage: Stage, left: Value, right: Value, rank: int) -> Value:
+        """The sum of products of factors that are rounded no further."""
+        xp, total, pipeline = self.xp, self.sum_of_products(left.data, right.data, rank), self._pipeline
+        magnitudes = [xp.abs(factor.data) for factor in (left, right)]
+        sizes = self.sum_of_products(magnitudes[0], magnitudes[1], rank)
+        is_exact = all(factor.radius is None or not factor.radius.any() for factor in (left, right))
+        is_whole = is_exact and all(bool((xp.rint(size) == size).all()) for size in magnitudes)
+        share = math.prod(np.broadcast_shapes(left.data.shape, right.data.shape)[rank:]) / stage.depth
+        error = self._summing(stage, stage.body[0].dtype, total, sizes, is_whole, share)
+        scales = fp8_scales(xp, pipeline, stage, magnitudes)
+        aligned = self.sum_of_products(scales[0], scales[1], rank) if scales else sizes
+        error = error + fp8_summing(xp, pipeline, stage, total, aligned, is_whole)
+        if not is_exact:
+            widest = self.sum_of_products(magnitudes[0] + _radius(left), magnitudes[1] + _radius(right), rank)
+            error = error + self._distance(widest, sizes)
+            if not xp.isfinite(sizes).all():  # two infinities are no distance apart, however one came about
+                unknown = [xp.broadcast_to(xp.asarray(_radius(x) == np.inf), x.data.shape) for x in (left, right)]
+                error = xp.where(self._in_any_term(unknown[0], unknown[1], rank), np.inf, error)
+        return self._valued(total, error)
+
+    def _in_any_term(self, left: Any, right: Any, rank: int) -> Any:
+        """Of each sum of products, whether a factor of any term is marked."""
+        terms = self.sum_of_products(self.xp.ones(left.shape), self.xp.ones(right.shape), rank)
+        return self.sum_of_products(1.0 + left, 1.0 + right, rank) > terms
+
+
+def _chained(stage: Stage, state: Sequence[Value]) -> list[Value]:
+    """Folding in pairs rounded log n times on the way to a result; a chain of n does so more often."""
+    growth = max(2.0, min(stage.terms, LONGEST_CHAIN) / 16)
+    return [Value(value.data, None if value.radius is None else value.radius * growth) for value in state]
+
+
+def _radius(value: Value) -> Any:
+    return 0.0 if value.radius is None else value.radius

@@ -1,0 +1,58 @@
+"""Checking the arrays that a user passes to a kernel."""
+
+from __future__ import annotations
+
+from typing import Any, Final
+
+import numpy as np
+
+from loopwright.ir.algebra.dtypes import as_dtype
+from loopwright.ir.pipeline.pipeline import check_unmasked
+from loopwright.ir.pipeline.stage import Spec
+from loopwright.support.errors import ArgumentError
+
+_IS_GPU: Final = {1: False, 2: True, 3: False, 11: False, 13: True}
+"""By DLPack's kind of device: kDLCPU, kDLCUDA, kDLCUDAHost, kDLROCMHost and kDLCUDAManaged."""
+
+
+def check_argument(name: str, spec: Spec, array: Any, *, on_gpu: bool) -> None:
+    """Check the shape, type and side of an array. One that shows only DLPack is checked again once imported."""
+    kind = f"{type(array).__module__.partition('.')[0]}.{type(array).__name__}".removeprefix("builtins.")
+    if not hasattr(array, "__dlpack_device__") and not isinstance(array, np.generic):
+        raise ArgumentError(f"argument {name!r} must be an array, {spec}, but is a {kind}")
+    check_unmasked(f"argument {name!r}", type(array))
+    if hasattr(array, "shape") and hasattr(array, "dtype"):
+        if tuple(array.shape) != spec.shape:
+            raise ArgumentError(f"argument {name!r} must have shape {spec.shape}, but has {tuple(array.shape)}")
+        if _type_name(array.dtype) != spec.dtype.name:
+            raise ArgumentError(f"argument {name!r} must be {spec.dtype}, but is {_type_name(array.dtype)}")
+    try:
+        is_on_gpu = not isinstance(array, np.generic) and _IS_GPU[array.__dlpack_device__()[0]]
+    except (BufferError, KeyError, ValueError):
+        device = getattr(array, "device", "another kind of device")
+        raise ArgumentError(f"argument {name!r} is a {kind} on {device}, not on an NVIDIA GPU or the CPU") from None
+    if on_gpu and not is_on_gpu:
+        raise ArgumentError(
+            f"argument {name!r} must be on the GPU, but is a {kind} on the CPU; "
+            "move it there with cupy.asarray or .cuda(), or use kernel.emulate"
+        )
+    if is_on_gpu and not on_gpu:
+        raise ArgumentError(f"argument {name!r} must be on the CPU to be emulated, but is a {kind} on the GPU")
+
+
+def host_array(name: str, spec: Spec, array: Any) -> np.ndarray[Any, Any]:
+    """Check an array on the CPU, of any library, and give it as NumPy's."""
+    check_argument(name, spec, array, on_gpu=False)
+    try:
+        converted = np.asarray(array) if hasattr(array, "__array__") else np.from_dlpack(array)
+    except (BufferError, RuntimeError, TypeError) as error:
+        raise ArgumentError(f"argument {name!r} cannot be read as a NumPy array: {error}") from None
+    check_argument(name, spec, converted, on_gpu=False)
+    return np.asarray(converted, spec.dtype.numpy)
+
+
+def _type_name(dtype: Any) -> str:
+    try:
+        return as_dtype(dtype).name
+    except ArgumentError:
+        return str(dtype)

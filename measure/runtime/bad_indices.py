@@ -1,0 +1,96 @@
+"""Hearing of a bad index that a kernel met on a GPU, without ever making a right call wait.
+
+Such a kernel writes one word of pinned host memory: its own tag, and the extent of the axis that was missed. Every
+call reads that word before it launches. So the error is raised by the first call after the faulty one has run.
+"""
+
+from __future__ import annotations
+
+import atexit
+import ctypes
+import logging
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Final
+
+from cuda.bindings import driver
+
+from loopwright.codegen.cuda.helpers import INDEX_REPORT, REPORT_TAG_SHIFT
+from loopwright.measure.runtime.context import Context, checked
+from loopwright.support.errors import BadIndexError
+
+
+class BadIndexReports:
+    """The one word that all of a process's kernels report to."""
+
+    def __init__(self) -> None:
+        self.word = ctypes.c_uint64(0)
+        """Not 0 if there is an error to raise. It moves to pinned memory when the first kernel needs it."""
+        self._reporters: list[tuple[str, Context]] = []
+        """By tag: the pipeline's name, and the context of its GPU."""
+        self._lock = threading.Lock()
+
+    def connect(self, module: Any, name: str, context: Context) -> None:
+        """Tell a module, which has just been loaded in the current context, where its kernels are to report."""
+        with self._lock, _outside_any_capture():
+            if not self._reporters:
+                self.word = _pinned_word()
+                atexit.register(self._log_unheard)
+            self._reporters.append((name, context))
+            content = (ctypes.c_uint64 * 2)(ctypes.addressof(self.word), len(self._reporters) - 1 << REPORT_TAG_SHIFT)
+            _write_global(module, INDEX_REPORT, content)
+
+    def error(self) -> BadIndexError:
+        """Take the report. It waits for the faulty call to end, so that one call is not reported twice."""
+        message, context = self._describe()
+        with context.current():
+            driver.cuCtxSynchronize()
+        self.word.value = 0
+        return BadIndexError(f"{message}. This call was not made")
+
+    def _describe(self) -> tuple[str, Context]:
+        tag, extent = divmod(self.word.value, 1 << REPORT_TAG_SHIFT)
+        name, context = self._reporters[tag]
+        cause = f"in an earlier call of {name}, an index was out of bounds for an axis of size {extent}"
+        return f"{cause}, so its results are wrong", context
+
+    def _log_unheard(self) -> None:
+        if self.word.value:
+            logging.getLogger("loopwright").error("error: %s", self._describe()[0])
+
+
+REPORTS: Final = BadIndexReports()
+
+
+def _pinned_word() -> ctypes.c_uint64:
+    """Every GPU reaches it at the host's own address. It is never freed."""
+    flags = driver.CU_MEMHOSTALLOC_PORTABLE | driver.CU_MEMHOSTALLOC_DEVICEMAP
+    address = checked("allocating pinned memory", driver.cuMemHostAlloc(ctypes.sizeof(ctypes.c_uint64), flags))
+    word = ctypes.c_uint64.from_address(int(address))
+    word.value = 0
+    return word
+
+
+def _write_global(module: Any, name: str, content: Any) -> None:
+    """On a stream of its own, which neither waits for the user's work nor joins a graph that is being captured."""
+    action = f"setting {name}"
+    status, address, size = driver.cuModuleGetGlobal(module, name.encode())
+    checked(action, (status,))
+    stream = checked(action, driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING))
+    try:
+        checked(action, driver.cuMemcpyHtoDAsync(address, ctypes.addressof(content), size, stream))
+        checked(action, driver.cuStreamSynchronize(stream))
+    finally:
+        driver.cuStreamDestroy(stream)
+
+
+@contextmanager
+def _outside_any_capture() -> Iterator[None]:
+    """While a graph is captured, the driver forbids allocating and waiting, unless the thread asks to be let off."""
+    relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+    before = checked("changing the capture mode", driver.cuThreadExchangeStreamCaptureMode(relaxed))
+    try:
+        yield
+    finally:
+        driver.cuThreadExchangeStreamCaptureMode(before)

@@ -1,0 +1,73 @@
+"""A GPU's context and its streams, through the driver alone. A stream is the handle that PyTorch or CuPy has for it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any, Final
+
+from cuda.bindings import driver
+
+from loopwright.support.errors import DeviceError
+
+LEGACY_STREAM: Final = 1
+"""What those libraries mean by 0. The driver's bindings can be set to take 0 for each thread's own stream."""
+_EVENT_FLAGS: Final = int(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING | driver.CUevent_flags.CU_EVENT_BLOCKING_SYNC)
+_keeper: Final = ThreadPoolExecutor(1, "loopwright")
+
+
+def checked(action: str, answer: Sequence[Any]) -> Any:
+    """The driver answers with a status, and then with what was asked for."""
+    if answer[0]:
+        raise DeviceError(f"{action} failed: {answer[0].name}")
+    return answer[-1]
+
+
+class Context:
+    """A device's primary context, which PyTorch and CuPy use too."""
+
+    def __init__(self, device: int) -> None:
+        found = checked(f"finding GPU {device}", driver.cuDeviceGet(device))
+        self.handle = checked(f"opening GPU {device}", driver.cuDevicePrimaryCtxRetain(found))
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        checked("switching to the GPU", driver.cuCtxPushCurrent(self.handle))
+        try:
+            yield
+        finally:
+            driver.cuCtxPopCurrent()
+
+    def is_capturing(self, stream: int) -> bool:
+        with self.current():
+            status = checked("asking after the stream", driver.cuStreamIsCapturing(stream or LEGACY_STREAM))
+        return bool(status != driver.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE)
+
+    def wait_for(self, stream: int) -> None:
+        with self.current():
+            checked("waiting for the stream", driver.cuStreamSynchronize(stream or LEGACY_STREAM))
+
+    def order(self, earlier: int, later: int) -> None:
+        """Make one stream wait, on the device, for what another has been given so far."""
+        with self.current():
+            event = _recorded(earlier)
+            answer = driver.cuStreamWaitEvent(later or LEGACY_STREAM, event, 0)
+            driver.cuEventDestroy(event)
+        checked("ordering two streams", answer)
+
+    def keep_alive(self, owners: object, stream: int) -> None:
+        """Hold on to `owners` until the stream has done what it has been given so far. The caller does not wait."""
+        with self.current():
+            _keeper.submit(self._await, _recorded(stream), owners)
+
+    def _await(self, event: Any, owners: object) -> None:
+        with self.current():
+            driver.cuEventSynchronize(event)
+            driver.cuEventDestroy(event)
+
+
+def _recorded(stream: int) -> Any:
+    event = checked("making an event", driver.cuEventCreate(_EVENT_FLAGS))
+    checked("recording an event", driver.cuEventRecord(event, stream or LEGACY_STREAM))
+    return event

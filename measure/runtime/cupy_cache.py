@@ -1,0 +1,31 @@
+"""CuPy makes a folder in the user's home as it is imported, and fails if it cannot."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import shutil
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from loopwright.support.file_cache import cache_folder
+
+
+def give_cupy_a_cache() -> None:
+    """If its own folder cannot be written: one in ours, or else one for this process. Workers inherit it."""
+    if "CUPY_CACHE_DIR" in os.environ or _can_write(Path(os.path.expanduser("~/.cupy/kernel_cache"))):
+        return
+    if _can_write((ours := cache_folder("cupy")).path):
+        ours.trim()  # CuPy writes the entries itself, so they cannot be counted as they come
+        os.environ["CUPY_CACHE_DIR"] = str(ours.path)
+        return
+    with suppress(OSError):
+        os.environ["CUPY_CACHE_DIR"] = folder = tempfile.mkdtemp(prefix="loopwright-")
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)
+
+
+def _can_write(folder: Path) -> bool:
+    """Once it has been made."""
+    nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.exists(path))
+    return nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)

@@ -1,0 +1,104 @@
+"""Launching with the least work on the host: all that the driver reads is built once, and a call fills in addresses.
+
+It needs neither CuPy nor a current context, so it serves any library's arrays, on any device and from any thread.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import struct
+import threading
+import weakref
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, Final
+
+from cuda.bindings import driver
+
+from loopwright.codegen.cuda.helpers import INDEX_REPORT
+from loopwright.codegen.kernel_ir import Interface
+from loopwright.measure.binaries.binary import Binary
+from loopwright.measure.runtime.bad_indices import REPORTS
+from loopwright.measure.runtime.context import LEGACY_STREAM, Context, checked
+from loopwright.measure.runtime.tensor_maps import EncodedMap
+from loopwright.support.errors import DeviceError
+
+DEFAULT_SHARED_BYTES: Final = 48 * 1024
+"""A kernel must ask before it launches with more shared memory than this."""
+_ADDRESS_BYTES: Final = 8
+
+
+class Launcher:
+    """Its machine code is unloaded when it is dropped. Several threads may call it at once."""
+
+    def __init__(self, binary: Binary, context: Context, reports_as: str | None = None) -> None:
+        """With `reports_as`, the name of a user's pipeline, a bad index makes a later call raise an error."""
+        interface, self._raises = binary.interface, reports_as is not None
+        self.context, self._own_context, self._lock = context, int(context.handle), threading.Lock()
+        self._addresses = (ctypes.c_uint64 * len(interface.buffers))()
+        self._fill = functools.partial(struct.Struct(f"{len(interface.buffers)}Q").pack_into, self._addresses, 0)
+        self._maps: list[EncodedMap] = []
+        self._parameters: list[object] = []
+        """Keeps alive the lists that the driver is given by address."""
+        with context.current():
+            status, module = driver.cuModuleLoadData(binary.compiled.cubin)
+            if status == driver.CUresult.CUDA_ERROR_NO_BINARY_FOR_GPU:
+                raise DeviceError("the GPU cannot load this kernel, which was built for another target; tune it again")
+            self._unloading = weakref.finalize(self, _unload, context, checked("loading the kernel", (status, module)))
+            self._unloading.atexit = False
+            self._launches = [self._prepared(module, interface, call) for call in interface.calls]
+            if reports_as is not None and INDEX_REPORT.encode() in binary.compiled.cubin:
+                REPORTS.connect(module, reports_as, context)
+
+    def _prepared(self, module: Any, interface: Interface, call: Interface.Call) -> tuple[Any, Any, Any, int]:
+        function = checked("loading the kernel", driver.cuModuleGetFunction(module, call.name.encode()))
+        shared = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        if call.shared_bytes > DEFAULT_SHARED_BYTES:
+            action = f"asking for {call.shared_bytes} bytes of shared memory"
+            checked(action, driver.cuFuncSetAttribute(function, shared, call.shared_bytes))
+        maps = [EncodedMap(described, interface.buffers.index(described.buffer)) for described in call.maps]
+        places = [ctypes.addressof(self._addresses) + _ADDRESS_BYTES * number for number in call.arguments]
+        parameters = (ctypes.c_uint64 * (len(places) + len(maps)))(*places, *(x.place for x in maps))
+        self._maps += maps
+        self._parameters.append(parameters)
+        config = _launch_config(call)
+        return ctypes.c_uint64.from_address(config.hStream.getPtr()), config, function, ctypes.addressof(parameters)
+
+    def launch(self, addresses: Sequence[int], stream: int) -> None:
+        """Launch everything on `stream`, given the device address of each buffer of the interface."""
+        if int(driver.cuCtxGetCurrent()[1] or 0) != self._own_context:  # as in a new thread, which has none
+            with self.context.current():
+                return self.launch(addresses, stream)
+        if REPORTS.word.value and self._raises:
+            raise REPORTS.error()
+        with self._lock:  # the driver has copied the parameters by the time that it returns
+            self._fill(*addresses)
+            for tensor_map in self._maps:
+                if tensor_map.address != addresses[tensor_map.buffer]:
+                    tensor_map.point_at(addresses[tensor_map.buffer])
+            for stream_field, config, function, parameters in self._launches:
+                stream_field.value = stream or LEGACY_STREAM
+                (status,) = driver.cuLaunchKernelEx(config, function, parameters, 0)
+                if status:
+                    raise DeviceError(f"the launch failed: {status.name}")
+        return None
+
+    def stay_loaded(self) -> None:
+        """For good, since a CUDA graph holds its machine code."""
+        self._unloading.detach()
+
+
+def _launch_config(call: Interface.Call) -> Any:
+    overlap, config = driver.CUlaunchAttribute(), driver.CUlaunchConfig()
+    overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    overlap.value.programmaticStreamSerializationAllowed = int(call.overlaps)
+    config.gridDimX, config.blockDimX, config.sharedMemBytes = call.blocks, call.threads, call.shared_bytes
+    config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+    config.attrs, config.numAttrs = [overlap], int(call.overlaps)  # cards before Hopper never hear of it
+    return config
+
+
+def _unload(context: Context, module: Any) -> None:
+    with suppress(DeviceError), context.current():  # a fault may have spoilt the context
+        driver.cuModuleUnload(module)

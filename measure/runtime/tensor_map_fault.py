@@ -1,0 +1,22 @@
+"""A fault of NVIDIA's drivers up to CUDA 13.1, in the tensor maps that they encode.
+
+They can set a bit that must be 0 for a small tensor, and Blackwell's TMA then makes illegal accesses now and again.
+NVIDIA's workaround, which CUTLASS and Triton apply too, is to clear the bit. Hopper ignores it.
+"""
+
+from __future__ import annotations
+
+from typing import Final
+
+from loopwright.ir.plan.nodes import TensorMap
+
+LAST_FAULTY_DRIVER: Final = 13010
+"""As `cuDriverGetVersion` numbers it."""
+FAULTY_BIT: Final = 85
+SMALL_TENSOR_BYTES: Final = 128 * 1024
+
+
+def is_small(described: TensorMap) -> bool:
+    """Return whether the bit must be 0, which depends on the bytes from the tensor's first element to its last."""
+    last = sum((extent - 1) * stride for extent, stride in zip(described.extents, described.strides, strict=True))
+    return (last + 1) * described.dtype.bytes < SMALL_TENSOR_BYTES

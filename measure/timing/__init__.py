@@ -1,0 +1,1 @@
+"""Timing kernels, and the order in which each is first checked."""

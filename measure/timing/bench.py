@@ -1,0 +1,110 @@
+"""What every bench does with a kernel, in which order: no time without a check that can fail."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, Final, Generic, Protocol, TypeVar
+
+from loopwright.codegen.kernel_ir import Interface
+from loopwright.measure.check.expectation import Expectation, blind_spots
+from loopwright.measure.check.launch_check import check_launches, unchecked
+from loopwright.measure.check.sabotage import blunt, caught, combined
+from loopwright.measure.outcome import Outcome, Status
+
+POISONS: Final = (0xFF, 0x7B)
+"""The sets of inputs take them in turn. The first is a NaN or -1, either of which may be right; the second is huge."""
+MARGIN_BYTES: Final = 4096
+"""Poisoned bytes beside an output, which a stray write would change."""
+STRAY_WRITE: Final = "it wrote outside its outputs"
+ROUNDS, BATCH_US = 3, 1000.0
+FINAL_ROUNDS, FINAL_BATCH_US = 9, 3000.0
+
+
+class Described(Protocol):
+    @property
+    def code_hash(self) -> str: ...
+
+    @property
+    def interface(self) -> Interface | None: ...
+
+
+Code = TypeVar("Code", bound=Described)
+Loaded = TypeVar("Loaded")
+
+
+class CheckingBench(ABC, Generic[Code, Loaded]):
+    """Every kernel's outputs are checked. Checking its launches too takes a reference of its own, so that is done:
+
+    - for every kernel, if the outputs alone would let a sabotage pass, or nearly;
+    - for each that is the fastest so far or wins a race, if the outputs had to be bounded in norm;
+    - for none, if each element of the outputs has a narrow range.
+    """
+
+    def __init__(self, expectations: list[Expectation]) -> None:
+        self._expectations, self._blind = expectations, blind_spots(expectations)
+        self._is_blunt = bool(self._blind or blunt(combined(each.proof for each in expectations)))
+        self._is_deep = self._is_blunt or any(each.has_norms for each in expectations)
+        rejected = [caught(combined(each.proof for each in expectations[: n + 1])) for n in range(len(expectations))]
+        self._fewest_sets = rejected.index(rejected[-1]) + 1
+        """How many sets of inputs even a slow kernel must pass, for every sabotage to be ruled out."""
+        self._best_us, self._launches = math.inf, dict[str, Outcome]()
+
+    def measure(self, binary: Code, slow_us: float) -> Outcome:
+        trial = self._load(binary)
+        for count, (expectation, poison) in enumerate(zip(self._expectations, itertools.cycle(POISONS)), 1):
+            outcome = self._check(trial, expectation, poison, slow_us)
+            if outcome.time_us is None:
+                return outcome
+            if outcome.time_us > slow_us and count >= self._fewest_sets:
+                break
+        else:
+            outcome = Outcome(Status.OK, tuple(self._time([trial], ROUNDS, BATCH_US)[0]))
+        assert outcome.time_us is not None
+        if (self._is_blunt or outcome.time_us < self._best_us) and (failure := self._failed_launch(binary, trial)):
+            return failure
+        self._best_us = min(self._best_us, outcome.time_us)
+        return outcome
+
+    def race(self, binaries: Sequence[Code]) -> list[Outcome]:
+        trials = [self._load(binary) for binary in binaries]
+        outcomes = []
+        for trial, times in zip(trials, self._time(trials, FINAL_ROUNDS, FINAL_BATCH_US), strict=True):
+            checks = (self._check(trial, *pair, math.inf) for pair in zip(self._expectations, itertools.cycle(POISONS)))
+            outcomes.append(next((c for c in checks if c.status is not Status.OK), Outcome(Status.OK, tuple(times))))
+        for _, n in sorted((outcome.time_us, n) for n, outcome in enumerate(outcomes) if outcome.time_us is not None):
+            if failure := self._failed_launch(binaries[n], trials[n]):
+                outcomes[n] = failure
+            elif not self._is_blunt:
+                break
+        return outcomes
+
+    def _failed_launch(self, binary: Code, trial: Loaded) -> Outcome | None:
+        """None if each launch is right, or the outputs say enough."""
+        if not self._is_deep:
+            return None
+        dense, interface = self._expectations[0], binary.interface
+        if interface is None or len(interface.calls) < 2:
+            return Outcome(Status.UNCHECKED, message=unchecked(dense.pipeline, self._blind[0])) if self._blind else None
+        if (key := binary.code_hash) not in self._launches:
+            outcome = self._check(trial, dense, POISONS[0], math.inf)
+            if outcome.status is Status.OK:
+                outcome = check_launches(dense, interface, self._written(trial), self._blind)
+            self._launches[key] = outcome
+        return None if self._launches[key].status is Status.OK else self._launches[key]
+
+    @abstractmethod
+    def _load(self, binary: Code) -> Loaded: ...
+
+    @abstractmethod
+    def _check(self, trial: Loaded, expectation: Expectation, poison: int, slow_us: float) -> Outcome:
+        """Launch it into poisoned outputs. If it is right, the time is rough, but not wrongly over `slow_us`."""
+
+    @abstractmethod
+    def _written(self, trial: Loaded) -> Sequence[Any]:
+        """The bytes of the outputs and then of the workspace, as the last check left them."""
+
+    @abstractmethod
+    def _time(self, trials: Sequence[Loaded], rounds: int, batch_us: float) -> list[list[float]]: ...

@@ -1,0 +1,1 @@
+"""The processes that compile and measure, on this machine or on a Dask cluster."""

@@ -1,0 +1,1 @@
+"""Measuring many schedules of many pipelines, for a dataset."""

@@ -1,0 +1,120 @@
+"""Filling a store with measurements of many pipelines.
+
+Several pipelines are in hand at once, each in a thread, so that the compilers stay busy while a GPU computes a
+reference or the model picks a round.
+"""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import FIRST_EXCEPTION, Executor, Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass, field
+from typing import Final
+
+from loopwright.cost_model.models.protocol import CostModel
+from loopwright.datasets.records.record import RULES_PIN, Choice
+from loopwright.datasets.records.store import Store
+from loopwright.ir.pipeline.pipeline import Pipeline
+from loopwright.measure.workers.lab import Lab
+from loopwright.measure.workers.processes import leaving_the_cores_to_workers
+from loopwright.search.collection.survey import Station, Survey
+from loopwright.search.collection.tally import Collection, LimitReached, Tally
+from loopwright.search.rule_sets.named import DEFAULT_RULES
+from loopwright.search.space import Space
+from loopwright.search.tuning.recording import Recorder
+from loopwright.support.errors import DeviceError
+
+PIPELINES_A_GPU: Final = 8
+MOST_THREADS: Final = 4096
+LOOK_SECONDS: Final = 2.0
+SKIPS_IN_A_ROW: Final = 12
+"""After so many workloads that cannot be measured, the fault is taken to be the machine's."""
+
+
+@dataclass(frozen=True)
+class Job:
+    pipeline: Pipeline
+    count: int | None
+    """How many of its schedules the store should come to hold. None means all."""
+    pin: Mapping[str, Choice] = field(default_factory=dict)
+    rules: str = DEFAULT_RULES
+
+
+class Collector:
+    def __init__(self, lab: Lab, store: Store, model: CostModel, tally: Tally, seed: int = 0) -> None:
+        self._lab, self._store, self._model, self._tally, self._seed = lab, store, model, tally, seed
+        self._skips_in_a_row = 0
+
+    def run(self, jobs: Iterable[Job]) -> Collection:
+        began, report = time.monotonic(), self._tally.report
+        stations: list[Station] = []
+        with ExitStack() as stack:
+            with leaving_the_cores_to_workers(), ThreadPoolExecutor(MOST_THREADS) as threads:
+                try:
+                    self._oversee(iter(jobs), threads, stations, stack)
+                except BaseException as error:
+                    self._tally.stop()
+                    self._lab.stop_waiting()
+                    if not isinstance(error, KeyboardInterrupt):
+                        raise
+                    report.interrupted = True
+            for station in stations if report.measured and not report.interrupted else ():
+                station.anchors.time_now()
+        if report.skipped and not (report.measured or report.resumed):
+            raise DeviceError(f"no workload could be measured; the first was {report.skipped[0]}")
+        report.drift = max((station.anchors.drift for station in stations), default=0.0)
+        report.seconds = time.monotonic() - began
+        return report
+
+    def _oversee(self, jobs: Iterator[Job], threads: Executor, stations: list[Station], stack: ExitStack) -> None:
+        """Give each GPU its threads, those that join later too, until all have ended or one fails."""
+        running: set[Future[None]] = set()
+        while True:
+            new = [stack.enter_context(closing(Station(gpu, self._store))) for gpu in self._lab.gpus[len(stations) :]]
+            stations += new
+            running |= {threads.submit(self._work, jobs, station) for station in new * PIPELINES_A_GPU}
+            ended, running = wait(running, LOOK_SECONDS, FIRST_EXCEPTION)
+            for future in ended:
+                future.result()
+            if not running:
+                return
+            self._lab.look_for_gpus()
+
+    def _work(self, waiting: Iterator[Job], station: Station) -> None:
+        with suppress(LimitReached):
+            while True:
+                self._tally.check_time()
+                with self._tally.lock:
+                    if (job := next(waiting, None)) is None:
+                        return
+                    # Jobs get their parts of the limit in order, so a run that is resumed ends like one that was not.
+                    share = self._tally.reserve(job.count or 0)
+                self._serve(job, share, station)
+
+    def _serve(self, job: Job, share: int, station: Station) -> None:
+        space = Space(job.pipeline, station.gpu.card.target, pin=job.pin, rules=job.rules)
+        tally, survey = self._tally, None
+        try:
+            with closing(Recorder(job.pipeline, station.gpu, self._store)) as recorder:
+                survey = Survey(space, self._lab.cores, recorder, station, tally, self._seed)
+                if job.count is None:
+                    survey.exhaust(job.pin if job.rules == DEFAULT_RULES else {**job.pin, RULES_PIN: job.rules})
+                else:
+                    survey.sample(share, self._model)
+                survey.repeat_some()
+        except DeviceError as error:
+            with tally.lock:
+                tally.report.skipped.append(f"{job.pipeline!r}: {error}")
+                self._skips_in_a_row += 1
+            if self._skips_in_a_row >= SKIPS_IN_A_ROW:
+                raise
+            logging.getLogger("loopwright").warning("warning: skipped %r: %s", job.pipeline, error)
+        else:
+            with tally.lock:
+                tally.report.workloads += 1
+                self._skips_in_a_row = 0
+        finally:
+            tally.give_back(share - (survey.sampled if survey else 0))

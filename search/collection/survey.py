@@ -1,0 +1,156 @@
+"""Measuring one space for a dataset: a sample of it, or all."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import json
+import math
+import random
+import threading
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from typing import Final
+
+import cloudpickle
+
+from loopwright.cost_model.models.protocol import CostModel
+from loopwright.datasets.records.freshness import current
+from loopwright.datasets.records.record import Choice, Origin
+from loopwright.datasets.records.store import Store
+from loopwright.ir.pipeline.serialization import compact_json, fingerprint
+from loopwright.measure.binaries.binary import CRASHED
+from loopwright.measure.outcome import Outcome
+from loopwright.measure.workers.lab import Cores, Gpu
+from loopwright.search.collection.anchors import Anchors
+from loopwright.search.collection.tally import Tally
+from loopwright.search.sampling import Sampler
+from loopwright.search.scoring import Scorer, unshipped
+from loopwright.search.space import Space
+from loopwright.search.tree.decision_tree import Key
+from loopwright.search.tuning.recording import Entry, Recorder
+from loopwright.support.errors import ArgumentError
+
+ROUNDS, LEAST_ROUND, MOST_ROUND = 5, 16, 96
+"""The model adapts between rounds."""
+TURN: Final = 12
+"""The kernels that a survey measures before it lets another have the GPU."""
+IDLE_ROUNDS: Final = 6
+"""After this many in a row with nothing new, a space is taken to be used up."""
+REPEATS: Final = 2
+"""How many of each pipeline's kernels are timed a second time, to measure the noise."""
+MOST_PATHS: Final = 10_000
+
+
+class Station:
+    """A GPU that several surveys share. They take it a batch at a time, as their references may not all fit on it."""
+
+    def __init__(self, gpu: Gpu, store: Store) -> None:
+        self.gpu, self.anchors = gpu, Anchors(gpu, store)
+        self.turn = threading.Semaphore(2)  # one stores a record while the other measures
+
+    def close(self) -> None:
+        self.anchors.close()
+
+
+class Survey:
+    def __init__(
+        self, space: Space, cores: Cores, recorder: Recorder, station: Station, tally: Tally, seed: int
+    ) -> None:
+        self._space, self._cores, self._recorder, self._station, self._tally = space, cores, recorder, station, tally
+        self._shipped = cloudpickle.dumps(space)
+        self._generator = random.Random(f"{seed} {fingerprint(space.pipeline)}")
+        self._earlier = current([record for record in recorder.earlier if not record.repeat], cores)
+        self._timed: list[Entry] = []
+        self.sampled = 0
+
+    def sample(self, count: int, model: CostModel) -> None:
+        """Until the store has `count` of its schedules."""
+        earlier = {record.code_hash: record for record in self._earlier}
+        self.sampled = min(count, len(earlier))
+        self._tally.note(resumed=self.sampled)
+        if self.sampled == count:
+            return
+        scorer = Scorer(self._space, model, self._cores)
+        sampler = Sampler(scorer, f"{self._generator.random()} {self.sampled}")
+        answers = [json.loads(record.decisions) for record in earlier.values()]
+        known = zip(scorer.complete(answers), answers, earlier.values(), strict=True)
+        sampler.tell({p.key: record.time_us for p, given, record in known if p and dict(p.key) == given})
+        self._station.gpu.prepare(self._space.pipeline)
+        size, idle = min(MOST_ROUND, max(LEAST_ROUND, math.ceil(count / ROUNDS))), 0
+        with ExitStack() as started, ThreadPoolExecutor(1) as chooser:
+
+            def start_round(wanted: int) -> tuple[dict[Key, Origin], Iterable[Entry | None]]:
+                chosen = dict(sampler.ask(wanted))
+                return chosen, started.enter_context(closing(self._compiled(chosen)))
+
+            asked: dict[Key, Origin] = {}
+            entries: Iterable[Entry | None] = ()
+            while self.sampled < count and idle < IDLE_ROUNDS:
+                self._tally.check_time()
+                # The next round is chosen while this one is measured, so the model that picks it is one round behind.
+                next_round = chooser.submit(start_round, min(size, count - self.sampled - len(asked)))
+                before, times = self.sampled, {}
+                with closing(self._in_turns(list(asked), entries)) as ready:
+                    for key, entry in ready:
+                        is_new = not self._recorder.knows(entry)
+                        times[key] = self._measure(entry, asked[key], is_new).time_us
+                        self.sampled += is_new and self._recorder.knows(entry)
+                upcoming, compiling = next_round.result()
+                sampler.tell(times)
+                idle = 0 if self.sampled > before else idle + bool(asked or not upcoming)
+                asked, entries = upcoming, compiling
+
+    def exhaust(self, pin: Mapping[str, Choice]) -> None:
+        keys, pins = next(self._cores.map(_all_keys, [self._shipped], None)), compact_json(dict(sorted(pin.items())))
+        if keys is None:
+            raise ArgumentError(
+                f"{self._space.pipeline.name} has too many schedules to list in time; pin decisions until it has "
+                f"{MOST_PATHS:,} or fewer"
+            )
+        earlier = {record.decisions for record in self._earlier if record.pins == pins}
+        missing = [key for key in keys if compact_json(dict(key)) not in earlier]
+        self._tally.note(resumed=len(keys) - len(missing))
+        self._tally.reserve(len(keys) - len(missing))
+        self._generator.shuffle(missing)  # so that drift does not follow any decision
+        for first in range(0, len(missing), MOST_ROUND):
+            some = missing[first : first + MOST_ROUND]
+            with closing(self._compiled(some)) as compiling, closing(self._in_turns(some, compiling)) as entries:
+                for _, entry in entries:
+                    self._tally.reserve(1)  # as it goes, since the size of a space is not known beforehand
+                    self._measure(entry, Origin.EXHAUSTIVE, True, pins)
+
+    def repeat_some(self) -> None:
+        for entry in self._generator.sample(self._timed, min(REPEATS, len(self._timed))):
+            self._recorder.measure_again(entry, Origin.REPEAT)
+
+    def _compiled(self, keys: Iterable[Key]) -> Generator[Entry | None]:
+        return self._cores.map(functools.partial(_compile, self._shipped), keys, None)
+
+    def _in_turns(self, keys: Sequence[Key], entries: Iterable[Entry | None]) -> Generator[tuple[Key, Entry]]:
+        """Each comes during a turn on the GPU."""
+        pairs = zip(keys, entries, strict=True)
+        while ready := list(itertools.islice(pairs, TURN)):
+            with self._station.turn:
+                self._tally.check_time()
+                self._station.anchors.time_if_due()
+                for key, entry in ready:
+                    self._tally.check_time()
+                    yield key, entry or Entry.of(self._space.at(key), CRASHED)
+
+    def _measure(self, entry: Entry, origin: Origin, is_new: bool, pins: str = "") -> Outcome:
+        outcome = self._recorder.measure(entry, origin, pins)
+        if is_new:
+            self._tally.note(outcome)
+            self._timed += [entry] * (len(outcome.samples_us) > 1)
+        return outcome
+
+
+def _compile(shipped: bytes, key: Key) -> Entry | None:
+    return Entry.of(unshipped(shipped).at(key))
+
+
+def _all_keys(shipped: bytes) -> list[Key] | None:
+    keys = [candidate.key for candidate in itertools.islice(unshipped(shipped).candidates(), MOST_PATHS + 1)]
+    return keys if len(keys) <= MOST_PATHS else None

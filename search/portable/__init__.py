@@ -1,1 +1,0 @@
-"""Spaces that hold only what another language can express."""

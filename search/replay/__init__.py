@@ -1,0 +1,1 @@
+"""Running searches on spaces that are already measured, and comparing their results."""

@@ -1,0 +1,99 @@
+"""One search of a comparison, and what is kept of it."""
+
+from __future__ import annotations
+
+import json
+import random
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Final
+
+import numpy as np
+
+from loopwright.datasets.records.record import Choice
+from loopwright.measure.outcome import Status
+from loopwright.search.scoring import Scorer
+from loopwright.search.strategies import StrategyFactory
+from loopwright.search.tree.decision_tree import Key
+from loopwright.search.tree.trial import Trial
+from loopwright.search.tuning.judges import Judge
+from loopwright.search.tuning.tuner import search
+from loopwright.support.errors import TuningError
+from loopwright.support.file_cache import write_whole
+
+RUN_VERSION: Final = 1
+
+
+@dataclass
+class Run:
+    """Each list has an item for each trial."""
+
+    decisions: list[Mapping[str, Choice]] = field(default_factory=list)
+    statuses: list[str] = field(default_factory=list)
+    times_us: list[float | None] = field(default_factory=list)
+    predicted_us: list[float] = field(default_factory=list)
+    seconds: list[float] = field(default_factory=list)
+    """From the start to the end of the trial."""
+    best_us: float | None = None
+    """None if every trial failed."""
+    best: Mapping[str, Choice] = field(default_factory=dict)
+    version: int = RUN_VERSION
+
+    def save(self, path: Path) -> None:
+        write_whole(path, json.dumps(asdict(self)).encode())
+
+    @staticmethod
+    def load(path: Path) -> Run | None:
+        """None if it must be run again."""
+        try:
+            run = Run(**json.loads(path.read_bytes()))
+        except (OSError, TypeError, ValueError):
+            return None
+        return run if run.version == RUN_VERSION and Status.NOT_RUN not in run.statuses else None
+
+
+@contextmanager
+def _global_generators_from(seed: int) -> Iterator[None]:
+    """A plug-in may draw from them, and not from one of its own."""
+    python, numpy = random.getstate(), np.random.get_state()
+    random.seed(seed)
+    np.random.seed(seed)
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
+def run_once(
+    scorer: Scorer,
+    strategy: StrategyFactory,
+    judge: Judge,
+    budget: int,
+    seed: int,
+    recorded_seconds: Callable[[Key], float] = lambda key: 0.0,
+) -> Run:
+    """In a replay, each trial also takes the seconds that were recorded for it."""
+    run, start = Run(), time.monotonic()
+
+    def note(trial: Trial) -> None:
+        nonlocal start
+        start -= recorded_seconds(trial.key)
+        run.decisions.append(trial.decisions)
+        run.statuses.append(trial.status.value)
+        run.times_us.append(trial.time_us)
+        run.predicted_us.append(trial.predicted_us)
+        run.seconds.append(round(time.monotonic() - start, 4))
+
+    try:
+        with _global_generators_from(seed):
+            found = search(scorer, strategy(scorer, seed), judge, budget, progress=note)
+    except TuningError:
+        return run
+    if found.interrupted:  # half a run would count against its method
+        raise KeyboardInterrupt
+    run.best_us, run.best = found.best.time_us, found.best.decisions
+    return run

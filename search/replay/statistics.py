@@ -1,0 +1,100 @@
+"""What the runs of a comparison show. A share is the best time there is over the best that a run has found."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, Final
+
+import numpy as np
+from scipy import stats
+
+from loopwright.cost_model.features.description import Floats
+from loopwright.search.replay.runs import Run
+
+CONFIDENCE, RESAMPLES = 0.95, 2000
+CURVE_POINTS: Final = 60
+
+
+def shares_so_far(runs: Sequence[Run], best_us: float, budget: int) -> Floats:
+    """A row for each run. It is 0 until something works, and stays level once a strategy has no more to propose."""
+    shares = np.zeros((len(runs), budget))
+    for row, run in zip(shares, runs, strict=True):
+        row[: len(run.times_us)] = [best_us / time if time else 0 for time in run.times_us]
+    return np.maximum.accumulate(shares, axis=1)
+
+
+def final_shares(runs: Sequence[Run], best_us: float) -> Floats:
+    return np.array([best_us / run.best_us if run.best_us else 0 for run in runs])
+
+
+def with_interval(samples: Floats) -> dict[str, Any]:
+    """The mean over the first axis, and its bootstrap interval, which one sample does not have."""
+    low = high = None
+    if len(samples) > 1:
+        options = {"n_resamples": RESAMPLES, "confidence_level": CONFIDENCE, "method": "percentile", "random_state": 0}
+        low, high = (end.tolist() for end in stats.bootstrap((samples,), np.mean, **options).confidence_interval)
+    return {"mean": samples.mean(axis=0).tolist(), "low": low, "high": high}
+
+
+def summarise(runs: Sequence[Run], best_us: float, budget: int, wanted_share: float) -> dict[str, Any]:
+    so_far = shares_so_far(runs, best_us, budget)
+    needed = [int(row.argmax()) + 1 if row.any() else None for row in so_far >= wanted_share]
+    median = float(np.median([count or math.inf for count in needed]))
+    counts = np.unique(np.geomspace(1, budget, CURVE_POINTS).round().astype(int))
+    ends = [second for run in runs for second in run.seconds] or [0]
+    seconds = np.geomspace(max(min(ends), 1e-3), max(*ends, 1e-3), CURVE_POINTS)
+    done = np.array([np.searchsorted(run.seconds, seconds * (1 + 1e-9), "right") for run in runs])
+    by_seconds = np.take_along_axis(np.pad(so_far, ((0, 0), (1, 0))), done, axis=1)
+    return {
+        "best_us": [run.best_us for run in runs],
+        "share": with_interval(final_shares(runs, best_us)),
+        "measurements_to_share": needed,
+        "median_measurements_to_share": median if median < math.inf else None,
+        "measurements": [len(run.times_us) for run in runs],
+        "failures": [run.times_us.count(None) for run in runs],
+        "seconds": [run.seconds[-1] if run.seconds else 0.0 for run in runs],
+        "by_measurements": {"at": counts.tolist(), **with_interval(so_far[:, counts - 1])},
+        "by_seconds": {"at": seconds.tolist(), **with_interval(by_seconds)},
+    }
+
+
+def paired_tests(runs: Mapping[str, Sequence[Run]], best_us: float, budget: int) -> list[dict[str, Any]]:
+    """Wilcoxon's test of each two methods, seed by seed, adjusted for their number by Benjamini and Hochberg's rule.
+
+    Most methods end at the optimum of a small space. The mean share over the whole run still tells them apart.
+    """
+    measures = {
+        "final": {method: final_shares(each, best_us) for method, each in runs.items()},
+        "throughout": {method: shares_so_far(each, best_us, budget).mean(axis=1) for method, each in runs.items()},
+    }
+    tests: list[dict[str, Any]] = []
+    for (first, second), (measure, shares) in itertools.product(itertools.combinations(runs, 2), measures.items()):
+        gaps = shares[first] - shares[second]
+        p = float(stats.wilcoxon(gaps[gaps != 0]).pvalue) if np.count_nonzero(gaps) > 1 else 1.0
+        tests.append({"first": first, "second": second, "measure": measure, "lead": float(gaps.mean()), "p": p})
+    if not tests:
+        return []
+    adjusted = stats.false_discovery_control([test["p"] for test in tests])
+    return [test | {"adjusted_p": float(p)} for test, p in zip(tests, adjusted, strict=True)]
+
+
+def importance(decisions: Sequence[Mapping[str, Any]], times_us: Sequence[float | None]) -> dict[str, float]:
+    """Each decision's share of the variance in speed that a forest explains, the largest first."""
+    from sklearn.ensemble import RandomForestRegressor
+
+    timed = {tuple(each.items()): time for each, time in zip(decisions, times_us, strict=True) if time}
+    values: dict[str, set[Any]] = {}
+    for name, value in itertools.chain(*timed):
+        values.setdefault(name, set()).add(value)
+    orders = {
+        name: sorted(each, key=lambda v: (isinstance(v, str), v)) for name, each in values.items() if len(each) > 1
+    }
+    if not orders or len(set(timed.values())) < 2:
+        return {}
+    rows = [[order.index(each[n]) if n in each else -1 for n, order in orders.items()] for each in map(dict, timed)]
+    forest = RandomForestRegressor(48, max_depth=10, random_state=0).fit(
+        rows, min(timed.values()) / np.array([*timed.values()])
+    )
+    return dict(sorted(zip(orders, forest.feature_importances_.tolist(), strict=True), key=lambda pair: -pair[1]))

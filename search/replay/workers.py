@@ -1,0 +1,57 @@
+"""The processes in which replayed runs take place.
+
+Each imports this module, so it stands apart from `comparing`, whose tables and figures take seconds to import.
+"""
+
+from __future__ import annotations
+
+import functools
+import pickle
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from loopwright.measure.workers.compilers import CompilerPool
+from loopwright.measure.workers.processes import Processes, Role
+from loopwright.search.replay.runs import Run, run_once
+from loopwright.search.scoring import Scorer
+from loopwright.support.errors import ArgumentError
+
+
+class ReplayWorkers:
+    """What many runs share goes to the workers through files, each of which a worker reads once."""
+
+    def __init__(self, jobs: int | None) -> None:
+        self.cores, self._folder, self._count = CompilerPool(jobs), tempfile.TemporaryDirectory(), 0
+        self._processes = Processes(Role(self.cores.processes))
+        self.submit = self._processes.submit
+
+    def ship(self, value: object) -> Path:
+        self._count += 1
+        path = Path(self._folder.name, str(self._count))
+        try:
+            path.write_bytes(cloudpickle.dumps(value))
+        except (pickle.PicklingError, TypeError) as error:
+            raise ArgumentError(f"a strategy or a model cannot be sent to the worker processes: {error}") from None
+        return path
+
+    def close(self) -> None:
+        self._processes.kill()
+        self.cores.close()
+        self._folder.cleanup()
+
+
+@functools.lru_cache(maxsize=16)
+def _unshipped(path: Path) -> Any:
+    return pickle.loads(path.read_bytes())
+
+
+def replayed(table_file: Path, descriptions_file: Path, method_file: Path, budget: int, seed: int) -> Run:
+    import scipy.optimize  # noqa: F401 (the models load SciPy late, and the first run's clock would count that)
+
+    (table, judge), descriptions = map(_unshipped, (table_file, descriptions_file))
+    strategy, model = pickle.loads(method_file.read_bytes())  # afresh, so that no run inherits a plug-in's state
+    scorer = Scorer(table, model, describe=descriptions and (lambda candidate: descriptions[candidate.key]))
+    return run_once(scorer, strategy, judge, budget, seed, judge.recorded_seconds)

@@ -1,0 +1,152 @@
+"""The space of Anderson, Adams, Ma, Li, Jin and Ragan-Kelley (2021), as Halide 21 poses it.
+
+A stage is inlined, gets a kernel, or is computed in a block or a thread of a reader. No reduction is shared
+among threads, no load is a vector, and no input is cached.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Final
+
+from loopwright.ir.algebra.expr import walk
+from loopwright.ir.hardware.target import WARP_LANES
+from loopwright.ir.loops.layout import Owner
+from loopwright.ir.loops.nest import Nest
+from loopwright.ir.schedule.schedule import Schedule
+from loopwright.search.rule_sets.tilings import Tiling, tilings
+from loopwright.search.rules.rewriting import MAX_INLINED_NODES
+from loopwright.search.rules.structure import carve, fused, ordered, spread, state_bytes
+from loopwright.search.tree.decisions import Choose, Chooser
+from loopwright.support.errors import ScheduleError
+
+SHORTEST_LEAD: Final = 16
+MOST_SHARED_BYTES: Final = 48 * 1024
+MOST_THREAD_BYTES: Final = 128
+MOST_REPEATED_WORK: Final = 10
+UNROLLED_UPDATES: Final = 64
+USUAL_LEAD_THREADS, USUAL_OTHER_THREADS = 32, 4
+"""The original has no defaults. These complete a partial schedule."""
+
+
+def derive(schedule: Schedule, chooser: Chooser) -> Schedule:
+    """Anderson2021's space: where each stage is computed, and its tiles of threads and of serial points."""
+    for name in reversed(list(schedule.nests.by_name)):
+        schedule = _inlined(schedule, name, chooser(f"{name}."))
+    for name in [nest.name for nest in schedule.nests if nest.stage.size][::-1]:
+        choose, places = chooser(f"{name}."), dict(_places(schedule, name))
+        place = choose("place", ["root", *places], "root")
+        schedule = _tiled(schedule, name, choose) if place == "root" else places[place]
+    return schedule
+
+
+def _inlined(schedule: Schedule, name: str, choose: Choose) -> Schedule:
+    nests = schedule.nests
+    stage, readers = nests[name].stage, [reader.stage for reader in nests.readers(name)]
+    if stage.reducer or nests.is_output(name) or not readers or not stage.size:
+        return schedule
+    reads = [[load for load in reader.loads if load.tensor == name] for reader in readers]
+    work = sum(len(own) * reader.points for own, reader in zip(reads, readers, strict=True))
+    if (len(readers) == 1 and work <= stage.size) or nests.pipeline.is_oversized(stage):
+        return schedule.inline(name)
+    if work > MOST_REPEATED_WORK * stage.size or max(map(len, reads)) * len(walk(stage.body)) > MAX_INLINED_NODES:
+        return schedule
+    return schedule.inline(name) if choose("inline", [True, False], True) else schedule
+
+
+def _tiled(schedule: Schedule, name: str, choose: Choose) -> Schedule:
+    stage = schedule.nests[name].stage
+    axes = [axis for axis in stage.axes if axis != stage.scan_axis and axis.extent > 1]
+    if not axes:
+        return _unrolled(schedule, name, 1)
+    wide = [number for number, axis in enumerate(axes) if axis.extent >= SHORTEST_LEAD]
+    lead = wide[-1] if wide and not schedule.nests.is_output(name) else len(axes) - 1
+    order = [lead, *(number for number in reversed(range(len(axes))) if number != lead)]
+    left = tilings(tuple(axis.extent for axis in axes), lead, schedule.target.sms, has_serial=not stage.scan_axis)
+    for part, kind in enumerate(Tiling._fields):
+        for number in order:
+            usual = 1 if kind == "serial" else USUAL_LEAD_THREADS if number == lead else USUAL_OTHER_THREADS
+            size = choose(f"{kind}_{axes[number].name}", sorted({tiling[part][number] for tiling in left}), usual)
+            left = [tiling for tiling in left if tiling[part][number] == size]
+
+    (serial, threads), free_lanes = left[0], WARP_LANES
+    for number in order:
+        loop, lanes = axes[number].name, min(free_lanes, threads[number])
+        parts = [("serial", serial[number]), ("lane", lanes), ("warp", threads[number] // lanes)]
+        schedule = carve(schedule, name, loop, [(f"{loop}_{part}", extent) for part, extent in parts])
+        free_lanes //= lanes
+
+    def loops(suffix: str, owner: str) -> list[tuple[str, str]]:
+        return [(axes[number].name + suffix, owner) for number in order[::-1]]
+
+    outer, inner = [*loops("", "block"), *loops("_warp", "warp"), *loops("_lane", "lane")], loops("_serial", "unroll")
+    folded = [axis.name for axis in stage.folded_axes]
+    schedule = ordered(schedule, name, [*dict(outer), *folded, *dict(inner)])
+    return _unrolled(spread(schedule, name, [*outer, *inner]), name, math.prod(serial))
+
+
+def _unrolled(schedule: Schedule, name: str, points: int) -> Schedule:
+    """NVIDIA's assembler may unroll the original's reduction loop. It leaves ours as they are, so this stands in."""
+    stage = schedule.nests[name].stage
+    if not stage.reduce_axes:
+        return schedule
+    axis, most = stage.reduce_axes[-1], UNROLLED_UPDATES // points
+    if axis.extent <= most:
+        return spread(schedule, name, [(axis.name, "unroll")])
+    terms = next((count for count in range(most, most // 2, -1) if axis.extent % count == 0), most)
+    return carve(schedule, name, axis.name, [("term", terms)]).unroll(name, "term")
+
+
+def _places(schedule: Schedule, name: str) -> Iterator[tuple[str, Schedule]]:
+    """The schedule with the stage in each place, other than a kernel of its own, that the limits allow."""
+    readers = schedule.nests.readers(name)
+    if not readers:
+        return
+    host = schedule.nests.root(readers[0])
+    placings: dict[str, Callable[[Schedule, str, Nest], Schedule]] = {"block": _in_block, "thread": _in_thread}
+    for place, placing in placings.items():
+        with suppress(ScheduleError):
+            placed = placing(schedule, name, host)
+            if _is_within_limits(placed, name):
+                yield place, placed
+
+
+def _in_block(schedule: Schedule, name: str, host: Nest) -> Schedule:
+    """The block's threads share out the box that it reads."""
+    schedule = schedule.compute_at(name, host.name, _last_loop(host, Owner.BLOCK), "shared")
+    nest = schedule.nests[name]
+    schedule, point = fused(schedule, name, [loop.name for loop in nest.loops if not nest.folds(loop)], "point")
+    if point is None:
+        return schedule
+    warps = math.prod(loop.extent for loop in host.loops if loop.owner is Owner.WARP)
+    schedule = carve(schedule, name, point, [("lane", WARP_LANES), ("warp", warps)])
+    return spread(schedule, name, [("warp", "warp"), ("lane", "lane")])
+
+
+def _in_thread(schedule: Schedule, name: str, host: Nest) -> Schedule:
+    schedule = schedule.compute_at(name, host.name, _last_loop(host, Owner.LANE), "register")
+    nest = schedule.nests[name]
+    loops = [loop for loop in nest.loops if not nest.folds(loop)]
+    if math.prod(loop.extent for loop in loops) * state_bytes(nest.stage) > MOST_THREAD_BYTES:
+        raise ScheduleError("a thread cannot hold so much")
+    return spread(schedule, name, [(loop.name, "unroll") for loop in loops if loop.owner is Owner.SERIAL])
+
+
+def _last_loop(host: Nest, owner: Owner) -> str:
+    loops = [loop.name for loop in host.loops if loop.owner is owner]
+    if not loops:
+        raise ScheduleError(f"the reader has no loop over a {owner}")
+    return loops[-1]
+
+
+def _is_within_limits(schedule: Schedule, name: str) -> bool:
+    nests, nest = schedule.nests, schedule.nests[name]
+    assert nest.place is not None
+    turns = math.prod(var.extent for var, _ in nests.around(nest.place.host, nest.place.depth))
+    box = nest.place.region.memory.axes if nest.place.region else [x for x in nest.loops if not nest.folds(x)]
+    points = math.prod(axis.extent for axis in box)
+    if turns * points > MOST_REPEATED_WORK * nest.stage.size:
+        return False
+    return max(launch.shared_bytes for launch in schedule.plan.launches) <= MOST_SHARED_BYTES

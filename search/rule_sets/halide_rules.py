@@ -1,0 +1,308 @@
+"""The schedules that Halide can express, and that it compiles well.
+
+A thread holds a box of results, so tiles are cut from the last axes and never from fused ones. Vectors are cut before
+any fusing, since Halide cannot see that a fused loop is contiguous. Reductions that a row needs are computed in the
+blocks of its last reader. Products use registers and L1: Halide keeps no accumulator in a register across a barrier.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Final, NamedTuple
+
+from loopwright.codegen.halide.algorithm import Algorithm
+from loopwright.codegen.halide.caches import sole_caller
+from loopwright.codegen.halide.folds import can_factor, result_widths, state_widths
+from loopwright.ir.algebra.index import Var
+from loopwright.ir.hardware.target import VECTOR_BYTES, WARP_LANES
+from loopwright.ir.loops.forest import Nests
+from loopwright.ir.pipeline.pipeline import Pipeline
+from loopwright.ir.pipeline.products import product_axes
+from loopwright.ir.pipeline.stage import Stage
+from loopwright.ir.schedule.schedule import Schedule
+from loopwright.search.rules.rewriting import inlining_rule
+from loopwright.search.rules.structure import (
+    carve,
+    fused,
+    in_memory_order,
+    is_along_rows,
+    lead_load,
+    ordered,
+    powers,
+    spread,
+    state_bytes,
+)
+from loopwright.search.tree.decisions import Choose, Chooser
+from loopwright.support.errors import ExportError
+from loopwright.support.integers import ceil_div
+from loopwright.support.limits import LONGEST_CHAIN
+
+BLOCK_THREADS: Final = 128
+FEWEST_ROW_THREADS, USUAL_ROW_THREADS, MOST_ROW_THREADS = 8, 256, 512
+MOST_HELD, MOST_STATE_BYTES = 32, 64
+"""A thread's loaded elements, and its tile of states. Halide's runtime gives it only 64 registers."""
+MOST_ROW_GUESTS: Final = 4
+STEPS_A_THREAD: Final = 8
+"""With fewer, combining the threads' partial states costs more than their own terms do."""
+
+
+class _Team(NamedTuple):
+    """How a block covers its rows."""
+
+    rows: int
+    threads: int
+    """For each row."""
+    unroll: int
+
+
+def derive(schedule: Schedule, chooser: Chooser) -> Schedule:
+    """Only what exports to Halide: rfactor over threads and blocks, rows fused by compute_at, and register tiles."""
+    if not schedule.target.is_cuda:
+        raise ExportError(f"the halide format is for CUDA targets, and not for {schedule.target.name}")
+    _require_expressible(schedule.pipeline)
+    for stage in schedule.pipeline.stages:
+        schedule = inlining_rule(schedule, stage.name, chooser(f"{stage.name}."))
+    for name in reversed(list(schedule.nests.by_name)):
+        if schedule.nests[name].place is None:
+            schedule = _kernel(schedule, name, chooser(f"{name}."), may_split=True)
+            if schedule.nests[name].stage.reduce_axes and _partial(schedule, name) != name:
+                schedule = _kernel(schedule, name, chooser(f"{name}.combine."), may_split=False)
+    return schedule
+
+
+@functools.lru_cache(maxsize=64)
+def _require_expressible(pipeline: Pipeline) -> None:
+    Algorithm(pipeline)
+
+
+def _partial(schedule: Schedule, name: str) -> str:
+    """The stage that has the loops: after an `rfactor` across blocks, a new one."""
+    traced = {*schedule.pipeline.arrays, *(stage.name for stage in schedule.pipeline.stages)}
+    sources = schedule.nests[name].stage.sources
+    return next((s for s in sources if s not in traced and schedule.nests[s].stage.reducer), name)
+
+
+def _kernel(schedule: Schedule, name: str, choose: Choose, *, may_split: bool) -> Schedule:
+    nests, stage = schedule.nests, schedule.nests[name].stage
+    kept, guests = _row_guests(nests, stage) if may_split else (0, [])
+    if guests and choose("fuse", [True, False], math.prod(stage.shape[:kept]) >= schedule.target.sms):
+        return _fused_rows(schedule, stage, kept, guests, choose)
+    if not can_factor(stage) or stage.depth == 1:
+        return _pointwise(schedule, stage, choose)
+    if axes := product_axes(stage):
+        return _product(schedule, stage, axes, choose)
+    return (_rows if is_along_rows(nests, stage) else _columns)(schedule, stage, choose, may_split)
+
+
+def _vector(nests: Nests, stage: Stage, axis: Var) -> int:
+    """Halide takes a vector with a tail apart, so it must divide the axis."""
+    lead = lead_load(nests, stage)
+    return math.gcd(VECTOR_BYTES // (lead.dtype if lead else stage.dtypes[0]).bytes, axis.extent, 8)
+
+
+def _long(axes: Sequence[Var]) -> list[Var]:
+    return [axis for axis in axes if axis.extent > 1]
+
+
+def _names(axes: Sequence[Var]) -> list[str]:
+    return [axis.name for axis in axes]
+
+
+def _threads(prefix: str, count: int, free_lanes: int = WARP_LANES) -> list[tuple[str, int]]:
+    lanes = min(count, free_lanes)
+    return [(f"{prefix}lane", lanes), (f"{prefix}warp", count // lanes)]
+
+
+def _owners(*prefixes: str) -> list[tuple[str, str]]:
+    return [(prefix + owner, owner) for owner in ("warp", "lane") for prefix in prefixes]
+
+
+def _pointwise(schedule: Schedule, stage: Stage, choose: Choose) -> Schedule:
+    """A thread for each result, or vector of them. It takes any terms one after another."""
+    name, axes = stage.name, [axis for axis in stage.axes if axis != stage.scan_axis]
+    last = _long(stage.axes)[-1:]
+    if last and stage.reducer is None:
+        schedule = carve(schedule, name, last[0].name, [("vector", _vector(schedule.nests, stage, last[0]))])
+    schedule = ordered(schedule, name, [*_names(axes), *_names(stage.folded_axes), "vector"])
+    schedule, points = fused(schedule, name, _names(axes), "points")
+    if points is None:
+        return schedule
+    most = powers(schedule.nests[name].loop(points).extent)[-1]
+    choices = sorted({min(most, count) for count in ((32, 128) if stage.reducer else (128, 256))})
+    schedule = carve(schedule, name, points, _threads("", choose("threads", choices, BLOCK_THREADS)))
+    return spread(schedule, name, [(points, "block"), *_owners(""), ("vector", "vector")])
+
+
+def _choose_team(nests: Nests, stage: Stage, rows: Sequence[Var], choose: Choose, *, is_reread: bool) -> _Team:
+    """A row that is read again is fastest wholly unrolled, since a thread then loads its part only once."""
+    vector = _vector(nests, stage, _long(in_memory_order(nests, stage, stage.reduce_axes))[-1])
+    vectors, most_steps = stage.depth // vector, min(STEPS_A_THREAD, MOST_HELD // vector)
+    fewest = max(min(powers(vectors)[-1], FEWEST_ROW_THREADS), powers(ceil_div(vectors, most_steps))[-1])
+    usual = min(fewest, MOST_ROW_THREADS if is_reread else USUAL_ROW_THREADS)
+    low, high = (usual, max(usual, min(2 * usual, USUAL_ROW_THREADS))) if is_reread else (usual // 2, 4 * usual)
+    threads = choose("threads", [n for n in powers(min(MOST_ROW_THREADS, vectors)) if low <= n <= high], usual)
+    most = min(most_steps, ceil_div(vectors, threads))
+    unroll = most if is_reread else choose("unroll", powers(most, 2), 4)
+    fitting = powers(_long(rows)[-1].extent)[-1] if _long(rows) else 1
+    return _Team(min(fitting, max(1, BLOCK_THREADS // threads)), threads, unroll)
+
+
+def _choose_split(schedule: Schedule, blocks: int, steps: int, choose: Choose, may_split: bool) -> int:
+    """Over how many blocks one result's terms are spread, if a thread would otherwise take `steps` vectors."""
+    fewest, filling = powers(ceil_div(steps * 8, LONGEST_CHAIN))[-1], 16 * schedule.target.sms // blocks
+    most = max(fewest, min(steps // STEPS_A_THREAD, 2 * filling))
+    choices = [n for n in powers(most, fewest) if n <= most and (n == fewest or 8 * n >= most)]
+    return choose("split", choices, min(filling, most)) if may_split else 1
+
+
+def _along_row(
+    schedule: Schedule, name: str, rows: Sequence[Var], terms: Sequence[Var], team: _Team, split: int
+) -> Schedule:
+    """Shape a host's loops or a guest's. What is left of the loop "terms" counts the `split` blocks."""
+    stage = schedule.nests[name].stage
+    if _long(rows):
+        free_lanes = max(1, WARP_LANES // team.threads)
+        schedule = carve(schedule, name, _long(rows)[-1].name, _threads("row_", team.rows, free_lanes))
+    if _long(terms):
+        last = _long(terms)[-1]
+        schedule = carve(schedule, name, last.name, [("vector", _vector(schedule.nests, stage, last))])
+    schedule = ordered(schedule, name, [*_names(rows), "row_warp", "row_lane", *_names(terms), "vector"])
+    schedule, loop = fused(schedule, name, _names(terms), "terms")
+    if loop and _long(terms):
+        steps = ceil_div(schedule.nests[name].loop(loop).extent, team.threads)
+        unroll = min(team.unroll, steps)
+        parts = [
+            *_threads("", team.threads),
+            ("unroll", unroll),
+            ("step", ceil_div(steps, unroll * split) * (split > 1)),
+        ]
+        schedule = carve(schedule, name, loop, parts)
+    blocks, rest = ([loop], None) if split > 1 else ([], loop)
+    inner = ["row_warp", "warp", "row_lane", "lane", rest, "step", "unroll", "vector"]
+    schedule = ordered(schedule, name, [*_names(rows), *blocks, *inner])
+    schedule = spread(schedule, name, [*_owners("row_", ""), ("unroll", "unroll"), ("vector", "vector")])
+    if schedule.nests[name].place is None:
+        schedule = spread(schedule, name, [(axis, "block") for axis in [*_names(rows), *blocks]])
+    return schedule
+
+
+def _rows(schedule: Schedule, stage: Stage, choose: Choose, may_split: bool) -> Schedule:
+    nests = schedule.nests
+    terms = in_memory_order(nests, stage, stage.reduce_axes)
+    team = _choose_team(nests, stage, stage.axes, choose, is_reread=False)
+    steps = ceil_div(stage.depth, _vector(nests, stage, _long(terms)[-1]) * team.threads)
+    split = _choose_split(schedule, ceil_div(stage.size, team.rows), steps, choose, may_split)
+    return _along_row(schedule, stage.name, stage.axes, terms, team, split)
+
+
+def _row_guests(nests: Nests, host: Stage) -> tuple[int, list[Stage]]:
+    """How many of the host's first axes pick a row, and the reductions, readers first, that serve only that row."""
+    if host.reducer and not (can_factor(host) and is_along_rows(nests, host) and not product_axes(host)):
+        return 0, []
+    for kept in [len(host.axes)] if host.reducer else range(len(host.axes), -1, -1):
+        rows, guests = {host.name: _long(host.axes[:kept])}, list[Stage]()
+        for stage in [nest.stage for nest in nests if _may_join(nests, nest.stage)][::-1]:
+            readers = [reader.stage for reader in nests.readers(stage.name)]
+            reads = [(r.name, load) for r in readers for load in r.loads if load.tensor == stage.name]
+            same_rows = [a.extent for a in _long(stage.axes)] == [a.extent for a in rows[host.name]]
+            widths = {*state_widths(host), *(w for s in (*guests, stage) for w in state_widths(s) + result_widths(s))}
+            is_own_row = all([i.as_var for i in load.at if i.terms] == rows.get(r) for r, load in reads)
+            if same_rows and is_own_row and len(widths) == 1:
+                rows[stage.name] = _long(stage.axes)
+                guests.append(stage)
+        if guests and math.prod(host.shape[kept:]) * host.depth <= 4 * guests[0].depth:
+            return kept, guests[:MOST_ROW_GUESTS]
+    return 0, []
+
+
+def _may_join(nests: Nests, stage: Stage) -> bool:
+    nest = nests[stage.name]
+    is_free = not (nest.place or nest.is_shaped or nests.is_output(stage.name) or product_axes(stage))
+    return is_free and can_factor(stage) and is_along_rows(nests, stage) and stage.depth <= 16 * LONGEST_CHAIN
+
+
+def _fused_rows(schedule: Schedule, host: Stage, kept: int, guests: Sequence[Stage], choose: Choose) -> Schedule:
+    nests, rows = schedule.nests, host.axes[:kept]
+    team = _choose_team(nests, max(guests, key=lambda guest: guest.depth), rows, choose, is_reread=True)
+    terms = in_memory_order(nests, host, host.reduce_axes) if host.reducer else host.axes[kept:]
+    schedule = _along_row(schedule, host.name, rows, terms, team, 1)
+    for guest in guests:
+        schedule = schedule.compute_at(guest.name, host.name, rows[-1].name if rows else None, "shared")
+        terms = in_memory_order(nests, guest, guest.reduce_axes)
+        schedule = _along_row(schedule, guest.name, guest.axes, terms, team, 1)
+    return schedule
+
+
+def _columns(schedule: Schedule, stage: Stage, choose: Choose, may_split: bool) -> Schedule:
+    """Lanes take neighbouring results, and the other threads of a block share their terms."""
+    nests, name = schedule.nests, stage.name
+    column = _long(in_memory_order(nests, stage, stage.axes))[-1]
+    vector = min(_vector(nests, stage, column), max(1, 32 // state_bytes(stage)))
+    widest = powers(column.extent // vector)[-1]
+    lanes = choose("lanes", sorted({min(widest, count) for count in (8, 32)}), 32)
+    most = powers(max(1, stage.depth // STEPS_A_THREAD))[-1]
+    sharing = choose("sharing", sorted({min(most, count // lanes) for count in (128, 256, 512)}), 256 // lanes)
+    across = min(widest, max(lanes, BLOCK_THREADS // sharing)) if lanes == WARP_LANES else lanes
+    steps = ceil_div(stage.depth, sharing)
+    unroll = choose("unroll", powers(min(8, MOST_HELD // vector, steps), 4), 4)
+    split = _choose_split(schedule, ceil_div(stage.size, vector * across), steps, choose, may_split)
+
+    schedule = carve(schedule, name, column.name, [("vector", vector), *_threads("column_", across)])
+    terms = _names(in_memory_order(nests, stage, stage.reduce_axes))
+    schedule, loop = fused(ordered(schedule, name, terms), name, terms, "terms")
+    assert loop is not None
+    parts = [("unroll", unroll), ("step", ceil_div(steps, unroll * split) * (split > 1))]
+    schedule = carve(schedule, name, loop, [*_threads("", sharing, WARP_LANES // lanes), *parts])
+    blocks, rest = ([loop, *_names(stage.axes)], None) if split > 1 else (_names(stage.axes), loop)
+    inner = ["warp", "column_warp", "lane", "column_lane", rest, "step", "unroll", "vector"]
+    schedule = ordered(schedule, name, [*blocks, *inner])
+    owners = [*_owners("", "column_"), ("unroll", "unroll"), ("vector", "vector")]
+    return spread(schedule, name, [*owners, *((axis, "block") for axis in blocks[::-1])])
+
+
+def _product(schedule: Schedule, stage: Stage, axes: Sequence[Var], choose: Choose) -> Schedule:
+    """Each thread keeps a tile of results, and takes a few terms of each operand at a time into registers."""
+    name, (m, n), depth = stage.name, axes, stage.reduce_axes[-1]
+    tn = math.gcd(n.extent, 4)
+    tm = math.gcd(m.extent, 4, powers(max(1, MOST_STATE_BYTES // (tn * state_bytes(stage))))[-1])
+    across = choose("threads_across", sorted({min(powers(n.extent // tn)[-1], t) for t in (8, 16, 32)}), 16)
+    tallest = powers(m.extent // tm)[-1]
+    down = choose("threads_down", sorted({min(tallest, t // across) for t in (128, 256)}), 128 // across)
+    terms = choose("unroll", [t for t in (4, 8) if depth.extent % t == 0] or [1], 8)
+    blocks, steps = ceil_div(stage.size, tm * down * tn * across), depth.extent // terms
+    split = _choose_split(schedule, blocks, steps, choose, may_split=blocks < schedule.target.sms)
+
+    schedule = carve(schedule, name, n.name, [("vector", tn), *_threads("n_", across)])
+    schedule = carve(schedule, name, m.name, [("row", tm), *_threads("m_", down, WARP_LANES // across)])
+    schedule = carve(schedule, name, depth.name, [("term", min(terms, 4)), ("run", terms // 4)])
+    step, grid = depth.name, _names(stage.axes)
+    if split > 1:
+        schedule, step, grid = schedule.split(name, step, ceil_div(steps, split), "step"), "step", [step, *grid]
+    inner = ["m_warp", "m_lane", "n_lane", *_names(stage.reduce_axes[:-1]), step, "run", "term", "row", "vector"]
+    schedule = ordered(schedule, name, [*grid, *inner])
+    owners = [*_owners("m_", "n_"), *((loop, "unroll") for loop in ("run", "term", "row")), ("vector", "vector")]
+    schedule = spread(schedule, name, [*owners, *((loop, "block") for loop in grid[::-1])])
+    return _with_operands_in_registers(schedule, stage, step) if terms > 1 else schedule
+
+
+def _with_operands_in_registers(schedule: Schedule, stage: Stage, step: str) -> Schedule:
+    """An input whose rows run along the terms is otherwise loaded an element at a time."""
+    name, depth, pipeline = _partial(schedule, stage.name), stage.reduce_axes[-1], schedule.pipeline
+    for load in stage.loads:
+        is_read_once = sum(other.tensor == load.tensor for other in stage.loads) == 1
+        axes = [index.as_var for index in load.at if index.terms]
+        is_plain = None not in axes and len(set(axes)) == len(axes) and axes[-1:] == [depth]
+        if not (is_read_once and is_plain and load.tensor in pipeline.inputs):
+            continue
+        if sole_caller(pipeline, stage.name, load.tensor, _inlined(schedule)):
+            copy = schedule.nests.new_name(None, f"{load.tensor}_register")
+            schedule = schedule.cache(name, load.tensor, step, "register", name=copy)
+            schedule = ordered(schedule, copy, ["row", "vector", "run", "term"])
+            schedule = spread(schedule, copy, [("term", "vector")])
+    return schedule
+
+
+def _inlined(schedule: Schedule) -> list[str]:
+    return [step.stage for step in schedule.steps if step.kind == "inline"]

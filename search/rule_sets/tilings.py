@@ -1,0 +1,84 @@
+"""The tilings that Anderson2021 offers a kernel, after its pruning."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Final, NamedTuple
+
+from loopwright.ir.hardware.target import MAX_BLOCK_THREADS, WARP_LANES
+from loopwright.search.rules.structure import powers
+from loopwright.support.integers import ceil_div
+
+MOST_SERIAL_POINTS: Final = 16
+MOST_THREAD_AXES: Final = 3
+MOST_THREADS_LEADING, MOST_THREADS_ELSEWHERE = 64, 16
+FEWEST_THREADS_LEADING: Final = 16
+MOST_PADDING: Final = 1 / 7
+MOST_WAVE_WASTE: Final = 1.2
+_ODD_TILES: Final = (3, 5, 7)
+
+
+class Tiling(NamedTuple):
+    """For each axis: the points that a thread makes, and the threads of a block."""
+
+    serial: tuple[int, ...]
+    threads: tuple[int, ...]
+
+    def blocks(self, shape: Sequence[int]) -> int:
+        return math.prod(ceil_div(n, a * b) for n, a, b in zip(shape, self.serial, self.threads, strict=True))
+
+
+@functools.lru_cache(maxsize=256)
+def tilings(shape: tuple[int, ...], lead: int, sms: int, *, has_serial: bool = True) -> list[Tiling]:
+    """Never none. A soft limit is dropped if nothing meets it."""
+    found = list(_all_tilings(shape, lead, has_serial))
+    fewest_blocks = 2 * sms
+    while not any(tiling.blocks(shape) >= fewest_blocks for tiling in found):
+        fewest_blocks //= 2
+
+    def fills_its_last_wave(tiling: Tiling) -> bool:
+        waves = tiling.blocks(shape) / sms
+        return math.ceil(waves) / waves <= MOST_WAVE_WASTE
+
+    limits: list[Callable[[Tiling], bool]] = [lambda tiling: tiling.blocks(shape) >= fewest_blocks, fills_its_last_wave]
+    for limit in limits:
+        found = list(filter(limit, found)) or found
+    return found
+
+
+def _all_tilings(shape: tuple[int, ...], lead: int, has_serial: bool) -> Iterator[Tiling]:
+    sizes = [_serial_sizes(extent, axis == lead) if has_serial else [1] for axis, extent in enumerate(shape)]
+    for serial in _bounded(sizes, MOST_SERIAL_POINTS):
+        left = [ceil_div(extent, size) for extent, size in zip(shape, serial, strict=True)]
+        counts = [_thread_counts(extent, axis == lead, len(shape) == 1) for axis, extent in enumerate(left)]
+        for threads in _bounded(counts, MAX_BLOCK_THREADS):
+            if sum(count > 1 for count in threads) <= MOST_THREAD_AXES:
+                yield Tiling(serial, threads)
+
+
+def _bounded(choices: Sequence[Sequence[int]], most: int) -> list[tuple[int, ...]]:
+    """One of each, such that their product is at most `most`."""
+    found: list[tuple[int, ...]] = [()]
+    for sizes in choices:
+        found = [(*taken, size) for taken, size in itertools.product(found, sizes) if math.prod(taken) * size <= most]
+    return found
+
+
+def _serial_sizes(extent: int, leads: bool) -> list[int]:
+    if extent in _ODD_TILES:
+        return [1, extent]
+    odd = [size for size in _ODD_TILES if leads and extent % (WARP_LANES * size) == 0]
+    return sorted([size for size in (1, 2, 4, 8) if size <= extent] + odd)
+
+
+def _thread_counts(extent: int, leads: bool, is_only_axis: bool) -> list[int]:
+    """The original may also take a short axis whole. Our lanes come in powers of two, so that is rounded up."""
+    whole = powers(extent)[-1:] if extent < MOST_THREADS_LEADING else []
+    if leads:
+        counts = powers(MOST_THREADS_LEADING, 1 if is_only_axis else FEWEST_THREADS_LEADING)
+    else:
+        counts = [n for n in powers(MOST_THREADS_ELSEWHERE) if -extent % n <= MOST_PADDING * extent]
+    return sorted({*(count for count in counts if count <= extent), *whole})

@@ -1,0 +1,40 @@
+"""Decisions, and how a rule poses them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple, Protocol, TypeVar
+
+from loopwright.datasets.records.record import Choice
+from loopwright.ir.schedule.schedule import Schedule
+
+C = TypeVar("C", bound=Choice)
+
+
+class Decision(NamedTuple):
+    name: str
+    choices: tuple[Choice, ...]
+    value: Choice
+
+
+class Choose(Protocol):
+    def __call__(self, name: str, choices: Iterable[C], default: C) -> C:
+        """Pose a decision and get its answer. Offer only choices that can launch; `default` need not be one."""
+
+
+Chooser = Callable[[str], Choose]
+"""Given the start of their names, poses a stage's decisions."""
+Rule = Callable[[Schedule, str, Choose], Schedule | None]
+"""Given a stage that no step has touched, return the schedule with its kernel decided, or None to pass."""
+
+
+def nearest(choices: Sequence[C], wanted: Choice) -> C | None:
+    """`wanted` itself, or among numbers the nearest in ratio."""
+    for choice in choices:
+        if choice == wanted and type(choice) is type(wanted):
+            return choice
+    numbers = [choice for choice in choices if type(choice) is int]
+    if type(wanted) is not int or not numbers:
+        return None
+    return min(numbers, key=lambda choice: abs(math.log((abs(int(choice)) + 0.5) / (abs(int(wanted)) + 0.5))))

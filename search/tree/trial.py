@@ -1,0 +1,43 @@
+"""A trial: one candidate, and what became of it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from loopwright.datasets.records.record import Choice
+from loopwright.ir.schedule.schedule import Schedule
+from loopwright.measure.outcome import Status
+from loopwright.search.tree.decision_tree import Candidate, Key
+
+
+@dataclass(frozen=True)
+class Trial:
+    candidate: Candidate = field(repr=False)
+    status: Status
+    time_us: float | None
+    """None if it failed."""
+    measured: bool
+    """If not, the time is the model's and the schedule was not run."""
+    predicted_us: float
+    """What the model expected beforehand."""
+    message: str = ""
+    reused: bool = False
+    """Whether the store already had this machine code's outcome."""
+
+    @property
+    def schedule(self) -> Schedule:
+        return self.candidate.schedule
+
+    @property
+    def decisions(self) -> Mapping[str, Choice]:
+        return self.candidate.answers
+
+    @property
+    def key(self) -> Key:
+        return self.candidate.key
+
+
+def fastest_first(trials: Iterable[Trial]) -> list[Trial]:
+    """Less those that failed. Ties keep their order."""
+    return sorted((trial for trial in trials if trial.time_us), key=lambda trial: trial.time_us or 0)

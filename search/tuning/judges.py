@@ -1,0 +1,94 @@
+"""What turns candidates into trials: the GPU, through the store, or with no GPU the cost model."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Final, Protocol
+
+from loopwright.datasets.records.record import Origin
+from loopwright.measure.binaries.binary import CRASHED, compile_schedule
+from loopwright.measure.outcome import Outcome, Status
+from loopwright.measure.workers.lab import Cores
+from loopwright.search.scoring import Scorer
+from loopwright.search.tree.decision_tree import Candidate, Key
+from loopwright.search.tree.trial import Trial
+from loopwright.search.tuning.recording import Entry, Recorder
+
+FINALISTS: Final = 6
+CAUTION: Final = 1.0
+"""In standard deviations."""
+
+
+class Judge(Protocol):
+    measures: bool
+
+    def judge(self, candidates: Sequence[Candidate], predictions: Sequence[float]) -> Iterator[Trial]:
+        """Yield a trial for each candidate, in order."""
+
+    def finalists(self, leaders: Sequence[Trial]) -> list[Trial]:
+        """Given the timed trials, fastest first, return some of the first with times that can be trusted."""
+
+
+class ModelJudge:
+    """Takes the model's word. Nothing that it says is stored."""
+
+    measures = False
+
+    def __init__(self, scorer: Scorer) -> None:
+        self._scorer = scorer
+
+    def judge(self, candidates: Sequence[Candidate], predictions: Sequence[float]) -> Iterator[Trial]:
+        for candidate, time_us in zip(candidates, predictions, strict=True):
+            yield Trial(candidate, Status.OK, time_us, False, time_us)
+
+    def finalists(self, leaders: Sequence[Trial]) -> list[Trial]:
+        """The lowest of many predictions is often an error, so doubt counts against one. It must also compile."""
+        results, by_key = [], {trial.key: trial for trial in leaders}
+        for point in self._scorer.ranked([self._scorer.points[key] for key in by_key], optimism=-CAUTION):
+            trial = by_key[point.key]
+            built = compile_schedule(trial.schedule)
+            if built.binary:
+                return [trial]
+            results.append(_with_outcome(trial, Outcome(Status.COMPILE_ERROR, message=built.error)))
+        return results
+
+
+class DeviceJudge:
+    """Compiles, checks and times."""
+
+    measures = True
+
+    def __init__(self, recorder: Recorder, cores: Cores, *, reuse: bool = True) -> None:
+        """Unless it may `reuse` them, it compiles even kernels that are in the cache."""
+        self._recorder, self._cores = recorder, cores
+        self._compile = functools.partial(compile_schedule, reuse=reuse)
+        self._entries: dict[Key, Entry] = {}
+
+    def judge(self, candidates: Sequence[Candidate], predictions: Sequence[float]) -> Iterator[Trial]:
+        compiled = self._cores.map(self._compile, [candidate.schedule for candidate in candidates], CRASHED)
+        entries = self._recorder.ahead(Entry.of(*pair) for pair in zip(candidates, compiled, strict=True))
+        for candidate, predicted_us, entry in zip(candidates, predictions, entries, strict=True):
+            self._entries[candidate.key] = entry
+            trial = Trial(candidate, Status.OK, None, True, predicted_us)
+            trial = replace(trial, reused=self._recorder.knows(entry))
+            yield _with_outcome(trial, self._recorder.measure(entry, Origin.TUNING))
+
+    def finalists(self, leaders: Sequence[Trial]) -> list[Trial]:
+        """The fastest of many noisy times flatters its schedule, so the leaders are timed again, in turns."""
+        by_code: dict[str, Trial] = {}
+        for trial in leaders:
+            by_code.setdefault(self._entries[trial.key].code_hash, trial)
+        distinct = list(by_code.values())
+        results: list[Trial] = []
+        for first in range(0, len(distinct), FINALISTS):
+            group = distinct[first : first + FINALISTS]
+            results += map(_with_outcome, group, self._recorder.race([self._entries[trial.key] for trial in group]))
+            if any(trial.time_us for trial in results):
+                break
+        return results
+
+
+def _with_outcome(trial: Trial, outcome: Outcome) -> Trial:
+    return replace(trial, status=outcome.status, time_us=outcome.time_us, message=outcome.message)

@@ -1,0 +1,157 @@
+"""Measuring through the store. Each outcome is stored at once, and none that is stored is measured again."""
+
+from __future__ import annotations
+
+import datetime
+import logging
+import math
+import uuid
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import Final
+
+from loopwright.datasets.records.record import Choice, Origin, Record, Setting
+from loopwright.datasets.records.store import Store
+from loopwright.ir.pipeline.pipeline import Pipeline
+from loopwright.ir.pipeline.serialization import compact_json, encode_pipeline
+from loopwright.ir.schedule.schedule import steps_to_json
+from loopwright.measure.binaries.binary import Built, compile_schedule
+from loopwright.measure.outcome import Outcome, Status, UncheckedError
+from loopwright.measure.workers.lab import CompilingGpu, Gpu
+from loopwright.search.tree.decision_tree import Candidate
+from loopwright.support.errors import DeviceError
+from loopwright.support.file_cache import digest
+
+SLOW_RATIO, SLOW_MARGIN_US = 3.0, 50.0
+"""A candidate whose first launch takes this much longer than the best is not launched again."""
+MOST_UNCHECKED: Final = 8
+"""If so many kernels have no check that can fail, and none has a time, the pipeline is given up."""
+CHECK_REVISION: Final = "2"
+"""Finalists that the store has from a weaker check are checked and timed again."""
+TIME_DIGITS: Final = 3
+"""A nanosecond, which is far below the timer's resolution."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A compiled candidate. Its schedule stays JSON, so that the process that keeps the store need not replay it."""
+
+    steps: str
+    decisions: Mapping[str, Choice]
+    built: Built
+
+    @classmethod
+    def of(cls, candidate: Candidate, built: Built | None = None) -> Entry:
+        """It is compiled here, unless that has been done."""
+        return cls(steps_to_json(candidate.schedule), candidate.answers, built or compile_schedule(candidate.schedule))
+
+    @cached_property
+    def code_hash(self) -> str:
+        return self.built.binary.code_hash if self.built.binary else digest(self.steps)
+
+
+class Recorder:
+    """Measures one pipeline's kernels on one GPU. Closing it frees the pipeline's memory there."""
+
+    def __init__(self, pipeline: Pipeline, gpu: Gpu, store: Store) -> None:
+        card, encoded = gpu.card, encode_pipeline(pipeline)
+        needed = sum(spec.bytes for spec in (*pipeline.inputs.values(), *pipeline.output_specs))
+        if needed > card.memory_bytes:
+            raise DeviceError(
+                f"the inputs and outputs of {pipeline.name} take {needed / 2**30:.0f} GiB, "
+                f"and {card.name} has {card.memory_bytes / 2**30:.0f} GiB"
+            )
+        self._pipeline, self._gpu, self._store = pipeline, gpu, store
+        self._setting = Setting(card.name, card.clock_mhz, card.driver, card.compiler)
+        self._subject = encoded["digest"], compact_json(encoded), compact_json(asdict(card.target))
+        self.earlier = store.records_of(encoded["digest"], self._setting)
+        """What the store had at the start."""
+        self._known = {(record.code_hash, record.repeat): record.outcome for record in self.earlier}
+        self._known |= {(r.code_hash, ""): r.outcome for r in self.earlier if r.status == Status.WRONG}  # even once
+        self._best_us = math.inf
+        self._has_lacked_room, self._unchecked = False, 0
+
+    def knows(self, entry: Entry) -> bool:
+        return (entry.code_hash, "") in self._known
+
+    def ahead(self, entries: Iterable[Entry]) -> Iterable[Entry]:
+        """The same entries. Where the GPU's driver compiles them, it first takes all that are new at once."""
+        if isinstance(self._gpu, CompilingGpu):
+            entries = list(entries)
+            new = {e.code_hash: e.built.binary for e in entries if e.built.binary and not self.knows(e)}
+            if new:
+                self._gpu.compile_ahead(self._pipeline, list(new.values()))
+        return entries
+
+    def measure(self, entry: Entry, origin: Origin, pins: str = "") -> Outcome:
+        """Schedules with the same machine code share one outcome. In an exhaustive space, each also gets a record."""
+        known = self._known.get((entry.code_hash, ""))
+        outcome = known or self._run(entry, SLOW_RATIO * self._best_us + SLOW_MARGIN_US)
+        self._best_us = min(self._best_us, outcome.time_us or math.inf)
+        if known is None or origin is Origin.EXHAUSTIVE:
+            self._record(entry, outcome, origin, pins=pins)
+        return self._shown(entry, outcome)
+
+    def measure_again(self, entry: Entry, origin: Origin) -> Outcome:
+        outcome = self._run(entry, math.inf)
+        self._record(entry, outcome, origin, repeat=uuid.uuid4().hex[:12])
+        return self._shown(entry, outcome)
+
+    def race(self, entries: Sequence[Entry]) -> list[Outcome]:
+        """Time working kernels again, in turns."""
+        repeat = digest(CHECK_REVISION, *sorted(entry.code_hash for entry in entries))
+        outcomes = [self._known[e.code_hash, repeat] for e in entries if (e.code_hash, repeat) in self._known]
+        if len(outcomes) < len(entries):
+            binaries = [entry.built.binary for entry in entries if entry.built.binary]
+            outcomes = list(map(_rounded, self._gpu.race(self._pipeline, binaries)))
+            for entry, outcome in zip(entries, outcomes, strict=True):
+                self._record(entry, outcome, Origin.FINALIST, repeat=repeat)
+        return list(map(self._shown, entries, outcomes))
+
+    def _run(self, entry: Entry, slow_us: float) -> Outcome:
+        if entry.built.binary is None:
+            return Outcome(Status.COMPILE_ERROR, message=entry.built.error)
+        return _rounded(self._gpu.measure(self._pipeline, entry.built.binary, slow_us))
+
+    def _record(self, entry: Entry, outcome: Outcome, origin: Origin, *, pins: str = "", repeat: str = "") -> None:
+        if not outcome.status.is_recorded:
+            return
+        binary = entry.built.binary
+        record = Record(
+            *self._subject, entry.steps, compact_json(dict(entry.decisions)), origin.value, pins, repeat,
+            outcome.status.value, outcome.message, outcome.time_us, outcome.samples_us,
+            entry.built.source_hash, entry.code_hash,
+            binary.registers if binary else None,
+            binary.spill_bytes if binary else None,
+            binary.shared_bytes if binary else None,
+            datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"), digest(self._gpu.card.uuid)[:8],
+            **self._setting._asdict(),
+        )  # fmt: skip
+        self._store.add([record])
+        self._known[entry.code_hash, repeat] = outcome
+
+    def _shown(self, entry: Entry, outcome: Outcome) -> Outcome:
+        if outcome.status is Status.WRONG:
+            logging.getLogger("loopwright").error(
+                "WRONG RESULT: this is a fault in Loopwright's compiler, not in your function. The schedule is in %s "
+                "with code hash %s, and will not be used. %s",
+                self._store.path, entry.code_hash, outcome.message,
+            )  # fmt: skip
+        if outcome.status is Status.NOT_RUN and not self._has_lacked_room:
+            self._has_lacked_room = True
+            logging.getLogger("loopwright").warning(
+                "warning: a kernel of %s was not run, and a later search will try it again: %s",
+                self._pipeline.name, outcome.message,
+            )  # fmt: skip
+        self._unchecked += outcome.status is Status.UNCHECKED
+        if self._unchecked >= MOST_UNCHECKED and self._best_us == math.inf:
+            raise UncheckedError(outcome.message)
+        return outcome
+
+    def close(self) -> None:
+        self._gpu.release(self._pipeline)
+
+
+def _rounded(outcome: Outcome) -> Outcome:
+    return Outcome(outcome.status, tuple(round(us, TIME_DIGITS) for us in outcome.samples_us), outcome.message)

@@ -1,0 +1,94 @@
+"""The tuning loop: ask, judge, adapt, tell."""
+
+from __future__ import annotations
+
+import math
+import time
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Final
+
+from loopwright.search.scoring import Scorer
+from loopwright.search.strategies import Strategy
+from loopwright.search.tree.decision_tree import Candidate
+from loopwright.search.tree.trial import Trial, fastest_first
+from loopwright.search.tuning.judges import Judge
+from loopwright.search.tuning.stopping import reason_to_stop
+from loopwright.support.errors import ArgumentError, TuningError
+
+BATCH: Final = 16
+"""Candidates between two adaptations of the model. It does not follow the machine, so that a seed fixes a search."""
+
+
+@dataclass(frozen=True)
+class Search:
+    best: Trial
+    trials: tuple[Trial, ...]
+    interrupted: bool = False
+    stopped_early: str | None = None
+
+
+def search(
+    scorer: Scorer,
+    strategy: Strategy,
+    judge: Judge,
+    budget: int,
+    deadline: float = math.inf,
+    progress: Callable[[Trial], None] | None = None,
+    *,
+    early_stop: bool = False,
+) -> Search:
+    """Try up to `budget` candidates. Past `deadline`, on the monotonic clock, stop as soon as one has a time."""
+    if missing := [name for name in ("ask", "tell") if not hasattr(strategy, name)]:
+        raise ArgumentError(f"{type(strategy).__name__} is no strategy: it has no `{missing[0]}`")
+    trials: list[Trial] = []
+    reason = None
+
+    def is_late() -> bool:
+        return time.monotonic() > deadline and any(trial.time_us for trial in trials)
+
+    try:
+        while len(trials) < budget and not is_late():
+            wanted, first = min(BATCH, budget - len(trials)), len(trials)
+            candidates = _checked(strategy.ask(wanted))[:wanted]
+            if not candidates:
+                break
+            for trial in judge.judge(candidates, scorer.predict([scorer.point(c) for c in candidates])):
+                trials.append(trial)
+                if progress:
+                    progress(trial)
+                if is_late():
+                    break
+            if judge.measures:
+                scorer.adapt({trial.key: trial.time_us for trial in trials})
+            strategy.tell(trials[first:])
+            if early_stop and len(trials) < budget and (reason := reason_to_stop(scorer, trials, first)):
+                break
+        if len({trial.key for trial in trials}) < len(trials):
+            warnings.warn(f"{type(strategy).__name__} repeats candidates, and each time costs budget", stacklevel=1)
+        finalists = judge.finalists(fastest_first(trials))
+    except KeyboardInterrupt:
+        if not fastest_first(trials):
+            raise
+        return Search(fastest_first(trials)[0], tuple(trials), interrupted=True)
+    return Search(_winner(trials, finalists), tuple(trials), stopped_early=reason)
+
+
+def _winner(trials: Sequence[Trial], finalists: Sequence[Trial]) -> Trial:
+    if timed := [trial for trial in finalists if trial.time_us]:
+        return min(timed, key=lambda trial: trial.time_us or 0)
+    failed = next((trial for trial in (*trials, *finalists) if not trial.time_us), None)
+    cause = f"the first failure was: {failed.status}: {failed.message}" if failed else "the strategy proposed none"
+    raise TuningError(f"none of {len(trials)} candidates works; {cause}")
+
+
+def _checked(proposed: object) -> list[Candidate]:
+    candidates: list[Any] = list(proposed) if isinstance(proposed, Iterable) else [proposed]
+    for candidate in candidates:
+        if not isinstance(candidate, Candidate):
+            raise ArgumentError(
+                f"a strategy's `ask` must return a list of the space's candidates, not a {type(candidate).__name__}; "
+                "`scorer.space.at(point.key)` gives that of a point"
+            )
+    return candidates
