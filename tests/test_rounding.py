@@ -35,6 +35,7 @@ EXACT = {
     "an overflow": (returned_and_read, F16([400, 2, 0.1]), F16([200, 4, 0.7])),
     "a sum that overflows": (lambda x: np.isinf(x.sum()), F16([40_000, 40_000])),
     "a product that is its row's maximum": (lambda x, y: (p := x * y + x) == p.max(), *POSITIVE),
+    "ties for an extreme": (lambda x: ((x + 1000).argmax(1), (1000 - x).argmin(0)), normal(40, 70, dtype=F16)),
     "a scalar beyond the type": (lambda x: (x * 1e5, x + 1e-9, x / 1e-8), F16([0, 0.001, -0.25])),
     "a returned mean": (centred, np.rint(30 * normal(5, 7)).astype(F16)),
     "a returned view": (lambda x: ((y := x / 3)[::2], y.astype(F32)), np.arange(99).astype(F16)),

@@ -16,9 +16,9 @@ from dataclasses import replace
 from typing import Final
 
 from loopwright.ir.algebra.dtypes import round_number
-from loopwright.ir.algebra.expr import Const, Expr, Load, Op, constant, rewrite, unchecked, walk
+from loopwright.ir.algebra.expr import Const, Expr, Load, Op, constant, rewrite, unchecked, unconverted, walk
 from loopwright.ir.algebra.ops import OPERATIONS, ROUNDED, SENSITIVE
-from loopwright.ir.algebra.reducers import CUSTOM
+from loopwright.ir.algebra.reducers import ARG_KINDS, CUSTOM
 from loopwright.ir.pipeline.stage import Output, Stage
 
 _SELECTING_REDUCERS: Final = ("max", "min", "fmax", "fmin")
@@ -62,7 +62,10 @@ def _is_sensitive(node: Expr) -> bool:
 
 
 def _reads_exactly(stage: Stage, needed: Collection[str]) -> bool:
-    return not stage.reducer and (stage.name in needed or any(map(_is_sensitive, stage.body)))
+    """An index of an extreme compares its terms. Among narrow floats, NumPy's rounding often makes them tie."""
+    if stage.reducer:
+        return stage.reducer.kind in ARG_KINDS and unconverted(stage.body[0]).dtype.is_narrow
+    return stage.name in needed or any(map(_is_sensitive, stage.body))
 
 
 def _needed_exactly(stages: Sequence[Stage]) -> set[str]:

@@ -45,6 +45,7 @@ def run(source):
 
 CHANGES = {
     "global": ("k = 2\nf = lambda x: x * k", "k = 3"),
+    "mask": ("m = np.ma.array([1.0, 2, 6])\nf = lambda x: x * float(m.mean())", "m[0] = np.ma.masked"),
     "global's type": ("k = 1\nf = lambda x: x.astype(np.int32) * k", "k = 1.0"),
     "sign of zero": ("k = 0.0\nf = lambda x: 1 / (x * k)", "k = -0.0"),
     "helper's global": ("k = 2\nh = lambda x: x * k\ng = lambda x: h(x)\nf = lambda x: g(x)", "k = 3"),

@@ -25,12 +25,17 @@ def unchanged_since_now(array: Any) -> Callable[[Any], bool]:
     elif library == "cupy":
         read, is_capturing, on_gpu = _of_cupy_array, _is_cupy_capturing, True
     else:
-        read, is_capturing, on_gpu = np.ndarray.tobytes, None, False
+        read, is_capturing, on_gpu = np.ndarray.tobytes if type(array) is np.ndarray else _with_mask, None, False
     saved = read(array)
     if on_gpu:
         # Nothing can be read back during a capture, and a CUDA graph replays no Python in any case.
         return lambda now: is_capturing() or read(now) == saved
     return lambda now: read(now) == saved
+
+
+def _with_mask(array: Any) -> bytes:
+    """A masked array's value also depends on which of its elements are hidden."""
+    return np.ndarray.tobytes(array) + np.ma.getmask(array).tobytes()
 
 
 def _of_tensor(tensor: Any) -> bytes:
