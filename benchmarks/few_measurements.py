@@ -25,8 +25,8 @@ import loopwright as lw
 from loopwright.codegen.cuda.nvrtc import compiler_version
 from loopwright.measure.binaries.binary import compile_schedule
 from loopwright.measure.runtime.device import require_card
-from loopwright.measure.workers.lab import local_lab
 from loopwright.measure.workers.processes import keeping_workers
+from loopwright.measure.workers.resources import local_resources
 from loopwright.support.errors import unknown
 
 BEST_KNOWN = Path(__file__).parent / "results" / "best_known.json"
@@ -61,8 +61,8 @@ def race(schedules: dict[str, lw.Schedule]) -> dict[str, float]:
     """Checked again, and timed in turns. The same machine code is timed once."""
     binaries = {label: binary for label, each in schedules.items() if (binary := compile_schedule(each).binary)}
     distinct = {binary.code_hash: binary for binary in binaries.values()}
-    with local_lab([require_card()]) as lab:
-        pipeline, (gpu,) = schedules["default"].pipeline, lab.gpus
+    with local_resources([require_card()]) as resources:
+        pipeline, (gpu,) = schedules["default"].pipeline, resources.gpus
         outcomes = dict(zip(distinct, gpu.race(pipeline, list(distinct.values())), strict=True))
         gpu.release(pipeline)
     for label in COLUMNS:

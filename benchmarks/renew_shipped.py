@@ -24,7 +24,7 @@ from loopwright.datasets.records.store import Store
 from loopwright.ir.pipeline.pipeline import pipeline_from_json
 from loopwright.measure.binaries.binary import CRASHED, Built, compile_schedule, emit, source_hash
 from loopwright.measure.runtime.device import require_card
-from loopwright.measure.workers.lab import Lab, local_lab
+from loopwright.measure.workers.resources import Resources, local_resources
 from loopwright.search.tuning.recording import Entry, Recorder
 from loopwright.support.errors import Error
 
@@ -37,16 +37,16 @@ def built(record: Record) -> Built:
     return compile_schedule(record.schedule, reuse=False)
 
 
-def measure_again(records: list[Record], lab: Lab, store: Store) -> Iterator[str]:
+def measure_again(records: list[Record], resources: Resources, store: Store) -> Iterator[str]:
     """Yield the digest of each workload that is done. One that fails must not cost the others their times.
 
     Each record keeps its origin. The cores compile far ahead, so that they work while a reference is computed.
     """
     records = sorted(records, key=lambda record: (record.digest, bool(record.repeat), record.time_us or 0))
-    compiled = zip(records, lab.cores.map(built, records, CRASHED), strict=True)
+    compiled = zip(records, resources.cores.map(built, records, CRASHED), strict=True)
     for text, group in itertools.groupby(compiled, lambda pair: pair[0].pipeline):
         try:
-            with closing(Recorder(pipeline_from_json(text), lab.gpus[0], store)) as recorder:
+            with closing(Recorder(pipeline_from_json(text), resources.gpus[0], store)) as recorder:
                 for record, binary in group:
                     entry = Entry(record.steps, json.loads(record.decisions), binary)
                     if record.repeat:
@@ -70,10 +70,10 @@ def main() -> None:
         parser.error(f"the records are from {', '.join(others)}, and this is {card.name}")
     suspects = [r for r in records if not arguments.kinds or labels(r.pipeline).kind in arguments.kinds.split(",")]
     with tempfile.TemporaryDirectory() as scratch, closing(Store(Path(scratch) / "new")) as store:
-        with local_lab([card]) as lab:
-            verdicts = itertools.chain.from_iterable(lab.cores.map(changed, in_chunks(suspects, most=32), []))
+        with local_resources([card]) as resources:
+            verdicts = itertools.chain.from_iterable(resources.cores.map(changed, in_chunks(suspects, most=32), []))
             stale = [record for record, has_changed in zip(suspects, verdicts, strict=True) if has_changed]
-            done = set(measure_again(stale, lab, store))
+            done = set(measure_again(stale, resources, store))
         outdated = {record for record in stale if record.digest in done}
         new = [record for record in store.records() if record.digest in done]
     files.write([*(record for record in records if record not in outdated), *new], arguments.out)

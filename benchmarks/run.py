@@ -32,7 +32,7 @@ from loopwright.datasets.workloads.catalogue import CATALOGUE
 from loopwright.measure.runtime.device import require_card
 from loopwright.measure.timing.turns import rotations
 from loopwright.measure.workers.processes import keeping_workers
-from loopwright.search.tuning.judges import FINALISTS
+from loopwright.search.tuning.runners import FINALISTS
 from loopwright.support.errors import unknown
 
 ROUNDS, BATCH_US = 21, 3000.0

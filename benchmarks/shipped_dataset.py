@@ -23,7 +23,7 @@ from loopwright.datasets.workloads.generator import generate
 from loopwright.datasets.workloads.replay_spaces import baseline_spaces, replay_spaces
 from loopwright.ir.pipeline.serialization import fingerprint
 from loopwright.measure.runtime.device import local_cards
-from loopwright.measure.workers.lab import local_lab, of_one_model
+from loopwright.measure.workers.resources import local_resources, of_one_model
 from loopwright.search.collection.collector import Collector, Job
 from loopwright.search.collection.tally import Tally
 
@@ -55,9 +55,16 @@ def main() -> None:
     parser.add_argument("--baselines", action="store_true", help="measure the baselines' spaces instead")
     arguments = parser.parse_args()
     cards, deadline = of_one_model(local_cards(), None), deadline_after(arguments.seconds)
-    with closing(Store(arguments.store)) as store, local_lab(cards) as lab, collecting_progress(None) as progress:
+    with (
+        closing(Store(arguments.store)) as store,
+        local_resources(cards) as resources,
+        collecting_progress(None) as progress,
+    ):
         collector = Collector(
-            lab, store, as_model(arguments.model), Tally(lab.card.name, deadline=deadline, progress=progress)
+            resources,
+            store,
+            as_model(arguments.model),
+            Tally(resources.card.name, deadline=deadline, progress=progress),
         )
         report = collector.run(
             itertools.islice(baseline_jobs() if arguments.baselines else jobs(), arguments.skip, None)

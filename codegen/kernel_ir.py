@@ -13,7 +13,7 @@ from loopwright.ir.algebra.index import Guard, Index, Var
 from loopwright.ir.hardware.instructions import Instruction
 from loopwright.ir.hardware.target import Target
 from loopwright.ir.pipeline.pipeline import Pipeline
-from loopwright.ir.plan.nodes import Buffer, Meeting, Memory, Mode, TensorMap
+from loopwright.ir.plan.nodes import BarrierKind, Buffer, Memory, Mode, TensorMap
 from loopwright.support.integers import round_up
 
 WORKSPACE_ALIGNMENT: Final = 256
@@ -104,7 +104,7 @@ class If:
 
 @dataclass(frozen=True)
 class Sync:
-    kind: Meeting
+    kind: BarrierKind
     threads: int | None = None
     """If set, only the block's first threads take part."""
 

@@ -22,9 +22,9 @@ from loopwright.ir.plan.nodes import (
     Ahead,
     Assign,
     Barrier,
+    BarrierKind,
     Launch,
     Loop,
-    Meeting,
     Memory,
     Node,
     Plan,
@@ -103,9 +103,9 @@ def _with_roles(launch: Launch, producer: Producer, work: tuple[Statement, ...])
         _statements(part, {}, Assignments()) for part in (producer.setup, producer.entry, producer.body)
     )
     producing = (*entry, *guarded(below(thread, consumers + 1), fill))
-    meeting = Sync(producer.meeting.kind)
+    barrier = Sync(producer.barrier.kind)
     roles = If(below(thread, consumers), _among(consumers, work), producing)
-    return [*guarded(below(thread, 1), setup), meeting, roles, *[meeting] * (meeting.kind is Meeting.CLUSTER)]
+    return [*guarded(below(thread, 1), setup), barrier, roles, *[barrier] * (barrier.kind is BarrierKind.CLUSTER)]
 
 
 def _among(threads: int, statements: Sequence[Statement]) -> tuple[Statement, ...]:

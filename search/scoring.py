@@ -20,7 +20,7 @@ import numpy as np
 from loopwright.cost_model.features.description import Floats
 from loopwright.cost_model.models.protocol import CostModel, checked_predictions, reads_decisions
 from loopwright.datasets.records.record import Choice
-from loopwright.measure.workers.lab import Cores
+from loopwright.measure.workers.resources import Cores
 from loopwright.search.space import Space
 from loopwright.search.tree.decision_tree import Candidate, Key, Tree
 from loopwright.search.tree.decisions import Decision

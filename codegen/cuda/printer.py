@@ -37,15 +37,15 @@ from loopwright.ir.algebra.index import ZERO, Atom, Guard, Index, Lookup, Var
 from loopwright.ir.hardware.instructions import OPERAND_TYPES, Primitive
 from loopwright.ir.hardware.target import VECTOR_BYTES
 from loopwright.ir.loops.layout import Swizzle
-from loopwright.ir.plan.nodes import HARDWARE, THREAD, TICKET, Access, Buffer, Meeting, Memory, Mode, TensorMap
+from loopwright.ir.plan.nodes import HARDWARE, THREAD, TICKET, Access, BarrierKind, Buffer, Memory, Mode, TensorMap
 
 SHARED_ARRAY: Final = "lw_shared"
 _LARGEST_INT: Final = 2**31 - 1
-_MEETINGS: Final = {
-    Meeting.BLOCK: "__syncthreads();",
-    Meeting.CLUSTER: "lw_cluster_arrive(), lw_cluster_wait();",
-    Meeting.ANNOUNCE: "lw_cluster_announce();",
-    Meeting.AWAIT_START: "lw_cluster_wait();",
+_BARRIERS: Final = {
+    BarrierKind.BLOCK: "__syncthreads();",
+    BarrierKind.CLUSTER: "lw_cluster_arrive(), lw_cluster_wait();",
+    BarrierKind.ANNOUNCE: "lw_cluster_announce();",
+    BarrierKind.AWAIT_START: "lw_cluster_wait();",
 }
 _READS: Final = {Mode.STREAMING: "lw_read_once", Mode.VOLATILE: "lw_peek", Mode.AWAITED: "lw_await"}
 _PREFIXES: Final = {
@@ -130,7 +130,7 @@ class _Printer:
         if function.tickets:
             block = self._element(TICKET, Index({}))
             yield f"if (threadIdx.x == 0) {block} = atomicAdd((int*){self._buffer(function.tickets)}, 1);"
-            yield _MEETINGS[Meeting.BLOCK]
+            yield _BARRIERS[BarrierKind.BLOCK]
         yield f"__builtin_assume(threadIdx.x < {function.threads});"
         rank = f", cluster = blockIdx.x % {function.cluster_blocks}" if function.cluster_blocks > 1 else ""
         warp = "lw_same_in_warp(threadIdx.x / 32)" if function.maps else "threadIdx.x / 32"
@@ -251,7 +251,7 @@ class _Printer:
                         yield from self._indented(otherwise)
                     yield "}"
                 case Sync(kind, threads):
-                    yield f"lw_sync_consumers<{threads}>();" if threads else _MEETINGS[kind]
+                    yield f"lw_sync_consumers<{threads}>();" if threads else _BARRIERS[kind]
                 case Issue():
                     yield self._issue(statement)
 

@@ -8,17 +8,17 @@ from loopwright.codegen.halide.algorithm import Algorithm
 from loopwright.codegen.halide.history import History, refusal
 from loopwright.ir.algebra.expr import Load
 from loopwright.ir.algebra.index import Var
-from loopwright.ir.loops.forest import Nests
+from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.loops.nest import Nest
 from loopwright.ir.pipeline.pipeline import Pipeline
 from loopwright.ir.pipeline.stage import Stage
 
 
-def wrapped(cache: Nest, nests: Nests, history: History, algorithm: Algorithm, reader: str) -> str:
+def wrapped(cache: Nest, nests: LoopForest, history: History, algorithm: Algorithm, reader: str) -> str:
     """The expression that makes the wrapper, whose Vars go into its shaping. `reader` takes the host's terms."""
     load, shaping = cache.stage.body[0], history.shapings[cache.name]
     assert isinstance(load, Load) and cache.place is not None and shaping.placing is not None
-    step, host = shaping.placing, history.shapings[cache.place.host].origin
+    step, parent = shaping.placing, history.shapings[cache.place.parent].origin
     if load.tensor in nests.pipeline.inputs:
         source, variables = algorithm.arrays[load.tensor], [f"hl._{n}" for n in reversed(range(len(load.at)))]
     elif load.tensor in algorithm.stages:
@@ -32,18 +32,18 @@ def wrapped(cache: Nest, nests: Nests, history: History, algorithm: Algorithm, r
     if len(shaping.axes) < len(along):
         raise refusal(step, f"its copy has the tensor's own axes, and {load} does not run along them")
 
-    readers = [nest for nest in nests.readers(load.tensor) if nest.place and nest.place.host == cache.place.host]
-    caller = sole_caller(nests.pipeline, host, load.tensor, history.inlined) if host else None
-    is_only_read = load.tensor not in nests[cache.place.host].stage.sources and readers == [cache]
-    if caller is None or not is_only_read or host in history.inlined:
+    readers = [nest for nest in nests.readers(load.tensor) if nest.place and nest.place.parent == cache.place.parent]
+    caller = sole_caller(nests.pipeline, parent, load.tensor, history.inlined) if parent else None
+    is_only_read = load.tensor not in nests[cache.place.parent].stage.sources and readers == [cache]
+    if caller is None or not is_only_read or parent in history.inlined:
         raise refusal(step, "a wrapper takes all of a Func's reads of a tensor, so there must be just this one")
     funcs = algorithm.stages[caller.name]
-    return f"{source}.in_({funcs.terms or (caller.name == host and reader) or funcs.state or funcs.value})"
+    return f"{source}.in_({funcs.terms or (caller.name == parent and reader) or funcs.state or funcs.value})"
 
 
-def sole_caller(pipeline: Pipeline, host: str, tensor: str, inlined: Collection[str]) -> Stage | None:
-    """Of `host` and the stages inlined into it, the one that reads `tensor`, if it serves no other."""
-    within, private = {host}, {host}
+def sole_caller(pipeline: Pipeline, parent: str, tensor: str, inlined: Collection[str]) -> Stage | None:
+    """Of `parent` and the stages inlined into it, the one that reads `tensor`, if it serves no other."""
+    within, private = {parent}, {parent}
     for stage in reversed(pipeline.stages):
         readers = {other.name for other in pipeline.stages if stage.name in other.sources}
         if stage.name in inlined and readers & within:

@@ -10,7 +10,7 @@ from loopwright.codegen.halide.algorithm import Algorithm
 from loopwright.codegen.halide.folds import can_factor
 from loopwright.codegen.halide.loops import Cut, Script
 from loopwright.ir.loops import steps
-from loopwright.ir.loops.forest import Nests
+from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.loops.layout import Owner
 from loopwright.ir.loops.nest import Nest
 from loopwright.ir.loops.steps.base import Step
@@ -67,12 +67,12 @@ def tail_clamp(schedule: Schedule) -> str | None:
     if not any(nest.guards(reduces=True) for nest in nests):
         return None
     is_inlined = any(stage.reducer and stage.name not in nests.by_name for stage in schedule.pipeline.stages)
-    is_placed = any(n.place.depth > nests[n.place.host].reduction_depth for n in nests if n.place)
+    is_placed = any(n.place.depth > nests[n.place.parent].reduction_depth for n in nests if n.place)
     return "clamp" if is_inlined or is_placed else "unsafe_promise_clamped"
 
 
 def replay(schedule: Schedule, algorithm: Algorithm) -> History:
-    history, nests = History({}, [], []), Nests.of(schedule.pipeline)
+    history, nests = History({}, [], []), LoopForest.of(schedule.pipeline)
     for name, funcs in algorithm.stages.items():
         axes, domain = ({axis.name: text for axis, text in named.items()} for named in (funcs.axes, funcs.domain))
         loops = {axis: var for axis, var in axes.items() if axis not in domain}
@@ -89,7 +89,7 @@ def replay(schedule: Schedule, algorithm: Algorithm) -> History:
     return history
 
 
-def _obstacle(step: Step, before: Nests, after: Nests) -> str | None:
+def _obstacle(step: Step, before: LoopForest, after: LoopForest) -> str | None:
     nest = before[step.stage]
     unproved = f"it cannot prove that the reducer of {nest.name!r} may take its terms in any order"
     match step:
@@ -105,7 +105,7 @@ def _obstacle(step: Step, before: Nests, after: Nests) -> str | None:
             return "it computes a reduction in one place, and this one is an output too"
         case steps.Inline() | steps.ComputeAt() if nest.name not in {s.name for s in before.pipeline.stages}:
             return "only the pipeline's own stages can be moved"
-        case steps.Inline() if before.guests(nest.name) or any(
+        case steps.Inline() if before.children(nest.name) or any(
             r.place and r.place.memory for r in _caches(before, nest)
         ):
             return "inline a stage before it is cached"
@@ -118,7 +118,7 @@ def _obstacle(step: Step, before: Nests, after: Nests) -> str | None:
     return None if isinstance(step, _TRANSLATED) else "it has no such directive"
 
 
-def _caches(nests: Nests, nest: Nest) -> list[Nest]:
+def _caches(nests: LoopForest, nest: Nest) -> list[Nest]:
     traced = {stage.name for stage in nests.pipeline.stages}
     return [reader for reader in nests.readers(nest.name) if reader.name not in traced and not reader.stage.reducer]
 
@@ -127,7 +127,7 @@ def _folding(nest: Nest) -> list[str]:
     return [loop.name for loop in nest.loops if nest.folds(loop)]
 
 
-def _record(step: Step, before: Nests, after: Nests, history: History, algorithm: Algorithm) -> None:
+def _record(step: Step, before: LoopForest, after: LoopForest, history: History, algorithm: Algorithm) -> None:
     shaping, nest = history.shapings[step.stage], before[step.stage]
     created = next((name for name in after.by_name if name not in before.by_name), "")
     match step:

@@ -72,7 +72,7 @@ class Directives:
         if nest.name in self._done:
             return
         if nest.place:
-            self._schedule(self._nests[nest.place.host])
+            self._schedule(self._nests[nest.place.parent])
         shaping, site = self._history.shapings[nest.name], self._site(nest)
         in_thread = site is not None and site.in_thread
         tiers = Tiers.of(nest, self._within_thread(nest) if in_thread else nest.loops, in_thread)
@@ -90,7 +90,7 @@ class Directives:
     def _site(self, nest: Nest) -> Site | None:
         if nest.place is None:
             return None
-        if site := self._done[nest.place.host].site_of(nest.place.depth, nest.place.memory):
+        if site := self._done[nest.place.parent].site_of(nest.place.depth, nest.place.memory):
             return site
         reason = "shared memory is filled outside the loops over threads and terms, and registers inside the first"
         raise refusal(self._history.shapings[nest.name].culprit((), nest.name), reason)
@@ -99,7 +99,7 @@ class Directives:
         """A stage in registers follows its host's threads, and cannot have others."""
         assert nest.place is not None
         shaping = self._history.shapings[nest.name]
-        inherited = [] if nest.place.region else [loop.name for loop in self._nests[nest.place.host].loops]
+        inherited = [] if nest.place.region else [loop.name for loop in self._nests[nest.place.parent].loops]
         for loop in nest.loops:
             if loop.owner.is_parallel and (loop.name in shaping.shaped_by or loop.name not in inherited):
                 raise refusal(shaping.culprit([loop.name], nest.name), "the stage runs inside one thread")
@@ -113,7 +113,7 @@ class Directives:
         if shaping.origin is not None:  # partial states, which are accumulated in registers and then stored
             return self._writer.script.define(names.new(nest.name, "stored"), f"{shaping.state}.in_()")
         assert nest.place is not None
-        wrapper = wrapped(nest, self._nests, self._history, self._algorithm, self._done[nest.place.host].reader)
+        wrapper = wrapped(nest, self._nests, self._history, self._algorithm, self._done[nest.place.parent].reader)
         return self._writer.script.define(names.new(nest.name), wrapper)
 
     def _place(self, done: Scheduled, func: str, site: Site | None) -> None:
@@ -170,13 +170,13 @@ class Directives:
 
         With none, Halide picks a thread itself, and keeps all its values in shared memory.
         """
-        nest, threads, guests = done.nest, done.tiers.threads, self._nests.guests(done.nest.name)
-        if not (loops.has_tail and (threads or guests) and all(map(nest.reduces, threads))):
+        nest, threads, children = done.nest, done.tiers.threads, self._nests.children(done.nest.name)
+        if not (loops.has_tail and (threads or children) and all(map(nest.reduces, threads))):
             return False
         inside = [other.stage for other in self._nests if self._nests.is_inside(other, nest.name, 0)]
         inlined = [stage for stage in self._nests.pipeline.stages if stage.name in self._history.inlined]
         widths = [width for stage in inside + inlined for width in state_widths(stage)]
-        done.shared += [(width, 1) for width in widths + [w for guest in guests for w in result_widths(guest.stage)]]
+        done.shared += [(width, 1) for width in widths + [w for child in children for w in result_widths(child.stage)]]
         return True
 
     def _scan(self, done: Scheduled) -> None:

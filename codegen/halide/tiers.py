@@ -9,7 +9,7 @@ from typing import NamedTuple
 from loopwright.codegen.halide.folds import can_factor
 from loopwright.codegen.halide.history import Shaping
 from loopwright.codegen.halide.loops import Loops, Site
-from loopwright.ir.loops.forest import Nests
+from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.loops.layout import Digit, Owner
 from loopwright.ir.loops.nest import Nest
 
@@ -78,15 +78,15 @@ def moving(loops: Sequence[Digit]) -> list[Digit]:
     return [loop for loop in loops if loop.extent > 1]
 
 
-def safe_vector(nests: Nests, nest: Nest) -> str | None:
+def safe_vector(nests: LoopForest, nest: Nest) -> str | None:
     """Any other is only unrolled. Halide's CUDA back end can fail on a pair, an odd width, or a tail."""
     if nest.vector is None:
         return None
     loop, tails, inner = nest.loop(nest.vector), _loops_with_tails(nest), nest
     while inner.place and not nest.reduces(loop):  # a host's tail cuts the region that Halide computes
-        host = nests[inner.place.host]
-        tails |= {loop.name} if inner.place.region and _loops_with_tails(host) else _loops_with_tails(host)
-        inner = host
+        parent = nests[inner.place.parent]
+        tails |= {loop.name} if inner.place.region and _loops_with_tails(parent) else _loops_with_tails(parent)
+        inner = parent
     is_whole = loop.extent > 2 and loop.extent.bit_count() == 1 and loop.name not in tails
     return loop.name if is_whole and (can_factor(nest.stage) or not nest.folds(loop)) else None
 

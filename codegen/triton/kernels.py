@@ -66,7 +66,7 @@ class _Writer:
         """For each loop that has a ring, its buffers."""
         for nest in self._members.values():
             if nest.ring and nest.place:
-                loop = self._nests.around(nest.place.host, nest.place.depth)[-1][0]
+                loop = self._nests.around(nest.place.parent, nest.place.depth)[-1][0]
                 self._slots[loop] = max(nest.ring.slots, self._slots.get(loop, 1))
 
     def _fold(self, tiled: Tiled, combiners: Combiners) -> Fold:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from loopwright.ir.algebra.dtypes import FLOAT8_E4M3
 from loopwright.ir.algebra.expr import walk
 from loopwright.ir.hardware.target import ADA, LOWEST_CAPABILITY, Target
-from loopwright.ir.loops.forest import Nests
+from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.loops.layout import Owner
 from loopwright.ir.loops.steps import Bind, ComputeAt, Peel, Rfactor, Step
 from loopwright.ir.pipeline.pipeline import Pipeline
@@ -58,7 +58,7 @@ def _owner(step: Step) -> str | None:
     return step.to if isinstance(step, Bind) else step.across if isinstance(step, Rfactor) else None
 
 
-def _obstacle(step: Step, nests: Nests) -> str | None:
+def _obstacle(step: Step, nests: LoopForest) -> str | None:
     nest = nests.by_name.get(step.stage)
     if _owner(step) == Owner.CLUSTER:
         return "its programs cannot share memory in clusters"

@@ -73,18 +73,18 @@ def tiled_root(nest: Nest) -> Tiled:
     return _checked(replace(tiled, shared=len(tiled.loops) if nest.stage.scan_axis else tiled.start_depth))
 
 
-def tiled_consumer(nest: Nest, host: Tiled, spare: Sequence[Var]) -> Tiled:
+def tiled_consumer(nest: Nest, parent: Tiled, spare: Sequence[Var]) -> Tiled:
     """It takes its own dimensions from `spare` where they fit, so that what other stages have loaded serves it too."""
     assert nest.place is not None and nest.place.frame is not None
     stage, frame = nest.stage, nest.place.frame
     axes = {axis.name: axis for axis in stage.axes + stage.reduce_axes}
-    framed = {axes[frame[axis.name]]: value for axis, value in host.point.items() if axis.name in frame}
+    framed = {axes[frame[axis.name]]: value for axis, value in parent.point.items() if axis.name in frame}
     crossed = _variables(value for axis, value in framed.items() if axis in stage.reduce_axes)
     kept = _variables(value for axis, value in framed.items() if axis in stage.axes)
-    guards = host.result_guards
+    guards = parent.result_guards
     if crossed & kept or any(guard.value.variables & crossed and guard.value.variables & kept for guard in guards):
         raise Inexpressible(nest.name, "it reduces over a part of one dimension of its host's tile", ConsumeAt)
-    outer = host.loops[: host.shared]
+    outer = parent.loops[: parent.shared]
     own = _tiled(_own_part(nest, framed), is_held=not crossed.isdisjoint(outer))
     own = _renamed(own, spare)
     return _checked(
@@ -94,7 +94,7 @@ def tiled_consumer(nest: Nest, host: Tiled, spare: Sequence[Var]) -> Tiled:
             point={**own.point, **framed},
             loops=outer + own.loops,
             shared=len(outer),
-            dims=host.result_dims + own.dims,
+            dims=parent.result_dims + own.dims,
             folded=own.folded | crossed,
             term_guards=own.term_guards + tuple(guard for guard in guards if guard.value.variables & crossed),
             result_guards=own.result_guards + tuple(g for g in guards if not g.value.variables & crossed),

@@ -31,10 +31,10 @@ from loopwright.ir.plan.nodes import (
     Ahead,
     Assign,
     Barrier,
+    BarrierKind,
     Buffer,
     Launch,
     Loop,
-    Meeting,
     Memory,
     Mode,
     Node,
@@ -88,9 +88,9 @@ class _Counter:
     def visit(self, nodes: Sequence[Node], scope: _Scope) -> None:
         for node in nodes:
             match node:
-                case Barrier(Meeting.BLOCK):
+                case Barrier(BarrierKind.BLOCK):
                     self.counts.barriers += _trips(scope.loops) * scope.share
-                case Barrier(Meeting.CLUSTER):
+                case Barrier(BarrierKind.CLUSTER):
                     self.counts.cluster_barriers += _trips(scope.loops) * scope.share
                 case When():
                     # A launch lasts as long as its busiest block, and a warp is as busy for one lane as for all.
@@ -128,12 +128,12 @@ class _Counter:
                 counts.load_wavefronts += trips * int(constants[0])
             case Primitive.AWAIT_COPIES, _:
                 counts.ring_slots = int(constants[0]) + 2
-            case Primitive.LOAD_TILE, (_, TensorMap() as source, Access() as signal, *corner):
+            case Primitive.LOAD_TILE, (_, TensorMap() as source, Access() as mbarrier, *corner):
                 moved = trips * source.box_bytes * self.launch.blocks
                 counts.tma_loads += trips
                 counts.multicast_bytes += moved * (int(constants[0]) - 1)
                 counts.store_wavefronts += trips * source.box_bytes * int(constants[0]) / LINE_BYTES / self.launch.warps
-                counts.ring_slots = max(counts.ring_slots, signal.buffer.size // 2)
+                counts.ring_slots = max(counts.ring_slots, mbarrier.buffer.size // 2)
                 self.requested[source.buffer] += moved
                 row_bytes = (n * source.dtype.bytes for n in (source.box[0], source.offset, *source.strides[1:]))
                 counts.tma_bytes += moved

@@ -12,7 +12,7 @@ from loopwright.cost_model.features.description import FEATURE_NAMES, slowest_la
 from loopwright.cost_model.training.examples import cached_features
 from loopwright.datasets.records.record import Record, in_chunks
 from loopwright.measure.binaries.binary import source_of
-from loopwright.measure.workers.lab import Cores
+from loopwright.measure.workers.resources import Cores
 from loopwright.support.errors import CompileError
 
 

@@ -14,7 +14,7 @@ from loopwright.cost_model.features.description import FEATURE_NAMES, features
 from loopwright.cost_model.models.protocol import Timings
 from loopwright.datasets.records.record import Record, in_chunks
 from loopwright.ir.schedule.schedule import Schedule
-from loopwright.measure.workers.lab import Cores
+from loopwright.measure.workers.resources import Cores
 from loopwright.support.errors import ArgumentError
 from loopwright.support.file_cache import cached, digest
 

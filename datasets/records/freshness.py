@@ -20,7 +20,7 @@ from loopwright.datasets.records.labels import labels
 from loopwright.datasets.records.noise import Spread, repeat_noise, spread
 from loopwright.datasets.records.record import Origin, Record, in_chunks
 from loopwright.measure.binaries.binary import compile_schedule, emit, source_hash
-from loopwright.measure.workers.lab import Cores
+from loopwright.measure.workers.resources import Cores
 
 Kind: TypeAlias = tuple[str, str]
 """A kind of pipeline, and a model of card."""

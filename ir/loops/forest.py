@@ -8,7 +8,7 @@ from functools import cached_property
 
 from loopwright.ir.algebra.index import Var
 from loopwright.ir.loops.layout import Owner
-from loopwright.ir.loops.nest import Nest, Place
+from loopwright.ir.loops.nest import Nest, Placement
 from loopwright.ir.pipeline.pipeline import Pipeline
 from loopwright.ir.pipeline.stage import Output, Stage
 from loopwright.support.errors import ScheduleError, unknown
@@ -16,7 +16,7 @@ from loopwright.support.names import fresh
 
 
 @dataclass(frozen=True)
-class Nests:
+class LoopForest:
     """The nests of a whole pipeline, each after those that it reads."""
 
     pipeline: Pipeline
@@ -25,8 +25,8 @@ class Nests:
     """The pipeline's, but where the stages that merged now hold them."""
 
     @staticmethod
-    def of(pipeline: Pipeline) -> Nests:
-        return Nests(pipeline, {stage.name: Nest.of(stage) for stage in pipeline.stages}, pipeline.outputs)
+    def of(pipeline: Pipeline) -> LoopForest:
+        return LoopForest(pipeline, {stage.name: Nest.of(stage) for stage in pipeline.stages}, pipeline.outputs)
 
     def __iter__(self) -> Iterator[Nest]:
         return iter(self.by_name.values())
@@ -45,9 +45,9 @@ class Nests:
     def readers(self, tensor: str) -> list[Nest]:
         return [self.by_name[name] for name in self._readers.get(tensor, ())]
 
-    def guests(self, host: str) -> list[Nest]:
-        """The nests that are placed in the loops of `host`."""
-        return [self.by_name[name] for name in self._guests.get(host, ())]
+    def children(self, parent: str) -> list[Nest]:
+        """The nests that are placed in the loops of `parent`."""
+        return [self.by_name[name] for name in self._children.get(parent, ())]
 
     @cached_property
     def _readers(self) -> dict[str, list[str]]:
@@ -58,66 +58,66 @@ class Nests:
         return names
 
     @cached_property
-    def _guests(self) -> dict[str, list[str]]:
+    def _children(self) -> dict[str, list[str]]:
         names: dict[str, list[str]] = {}
         for name, nest in self.by_name.items():
             if nest.place:
-                names.setdefault(nest.place.host, []).append(name)
+                names.setdefault(nest.place.parent, []).append(name)
         return names
 
-    def consumers(self, host: str) -> list[Nest]:
+    def consumers(self, parent: str) -> list[Nest]:
         """The guests that `consume_at` placed."""
-        return [guest for guest in self.guests(host) if guest.place and guest.place.frame is not None]
+        return [child for child in self.children(parent) if child.place and child.place.frame is not None]
 
-    def frames(self, host: Nest) -> list[tuple[Stage, Mapping[str, str]]]:
+    def frames(self, parent: Nest) -> list[tuple[Stage, Mapping[str, str]]]:
         """The host and its consumers, each with its frame."""
-        own = {axis.name: axis.name for axis in host.stage.axes}
-        return [(host.stage, own), *((c.stage, c.place.frame or {}) for c in self.consumers(host.name) if c.place)]
+        own = {axis.name: axis.name for axis in parent.stage.axes}
+        return [(parent.stage, own), *((c.stage, c.place.frame or {}) for c in self.consumers(parent.name) if c.place)]
 
     def root(self, nest: Nest) -> Nest:
         """The nest whose kernel `nest` runs in."""
         while nest.place:
-            nest = self.by_name[nest.place.host]
+            nest = self.by_name[nest.place.parent]
         return nest
 
     def kernel(self, nest: Nest) -> set[str]:
         """The names of all that run in one kernel with `nest`, and its own."""
         names = [self.root(nest).name]
         for name in names:
-            names += self._guests.get(name, ())
+            names += self._children.get(name, ())
         return set(names)
 
-    def places(self, nest: Nest) -> list[Place]:
+    def places(self, nest: Nest) -> list[Placement]:
         """Where it is placed, where its host is, and so on outwards."""
         places = []
         while nest.place:
             places.append(nest.place)
-            nest = self.by_name[nest.place.host]
+            nest = self.by_name[nest.place.parent]
         return places
 
-    def is_inside(self, nest: Nest, host: str, depth: int) -> bool:
-        """Whether the body of `nest` runs within the first `depth` loops of `host`."""
+    def is_inside(self, nest: Nest, parent: str, depth: int) -> bool:
+        """Whether the body of `nest` runs within the first `depth` loops of `parent`."""
         reached = len(nest.loops)
-        while nest.name != host:
+        while nest.name != parent:
             if nest.place is None:
                 return False
-            reached, nest = nest.place.depth, self.by_name[nest.place.host]
+            reached, nest = nest.place.depth, self.by_name[nest.place.parent]
         return reached >= depth
 
-    def around(self, host: str, depth: int) -> list[tuple[Var, Owner]]:
-        """The first `depth` loops of `host` and all loops around them, outermost first."""
-        levels = [(self.by_name[place.host], place.depth) for place in reversed(self.places(self.by_name[host]))]
-        levels.append((self.by_name[host], depth))
+    def around(self, parent: str, depth: int) -> list[tuple[Var, Owner]]:
+        """The first `depth` loops of `parent` and all loops around them, outermost first."""
+        levels = [(self.by_name[place.parent], place.depth) for place in reversed(self.places(self.by_name[parent]))]
+        levels.append((self.by_name[parent], depth))
         return [(nest.var(loop), loop.owner) for nest, count in levels for loop in nest.loops[:count]]
 
-    def updated(self, *nests: Nest) -> Nests:
-        after = Nests(self.pipeline, {**self.by_name, **{nest.name: nest for nest in nests}}, self.outputs)
+    def updated(self, *nests: Nest) -> LoopForest:
+        after = LoopForest(self.pipeline, {**self.by_name, **{nest.name: nest for nest in nests}}, self.outputs)
         # Most steps only shape loops, and must not cost a pass over all stages.
         if all((old := self.by_name.get(n.name)) and old.stage is n.stage and old.place is n.place for n in nests):
-            vars(after).update((key, vars(self)[key]) for key in ("_readers", "_guests") if key in vars(self))
+            vars(after).update((key, vars(self)[key]) for key in ("_readers", "_children") if key in vars(self))
         return after
 
-    def without(self, name: str) -> Nests:
+    def without(self, name: str) -> LoopForest:
         return replace(self, by_name={nest.name: nest for nest in self if nest.name != name})
 
     def reads_from(self, reader: str, tensor: str) -> bool:
@@ -134,7 +134,7 @@ class Nests:
             pending += new
         return needed
 
-    def in_order(self) -> Nests:
+    def in_order(self) -> LoopForest:
         """Move stages up, no further than needed, so that each stands before its readers again."""
         ordered: dict[str, Nest] = {}
         stack = list(self)[::-1]
@@ -147,7 +147,7 @@ class Nests:
                 stack.pop()
         return replace(self, by_name=ordered)
 
-    def with_producer(self, producer: Nest, reader: Nest) -> Nests:
+    def with_producer(self, producer: Nest, reader: Nest) -> LoopForest:
         """Add a new nest just before `reader`, which is updated too."""
         entries, position = list(self.by_name.items()), list(self.by_name).index(reader.name)
         entries[position : position + 1] = (producer.name, producer), (reader.name, reader)

@@ -80,10 +80,10 @@ class Matrix(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Place:
-    """Inside the first `depth` loops of `host`."""
+class Placement:
+    """Inside the first `depth` loops of `parent`."""
 
-    host: str
+    parent: str
     depth: int
     memory: OnChip | None = None
     """None leaves the choice to the plan: registers where every thread reads only what it holds."""
@@ -105,7 +105,7 @@ class Nest:
     """The layout's axes along which terms combine, in a reduction or a scan."""
     limits: tuple[Limit, ...] = ()
     """The tails of axes that are no longer in the layout."""
-    place: Place | None = None
+    place: Placement | None = None
     factored: frozenset[str] = frozenset()
     """The reduction loops whose iterations each have a partial state."""
     vector: str | None = None

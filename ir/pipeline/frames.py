@@ -46,30 +46,32 @@ def find_frame(consumer: Stage, members: Sequence[tuple[Stage, Mapping[str, str]
     a member must be at the host's current point, since that is all that exists there. A stage that reads no member
     is a sibling, which lines up so that it reads the same elements as the host.
     """
-    host = members[0][0]
+    parent = members[0][0]
     if not any(member.name in consumer.sources for member, _ in members):
-        return _sibling_frame(consumer, host)
+        return _sibling_frame(consumer, parent)
     frame: dict[str, str] = {}
     for member, member_frame in members:
-        host_axis_of = {own: axis for axis, own in member_frame.items()}
+        parent_axis_of = {own: axis for axis, own in member_frame.items()}
         for load in consumer.loads:
             if load.tensor != member.name:
                 continue
             for axis, index in zip(member.axes, load.at, strict=True):
-                if axis.extent == 1 or axis.name not in host_axis_of:
+                if axis.extent == 1 or axis.name not in parent_axis_of:
                     continue
-                var, along = index.as_var, host_axis_of[axis.name]
+                var, along = index.as_var, parent_axis_of[axis.name]
                 if var is None or var.extent != axis.extent or frame.setdefault(along, var.name) != var.name:
-                    raise ScheduleError(f"it reads {load}, which is not the element that {host.name!r} has just made")
-    if len(set(frame.values())) != sum(axis.extent > 1 for axis in host.axes):
-        raise ScheduleError(f"it has no axis of its own along each axis of {host.name!r}")
+                    raise ScheduleError(f"it reads {load}, which is not the element that {parent.name!r} has just made")
+    if len(set(frame.values())) != sum(axis.extent > 1 for axis in parent.axes):
+        raise ScheduleError(f"it has no axis of its own along each axis of {parent.name!r}")
     return frame
 
 
-def _sibling_frame(sibling: Stage, host: Stage) -> dict[str, str]:
-    axes = [axis for axis in host.axes if axis.extent > 1]
-    for ours, theirs in itertools.product(sorted(host.loads, key=lambda load: -len(load.variables)), sibling.loads):
+def _sibling_frame(sibling: Stage, parent: Stage) -> dict[str, str]:
+    axes = [axis for axis in parent.axes if axis.extent > 1]
+    for ours, theirs in itertools.product(sorted(parent.loads, key=lambda load: -len(load.variables)), sibling.loads):
         names = same_elements(ours, theirs)
         if names and all(axis in names for axis in axes):
             return {axis.name: names[axis].name for axis in axes}
-    raise ScheduleError(f"it reads neither {host.name!r}, nor a consumer placed there, nor what {host.name!r} reads")
+    raise ScheduleError(
+        f"it reads neither {parent.name!r}, nor a consumer placed there, nor what {parent.name!r} reads"
+    )

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from loopwright.ir.plan.nodes import Ahead, Assign, Barrier, Buffer, Loop, Meeting, Memory, Mode, Node, assigns
+from loopwright.ir.plan.nodes import Ahead, Assign, Barrier, BarrierKind, Buffer, Loop, Memory, Mode, Node, assigns
 
 
 class _Effects(NamedTuple):
@@ -33,7 +33,9 @@ def _is_common(buffer: Buffer) -> bool:
 
 def with_barriers(nodes: Sequence[Node]) -> tuple[Node, ...]:
     ordered = _order(nodes)[0]
-    return (Barrier(Meeting.ANNOUNCE), *_awaiting_start(ordered)) if any(map(_writes_to_cluster, nodes)) else ordered
+    return (
+        (Barrier(BarrierKind.ANNOUNCE), *_awaiting_start(ordered)) if any(map(_writes_to_cluster, nodes)) else ordered
+    )
 
 
 def _writes_to_cluster(node: Node) -> bool:
@@ -45,8 +47,8 @@ def _awaiting_start(nodes: tuple[Node, ...]) -> tuple[Node, ...]:
     first, node = next((n, node) for n, node in enumerate(nodes) if _writes_to_cluster(node))
     if isinstance(node, Loop) and (node.owner.is_parallel or node.var.extent == 1):
         return (*nodes[:first], replace(node, body=_awaiting_start(node.body)), *nodes[first + 1 :])
-    first -= first > 0 and nodes[first - 1] == Barrier(Meeting.CLUSTER)
-    return (*nodes[:first], Barrier(Meeting.AWAIT_START), *nodes[first:])
+    first -= first > 0 and nodes[first - 1] == Barrier(BarrierKind.CLUSTER)
+    return (*nodes[:first], Barrier(BarrierKind.AWAIT_START), *nodes[first:])
 
 
 def _order(nodes: Sequence[Node]) -> tuple[tuple[Node, ...], _Effects]:

@@ -21,7 +21,7 @@ from loopwright.ir.loops.layout import Digit, Owner
 from loopwright.ir.plan.nodes import HARDWARE, Access, Action, Assign, Buffer, Launch, Memory, Mode, Node, assigns
 from loopwright.ir.plan.statements import looped
 from loopwright.ir.plan.states import Folding
-from loopwright.ir.plan.storage import Tile, access
+from loopwright.ir.plan.storage import ThreadTile, access
 from loopwright.support.integers import ceil_div, round_up
 
 LINE_WORDS: Final = 16
@@ -69,11 +69,11 @@ class LookBack:
         )
         return own // self._radix * self._radix + source, below(source - own % self._radix, 0)
 
-    def nodes(self, total: Tile, prefix: Tile) -> tuple[Node, ...]:
+    def nodes(self, total: ThreadTile, prefix: ThreadTile) -> tuple[Node, ...]:
         """Publish the block's `total`, and make `prefix`, which is the identity, that of all blocks before it."""
         scan, nest, levels = self._scan, self._scan.nest, range(len(self._counts))
         loops, note = [*self._held, self._each], "look back at earlier blocks"
-        peeked = [Tile.of(nest, loops, [INT64] * len(self._pieces), f"peek{level}") for level in levels]
+        peeked = [ThreadTile.of(nest, loops, [INT64] * len(self._pieces), f"peek{level}") for level in levels]
         peeks = sum(buffer.size for tile in peeked for buffer in tile.buffers) <= MOST_WORDS_PEEKED
         group, nodes = scan.states(self._held, "group"), list[Node]()
         for level in levels:

@@ -18,14 +18,14 @@ from loopwright.ir.hardware.instructions import (
     needs_promotion,
 )
 from loopwright.ir.hardware.target import VECTOR_BYTES
-from loopwright.ir.loops.forest import Nests
+from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.loops.layout import SWIZZLE_ROWS, Digit, Owner
 from loopwright.ir.loops.nest import Nest
 from loopwright.ir.pipeline.products import products
 from loopwright.ir.plan.nodes import Access, Buffer, Memory, Node
 from loopwright.ir.plan.reduction import Reduction
 from loopwright.ir.plan.statements import issue, looped
-from loopwright.ir.plan.storage import SharedTile, Storage, Tile, access
+from loopwright.ir.plan.storage import SharedTile, Storage, ThreadTile, access
 from loopwright.ir.plan.threads import ThreadMap
 from loopwright.support.errors import ScheduleError
 
@@ -40,7 +40,7 @@ class _Operand(NamedTuple):
 
 
 class MatrixProduct(Reduction):
-    def __init__(self, nests: Nests, nest: Nest, threads: ThreadMap, storage: Storage) -> None:
+    def __init__(self, nests: LoopForest, nest: Nest, threads: ThreadMap, storage: Storage) -> None:
         super().__init__(nests, nest, threads, storage)
         assert nest.matrix is not None
         self._matrix, self._unit = nest.matrix, nest.matrix.unit
@@ -100,12 +100,12 @@ class MatrixProduct(Reduction):
         is_reduced = any(consumer.stage.reducer for consumer in self.nests.consumers(self.nest.name))
         return () if self.is_in_flight and not is_reduced else super().start()
 
-    def core(self, deepest_guest: int) -> tuple[int, tuple[Node, ...]]:
+    def core(self, deepest_child: int) -> tuple[int, tuple[Node, ...]]:
         nest, outer = self.nest, self._outer
-        if deepest_guest > len(outer):
+        if deepest_child > len(outer):
             raise ScheduleError(f"no stage can be placed inside the instruction's loops in {nest.name!r}")
         depth = len(outer)
-        while depth > max(deepest_guest, self.start_depth) and outer[depth - 1].owner is not Owner.SERIAL:
+        while depth > max(deepest_child, self.start_depth) and outer[depth - 1].owner is not Owner.SERIAL:
             depth -= 1
         if not self._promotes:
             summing = [loop for loop in outer if nest.reduces(loop) and loop.name not in nest.factored]
@@ -134,7 +134,7 @@ class MatrixProduct(Reduction):
         waits = self._completion(self._partial, firmly=may_convert_singly) if self.is_in_flight else ()
         return (*waits, *super().finish())
 
-    def _completion(self, results: Tile, *, firmly: bool = False) -> tuple[Node, ...]:
+    def _completion(self, results: ThreadTile, *, firmly: bool = False) -> tuple[Node, ...]:
         name, wait = self.nest.name, "wait for the tensor cores"
         pins = (
             issue(name, Primitive.PIN_REGISTERS, access(buffer, ZERO), constants=(buffer.size, int(firmly)))
@@ -142,7 +142,7 @@ class MatrixProduct(Reduction):
         )
         return issue(name, Primitive.AWAIT_WGMMA, constants=(0,), note=wait), *pins
 
-    def _chain(self, loops: Sequence[Digit], results: Tile, summing: Sequence[Digit]) -> tuple[Node, ...]:
+    def _chain(self, loops: Sequence[Digit], results: ThreadTile, summing: Sequence[Digit]) -> tuple[Node, ...]:
         """The instructions of `loops`. Terms have been added before, unless all of `summing` are at their start."""
         nest, firsts = self.nest, results.at(results.slot.substitute(self._first))
         warps = self._matrix.thread_loops
@@ -189,7 +189,7 @@ class MatrixProduct(Reduction):
             side, terms = (side, terms + lane % 8) if operand.is_transposed else (side + lane % 8, terms)
             source = self._address(operand, {operand.side: side, self._matrix.terms: terms})
             own = [loop for loop in loops if nest.var(loop) in source.address.variables]
-            slots = Tile.of(nest, own, [INT32])
+            slots = ThreadTile.of(nest, own, [INT32])
             held = Buffer(operand.load.tensor, Memory.REGISTER, INT32, slots.buffers[0].size * words, role="fragment")
             fragments[operand.load] = target = access(held, slots.slot * words)
             constants = words, int(operand.is_transposed)

@@ -211,7 +211,7 @@ class When:
     body: tuple[Node, ...]
 
 
-class Meeting(StrEnum):
+class BarrierKind(StrEnum):
     BLOCK = "barrier"
     """All threads of the block wait, and then see each other's writes to shared memory."""
     CLUSTER = "cluster barrier"
@@ -221,7 +221,7 @@ class Meeting(StrEnum):
 
 @dataclass(frozen=True)
 class Barrier:
-    kind: Meeting = Meeting.BLOCK
+    kind: BarrierKind = BarrierKind.BLOCK
 
 
 Node: TypeAlias = Assign | Loop | Ahead | When | Barrier
@@ -240,8 +240,8 @@ class Producer(NamedTuple):
 
     warps: int
     setup: tuple[Node, ...]
-    """Run by one thread, before all come to `meeting`. If that is the cluster's, they meet again at the end."""
-    meeting: Barrier
+    """Run by one thread, before all come to `barrier`. If that is the cluster's, they meet again at the end."""
+    barrier: Barrier
     entry: tuple[Node, ...]
     """Run by all its threads."""
     body: tuple[Node, ...]

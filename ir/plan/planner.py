@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from loopwright.ir.hardware.target import ShaderTarget, Target
-from loopwright.ir.loops.forest import Nests
+from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.loops.layout import Owner
 from loopwright.ir.loops.nest import Engine, Nest
 from loopwright.ir.pipeline.products import factors
@@ -28,7 +28,7 @@ from loopwright.support import limits
 from loopwright.support.errors import ScheduleError
 
 
-def make_plan(nests: Nests, target: Target) -> Plan:
+def make_plan(nests: LoopForest, target: Target) -> Plan:
     """A variance's correction needs room for one more field, and is left out of a schedule that has none to spare."""
     if (corrected := with_corrected_variances(nests)) is not nests:
         with suppress(ScheduleError):
@@ -36,7 +36,7 @@ def make_plan(nests: Nests, target: Target) -> Plan:
     return _plan(nests, target)
 
 
-def _plan(nests: Nests, target: Target) -> Plan:
+def _plan(nests: LoopForest, target: Target) -> Plan:
     buffers = GlobalBuffers(nests)
     kernels: dict[str, list[Nest]] = {}
     for nest in nests:
@@ -54,7 +54,7 @@ def _plan(nests: Nests, target: Target) -> Plan:
     return Plan(pipeline, target, inputs, tuple(buffers.outputs.values()), tuple(launches))
 
 
-def _launch_order(nests: Nests, kernels: dict[str, list[Nest]]) -> list[str]:
+def _launch_order(nests: LoopForest, kernels: dict[str, list[Nest]]) -> list[str]:
     kernel_of = {nest.name: name for name, members in kernels.items() for nest in members}
     needs = {
         name: [kernel_of[s] for nest in members for s in nest.stage.sources if kernel_of.get(s, name) != name]
@@ -67,7 +67,7 @@ def _launch_order(nests: Nests, kernels: dict[str, list[Nest]]) -> list[str]:
         raise ScheduleError(f"each of these kernels needs the one before it to have ended: {cycle}") from None
 
 
-def _launch(nests: Nests, root: Nest, members: Sequence[Nest], buffers: GlobalBuffers, target: Target) -> Launch:
+def _launch(nests: LoopForest, root: Nest, members: Sequence[Nest], buffers: GlobalBuffers, target: Target) -> Launch:
     for nest in members:
         limits.PLACES.check(f"stage {nest.name!r}", len(nests.places(nest)), ScheduleError)
     for nest in members:
@@ -100,7 +100,7 @@ def _launch(nests: Nests, root: Nest, members: Sequence[Nest], buffers: GlobalBu
 
 
 def _built(
-    nests: Nests, root: Nest, members: Sequence[Nest], buffers: GlobalBuffers, target: Target, *, in_rounds: bool
+    nests: LoopForest, root: Nest, members: Sequence[Nest], buffers: GlobalBuffers, target: Target, *, in_rounds: bool
 ) -> Launch:
     threads = ThreadMap(nests, root)
     builder = TreeBuilder(nests, threads, Storage(nests, members, threads, buffers, in_rounds))
@@ -129,22 +129,22 @@ def _check_hardware(nest: Nest, target: Target) -> None:
         raise ScheduleError(f"{target.name} has no {nest.matrix.unit.primitive} for {dtypes[0]}")
 
 
-def _check_loops(nests: Nests, nest: Nest) -> None:
+def _check_loops(nests: LoopForest, nest: Nest) -> None:
     if nest.loops[: len(nest.persistent)] != nest.persistent:
         raise ScheduleError(f"the loops that persist made in {nest.name!r} must stay outermost, as they are")
     if nest.vector and nest.vector != nest.loops[-1].name:
         raise ScheduleError(f"vector loop {nest.vector!r} of {nest.name!r} is no longer its innermost")
     copies = nest.layout.count(Owner.REGISTER) // (nest.matrix.depth if nest.matrix else 1)
     if nest.place:
-        host = nests[nest.place.host]
-        for loop in host.loops[nest.place.depth :]:
+        parent = nests[nest.place.parent]
+        for loop in parent.loops[nest.place.depth :]:
             if loop.owner is Owner.BLOCK:
                 raise ScheduleError(
                     f"{nest.name!r} is placed outside block loop {loop.name!r}, and blocks share nothing"
                 )
-        if host.vector and nest.place.depth == len(host.loops):
-            raise ScheduleError(f"{nest.name!r} is placed inside vector loop {host.vector!r}")
-        around = nests.around(nest.place.host, nest.place.depth)
+        if parent.vector and nest.place.depth == len(parent.loops):
+            raise ScheduleError(f"{nest.name!r} is placed inside vector loop {parent.vector!r}")
+        around = nests.around(nest.place.parent, nest.place.depth)
         copies *= math.prod(var.extent for var, owner in around if owner is Owner.REGISTER)
         limits.LOOPS.check(f"stage {nest.name!r}", len(around) + len(nest.loops), ScheduleError)
     limits.UNROLLED_COPIES.check(f"stage {nest.name!r}", copies, ScheduleError)

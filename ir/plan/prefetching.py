@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 
 from loopwright.ir.algebra.index import ZERO, Guard, Var
 from loopwright.ir.hardware.instructions import Primitive
-from loopwright.ir.loops.forest import Nests
+from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.loops.nest import Engine, Nest
 from loopwright.ir.plan.nodes import Action, Ahead, Assign, Barrier, Node
 from loopwright.ir.plan.statements import Statements, issue, looped
-from loopwright.ir.plan.storage import SharedTile, Storage, Tile, exact_types, held_loops
+from loopwright.ir.plan.storage import SharedTile, Storage, ThreadTile, exact_types, held_loops
 from loopwright.ir.plan.threads import ThreadMap
 from loopwright.support.errors import ScheduleError
 
@@ -34,7 +34,7 @@ class _Parts:
 class AwaitedCopy(Statements):
     """With one slot, an asynchronous copy is not ahead. But all its loads are in flight at once, in no register."""
 
-    def core(self, deepest_guest: int) -> tuple[int, tuple[Node, ...]]:
+    def core(self, deepest_child: int) -> tuple[int, tuple[Node, ...]]:
         return len(self.nest.loops), (self.copy_asynchronously(ordered=False),)
 
     def finish(self) -> tuple[Node, ...]:
@@ -46,18 +46,23 @@ class Prefetching:
     """The loops of one nest that have such stages."""
 
     def __init__(
-        self, nests: Nests, host: Nest, guests: Mapping[int, Sequence[Nest]], threads: ThreadMap, storage: Storage
+        self,
+        nests: LoopForest,
+        parent: Nest,
+        children: Mapping[int, Sequence[Nest]],
+        threads: ThreadMap,
+        storage: Storage,
     ) -> None:
-        self._nests, self._host, self._threads, self._storage = nests, host, threads, storage
-        early = {depth: [guest for guest in here if guest.runs_ahead] for depth, here in guests.items()}
+        self._nests, self._parent, self._threads, self._storage = nests, parent, threads, storage
+        early = {depth: [child for child in here if child.runs_ahead] for depth, here in children.items()}
         self._parts = {depth: self._cut(depth, stages) for depth, stages in early.items() if stages}
-        self._chained = self._chains(guests) if self._parts else {}
+        self._chained = self._chains(children) if self._parts else {}
 
     def __contains__(self, depth: int) -> bool:
         return depth in self._parts
 
     def _cut(self, depth: int, stages: Sequence[Nest]) -> _Parts:
-        parts, loop = _Parts(), self._host.loops[depth - 1]
+        parts, loop = _Parts(), self._parent.loops[depth - 1]
         for nest in stages:
             assert nest.ring is not None
             if loop.owner.is_parallel:
@@ -66,7 +71,7 @@ class Prefetching:
                 )
             for source in nest.stage.sources:
                 made = self._nests.by_name.get(source)
-                if made and self._nests.is_inside(made, self._host.name, depth):
+                if made and self._nests.is_inside(made, self._parent.name, depth):
                     raise ScheduleError(f"{nest.name!r} cannot run ahead of {source!r}, which is made in the same loop")
             statements = Statements(self._nests, nest, self._threads, self._storage)
             if nest.ring.engine is Engine.ASYNC:
@@ -76,7 +81,7 @@ class Prefetching:
                 parts.first_copies += looped(nest, nest.loops, statements.copy_asynchronously(ordered=False))
                 parts.copies += looped(nest, nest.loops, statements.copy_asynchronously(ordered=True))
                 continue
-            spare = Tile.of(nest, held_loops(nest, 0), exact_types(self._nests, nest), "next").current
+            spare = ThreadTile.of(nest, held_loops(nest, 0), exact_types(self._nests, nest), "next").current
             parts.fetch += looped(nest, nest.loops, Assign(nest.name, Action.MAP, spare, statements.terms()))
             parts.first_commit += looped(nest, nest.loops, statements.store(Action.COMMIT, spare, "commit"))
             is_shared = isinstance(self._storage.on_chip[nest.name], SharedTile)
@@ -89,23 +94,23 @@ class Prefetching:
         return parts
 
     def _arrival(self, parts: _Parts) -> Node:
-        return issue(self._host.name, Primitive.AWAIT_COPIES, constants=(parts.lead - 1,), note="wait for a copy")
+        return issue(self._parent.name, Primitive.AWAIT_COPIES, constants=(parts.lead - 1,), note="wait for a copy")
 
-    def _chains(self, guests: Mapping[int, Sequence[Nest]]) -> dict[int, int]:
+    def _chains(self, children: Mapping[int, Sequence[Nest]]) -> dict[int, int]:
         """Pair each depth of prefetched registers with the depth of the shared rings that they alone read.
 
         The inner stages then run on across the outer loop's iterations, and never wait at the start of one.
         """
-        chains, loops, on_chip = {}, self._host.loops, self._storage.on_chip
-        for outer, rings in guests.items():
+        chains, loops, on_chip = {}, self._parent.loops, self._storage.on_chip
+        for outer, rings in children.items():
             inner = next((d for d, loop in enumerate(loops, 1) if d > outer and not loop.owner.is_parallel), 0)
-            readers = {guest.name for guest in guests.get(inner, ()) if guest.runs_ahead}
+            readers = {child.name for child in children.get(inner, ()) if child.runs_ahead}
             sources = {source for name in readers for source in self._nests[name].stage.sources}
             if (
                 inner
                 and readers
-                and not any(outer < depth < inner for depth in guests)
-                and all(isinstance(on_chip[name], Tile) for name in readers)
+                and not any(outer < depth < inner for depth in children)
+                and all(isinstance(on_chip[name], ThreadTile) for name in readers)
                 and all(ring.runs_ahead and isinstance(on_chip[ring.name], SharedTile) for ring in rings)
                 and all(reader.name in readers for ring in rings for reader in self._nests.readers(ring.name))
                 and not any(self._nests[name].comes_by_tma for name in sources & on_chip.keys())
@@ -115,14 +120,14 @@ class Prefetching:
 
     def loop(self, depth: int, body: tuple[Node, ...]) -> tuple[Node, ...]:
         """The loop that ends at `depth`, around `body`, and what must run before it."""
-        host, own, chained = self._host, self._parts[depth], self._chained
-        var = host.var(host.loops[depth - 1])
+        parent, own, chained = self._parent, self._parts[depth], self._chained
+        var = parent.var(parent.loops[depth - 1])
         head: list[Node] = [_ahead(var, own.fetch)] if own.fetch else []
         tail: list[Node] = list(own.commit_registers)
         prologue: list[Node] = [Ahead({var: ZERO}, (), (*own.fetch, *own.first_commit))] if own.fetch else []
         if own.lead:
             # A group is committed even where it is empty, so that each wait counts back the same number.
-            commit = issue(host.name, Primitive.COMMIT_COPIES)
+            commit = issue(parent.name, Primitive.COMMIT_COPIES)
             firsts = [Ahead({var: ZERO + n}, (), tuple(own.first_copies)) for n in range(min(own.lead, var.extent))]
             groups: list[Node] = []
             for n in range(own.lead):
@@ -131,17 +136,17 @@ class Prefetching:
             head += [_ahead(var, own.copies, own.lead), commit]
         inner = next((inner for inner, outer in chained.items() if outer == depth), None)
         if inner is not None:
-            first = {var: ZERO, host.var(host.loops[inner - 1]): ZERO}
+            first = {var: ZERO, parent.var(parent.loops[inner - 1]): ZERO}
             prologue.append(Ahead(first, (), (*self._parts[inner].fetch, *self._parts[inner].first_commit)))
         elif own.commit_shared:
             tail.append(_ahead(var, own.commit_shared))
         if depth in chained:
-            outer = host.var(host.loops[chained[depth] - 1])
+            outer = parent.var(parent.loops[chained[depth] - 1])
             guards = Guard(var.index * -1, 2 - var.extent), Guard(outer.index, outer.extent - 1)
             wrapped = (*self._parts[chained[depth]].commit_shared, *own.fetch)
             head.append(Ahead({outer: outer.index + 1, var: ZERO}, guards, wrapped))
             prologue = []
-        return (*prologue, *looped(host, [host.loops[depth - 1]], *head, *body, *tail))
+        return (*prologue, *looped(parent, [parent.loops[depth - 1]], *head, *body, *tail))
 
 
 def _ahead(var: Var, body: Sequence[Node], lead: int = 1) -> Ahead:

@@ -10,14 +10,14 @@ from typing import Final
 from loopwright.ir.algebra.expr import Expr, apply, rewrite, substitute
 from loopwright.ir.algebra.index import Guard, Index, below, flatten, unflatten, within
 from loopwright.ir.algebra.reducers import Batch
-from loopwright.ir.loops.forest import Nests
+from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.loops.layout import Digit, Owner
 from loopwright.ir.loops.nest import Nest
 from loopwright.ir.loops.steps.loops import snaking_loops
-from loopwright.ir.plan.nodes import Access, Action, Assign, Barrier, Buffer, Meeting, Memory, Mode, Node, When
+from loopwright.ir.plan.nodes import Access, Action, Assign, Barrier, BarrierKind, Buffer, Memory, Mode, Node, When
 from loopwright.ir.plan.statements import looped, simplified
 from loopwright.ir.plan.states import Folding
-from loopwright.ir.plan.storage import Storage, Tile, access, held_loops
+from loopwright.ir.plan.storage import Storage, ThreadTile, access, held_loops
 from loopwright.ir.plan.threads import ThreadMap
 from loopwright.ir.plan.tile_stores import through_tiles
 from loopwright.support.errors import ScheduleError
@@ -32,7 +32,7 @@ EXCHANGE_ROLE: Final = "warps"
 
 
 class Reduction(Folding):
-    def __init__(self, nests: Nests, nest: Nest, threads: ThreadMap, storage: Storage) -> None:
+    def __init__(self, nests: LoopForest, nest: Nest, threads: ThreadMap, storage: Storage) -> None:
         super().__init__(nests, nest, threads, storage)
         self.start_depth = nest.reduction_depth
         self._held = held_loops(nest, self.start_depth)
@@ -48,20 +48,20 @@ class Reduction(Folding):
     def start(self) -> tuple[Node, ...]:
         return self.reset(self._partial)
 
-    def core(self, deepest_guest: int) -> tuple[int, tuple[Node, ...]]:
+    def core(self, deepest_child: int) -> tuple[int, tuple[Node, ...]]:
         nest, depth = self.nest, len(self.nest.loops)
-        while depth > max(deepest_guest, self.start_depth) and nest.loops[depth - 1].owner is Owner.REGISTER:
+        while depth > max(deepest_child, self.start_depth) and nest.loops[depth - 1].owner is Owner.REGISTER:
             depth -= 1
         terms = math.prod(loop.extent for loop in nest.loops[depth:] if nest.reduces(loop))
         if self.reducer.batch and terms >= SMALLEST_BATCH and self._partial is self._total:
             return depth, self._batched(self.reducer.batch, nest.loops[depth:])
         term = self.take_term(self._partial)
-        return len(nest.loops), (self._snaking(term, nest.snake, deepest_guest) if nest.snake else term,)
+        return len(nest.loops), (self._snaking(term, nest.snake, deepest_child) if nest.snake else term,)
 
-    def _snaking(self, term: Assign, name: str, deepest_guest: int) -> Assign:
+    def _snaking(self, term: Assign, name: str, deepest_child: int) -> Assign:
         nest = self.nest
         turn, *inner = map(nest.var, snaking_loops(nest, name))
-        if max(deepest_guest, self.start_depth) >= nest.depth_inside(name):
+        if max(deepest_child, self.start_depth) >= nest.depth_inside(name):
             raise ScheduleError(f"to snake, loop {name!r} must lie inside the reduction, with no stage placed in it")
         # Flipping every bit of a counter runs it backwards.
         flipped = {
@@ -79,7 +79,7 @@ class Reduction(Folding):
         arguments: list[Expr] = [*self._total.current, *self.terms()]
         nodes: list[Node] = []
         for number, each in enumerate(batch.passes, 1):
-            results = Tile.of(nest, held, (field.dtype for field in each.identity), f"pass{number}").current
+            results = ThreadTile.of(nest, held, (field.dtype for field in each.identity), f"pass{number}").current
             arguments += results
             step, note = simplified(apply(each.step, arguments)), f"pass {number} over a batch" * (number > 1)
             nodes += looped(nest, held, Assign(nest.name, Action.START, results, each.identity, note="start a batch"))
@@ -162,12 +162,12 @@ class Reduction(Folding):
         post = Assign(nest.name, Action.COMBINE, posted, self._total.current, (), note, to_cluster)
         if not to_cluster:
             return looped(nest, self._held, post)
-        barrier = Barrier(Meeting.CLUSTER)
+        barrier = Barrier(BarrierKind.CLUSTER)
         return (*([barrier] if is_reused else []), *looped(nest, self._held, post), barrier)
 
     def _repeats(self) -> bool:
         """Whether a block finishes more than once, so that it might post again while others still read."""
         nest, place = self.nest, self.nest.place
-        around = self.nests.around(place.host, place.depth) if place else []
+        around = self.nests.around(place.parent, place.depth) if place else []
         around += [(nest.var(loop), loop.owner) for loop in nest.loops[: self.start_depth]]
         return any(not owner.is_parallel and var.extent > 1 for var, owner in around)

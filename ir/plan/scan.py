@@ -14,20 +14,20 @@ from dataclasses import replace
 from loopwright.ir.algebra.dtypes import BOOL, INT32
 from loopwright.ir.algebra.expr import IndexValue, Op, apply, constant
 from loopwright.ir.algebra.index import Index, below, flatten
-from loopwright.ir.loops.forest import Nests
+from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.loops.layout import Digit, Owner
 from loopwright.ir.loops.nest import Nest
 from loopwright.ir.plan.look_back import LookBack
 from loopwright.ir.plan.nodes import Access, Action, Assign, Buffer, Memory, Node, When
 from loopwright.ir.plan.statements import looped
 from loopwright.ir.plan.states import Folding, picked
-from loopwright.ir.plan.storage import Storage, Tile, access
+from loopwright.ir.plan.storage import Storage, ThreadTile, access
 from loopwright.ir.plan.threads import ThreadMap
 from loopwright.support.errors import ScheduleError
 
 
 class Scan(Folding):
-    def __init__(self, nests: Nests, nest: Nest, threads: ThreadMap, storage: Storage) -> None:
+    def __init__(self, nests: LoopForest, nest: Nest, threads: ThreadMap, storage: Storage) -> None:
         super().__init__(nests, nest, threads, storage)
         loops = _by_significance(nest)
         self._block, self._warp, self._lane = (
@@ -40,9 +40,9 @@ class Scan(Folding):
         self._middle = [x for x in loops if not x.owner.is_parallel and x not in self._outer + self._inner]
         self._distances = threads.lane_distances(nest, [self._lane] if self._lane else [])
 
-    def core(self, deepest_guest: int) -> tuple[int, tuple[Node, ...]]:
+    def core(self, deepest_child: int) -> tuple[int, tuple[Node, ...]]:
         nest = self.nest
-        depth = max([deepest_guest, *(nest.loops.index(loop) + 1 for loop in self._outer)])
+        depth = max([deepest_child, *(nest.loops.index(loop) + 1 for loop in self._outer)])
         if early := [loop for loop in nest.loops[:depth] if loop in self._middle + self._inner]:
             raise ScheduleError(
                 f"scan {nest.name!r} goes over loop {early[0].name!r} twice, so no stage can be placed inside it"
@@ -63,11 +63,11 @@ class Scan(Folding):
         """For each of the scans that one thread runs side by side."""
         return looped(self.nest, self._held, *body) if body else ()
 
-    def _total_of_lanes(self, tile: Tile, loops: Sequence[Digit], *, combine: bool) -> tuple[Node, ...]:
+    def _total_of_lanes(self, tile: ThreadTile, loops: Sequence[Digit], *, combine: bool) -> tuple[Node, ...]:
         terms = looped(self.nest, loops, self.take_term(tile, "total the terms"))
         return (*self.reset(tile), *terms, *self._each(*self.across_lanes(tile, self._distances if combine else [])))
 
-    def _results(self, running: Tile, loops: Sequence[Digit]) -> tuple[Node, ...]:
+    def _results(self, running: ThreadTile, loops: Sequence[Digit]) -> tuple[Node, ...]:
         step = self.take_term(running)
         stored = self.store(Action.SCAN, apply(self.reducer.finish, step.values))
         both = replace(
@@ -118,7 +118,7 @@ class Scan(Folding):
         nodes += self._within_warp()
         return (*nodes, *self._each(self.set(carry, total.current, "carry on"))) if self._outer else tuple(nodes)
 
-    def _post(self, tile: Tile, role: str) -> tuple[tuple[Node, ...], list[Access]]:
+    def _post(self, tile: ThreadTile, role: str) -> tuple[tuple[Node, ...], list[Access]]:
         """Put each warp's state in shared memory. Also return the reads of that of the first warp of its scan."""
         nest, threads = self.nest, self.threads
         lanes = [lane for lane in threads.distinct(nest, Owner.LANE) if not self._lane or lane != nest.var(self._lane)]
@@ -133,7 +133,7 @@ class Scan(Folding):
         first = own - nest.var(self._warp).index * threads.strides[nest.var(self._warp)]
         return self._each(post), [access(buffer, first) for buffer in buffers]
 
-    def _scan_warps(self, warp: Digit, total: Tile, before: Tile) -> tuple[Node, ...]:
+    def _scan_warps(self, warp: Digit, total: ThreadTile, before: ThreadTile) -> tuple[Node, ...]:
         nest, each = self.nest, self.counter("each_warp", warp.extent)
         post, first = self._post(total, "warps")
         step: Index = nest.var(each).index * self.threads.strides[nest.var(warp)]
@@ -145,7 +145,7 @@ class Scan(Folding):
         fold = Assign(nest.name, Action.COMBINE, total.current + before.current, values, note="scan across warps")
         return (*post, *self.reset(total), *self._each(*looped(nest, [each], fold)))
 
-    def _after_earlier_blocks(self, block: Digit, total: Tile) -> tuple[Node, ...]:
+    def _after_earlier_blocks(self, block: Digit, total: ThreadTile) -> tuple[Node, ...]:
         """One warp finds the carry, and hands it to the others."""
         look_back = LookBack(self, block, self._lane, self._held).nodes(total, self._carry)
         if self._warp is None:

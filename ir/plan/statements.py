@@ -22,7 +22,7 @@ from loopwright.ir.algebra.expr import (
 from loopwright.ir.algebra.index import Guard, Index, within
 from loopwright.ir.algebra.ops import DIVIDE_BY_INVARIANT, IN_BOUNDS, JUMPING, QUICK_DIVIDE, ROUNDED, TIMES_RECIPROCAL
 from loopwright.ir.hardware.instructions import Instruction, Primitive
-from loopwright.ir.loops.forest import Nests
+from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.loops.layout import Digit
 from loopwright.ir.loops.nest import Nest
 from loopwright.ir.plan.nodes import Access, Action, Assign, Loop, Mode, Node
@@ -52,11 +52,11 @@ class Statements:
 
     start_depth = 0
 
-    def __init__(self, nests: Nests, nest: Nest, threads: ThreadMap, storage: Storage) -> None:
+    def __init__(self, nests: LoopForest, nest: Nest, threads: ThreadMap, storage: Storage) -> None:
         self.nests, self.nest, self.threads, self.storage = nests, nest, threads, storage
         self._vector = nest.var(nest.loop(nest.vector)) if nest.vector else None
 
-    def core(self, deepest_guest: int) -> tuple[int, tuple[Node, ...]]:
+    def core(self, deepest_child: int) -> tuple[int, tuple[Node, ...]]:
         """A depth, not less than that of any guest, and all that runs there."""
         return len(self.nest.loops), (self.store(Action.MAP, self.terms()),)
 

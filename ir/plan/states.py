@@ -8,12 +8,12 @@ from loopwright.ir.algebra.dtypes import BOOL, INT32
 from loopwright.ir.algebra.expr import Expr, IndexValue, Op, apply, constant
 from loopwright.ir.algebra.index import Guard, Index
 from loopwright.ir.algebra.ops import SHUFFLE
-from loopwright.ir.loops.forest import Nests
+from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.loops.layout import Digit, Owner
 from loopwright.ir.loops.nest import Nest
 from loopwright.ir.plan.nodes import Action, Assign, Node
 from loopwright.ir.plan.statements import Statements, looped, simplified
-from loopwright.ir.plan.storage import Storage, Tile
+from loopwright.ir.plan.storage import Storage, ThreadTile
 from loopwright.ir.plan.threads import ThreadMap
 from loopwright.support.names import fresh
 
@@ -21,25 +21,25 @@ State = Sequence[Expr]
 
 
 class Folding(Statements):
-    def __init__(self, nests: Nests, nest: Nest, threads: ThreadMap, storage: Storage) -> None:
+    def __init__(self, nests: LoopForest, nest: Nest, threads: ThreadMap, storage: Storage) -> None:
         super().__init__(nests, nest, threads, storage)
         assert nest.stage.reducer is not None
         self.reducer = nest.stage.reducer
 
-    def states(self, loops: Sequence[Digit], role: str) -> Tile:
-        return Tile.of(self.nest, loops, (field.dtype for field in self.reducer.identity), role)
+    def states(self, loops: Sequence[Digit], role: str) -> ThreadTile:
+        return ThreadTile.of(self.nest, loops, (field.dtype for field in self.reducer.identity), role)
 
     def combined(self, earlier: State, later: State) -> tuple[Expr, ...]:
         return simplified(apply(self.reducer.combine, (*earlier, *later)))
 
-    def set(self, tile: Tile, values: State, note: str, mask: tuple[Guard, ...] = ()) -> Assign:
+    def set(self, tile: ThreadTile, values: State, note: str, mask: tuple[Guard, ...] = ()) -> Assign:
         return Assign(self.nest.name, Action.COMBINE, tile.current, tuple(values), mask, note)
 
-    def reset(self, tile: Tile, loops: Sequence[Digit] | None = None) -> tuple[Node, ...]:
+    def reset(self, tile: ThreadTile, loops: Sequence[Digit] | None = None) -> tuple[Node, ...]:
         start = Assign(self.nest.name, Action.START, tile.current, self.nest.stage.first_state, note="start")
         return looped(self.nest, tile.loops if loops is None else loops, start)
 
-    def take_term(self, tile: Tile, note: str = "") -> Assign:
+    def take_term(self, tile: ThreadTile, note: str = "") -> Assign:
         state = self.combined(tile.current, self.terms())
         mask = () if self.nest.name in self.storage.unmasked else self.nest.guards(reduces=True)
         return Assign(self.nest.name, Action.REDUCE, tile.current, state, mask, note)
@@ -55,7 +55,9 @@ class Folding(Statements):
             return is_later, other, self.combined(state, other)
         return is_later, other, self.combined(picked(is_later, other, state), picked(is_later, state, other))
 
-    def across_lanes(self, tile: Tile, distances: Sequence[int], note: str = "combine across lanes") -> list[Assign]:
+    def across_lanes(
+        self, tile: ThreadTile, distances: Sequence[int], note: str = "combine across lanes"
+    ) -> list[Assign]:
         """Leave in each lane the fold over all lanes at these distances."""
         return [self.set(tile, self.exchanged(tile.current, distance)[2], note) for distance in distances]
 

@@ -12,7 +12,7 @@ from loopwright.ir.algebra.dtypes import DType
 from loopwright.ir.algebra.expr import Expr, Load, Op, unchecked
 from loopwright.ir.algebra.index import ZERO, Guard, Index, Var, flatten, within
 from loopwright.ir.hardware.target import VECTOR_BYTES
-from loopwright.ir.loops.forest import Nests
+from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.loops.layout import Digit, Layout, Owner
 from loopwright.ir.loops.nest import Nest, Region, bounding_box
 from loopwright.ir.pipeline.frames import find_frame
@@ -27,7 +27,7 @@ LONGEST_TRIED: Final = 32
 class GlobalBuffers:
     """A buffer for every array, output, and field that one kernel writes and another reads."""
 
-    def __init__(self, nests: Nests) -> None:
+    def __init__(self, nests: LoopForest) -> None:
         pipeline = nests.pipeline
         self.read = {
             (name, 0): Buffer(name, Memory.INPUT if name in pipeline.inputs else Memory.TABLE, spec.dtype, spec.size)
@@ -56,7 +56,7 @@ class GlobalBuffers:
         return list(dict.fromkeys(table[key] for table in (self.outputs, self.read) for key in keys if key in table))
 
 
-def exact_types(nests: Nests, nest: Nest) -> list[DType]:
+def exact_types(nests: LoopForest, nest: Nest) -> list[DType]:
     """The narrowest type that holds each field of a stage with no rounding."""
 
     def of(value: Expr) -> DType:
@@ -81,7 +81,7 @@ def access(
 
 
 @dataclass(frozen=True)
-class Tile:
+class ThreadTile:
     """Each thread's own values: one for each iteration of `loops`, which are loops of `nest`."""
 
     nest: Nest
@@ -91,12 +91,12 @@ class Tile:
     """The thread's number, if the values are parked in shared memory and not in registers."""
 
     @staticmethod
-    def of(nest: Nest, loops: Sequence[Digit], dtypes: Iterable[DType], role: str = "") -> Tile:
+    def of(nest: Nest, loops: Sequence[Digit], dtypes: Iterable[DType], role: str = "") -> ThreadTile:
         size = math.prod(loop.extent for loop in loops)
         buffers = (Buffer(nest.name, Memory.REGISTER, dtype, size, field, role) for field, dtype in enumerate(dtypes))
-        return Tile(nest, tuple(loops), tuple(buffers))
+        return ThreadTile(nest, tuple(loops), tuple(buffers))
 
-    def parked(self, thread: Index) -> Tile:
+    def parked(self, thread: Index) -> ThreadTile:
         threads = thread.high + 1
         buffers = (b._replace(memory=Memory.SHARED, size=b.size * threads, is_private=True) for b in self.buffers)
         return replace(self, buffers=tuple(buffers), parked_by=thread)
@@ -156,13 +156,13 @@ class Storage:
     """The memory of one kernel's stages."""
 
     def __init__(
-        self, nests: Nests, members: Sequence[Nest], threads: ThreadMap, buffers: GlobalBuffers, in_rounds: bool
+        self, nests: LoopForest, members: Sequence[Nest], threads: ThreadMap, buffers: GlobalBuffers, in_rounds: bool
     ) -> None:
         self._nests, self._threads, self._global = nests, threads, buffers
         self.exchanges_in_rounds = in_rounds
         """Whether shared memory is so short that warps exchange their states in two rounds."""
         self._slots: dict[tuple[str, str, tuple[Index, ...]], Index] = {}
-        self.on_chip: dict[str, Tile | SharedTile] = {}
+        self.on_chip: dict[str, ThreadTile | SharedTile] = {}
         for nest in members:
             reads = [(reader, load) for reader in members for load in reader.stage.loads if load.tensor == nest.name]
             if reads:
@@ -176,16 +176,16 @@ class Storage:
                 self.unmasked.add(nest.name)
                 self.zeroed[tile.name] = bounds(tile, [a for a in nest.stage.reduce_axes if a in tile.stage.axes])
 
-    def _choose(self, nest: Nest, reads: Sequence[tuple[Nest, Load]]) -> Tile | SharedTile:
+    def _choose(self, nest: Nest, reads: Sequence[tuple[Nest, Load]]) -> ThreadTile | SharedTile:
         """Registers where every thread reads only what it made itself; otherwise a trip through shared memory."""
         place = nest.place or next((consumer.place for consumer in self._nests.consumers(nest.name)), None)
         for reader, _ in reads:
-            if place is None or nest.is_spanning or not self._nests.is_inside(reader, place.host, place.depth):
+            if place is None or nest.is_spanning or not self._nests.is_inside(reader, place.parent, place.depth):
                 raise ScheduleError(f"{reader.name!r} reads {nest.name!r} from outside the loop in which it exists")
         assert place is not None
         dtypes = exact_types(self._nests, nest)
         if place.memory != "shared":
-            tile = Tile.of(nest, held_loops(nest, 0 if nest.place else place.depth), dtypes)
+            tile = ThreadTile.of(nest, held_loops(nest, 0 if nest.place else place.depth), dtypes)
             slots = {(nest.name, r.name, r.at(load)): self._locate(tile, r, r.at(load)) for r, load in reads}
             if stray := [reader for (_, reader, _), slot in slots.items() if slot is None]:
                 if place.memory:
@@ -199,7 +199,7 @@ class Storage:
         inner = nest.loops if nest.place else nest.loops[place.depth :]
         if any(loop.owner is Owner.CLUSTER and loop.stride and not nest.reduces(loop) for loop in inner):
             raise ScheduleError(f"{nest.name!r} is spread over a cluster, and {reads[0][0].name!r} reads across it")
-        around = self._nests.around(place.host, place.depth)
+        around = self._nests.around(place.parent, place.depth)
         region = place.region or self._consumer_region(nest, [r for r, _ in reads], frozenset(v for v, _ in around))
         copies = [(var.index, var.extent) for var, owner in around if owner in (Owner.WARP, Owner.LANE)]
         if nest.ring:
@@ -223,7 +223,7 @@ class Storage:
         base, box = bounding_box(nest.stage.axes, [[nest.point[axis] for axis in nest.stage.axes]], fixed)
         return Region.dense(base, box)
 
-    def _locate(self, tile: Tile, reader: Nest, at: Sequence[Index]) -> Index | None:
+    def _locate(self, tile: ThreadTile, reader: Nest, at: Sequence[Index]) -> Index | None:
         """The slot in which the reading thread holds the element `at`, if it provably does.
 
         The slot is guessed, from the loops' names or else from their strides, and the guess is then verified.
@@ -261,7 +261,7 @@ class Storage:
     def read(self, reader: Nest, load: Load, vector: Var | None) -> Access:
         """`load` with its indices already in terms of loops, and any gathers in them already resolved."""
         tile = self.on_chip.get(load.tensor)
-        if isinstance(tile, Tile):
+        if isinstance(tile, ThreadTile):
             return tile.at(self._slots[load.tensor, reader.name, load.at], vector)[load.field]
         if isinstance(tile, SharedTile):
             return access(tile.buffers[load.field], *tile.element(load.at), vector)
@@ -279,7 +279,7 @@ class Storage:
     def writes(self, nest: Nest, vector: Var | None) -> list[Access]:
         """Every place that the current result of `nest` goes to. The buffer says which field."""
         tile, stage, stored = self.on_chip.get(nest.name), nest.stage, self._global.written(nest)
-        targets = list(tile.at(tile.slot, vector)) if isinstance(tile, Tile) else []
+        targets = list(tile.at(tile.slot, vector)) if isinstance(tile, ThreadTile) else []
         if stored or isinstance(tile, SharedTile):
             at = [nest.point[axis] for axis in stage.axes]
             exists = nest.guards(reduces=False) + (nest.guards(reduces=True) if stage.scan_axis else ())

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Sequence
 
-from loopwright.ir.loops.forest import Nests
+from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.loops.layout import Owner
 from loopwright.ir.pipeline.pipeline import definition
 from loopwright.ir.plan.nodes import (
@@ -26,7 +26,7 @@ from loopwright.ir.plan.nodes import (
 _HOUSEKEEPING = (Action.START, Action.COMBINE, Action.FINISH, Action.COMMIT)
 
 
-def describe_plan(plan: Plan, nests: Nests) -> str:
+def describe_plan(plan: Plan, nests: LoopForest) -> str:
     lines = []
     for launch in plan.launches:
         lines.append(_heading(launch))
@@ -43,12 +43,12 @@ def _heading(launch: Launch) -> str:
     return f"{name}: {launch.blocks} block(s) of {launch.threads} threads{clusters}{shared}"
 
 
-def _lines(nodes: Sequence[Node], nests: Nests) -> Iterator[str]:
+def _lines(nodes: Sequence[Node], nests: LoopForest) -> Iterator[str]:
     for block, _ in itertools.groupby(_block(node, nests) for node in nodes):
         yield from block
 
 
-def _block(node: Node, nests: Nests) -> list[str]:
+def _block(node: Node, nests: LoopForest) -> list[str]:
     inside = list(assigns([node]))
     match node:
         case Barrier():
@@ -71,7 +71,7 @@ def _block(node: Node, nests: Nests) -> list[str]:
     return [head, *("  " + line for line in _lines(node.body, nests))]
 
 
-def _statement(assign: Assign, nests: Nests) -> str:
+def _statement(assign: Assign, nests: LoopForest) -> str:
     text = f"{assign.stage}: {assign.note}" if assign.note else definition(nests[assign.stage].stage)
     remarks = [f"loads of {read.width}" for read in assign.reads if read.width > 1]
     if assign.action in (Action.MAP, Action.SCAN, Action.FINISH, Action.COMMIT):

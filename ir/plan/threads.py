@@ -10,7 +10,7 @@ from collections.abc import Collection, Sequence
 
 from loopwright.ir.algebra.index import Guard, Index, Var, below
 from loopwright.ir.hardware.target import MAX_BLOCK_THREADS, MAX_GRID_BLOCKS, WARP_LANES
-from loopwright.ir.loops.forest import Nests
+from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.loops.layout import Digit, Owner
 from loopwright.ir.loops.nest import Nest
 from loopwright.ir.plan.nodes import HARDWARE
@@ -18,7 +18,7 @@ from loopwright.support.errors import ScheduleError
 
 
 class ThreadMap:
-    def __init__(self, nests: Nests, root: Nest) -> None:
+    def __init__(self, nests: LoopForest, root: Nest) -> None:
         self._nests = nests
         self.strides: dict[Var, int] = {}
         """How many lanes, warps or blocks apart the iterations of each parallel loop are."""
@@ -39,14 +39,14 @@ class ThreadMap:
         }
 
     def _need(self, nest: Nest, owner: Owner) -> int:
-        guests: dict[int, list[Nest]] = {}
-        for guest in self._nests.guests(nest.name):
-            assert guest.place is not None
-            guests.setdefault(guest.place.depth, []).append(guest)
+        children: dict[int, list[Nest]] = {}
+        for child in self._nests.children(nest.name):
+            assert child.place is not None
+            children.setdefault(child.place.depth, []).append(child)
         team = 1
         for depth in range(len(nest.loops), -1, -1):
-            if depth in guests:
-                needs = {nest.name: team, **{guest.name: self._need(guest, owner) for guest in guests[depth]}}
+            if depth in children:
+                needs = {nest.name: team, **{child.name: self._need(child, owner) for child in children[depth]}}
                 team = max(needs.values())
                 if any(team % need for need in needs.values()):
                     listed = ", ".join(f"{name!r} {need}" for name, need in needs.items())
@@ -68,7 +68,7 @@ class ThreadMap:
 
     def distinct(self, nest: Nest, owner: Owner) -> list[Var]:
         """The loops of `owner`, in and around `nest`, whose iterations hold different results."""
-        around = self._nests.around(nest.place.host, nest.place.depth) if nest.place else []
+        around = self._nests.around(nest.place.parent, nest.place.depth) if nest.place else []
         own = [nest.var(loop) for loop in nest.loops if loop.owner is owner and loop.stride and not nest.reduces(loop)]
         return [var for var, its_owner in around if its_owner is owner] + own
 

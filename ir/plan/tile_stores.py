@@ -10,7 +10,7 @@ from typing import Final, NamedTuple
 from loopwright.ir.algebra.expr import substitute
 from loopwright.ir.algebra.index import Index, Var, below, flatten
 from loopwright.ir.hardware.instructions import Primitive
-from loopwright.ir.loops.forest import Nests
+from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.loops.layout import SWIZZLE_BYTES, SWIZZLE_ROWS, Digit, Owner, Swizzle
 from loopwright.ir.loops.nest import Nest, Region, bounding_box
 from loopwright.ir.plan.nodes import Access, Action, Assign, Buffer, Memory, Node, When
@@ -36,15 +36,15 @@ class _Box(NamedTuple):
 
 
 class TiledMap(Statements):
-    def core(self, deepest_guest: int) -> tuple[int, tuple[Node, ...]]:
+    def core(self, deepest_child: int) -> tuple[int, tuple[Node, ...]]:
         nest = self.nest
-        depth = max([deepest_guest, *(n for n, loop in enumerate(nest.loops, 1) if loop.owner is not Owner.REGISTER)])
+        depth = max([deepest_child, *(n for n, loop in enumerate(nest.loops, 1) if loop.owner is not Owner.REGISTER)])
         store = self.store(Action.MAP, self.terms())
         return depth, through_tiles(self.nests, nest, self.threads, depth, nest.loops[depth:], store)
 
 
 def through_tiles(
-    nests: Nests, nest: Nest, threads: ThreadMap, depth: int, loops: Sequence[Digit], store: Assign
+    nests: LoopForest, nest: Nest, threads: ThreadMap, depth: int, loops: Sequence[Digit], store: Assign
 ) -> tuple[Node, ...]:
     """What stands for `loops` around `store`. They lie within the first `depth` loops of `nest`."""
     stored = [target for target in store.targets if target.buffer.memory.is_global]

@@ -12,7 +12,7 @@ from loopwright.ir.algebra.dtypes import FLOAT32, INT64
 from loopwright.ir.algebra.expr import Load
 from loopwright.ir.algebra.index import ZERO, Index, Var, below, flatten
 from loopwright.ir.hardware.instructions import Primitive
-from loopwright.ir.loops.forest import Nests
+from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.loops.layout import SWIZZLE_ROWS, Owner
 from loopwright.ir.loops.nest import Nest
 from loopwright.ir.plan.nodes import Access, Ahead, Buffer, Loop, Memory, Node, When
@@ -28,12 +28,12 @@ _FULL, _EMPTY = 0, 1
 class TileRing:
     """The tiles that one loop of a kernel's own stage takes from the TMA."""
 
-    def __init__(self, nests: Nests, tiles: Sequence[Nest], threads: ThreadMap, storage: Storage) -> None:
+    def __init__(self, nests: LoopForest, tiles: Sequence[Nest], threads: ThreadMap, storage: Storage) -> None:
         self._nests, self._tiles, self._threads, self._storage = nests, tiles, threads, storage
         place, ring = tiles[0].place, tiles[0].ring
         assert place is not None and ring is not None
-        self._name, self.slots, around = tiles[0].name, ring.slots, nests.around(place.host, place.depth)
-        if nests[place.host].place or any(owner in (Owner.WARP, Owner.LANE) for _, owner in around):
+        self._name, self.slots, around = tiles[0].name, ring.slots, nests.around(place.parent, place.depth)
+        if nests[place.parent].place or any(owner in (Owner.WARP, Owner.LANE) for _, owner in around):
             raise ScheduleError(f"the TMA can bring {self._name!r} only in a loop of the whole block; place it outside")
         if any(tile.ring != ring for tile in tiles):
             raise ScheduleError(f"the tiles that the TMA brings beside {self._name!r} must have as many slots as it")
@@ -46,7 +46,7 @@ class TileRing:
         self._is_read_by_threads = not all(reader.matrix and reader.matrix.unit.is_asynchronous for reader in readers)
         self._loads = [self._load(tile) for tile in tiles]
 
-    def _signal(self, kind: int, slot: Index) -> Access:
+    def _mbarrier(self, kind: int, slot: Index) -> Access:
         return access(self._signals, slot + kind * self.slots)
 
     @property
@@ -62,7 +62,7 @@ class TileRing:
         slot = Var("slot", self.slots, self._name)
         arrivals = {_FULL: 1, _EMPTY: self._threads.warps * self._blocks}
         starts = (
-            issue(self._name, Primitive.INIT_SIGNAL, self._signal(kind, slot.index), constants=(count,))
+            issue(self._name, Primitive.INIT_MBARRIER, self._mbarrier(kind, slot.index), constants=(count,))
             for kind, count in arrivals.items()
         )
         return Loop(slot, Owner.REGISTER, tuple(starts))
@@ -72,21 +72,25 @@ class TileRing:
         slot, phase = self._slot, (self._round + 1) % 2
         size = sum(self._shared(tile).buffers[0].bytes for tile in self._tiles) // self.slots
         return (
-            issue(self._name, Primitive.AWAIT_SIGNAL, self._signal(_EMPTY, slot), phase, note="wait for a free slot"),
-            issue(self._name, Primitive.EXPECT_BYTES, self._signal(_FULL, slot), constants=(size,)),
+            issue(
+                self._name, Primitive.AWAIT_MBARRIER, self._mbarrier(_EMPTY, slot), phase, note="wait for a free slot"
+            ),
+            issue(self._name, Primitive.EXPECT_BYTES, self._mbarrier(_FULL, slot), constants=(size,)),
             *(node for node, _ in self._loads),
         )
 
     def acquire(self) -> Node:
-        signal, phase = self._signal(_FULL, self._slot), self._round % 2
-        return issue(self._name, Primitive.AWAIT_SIGNAL, signal, phase, note="wait for a full slot")
+        mbarrier, phase = self._mbarrier(_FULL, self._slot), self._round % 2
+        return issue(self._name, Primitive.AWAIT_MBARRIER, mbarrier, phase, note="wait for a full slot")
 
     def release(self) -> tuple[Node, ...]:
-        lane, signal = self._threads.hardware[Owner.LANE].index, self._signal(_EMPTY, self._slot)
+        lane, mbarrier = self._threads.hardware[Owner.LANE].index, self._mbarrier(_EMPTY, self._slot)
         if self.spans_cluster:
-            tell = issue(self._name, Primitive.SIGNAL_BLOCK, signal, lane, note="free the slot, in the whole cluster")
+            tell = issue(
+                self._name, Primitive.ARRIVE_IN_BLOCK, mbarrier, lane, note="free the slot, in the whole cluster"
+            )
         else:
-            tell = issue(self._name, Primitive.SIGNAL, signal, note="free the slot")
+            tell = issue(self._name, Primitive.ARRIVE, mbarrier, note="free the slot")
         fence = [issue(self._name, Primitive.FENCE_PROXY)] * self._is_read_by_threads
         return *fence, issue(self._name, Primitive.SYNC_WARP), When(below(lane, self._blocks), (tell,))
 
@@ -106,7 +110,7 @@ class TileRing:
         shared, source = self._shared(tile), tile.stage.body[0]
         if not isinstance(source, Load) or source.tensor in self._storage.on_chip:
             raise ScheduleError(f"the TMA makes only plain copies from global memory, and {tile.name!r} is not one")
-        if any(loop.owner.is_parallel for loop in tile.loops) or self._nests.guests(tile.name):
+        if any(loop.owner.is_parallel for loop in tile.loops) or self._nests.children(tile.name):
             raise ScheduleError(f"the TMA runs the loops of {tile.name!r}, so leave them as they are")
         *outer, panels, rows, columns = shared.region.memory.digits
         if any(digit.extent > 1 for digit in outer):
@@ -131,9 +135,11 @@ class TileRing:
             rounds=buffer.dtype is FLOAT32 and all(reader.matrix for reader in readers),
         )
         target = access(shared.buffers[0], shared.copies * shared.region.memory.size + box * (height * columns.extent))
-        signal, corner = self._signal(_FULL, self._slot), corner_of(described, order, base)
+        mbarrier, corner = self._mbarrier(_FULL, self._slot), corner_of(described, order, base)
         note = "load by TMA" + ", for the whole cluster" * (blocks > 1)
-        load = issue(tile.name, Primitive.LOAD_TILE, target, described, signal, *corner, constants=(blocks,), note=note)
+        load = issue(
+            tile.name, Primitive.LOAD_TILE, target, described, mbarrier, *corner, constants=(blocks,), note=note
+        )
         return Loop(each, Owner.REGISTER, (load,)), blocks > 1
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from loopwright.ir.algebra.index import Index, below
 from loopwright.ir.hardware.instructions import Primitive
-from loopwright.ir.loops.forest import Nests
+from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.loops.layout import Digit
 from loopwright.ir.loops.nest import Nest
 from loopwright.ir.plan.matrix import MatrixProduct
@@ -20,32 +20,32 @@ from loopwright.ir.plan.tma_pipelines import TileRing
 
 
 class TreeBuilder:
-    def __init__(self, nests: Nests, threads: ThreadMap, storage: Storage) -> None:
+    def __init__(self, nests: LoopForest, threads: ThreadMap, storage: Storage) -> None:
         self._nests, self._threads, self._storage = nests, threads, storage
         self._position = {name: position for position, name in enumerate(nests.by_name)}
         self.rings: dict[int, TileRing] = {}
         """Those of the kernel's own stage, by depth, once it is built."""
 
     def build(self, nest: Nest) -> tuple[Node, ...]:
-        guests, tiles = (self._guests_by_depth(nest, by_tma=by_tma) for by_tma in (False, True))
+        children, tiles = (self._children_by_depth(nest, by_tma=by_tma) for by_tma in (False, True))
         rings = {depth: TileRing(self._nests, here, self._threads, self._storage) for depth, here in tiles.items()}
         self.rings |= rings
         statements = self._statements(nest)
-        innermost, body = statements.core(max([*guests, *rings], default=0))
+        innermost, body = statements.core(max([*children, *rings], default=0))
         assert statements.start_depth <= innermost
-        prefetching = Prefetching(self._nests, nest, guests, self._threads, self._storage)
+        prefetching = Prefetching(self._nests, nest, children, self._threads, self._storage)
         last, is_in_flight = self._position[nest.name], statements.is_in_flight
         for depth in range(innermost, -1, -1):
             if depth == statements.start_depth and not nest.is_spanning:
                 body, is_in_flight = (*statements.start(), *body, *statements.finish()), False
-            in_step = [guest for guest in guests.get(depth, ()) if not guest.runs_ahead]
+            in_step = [child for child in children.get(depth, ()) if not child.runs_ahead]
             before = [node for g in in_step if self._position[g.name] < last for node in self.build(g)]
             after = [node for g in in_step if self._position[g.name] > last for node in self.build(g)]
             body = (*before, *body, *after)
-            last = max([last, *(self._position[guest.name] for guest in in_step)])
-            for guest in self._nests.guests(nest.name):
-                if guest.place and guest.place.starts_at == depth:
-                    body = (*self._statements(guest).start(), *body, *self._statements(guest).finish())
+            last = max([last, *(self._position[child.name] for child in in_step)])
+            for child in self._nests.children(nest.name):
+                if child.place and child.place.starts_at == depth:
+                    body = (*self._statements(child).start(), *body, *self._statements(child).finish())
             after = []
             if depth in rings:
                 in_flight = statements if is_in_flight else None
@@ -73,13 +73,13 @@ class TreeBuilder:
             kind = AwaitedCopy if nest.ring else TiledMap if nest.stores_tiles else Statements
         return kind(self._nests, nest, self._threads, self._storage)
 
-    def _guests_by_depth(self, nest: Nest, *, by_tma: bool) -> dict[int, list[Nest]]:
-        guests: dict[int, list[Nest]] = {}
-        for guest in self._nests.guests(nest.name):
-            assert guest.place is not None
-            if guest.comes_by_tma == by_tma:
-                guests.setdefault(guest.place.depth, []).append(guest)
-        return guests
+    def _children_by_depth(self, nest: Nest, *, by_tma: bool) -> dict[int, list[Nest]]:
+        children: dict[int, list[Nest]] = {}
+        for child in self._nests.children(nest.name):
+            assert child.place is not None
+            if child.comes_by_tma == by_tma:
+                children.setdefault(child.place.depth, []).append(child)
+        return children
 
 
 def _holding(

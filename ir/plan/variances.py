@@ -13,14 +13,14 @@ from dataclasses import replace
 
 from loopwright.ir.algebra import reducers
 from loopwright.ir.algebra.expr import Expr, Load, Op, apply
-from loopwright.ir.loops.forest import Nests
+from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.loops.nest import Engine, Nest
 from loopwright.ir.pipeline.pipeline import Pipeline
 from loopwright.ir.pipeline.rewrites import about_the_mean, one_pass, paired, unrounded
 from loopwright.ir.pipeline.stage import Stage
 
 
-def with_corrected_variances(nests: Nests) -> Nests:
+def with_corrected_variances(nests: LoopForest) -> LoopForest:
     """Give the second pass of each variance, and the partial sums that it was split into, one more field."""
     for name, count in _variances(nests.pipeline).items():
         chain = _with_partial_sums(nests, name)
@@ -55,7 +55,7 @@ def _deviation(stage: Stage) -> Expr | None:
     return term.operands[0] if term.operands[0] is term.operands[1] else None
 
 
-def _with_partial_sums(nests: Nests, name: str) -> list[Nest]:
+def _with_partial_sums(nests: LoopForest, name: str) -> list[Nest]:
     """The nest that finishes this sum, and then each stage of partial sums, or copy of them, that the last reads."""
     traced, chain = {stage.name for stage in nests.pipeline.stages}, []
     nest = nests.by_name.get(name)

@@ -8,7 +8,7 @@ from typing import Final
 
 from loopwright.ir.hardware.instructions import WARPGROUP_WARPS, Primitive
 from loopwright.ir.hardware.target import HOPPER, MAX_BLOCK_THREADS, SM_REGISTERS, WARP_LANES, Target
-from loopwright.ir.plan.nodes import Barrier, Launch, Meeting, Mode, Node, Producer, assigns
+from loopwright.ir.plan.nodes import Barrier, BarrierKind, Launch, Mode, Node, Producer, assigns
 from loopwright.ir.plan.statements import issue
 from loopwright.ir.plan.tma_pipelines import TileRing
 from loopwright.support.errors import ScheduleError
@@ -43,7 +43,7 @@ def with_producer(launch: Launch, rings: Collection[TileRing], body: tuple[Node,
     shifts = more > start and target.capability == HOPPER and any(a.is_matrix for a in assigns(launch.body))
     shrink = (issue(launch.stage, Primitive.SHRINK_REGISTERS, constants=(fewer,)),) * shifts
     grow = (issue(launch.stage, Primitive.GROW_REGISTERS, constants=(more,)),) * shifts
-    setup = (*(ring.setup() for ring in rings), issue(launch.stage, Primitive.PUBLISH_SIGNALS))
-    meeting = Barrier(Meeting.CLUSTER if any(ring.spans_cluster for ring in rings) else Meeting.BLOCK)
-    producer = Producer(warps, setup, meeting, shrink, body, more if shifts else start)
+    setup = (*(ring.setup() for ring in rings), issue(launch.stage, Primitive.PUBLISH_MBARRIERS))
+    barrier = Barrier(BarrierKind.CLUSTER if any(ring.spans_cluster for ring in rings) else BarrierKind.BLOCK)
+    producer = Producer(warps, setup, barrier, shrink, body, more if shifts else start)
     return replace(launch, body=(*grow, *launch.body), min_blocks=blocks, producer=producer)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from loopwright.ir.algebra.expr import Expr, Load
 from loopwright.ir.algebra.index import Guard, Var, within
-from loopwright.ir.loops.forest import Nests
+from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.loops.nest import Nest
 from loopwright.ir.pipeline.products import factors
 
@@ -16,7 +16,7 @@ def bounds(nest: Nest, axes: Sequence[Var]) -> tuple[Guard, ...]:
     return tuple(guard for axis in axes for guard in within(nest.point[axis], axis.extent))
 
 
-def tiles_to_zero(nests: Nests, nest: Nest) -> list[Nest]:
+def tiles_to_zero(nests: LoopForest, nest: Nest) -> list[Nest]:
     """One copy for each factor of a sum of products, if its tail is just what lies beyond the summed axes.
 
     Both factors must be zero there, because 0 times whatever else is in memory may be NaN.
@@ -28,7 +28,7 @@ def tiles_to_zero(nests: Nests, nest: Nest) -> list[Nest]:
     return [tile for tile in tiles if tile] if all(tiles) else []
 
 
-def _first_copy(nests: Nests, reader: Nest, value: Expr) -> Nest | None:
+def _first_copy(nests: LoopForest, reader: Nest, value: Expr) -> Nest | None:
     """The placed stage over the reader's axes from which `value` comes unchanged, and that is nearest to memory."""
     found = None
     while isinstance(value, Load) and (copy := nests.by_name.get(value.tensor)):

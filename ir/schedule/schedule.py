@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from loopwright.ir.hardware.target import DEFAULT_TARGET, Target, as_target
 from loopwright.ir.loops import steps as step
-from loopwright.ir.loops.forest import Nests
+from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.pipeline.pipeline import Pipeline, pipeline_from_json
 from loopwright.ir.pipeline.serialization import compact_json, parsed_part
 from loopwright.ir.pipeline.stage import Stage
@@ -35,12 +35,12 @@ class Schedule:
     pipeline: Pipeline
     target: Target
     steps: tuple[step.Step, ...]
-    nests: Nests = field(compare=False)
+    nests: LoopForest = field(compare=False)
 
     def __init__(self, pipeline: Pipeline, target: str | Target = DEFAULT_TARGET) -> None:
         if not isinstance(pipeline, Pipeline):
             raise ArgumentError(f"expected a pipeline made by trace, not {type(pipeline).__name__}")
-        vars(self).update(pipeline=pipeline, target=as_target(target), steps=(), nests=Nests.of(pipeline))
+        vars(self).update(pipeline=pipeline, target=as_target(target), steps=(), nests=LoopForest.of(pipeline))
 
     def stage(self, name: str) -> Stage:
         """What the stage of this name computes, after the steps so far."""

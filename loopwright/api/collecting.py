@@ -19,8 +19,8 @@ from loopwright.datasets.workloads.generator import generate
 from loopwright.ir.hardware.target import Target
 from loopwright.ir.pipeline.pipeline import Pipeline
 from loopwright.measure.runtime.device import is_shader_target, local_cards
-from loopwright.measure.workers.dask_lab import cluster_lab
-from loopwright.measure.workers.lab import Lab, local_lab, of_one_model
+from loopwright.measure.workers.dask_cluster import dask_resources
+from loopwright.measure.workers.resources import Resources, local_resources, of_one_model
 from loopwright.search.collection import renewal
 from loopwright.search.collection.collector import Collector, Job
 from loopwright.search.collection.tally import Collection, Tally
@@ -76,9 +76,13 @@ def collect(
     old = _read(renew) if renew else []
     jobs = iter(()) if renew else _jobs(pipelines, records, seconds, each, exhaustive, pin or {}, kinds, seed)
     jobs = (replace(job, rules=rules) for job in jobs)
-    with _open_lab(devices, scheduler, target, deadline) as lab, closing(Store(store)) as kept:
-        tally = Tally(lab.card.name, records or math.inf, deadline, progress)
-        return renewal.renew(old, lab, kept, tally) if renew else Collector(lab, kept, guide, tally, seed).run(jobs)
+    with _open_resources(devices, scheduler, target, deadline) as resources, closing(Store(store)) as kept:
+        tally = Tally(resources.card.name, records or math.inf, deadline, progress)
+        return (
+            renewal.renew(old, resources, kept, tally)
+            if renew
+            else Collector(resources, kept, guide, tally, seed).run(jobs)
+        )
 
 
 def _read(datasets: Sequence[Source]) -> list[Record]:
@@ -124,13 +128,13 @@ def _distinct(pipelines: Iterable[object]) -> Iterator[Pipeline]:
             yield pipeline
 
 
-def _open_lab(
+def _open_resources(
     devices: Sequence[int] | None, scheduler: str | None, target: str | Target | None, deadline: float
-) -> AbstractContextManager[Lab]:
+) -> AbstractContextManager[Resources]:
     if scheduler is not None:
         if devices is not None:
             raise ArgumentError("devices are this machine's, so they cannot go with a scheduler")
-        return cluster_lab(scheduler, target, deadline)
+        return dask_resources(scheduler, target, deadline)
     is_list = isinstance(devices, Sequence) and devices and all(isinstance(n, numbers.Integral) for n in devices)
     if devices is not None and not is_list:
         raise ArgumentError(f"devices must be a list of the GPUs' numbers, as [0, 1], not {devices!r}")
@@ -138,4 +142,4 @@ def _open_lab(
         cards = local_cards(devices)
     except DeviceError as error:
         raise DeviceError(f"collecting needs a GPU, here or behind a Dask scheduler: {error}") from None
-    return local_lab(of_one_model(cards, target))
+    return local_resources(of_one_model(cards, target))

@@ -21,7 +21,7 @@ from loopwright.datasets.records.freshness import trusted
 from loopwright.datasets.records.labels import FAMILIES, labels
 from loopwright.datasets.records.record import Record, by_workload
 from loopwright.measure.workers.compilers import CompilerPool
-from loopwright.measure.workers.lab import Cores
+from loopwright.measure.workers.resources import Cores
 from loopwright.support.errors import ArgumentError
 
 LEAST_SCHEDULES: Final = 20

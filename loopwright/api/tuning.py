@@ -23,17 +23,17 @@ from loopwright.ir.pipeline.pipeline import Pipeline
 from loopwright.ir.schedule.schedule import Schedule
 from loopwright.measure.runtime.device import answers_to, is_shader_target, require_card
 from loopwright.measure.workers.compilers import CompilerPool, Value
-from loopwright.measure.workers.dask_lab import cluster_lab
-from loopwright.measure.workers.lab import Lab, local_lab
+from loopwright.measure.workers.dask_cluster import dask_resources
 from loopwright.measure.workers.processes import leaving_the_cores_to_workers
+from loopwright.measure.workers.resources import Resources, local_resources
 from loopwright.search.rule_sets.named import RulesLike
 from loopwright.search.scoring import Scorer
 from loopwright.search.space import Space
 from loopwright.search.strategies import DEFAULT_STRATEGY, StrategyFactory
 from loopwright.search.strategies.default_first import DefaultFirst
 from loopwright.search.tree.trial import Trial
-from loopwright.search.tuning.judges import DeviceJudge, Judge, ModelJudge
 from loopwright.search.tuning.recording import Recorder
+from loopwright.search.tuning.runners import DeviceRunner, ModelRunner, TrialRunner
 from loopwright.search.tuning.tuner import search
 from loopwright.support.errors import ArgumentError, DeviceError
 
@@ -99,34 +99,34 @@ def tune(
     answers = like.decisions if isinstance(like, Result) else like
     rules = plugins.rules(recipe.rules if rules is None else rules)
     with leaving_the_cores_to_workers(), ExitStack() as stack:
-        lab = None if budget == 0 else open_lab(stack, scheduler, target, deadline)
-        space = Space(pipeline, lab.card.target if lab else target, pin=pin, rules=rules, like=answers)
+        resources = None if budget == 0 else open_resources(stack, scheduler, target, deadline)
+        space = Space(pipeline, resources.card.target if resources else target, pin=pin, rules=rules, like=answers)
         if answers and space.default.decisions and not any(each.name in answers for each in space.default.decisions):
             logging.getLogger("loopwright").warning(
                 "warning: `like` has none of the decisions of %s, so the space's default takes its place", pipeline.name
             )
-        if lab is None and isinstance(cost_model, DecisionModel):
+        if resources is None and isinstance(cost_model, DecisionModel):
             raise ArgumentError(
                 "the model 'decisions' knows only what a search measures, and nothing would be measured"
             )
         if not space.target.is_cuda:
             build(space.default.schedule)  # a type that shaders lack is refused before the search
         stands_in = bool(answers) and budget == 0
-        cores = lab.cores if lab else stack.enter_context(closing(CompilerPool(1 if stands_in else None)))
+        cores = resources.cores if resources else stack.enter_context(closing(CompilerPool(1 if stands_in else None)))
         scorer = Scorer(space, cost_model, cores, deadline)
-        judge: Judge = ModelJudge(scorer)
-        if lab:
-            recorder = Recorder(pipeline, lab.gpus[0], stack.enter_context(closing(Store(store))))
-            judge = DeviceJudge(stack.enter_context(closing(recorder)), lab.cores)
-            lab.gpus[0].prepare(pipeline)
+        runner: TrialRunner = ModelRunner(scorer)
+        if resources:
+            recorder = Recorder(pipeline, resources.gpus[0], stack.enter_context(closing(Store(store))))
+            runner = DeviceRunner(stack.enter_context(closing(recorder)), resources.cores)
+            resources.gpus[0].prepare(pipeline)
             stack.enter_context(scorer.warming_up())
             importlib.import_module("scipy.spatial")  # models adapt with it; later, the GPU would wait for it
-        limit = budget or (_UNBOUNDED if lab and seconds is not None else DEFAULT_BUDGET)
+        limit = budget or (_UNBOUNDED if resources and seconds is not None else DEFAULT_BUDGET)
         proposer = recipe.strategy(scorer, seed)
         if answers:
             proposer, limit = DefaultFirst(space, proposer), 1 if stands_in else limit
-        found = search(scorer, proposer, judge, limit, deadline, progress, early_stop=early_stop)
-    best, card = found.best, lab.card.name if lab else None
+        found = search(scorer, proposer, runner, limit, deadline, progress, early_stop=early_stop)
+    best, card = found.best, resources.card.name if resources else None
     assert best.time_us is not None
     return Result(
         best.schedule, build(best.schedule), best.time_us, best.measured, best.decisions, found.trials, card,
@@ -134,23 +134,25 @@ def tune(
     )  # fmt: skip
 
 
-def open_lab(stack: ExitStack, scheduler: str | None, target: str | Target | None, deadline: float) -> Lab | None:
+def open_resources(
+    stack: ExitStack, scheduler: str | None, target: str | Target | None, deadline: float
+) -> Resources | None:
     """None if nothing here can run the target's kernels."""
     if target is not None and is_shader_target(target):
         if scheduler is not None:
             raise ArgumentError("shaders are measured on this machine's adapter, and cannot go to a Dask scheduler")
         return _open_adapter(stack, target)
     if scheduler is not None:
-        return stack.enter_context(cluster_lab(scheduler, target, deadline))
+        return stack.enter_context(dask_resources(scheduler, target, deadline))
     card = _present(require_card)
-    return stack.enter_context(local_lab([card])) if card and answers_to(card, target) else None
+    return stack.enter_context(local_resources([card])) if card and answers_to(card, target) else None
 
 
-def _open_adapter(stack: ExitStack, target: str | Target) -> Lab | None:
+def _open_adapter(stack: ExitStack, target: str | Target) -> Resources | None:
     from loopwright.measure.webgpu.adapters import choose_adapter, require_adapters
-    from loopwright.measure.webgpu.lab import adapter_lab
+    from loopwright.measure.webgpu.resources import adapter_resources
 
-    return stack.enter_context(adapter_lab(choose_adapter(), target)) if _present(require_adapters) else None
+    return stack.enter_context(adapter_resources(choose_adapter(), target)) if _present(require_adapters) else None
 
 
 def _present(require: Callable[[], Value]) -> Value | None:

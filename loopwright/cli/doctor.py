@@ -92,7 +92,7 @@ def _wgpu() -> str:
 
 
 def _dask() -> str:
-    from loopwright.measure.workers.dask_lab import import_dask
+    from loopwright.measure.workers.dask_cluster import import_dask
 
     return str(import_dask().__version__)
 

@@ -12,11 +12,11 @@ from typing import Any, Final
 
 from loopwright.api.options import check_count, check_progress
 from loopwright.comparing import outputs
-from loopwright.comparing.arenas import Arena, Task
+from loopwright.comparing.environments import Environment, Task
 from loopwright.comparing.experiments import repeatable, write_experiment
 from loopwright.comparing.kept import KeptRuns
 from loopwright.comparing.methods import Method, Methods
-from loopwright.comparing.spaces import Plan, SpaceLike, note_gaps, open_arenas, planned
+from loopwright.comparing.spaces import Plan, SpaceLike, note_gaps, open_environments, planned
 from loopwright.comparing.summary import Runs, summarised
 from loopwright.datasets.records.files import Source
 from loopwright.datasets.records.record import Choice
@@ -67,25 +67,25 @@ def compare(
     budget, seeds = int(budget), int(seeds)
     settings = {"budget": budget, "seeds": seeds, "share": float(share), "pin": dict(pin or {})}
     with leaving_the_cores_to_workers(), ExitStack() as stack:
-        arenas = open_arenas(spaces, stack, jobs, pin or {}, target, scheduler)
-        plan = planned(arenas, methods)  # mistakes are refused before the slow part
-        note_gaps(arenas, plan)
+        environments = open_environments(spaces, stack, jobs, pin or {}, target, scheduler)
+        plan = planned(environments, methods)  # mistakes are refused before the slow part
+        note_gaps(environments, plan)
         experiment = repeatable({"spaces": spaces, **given, **settings, "target": target, "scheduler": scheduler})
         if destination:
             destination.check(outputs.FILES)
             write_experiment(destination, experiment)
         kept = KeptRuns(folder)
-        tasks = [(arena, task) for arena in plan for task in _tasks(plan[arena], seeds, budget)]
-        missing = [task for arena, task in tasks if not kept.load(arena, task)]
+        tasks = [(environment, task) for environment in plan for task in _tasks(plan[environment], seeds, budget)]
+        missing = [task for environment, task in tasks if not kept.load(environment, task)]
         if any(task.method.model.name in methods.unfitted for task in missing):
             methods.fit_new_models()
-            plan = planned(arenas, methods)
+            plan = planned(environments, methods)
         if reused := len(tasks) - len(missing):
             logging.getLogger("loopwright").warning("note: %d of %d runs are already in %s", reused, len(tasks), folder)
         runs = _run_all(plan, kept, seeds, budget, progress)
         comparison = summarised(plan, runs, experiment)
     if destination:
-        destination.write(outputs.contents(comparison, {arena.name: each for arena, each in runs.items()}))
+        destination.write(outputs.contents(comparison, {environment.name: each for environment, each in runs.items()}))
     return comparison
 
 
@@ -103,13 +103,15 @@ def _tasks(methods: Sequence[Method], seeds: int, budget: int) -> list[Task]:
 
 def _run_all(
     plan: Plan, kept: KeptRuns, seeds: int, budget: int, progress: Callable[[int, int], None] | None
-) -> dict[Arena, Runs]:
-    runs, done, total = dict[Arena, Runs](), 0, seeds * sum(map(len, plan.values()))
-    for arena, methods in plan.items():
+) -> dict[Environment, Runs]:
+    runs, done, total = dict[Environment, Runs](), 0, seeds * sum(map(len, plan.values()))
+    for environment, methods in plan.items():
         finished = {}
-        for task, run in kept.resumed(arena, _tasks(methods, seeds, budget)):
+        for task, run in kept.resumed(environment, _tasks(methods, seeds, budget)):
             finished[task.method.label, task.seed], done = run, done + 1
             if progress:
                 progress(done, total)
-        runs[arena] = {method.label: [finished[method.label, seed] for seed in range(seeds)] for method in methods}
+        runs[environment] = {
+            method.label: [finished[method.label, seed] for seed in range(seeds)] for method in methods
+        }
     return runs

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from loopwright.comparing.arenas import Arena, Task
+from loopwright.comparing.environments import Environment, Task
 from loopwright.search.replay.runs import Run
 from loopwright.support.file_cache import digest
 from loopwright.support.user_files import writing_into
@@ -21,26 +21,26 @@ class KeptRuns:
         sources = sorted(path for part in ("search", "cost_model") for path in (package / part).rglob("*.py"))
         self._code = digest(VERSION, *(path.read_bytes() for path in sources))
 
-    def load(self, arena: Arena, task: Task) -> Run | None:
-        path = self._file_of(arena, task)
+    def load(self, environment: Environment, task: Task) -> Run | None:
+        path = self._file_of(environment, task)
         return self._read(path) if path else None
 
-    def resumed(self, arena: Arena, tasks: Sequence[Task]) -> Iterator[tuple[Task, Run]]:
+    def resumed(self, environment: Environment, tasks: Sequence[Task]) -> Iterator[tuple[Task, Run]]:
         """Those that are kept, and then the others, each of which is kept as it ends."""
         missing = []
         for task in tasks:
-            if run := self.load(arena, task):
+            if run := self.load(environment, task):
                 yield task, run
             else:
                 missing.append(task)
-        for task, run in arena.run(missing) if missing else ():
-            if path := self._file_of(arena, task):
+        for task, run in environment.run(missing) if missing else ():
+            if path := self._file_of(environment, task):
                 with writing_into(path.parent):
                     run.save(path)
             yield task, run
 
-    def _file_of(self, arena: Arena, task: Task) -> Path | None:
+    def _file_of(self, environment: Environment, task: Task) -> Path | None:
         if self._folder is None or (method := task.method.identity) is None:
             return None
-        name = digest(self._code, arena.identity, method, str(task.budget), str(task.seed))
+        name = digest(self._code, environment.identity, method, str(task.budget), str(task.seed))
         return self._folder / "runs" / f"{name}.json"

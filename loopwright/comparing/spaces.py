@@ -10,8 +10,8 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-from loopwright.api.tuning import open_lab
-from loopwright.comparing.arenas import Arena, LiveArena, ReplayArena
+from loopwright.api.tuning import open_resources
+from loopwright.comparing.environments import Environment, LiveEnvironment, ReplayEnvironment
 from loopwright.comparing.experiments import TypedWorkload
 from loopwright.comparing.methods import Method, Methods
 from loopwright.datasets.records.record import Choice
@@ -22,37 +22,41 @@ from loopwright.search.replay.workers import ReplayWorkers
 from loopwright.support.errors import ArgumentError, DeviceError, unknown
 
 SpaceLike = str | os.PathLike[str] | Pipeline
-Plan = dict[Arena, list[Method]]
+Plan = dict[Environment, list[Method]]
 
 
-def open_arenas(
+def open_environments(
     spaces: Sequence[SpaceLike],
     stack: ExitStack,
     jobs: int | None,
     pin: Mapping[str, Choice],
     target: str | None,
     scheduler: str | None,
-) -> list[Arena]:
+) -> list[Environment]:
     found = [each for space in spaces for each in _opened(space)]
     live = [each for each in found if isinstance(each, Pipeline)]
     if not live and (pin or target or scheduler):
         raise ArgumentError("pin, target and scheduler are for live spaces; a replayed one is as it was measured")
-    lab = open_lab(stack, scheduler, target, math.inf) if live else None
-    if live and lab is None:
+    resources = open_resources(stack, scheduler, target, math.inf) if live else None
+    if live and resources is None:
         raise DeviceError(
             f"{live[0].name} would be measured live, which needs a GPU. With none, replay 'shipped' or one of: "
             + ", ".join(replay.shipped())
         )
-    workers, arenas, names = stack.enter_context(closing(ReplayWorkers(jobs))), list[Arena](), Counter[str]()
+    workers, environments, names = (
+        stack.enter_context(closing(ReplayWorkers(jobs))),
+        list[Environment](),
+        Counter[str](),
+    )
     for each in found:
         if isinstance(each, Pipeline):
-            assert lab is not None
-            arenas.append(LiveArena(each.name, each, lab, pin))
+            assert resources is not None
+            environments.append(LiveEnvironment(each.name, each, resources, pin))
         else:
-            arenas.append(ReplayArena(each, workers))
+            environments.append(ReplayEnvironment(each, workers))
         names[each.name] += 1
-        arenas[-1].name += f"#{names[each.name]}" * (names[each.name] > 1)
-    return arenas
+        environments[-1].name += f"#{names[each.name]}" * (names[each.name] > 1)
+    return environments
 
 
 def _opened(space: SpaceLike | TypedWorkload) -> Sequence[Pipeline | replay.Replay]:
@@ -73,22 +77,28 @@ def _opened(space: SpaceLike | TypedWorkload) -> Sequence[Pipeline | replay.Repl
     return list(shipped.values()) if space == "shipped" else [shipped[space]]
 
 
-def planned(arenas: Sequence[Arena], methods: Methods) -> Plan:
+def planned(environments: Sequence[Environment], methods: Methods) -> Plan:
     """A method stays out of the spaces that lack its rules. If all do, it is refused."""
-    asked = {arena: methods.on(has_schedules=arena.has_schedules) for arena in arenas}
-    possible = {method.label for arena in arenas for method in asked[arena] if arena.has_rules(method)}
+    asked = {environment: methods.on(has_schedules=environment.has_schedules) for environment in environments}
+    possible = {
+        method.label for environment in environments for method in asked[environment] if environment.has_rules(method)
+    }
     plan = Plan()
-    for arena in arenas:
-        for method in asked[arena]:
-            if arena.has_rules(method) or method.label not in possible:
-                arena.check(method)
-                plan.setdefault(arena, []).append(method)
+    for environment in environments:
+        for method in asked[environment]:
+            if environment.has_rules(method) or method.label not in possible:
+                environment.check(method)
+                plan.setdefault(environment, []).append(method)
     return plan
 
 
-def note_gaps(arenas: Sequence[Arena], plan: Plan) -> None:
+def note_gaps(environments: Sequence[Environment], plan: Plan) -> None:
     for label in dict.fromkeys(method.label for methods in plan.values() for method in methods):
-        if gaps := [arena.name for arena in arenas if all(method.label != label for method in plan.get(arena, ()))]:
+        if gaps := [
+            environment.name
+            for environment in environments
+            if all(method.label != label for method in plan.get(environment, ()))
+        ]:
             logging.getLogger("loopwright").warning(
                 "note: %s is left out where its rules were not measured: %s", label, ", ".join(gaps)
             )

@@ -13,7 +13,7 @@ from typing import Any, Final
 
 import loky
 
-from loopwright.comparing.arenas import Arena
+from loopwright.comparing.environments import Environment
 from loopwright.comparing.methods import NO_MODEL, Method
 from loopwright.comparing.spaces import Plan
 from loopwright.reports.documents import COMPARISON, headed
@@ -27,34 +27,36 @@ Runs = dict[str, list[Run]]
 """By a method's label, one for each seed."""
 
 
-def summarised(plan: Plan, runs: Mapping[Arena, Runs], experiment: dict[str, Any]) -> dict[str, Any]:
+def summarised(plan: Plan, runs: Mapping[Environment, Runs], experiment: dict[str, Any]) -> dict[str, Any]:
     spaces, results, tests, budget = [], [], [], experiment["budget"]
-    for arena, methods in plan.items():
-        spaces.append(space := _space(arena, methods, runs[arena]))
-        best_us = arena.optimum_us or space["best_us"] or math.inf
+    for environment, methods in plan.items():
+        spaces.append(space := _space(environment, methods, runs[environment]))
+        best_us = environment.optimum_us or space["best_us"] or math.inf
         for method in methods:
-            own = runs[arena][method.label]
+            own = runs[environment][method.label]
             results.append({
-                "space": arena.name, "optimum_us": arena.optimum_us, "method": method.label,
+                "space": environment.name, "optimum_us": environment.optimum_us, "method": method.label,
                 "strategy": method.strategy.name, "model": method.model.name, "rules": method.rules.name,
                 **statistics.summarise(own, best_us, budget, experiment["share"]),
                 "predictions": [] if method.model.name == NO_MODEL else _some_predictions(own),
-                "pinned": dict(arena.pins(method)),
+                "pinned": dict(environment.pins(method)),
             })  # fmt: skip
-        tests += [{"space": arena.name, **test} for test in statistics.paired_tests(runs[arena], best_us, budget)]
+        tests += [
+            {"space": environment.name, **test} for test in statistics.paired_tests(runs[environment], best_us, budget)
+        ]
     return headed(
         COMPARISON, experiment=experiment, environment=_environment(), spaces=spaces, results=results, tests=tests
     )
 
 
-def _space(arena: Arena, methods: Sequence[Method], runs: Runs) -> dict[str, Any]:
+def _space(environment: Environment, methods: Sequence[Method], runs: Runs) -> dict[str, Any]:
     every = [(method, run) for method in methods for run in runs[method.label]]
     winner, best = min(every, key=lambda pair: pair[1].best_us or math.inf)
-    schedule = arena.best_schedule(winner, best.best) if best.best_us else None
+    schedule = environment.best_schedule(winner, best.best) if best.best_us else None
     decisions = [each for _, run in every for each in run.decisions]
     return {
-        "space": arena.name, "optimum_us": arena.optimum_us, "replayed": arena.optimum_us is not None,
-        "card": arena.card, "digest": arena.identity, "best_us": best.best_us, "best_method": winner.label,
+        "space": environment.name, "optimum_us": environment.optimum_us, "replayed": environment.optimum_us is not None,
+        "card": environment.card, "digest": environment.identity, "best_us": best.best_us, "best_method": winner.label,
         "best_decisions": dict(best.best), "best_schedule": schedule and json.loads(schedule.to_json()),
         "importance": statistics.importance(decisions, [time for _, run in every for time in run.times_us]),
     }  # fmt: skip

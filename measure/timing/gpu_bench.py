@@ -28,7 +28,7 @@ from loopwright.support.errors import DeviceError
 PROFILED_RANGE: Final = "loopwright"
 
 
-class GpuBench(CheckingBench[Binary, "_Trial"]):
+class GpuBench(CheckingBench[Binary, "_LoadedKernel"]):
     def __init__(self, pipeline: Pipeline, seed: int = 0) -> None:
         card = require_card()
         self._context = Context(cupy.cuda.runtime.getDevice())
@@ -51,13 +51,13 @@ class GpuBench(CheckingBench[Binary, "_Trial"]):
             for padded, spec in zip(self._padded, pipeline.output_specs, strict=True)
         ]
 
-    def _load(self, binary: Binary) -> _Trial:
-        return _Trial(binary, self._context, self._outputs)
+    def _load(self, binary: Binary) -> _LoadedKernel:
+        return _LoadedKernel(binary, self._context, self._outputs)
 
-    def _time(self, trials: Sequence[_Trial], rounds: int, batch_us: float) -> list[list[float]]:
+    def _time(self, trials: Sequence[_LoadedKernel], rounds: int, batch_us: float) -> list[list[float]]:
         return time_in_turns([trial.rotating(self._timed_inputs) for trial in trials], rounds, batch_us)
 
-    def _written(self, trial: _Trial) -> Sequence[Any]:
+    def _written(self, trial: _LoadedKernel) -> Sequence[Any]:
         return [*self._outputs, *trial.workspace]
 
     def launch_for_profiler(self, binary: Binary) -> None:
@@ -70,7 +70,7 @@ class GpuBench(CheckingBench[Binary, "_Trial"]):
         del self._expectations, self._timed_inputs, self._padded, self._outputs
         cupy.get_default_memory_pool().free_all_blocks()
 
-    def _check(self, trial: _Trial, expectation: Expectation, poison: int, slow_us: float) -> Outcome:
+    def _check(self, trial: _LoadedKernel, expectation: Expectation, poison: int, slow_us: float) -> Outcome:
         for array in (*self._padded, *trial.workspace):
             array.data.memset_async(poison, array.nbytes)
         watch = Stopwatch(trial.rotating([expectation.inputs]))
@@ -86,7 +86,7 @@ class GpuBench(CheckingBench[Binary, "_Trial"]):
         return Outcome(Status.OK, (watch.sample(1) if had_gaps and microseconds > slow_us else microseconds,))
 
 
-class _Trial:
+class _LoadedKernel:
     """A loaded kernel with its buffers."""
 
     def __init__(self, binary: Binary, context: Context, outputs: Sequence[Any]) -> None:

@@ -31,7 +31,7 @@ LARGEST_CACHE_BYTES: Final = 64 << 20
 KEPT_COMPILED: Final = 256
 
 
-class ShaderBench(CheckingBench[ShaderBinary, "_Trial"]):
+class ShaderBench(CheckingBench[ShaderBinary, "_LoadedKernel"]):
     def __init__(self, pipeline: Pipeline, device: Device, seed: int = 0) -> None:
         self._specs, self._device = pipeline.output_specs, device
         self._idler = idler_of(device)
@@ -84,10 +84,10 @@ class ShaderBench(CheckingBench[ShaderBinary, "_Trial"]):
             self._compiled[code_hash] = Loaded(self._device, binary.shaders)
         return self._compiled[code_hash]
 
-    def _load(self, binary: ShaderBinary) -> _Trial:
-        return _Trial(self._loaded(binary), self._outputs)
+    def _load(self, binary: ShaderBinary) -> _LoadedKernel:
+        return _LoadedKernel(self._loaded(binary), self._outputs)
 
-    def _check(self, trial: _Trial, expectation: Expectation, poison: int, slow_us: float) -> Outcome:
+    def _check(self, trial: _LoadedKernel, expectation: Expectation, poison: int, slow_us: float) -> Outcome:
         call = trial.bound(self._inputs[expectation])
         with self._alone():
             self._device.fill([*self._outputs, *trial.workspace], poison)
@@ -98,7 +98,7 @@ class ShaderBench(CheckingBench[ShaderBinary, "_Trial"]):
         fault = self._fault(expectation, outputs, poison)
         return Outcome(Status.WRONG, message=fault) if fault else Outcome(Status.OK, (microseconds,))
 
-    def _written(self, trial: _Trial) -> Sequence[Any]:
+    def _written(self, trial: _LoadedKernel) -> Sequence[Any]:
         return [self._device.read(region) for region in (*self._outputs, *trial.workspace)]
 
     def _alone(self) -> AbstractContextManager[None]:
@@ -110,13 +110,13 @@ class ShaderBench(CheckingBench[ShaderBinary, "_Trial"]):
         has_strayed = any((data[whole_vectors(spec.bytes) :] != poison).any() for data, spec in outputs)
         return fault or (STRAY_WRITE if has_strayed else None)
 
-    def _time(self, trials: Sequence[_Trial], rounds: int, batch_us: float) -> list[list[float]]:
+    def _time(self, trials: Sequence[_LoadedKernel], rounds: int, batch_us: float) -> list[list[float]]:
         watches = [_Watch(self._device, list(map(trial.bound, self._timed_inputs))) for trial in trials]
         with self._alone():
             return take_turns(watches, rounds, batch_us)
 
 
-class _Trial:
+class _LoadedKernel:
     """A compiled shader with its buffers."""
 
     def __init__(self, loaded: Loaded, outputs: Sequence[Region]) -> None:

@@ -13,7 +13,7 @@ from loopwright.datasets.records.record import Origin
 from loopwright.datasets.records.store import Store
 from loopwright.ir.pipeline.stage import spec
 from loopwright.ir.tracing import trace
-from loopwright.measure.workers.lab import Gpu
+from loopwright.measure.workers.resources import Gpu
 from loopwright.search.space import Space
 from loopwright.search.tuning.recording import Entry, Recorder
 

@@ -18,9 +18,9 @@ from loopwright.cost_model.models.protocol import CostModel
 from loopwright.datasets.records.record import RULES_PIN, Choice
 from loopwright.datasets.records.store import Store
 from loopwright.ir.pipeline.pipeline import Pipeline
-from loopwright.measure.workers.lab import Lab
 from loopwright.measure.workers.processes import leaving_the_cores_to_workers
-from loopwright.search.collection.survey import Station, Survey
+from loopwright.measure.workers.resources import Resources
+from loopwright.search.collection.sampler import SharedGpu, SpaceSampler
 from loopwright.search.collection.tally import Collection, LimitReached, Tally
 from loopwright.search.rule_sets.named import DEFAULT_RULES
 from loopwright.search.space import Space
@@ -44,46 +44,49 @@ class Job:
 
 
 class Collector:
-    def __init__(self, lab: Lab, store: Store, model: CostModel, tally: Tally, seed: int = 0) -> None:
-        self._lab, self._store, self._model, self._tally, self._seed = lab, store, model, tally, seed
+    def __init__(self, resources: Resources, store: Store, model: CostModel, tally: Tally, seed: int = 0) -> None:
+        self._resources, self._store, self._model, self._tally, self._seed = resources, store, model, tally, seed
         self._skips_in_a_row = 0
 
     def run(self, jobs: Iterable[Job]) -> Collection:
         began, report = time.monotonic(), self._tally.report
-        stations: list[Station] = []
+        shared_gpus: list[SharedGpu] = []
         with ExitStack() as stack:
             with leaving_the_cores_to_workers(), ThreadPoolExecutor(MOST_THREADS) as threads:
                 try:
-                    self._oversee(iter(jobs), threads, stations, stack)
+                    self._oversee(iter(jobs), threads, shared_gpus, stack)
                 except BaseException as error:
                     self._tally.stop()
-                    self._lab.stop_waiting()
+                    self._resources.stop_waiting()
                     if not isinstance(error, KeyboardInterrupt):
                         raise
                     report.interrupted = True
-            for station in stations if report.measured and not report.interrupted else ():
-                station.anchors.time_now()
+            for shared_gpu in shared_gpus if report.measured and not report.interrupted else ():
+                shared_gpu.anchors.time_now()
         if report.skipped and not (report.measured or report.resumed):
             raise DeviceError(f"no workload could be measured; the first was {report.skipped[0]}")
-        report.drift = max((station.anchors.drift for station in stations), default=0.0)
+        report.drift = max((shared_gpu.anchors.drift for shared_gpu in shared_gpus), default=0.0)
         report.seconds = time.monotonic() - began
         return report
 
-    def _oversee(self, jobs: Iterator[Job], threads: Executor, stations: list[Station], stack: ExitStack) -> None:
+    def _oversee(self, jobs: Iterator[Job], threads: Executor, shared_gpus: list[SharedGpu], stack: ExitStack) -> None:
         """Give each GPU its threads, those that join later too, until all have ended or one fails."""
         running: set[Future[None]] = set()
         while True:
-            new = [stack.enter_context(closing(Station(gpu, self._store))) for gpu in self._lab.gpus[len(stations) :]]
-            stations += new
-            running |= {threads.submit(self._work, jobs, station) for station in new * PIPELINES_A_GPU}
+            new = [
+                stack.enter_context(closing(SharedGpu(gpu, self._store)))
+                for gpu in self._resources.gpus[len(shared_gpus) :]
+            ]
+            shared_gpus += new
+            running |= {threads.submit(self._work, jobs, shared_gpu) for shared_gpu in new * PIPELINES_A_GPU}
             ended, running = wait(running, LOOK_SECONDS, FIRST_EXCEPTION)
             for future in ended:
                 future.result()
             if not running:
                 return
-            self._lab.look_for_gpus()
+            self._resources.look_for_gpus()
 
-    def _work(self, waiting: Iterator[Job], station: Station) -> None:
+    def _work(self, waiting: Iterator[Job], shared_gpu: SharedGpu) -> None:
         with suppress(LimitReached):
             while True:
                 self._tally.check_time()
@@ -92,19 +95,19 @@ class Collector:
                         return
                     # Jobs get their parts of the limit in order, so a run that is resumed ends like one that was not.
                     share = self._tally.reserve(job.count or 0)
-                self._serve(job, share, station)
+                self._serve(job, share, shared_gpu)
 
-    def _serve(self, job: Job, share: int, station: Station) -> None:
-        space = Space(job.pipeline, station.gpu.card.target, pin=job.pin, rules=job.rules)
-        tally, survey = self._tally, None
+    def _serve(self, job: Job, share: int, shared_gpu: SharedGpu) -> None:
+        space = Space(job.pipeline, shared_gpu.gpu.card.target, pin=job.pin, rules=job.rules)
+        tally, sampler = self._tally, None
         try:
-            with closing(Recorder(job.pipeline, station.gpu, self._store)) as recorder:
-                survey = Survey(space, self._lab.cores, recorder, station, tally, self._seed)
+            with closing(Recorder(job.pipeline, shared_gpu.gpu, self._store)) as recorder:
+                sampler = SpaceSampler(space, self._resources.cores, recorder, shared_gpu, tally, self._seed)
                 if job.count is None:
-                    survey.exhaust(job.pin if job.rules == DEFAULT_RULES else {**job.pin, RULES_PIN: job.rules})
+                    sampler.exhaust(job.pin if job.rules == DEFAULT_RULES else {**job.pin, RULES_PIN: job.rules})
                 else:
-                    survey.sample(share, self._model)
-                survey.repeat_some()
+                    sampler.sample(share, self._model)
+                sampler.repeat_some()
         except DeviceError as error:
             with tally.lock:
                 tally.report.skipped.append(f"{job.pipeline!r}: {error}")
@@ -117,4 +120,4 @@ class Collector:
                 tally.report.workloads += 1
                 self._skips_in_a_row = 0
         finally:
-            tally.give_back(share - (survey.sampled if survey else 0))
+            tally.give_back(share - (sampler.sampled if sampler else 0))

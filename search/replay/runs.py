@@ -19,7 +19,7 @@ from loopwright.search.scoring import Scorer
 from loopwright.search.strategies import StrategyFactory
 from loopwright.search.tree.decision_tree import Key
 from loopwright.search.tree.trial import Trial
-from loopwright.search.tuning.judges import Judge
+from loopwright.search.tuning.runners import TrialRunner
 from loopwright.search.tuning.tuner import search
 from loopwright.support.errors import TuningError
 from loopwright.support.file_cache import write_whole
@@ -71,7 +71,7 @@ def _global_generators_from(seed: int) -> Iterator[None]:
 def run_once(
     scorer: Scorer,
     strategy: StrategyFactory,
-    judge: Judge,
+    runner: TrialRunner,
     budget: int,
     seed: int,
     recorded_seconds: Callable[[Key], float] = lambda key: 0.0,
@@ -90,7 +90,7 @@ def run_once(
 
     try:
         with _global_generators_from(seed):
-            found = search(scorer, strategy(scorer, seed), judge, budget, progress=note)
+            found = search(scorer, strategy(scorer, seed), runner, budget, progress=note)
     except TuningError:
         return run
     if found.interrupted:  # half a run would count against its method

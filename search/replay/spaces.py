@@ -16,7 +16,7 @@ from loopwright.datasets.records.labels import labels
 from loopwright.datasets.records.other_tuners import Row, is_other_tuners, read_other_tuners
 from loopwright.datasets.records.record import RULES_PIN, Choice, Origin, Record
 from loopwright.measure.outcome import Status
-from loopwright.search.replay.table import Table
+from loopwright.search.replay.table import MeasuredSpace
 from loopwright.search.rule_sets.named import DEFAULT_RULES
 from loopwright.search.space import Space
 from loopwright.search.tree.decision_tree import Key
@@ -60,10 +60,10 @@ class Replay:
             found.setdefault(tuple(row.answers.items()), row)
         return found
 
-    def table(self, rules: str) -> Table:
+    def table(self, rules: str) -> MeasuredSpace:
         record = self.rows[rules][0].record
         try:
-            return Table(self.by_key(rules), _defaults(record) if record else {})
+            return MeasuredSpace(self.by_key(rules), _defaults(record) if record else {})
         except FormatError as error:
             raise FormatError(f"cannot replay {self.name}: {error}") from None
 

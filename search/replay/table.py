@@ -21,7 +21,7 @@ class _Node:
     default: Choice
 
 
-class Table(Tree):
+class MeasuredSpace(Tree):
     """A strategy sees it, so it holds no outcomes. Those are the judge's."""
 
     def __init__(self, rows: Mapping[Key, Row], defaults: Mapping[str, Choice] = {}) -> None:
@@ -57,7 +57,7 @@ class Table(Tree):
         return node
 
 
-class TableJudge:
+class ReplayRunner:
     """Gives each candidate the outcome that was recorded for it, a failure too."""
 
     measures = True
@@ -68,7 +68,7 @@ class TableJudge:
     def recorded_seconds(self, key: Key) -> float:
         return self._rows[key].cost_seconds
 
-    def judge(self, candidates: Sequence[Candidate], predictions: Sequence[float]) -> Iterator[Trial]:
+    def run(self, candidates: Sequence[Candidate], predictions: Sequence[float]) -> Iterator[Trial]:
         for candidate, predicted_us in zip(candidates, predictions, strict=True):
             if (row := self._rows.get(candidate.key)) is None:
                 raise ArgumentError(f"the strategy proposed what was never measured: {candidate.answers}")

@@ -51,7 +51,7 @@ def _unshipped(path: Path) -> Any:
 def replayed(table_file: Path, descriptions_file: Path, method_file: Path, budget: int, seed: int) -> Run:
     import scipy.optimize  # noqa: F401 (the models load SciPy late, and the first run's clock would count that)
 
-    (table, judge), descriptions = map(_unshipped, (table_file, descriptions_file))
+    (table, runner), descriptions = map(_unshipped, (table_file, descriptions_file))
     strategy, model = pickle.loads(method_file.read_bytes())  # afresh, so that no run inherits a plug-in's state
     scorer = Scorer(table, model, describe=descriptions and (lambda candidate: descriptions[candidate.key]))
-    return run_once(scorer, strategy, judge, budget, seed, judge.recorded_seconds)
+    return run_once(scorer, strategy, runner, budget, seed, runner.recorded_seconds)

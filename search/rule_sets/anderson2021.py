@@ -104,29 +104,29 @@ def _places(schedule: Schedule, name: str) -> Iterator[tuple[str, Schedule]]:
     readers = schedule.nests.readers(name)
     if not readers:
         return
-    host = schedule.nests.root(readers[0])
+    parent = schedule.nests.root(readers[0])
     placings: dict[str, Callable[[Schedule, str, Nest], Schedule]] = {"block": _in_block, "thread": _in_thread}
     for place, placing in placings.items():
         with suppress(ScheduleError):
-            placed = placing(schedule, name, host)
+            placed = placing(schedule, name, parent)
             if _is_within_limits(placed, name):
                 yield place, placed
 
 
-def _in_block(schedule: Schedule, name: str, host: Nest) -> Schedule:
+def _in_block(schedule: Schedule, name: str, parent: Nest) -> Schedule:
     """The block's threads share out the box that it reads."""
-    schedule = schedule.compute_at(name, host.name, _last_loop(host, Owner.BLOCK), "shared")
+    schedule = schedule.compute_at(name, parent.name, _last_loop(parent, Owner.BLOCK), "shared")
     nest = schedule.nests[name]
     schedule, point = fused(schedule, name, [loop.name for loop in nest.loops if not nest.folds(loop)], "point")
     if point is None:
         return schedule
-    warps = math.prod(loop.extent for loop in host.loops if loop.owner is Owner.WARP)
+    warps = math.prod(loop.extent for loop in parent.loops if loop.owner is Owner.WARP)
     schedule = carve(schedule, name, point, [("lane", WARP_LANES), ("warp", warps)])
     return spread(schedule, name, [("warp", "warp"), ("lane", "lane")])
 
 
-def _in_thread(schedule: Schedule, name: str, host: Nest) -> Schedule:
-    schedule = schedule.compute_at(name, host.name, _last_loop(host, Owner.LANE), "register")
+def _in_thread(schedule: Schedule, name: str, parent: Nest) -> Schedule:
+    schedule = schedule.compute_at(name, parent.name, _last_loop(parent, Owner.LANE), "register")
     nest = schedule.nests[name]
     loops = [loop for loop in nest.loops if not nest.folds(loop)]
     if math.prod(loop.extent for loop in loops) * state_bytes(nest.stage) > MOST_THREAD_BYTES:
@@ -134,8 +134,8 @@ def _in_thread(schedule: Schedule, name: str, host: Nest) -> Schedule:
     return spread(schedule, name, [(loop.name, "unroll") for loop in loops if loop.owner is Owner.SERIAL])
 
 
-def _last_loop(host: Nest, owner: Owner) -> str:
-    loops = [loop.name for loop in host.loops if loop.owner is owner]
+def _last_loop(parent: Nest, owner: Owner) -> str:
+    loops = [loop.name for loop in parent.loops if loop.owner is owner]
     if not loops:
         raise ScheduleError(f"the reader has no loop over a {owner}")
     return loops[-1]
@@ -144,7 +144,7 @@ def _last_loop(host: Nest, owner: Owner) -> str:
 def _is_within_limits(schedule: Schedule, name: str) -> bool:
     nests, nest = schedule.nests, schedule.nests[name]
     assert nest.place is not None
-    turns = math.prod(var.extent for var, _ in nests.around(nest.place.host, nest.place.depth))
+    turns = math.prod(var.extent for var, _ in nests.around(nest.place.parent, nest.place.depth))
     box = nest.place.region.memory.axes if nest.place.region else [x for x in nest.loops if not nest.folds(x)]
     points = math.prod(axis.extent for axis in box)
     if turns * points > MOST_REPEATED_WORK * nest.stage.size:

@@ -17,7 +17,7 @@ from loopwright.codegen.halide.caches import sole_caller
 from loopwright.codegen.halide.folds import can_factor, result_widths, state_widths
 from loopwright.ir.algebra.index import Var
 from loopwright.ir.hardware.target import VECTOR_BYTES, WARP_LANES
-from loopwright.ir.loops.forest import Nests
+from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.pipeline.pipeline import Pipeline
 from loopwright.ir.pipeline.products import product_axes
 from loopwright.ir.pipeline.stage import Stage
@@ -43,7 +43,7 @@ BLOCK_THREADS: Final = 128
 FEWEST_ROW_THREADS, USUAL_ROW_THREADS, MOST_ROW_THREADS = 8, 256, 512
 MOST_HELD, MOST_STATE_BYTES = 32, 64
 """A thread's loaded elements, and its tile of states. Halide's runtime gives it only 64 registers."""
-MOST_ROW_GUESTS: Final = 4
+MOST_ROW_CHILDREN: Final = 4
 STEPS_A_THREAD: Final = 8
 """With fewer, combining the threads' partial states costs more than their own terms do."""
 
@@ -86,9 +86,9 @@ def _partial(schedule: Schedule, name: str) -> str:
 
 def _kernel(schedule: Schedule, name: str, choose: Choose, *, may_split: bool) -> Schedule:
     nests, stage = schedule.nests, schedule.nests[name].stage
-    kept, guests = _row_guests(nests, stage) if may_split else (0, [])
-    if guests and choose("fuse", [True, False], math.prod(stage.shape[:kept]) >= schedule.target.sms):
-        return _fused_rows(schedule, stage, kept, guests, choose)
+    kept, children = _row_children(nests, stage) if may_split else (0, [])
+    if children and choose("fuse", [True, False], math.prod(stage.shape[:kept]) >= schedule.target.sms):
+        return _fused_rows(schedule, stage, kept, children, choose)
     if not can_factor(stage) or stage.depth == 1:
         return _pointwise(schedule, stage, choose)
     if axes := product_axes(stage):
@@ -96,7 +96,7 @@ def _kernel(schedule: Schedule, name: str, choose: Choose, *, may_split: bool) -
     return (_rows if is_along_rows(nests, stage) else _columns)(schedule, stage, choose, may_split)
 
 
-def _vector(nests: Nests, stage: Stage, axis: Var) -> int:
+def _vector(nests: LoopForest, stage: Stage, axis: Var) -> int:
     """Halide takes a vector with a tail apart, so it must divide the axis."""
     lead = lead_load(nests, stage)
     return math.gcd(VECTOR_BYTES // (lead.dtype if lead else stage.dtypes[0]).bytes, axis.extent, 8)
@@ -135,7 +135,7 @@ def _pointwise(schedule: Schedule, stage: Stage, choose: Choose) -> Schedule:
     return spread(schedule, name, [(points, "block"), *_owners(""), ("vector", "vector")])
 
 
-def _choose_team(nests: Nests, stage: Stage, rows: Sequence[Var], choose: Choose, *, is_reread: bool) -> _Team:
+def _choose_team(nests: LoopForest, stage: Stage, rows: Sequence[Var], choose: Choose, *, is_reread: bool) -> _Team:
     """A row that is read again is fastest wholly unrolled, since a thread then loads its part only once."""
     vector = _vector(nests, stage, _long(in_memory_order(nests, stage, stage.reduce_axes))[-1])
     vectors, most_steps = stage.depth // vector, min(STEPS_A_THREAD, MOST_HELD // vector)
@@ -197,41 +197,44 @@ def _rows(schedule: Schedule, stage: Stage, choose: Choose, may_split: bool) -> 
     return _along_row(schedule, stage.name, stage.axes, terms, team, split)
 
 
-def _row_guests(nests: Nests, host: Stage) -> tuple[int, list[Stage]]:
+def _row_children(nests: LoopForest, parent: Stage) -> tuple[int, list[Stage]]:
     """How many of the host's first axes pick a row, and the reductions, readers first, that serve only that row."""
-    if host.reducer and not (can_factor(host) and is_along_rows(nests, host) and not product_axes(host)):
+    if parent.reducer and not (can_factor(parent) and is_along_rows(nests, parent) and not product_axes(parent)):
         return 0, []
-    for kept in [len(host.axes)] if host.reducer else range(len(host.axes), -1, -1):
-        rows, guests = {host.name: _long(host.axes[:kept])}, list[Stage]()
+    for kept in [len(parent.axes)] if parent.reducer else range(len(parent.axes), -1, -1):
+        rows, children = {parent.name: _long(parent.axes[:kept])}, list[Stage]()
         for stage in [nest.stage for nest in nests if _may_join(nests, nest.stage)][::-1]:
             readers = [reader.stage for reader in nests.readers(stage.name)]
             reads = [(r.name, load) for r in readers for load in r.loads if load.tensor == stage.name]
-            same_rows = [a.extent for a in _long(stage.axes)] == [a.extent for a in rows[host.name]]
-            widths = {*state_widths(host), *(w for s in (*guests, stage) for w in state_widths(s) + result_widths(s))}
+            same_rows = [a.extent for a in _long(stage.axes)] == [a.extent for a in rows[parent.name]]
+            widths = {
+                *state_widths(parent),
+                *(w for s in (*children, stage) for w in state_widths(s) + result_widths(s)),
+            }
             is_own_row = all([i.as_var for i in load.at if i.terms] == rows.get(r) for r, load in reads)
             if same_rows and is_own_row and len(widths) == 1:
                 rows[stage.name] = _long(stage.axes)
-                guests.append(stage)
-        if guests and math.prod(host.shape[kept:]) * host.depth <= 4 * guests[0].depth:
-            return kept, guests[:MOST_ROW_GUESTS]
+                children.append(stage)
+        if children and math.prod(parent.shape[kept:]) * parent.depth <= 4 * children[0].depth:
+            return kept, children[:MOST_ROW_CHILDREN]
     return 0, []
 
 
-def _may_join(nests: Nests, stage: Stage) -> bool:
+def _may_join(nests: LoopForest, stage: Stage) -> bool:
     nest = nests[stage.name]
     is_free = not (nest.place or nest.is_shaped or nests.is_output(stage.name) or product_axes(stage))
     return is_free and can_factor(stage) and is_along_rows(nests, stage) and stage.depth <= 16 * LONGEST_CHAIN
 
 
-def _fused_rows(schedule: Schedule, host: Stage, kept: int, guests: Sequence[Stage], choose: Choose) -> Schedule:
-    nests, rows = schedule.nests, host.axes[:kept]
-    team = _choose_team(nests, max(guests, key=lambda guest: guest.depth), rows, choose, is_reread=True)
-    terms = in_memory_order(nests, host, host.reduce_axes) if host.reducer else host.axes[kept:]
-    schedule = _along_row(schedule, host.name, rows, terms, team, 1)
-    for guest in guests:
-        schedule = schedule.compute_at(guest.name, host.name, rows[-1].name if rows else None, "shared")
-        terms = in_memory_order(nests, guest, guest.reduce_axes)
-        schedule = _along_row(schedule, guest.name, guest.axes, terms, team, 1)
+def _fused_rows(schedule: Schedule, parent: Stage, kept: int, children: Sequence[Stage], choose: Choose) -> Schedule:
+    nests, rows = schedule.nests, parent.axes[:kept]
+    team = _choose_team(nests, max(children, key=lambda child: child.depth), rows, choose, is_reread=True)
+    terms = in_memory_order(nests, parent, parent.reduce_axes) if parent.reducer else parent.axes[kept:]
+    schedule = _along_row(schedule, parent.name, rows, terms, team, 1)
+    for child in children:
+        schedule = schedule.compute_at(child.name, parent.name, rows[-1].name if rows else None, "shared")
+        terms = in_memory_order(nests, child, child.reduce_axes)
+        schedule = _along_row(schedule, child.name, child.axes, terms, team, 1)
     return schedule
 
 

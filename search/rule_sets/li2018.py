@@ -11,7 +11,7 @@ from typing import Final, NamedTuple
 
 from loopwright.ir.algebra.expr import Const, Load
 from loopwright.ir.hardware.target import WARP_LANES
-from loopwright.ir.loops.forest import Nests
+from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.pipeline.stage import Stage
 from loopwright.ir.schedule.schedule import Schedule
 from loopwright.search.rules.structure import carve, fused, ordered, spread
@@ -52,7 +52,7 @@ def _inlined(schedule: Schedule) -> Schedule:
     return schedule
 
 
-def _is_inlined(nests: Nests, stage: Stage) -> bool:
+def _is_inlined(nests: LoopForest, stage: Stage) -> bool:
     readers = [reader.stage for reader in nests.readers(stage.name)]
     if stage.reducer or nests.is_output(stage.name) or not readers:
         return False

@@ -14,7 +14,7 @@ from typing import Any, Final
 from loopwright.codegen.triton.limits import require_target
 from loopwright.ir.algebra.dtypes import FLOAT32
 from loopwright.ir.hardware.target import WARP_LANES
-from loopwright.ir.loops.forest import Nests
+from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.pipeline.products import factors
 from loopwright.ir.pipeline.stage import Stage
 from loopwright.ir.schedule.schedule import Schedule
@@ -71,7 +71,7 @@ class _Narrowed:
     """Poses one stage's decisions with fewer choices."""
 
     choose: Choose
-    nests: Nests
+    nests: LoopForest
     stage: Stage
     answers: dict[str, Any] = field(default_factory=dict)
 

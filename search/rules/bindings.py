@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 from loopwright.ir.algebra.expr import Expr, Load, loads, walk
 from loopwright.ir.hardware.target import ShaderTarget, Target
-from loopwright.ir.loops.forest import Nests
+from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.pipeline.stage import Stage
 from loopwright.ir.schedule.schedule import Schedule
 
 
-def can_bind(nests: Nests, target: Target, stages: Sequence[Stage]) -> bool:
+def can_bind(nests: LoopForest, target: Target, stages: Sequence[Stage]) -> bool:
     """Whether one kernel can hold these stages, even if it stores each one's results or its partial states."""
     if not isinstance(target, ShaderTarget):
         return True
@@ -21,7 +21,7 @@ def can_bind(nests: Nests, target: Target, stages: Sequence[Stage]) -> bool:
     return written <= target.written_buffers and read + written <= target.bound_buffers
 
 
-def can_combine(nests: Nests, target: Target, stage: Stage) -> bool:
+def can_combine(nests: LoopForest, target: Target, stage: Stage) -> bool:
     """Whether a second kernel can read a reduction's partial states, which blocks stored, and store its results."""
     if not isinstance(target, ShaderTarget) or stage.reducer is None:
         return True
@@ -32,11 +32,11 @@ def _arrays(reads: Sequence[Load]) -> int:
     return len({(load.tensor, load.field) for load in reads})
 
 
-def _written(nests: Nests, stage: Stage) -> int:
+def _written(nests: LoopForest, stage: Stage) -> int:
     return max(_results(nests, stage), len(stage.reducer.identity) if stage.reducer else 0)
 
 
-def _results(nests: Nests, stage: Stage) -> int:
+def _results(nests: LoopForest, stage: Stage) -> int:
     """A narrow output that is also read is stored a second time, unrounded."""
     twice = sum(dtype.is_narrow for dtype in stage.dtypes) * bool(
         nests.is_output(stage.name) and nests.readers(stage.name)

@@ -9,7 +9,7 @@ from typing import Final, NamedTuple
 from loopwright.ir.algebra.expr import Load
 from loopwright.ir.algebra.index import Var
 from loopwright.ir.hardware.target import Target
-from loopwright.ir.loops.forest import Nests
+from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.pipeline.frames import find_frame, same_elements
 from loopwright.ir.pipeline.products import product_axes
 from loopwright.ir.pipeline.stage import Stage
@@ -17,15 +17,15 @@ from loopwright.search.rules.bindings import can_bind
 from loopwright.search.rules.structure import is_long, is_read_once
 from loopwright.support.errors import ScheduleError
 
-MAX_FOLLOWERS: Final = 16
+MAX_CONSUMERS: Final = 16
 
 
-class Follower(NamedTuple):
+class Consumer(NamedTuple):
     stage: Stage
     frame: Mapping[str, str]
     own_axes: tuple[Var, ...]
     """The axes that the host lacks: none for an epilogue, the row for softmax's later passes."""
-    crosses: bool
+    reduces_across: bool
     """Whether it reduces over the host's results, as a column sum does beside a row sum, or a maximum after a scan."""
 
     def reading(self, load: Load) -> tuple[Load, Mapping[Var, Var]] | None:
@@ -36,34 +36,36 @@ class Follower(NamedTuple):
                 return own, names
         return None
 
-    def _lines_up(self, host_axis: Var, own_axis: Var) -> bool:
+    def _lines_up(self, parent_axis: Var, own_axis: Var) -> bool:
         return (
-            self.frame[host_axis.name] == own_axis.name if host_axis.name in self.frame else own_axis in self.own_axes
+            self.frame[parent_axis.name] == own_axis.name
+            if parent_axis.name in self.frame
+            else own_axis in self.own_axes
         )
 
 
-def followers(
-    nests: Nests, host: Stage, widest: int, *, crossing: bool = False, target: Target | None = None
-) -> list[Follower]:
+def fusable_consumers(
+    nests: LoopForest, parent: Stage, widest: int, *, crossing: bool = False, target: Target | None = None
+) -> list[Consumer]:
     """The stages that need nothing but the host's results, each other's, and what earlier kernels made.
 
     For each of the host's results, one may reduce or write up to `widest` elements. A `target` limits their buffers.
     """
-    members: list[tuple[Stage, Mapping[str, str]]] = [(host, {axis.name: axis.name for axis in host.axes})]
-    found: list[Follower] = []
-    held = {host.name}
-    streamed = [load for load in host.loads if is_read_once(host, load)]
-    near = {reader.name for tensor in (host.name, *(x.tensor for x in streamed)) for reader in nests.readers(tensor)}
+    members: list[tuple[Stage, Mapping[str, str]]] = [(parent, {axis.name: axis.name for axis in parent.axes})]
+    found: list[Consumer] = []
+    held = {parent.name}
+    streamed = [load for load in parent.loads if is_read_once(parent, load)]
+    near = {reader.name for tensor in (parent.name, *(x.tensor for x in streamed)) for reader in nests.readers(tensor)}
     for nest in (nest for name, nest in nests.by_name.items() if name in near):
         stage = nest.stage
-        if len(found) == MAX_FOLLOWERS:
+        if len(found) == MAX_CONSUMERS:
             break
-        if nest.place or nest.is_shaped or stage is host or not stage.size or is_long(stage) or is_long(host):
+        if nest.place or nest.is_shaped or stage is parent or not stage.size or is_long(stage) or is_long(parent):
             continue
-        if not all(source in held or _is_made_earlier(nests, source, host) for source in stage.sources):
+        if not all(source in held or _is_made_earlier(nests, source, parent) for source in stage.sources):
             continue
         is_sibling = held.isdisjoint(stage.sources)
-        if (stage.reducer and product_axes(stage)) or (is_sibling and nests.reads_from(host.name, stage.name)):
+        if (stage.reducer and product_axes(stage)) or (is_sibling and nests.reads_from(parent.name, stage.name)):
             continue
         try:
             frame = find_frame(stage, members)
@@ -71,40 +73,40 @@ def followers(
             continue
         own = tuple(a for a in stage.axes + stage.reduce_axes if a.extent > 1 and a.name not in frame.values())
         folded = tuple(axis for axis in stage.folded_axes if axis.extent > 1)
-        follower = Follower(stage, frame, own, crosses=bool(stage.reducer) and own != folded)
-        if is_sibling and not any(map(follower.reading, streamed)):
+        consumer = Consumer(stage, frame, own, reduces_across=bool(stage.reducer) and own != folded)
+        if is_sibling and not any(map(consumer.reading, streamed)):
             continue
         if math.prod(axis.extent for axis in own) > widest or (
-            follower.crosses and not (crossing and _can_cross(follower, host))
+            consumer.reduces_across and not (crossing and _can_reduce_across(consumer, parent))
         ):
             continue
-        if target and not can_bind(nests, target, [host, *(other.stage for other in found), stage]):
+        if target and not can_bind(nests, target, [parent, *(other.stage for other in found), stage]):
             continue
-        found.append(follower)
-        if not follower.crosses and (not own or stage.reduce_axes):  # a whole row of results is not kept
+        found.append(consumer)
+        if not consumer.reduces_across and (not own or stage.reduce_axes):  # a whole row of results is not kept
             held.add(stage.name)
             members.append((stage, frame))
             near.update(reader.name for reader in nests.readers(stage.name))
     return found
 
 
-def _can_cross(follower: Follower, host: Stage) -> bool:
+def _can_reduce_across(consumer: Consumer, parent: Stage) -> bool:
     """Beside a reduction, it must fold all rows and keep each term. After a scan, it folds that axis, or all.
 
     After a product, it may fold any of its axes.
     """
-    stage = follower.stage
+    stage = consumer.stage
     if stage.scan_axis or not (stage.reducer and stage.reducer.commutative):
         return False
-    if product_axes(host):
-        return not follower.own_axes
+    if product_axes(parent):
+        return not consumer.own_axes
     folded = {axis.name for axis in stage.reduce_axes if axis.extent > 1}
-    folds_all = folded == set(follower.frame.values())
-    if host.scan_axis:
-        return folds_all or folded == {follower.frame[host.scan_axis.name]}
-    return folds_all and stage.size == host.depth and host.size > 1
+    folds_all = folded == set(consumer.frame.values())
+    if parent.scan_axis:
+        return folds_all or folded == {consumer.frame[parent.scan_axis.name]}
+    return folds_all and stage.size == parent.depth and parent.size > 1
 
 
-def _is_made_earlier(nests: Nests, tensor: str, host: Stage) -> bool:
+def _is_made_earlier(nests: LoopForest, tensor: str, parent: Stage) -> bool:
     nest = nests.by_name.get(tensor)
-    return nest is None or ((nest.place is not None or nest.is_shaped) and not nests.reads_from(tensor, host.name))
+    return nest is None or ((nest.place is not None or nest.is_shaped) and not nests.reads_from(tensor, parent.name))

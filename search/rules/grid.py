@@ -8,10 +8,10 @@ from typing import Final, NamedTuple
 
 from loopwright.ir.algebra.index import Var
 from loopwright.ir.hardware.target import Target
-from loopwright.ir.loops.forest import Nests
+from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.pipeline.stage import Stage
 from loopwright.ir.schedule.schedule import Schedule
-from loopwright.search.rules.fusion import Follower, followers
+from loopwright.search.rules.fusion import Consumer, fusable_consumers
 from loopwright.search.rules.structure import carve, fused, ordered, powers, spread
 from loopwright.search.tree.decisions import Choose
 from loopwright.support.integers import ceil_div
@@ -54,7 +54,7 @@ class Tiles:
 
 
 class Grid(NamedTuple):
-    following: Sequence[Follower]
+    following: Sequence[Consumer]
     split: int
     sweeps: bool
     """Whether one block goes through all the columns, because a follower reduces over them."""
@@ -76,31 +76,31 @@ def depth_axis(stage: Stage) -> Var:
     return max(stage.reduce_axes[::-1], key=lambda a: a.extent) if stage.reducer.commutative else stage.reduce_axes[-1]
 
 
-def possible_followers(nests: Nests, stage: Stage, target: Target | None = None) -> list[Follower]:
+def possible_consumers(nests: LoopForest, stage: Stage, target: Target | None = None) -> list[Consumer]:
     """Reductions over the product's results follow it only if those then never reach memory."""
-    found = followers(nests, stage, 1, crossing=True, target=target)
-    inside = {follower.stage.name for follower in found}
-    whole = [stage.name, *(follower.stage.name for follower in found if not follower.crosses)]
+    found = fusable_consumers(nests, stage, 1, crossing=True, target=target)
+    inside = {consumer.stage.name for consumer in found}
+    whole = [stage.name, *(consumer.stage.name for consumer in found if not consumer.reduces_across)]
     if any(nests.is_output(name) or not inside >= {r.name for r in nests.readers(name)} for name in whole):
-        return [follower for follower in found if not follower.crosses]
+        return [consumer for consumer in found if not consumer.reduces_across]
     return found
 
 
-def folded_axes(following: Sequence[Follower]) -> set[str]:
+def folded_axes(following: Sequence[Consumer]) -> set[str]:
     """The product's axes that a follower reduces over."""
-    reducing = ((f.frame, {axis.name for axis in f.stage.reduce_axes}) for f in following if f.crosses)
+    reducing = ((f.frame, {axis.name for axis in f.stage.reduce_axes}) for f in following if f.reduces_across)
     return {axis for frame, folded in reducing for axis, own in frame.items() if own in folded}
 
 
 def choose_grid(
-    nests: Nests,
+    nests: LoopForest,
     tiles: Tiles,
     target: Target,
     resident: int,
     choose: Choose,
     *,
     may_cluster: bool = False,
-    may_cross: bool = True,
+    may_reduce_across: bool = True,
     fewest_parts: int = 1,
 ) -> Grid:
     """`resident` blocks of such tiles would fill an SM."""
@@ -109,8 +109,8 @@ def choose_grid(
     splits = [n for n in {*powers(steps), *filling} if 1 < n <= steps // 2 and n * count <= 8 * target.sms]
     wanted = max(1, min(target.sms * resident // count, steps // FEWEST_STEPS_A_PART))
     split = choose("split", [fewest_parts, *sorted(n for n in splits if n > fewest_parts)], wanted)
-    following = possible_followers(nests, tiles.stage, target) if split == 1 else []
-    following = [follower for follower in following if may_cross or not follower.crosses]
+    following = possible_consumers(nests, tiles.stage, target) if split == 1 else []
+    following = [consumer for consumer in following if may_reduce_across or not consumer.reduces_across]
     following = following if following and choose("fuse", [True, False], True) else []
     folded = folded_axes(following)
     may_sweep = folded == {tiles.columns.name} and tiles.across > 1
@@ -152,8 +152,8 @@ def deal(schedule: Schedule, tiles: Tiles, grid: Grid, inner: Sequence[str]) -> 
 
 
 def followed(schedule: Schedule, grid: Grid, loops: Loops) -> Schedule:
-    for follower in grid.following:
-        schedule = schedule.consume_at(follower.stage.name, loops.stage, loops.tile)
+    for consumer in grid.following:
+        schedule = schedule.consume_at(consumer.stage.name, loops.stage, loops.tile)
     return schedule
 
 

@@ -9,9 +9,9 @@ from typing import Final, TypeAlias
 
 from loopwright.ir.algebra.expr import Expr, Load
 from loopwright.ir.algebra.index import Var
-from loopwright.ir.loops.forest import Nests
+from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.pipeline.stage import Stage
-from loopwright.search.rules.fusion import Follower, followers
+from loopwright.search.rules.fusion import Consumer, fusable_consumers
 from loopwright.search.rules.memory import Peel
 from loopwright.search.rules.structure import in_memory_order, is_gather, is_read_once, keeps_order, state_bytes
 from loopwright.search.rules.tiling import Demand
@@ -35,15 +35,15 @@ class Row:
     axes: Sequence[Var]
     peel: Peel | None
 
-    def own_axes(self, nests: Nests, follower: Follower) -> tuple[list[Var], Peel | None, bool]:
+    def own_axes(self, nests: LoopForest, consumer: Consumer) -> tuple[list[Var], Peel | None, bool]:
         """The order and the peel of a follower's own axes, and whether they give it the very loops of this row."""
-        may_match = not (keeps_order(self.stage) or keeps_order(follower.stage))
+        may_match = not (keeps_order(self.stage) or keeps_order(consumer.stage))
         for load in [self.peel.load] if self.peel else self.stage.loads:
-            found = follower.reading(load) if may_match and is_read_once(self.stage, load) else None
+            found = consumer.reading(load) if may_match and is_read_once(self.stage, load) else None
             axes = [found[1][axis] for axis in self._long_axes] if found else []
-            if found and set(axes) == set(follower.own_axes):
+            if found and set(axes) == set(consumer.own_axes):
                 return axes, self.peel._replace(load=found[0]) if self.peel else None, True
-        axes = in_memory_order(nests, follower.stage, follower.own_axes)
+        axes = in_memory_order(nests, consumer.stage, consumer.own_axes)
         return (
             axes,
             None,
@@ -54,24 +54,24 @@ class Row:
     def _long_axes(self) -> list[Var]:
         return [axis for axis in self.axes if axis.extent > 1]
 
-    def repeated_reads(self, nests: Nests, following: Sequence[Follower]) -> list[Reads]:
+    def repeated_reads(self, nests: LoopForest, following: Sequence[Consumer]) -> list[Reads]:
         """The elements that one thread would read more than once, in this row's pass and those of its followers."""
-        host, by_elements = self.stage, defaultdict[Expr, Reads](list)
-        for load in host.loads:
-            by_elements[load].append((host.name, load))
-        for follower in following:
-            own, _, is_same = self.own_axes(nests, follower)
-            stage = follower.stage
+        parent, by_elements = self.stage, defaultdict[Expr, Reads](list)
+        for load in parent.loads:
+            by_elements[load].append((parent.name, load))
+        for consumer in following:
+            own, _, is_same = self.own_axes(nests, consumer)
+            stage = consumer.stage
             names = {axis.name: axis for axis in stage.axes + stage.reduce_axes}
-            as_hosts = {names[follower.frame[axis.name]]: axis.index for axis in host.axes if axis.extent > 1}
-            as_hosts.update((axis, theirs.index) for axis, theirs in zip(own, self._long_axes, strict=False))
+            as_parents = {names[consumer.frame[axis.name]]: axis.index for axis in parent.axes if axis.extent > 1}
+            as_parents.update((axis, theirs.index) for axis, theirs in zip(own, self._long_axes, strict=False))
             for load in stage.loads if is_same else ():
-                by_elements[load.substitute(as_hosts)].append((stage.name, load))
+                by_elements[load.substitute(as_parents)].append((stage.name, load))
         return [
             reads
             for load, reads in by_elements.items()
-            if len(reads) > 1 and isinstance(load, Load) and is_read_once(host, load) and not is_gather(load)
-            if load.tensor not in {host.name, *(follower.stage.name for follower in following)}
+            if len(reads) > 1 and isinstance(load, Load) and is_read_once(parent, load) and not is_gather(load)
+            if load.tensor not in {parent.name, *(consumer.stage.name for consumer in following)}
             if _is_unambiguous(load)
         ]
 
@@ -81,26 +81,26 @@ class Fusion:
     """The followers that share a kernel, and the loads that they repeat."""
 
     demand: Demand
-    following: Sequence[Follower] = ()
+    following: Sequence[Consumer] = ()
     held: Sequence[Reads] = ()
     hold: str = "again"
     """Where those wait: in a "register", "parked" in shared memory, or nowhere, to be read "again"."""
 
     @property
-    def crosses(self) -> bool:
-        return any(follower.crosses for follower in self.following)
+    def reduces_across(self) -> bool:
+        return any(consumer.reduces_across for consumer in self.following)
 
 
-def choose_fusion(nests: Nests, row: Row, alone: Demand, possible: Sequence[Follower], choose: Choose) -> Fusion:
+def choose_fusion(nests: LoopForest, row: Row, alone: Demand, possible: Sequence[Consumer], choose: Choose) -> Fusion:
     stage, target = row.stage, alone.target
     # A reduction across rows needs each thread to see the same columns in every row, which peeling undoes.
     options = {} if row.peel else _ways(nests, row, alone, possible)
-    options = options or _ways(nests, row, alone, [follower for follower in possible if not follower.crosses])
+    options = options or _ways(nests, row, alone, [consumer for consumer in possible if not consumer.reduces_across])
     fills_card = stage.size * target.cluster_blocks >= target.sms * (1 if alone.is_inner else 16)
     if options and choose("fuse", [True, False], fills_card or stage.points < SMALL_POINTS):
         is_long = stage.depth > LONGEST_ROW_IN_REGISTERS and "parked" in options
         return options[choose("hold", list(options), "parked" if is_long else next(iter(options)))]
-    epilogues = followers(nests, stage, 1, target=target)
+    epilogues = fusable_consumers(nests, stage, 1, target=target)
     return Fusion(alone, epilogues if options or not epilogues or choose("fuse", [True, False], True) else ())
 
 
@@ -110,19 +110,19 @@ def _is_unambiguous(load: Load) -> bool:
     return len(set(steps)) == len(steps)
 
 
-def _ways(nests: Nests, row: Row, alone: Demand, following: Sequence[Follower]) -> dict[str, Fusion]:
+def _ways(nests: LoopForest, row: Row, alone: Demand, following: Sequence[Consumer]) -> dict[str, Fusion]:
     """Each place for the row in which it fits under some tiling."""
-    wide = [follower for follower in following if follower.own_axes]
+    wide = [consumer for consumer in following if consumer.own_axes]
     if not wide:
         return {}
     held = row.repeated_reads(nests, wide)[:MAX_HELD_LOADS]
-    row_states = sum(state_bytes(f.stage) for f in wide if f.stage.reducer and not f.crosses)
+    row_states = sum(state_bytes(f.stage) for f in wide if f.stage.reducer and not f.reduces_across)
     whole = replace(
         alone,
         is_whole=True,
         state_bytes=alone.state_bytes + row_states,
-        crossing_words=sum(state_bytes(follower.stage) // 4 for follower in wide if follower.crosses),
-        may_cluster=alone.may_cluster and not any(follower.stage.scan_axis for follower in wide),
+        across_words=sum(state_bytes(consumer.stage) // 4 for consumer in wide if consumer.reduces_across),
+        may_cluster=alone.may_cluster and not any(consumer.stage.scan_axis for consumer in wide),
     )
     stored = [load.dtype if load.tensor in nests.pipeline.arrays else load.dtype.held for (_, load), *_ in held]
     demands = {
@@ -130,7 +130,7 @@ def _ways(nests: Nests, row: Row, alone: Demand, following: Sequence[Follower]) 
         "parked": replace(whole, parked_bytes=sum(alone.target.shared_width(dtype.bytes) for dtype in stored)),
         "again": whole,
     }
-    places = ["register"] if whole.crossing_words else list(demands) if held else ["again"]
+    places = ["register"] if whole.across_words else list(demands) if held else ["again"]
     return {
         place: Fusion(demands[place], following, () if place == "again" else held, place)
         for place in places

@@ -10,7 +10,7 @@ from loopwright.ir.algebra.expr import Expr, Load
 from loopwright.ir.algebra.expr import loads as all_loads
 from loopwright.ir.algebra.index import Var
 from loopwright.ir.hardware.target import VECTOR_BYTES, WARP_LANES
-from loopwright.ir.loops.forest import Nests
+from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.loops.layout import Owner
 from loopwright.ir.loops.steps.placement import axes_by_stride
 from loopwright.ir.pipeline.stage import Stage
@@ -43,7 +43,7 @@ class Peel(NamedTuple):
     multiple: int
 
 
-def choose_peel(nests: Nests, load: Load | None, axes: Sequence[Var], choose: Choose, wanted: bool) -> Peel | None:
+def choose_peel(nests: LoopForest, load: Load | None, axes: Sequence[Var], choose: Choose, wanted: bool) -> Peel | None:
     """Whether to align rows of `load` along `axes` to a vector, or to a whole line, if they are not already."""
     run = contiguous_axes(nests, load, axes) if load and not is_gather(load) else []
     if load is None or not run:
@@ -88,7 +88,7 @@ def cached(
     return schedule, copy
 
 
-def is_stored_exactly(nests: Nests, operand: Expr) -> bool:
+def is_stored_exactly(nests: LoopForest, operand: Expr) -> bool:
     """Whether it lies in memory in its own type."""
     if not isinstance(operand, Load):
         return False
@@ -96,12 +96,12 @@ def is_stored_exactly(nests: Nests, operand: Expr) -> bool:
     return made is None or exact_types(nests, made)[operand.field] is operand.dtype
 
 
-def copy_width(nests: Nests, stage: Stage, load: Load) -> int:
+def copy_width(nests: LoopForest, stage: Stage, load: Load) -> int:
     """The widest aligned vector in which a tile of `load` can be read."""
     return aligned_width(nests, load, axes_by_stride(stage, load, nests.shape(load.tensor))[-1:])
 
 
-def asynchronous_width(nests: Nests, stage: Stage, load: Load, last: Var) -> int:
+def asynchronous_width(nests: LoopForest, stage: Stage, load: Load, last: Var) -> int:
     """The same for `cp.async`, into a tile whose rows run along `last`. It is 0 where that would move too little."""
     if is_gather(load) or not is_stored_exactly(nests, load):
         return 0
@@ -110,13 +110,13 @@ def asynchronous_width(nests: Nests, stage: Stage, load: Load, last: Var) -> int
     return width if width * load.dtype.bytes >= SMALLEST_ASYNC_BYTES else 0
 
 
-def is_in_whole_vectors(nests: Nests, load: Load, axes: Sequence[Var], vector: int) -> bool:
+def is_in_whole_vectors(nests: LoopForest, load: Load, axes: Sequence[Var], vector: int) -> bool:
     """Whether `cp.async` can bring an input along `axes` in such vectors, and they are the widest."""
     is_widest = vector * load.dtype.bytes == VECTOR_BYTES
     return load.tensor in nests.pipeline.inputs and is_widest and _uncut_width(nests, load, axes) == vector
 
 
-def _uncut_width(nests: Nests, load: Load, axes: Sequence[Var]) -> int:
+def _uncut_width(nests: LoopForest, load: Load, axes: Sequence[Var]) -> int:
     """The widest aligned vector along `axes` that neither their end nor the array's cuts."""
     last = [axis.extent for axis in axes if axis.extent > 1][-1:]
     return math.gcd(aligned_width(nests, load, axes), *last, *nests.shape(load.tensor)[-1:])

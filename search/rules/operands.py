@@ -10,7 +10,7 @@ from loopwright.ir.algebra.expr import Expr, Load
 from loopwright.ir.algebra.index import Var, flatten
 from loopwright.ir.hardware.instructions import MATRIX_UNITS, MatrixUnit, types_fit
 from loopwright.ir.hardware.target import VECTOR_BYTES
-from loopwright.ir.loops.forest import Nests
+from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.pipeline.products import (
     has_a_factor_for_each,
     is_matrix_product,
@@ -54,14 +54,14 @@ def tensor_sides(schedule: Schedule, stage: Stage) -> Sides | None:
     return Sides(*axes, depth_axis(stage), units) if units else None
 
 
-def tile_order(nests: Nests, stage: Stage, sides: Sides, operand: Expr) -> list[Var]:
+def tile_order(nests: LoopForest, stage: Stage, sides: Sides, operand: Expr) -> list[Var]:
     """Its axes, ending with the two of a tile. Only 16-bit operands may have their terms apart in memory."""
     lying, own = axes_as_read(nests, stage, operand), [sides.of(operand), sides.depth]
     own = own[::-1] if lying[-1] == own[0] and operand.dtype.bytes == 2 else own
     return [axis for axis in lying if axis not in own] + own
 
 
-def suits_tma(nests: Nests, stage: Stage, sides: Sides, operand: Expr) -> bool:
+def suits_tma(nests: LoopForest, stage: Stage, sides: Sides, operand: Expr) -> bool:
     if not isinstance(operand, Load) or operand.tensor in nests.pipeline.tables:
         return False
     address = flatten(operand.at, nests.shape(operand.tensor))
@@ -109,7 +109,7 @@ def packing_rule(schedule: Schedule, name: str, choose: Choose) -> Schedule:
     return schedule
 
 
-def _least_reuse_to_pack(nests: Nests, stage: Stage, sides: Sides, operand: Expr) -> int | None:
+def _least_reuse_to_pack(nests: LoopForest, stage: Stage, sides: Sides, operand: Expr) -> int | None:
     """How often each element of a stored operand must be used for a better copy to pay, if there is one."""
     assert isinstance(operand, Load)
     if not sides.units[0].is_asynchronous:

@@ -11,11 +11,11 @@ from typing import Final, NamedTuple
 
 from loopwright.ir.algebra.expr import Load
 from loopwright.ir.hardware.target import VECTOR_BYTES, WARP_LANES, Target
-from loopwright.ir.loops.forest import Nests
+from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.pipeline.frames import same_elements
 from loopwright.ir.pipeline.stage import Stage
 from loopwright.ir.schedule.schedule import Schedule
-from loopwright.search.rules.fusion import Follower, followers
+from loopwright.search.rules.fusion import Consumer, fusable_consumers
 from loopwright.search.rules.memory import cached, copied_by_all, with_occupancy, with_streaming
 from loopwright.search.rules.structure import (
     aligned_width,
@@ -54,7 +54,7 @@ def packed_rule(schedule: Schedule, name: str, choose: Choose) -> Schedule | Non
     if lead is None or not _has_packed_rows(nests, stage) or lead.tensor not in schedule.pipeline.inputs:
         return None
     widest = VECTOR_BYTES // lead.dtype.bytes
-    following = followers(nests, stage, stage.depth, target=target)
+    following = fusable_consumers(nests, stage, stage.depth, target=target)
     sink = _sink(nests, stage, following)
     if aligned_width(nests, lead, stage.reduce_axes) == widest or (sink is None and any(f.own_axes for f in following)):
         return None
@@ -81,8 +81,8 @@ def packed_rule(schedule: Schedule, name: str, choose: Choose) -> Schedule | Non
         schedule = _with_sink(schedule, root, members, runs, team)
     else:
         schedule = _by_rows(schedule, name, "tile_row", stage.reduce_axes[0].name, team)
-        for follower in following:
-            schedule = schedule.consume_at(follower.stage.name, name, rows)
+        for consumer in following:
+            schedule = schedule.consume_at(consumer.stage.name, name, rows)
         for load in runs:
             schedule, copy = cached(schedule, name, load, rows, "shared")
             schedule = copied_by_all(schedule, copy, VECTOR_BYTES // load.dtype.bytes, team.threads)
@@ -101,23 +101,23 @@ def _row_names(stage: Stage) -> list[str]:
     return [axis.name for axis in (stage.axes if stage.reducer else stage.axes[:-1]) if axis.extent > 1]
 
 
-def _has_packed_rows(nests: Nests, stage: Stage) -> bool:
+def _has_packed_rows(nests: LoopForest, stage: Stage) -> bool:
     lead, rows = lead_load(nests, stage), [axis for axis in stage.axes if axis.extent > 1][-1:]
     is_short = len(stage.reduce_axes) == 1 and 1 < stage.depth <= LONGEST_ROW
     return bool(is_short and lead and rows and rows[0].extent >= FEWEST_ROWS and _is_run(nests, stage, lead))
 
 
-def _is_run(nests: Nests, stage: Stage, load: Load) -> bool:
+def _is_run(nests: LoopForest, stage: Stage, load: Load) -> bool:
     """Whether one row of `load` starts where the one before it ends."""
     axes = [axis for axis in stage.axes + stage.reduce_axes if axis.extent > 1][-2:]
     return load.tensor in nests.pipeline.inputs and len(contiguous_axes(nests, load, axes)) == len(axes) == 2
 
 
-def _sink(nests: Nests, stage: Stage, following: Sequence[Follower]) -> Follower | None:
+def _sink(nests: LoopForest, stage: Stage, following: Sequence[Consumer]) -> Consumer | None:
     """The one map over whole rows, if it is all that reads the stage and the other followers."""
-    maps = [follower for follower in following if follower.own_axes and not follower.stage.reducer]
-    others = [stage, *(follower.stage for follower in following if follower not in maps)]
-    names = {member.name for member in others} | {follower.stage.name for follower in maps}
+    maps = [consumer for consumer in following if consumer.own_axes and not consumer.stage.reducer]
+    others = [stage, *(consumer.stage for consumer in following if consumer not in maps)]
+    names = {member.name for member in others} | {consumer.stage.name for consumer in maps}
     if len(maps) != 1 or len(others) > 2 * MAX_REDUCTIONS or sum(bool(m.reducer) for m in others) > MAX_REDUCTIONS:
         return None
     sink, rows = maps[0], [axis.name for axis in stage.axes if axis.extent > 1]

@@ -13,7 +13,7 @@ from typing import Final, NamedTuple
 from loopwright.ir.algebra.expr import Expr, Load, Op
 from loopwright.ir.algebra.index import Var
 from loopwright.ir.hardware.target import MAX_THREAD_REGISTERS, SM_REGISTERS, VECTOR_BYTES, WARP_LANES, Target
-from loopwright.ir.loops.forest import Nests
+from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.loops.steps.placement import axes_by_stride
 from loopwright.ir.pipeline.products import operands, product_axes, products
 from loopwright.ir.pipeline.stage import Stage
@@ -27,7 +27,7 @@ from loopwright.search.rules.grid import (
     depth_axis,
     followed,
     named,
-    possible_followers,
+    possible_consumers,
 )
 from loopwright.search.rules.memory import asynchronous_width, cached, copied_by_all, copy_width
 from loopwright.search.rules.structure import axes_as_read, carve, ordered, powers, spread, state_bytes
@@ -78,7 +78,7 @@ class _Copying(NamedTuple):
 class _Room(NamedTuple):
     terms: int
     """For how many the tiles fit in shared memory."""
-    may_cross: bool
+    may_reduce_across: bool
     """Whether reductions over the results fit beside them."""
 
 
@@ -99,7 +99,7 @@ def product_rule(schedule: Schedule, name: str, choose: Choose) -> Schedule | No
     room = _room(schedule, stage, staged, rows, columns)
     bk = _choose_step(target, depth, slice_bytes, threads, room, choose)
     tiles = Tiles(stage, rows.axis, columns.axis, depth, rows.block, columns.block, bk)
-    grid = choose_grid(nests, tiles, target, max(1, 512 // threads), choose, may_cross=room.may_cross)
+    grid = choose_grid(nests, tiles, target, max(1, 512 // threads), choose, may_reduce_across=room.may_reduce_across)
     sides = {"rows": rows, "columns": columns}
     few = [side for side, own in sides.items() if staged and bk > 1 and own.thread * bk <= MAX_STREAMED_WORDS]
     streamed = sides.get(choose("streamed", ["none", *few], "none"))
@@ -129,7 +129,9 @@ def product_rule(schedule: Schedule, name: str, choose: Choose) -> Schedule | No
         return schedule
 
     needed = rows.thread * columns.thread * state_bytes(stage) // 4 + SPARE_REGISTERS
-    posted = sum(threads * max(rows.thread, columns.thread) * state_bytes(f.stage) for f in grid.following if f.crosses)
+    posted = sum(
+        threads * max(rows.thread, columns.thread) * state_bytes(f.stage) for f in grid.following if f.reduces_across
+    )
     fitting = target.resident_blocks(threads, slots * (bk + 1) * (slice_bytes + 64) + posted, needed)
     comfortable = SM_REGISTERS // (threads * min(MAX_THREAD_REGISTERS, needed + SPARE_REGISTERS))
     occupancy = choose("occupancy", range(1, max(1, min(fitting, 8)) + 1), max(1, comfortable))
@@ -140,14 +142,14 @@ def _room(schedule: Schedule, stage: Stage, staged: Sequence[Load], rows: _Side,
     """A workgroup's memory is counted exactly. A CUDA block runs out of registers first."""
     nests, target, threads = schedule.nests, schedule.target, rows.warps * columns.warps * WARP_LANES
     if target.is_cuda:
-        return _Room(2 * MAX_STEP, may_cross=True)
-    states = sum(state_bytes(f.stage) for f in possible_followers(nests, stage, target) if f.crosses)
+        return _Room(2 * MAX_STEP, may_reduce_across=True)
+    states = sum(state_bytes(f.stage) for f in possible_consumers(nests, stage, target) if f.reduces_across)
     posted = max(rows.block * columns.warps, columns.block * rows.warps) * states
     left = target.shared_room(threads) - posted - SPARE_SHARED_BYTES
-    may_cross = bool(states) and 2 * left >= target.block_shared_bytes
+    may_reduce_across = bool(states) and 2 * left >= target.block_shared_bytes
     sides = [(load, _side_of(load, rows, columns)) for load in staged]
     term = sum((side.block + _pad(nests, stage, x, side)) * target.shared_width(x.dtype.bytes) for x, side in sides)
-    return _Room((left if may_cross else target.block_shared_bytes) // max(1, term), may_cross)
+    return _Room((left if may_reduce_across else target.block_shared_bytes) // max(1, term), may_reduce_across)
 
 
 def _choose_step(target: Target, depth: Var, slice_bytes: int, threads: int, room: _Room, choose: Choose) -> int:
@@ -159,7 +161,7 @@ def _choose_step(target: Target, depth: Var, slice_bytes: int, threads: int, roo
     return choose("BK", [k for k in light if k <= room.terms] or [1], 8 if room.terms >= 16 else 4)
 
 
-def _pad(nests: Nests, stage: Stage, load: Load, side: _Side) -> int:
+def _pad(nests: LoopForest, stage: Stage, load: Load, side: _Side) -> int:
     """Storing a tile transposed sends a warp's writes to few banks, unless rows are padded."""
     is_transposed = axes_by_stride(stage, load, nests.shape(load.tensor))[-1] != side.axis
     return VECTOR_BYTES // max(4, load.dtype.bytes) * is_transposed

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Final
 
 from loopwright.ir.algebra.expr import Load
-from loopwright.ir.loops.forest import Nests
+from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.loops.steps.placement import MAX_INLINED_TERMS
 from loopwright.ir.pipeline.products import factors, product_axes, products, without_scales
 from loopwright.ir.pipeline.rewrites import one_pass, rolled_up
@@ -104,7 +104,7 @@ def rolling_rule(schedule: Schedule, chooser: Chooser) -> Schedule:
     return schedule
 
 
-def _partners(nests: Nests, second: Stage, *, is_centred: bool) -> Iterable[Stage]:
+def _partners(nests: LoopForest, second: Stage, *, is_centred: bool) -> Iterable[Stage]:
     if not second.reduce_axes or not second.size:
         return []
     walked = {load for load in second.loads if load.variables & set(second.reduce_axes)}
@@ -130,6 +130,6 @@ def _can_share_tiles(first: Stage, second: Stage) -> bool:
     return is_pair and product_axes(first) == product_axes(second) and first.name not in second.sources
 
 
-def _is_spread_again(nests: Nests, stage: Stage) -> bool:
+def _is_spread_again(nests: LoopForest, stage: Stage) -> bool:
     """Whether a reader goes over the row once more anyway."""
     return any(r.stage.points >= stage.points for r in nests.readers(stage.name))

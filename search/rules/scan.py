@@ -13,11 +13,11 @@ from typing import Final
 
 from loopwright.ir.algebra.index import Var
 from loopwright.ir.hardware.target import VECTOR_BYTES, WARP_LANES
-from loopwright.ir.loops.forest import Nests
+from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.pipeline.stage import Stage
 from loopwright.ir.schedule.schedule import Schedule
 from loopwright.search.rules.bindings import can_bind, outlining_rule
-from loopwright.search.rules.fusion import followers
+from loopwright.search.rules.fusion import fusable_consumers
 from loopwright.search.rules.memory import (
     LINE_VECTORS,
     MAX_STAGED_LOADS,
@@ -94,9 +94,9 @@ def scan_rule(schedule: Schedule, name: str, choose: Choose) -> Schedule | None:
     if axis is None:
         return None
     row_axes, is_inner = [other for other in stage.axes if other != axis], is_along_rows(nests, stage)
-    possible = followers(nests, stage, 1, crossing=True, target=target)
+    possible = fusable_consumers(nests, stage, 1, crossing=True, target=target)
     peeled = lead_load(nests, stage) if is_inner else None
-    peel = choose_peel(nests, peeled, [axis], choose, not any(follower.crosses for follower in possible))
+    peel = choose_peel(nests, peeled, [axis], choose, not any(consumer.reduces_across for consumer in possible))
     along = [axis] if is_inner else row_axes
     vector = _choose_vector(nests, stage, along, peel, choose)
 
@@ -124,11 +124,11 @@ def scan_rule(schedule: Schedule, name: str, choose: Choose) -> Schedule | None:
     parked = choose("parked", [0, *rounds], 9 // len(held) if parks else 0)
 
     may_reduce = not peel and (by_blocks or tiles * unroll * vector <= LONGEST_CHAIN)
-    states = sum(state_bytes(follower.stage) for follower in possible if follower.crosses)
+    states = sum(state_bytes(consumer.stage) for consumer in possible if consumer.reduces_across)
     may_reduce = may_reduce and _has_room(demand, tiling, demand.state_bytes + states)
-    following = [] if parked else possible if may_reduce else followers(nests, stage, 1, target=target)
+    following = [] if parked else possible if may_reduce else fusable_consumers(nests, stage, 1, target=target)
     following = following if following and choose("fuse", [True, False], True) else []
-    reductions = [follower.stage for follower in following if follower.crosses]
+    reductions = [consumer.stage for consumer in following if consumer.reduces_across]
     if parked:
         ways = [*["async"] * is_whole, "direct", *["staged"] * (parked * words <= MAX_ELEMENTS_IN_FLIGHT)]
         loads = choose("loads", ways, ways[0])
@@ -137,8 +137,8 @@ def scan_rule(schedule: Schedule, name: str, choose: Choose) -> Schedule | None:
         loads = choose("loads", ["staged", "prefetched"][: 1 + may_prefetch], "staged")
 
     schedule, loop = _lay_out(schedule, stage, tiling, rows, parked, by_blocks=by_blocks, is_reduced=bool(reductions))
-    for follower in following:
-        schedule = schedule.consume_at(follower.stage.name, name, loop)
+    for consumer in following:
+        schedule = schedule.consume_at(consumer.stage.name, name, loop)
     for load in held if parked else ():
         schedule, copy = cached(schedule, name, load, loop, "parked")
         schedule = schedule.unroll(copy, "step") if loads == "staged" else schedule
@@ -150,7 +150,7 @@ def scan_rule(schedule: Schedule, name: str, choose: Choose) -> Schedule | None:
     return with_streaming(schedule, name, choose)
 
 
-def _choose_vector(nests: Nests, stage: Stage, axes: Sequence[Var], peel: Peel | None, choose: Choose) -> int:
+def _choose_vector(nests: LoopForest, stage: Stage, axes: Sequence[Var], peel: Peel | None, choose: Choose) -> int:
     """Along `axes`, which are the scan's own or all the others."""
     lead = lead_load(nests, stage)
     widest = VECTOR_BYTES // max(stage.dtypes[0].bytes, lead.dtype.bytes if lead else 1)

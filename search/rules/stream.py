@@ -13,10 +13,10 @@ from typing import Final
 
 from loopwright.ir.algebra.index import Var
 from loopwright.ir.hardware.target import VECTOR_BYTES
-from loopwright.ir.loops.forest import Nests
+from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.pipeline.stage import Stage
 from loopwright.ir.schedule.schedule import Schedule
-from loopwright.search.rules.fusion import Follower, followers
+from loopwright.search.rules.fusion import Consumer, fusable_consumers
 from loopwright.search.rules.holding import Fusion, Row, choose_fusion
 from loopwright.search.rules.memory import (
     MAX_STAGED_LOADS,
@@ -63,9 +63,13 @@ def stream_rule(schedule: Schedule, name: str, choose: Choose) -> Schedule:
     is_first_pass = traced.issuperset(stage.sources)  # a second one combines the partial states of blocks
     choose = choose if is_first_pass else _posing_only(_SECOND_PASS_DECISIONS, choose)
     is_inner = is_along_rows(nests, stage)
-    possible = followers(nests, stage, 4 * stage.depth if stage.reducer else 1, crossing=True, target=schedule.target)
+    possible = fusable_consumers(
+        nests, stage, 4 * stage.depth if stage.reducer else 1, crossing=True, target=schedule.target
+    )
     peeled = lead_load(nests, stage) if is_inner and is_first_pass else None
-    row = Row(stage, term_axes, choose_peel(nests, peeled, term_axes, choose, not any(f.crosses for f in possible)))
+    row = Row(
+        stage, term_axes, choose_peel(nests, peeled, term_axes, choose, not any(f.reduces_across for f in possible))
+    )
     vector = _choose_vector(nests, row, term_axes if is_inner else row_axes, choose)
 
     schedule = ordered(schedule, name, [axis.name for axis in (*row_axes, *term_axes)])
@@ -76,7 +80,7 @@ def stream_rule(schedule: Schedule, name: str, choose: Choose) -> Schedule:
     fusion = choose_fusion(nests, row, alone, possible, choose)
     tiling = choose_tiling(fusion.demand, choose)
     split = _choose_split(fusion.demand, tiling, choose) if is_first_pass and not fusion.demand.is_whole else 1
-    passes = _choose_passes(fusion.demand, tiling, choose) if fusion.crosses else 1
+    passes = _choose_passes(fusion.demand, tiling, choose) if fusion.reduces_across else 1
     tiling, loads = _choose_steps(stage, fusion, tiling, split, passes, choose)
 
     if rows:
@@ -88,7 +92,7 @@ def stream_rule(schedule: Schedule, name: str, choose: Choose) -> Schedule:
     if split > 1 and terms:
         schedule = schedule.rfactor(name, terms, "block")
         name, fusion = schedule.nests[name].stage.sources[0], Fusion(alone)
-    schedule = _with_followers(schedule, name, "pass" if passes > 1 else rows, row, fusion, tiling, loads)
+    schedule = _with_consumers(schedule, name, "pass" if passes > 1 else rows, row, fusion, tiling, loads)
     if fusion.hold != "again":
         words = fusion.demand.words(tiling) * (1 + (loads == "prefetched"))
         schedule = with_occupancy(schedule, name, tiling.threads, fusion.demand.shared_bytes(tiling), words, choose)
@@ -106,7 +110,7 @@ def _posing_only(names: Collection[str], choose: Choose) -> Choose:
     return chosen
 
 
-def _choose_vector(nests: Nests, row: Row, axes: Sequence[Var], choose: Choose) -> int:
+def _choose_vector(nests: LoopForest, row: Row, axes: Sequence[Var], choose: Choose) -> int:
     """Up to four elements are worth having side by side even where they cannot be loaded at once."""
     lead = lead_load(nests, row.stage)
     widest = VECTOR_BYTES // (lead.dtype if lead else row.stage.dtypes[0]).bytes
@@ -144,7 +148,7 @@ def _choose_steps(
 
 def _staged_bytes(stage: Stage, fusion: Fusion, tiling: Tiling) -> int:
     """Return the most that a thread holds if the stage and its followers along the row issue their loads early."""
-    stages = [stage, *(follower.stage for follower in fusion.following if follower.own_axes)]
+    stages = [stage, *(consumer.stage for consumer in fusion.following if consumer.own_axes)]
     sizes = [sorted(load.dtype.held.bytes for load in each.loads)[-MAX_STAGED_LOADS:] for each in stages]
     elements = tiling.rows.vector * tiling.rows.unroll * tiling.terms.vector * tiling.terms.unroll
     return elements * sum(map(sum, sizes))
@@ -189,17 +193,17 @@ def _lay_out(
     return spread(schedule, name, [*parallel, ("unroll", "unroll"), ("vector", "vector"), ("row_vector", "vector")])
 
 
-def _with_followers(
+def _with_consumers(
     schedule: Schedule, name: str, loop: str | None, row: Row, fusion: Fusion, tiling: Tiling, loads: str
 ) -> Schedule:
     placed = {row.stage.name: name}
-    for follower in fusion.following:
-        schedule = schedule.consume_at(follower.stage.name, name, loop)
-        nest = schedule.nests[follower.stage.name]
+    for consumer in fusion.following:
+        schedule = schedule.consume_at(consumer.stage.name, name, loop)
+        nest = schedule.nests[consumer.stage.name]
         own = nest.name if nest.place else nest.stage.sources[0]  # across blocks, only its partial states are placed
-        if follower.own_axes:
+        if consumer.own_axes:
             placed[nest.name] = own
-            schedule = _follow(schedule, own, follower, row, tiling)
+            schedule = _follow(schedule, own, consumer, row, tiling)
     for (first, load), *later in fusion.held:
         schedule, copy = cached(schedule, placed[first], load, loop if first == name else None, fusion.hold)
         schedule = schedule.prefetch(copy) if loads == "prefetched" else schedule
@@ -210,10 +214,10 @@ def _with_followers(
     return schedule
 
 
-def _follow(schedule: Schedule, name: str, follower: Follower, row: Row, tiling: Tiling) -> Schedule:
+def _follow(schedule: Schedule, name: str, consumer: Consumer, row: Row, tiling: Tiling) -> Schedule:
     """Give a follower's own axes the threads that the host's terms have."""
-    loop_of = dict(zip(follower.own_axes, schedule.nests[name].loops[-len(follower.own_axes) :], strict=True))
-    axes, peel, _ = row.own_axes(schedule.nests, follower)
+    loop_of = dict(zip(consumer.own_axes, schedule.nests[name].loops[-len(consumer.own_axes) :], strict=True))
+    axes, peel, _ = row.own_axes(schedule.nests, consumer)
     own = [loop_of[axis].name for axis in axes]
     schedule, terms = as_one_loop(ordered(schedule, name, own), name, own, "span", peel)
     assert terms is not None

@@ -9,7 +9,7 @@ from typing import Final
 from loopwright.ir.algebra.expr import Expr, Load, loads
 from loopwright.ir.algebra.index import Var, flatten
 from loopwright.ir.hardware.target import VECTOR_BYTES
-from loopwright.ir.loops.forest import Nests
+from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.loops.steps.placement import axes_by_stride
 from loopwright.ir.pipeline.stage import Stage
 from loopwright.ir.schedule.schedule import Schedule
@@ -30,24 +30,24 @@ def least_idle(widths: Sequence[int], work: int) -> int:
     return max(width for width in widths if 16 * covered[width] <= 17 * min(covered.values()))
 
 
-def bytes_read(nests: Nests, load: Load) -> int:
+def bytes_read(nests: LoopForest, load: Load) -> int:
     points = math.prod(var.extent for var in load.variables)
     return min(points, math.prod(nests.shape(load.tensor))) * load.dtype.bytes
 
 
-def lead_load(nests: Nests, stage: Stage) -> Load | None:
+def lead_load(nests: LoopForest, stage: Stage) -> Load | None:
     """The read that moves the most bytes, whose layout the threads should follow."""
     return max(stage.loads, key=lambda load: bytes_read(nests, load), default=None)
 
 
-def axes_as_read(nests: Nests, stage: Stage, value: Expr) -> list[Var]:
+def axes_as_read(nests: LoopForest, stage: Stage, value: Expr) -> list[Var]:
     """The axes that `value` moves with, ending with those of the largest array that it reads, as they lie there."""
     lead = max(loads([value]), key=lambda load: bytes_read(nests, load), default=None)
     lying = axes_by_stride(stage, lead, nests.shape(lead.tensor)) if lead else ()
     return [*(axis for axis in stage.axes + stage.reduce_axes if axis in value.variables - set(lying)), *lying]
 
 
-def is_along_rows(nests: Nests, stage: Stage) -> bool:
+def is_along_rows(nests: LoopForest, stage: Stage) -> bool:
     """Whether the terms of one result are the neighbours in memory, and not the results."""
     lead = lead_load(nests, stage)
     moving = axes_by_stride(stage, lead, nests.shape(lead.tensor)) if lead else ()
@@ -55,7 +55,7 @@ def is_along_rows(nests: Nests, stage: Stage) -> bool:
     return stage.terms > 1 and (stage.points == stage.terms or any(a in stage.folded_axes for a in fastest))
 
 
-def in_memory_order(nests: Nests, stage: Stage, axes: Sequence[Var]) -> list[Var]:
+def in_memory_order(nests: LoopForest, stage: Stage, axes: Sequence[Var]) -> list[Var]:
     """A map follows its output, and a reducer that does not commute keeps the order of its terms."""
     lead = lead_load(nests, stage)
     if lead is None or stage.reducer is None or (keeps_order(stage) and set(axes) & set(stage.reduce_axes)):
@@ -82,7 +82,7 @@ def is_read_once(stage: Stage, load: Load) -> bool:
     return all(axis in load.variables for axis in stage.axes + stage.reduce_axes if axis.extent > 1)
 
 
-def contiguous_axes(nests: Nests, load: Load, axes: Sequence[Var]) -> list[Var]:
+def contiguous_axes(nests: LoopForest, load: Load, axes: Sequence[Var]) -> list[Var]:
     """The last of `axes` that, walked as one, make `load` read adjacent elements."""
     address, run = flatten(load.at, nests.shape(load.tensor)), list[Var]()
     for axis in reversed([axis for axis in axes if axis.extent > 1]):
@@ -92,7 +92,7 @@ def contiguous_axes(nests: Nests, load: Load, axes: Sequence[Var]) -> list[Var]:
     return run
 
 
-def aligned_width(nests: Nests, load: Load, axes: Sequence[Var]) -> int:
+def aligned_width(nests: LoopForest, load: Load, axes: Sequence[Var]) -> int:
     """The widest aligned vector that `load` allows when `axes` are walked as one, the last fastest."""
     address, run = flatten(load.at, nests.shape(load.tensor)), contiguous_axes(nests, load, axes)
     if not run:

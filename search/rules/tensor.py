@@ -8,7 +8,7 @@ from loopwright.ir.algebra.expr import Load
 from loopwright.ir.hardware.instructions import MATRIX_UNITS, needs_promotion
 from loopwright.ir.pipeline.products import operands
 from loopwright.ir.schedule.schedule import Schedule
-from loopwright.search.rules.grid import folded_axes, possible_followers
+from loopwright.search.rules.grid import folded_axes, possible_consumers
 from loopwright.search.rules.memory import is_stored_exactly
 from loopwright.search.rules.operands import suits_tma, tensor_sides, tile_order
 from loopwright.search.rules.tensor_tiles import TensorProduct
@@ -33,7 +33,7 @@ def tensor_rule(schedule: Schedule, name: str, choose: Choose) -> Schedule | Non
         return None
     unit, rows, columns = MATRIX_UNITS[instruction], sides.rows, sides.columns
     is_thin = rows.extent < min(unit.rows, columns.extent)
-    if choose("swap", [False, True], is_thin or folded_axes(possible_followers(nests, stage)) == {rows.name}):
+    if choose("swap", [False, True], is_thin or folded_axes(possible_consumers(nests, stage)) == {rows.name}):
         sides = sides._replace(rows=columns, columns=rows)
     promotes = needs_promotion(next(iter(orders)).dtype, schedule.pipeline.allow)
     product = TensorProduct(stage, sides, unit, orders, promotes)

@@ -90,4 +90,4 @@ def in_tile(
 
 def scratch_bytes(grid: Grid, warps: int) -> int:
     """Signals, and the states that followers post for other warps."""
-    return 512 + sum(warps * 256 * state_bytes(f.stage) for f in grid.following if f.crosses and not grid.sweeps)
+    return 512 + sum(warps * 256 * state_bytes(f.stage) for f in grid.following if f.reduces_across and not grid.sweeps)

@@ -9,13 +9,13 @@ from typing import Final, NamedTuple
 from loopwright.ir.algebra.expr import Load
 from loopwright.ir.algebra.index import Var
 from loopwright.ir.hardware.target import VECTOR_BYTES, WARP_LANES
-from loopwright.ir.loops.forest import Nests
+from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.loops.layout import Owner
 from loopwright.ir.loops.steps.placement import axes_by_stride
 from loopwright.ir.pipeline.stage import Stage
 from loopwright.ir.schedule.schedule import Schedule
 from loopwright.search.rules.bindings import can_bind
-from loopwright.search.rules.fusion import followers
+from loopwright.search.rules.fusion import fusable_consumers
 from loopwright.search.rules.memory import cached, copied_by_all, with_streaming
 from loopwright.search.rules.structure import (
     aligned_width,
@@ -70,14 +70,14 @@ def transpose_rule(schedule: Schedule, name: str, choose: Choose) -> Schedule | 
     if other is None or not choose("tiled", [True, False], True):
         return None
     crosswise = [load for load, axis in across.items() if axis == other][:MAX_CROSSWISE_LOADS]
-    following = followers(nests, stage, 1, target=schedule.target)
+    following = fusable_consumers(nests, stage, 1, target=schedule.target)
     element_bytes = sum(load.dtype.held.bytes for load in crosswise)
     words = sum(schedule.target.shared_width(load.dtype.bytes) for load in crosswise)
     tile = _Tile(element_bytes, words, rows=_WIDEST_PAD)
     schedule, name, loop, threads = _tiled(schedule, stage, along[0], other, tile, choose)
     blocks = [x.name for x in schedule.nests[name].loops if x.owner is Owner.BLOCK]
-    for follower in following if name == stage.name else ():
-        schedule = schedule.consume_at(follower.stage.name, name, blocks[-1] if blocks else None)
+    for consumer in following if name == stage.name else ():
+        schedule = schedule.consume_at(consumer.stage.name, name, blocks[-1] if blocks else None)
     for load in crosswise:
         if load in schedule.nests[name].stage.loads:
             # A pad of one word puts each row in another bank.
@@ -130,7 +130,7 @@ def _last_axes(stage: Stage) -> list[Var]:
     return [axis for axis in stage.axes if axis.extent > 1][-2:]
 
 
-def _fastest(nests: Nests, stage: Stage, load: Load) -> list[Var]:
+def _fastest(nests: LoopForest, stage: Stage, load: Load) -> list[Var]:
     return [] if is_gather(load) else list(axes_by_stride(stage, load, nests.shape(load.tensor))[-1:])
 
 

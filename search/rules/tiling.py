@@ -69,7 +69,7 @@ class Demand:
     """Whether later passes need each row's result, so that its terms cannot be split over separate blocks."""
     held_words: int = 0
     parked_bytes: int = 0
-    crossing_words: int = 0
+    across_words: int = 0
     """These three are for each term: in registers, in shared memory, and in the states of reductions over the rows."""
     may_cluster: bool = True
 
@@ -82,7 +82,7 @@ class Demand:
     def words(self, tiling: Tiling) -> int:
         """The registers that one thread needs for its part of the rows."""
         terms = self.steps(tiling) * tiling.terms.unroll * tiling.terms.vector
-        return terms * (self.held_words * tiling.rows.vector * tiling.rows.unroll + self.crossing_words)
+        return terms * (self.held_words * tiling.rows.vector * tiling.rows.unroll + self.across_words)
 
     def shared_bytes(self, tiling: Tiling) -> int:
         terms = self.steps(tiling) * tiling.terms.unroll * tiling.terms.vector
@@ -91,7 +91,7 @@ class Demand:
 
     def _scratch_bytes(self, tiling: Tiling) -> int:
         teams, terms = tiling.terms.warps * tiling.terms.cluster, self.steps(tiling) * tiling.terms.vector
-        crossing = terms * self.crossing_words * 4 * tiling.threads * (tiling.rows.warps > 1)
+        crossing = terms * self.across_words * 4 * tiling.threads * (tiling.rows.warps > 1)
         return tiling.rows.tile * teams * self.state_bytes * (teams > 1) + crossing
 
     def fits(self, tiling: Tiling) -> bool:

@@ -22,7 +22,7 @@ from loopwright.search.rules.grid import (
     folded_axes,
     followed,
     named,
-    possible_followers,
+    possible_consumers,
 )
 from loopwright.search.rules.tensor_tiles import MAX_SLOTS, TensorProduct, in_tile, scratch_bytes, tensorized
 from loopwright.search.tree.decisions import Choose
@@ -119,7 +119,7 @@ def _choose_warpgroup_tile(schedule: Schedule, product: TensorProduct, choose: C
     ]
 
     # While some warpgroups reduce their results, others can multiply.
-    best_groups = 4 if folded_axes(possible_followers(schedule.nests, stage)) else 2
+    best_groups = 4 if folded_axes(possible_consumers(schedule.nests, stage)) else 2
 
     def cost(shape: tuple[int, int, int]) -> float:
         height, width = shape[0] * shape[1] * unit.rows, shape[2]

@@ -18,7 +18,7 @@ from loopwright.ir.pipeline.serialization import compact_json, encode_pipeline
 from loopwright.ir.schedule.schedule import steps_to_json
 from loopwright.measure.binaries.binary import Built, compile_schedule
 from loopwright.measure.outcome import Outcome, Status, UncheckedError
-from loopwright.measure.workers.lab import CompilingGpu, Gpu
+from loopwright.measure.workers.resources import CompilingGpu, Gpu
 from loopwright.search.tree.decision_tree import Candidate
 from loopwright.support.errors import DeviceError
 from loopwright.support.file_cache import digest

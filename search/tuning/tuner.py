@@ -13,7 +13,7 @@ from loopwright.search.scoring import Scorer
 from loopwright.search.strategies import Strategy
 from loopwright.search.tree.decision_tree import Candidate
 from loopwright.search.tree.trial import Trial, fastest_first
-from loopwright.search.tuning.judges import Judge
+from loopwright.search.tuning.runners import TrialRunner
 from loopwright.search.tuning.stopping import reason_to_stop
 from loopwright.support.errors import ArgumentError, TuningError
 
@@ -32,7 +32,7 @@ class Search:
 def search(
     scorer: Scorer,
     strategy: Strategy,
-    judge: Judge,
+    runner: TrialRunner,
     budget: int,
     deadline: float = math.inf,
     progress: Callable[[Trial], None] | None = None,
@@ -54,20 +54,20 @@ def search(
             candidates = _checked(strategy.ask(wanted))[:wanted]
             if not candidates:
                 break
-            for trial in judge.judge(candidates, scorer.predict([scorer.point(c) for c in candidates])):
+            for trial in runner.run(candidates, scorer.predict([scorer.point(c) for c in candidates])):
                 trials.append(trial)
                 if progress:
                     progress(trial)
                 if is_late():
                     break
-            if judge.measures:
+            if runner.measures:
                 scorer.adapt({trial.key: trial.time_us for trial in trials})
             strategy.tell(trials[first:])
             if early_stop and len(trials) < budget and (reason := reason_to_stop(scorer, trials, first)):
                 break
         if len({trial.key for trial in trials}) < len(trials):
             warnings.warn(f"{type(strategy).__name__} repeats candidates, and each time costs budget", stacklevel=1)
-        finalists = judge.finalists(fastest_first(trials))
+        finalists = runner.finalists(fastest_first(trials))
     except KeyboardInterrupt:
         if not fastest_first(trials):
             raise

@@ -6,7 +6,7 @@ from loopwright.datasets.records.freshness import audit, current, is_current, tr
 from loopwright.datasets.records.record import Origin
 from loopwright.datasets.records.store import Store
 from loopwright.measure.binaries.binary import compile_schedule
-from loopwright.measure.workers.lab import Lab
+from loopwright.measure.workers.resources import Resources
 from loopwright.search.collection.renewal import renew
 from loopwright.search.collection.tally import Tally
 from loopwright.search.tuning.recording import Entry, Recorder
@@ -43,7 +43,7 @@ def test_a_sample_that_agrees_when_timed_again_renews_its_kind(tmp_path, slowdow
     records = list(map(old, drawn(row_sums(256), 26)))
     assert [verdict.state for verdict in audit(records, InProcess())] == ["stale"]
     with closing(Store(tmp_path / "new.sqlite")) as store:
-        report = renew(records, Lab(InProcess(), [ToyGpu()]), store, Tally("toy"))
+        report = renew(records, Resources(InProcess(), [ToyGpu()]), store, Tally("toy"))
         assert (report.measured, report.kinds) == (24, {"row_sum": state})
         renewals = store.records()
     assert [verdict.state for verdict in audit(records + renewals, InProcess())] == [state]

@@ -11,7 +11,7 @@ import pytest
 import loopwright as lw
 from loopwright.exports.common.text import comment
 from loopwright.exports.formats import FORMATS
-from loopwright.measure.workers.lab import Lab
+from loopwright.measure.workers.resources import Resources
 from loopwright.support.errors import ArgumentError, ExportError
 from support.benches import InProcess, ToyGpu
 from support.consumers import AWKWARD_NAMES, need_module
@@ -23,7 +23,7 @@ def row_sum(rows, columns):
 
 @pytest.fixture
 def toy_gpu(monkeypatch):
-    monkeypatch.setattr("loopwright.api.tuning.open_lab", lambda *_: Lab(InProcess(), [ToyGpu()]))
+    monkeypatch.setattr("loopwright.api.tuning.open_resources", lambda *_: Resources(InProcess(), [ToyGpu()]))
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ import pytest
 import loopwright as lw
 from loopwright.datasets.records import files
 from loopwright.datasets.records.other_tuners import read_other_tuners
-from loopwright.measure.workers.lab import Lab
+from loopwright.measure.workers.resources import Resources
 from support.benches import InProcess, ToyGpu
 from support.consumers import AWKWARD_NAMES, need_module
 from support.records import drawn, record_of, row_sums
@@ -147,7 +147,7 @@ def test_a_cache_may_be_saved_again_but_not_damaged_or_left_over(tmp_path, recor
 @pytest.mark.parametrize(("strategy", "most"), [("genetic_algorithm", 300), ("brute_force", 40), ("mls", 20_000)])
 def test_kernel_tuner_searches_our_space(tmp_path, script, monkeypatch, strategy, most):
     gpu = ToyGpu()
-    monkeypatch.setattr("loopwright.api.tuning.open_lab", lambda *_: Lab(InProcess(), [gpu]))
+    monkeypatch.setattr("loopwright.api.tuning.open_resources", lambda *_: Resources(InProcess(), [gpu]))
     path = exported(tmp_path, [], lw.Space(SMALL, "h100").default.schedule)["script"]
     found = script(path, "--strategy", strategy, "--budget", 6, "--most", most, "--store", "live.sqlite")
     measured = files.read(["live.sqlite"])
@@ -157,7 +157,7 @@ def test_kernel_tuner_searches_our_space(tmp_path, script, monkeypatch, strategy
 
 
 def test_predicted_times_are_never_given_to_kernel_tuner(tmp_path, script, monkeypatch, capsys):
-    monkeypatch.setattr("loopwright.api.tuning.open_lab", lambda *_: None)
+    monkeypatch.setattr("loopwright.api.tuning.open_resources", lambda *_: None)
     with pytest.raises(SystemExit, match="2"):
         script(exported(tmp_path, [], lw.Space(SMALL, "h100").default.schedule)["script"], "--most", 20)
     assert "no GPU here is the target h100" in capsys.readouterr().err

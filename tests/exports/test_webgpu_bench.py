@@ -20,8 +20,8 @@ from loopwright.measure.outcome import Status
 from loopwright.measure.webgpu import adapters, idling
 from loopwright.measure.webgpu.bench import ShaderBench
 from loopwright.measure.webgpu.device import Stage, shared_device
-from loopwright.measure.webgpu.lab import AdapterWorker, fitted_target
 from loopwright.measure.webgpu.loading import unsuited
+from loopwright.measure.webgpu.resources import AdapterWorker, fitted_target
 from loopwright.support.errors import DeviceError
 from support.adapters import CrashingCompiler, need_adapter
 from support.running import normal

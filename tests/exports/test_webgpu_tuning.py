@@ -17,7 +17,7 @@ from loopwright.datasets.records.freshness import is_current
 from loopwright.measure.binaries.shader_binary import ShaderBinary
 from loopwright.measure.outcome import Status
 from loopwright.measure.webgpu import adapters
-from loopwright.measure.webgpu.lab import AdapterWorker
+from loopwright.measure.webgpu.resources import AdapterWorker
 from loopwright.measure.workers.processes import keeping_workers
 from loopwright.search.scoring import Scorer
 from loopwright.support.errors import ArgumentError, DeviceError, ExportError, TuningError

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from loopwright.datasets.records.store import Store
-from loopwright.measure.workers.lab import Lab
+from loopwright.measure.workers.resources import Resources
 from support.benches import InProcess, ToyBench, ToyGpu
 
 
@@ -15,10 +15,10 @@ from support.benches import InProcess, ToyBench, ToyGpu
 def card(monkeypatch, run):
     """Every command measures on this stand-in, in this process. A test may change its `bench`."""
     gpu = ToyGpu(ToyBench)
-    lab = Lab(InProcess(), [gpu])
-    monkeypatch.setattr("loopwright.api.tuning.open_lab", lambda *_: lab)
-    monkeypatch.setattr("loopwright.comparing.spaces.open_lab", lambda *_: lab)
-    monkeypatch.setattr("loopwright.api.collecting._open_lab", lambda *_: nullcontext(lab))
+    resources = Resources(InProcess(), [gpu])
+    monkeypatch.setattr("loopwright.api.tuning.open_resources", lambda *_: resources)
+    monkeypatch.setattr("loopwright.comparing.spaces.open_resources", lambda *_: resources)
+    monkeypatch.setattr("loopwright.api.collecting._open_resources", lambda *_: nullcontext(resources))
     monkeypatch.setattr(
         "loopwright.search.collection.anchors.Anchors.time_now", lambda _: None
     )  # they are slow to compile

@@ -9,8 +9,8 @@ import pytest
 import loopwright as lw
 from loopwright import plugins
 from loopwright.cost_model.models.analytic import AnalyticModel
-from loopwright.measure.workers.lab import Lab
 from loopwright.measure.workers.processes import keeping_workers
+from loopwright.measure.workers.resources import Resources
 from support.benches import InProcess, ToyGpu
 from support.tables import OPTIMUM_US, ROW_SUM, cache_text, some_row_sums
 
@@ -216,7 +216,7 @@ def test_a_baseline_stays_out_of_the_spaces_that_lack_its_rules(caplog):
 
 def test_live_space_strategy_and_model_vary_independently(monkeypatch):
     gpu = ToyGpu()
-    monkeypatch.setattr("loopwright.comparing.spaces.open_lab", lambda *_: Lab(InProcess(), [gpu]))
+    monkeypatch.setattr("loopwright.comparing.spaces.open_resources", lambda *_: Resources(InProcess(), [gpu]))
     options = {"models": {"plain": AnalyticModel(), "trained": "network"}, "rules": ["li2018", "anderson2021"]}
     pipeline = lw.trace(lambda x: x.sum(axis=1), lw.spec((16384, 64)))
     found = lw.compare(pipeline, strategies=["optuna", "random"], budget=2, seeds=1, **options)

@@ -17,7 +17,7 @@ from loopwright.measure.check.expectation import blind_spots, expectations
 from loopwright.measure.check.launch_check import check_launches, parts_of
 from loopwright.measure.outcome import Outcome, Status
 from loopwright.measure.runtime.device import require_card
-from loopwright.measure.workers.lab import Lab
+from loopwright.measure.workers.resources import Resources
 from support.adapters import need_adapter
 from support.benches import InProcess, ToyBench, ToyGpu
 from support.deep_pipelines import NAMED, normed_layers, stack
@@ -114,10 +114,10 @@ class UncheckedBench(ToyBench):
 
 @pytest.fixture
 def lab_with_no_check(monkeypatch):
-    lab = Lab(InProcess(), [ToyGpu(UncheckedBench)])
-    monkeypatch.setattr("loopwright.api.tuning.open_lab", lambda *_: lab)
-    monkeypatch.setattr("loopwright.api.collecting._open_lab", contextmanager(lambda *_: (yield lab)))
-    return lab
+    resources = Resources(InProcess(), [ToyGpu(UncheckedBench)])
+    monkeypatch.setattr("loopwright.api.tuning.open_resources", lambda *_: resources)
+    monkeypatch.setattr("loopwright.api.collecting._open_resources", contextmanager(lambda *_: (yield resources)))
+    return resources
 
 
 @pytest.mark.parametrize("call", ["tune", "tune briefly", "collect"])

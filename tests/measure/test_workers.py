@@ -15,8 +15,8 @@ from loopwright.measure.binaries.binary import compile_schedule
 from loopwright.measure.outcome import Status
 from loopwright.measure.workers.bench_worker import OPEN_BENCHES, BenchWorker
 from loopwright.measure.workers.compilers import CompilerPool
-from loopwright.measure.workers.lab import local_lab
 from loopwright.measure.workers.processes import keeping_workers
+from loopwright.measure.workers.resources import local_resources
 from support.benches import FragileBench, toy_card
 
 PIPELINE = lw.trace(lambda x: x + 1, lw.spec(64))
@@ -67,12 +67,12 @@ def test_a_pool_closes_quietly_on_tasks_that_were_given_up():
 def test_a_lab_that_stops_waiting_frees_the_threads_that_wait_for_its_compilers(monkeypatch):
     monkeypatch.setenv("LOKY_MAX_CPU_COUNT", "1")
     with keeping_workers():
-        with local_lab([]) as lab, ThreadPoolExecutor(1) as threads:
-            waiting = threads.submit(list, lab.cores.map(time.sleep, [60], "lost"))
-            lab.stop_waiting()
+        with local_resources([]) as resources, ThreadPoolExecutor(1) as threads:
+            waiting = threads.submit(list, resources.cores.map(time.sleep, [60], "lost"))
+            resources.stop_waiting()
             assert waiting.exception(timeout=30)
-        with local_lab([]) as lab:
-            assert list(lab.cores.map(abs, [-1], "lost")) == [1]
+        with local_resources([]) as resources:
+            assert list(resources.cores.map(abs, [-1], "lost")) == [1]
 
 
 def test_one_worker_serves_more_pipelines_than_it_keeps_open_and_outlives_one_that_cannot_open():

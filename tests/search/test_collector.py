@@ -14,7 +14,7 @@ import loopwright as lw
 from loopwright.cost_model.models.named import as_model
 from loopwright.datasets.records.store import Store
 from loopwright.measure.outcome import Outcome, Status
-from loopwright.measure.workers.lab import Lab, of_one_model
+from loopwright.measure.workers.resources import Resources, of_one_model
 from loopwright.search.collection.collector import Collector, Job
 from loopwright.search.collection.tally import Tally
 from loopwright.support.errors import DeviceError
@@ -32,8 +32,8 @@ def store(tmp_path):
 
 
 def collect(store, *jobs, gpus=None, **limits):
-    lab = Lab(InProcess(), gpus or [ToyGpu()])
-    return Collector(lab, store, as_model("learned"), Tally("toy", **limits)).run(jobs)
+    resources = Resources(InProcess(), gpus or [ToyGpu()])
+    return Collector(resources, store, as_model("learned"), Tally("toy", **limits)).run(jobs)
 
 
 def first_timings(store):
@@ -65,8 +65,8 @@ def test_a_run_that_was_cut_short_resumes_to_the_same_limit(store):
 
 
 def test_a_deadline_ends_an_endless_run(store):
-    lab, tally = Lab(InProcess(), [ToyGpu()]), Tally("toy", deadline=time.monotonic() + 0.2)
-    assert Collector(lab, store, as_model("analytic"), tally).run(itertools.repeat(Job(FIRST, 80))).workloads == 0
+    resources, tally = Resources(InProcess(), [ToyGpu()]), Tally("toy", deadline=time.monotonic() + 0.2)
+    assert Collector(resources, store, as_model("analytic"), tally).run(itertools.repeat(Job(FIRST, 80))).workloads == 0
 
 
 def test_an_exhaustive_run_gives_every_path_a_record_and_resumes(store):
@@ -109,8 +109,8 @@ def test_a_card_that_joins_is_used(store, monkeypatch):
     monkeypatch.setattr("loopwright.search.collection.collector.PIPELINES_A_GPU", 1)
     monkeypatch.setattr("loopwright.search.collection.collector.LOOK_SECONDS", 0.01)
     gpus, late = [ToyGpu()], [ToyGpu(card=toy_card(1))]
-    lab = Lab(InProcess(), gpus, lambda: gpus.extend([late.pop()] if late else []))
-    Collector(lab, store, as_model("analytic"), Tally("toy")).run([Job(FIRST, 8), Job(SECOND, 2)])
+    resources = Resources(InProcess(), gpus, lambda: gpus.extend([late.pop()] if late else []))
+    Collector(resources, store, as_model("analytic"), Tally("toy")).run([Job(FIRST, 8), Job(SECOND, 2)])
     assert (gpus[0].measured[SECOND.name], gpus[1].measured[SECOND.name] > 0) == (0, True)
 
 

@@ -13,7 +13,7 @@ from loopwright.cost_model.models.decisions import DecisionModel
 from loopwright.search.replay import spaces as replay
 from loopwright.search.replay import statistics
 from loopwright.search.replay.runs import Run, run_once
-from loopwright.search.replay.table import TableJudge
+from loopwright.search.replay.table import ReplayRunner
 from loopwright.search.scoring import Scorer
 from loopwright.search.strategies import STRATEGIES
 from loopwright.search.tree.decision_tree import Candidate
@@ -27,11 +27,11 @@ SEARCHES = ["beam", "optuna", "evolution", "bayes", "descent", "random", "exhaus
 def search(tmp_path_factory):
     (path := tmp_path_factory.mktemp("tables") / "toy.json").write_text(cache_text())
     (space,) = replay.from_file(path)
-    table, judge = space.table("default"), TableJudge(space.by_key("default"))
+    table, runner = space.table("default"), ReplayRunner(space.by_key("default"))
 
     def search(strategy, budget, seed=0):
         strategy = STRATEGIES[strategy].strategy if isinstance(strategy, str) else strategy
-        return run_once(Scorer(table, DecisionModel()), strategy, judge, budget, seed)
+        return run_once(Scorer(table, DecisionModel()), strategy, runner, budget, seed)
 
     return search
 

@@ -18,8 +18,8 @@ from loopwright.measure.outcome import Outcome, Status
 from loopwright.measure.workers.compilers import CompilerPool
 from loopwright.search.scoring import Scorer
 from loopwright.search.strategies import STRATEGIES
-from loopwright.search.tuning.judges import DeviceJudge
 from loopwright.search.tuning.recording import Recorder
+from loopwright.search.tuning.runners import DeviceRunner
 from loopwright.search.tuning.tuner import search
 from support.benches import InProcess, ToyBench, ToyGpu, WrongBench
 
@@ -33,8 +33,8 @@ def tune(tmp_path):
     def tune(strategy="random", *, seed=0, budget=20, bench=ToyBench, store="records", model="learned", **options):
         scorer = Scorer(lw.Space(PIPELINE, "h100", pin=PINS), as_model(model))
         with closing(Store(tmp_path / store)) as records:
-            judge = DeviceJudge(Recorder(PIPELINE, ToyGpu(bench), records), InProcess())
-            return search(scorer, STRATEGIES[strategy].strategy(scorer, seed), judge, budget, **options)
+            runner = DeviceRunner(Recorder(PIPELINE, ToyGpu(bench), records), InProcess())
+            return search(scorer, STRATEGIES[strategy].strategy(scorer, seed), runner, budget, **options)
 
     return tune
 

@@ -14,7 +14,7 @@ from loopwright.codegen.shaders import print_hlsl, print_wgsl
 from loopwright.ir.hardware.target import D3D11, WEBGPU
 from loopwright.ir.plan.nodes import Memory
 from loopwright.measure.webgpu.device import Stage, shared_device
-from loopwright.measure.webgpu.lab import fitted_target
+from loopwright.measure.webgpu.resources import fitted_target
 from support.adapters import need_adapter
 from support.consumers import need_program
 from support.running import check_with

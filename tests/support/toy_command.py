@@ -5,10 +5,10 @@ import sys
 
 from loopwright.cli import main
 from loopwright.measure.runtime import device
-from loopwright.measure.workers import lab
+from loopwright.measure.workers import resources
 from support import benches
 
 if __name__ == "__main__":
     device._probe = lambda ordinal: "there is no other" if ordinal else benches.toy_card()
-    lab.local_lab = functools.partial(lab.local_lab, factory=getattr(benches, sys.argv.pop(1)))
+    resources.local_resources = functools.partial(resources.local_resources, factory=getattr(benches, sys.argv.pop(1)))
     main()

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Final
 import numpy as np
 
 from loopwright.ir.algebra.expr import Load
-from loopwright.ir.loops.forest import Nests
+from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.loops.layout import Digit, Owner
 from loopwright.ir.loops.nest import Nest
 from loopwright.ir.pipeline.stage import Stage
@@ -46,7 +46,7 @@ class Step(ABC):
             if not fits and not (value is None and annotation.endswith("None")):
                 raise ScheduleError(f"{self.kind}: {field.name} must be {described}, not {value!r}")
 
-    def apply(self, nests: Nests) -> Nests:
+    def apply(self, nests: LoopForest) -> LoopForest:
         try:
             nest = nests[self.stage]
             if nest.stage.size == 0:
@@ -59,7 +59,7 @@ class Step(ABC):
             raise ScheduleError(f"cannot {self}: {error}") from None
 
     @abstractmethod
-    def change(self, nests: Nests, nest: Nest) -> Nests:
+    def change(self, nests: LoopForest, nest: Nest) -> LoopForest:
         """Return the nests after the step, or raise `ScheduleError` with the reason that it is not legal."""
 
     def as_dict(self) -> dict[str, Any]:
@@ -100,21 +100,21 @@ def require_serial(loop: Digit) -> None:
         raise ScheduleError(f"loop {loop.name!r} is already {state}")
 
 
-def require_no_guests(nests: Nests, nest: Nest, loops: Iterable[Digit]) -> None:
+def require_no_children(nests: LoopForest, nest: Nest, loops: Iterable[Digit]) -> None:
     """A placed stage's region was worked out from the loops around it, so those loops must stay as they are."""
     for loop in loops:
-        for guest in nests.guests(nest.name):
-            if guest.place and guest.place.depth > nest.loops.index(loop):
+        for child in nests.children(nest.name):
+            if child.place and child.place.depth > nest.loops.index(loop):
                 raise ScheduleError(
-                    f"stage {guest.name!r} is placed inside loop {loop.name!r}; "
+                    f"stage {child.name!r} is placed inside loop {loop.name!r}; "
                     "shape the loops first, then place stages in them"
                 )
 
 
-def require_untouched(nests: Nests, nest: Nest) -> None:
+def require_untouched(nests: LoopForest, nest: Nest) -> None:
     if nest.place:
-        raise ScheduleError(f"the stage is already placed in {nest.place.host!r}")
-    if guests := nests.guests(nest.name):
-        raise ScheduleError(f"stage {guests[0].name!r} is placed in its loops")
+        raise ScheduleError(f"the stage is already placed in {nest.place.parent!r}")
+    if children := nests.children(nest.name):
+        raise ScheduleError(f"stage {children[0].name!r} is placed in its loops")
     if nest.is_shaped:
         raise ScheduleError("its loops were already changed; place a stage first, then shape its loops")

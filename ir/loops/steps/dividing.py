@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from loopwright.ir.algebra.dtypes import BOOL
 from loopwright.ir.algebra.expr import Expr, Load, Op, apply, constant, index_value, rewrite, substitute, walk
 from loopwright.ir.algebra.index import ZERO, Index, Var
-from loopwright.ir.loops.forest import Nests
+from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.loops.nest import Nest
 from loopwright.ir.loops.steps.base import Step, require_untouched
 from loopwright.ir.pipeline.stage import Stage
@@ -21,7 +21,7 @@ class Chunk(Step):
     kind = "chunk"
     length: int
 
-    def change(self, nests: Nests, nest: Nest) -> Nests:
+    def change(self, nests: LoopForest, nest: Nest) -> LoopForest:
         require_untouched(nests, nest)
         stage, axis, reducer = nest.stage, nest.stage.scan_axis, nest.stage.reducer
         if axis is None or reducer is None:
@@ -59,7 +59,7 @@ class Outline(Step):
     kind = "outline"
     part: int
 
-    def change(self, nests: Nests, nest: Nest) -> Nests:
+    def change(self, nests: LoopForest, nest: Nest) -> LoopForest:
         require_untouched(nests, nest)
         stage, parts = nest.stage, walk(nest.stage.body)
         if not 0 <= self.part < len(parts):

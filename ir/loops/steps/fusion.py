@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 
 from loopwright.ir.algebra.expr import Expr, Load, rewrite
 from loopwright.ir.algebra.index import Var, flatten
-from loopwright.ir.loops.forest import Nests
+from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.loops.layout import Digit, Owner
-from loopwright.ir.loops.nest import Nest, Place
+from loopwright.ir.loops.nest import Nest, Placement
 from loopwright.ir.loops.steps.base import Step, require_untouched
 from loopwright.ir.loops.steps.placement import inheriting
 from loopwright.ir.loops.steps.rfactor import in_parts
@@ -24,7 +24,7 @@ class Merge(Step):
     kind = "merge"
     into: str
 
-    def change(self, nests: Nests, nest: Nest) -> Nests:
+    def change(self, nests: LoopForest, nest: Nest) -> LoopForest:
         first = nests[self.into]
         require_untouched(nests, nest)
         require_untouched(nests, first)
@@ -60,7 +60,7 @@ class RollUp(Step):
     kind = "roll_up"
     finer: str
 
-    def change(self, nests: Nests, nest: Nest) -> Nests:
+    def change(self, nests: LoopForest, nest: Nest) -> LoopForest:
         fine = nests[self.finer]
         require_untouched(nests, nest)
         require_untouched(nests, fine)
@@ -78,66 +78,68 @@ class ConsumeAt(Step):
     producer: str
     loop: str | None
 
-    def change(self, nests: Nests, nest: Nest) -> Nests:
-        host, stage = nests[self.producer], nest.stage
-        depth = host.depth_inside(self.loop)
+    def change(self, nests: LoopForest, nest: Nest) -> LoopForest:
+        parent, stage = nests[self.producer], nest.stage
+        depth = parent.depth_inside(self.loop)
         require_untouched(nests, nest)
-        _require_room(nests, host, nest, depth)
-        frame = find_frame(stage, nests.frames(host))
+        _require_room(nests, parent, nest, depth)
+        frame = find_frame(stage, nests.frames(parent))
         if stage.scan_axis and stage.scan_axis.name in frame.values():
-            raise ScheduleError(f"it scans along an axis of {host.name!r}, and needs loops of its own for that")
+            raise ScheduleError(f"it scans along an axis of {parent.name!r}, and needs loops of its own for that")
 
-        inner = host.inside(depth)
-        source = {frame[a.name]: inner.coordinates[a] for a in host.stage.axes if a.name in frame}
+        inner = parent.inside(depth)
+        source = {frame[a.name]: inner.coordinates[a] for a in parent.stage.axes if a.name in frame}
         coordinates = {axis: source[axis.name] for axis in stage.axes + stage.reduce_axes if axis.name in source}
-        gone = frozenset() if host.stage.scan_axis else inner.reduced
+        gone = frozenset() if parent.stage.scan_axis else inner.reduced
         spatial = {axis.name for axis in inner.layout.axes} - gone
-        consumer = inheriting(inner, stage, coordinates, spatial, Place(host.name, depth, frame=frame))
+        consumer = inheriting(inner, stage, coordinates, spatial, Placement(parent.name, depth, frame=frame))
         folded = {var for axis in stage.reduce_axes if axis in coordinates for var in coordinates[axis].variables}
         if any(folded & coordinates[axis].variables for axis in stage.axes if axis in coordinates):
-            raise ScheduleError(f"it reduces over an axis of {host.name!r} that shares a loop with one that it keeps")
+            raise ScheduleError(f"it reduces over an axis of {parent.name!r} that shares a loop with one that it keeps")
         reduced = {var.name for var in folded if not var.scope}
-        limits = [limit for limit in inner.limits if not (limit.reduces and host.stage.scan_axis is None)]
+        limits = [limit for limit in inner.limits if not (limit.reduces and parent.stage.scan_axis is None)]
         consumer = replace(
             consumer,
             reduced=consumer.reduced | reduced,
             limits=tuple(limit._replace(reduces=bool(limit.value.variables & folded)) for limit in limits),
             factored=frozenset(d.name for d in consumer.loops if d.axis in reduced and d.owner.is_parallel),
         )
-        spanned = [loop for loop in host.loops[:depth] if host.var(loop) in folded]
-        return _spanning(nests, host, consumer, spanned) if spanned else nests.updated(consumer)
+        spanned = [loop for loop in parent.loops[:depth] if parent.var(loop) in folded]
+        return _spanning(nests, parent, consumer, spanned) if spanned else nests.updated(consumer)
 
 
-def _require_room(nests: Nests, host: Nest, nest: Nest, depth: int) -> None:
-    if host is nest or nests.reads_from(host.name, nest.name):
-        raise ScheduleError(f"{host.name!r} needs its results; use compute_at")
-    if host.place:
-        raise ScheduleError(f"{host.name!r} is itself placed; name {nests.root(host).name!r}, whose loops it shares")
-    if depth > host.reduction_depth:
+def _require_room(nests: LoopForest, parent: Nest, nest: Nest, depth: int) -> None:
+    if parent is nest or nests.reads_from(parent.name, nest.name):
+        raise ScheduleError(f"{parent.name!r} needs its results; use compute_at")
+    if parent.place:
         raise ScheduleError(
-            f"inside reduction loop {host.loops[host.reduction_depth].name!r}, the results of {host.name!r} "
+            f"{parent.name!r} is itself placed; name {nests.root(parent).name!r}, whose loops it shares"
+        )
+    if depth > parent.reduction_depth:
+        raise ScheduleError(
+            f"inside reduction loop {parent.loops[parent.reduction_depth].name!r}, the results of {parent.name!r} "
             "are not yet complete; name a loop outside it"
         )
-    for other in nests.consumers(host.name):
+    for other in nests.consumers(parent.name):
         if other.place and other.place.depth != depth:
             raise ScheduleError(f"consumer {other.name!r} is at another loop; all must be at the same one")
 
 
-def _spanning(nests: Nests, host: Nest, consumer: Nest, spanned: Sequence[Digit]) -> Nests:
+def _spanning(nests: LoopForest, parent: Nest, consumer: Nest, spanned: Sequence[Digit]) -> LoopForest:
     """The consumer reduces over the loops `spanned` of its host, and keeps its state while they run."""
     stage, place = consumer.stage, consumer.place
     assert stage.reducer is not None and place is not None
     if not stage.reducer.commutative:
-        raise ScheduleError(f"its reducer does not commute, so it cannot reduce over the loops of {host.name!r}")
+        raise ScheduleError(f"its reducer does not commute, so it cannot reduce over the loops of {parent.name!r}")
     for loop in spanned:
         if loop.owner.is_parallel and loop.owner is not Owner.BLOCK:
             raise ScheduleError(f"it reduces over {loop.name!r}, which is bound to {loop.owner}s; name a loop outside")
-    start = min((host.loops.index(loop) for loop in spanned if not loop.owner.is_parallel), default=place.depth)
-    for loop in host.loops[start : place.depth]:
+    start = min((parent.loops.index(loop) for loop in spanned if not loop.owner.is_parallel), default=place.depth)
+    for loop in parent.loops[start : place.depth]:
         if loop not in spanned and loop.extent > 1 and not loop.owner.is_parallel:
             raise ScheduleError(f"it keeps loop {loop.name!r}, which must then lie outside those that it reduces over")
     consumer = replace(consumer, place=replace(place, starts_at=start))
-    blocks: list[Var] = [host.var(loop) for loop in spanned if loop.owner is Owner.BLOCK]
+    blocks: list[Var] = [parent.var(loop) for loop in spanned if loop.owner is Owner.BLOCK]
     if not blocks:
         return nests.updated(consumer)
     extents = [block.extent for block in blocks]

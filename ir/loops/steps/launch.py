@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, replace
 
-from loopwright.ir.loops.forest import Nests
+from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.loops.layout import Digit, Owner
 from loopwright.ir.loops.nest import Nest
-from loopwright.ir.loops.steps.base import Step, require_no_guests
+from loopwright.ir.loops.steps.base import Step, require_no_children
 from loopwright.ir.loops.steps.loops import merged
 from loopwright.support.errors import ScheduleError
 from loopwright.support.integers import ceil_div
@@ -20,7 +20,7 @@ def _require_blocks(count: int) -> None:
         raise ScheduleError("the number of blocks must be at least 1")
 
 
-def _require_root(nests: Nests, nest: Nest) -> None:
+def _require_root(nests: LoopForest, nest: Nest) -> None:
     if nest.place:
         raise ScheduleError(f"the stage runs in the kernel of {nests.root(nest).name!r}; name that stage")
 
@@ -30,7 +30,7 @@ class Occupy(Step):
     kind = "occupy"
     blocks: int
 
-    def change(self, nests: Nests, nest: Nest) -> Nests:
+    def change(self, nests: LoopForest, nest: Nest) -> LoopForest:
         _require_blocks(self.blocks)
         _require_root(nests, nest)
         return nests.updated(replace(nest, min_blocks=self.blocks))
@@ -41,7 +41,7 @@ class Persist(Step):
     kind = "persist"
     blocks: int
 
-    def change(self, nests: Nests, nest: Nest) -> Nests:
+    def change(self, nests: LoopForest, nest: Nest) -> LoopForest:
         _require_root(nests, nest)
         _require_blocks(self.blocks)
         loops = tuple(loop for loop in nest.loops if loop.owner is Owner.BLOCK)
@@ -49,7 +49,7 @@ class Persist(Step):
             raise ScheduleError("its outermost loops, and no others, must be bound to blocks, and not yet persist")
         if any(map(nest.folds, loops)):
             raise ScheduleError("the blocks of a scan wait for each other, so each needs a tile of its own")
-        require_no_guests(nests, nest, nest.loops)
+        require_no_children(nests, nest, nest.loops)
         taken = {loop.name for loop in nest.loops[len(loops) :]}
         nest = merged(nest, loops, fresh("tile", taken))
         tiles = nest.loops[0]
@@ -64,7 +64,7 @@ class Prefix(Step):
     kind = "prefix"
     text: str
 
-    def change(self, nests: Nests, nest: Nest) -> Nests:
+    def change(self, nests: LoopForest, nest: Nest) -> LoopForest:
         _require_root(nests, nest)
         if not re.fullmatch(r"[a-z][a-z0-9]{0,31}", self.text) or self.text == "lw":
             raise ScheduleError("a prefix is up to 32 lower-case letters and digits, starts with a letter, is not 'lw'")

@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 
 from loopwright.ir.algebra.index import ZERO, Index, flatten, unflatten
 from loopwright.ir.hardware.target import WARP_LANES
-from loopwright.ir.loops.forest import Nests
+from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.loops.layout import Digit, Owner
 from loopwright.ir.loops.nest import Nest
-from loopwright.ir.loops.steps.base import Step, chosen_read, require_no_guests, require_serial
+from loopwright.ir.loops.steps.base import Step, chosen_read, require_no_children, require_serial
 from loopwright.support.errors import ScheduleError, unknown
 from loopwright.support.integers import ceil_div, round_up
 from loopwright.support.names import fresh
@@ -34,7 +34,7 @@ def owned(nest: Nest, loop: Digit, owner: Owner) -> Nest:
             "split it by a power of two first"
         )
     if owner is Owner.BLOCK and nest.place:
-        raise ScheduleError(f"the stage runs inside the blocks of {nest.place.host!r}")
+        raise ScheduleError(f"the stage runs inside the blocks of {nest.place.parent!r}")
     return replace(nest, layout=nest.layout.replacing(loop, loop._replace(owner=owner)))
 
 
@@ -63,12 +63,12 @@ class Split(Step):
     factor: int
     inner: str | None = None
 
-    def change(self, nests: Nests, nest: Nest) -> Nests:
+    def change(self, nests: LoopForest, nest: Nest) -> LoopForest:
         loop = nest.loop(self.loop)
         if self.factor < 1:
             raise ScheduleError("the factor must be at least 1")
         require_serial(loop)
-        require_no_guests(nests, nest, [loop])
+        require_no_children(nests, nest, [loop])
         taken = {other.name for other in nest.loops}
         name = _free_loop_name(fresh(f"{loop.name}_inner", taken) if self.inner is None else self.inner, taken)
         higher = [other for other in nest.layout.along(loop.axis) if other != loop and other.stride >= loop.stride]
@@ -87,7 +87,7 @@ class Fuse(Step):
     loops: tuple[str, ...]
     name: str | None = None
 
-    def change(self, nests: Nests, nest: Nest) -> Nests:
+    def change(self, nests: LoopForest, nest: Nest) -> LoopForest:
         loops = _distinct_loops(nest, self.loops)
         if not loops:
             raise ScheduleError("name the loops to fuse")
@@ -98,7 +98,7 @@ class Fuse(Step):
             raise ScheduleError("the loop of a reduction or a scan cannot share a counter with an output loop")
         for loop in loops:
             require_serial(loop)
-        require_no_guests(nests, nest, loops)
+        require_no_children(nests, nest, loops)
         taken = {other.name for other in nest.loops if other not in loops}
         name = _free_loop_name(fresh("_".join(self.loops), taken) if self.name is None else self.name, taken)
         return nests.updated(merged(nest, loops, name))
@@ -112,12 +112,12 @@ class Peel(Step):
     multiple: int
     read: int = 0
 
-    def change(self, nests: Nests, nest: Nest) -> Nests:
+    def change(self, nests: LoopForest, nest: Nest) -> LoopForest:
         loop, stage = nest.loop(self.loop), nest.stage
         if self.multiple < 1:
             raise ScheduleError("the multiple must be at least 1")
         require_serial(loop)
-        require_no_guests(nests, nest, nest.loops)
+        require_no_children(nests, nest, nest.loops)
         if len(nest.layout.along(loop.axis)) != 1:
             raise ScheduleError(f"loop {loop.name!r} is part of a split one; peel first, then split")
         is_own = self.tensor == nest.name
@@ -146,10 +146,10 @@ class Reorder(Step):
     kind = "reorder"
     loops: tuple[str, ...]
 
-    def change(self, nests: Nests, nest: Nest) -> Nests:
+    def change(self, nests: LoopForest, nest: Nest) -> LoopForest:
         wanted = iter(_distinct_loops(nest, self.loops))
         digits = tuple(next(wanted) if loop.name in self.loops else loop for loop in nest.loops)
-        require_no_guests(nests, nest, (old for old, new in zip(nest.loops, digits, strict=True) if old != new))
+        require_no_children(nests, nest, (old for old, new in zip(nest.loops, digits, strict=True) if old != new))
         return nests.updated(replace(nest, layout=replace(nest.layout, digits=digits)))
 
 
@@ -159,16 +159,16 @@ class Bind(Step):
     loop: str
     to: str
 
-    def change(self, nests: Nests, nest: Nest) -> Nests:
+    def change(self, nests: LoopForest, nest: Nest) -> LoopForest:
         loop, owner = nest.loop(self.loop), as_owner(self.to, (Owner.BLOCK, Owner.CLUSTER, Owner.WARP, Owner.LANE))
         if nest.reduces(loop):
             raise ScheduleError(
                 f"loop {loop.name!r} is a reduction, so its iterations would race on one result; "
                 f"use rfactor({self.stage!r}, {self.loop!r}, {self.to!r})"
             )
-        for guest in nests.guests(nest.name):
-            if nest.var(loop) in guest.spanned:
-                raise ScheduleError(f"stage {guest.name!r} reduces over that loop; bind it first, then place the stage")
+        for child in nests.children(nest.name):
+            if nest.var(loop) in child.spanned:
+                raise ScheduleError(f"stage {child.name!r} reduces over that loop; bind it first, then place the stage")
         return nests.updated(owned(nest, loop, owner))
 
 
@@ -177,7 +177,7 @@ class Unroll(Step):
     kind = "unroll"
     loop: str
 
-    def change(self, nests: Nests, nest: Nest) -> Nests:
+    def change(self, nests: LoopForest, nest: Nest) -> LoopForest:
         return nests.updated(owned(nest, nest.loop(self.loop), Owner.REGISTER))
 
 
@@ -186,7 +186,7 @@ class Vectorize(Step):
     kind = "vectorize"
     loop: str
 
-    def change(self, nests: Nests, nest: Nest) -> Nests:
+    def change(self, nests: LoopForest, nest: Nest) -> LoopForest:
         loop = nest.loop(self.loop)
         if loop != nest.loops[-1]:
             raise ScheduleError(f"only the innermost loop, {nest.loops[-1].name!r}, can be a vector; reorder first")
@@ -199,7 +199,7 @@ class Stream(Step):
     kind = "stream"
     tensor: str
 
-    def change(self, nests: Nests, nest: Nest) -> Nests:
+    def change(self, nests: LoopForest, nest: Nest) -> LoopForest:
         allowed = [source for source in nest.stage.sources if source in nests.pipeline.inputs] + [nest.name]
         if self.tensor not in allowed:
             raise ScheduleError(f"of the inputs that it reads, and itself: {unknown('tensor', self.tensor, allowed)}")
@@ -210,7 +210,7 @@ class Stream(Step):
 class StoreTiles(Step):
     kind = "store_tiles"
 
-    def change(self, nests: Nests, nest: Nest) -> Nests:
+    def change(self, nests: LoopForest, nest: Nest) -> LoopForest:
         if nest.stage.scan_axis or nest.is_spanning or (nest.place and nest.place.frame is None):
             raise ScheduleError("only a map or a reduction that writes whole tiles of an array can store them")
         return nests.updated(replace(nest, stores_tiles=True))
@@ -221,7 +221,7 @@ class Snake(Step):
     kind = "snake"
     loop: str
 
-    def change(self, nests: Nests, nest: Nest) -> Nests:
+    def change(self, nests: LoopForest, nest: Nest) -> LoopForest:
         if not nest.stage.reduce_axes:
             raise ScheduleError("the stage is not a reduction")
         return nests.updated(replace(nest, snake=snaking_loops(nest, self.loop)[0].name))

@@ -10,9 +10,9 @@ from typing import Final, get_args
 from loopwright.ir.algebra.expr import Expr, Load, Op, apply, is_float_product, rewrite, substitute
 from loopwright.ir.algebra.index import ZERO, Index, Var, flatten
 from loopwright.ir.algebra.ops import ROUNDED
-from loopwright.ir.loops.forest import Nests
+from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.loops.layout import SWIZZLE_BYTES, Digit, Layout
-from loopwright.ir.loops.nest import Engine, Nest, OnChip, Place, Region, Ring, bounding_box
+from loopwright.ir.loops.nest import Engine, Nest, OnChip, Placement, Region, Ring, bounding_box
 from loopwright.ir.loops.steps.base import Step, chosen_read, require_order, require_untouched
 from loopwright.ir.pipeline.frames import same_elements
 from loopwright.ir.pipeline.stage import Stage
@@ -29,7 +29,7 @@ _MEMORIES: Final[dict[str, OnChip]] = {name: name for name in get_args(OnChip)}
 class Inline(Step):
     kind = "inline"
 
-    def change(self, nests: Nests, nest: Nest) -> Nests:
+    def change(self, nests: LoopForest, nest: Nest) -> LoopForest:
         if nest.stage.scan_axis or nest.stage.depth > MAX_INLINED_TERMS:
             raise ScheduleError(
                 f"a scan, or a reduction of over {MAX_INLINED_TERMS} terms, needs loops of its own; "
@@ -38,7 +38,7 @@ class Inline(Step):
         readers = _readers(nests, nest)
         if not nests.is_output(nest.name):
             require_untouched(nests, nest)
-        elif nest.place or nests.guests(nest.name):
+        elif nest.place or nests.children(nest.name):
             raise ScheduleError("the stage shares its kernel with others; inline before placing stages")
         producer = {nest.name: _as_expression(nest.stage)}
         readers = [replace(reader, stage=reader.stage.inlining(producer)) for reader in readers]
@@ -57,9 +57,9 @@ class ComputeAt(Step):
     loop: str | None
     memory: str | None = None
 
-    def change(self, nests: Nests, nest: Nest) -> Nests:
-        host = nests[self.consumer]
-        depth = host.depth_inside(self.loop)
+    def change(self, nests: LoopForest, nest: Nest) -> LoopForest:
+        parent = nests[self.consumer]
+        depth = parent.depth_inside(self.loop)
         require_untouched(nests, nest)
         if nests.is_output(nest.name):
             raise ScheduleError("an output must be computed whole, once; use consume_at on its readers, or inline")
@@ -67,18 +67,18 @@ class ComputeAt(Step):
             raise ScheduleError("a part of a scan needs all that comes before it; use consume_at on its readers")
         readers = _readers(nests, nest)
         for reader in readers:
-            if not nests.is_inside(reader, host.name, depth):
+            if not nests.is_inside(reader, parent.name, depth):
                 raise ScheduleError(
                     f"stage {reader.name!r} reads it from outside that loop; place {reader.name!r} first"
                 )
         reads = [(reader, load) for reader in readers for load in reader.stage.loads if load.tensor == nest.name]
-        place = Place(host.name, depth, None if self.memory is None else _as_memory(self.memory))
+        place = Placement(parent.name, depth, None if self.memory is None else _as_memory(self.memory))
         if place.memory in (None, "shared"):
             return nests.updated(_boxed(nests, nest.stage, place, [reader.at(load) for reader, load in reads]))
-        own = {load.at for reader, load in reads if reader.name == host.name}
+        own = {load.at for reader, load in reads if reader.name == parent.name}
         if len(own) != 1 or any(index.lookups for at in own for index in at):
-            raise ScheduleError(f"to be held in registers, it must be read by {host.name!r} at one place, no gather")
-        return nests.updated(_following(host, nest.stage, place, own.pop()))
+            raise ScheduleError(f"to be held in registers, it must be read by {parent.name!r} at one place, no gather")
+        return nests.updated(_following(parent, nest.stage, place, own.pop()))
 
 
 @dataclass(frozen=True)
@@ -93,8 +93,8 @@ class Cache(Step):
     pad: int = 0
     swizzle: int = 0
 
-    def change(self, nests: Nests, nest: Nest) -> Nests:
-        place = Place(nest.name, nest.depth_inside(self.loop), _as_memory(self.memory))
+    def change(self, nests: LoopForest, nest: Nest) -> LoopForest:
+        place = Placement(nest.name, nest.depth_inside(self.loop), _as_memory(self.memory))
         load = chosen_read(nest.stage, self.tensor, self.read)
         # The copy runs over the reader's axes, so that a strided, reshaped or gathered operand is a dense tile too.
         axes = axes_by_stride(nest.stage, load, nests.shape(self.tensor))
@@ -111,9 +111,9 @@ class Cache(Step):
         if self.loop is None and nest.place and nest.place.frame is not None:
             # The top of a consumer is a place in its host, where other consumers can reuse the copy.
             assert copy.place is not None
-            copy = replace(copy, place=replace(copy.place, host=nest.place.host, depth=nest.place.depth))
+            copy = replace(copy, place=replace(copy.place, parent=nest.place.parent, depth=nest.place.depth))
             if nests.by_name.keys().isdisjoint(stage.sources):  # a copy of inputs is issued before the host's own work
-                return nests.updated(reader).with_producer(copy, nests[nest.place.host]).in_order()
+                return nests.updated(reader).with_producer(copy, nests[nest.place.parent]).in_order()
         return nests.with_producer(copy, reader)
 
 
@@ -122,7 +122,7 @@ class CacheOutput(Step):
     kind = "cache_output"
     name: str | None = None
 
-    def change(self, nests: Nests, nest: Nest) -> Nests:
+    def change(self, nests: LoopForest, nest: Nest) -> LoopForest:
         require_untouched(nests, nest)
         local = replace(nest.stage, name=nests.new_name(self.name, f"{nest.name}_local"))
         at = tuple(axis.index for axis in local.axes)
@@ -136,7 +136,7 @@ class Reuse(Step):
     copy: str
     read: int = 0
 
-    def change(self, nests: Nests, nest: Nest) -> Nests:
+    def change(self, nests: LoopForest, nest: Nest) -> LoopForest:
         copy = nests[self.copy]
         held = copy.stage.body[0]
         if not (copy.place and copy.place.memory and isinstance(held, Load)):
@@ -155,10 +155,10 @@ class Reuse(Step):
         return nests.updated(replace(nest, stage=replace(nest.stage, body=body))).in_order()
 
 
-def _holds(nests: Nests, tile: Nest, reader: Nest, load: Load) -> bool:
+def _holds(nests: LoopForest, tile: Nest, reader: Nest, load: Load) -> bool:
     assert tile.place is not None and tile.place.region is not None
     _, may_miss = tile.place.region.locate(tile.stage.axes, reader.at(load))
-    return nests.is_inside(reader, tile.place.host, tile.place.depth) and not may_miss
+    return nests.is_inside(reader, tile.place.parent, tile.place.depth) and not may_miss
 
 
 @dataclass(frozen=True)
@@ -167,7 +167,7 @@ class Prefetch(Step):
     slots: int = 2
     engine: str = Engine.REGISTERS.value
 
-    def change(self, nests: Nests, nest: Nest) -> Nests:
+    def change(self, nests: LoopForest, nest: Nest) -> LoopForest:
         if self.engine not in list(Engine):
             raise ScheduleError(unknown("engine", self.engine, [engine.value for engine in Engine]))
         engine, place = Engine(self.engine), nest.place
@@ -195,7 +195,7 @@ def axes_by_stride(stage: Stage, load: Load, shape: Sequence[int]) -> tuple[Var,
     return tuple(sorted((a for a in stage.axes + stage.reduce_axes if a in load.variables), key=distance, reverse=True))
 
 
-def _readers(nests: Nests, nest: Nest) -> list[Nest]:
+def _readers(nests: LoopForest, nest: Nest) -> list[Nest]:
     if readers := nests.readers(nest.name):
         return readers
     raise ScheduleError("no stage reads it")
@@ -223,16 +223,16 @@ def _as_memory(name: str) -> OnChip:
 
 
 def _boxed(
-    nests: Nests,
+    nests: LoopForest,
     stage: Stage,
-    place: Place,
+    place: Placement,
     accesses: Sequence[Sequence[Index]],
     order: Sequence[str] | None = None,
     pad: int = 0,
     swizzle: int = 0,
 ) -> Nest:
     """A nest with fresh loops over the box that holds `accesses`."""
-    fixed = frozenset(var for var, _ in nests.around(place.host, place.depth))
+    fixed = frozenset(var for var, _ in nests.around(place.parent, place.depth))
     base, box = bounding_box(stage.axes, accesses, fixed, clamp=not swizzle)
     by_name = {axis.name: axis for axis in box}
     lying = [by_name[name] for name in require_order(order, by_name)]
@@ -248,7 +248,7 @@ def _boxed(
     return replace(whole, layout=layout, coordinates=coordinates, place=replace(place, region=region))
 
 
-def _following(reader: Nest, stage: Stage, place: Place, at: Sequence[Index]) -> Nest:
+def _following(reader: Nest, stage: Stage, place: Placement, at: Sequence[Index]) -> Nest:
     """A nest in which each thread computes just the elements that it reads at `at`."""
     inner = reader.inside(place.depth)
     coordinates = {axis: index.substitute(inner.coordinates) for axis, index in zip(stage.axes, at, strict=True)}
@@ -256,7 +256,7 @@ def _following(reader: Nest, stage: Stage, place: Place, at: Sequence[Index]) ->
     return inheriting(inner, stage, coordinates, used, place)
 
 
-def inheriting(model: Nest, stage: Stage, coordinates: Mapping[Var, Index], kept: set[str], place: Place) -> Nest:
+def inheriting(model: Nest, stage: Stage, coordinates: Mapping[Var, Index], kept: set[str], place: Placement) -> Nest:
     """A nest with the loops of `model` along its axes `kept`, then a fresh loop for each axis not in `coordinates`."""
     digits: list[Digit] = []
     has_own_axes = any(axis.extent > 1 and axis not in coordinates for axis in stage.axes + stage.reduce_axes)

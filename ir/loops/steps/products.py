@@ -16,10 +16,10 @@ from loopwright.ir.hardware.instructions import (
     MatrixUnit,
     types_fit,
 )
-from loopwright.ir.loops.forest import Nests
+from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.loops.layout import Digit, Owner
 from loopwright.ir.loops.nest import Matrix, Nest
-from loopwright.ir.loops.steps.base import Step, require_no_guests, require_order, require_serial, require_untouched
+from loopwright.ir.loops.steps.base import Step, require_no_children, require_order, require_serial, require_untouched
 from loopwright.ir.pipeline.products import factors, has_a_factor_for_each, operands, without_scales
 from loopwright.ir.pipeline.stage import Stage
 from loopwright.support.errors import ScheduleError, unknown
@@ -36,7 +36,7 @@ class Pack(Step):
     multiple: int = 1
     rounded: bool = False
 
-    def change(self, nests: Nests, nest: Nest) -> Nests:
+    def change(self, nests: LoopForest, nest: Nest) -> LoopForest:
         stage, found = nest.stage, operands(nest.stage)
         if not 0 <= self.operand < len(found):
             raise ScheduleError(f"its terms have {len(found)} operand(s), numbered from 0")
@@ -44,7 +44,7 @@ class Pack(Step):
         by_name = {axis.name: axis for axis in stage.axes + stage.reduce_axes if axis in value.variables}
         if not by_name or self.multiple < 1:
             raise ScheduleError("the operand must not be a constant, and the multiple must be at least 1")
-        if any(guest.name in stage.sources for guest in nests.guests(nest.name)) or nest.place:
+        if any(child.name in stage.sources for child in nests.children(nest.name)) or nest.place:
             raise ScheduleError("pack operands before placing stages")
         axes = [by_name[name] for name in require_order(self.order, by_name)]
         padded = Var(axes[-1].name, round_up(axes[-1].extent, self.multiple))
@@ -74,7 +74,7 @@ class Unscale(Step):
     kind = "unscale"
     name: str | None = None
 
-    def change(self, nests: Nests, nest: Nest) -> Nests:
+    def change(self, nests: LoopForest, nest: Nest) -> LoopForest:
         require_untouched(nests, nest)
         stage, reducer, dtype = nest.stage, nest.stage.reducer, nest.stage.body[0].dtype
         if not (reducer and reducer.kind == "sum" and stage.reduce_axes and dtype.is_float):
@@ -98,7 +98,7 @@ class Tensorize(Step):
     kind = "tensorize"
     instruction: str
 
-    def change(self, nests: Nests, nest: Nest) -> Nests:
+    def change(self, nests: LoopForest, nest: Nest) -> LoopForest:
         if self.instruction not in MATRIX_UNITS:
             raise ScheduleError(unknown("instruction", self.instruction, MATRIX_UNITS))
         unit, dtypes = MATRIX_UNITS[self.instruction], [factor.dtype for factor in factors(nest.stage)]
@@ -114,7 +114,7 @@ class Tensorize(Step):
             raise ScheduleError("its three innermost loops must be rows, columns and terms; reorder first")
         for loop in loops:
             require_serial(loop)
-        require_no_guests(nests, nest, loops)
+        require_no_children(nests, nest, loops)
         rows, columns, terms = loops
         depth = DEPTH_BYTES // dtypes[0].bytes
         if (rows.extent, columns.extent % COLUMN_GROUP, terms.extent) != (unit.rows, 0, depth) or (

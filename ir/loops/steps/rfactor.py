@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from loopwright.ir.algebra.expr import Load
 from loopwright.ir.algebra.index import Var
-from loopwright.ir.loops.forest import Nests
+from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.loops.layout import Digit, Owner
 from loopwright.ir.loops.nest import Nest
 from loopwright.ir.loops.steps.base import Step, require_serial
@@ -23,7 +23,7 @@ class Rfactor(Step):
     across: str
     name: str | None = None
 
-    def change(self, nests: Nests, nest: Nest) -> Nests:
+    def change(self, nests: LoopForest, nest: Nest) -> LoopForest:
         loop = nest.loop(self.loop)
         owner = as_owner(self.across, list(Owner))
         if not nest.reduces(loop):
@@ -36,12 +36,12 @@ class Rfactor(Step):
             nest = owned(nest, loop, owner)
         return nests.updated(replace(nest, factored=nest.factored | {loop.name}))
 
-    def _through_memory(self, nests: Nests, nest: Nest, loop: Digit, owner: Owner) -> Nests:
+    def _through_memory(self, nests: LoopForest, nest: Nest, loop: Digit, owner: Owner) -> LoopForest:
         """The loops go to a new stage of partial states, and the stage itself starts afresh as their reduction."""
         stage, reducer = nest.stage, nest.stage.reducer
         assert reducer is not None
         require_serial(loop)
-        if nest.place or nests.guests(nest.name):
+        if nest.place or nests.children(nest.name):
             raise ScheduleError("the stage shares its kernel with others; rfactor across blocks before placing stages")
         if not reducer.commutative:
             position = nest.term_position()
@@ -57,7 +57,7 @@ class Rfactor(Step):
         return nests.with_producer(replace(partial, stage=partial_stage, coordinates=coordinates), final)
 
 
-def in_parts(nests: Nests, stage: Stage, count: int, name: str | None = None) -> tuple[Stage, Nest]:
+def in_parts(nests: LoopForest, stage: Stage, count: int, name: str | None = None) -> tuple[Stage, Nest]:
     """A stage of `count` partial states for each result, and `stage` as a fresh reduction of them."""
     reducer = stage.reducer
     assert reducer is not None

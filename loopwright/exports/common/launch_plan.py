@@ -22,7 +22,7 @@ class Array(NamedTuple):
     alignment: int
 
 
-class Place(NamedTuple):
+class Location(NamedTuple):
     array: int
     """Among the inputs, then the outputs, then the workspace."""
     offset: int
@@ -32,7 +32,7 @@ class Place(NamedTuple):
 class Map(NamedTuple):
     """The arguments of `cuTensorMapEncodeTiled`, and whether its result needs the workaround for older drivers."""
 
-    place: Place
+    place: Location
     kind: str
     extents: tuple[int, ...]
     stride_bytes: tuple[int, ...]
@@ -43,7 +43,7 @@ class Map(NamedTuple):
 
 class Launch(NamedTuple):
     call: Interface.Call
-    pointers: tuple[Place, ...]
+    pointers: tuple[Location, ...]
     maps: tuple[Map, ...]
 
 
@@ -92,7 +92,7 @@ def launch_plan(schedule: Schedule, format_name: str) -> LaunchPlan:
     specs = [*pipeline.inputs.values(), *pipeline.output_specs]
     arrays = tuple(map(Array, labels, specs, interface.alignments))
     offsets, workspace_bytes = interface.joined_workspace
-    places = [Place(number, 0) for number in range(len(arrays))] + [Place(len(arrays), at) for at in offsets]
+    places = [Location(number, 0) for number in range(len(arrays))] + [Location(len(arrays), at) for at in offsets]
     launches = tuple(
         Launch(
             call,
@@ -105,7 +105,7 @@ def launch_plan(schedule: Schedule, format_name: str) -> LaunchPlan:
     return LaunchPlan(source, arrays[:count], arrays[count:], workspace_bytes, launches, schedule.target)
 
 
-def _map(described: TensorMap, start: Place, target: Target) -> Map:
+def _map(described: TensorMap, start: Location, target: Target) -> Map:
     place = start._replace(offset=start.offset + described.offset_bytes)
     tiling = described.extents, described.stride_bytes, described.box, described.swizzle_bytes
     return Map(place, described.element_type, *tiling, target.capability > HOPPER and is_small(described))

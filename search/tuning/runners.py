@@ -10,7 +10,7 @@ from typing import Final, Protocol
 from loopwright.datasets.records.record import Origin
 from loopwright.measure.binaries.binary import CRASHED, compile_schedule
 from loopwright.measure.outcome import Outcome, Status
-from loopwright.measure.workers.lab import Cores
+from loopwright.measure.workers.resources import Cores
 from loopwright.search.scoring import Scorer
 from loopwright.search.tree.decision_tree import Candidate, Key
 from loopwright.search.tree.trial import Trial
@@ -21,17 +21,17 @@ CAUTION: Final = 1.0
 """In standard deviations."""
 
 
-class Judge(Protocol):
+class TrialRunner(Protocol):
     measures: bool
 
-    def judge(self, candidates: Sequence[Candidate], predictions: Sequence[float]) -> Iterator[Trial]:
+    def run(self, candidates: Sequence[Candidate], predictions: Sequence[float]) -> Iterator[Trial]:
         """Yield a trial for each candidate, in order."""
 
     def finalists(self, leaders: Sequence[Trial]) -> list[Trial]:
         """Given the timed trials, fastest first, return some of the first with times that can be trusted."""
 
 
-class ModelJudge:
+class ModelRunner:
     """Takes the model's word. Nothing that it says is stored."""
 
     measures = False
@@ -39,7 +39,7 @@ class ModelJudge:
     def __init__(self, scorer: Scorer) -> None:
         self._scorer = scorer
 
-    def judge(self, candidates: Sequence[Candidate], predictions: Sequence[float]) -> Iterator[Trial]:
+    def run(self, candidates: Sequence[Candidate], predictions: Sequence[float]) -> Iterator[Trial]:
         for candidate, time_us in zip(candidates, predictions, strict=True):
             yield Trial(candidate, Status.OK, time_us, False, time_us)
 
@@ -55,7 +55,7 @@ class ModelJudge:
         return results
 
 
-class DeviceJudge:
+class DeviceRunner:
     """Compiles, checks and times."""
 
     measures = True
@@ -66,7 +66,7 @@ class DeviceJudge:
         self._compile = functools.partial(compile_schedule, reuse=reuse)
         self._entries: dict[Key, Entry] = {}
 
-    def judge(self, candidates: Sequence[Candidate], predictions: Sequence[float]) -> Iterator[Trial]:
+    def run(self, candidates: Sequence[Candidate], predictions: Sequence[float]) -> Iterator[Trial]:
         compiled = self._cores.map(self._compile, [candidate.schedule for candidate in candidates], CRASHED)
         entries = self._recorder.ahead(Entry.of(*pair) for pair in zip(candidates, compiled, strict=True))
         for candidate, predicted_us, entry in zip(candidates, predictions, entries, strict=True):

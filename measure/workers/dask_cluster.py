@@ -21,7 +21,7 @@ from loopwright.measure.runtime.device import Card, require_card
 from loopwright.measure.workers.bench_worker import BenchFactory, gpu_bench
 from loopwright.measure.workers.compilers import Item, Value, eager
 from loopwright.measure.workers.dask_tasks import ask_bench, compute, on_worker, versions
-from loopwright.measure.workers.lab import Lab, of_one_model
+from loopwright.measure.workers.resources import Resources, of_one_model
 from loopwright.support.errors import ClusterError
 
 CONNECT_SECONDS: Final = 10
@@ -42,13 +42,13 @@ def import_dask() -> Any:
 
 
 @contextmanager
-def cluster_lab(
+def dask_resources(
     address: str,
     target: str | Target | None,
     deadline: float = math.inf,
     probe: Probe = require_card,
     factory: BenchFactory = gpu_bench,
-) -> Iterator[Lab]:
+) -> Iterator[Resources]:
     """One worker times on each GPU, and the others compile."""
     try:
         client = import_dask().Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
@@ -65,7 +65,7 @@ def cluster_lab(
             gpus.extend(_RemoteGpu(cluster, card, factory) for card in new)
 
         look_for_gpus()
-        yield Lab(cluster, gpus, look_for_gpus, cluster.stop_waiting)
+        yield Resources(cluster, gpus, look_for_gpus, cluster.stop_waiting)
 
 
 class _Cluster:

@@ -54,7 +54,7 @@ class CompilingGpu(Protocol):
 
 
 @dataclass(frozen=True)
-class Lab:
+class Resources:
     cores: Cores
     gpus: Sequence[Gpu]
     """All of one model."""
@@ -83,8 +83,8 @@ def of_one_model(cards: Sequence[Card], target: str | Target | None) -> list[Car
 
 
 @contextmanager
-def local_lab(cards: Sequence[Card], factory: BenchFactory = gpu_bench) -> Iterator[Lab]:
+def local_resources(cards: Sequence[Card], factory: BenchFactory = gpu_bench) -> Iterator[Resources]:
     with ExitStack() as stack:
         gpus = [stack.enter_context(closing(BenchWorker(card, factory))) for card in cards]
         cores = stack.enter_context(closing(CompilerPool(niceness=COMPILER_NICENESS)))
-        yield Lab(cores, gpus, stop_waiting=cores.stop)
+        yield Resources(cores, gpus, stop_waiting=cores.stop)

@@ -19,7 +19,7 @@ from loopwright.measure.webgpu.bench import ShaderBench
 from loopwright.measure.webgpu.device import shared_device
 from loopwright.measure.workers.bench_worker import KERNEL_SECONDS, BenchFactory, BenchWorker
 from loopwright.measure.workers.compilers import CompilerPool
-from loopwright.measure.workers.lab import COMPILER_NICENESS, Lab
+from loopwright.measure.workers.resources import COMPILER_NICENESS, Resources
 from loopwright.support.errors import DeviceError
 
 
@@ -92,7 +92,7 @@ class AdapterWorker(BenchWorker):
 
 
 @contextmanager
-def adapter_lab(adapter: Adapter, target: str | Target) -> Iterator[Lab]:
+def adapter_resources(adapter: Adapter, target: str | Target) -> Iterator[Resources]:
     fitted, log = fitted_target(target, adapter), logging.getLogger("loopwright")
     adapter.check_has_clock()
     if adapter.is_software:
@@ -100,4 +100,4 @@ def adapter_lab(adapter: Adapter, target: str | Target) -> Iterator[Lab]:
     if fitted.language != "wgsl":
         log.warning("note: each schedule for %s is checked and timed as WGSL, through wgpu", fitted.name)
     with closing(AdapterWorker(adapter, fitted)) as gpu, closing(CompilerPool(niceness=COMPILER_NICENESS)) as cores:
-        yield Lab(cores, [gpu])
+        yield Resources(cores, [gpu])

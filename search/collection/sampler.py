@@ -22,7 +22,7 @@ from loopwright.datasets.records.store import Store
 from loopwright.ir.pipeline.serialization import compact_json, fingerprint
 from loopwright.measure.binaries.binary import CRASHED
 from loopwright.measure.outcome import Outcome
-from loopwright.measure.workers.lab import Cores, Gpu
+from loopwright.measure.workers.resources import Cores, Gpu
 from loopwright.search.collection.anchors import Anchors
 from loopwright.search.collection.tally import Tally
 from loopwright.search.sampling import Sampler
@@ -43,7 +43,7 @@ REPEATS: Final = 2
 MOST_PATHS: Final = 10_000
 
 
-class Station:
+class SharedGpu:
     """A GPU that several surveys share. They take it a batch at a time, as their references may not all fit on it."""
 
     def __init__(self, gpu: Gpu, store: Store) -> None:
@@ -54,11 +54,17 @@ class Station:
         self.anchors.close()
 
 
-class Survey:
+class SpaceSampler:
     def __init__(
-        self, space: Space, cores: Cores, recorder: Recorder, station: Station, tally: Tally, seed: int
+        self, space: Space, cores: Cores, recorder: Recorder, shared_gpu: SharedGpu, tally: Tally, seed: int
     ) -> None:
-        self._space, self._cores, self._recorder, self._station, self._tally = space, cores, recorder, station, tally
+        self._space, self._cores, self._recorder, self._shared_gpu, self._tally = (
+            space,
+            cores,
+            recorder,
+            shared_gpu,
+            tally,
+        )
         self._shipped = cloudpickle.dumps(space)
         self._generator = random.Random(f"{seed} {fingerprint(space.pipeline)}")
         self._earlier = current([record for record in recorder.earlier if not record.repeat], cores)
@@ -77,7 +83,7 @@ class Survey:
         answers = [json.loads(record.decisions) for record in earlier.values()]
         known = zip(scorer.complete(answers), answers, earlier.values(), strict=True)
         sampler.tell({p.key: record.time_us for p, given, record in known if p and dict(p.key) == given})
-        self._station.gpu.prepare(self._space.pipeline)
+        self._shared_gpu.gpu.prepare(self._space.pipeline)
         size, idle = min(MOST_ROUND, max(LEAST_ROUND, math.ceil(count / ROUNDS))), 0
         with ExitStack() as started, ThreadPoolExecutor(1) as chooser:
 
@@ -132,9 +138,9 @@ class Survey:
         """Each comes during a turn on the GPU."""
         pairs = zip(keys, entries, strict=True)
         while ready := list(itertools.islice(pairs, TURN)):
-            with self._station.turn:
+            with self._shared_gpu.turn:
                 self._tally.check_time()
-                self._station.anchors.time_if_due()
+                self._shared_gpu.anchors.time_if_due()
                 for key, entry in ready:
                     self._tally.check_time()
                     yield key, entry or Entry.of(self._space.at(key), CRASHED)

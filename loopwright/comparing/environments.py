@@ -24,17 +24,17 @@ from loopwright.ir.pipeline.pipeline import Pipeline
 from loopwright.ir.pipeline.serialization import fingerprint
 from loopwright.ir.schedule.schedule import Schedule
 from loopwright.measure.binaries.binary import CRASHED, compile_schedule
-from loopwright.measure.workers.lab import Lab
 from loopwright.measure.workers.processes import withdraw
+from loopwright.measure.workers.resources import Resources
 from loopwright.search.replay.runs import Run, run_once
 from loopwright.search.replay.spaces import Replay
-from loopwright.search.replay.table import Table, TableJudge
+from loopwright.search.replay.table import MeasuredSpace, ReplayRunner
 from loopwright.search.replay.workers import ReplayWorkers, replayed
 from loopwright.search.scoring import Scorer
 from loopwright.search.space import Space
 from loopwright.search.tree.decision_tree import Key, Tree
-from loopwright.search.tuning.judges import DeviceJudge
 from loopwright.search.tuning.recording import Recorder
+from loopwright.search.tuning.runners import DeviceRunner
 from loopwright.support.errors import ArgumentError
 from loopwright.support.file_cache import digest
 
@@ -45,7 +45,7 @@ class Task(NamedTuple):
     budget: int
 
 
-class Arena(ABC):
+class Environment(ABC):
     name: str
     card: str | None
     identity: str
@@ -82,12 +82,23 @@ class Arena(ABC):
             raise
 
 
-class LiveArena(Arena):
+class LiveEnvironment(Environment):
     """Each run compiles and measures for itself, since what an earlier one left would shorten its wall time."""
 
-    def __init__(self, name: str, pipeline: Pipeline, lab: Lab, pin: Mapping[str, Choice]) -> None:
-        self.name, self.card, self._pipeline, self._lab, self._pin = name, lab.card.name, pipeline, lab, pin
-        setting = [lab.card.name, lab.card.driver, compiler_version(), json.dumps(dict(pin), sort_keys=True)]
+    def __init__(self, name: str, pipeline: Pipeline, resources: Resources, pin: Mapping[str, Choice]) -> None:
+        self.name, self.card, self._pipeline, self._resources, self._pin = (
+            name,
+            resources.card.name,
+            pipeline,
+            resources,
+            pin,
+        )
+        setting = [
+            resources.card.name,
+            resources.card.driver,
+            compiler_version(),
+            json.dumps(dict(pin), sort_keys=True),
+        ]
         self.identity = digest(fingerprint(pipeline), *setting)
 
     def check(self, method: Method) -> None:
@@ -97,10 +108,10 @@ class LiveArena(Arena):
         return self._pin
 
     def tree(self, method: Method) -> Tree:
-        return Space(self._pipeline, self._lab.card.target, pin=self._pin, rules=method.rules.value)
+        return Space(self._pipeline, self._resources.card.target, pin=self._pin, rules=method.rules.value)
 
     def run(self, tasks: Sequence[Task]) -> Iterator[tuple[Task, Run]]:
-        gpu, cores = self._lab.gpus[0], self._lab.cores
+        gpu, cores = self._resources.gpus[0], self._resources.cores
         with ExitStack() as stack:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             stack.callback(gpu.release, self._pipeline)
@@ -108,15 +119,15 @@ class LiveArena(Arena):
             list(cores.map(compile_schedule, [self.tree(tasks[0].method).default.schedule] * cores.processes, CRASHED))
             for number, task in enumerate(tasks):
                 with closing(Store(folder / f"{number}.sqlite")) as store:
-                    judge = DeviceJudge(Recorder(self._pipeline, gpu, store), cores, reuse=False)
+                    runner = DeviceRunner(Recorder(self._pipeline, gpu, store), cores, reuse=False)
                     gpu.race(self._pipeline, [])  # the reference is ready before the clock starts
                     scorer = Scorer(self.tree(task.method), task.method.model.value, cores)
                     with self._naming(task):
-                        run = run_once(scorer, task.method.strategy.value, judge, task.budget, task.seed)
+                        run = run_once(scorer, task.method.strategy.value, runner, task.budget, task.seed)
                     yield task, run
 
 
-class ReplayArena(Arena):
+class ReplayEnvironment(Environment):
     def __init__(self, replay: Replay, workers: ReplayWorkers) -> None:
         self._replay, self._workers, self._table = replay, workers, functools.cache(replay.table)
         self.name, self.card, self.identity = replay.name, replay.card, replay.digest
@@ -143,12 +154,12 @@ class ReplayArena(Arena):
     def pins(self, method: Method) -> Mapping[str, Choice]:
         return self._replay.pins[method.rules.value]
 
-    def tree(self, method: Method) -> Table:
+    def tree(self, method: Method) -> MeasuredSpace:
         return self._table(method.rules.value)
 
     def run(self, tasks: Sequence[Task]) -> Iterator[tuple[Task, Run]]:
         ship, shipped = self._workers.ship, dict[str, tuple[Path, ...]]()
-        table_of = functools.cache(lambda rules: ship((self._table(rules), TableJudge(self._replay.by_key(rules)))))
+        table_of = functools.cache(lambda rules: ship((self._table(rules), ReplayRunner(self._replay.by_key(rules)))))
         described_by = functools.cache(lambda rules, describe: ship(self._descriptions(rules, describe)))
         for method in {task.method.label: task.method for task in tasks}.values():
             model, rules = method.model.value, method.rules.value
