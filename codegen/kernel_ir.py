@@ -141,6 +141,7 @@ class Function:
     """Parameters too, after the others."""
     written: frozenset[Buffer]
     shared_offsets: Mapping[Buffer, int]
+    """Buffers at one offset have one type, and are in use at different times. The first of them is the largest."""
     shared_bytes: int
     body: tuple[Statement, ...]
     cluster_blocks: int

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -65,10 +64,6 @@ def lower(plan: Plan, *, reports_bad_indices: bool = False) -> Program:
 
 
 def _function(launch: Launch, name: str, *, overlaps: bool, reports_bad_indices: bool) -> Function:
-    # Each swizzled buffer is a whole number of its periods long, so in this order all are aligned.
-    shared = [buffer for buffer in launch.buffers if buffer.memory is Memory.SHARED]
-    shared.sort(key=lambda buffer: -buffer.swizzle.period if buffer.swizzle else 0)
-    offsets = dict(zip(shared, itertools.accumulate((b.aligned_bytes for b in shared), initial=0), strict=False))
     passed = (Memory.INPUT, Memory.WORKSPACE, Memory.OUTPUT)
     touched = {access.buffer for assign in launch.statements for access in (*assign.reads, *assign.targets)}
     parameters = [b for b in launch.buffers if b.memory in passed and b in touched]
@@ -87,7 +82,7 @@ def _function(launch: Launch, name: str, *, overlaps: bool, reports_bad_indices:
         tuple(sorted(parameters, key=lambda buffer: passed.index(buffer.memory))),
         launch.maps,
         frozenset(target.buffer for assign in launch.statements for target in assign.targets),
-        offsets,
+        launch.shared_offsets,
         launch.shared_bytes,
         body,
         launch.cluster_blocks,

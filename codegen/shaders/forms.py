@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Final, NamedTuple
 
@@ -24,11 +24,12 @@ class Use(NamedTuple):
     writes: bool
 
 
-def uses(statements: Sequence[Statement]) -> dict[Buffer, list[Use]]:
+def uses(statements: Sequence[Statement], aliases: Mapping[Buffer, Buffer]) -> dict[Buffer, list[Use]]:
+    """Return the reads and writes of each buffer, with those of an alias under the buffer whose space it uses."""
     found = defaultdict[Buffer, list[Use]](list)
     for statement in nested(statements):
         for buffer, use in _uses(statement):
-            found[buffer].append(use)
+            found[aliases.get(buffer, buffer)].append(use)
     return found
 
 

@@ -33,6 +33,8 @@ class Shader:
     body: tuple[Statement, ...]
     uses: Mapping[Buffer, Sequence[Use]]
     workgroup: Workgroup
+    aliases: Mapping[Buffer, Buffer]
+    """For each shared buffer that is not declared, the one whose array it uses. Its uses are listed under that one."""
 
     @cached_property
     def bound(self) -> list[Buffer]:
@@ -77,13 +79,20 @@ def _shader(function: Function, target: ShaderTarget, language: str) -> Shader:
     if function.cluster_blocks > 1 or function.tickets:
         raise refusal("its blocks wait for each other")
     body = converged(with_opaque_operands(unrolled(function.body)))
-    used = uses(body)
+    aliases = _aliases(function.shared_offsets)
+    used = uses(body, aliases)
     written = {buffer for buffer, each in used.items() if any(use.writes for use in each)}
     widest = max((shuffle_distance(x.value) for x in statements if isinstance(x, Let)), default=0)
     workgroup = Workgroup(target, function.blocks, function.threads, used, written, widest)
     if excess := workgroup.excess():
         raise refusal(excess)
-    return Shader(function.name, body, used, workgroup)
+    return Shader(function.name, body, used, workgroup, aliases)
+
+
+def _aliases(offsets: Mapping[Buffer, int]) -> dict[Buffer, Buffer]:
+    """Map each buffer that starts where an earlier one does to that one."""
+    first = {offset: buffer for buffer, offset in reversed(list(offsets.items()))}
+    return {buffer: first[offset] for buffer, offset in offsets.items() if buffer != first[offset]}
 
 
 def _way_out(language: str) -> str:

@@ -75,6 +75,9 @@ class Printer(ABC):
     def _name(self, buffer: Buffer) -> str:
         return self._names.of((self.shader.name, buffer), _PREFIXES[buffer.memory], buffer.label)
 
+    def _form(self, buffer: Buffer) -> Form:
+        return self.forms[self.shader.aliases.get(buffer, buffer)]
+
     def text(self) -> str:
         shader, code, (across, down, _) = self.shader, self.code, self.shader.workgroups
         lines = [self.declaration(self.forms[buffer]) for buffer in sorted(self.forms, key=shader.slot)]
@@ -210,7 +213,7 @@ class Printer(ABC):
             address = self.code.zero_unless(self._predicate, address // width, ceil_div(buffer.size, width)) * width
         if buffer.memory is Memory.REGISTER:
             return [self._register(buffer, address + n) for n in range(width)]
-        form, size = self.forms[buffer], element_bytes(buffer)
+        form, size = self._form(buffer), element_bytes(buffer)
         first, count = form.word(address), max(1, width * size // WORD_BYTES)
         step = form.unit if count >= form.unit else 1
         words = [word for n in range(0, count, step) for word in self.load(form, first + n, step)]
@@ -230,7 +233,7 @@ class Printer(ABC):
             pairs = zip(places, elements, strict=True)
             self.code.add(" ".join(f"{to} = {f'select({to}, {x}, {test})' if test else x};" for to, x in pairs))
         else:
-            self.write_memory(self.forms[buffer], address, elements)
+            self.write_memory(self._form(buffer), address, elements)
 
     def write_memory(self, form: Form, address: Index, elements: Sequence[str]) -> None:
         dtype, size, first = form.buffer.dtype, element_bytes(form.buffer), form.word(address)

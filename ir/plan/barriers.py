@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -20,19 +20,20 @@ class _Effects(NamedTuple):
         return _Effects(self.reads | later.reads, self.writes | later.writes)
 
 
-def _effects(node: Node) -> _Effects:
+def _effects(node: Node, aliases: Mapping[Buffer, Buffer]) -> _Effects:
     found = list(assigns([node]))
     reads = (read.buffer for assign in found for read in assign.reads)
     writes = (target.buffer for assign in found if not assign.ordered for target in assign.targets)
-    return _Effects(*(frozenset(filter(_is_common, buffers)) for buffers in (reads, writes)))
+    return _Effects(*(frozenset(aliases.get(b, b) for b in buffers if _is_common(b)) for buffers in (reads, writes)))
 
 
 def _is_common(buffer: Buffer) -> bool:
     return buffer.memory is Memory.SHARED and not buffer.is_private
 
 
-def with_barriers(nodes: Sequence[Node]) -> tuple[Node, ...]:
-    ordered = _order(nodes)[0]
+def with_barriers(nodes: Sequence[Node], aliases: Mapping[Buffer, Buffer]) -> tuple[Node, ...]:
+    """Return `nodes` with the barriers that they need. A buffer in `aliases` counts as the one whose space it uses."""
+    ordered = _order(nodes, aliases)[0]
     return (
         (Barrier(BarrierKind.ANNOUNCE), *_awaiting_start(ordered)) if any(map(_writes_to_cluster, nodes)) else ordered
     )
@@ -51,19 +52,19 @@ def _awaiting_start(nodes: tuple[Node, ...]) -> tuple[Node, ...]:
     return (*nodes[:first], Barrier(BarrierKind.AWAIT_START), *nodes[first:])
 
 
-def _order(nodes: Sequence[Node]) -> tuple[tuple[Node, ...], _Effects]:
+def _order(nodes: Sequence[Node], aliases: Mapping[Buffer, Buffer]) -> tuple[tuple[Node, ...], _Effects]:
     """Return the nodes with barriers among them, and the accesses since the last barrier."""
     ordered: list[Node] = []
     pending = _Effects()
     for node in nodes:
-        effects = _effects(node)
+        effects = _effects(node, aliases)
         if pending.conflicts(effects):
             ordered.append(Barrier())
             pending = _Effects()
         if isinstance(node, Barrier):
             pending = _Effects()
         elif not isinstance(node, Assign) and effects.conflicts(effects):
-            body, left = _order(node.body)
+            body, left = _order(node.body, aliases)
             repeats = isinstance(node, Loop) and not node.owner.is_parallel and node.var.extent > 1
             if repeats and left.conflicts(effects):
                 body, left = (*body, Barrier()), _Effects()

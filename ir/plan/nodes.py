@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
 from typing import Any, Final, NamedTuple, TypeAlias
@@ -266,6 +267,8 @@ class Launch:
     prefix: str = ""
     rounds: int = 1
     """How many tiles a persistent block takes in turn."""
+    aliases: Mapping[Buffer, Buffer] = field(default_factory=dict)
+    """For each shared buffer with no space of its own, the buffer whose space it uses at another time."""
 
     @property
     def threads(self) -> int:
@@ -298,8 +301,22 @@ class Launch:
         return tuple(dict.fromkeys([*used, self.tickets, TICKET] if self.tickets else used))
 
     @property
+    def allocated(self) -> list[Buffer]:
+        """The buffers that have space of their own: all but the aliases."""
+        return [buffer for buffer in self.buffers if buffer not in self.aliases]
+
+    @property
     def shared_bytes(self) -> int:
-        return sum(buffer.aligned_bytes for buffer in self.buffers if buffer.memory is Memory.SHARED)
+        return sum(buffer.aligned_bytes for buffer in self.allocated if buffer.memory is Memory.SHARED)
+
+    @property
+    def shared_offsets(self) -> dict[Buffer, int]:
+        """The byte at which each shared buffer starts. Aliases come last."""
+        # Each swizzled buffer is a whole number of its periods long, so in this order all are aligned.
+        shared = [buffer for buffer in self.allocated if buffer.memory is Memory.SHARED]
+        shared.sort(key=lambda buffer: -buffer.swizzle.period if buffer.swizzle else 0)
+        offsets = dict(zip(shared, itertools.accumulate((b.aligned_bytes for b in shared), initial=0), strict=False))
+        return offsets | {alias: offsets[owner] for alias, owner in self.aliases.items()}
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,8 @@ from loopwright.ir.plan.barriers import with_barriers
 from loopwright.ir.plan.look_back import clearing, mailbox_of
 from loopwright.ir.plan.nodes import Launch, Memory, Plan
 from loopwright.ir.plan.reduction import EXCHANGE_ROLE
-from loopwright.ir.plan.storage import GlobalBuffers, Storage
+from loopwright.ir.plan.shared_space import assign_aliases, lifetimes, may_share_space
+from loopwright.ir.plan.storage import GlobalBuffers, SharedTile, Storage
 from loopwright.ir.plan.threads import ThreadMap
 from loopwright.ir.plan.tile_stores import last_stores
 from loopwright.ir.plan.tree import TreeBuilder
@@ -85,7 +86,7 @@ def _launch(nests: LoopForest, root: Nest, members: Sequence[Nest], buffers: Glo
     if launch.tickets and launch.cluster_blocks > 1:
         raise ScheduleError("a scan across blocks cannot also use clusters")
     if launch.shared_bytes > target.block_shared_bytes:
-        sizes = ", ".join(f"{b.label} {b.bytes}" for b in launch.buffers if b.memory is Memory.SHARED)
+        sizes = ", ".join(f"{b.label} {b.bytes}" for b in launch.allocated if b.memory is Memory.SHARED)
         raise ScheduleError(
             f"it needs {launch.shared_bytes} bytes of shared memory ({sizes}), "
             f"and a block on {target.name} may have {target.block_shared_bytes}; use smaller tiles"
@@ -103,12 +104,15 @@ def _built(
     nests: LoopForest, root: Nest, members: Sequence[Nest], buffers: GlobalBuffers, target: Target, *, in_rounds: bool
 ) -> Launch:
     threads = ThreadMap(nests, root)
-    builder = TreeBuilder(nests, threads, Storage(nests, members, threads, buffers, in_rounds))
+    storage = Storage(nests, members, threads, buffers, in_rounds)
+    builder = TreeBuilder(nests, threads, storage)
     body = (*builder.build(root), *(last_stores(nest, threads) for nest in members if nest.stores_tiles))
+    tiles = [tile for tile in storage.on_chip.values() if isinstance(tile, SharedTile) and may_share_space(tile.nest)]
+    aliases = assign_aliases(lifetimes(body, {buffer for tile in tiles for buffer in tile.buffers}))
     launch = Launch(
-        root.name, threads.blocks, threads.warps, root.min_blocks, threads.values, with_barriers(body),
+        root.name, threads.blocks, threads.warps, root.min_blocks, threads.values, with_barriers(body, aliases),
         threads.cluster_blocks, mailbox_of(body), prefix=root.prefix,
-        rounds=root.persistent[1].extent if root.persistent else 1,
+        rounds=root.persistent[1].extent if root.persistent else 1, aliases=aliases,
     )  # fmt: skip
     if builder.rings:
         launch = with_producer(launch, builder.rings.values(), builder.producer(root), target)

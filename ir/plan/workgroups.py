@@ -71,5 +71,5 @@ def check_workgroup(launch: Launch, target: ShaderTarget) -> None:
         raise ScheduleError(f"on {target.name} no block may wait for another, so scan in parts, with chunk")
     written = {access.buffer for assign in launch.statements for access in assign.targets}
     widest = max((shuffle_distance(node) for assign in launch.statements for node in assign.nodes), default=0)
-    if excess := Workgroup(target, launch.blocks, launch.threads, launch.buffers, written, widest).excess():
+    if excess := Workgroup(target, launch.blocks, launch.threads, launch.allocated, written, widest).excess():
         raise ScheduleError(excess)
