@@ -149,7 +149,7 @@ def _record(step: Step, before: LoopForest, after: LoopForest, history: History,
 
 
 def _cut(step: steps.Split | steps.Fuse, before: Nest, after: Nest, shaping: Shaping, algorithm: Algorithm) -> None:
-    old = (step.loop,) if isinstance(step, steps.Split) else step.loops
+    old = (step.loop,) if isinstance(step, steps.Split) else tuple(step.loops)
     first = before.loop(old[0])
     if isinstance(step, steps.Split):
         inner = after.loops[after.depth_inside(step.loop)].name

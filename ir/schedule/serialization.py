@@ -59,14 +59,7 @@ def decode_step(entry: Any) -> Step:
         raise FormatError(f'a step is an object with a "step" key, not {entry!r}')
     if kind not in STEPS:
         raise FormatError(unknown("step", kind, STEPS))
-    arguments = {key: value for key, value in entry.items() if key != "step"}
-    known = STEPS[kind].__match_args__
-    for key in arguments.keys() - set(known):
-        raise FormatError(f"{kind}: {unknown('key', key, known)}")
-    try:
-        return STEPS[kind](**arguments)
-    except TypeError:
-        raise FormatError(f"{kind} takes {', '.join(known)}, but has only {', '.join(arguments) or 'none'}") from None
+    return STEPS[kind].from_arguments({key: value for key, value in entry.items() if key != "step"})
 
 
 def decode_target(data: Mapping[str, Any]) -> Target:

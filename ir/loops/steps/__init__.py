@@ -1,36 +1,20 @@
-"""The steps of a schedule. `Schedule` has a method for each, which documents it."""
+"""The steps of a schedule.
 
+A step is declared once, as a subclass of `Step` in one of these modules: its fields are the parameters of the method of
+`Schedule`, its docstring is the method's, and its `kind` is the name in JSON. To add a step, write the class and give
+`Schedule` the line `kind = _method(step.Kind)`, from which type checkers learn of the method.
+"""
+
+# ruff: noqa: F403
 from typing import Final
 
-from loopwright.ir.loops.steps.base import Step
-from loopwright.ir.loops.steps.dividing import Chunk, Outline
-from loopwright.ir.loops.steps.fusion import ConsumeAt, Merge, RollUp
-from loopwright.ir.loops.steps.launch import Occupy, Persist, Prefix
-from loopwright.ir.loops.steps.loops import (
-    Bind,
-    Fuse,
-    Peel,
-    Reorder,
-    Snake,
-    Split,
-    StoreTiles,
-    Stream,
-    Unroll,
-    Vectorize,
-)
-from loopwright.ir.loops.steps.placement import Cache, CacheOutput, ComputeAt, Inline, Prefetch, Reuse
-from loopwright.ir.loops.steps.products import Pack, Tensorize, Unscale
-from loopwright.ir.loops.steps.rfactor import Rfactor
+from loopwright.ir.loops.steps.base import Step as Step
+from loopwright.ir.loops.steps.dividing import *
+from loopwright.ir.loops.steps.fusion import *
+from loopwright.ir.loops.steps.launch import *
+from loopwright.ir.loops.steps.loops import *
+from loopwright.ir.loops.steps.placement import *
+from loopwright.ir.loops.steps.products import *
+from loopwright.ir.loops.steps.rfactor import *
 
-_ALL: Final[tuple[type[Step], ...]] = (
-    Split, Fuse, Peel, Reorder, Bind, Unroll, Vectorize, Snake, Rfactor, Inline, Merge, RollUp, ComputeAt, ConsumeAt,
-    Cache, CacheOutput, Reuse, Prefetch, Stream, StoreTiles, Pack, Unscale, Tensorize, Occupy, Persist, Prefix,
-    Chunk, Outline,
-)  # fmt: skip
-STEPS: Final = {step.kind: step for step in _ALL}
-
-__all__ = [
-    "STEPS", "Bind", "Cache", "CacheOutput", "Chunk", "ComputeAt", "ConsumeAt", "Fuse", "Inline", "Merge", "Occupy",
-    "Outline", "Pack", "Peel", "Persist", "Prefetch", "Prefix", "Reorder", "Reuse", "Rfactor", "RollUp", "Snake",
-    "Split", "Step", "StoreTiles", "Stream", "Tensorize", "Unroll", "Unscale", "Vectorize",
-]  # fmt: skip
+STEPS: Final = {step.kind: step for step in Step.__subclasses__()}

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import MISSING, dataclass, fields
-from typing import Any, ClassVar, Final
+from typing import Any, ClassVar, NamedTuple, Self, get_type_hints
 
+import msgspec
 import numpy as np
 
 from loopwright.ir.algebra.expr import Load
@@ -16,35 +18,47 @@ from loopwright.ir.loops.layout import Digit, Owner
 from loopwright.ir.loops.nest import Nest
 from loopwright.ir.pipeline.stage import Stage
 from loopwright.support import limits
-from loopwright.support.errors import ScheduleError, unknown
-
-_FIELD_TYPES: Final[dict[str, tuple[type, str]]] = {
-    "str": (str, "a name"),
-    "int": (int, "a whole number"),
-    "bool": (bool, "True or False"),
-    "tuple[str, ...]": (tuple, "a list of names"),
-}
+from loopwright.support.errors import FormatError, ScheduleError, unknown
+from loopwright.support.schemas import Mismatch, converted
 
 
 @dataclass(frozen=True)
 class Step(ABC):
-    """One change to the nests. Its fields are plain values, so a schedule can be stored and replayed."""
+    """One change to a pipeline's loop nests.
+
+    Its fields are strings, integers, booleans and lists of names, so that a schedule can be stored and replayed. A list
+    is held as a tuple. A field that is added later needs a default, at which it is left out of the JSON.
+    """
 
     kind: ClassVar[str]
     stage: str
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            value, annotation = getattr(self, field.name), str(field.type)
-            if isinstance(value, list | np.integer):
-                value = tuple(value) if isinstance(value, list) else int(value)
-                object.__setattr__(self, field.name, value)
-            expected, described = _FIELD_TYPES[annotation.removesuffix(" | None")]
-            fits = isinstance(value, expected) and isinstance(value, bool) == (expected is bool)
-            if isinstance(value, tuple):
-                fits = fits and all(isinstance(item, str) for item in value)
-            if not fits and not (value is None and annotation.endswith("None")):
-                raise ScheduleError(f"{self.kind}: {field.name} must be {described}, not {value!r}")
+        values = vars(self)
+        schema, name_lists = _signature(type(self))
+        for name, value in values.items():
+            if isinstance(value, np.integer):
+                values[name] = int(value)
+        for name, default in name_lists.items():
+            if values[name] is not default:
+                values[name] = _as_names(values[name])
+        try:
+            converted(values, schema)
+        except Mismatch as error:
+            raise ScheduleError(f"{self.kind}: {error.key} {error.problem}") from None
+
+    @classmethod
+    def from_arguments(cls, arguments: Mapping[str, Any]) -> Self:
+        """Return the step that has these stored arguments, or raise a `FormatError` that names the wrong one."""
+        known = [field.name for field in fields(cls)]
+        for key in arguments:
+            if key not in known:
+                raise FormatError(f"{cls.kind}: {unknown('key', key, known)}")
+        try:
+            converted(arguments, _signature(cls).schema)
+        except Mismatch as error:
+            raise FormatError(f"{cls.kind} takes {', '.join(known)}, and {error}") from None
+        return cls(**arguments)
 
     def apply(self, nests: LoopForest) -> LoopForest:
         try:
@@ -70,6 +84,28 @@ class Step(ABC):
         given = self.as_dict()
         options = [f"{f.name}={given[f.name]!r}" for f in fields(self) if f.default is not MISSING and f.name in given]
         return f"{self.kind}({', '.join(required + options)})"
+
+
+class _Signature(NamedTuple):
+    schema: type[msgspec.Struct]
+    name_lists: dict[str, Any]
+    """The default of each field that is a list of names."""
+
+
+@functools.cache
+def _signature(step: type[Step]) -> _Signature:
+    """Read the types of a step's fields. This is cached because the search builds steps by the thousand."""
+    types = get_type_hints(step)
+    members = [(f.name, types[f.name], msgspec.NODEFAULT if f.default is MISSING else f.default) for f in fields(step)]
+    name_lists = {name: default for name, hint, default in members if hint in (Sequence[str], Sequence[str] | None)}
+    return _Signature(msgspec.defstruct(step.__name__, members, kw_only=True), name_lists)
+
+
+def _as_names(names: Any) -> tuple[Any, ...]:
+    """Return any iterable of names, or a single name, as a tuple."""
+    if not isinstance(names, Iterable):
+        raise ScheduleError(f"expected a list of names, not {names!r}")
+    return (names,) if isinstance(names, str) else tuple(names)
 
 
 def _check_size(nest: Nest) -> None:

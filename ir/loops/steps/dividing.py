@@ -18,6 +18,17 @@ from loopwright.support.names import fresh
 
 @dataclass(frozen=True)
 class Chunk(Step):
+    """Compute a scan in three stages, so that no block has to wait for another.
+
+    Before and after:
+
+        y = scan(x)  ->  for p: chunks[p] = scan(x[p*length : (p+1)*length])
+                         carries = exclusive_scan(chunks[:, -1])
+                         for p, k: y[p*length + k] = carries[p] + chunks[p, k]
+
+    The new stages are named `<stage>_chunks` and `<stage>_carries`.
+    """
+
     kind = "chunk"
     length: int
 
@@ -56,6 +67,16 @@ class Chunk(Step):
 
 @dataclass(frozen=True)
 class Outline(Step):
+    """Move a subexpression to a new stage, `<stage>_part`. This is the inverse of `inline`.
+
+    Before and after:
+
+        for i: y[i] = g(f(x[i]))  ->  for i: y_part[i] = f(x[i])
+                                      for i: y[i] = g(y_part[i])
+
+    `part` numbers the subexpressions from 0, left to right, with operands before their operation.
+    """
+
     kind = "outline"
     part: int
 

@@ -21,6 +21,18 @@ from loopwright.support.errors import ScheduleError
 
 @dataclass(frozen=True)
 class Merge(Step):
+    """Make a reduction part of the earlier reduction `into`, over the same axes, so that one pass computes both.
+
+    Before and after:
+
+        for k: m = max(m, x[k])    ->  for k:
+        for k: s += exp(x[k] - m)          old, m = m, max(m, x[k])
+                                           s = s*exp(old - m) + exp(x[k] - m)
+
+    If `stage` reads `into`, it must sum `exp(x - max)`, with or without a weight, or `(x - mean) ** 2`. The two then
+    become the online softmax's reducer, or Welford's.
+    """
+
     kind = "merge"
     into: str
 
@@ -57,6 +69,14 @@ class Merge(Step):
 
 @dataclass(frozen=True)
 class RollUp(Step):
+    """Compute a reduction from the states of `finer`, which reduces the same terms over fewer axes.
+
+    Before and after:
+
+        for i, j: rows[i] += x[i, j]  ->  for i, j: rows[i] += x[i, j]
+        for i, j: total += x[i, j]        for i: total += rows[i]
+    """
+
     kind = "roll_up"
     finer: str
 
@@ -74,6 +94,20 @@ class RollUp(Step):
 
 @dataclass(frozen=True)
 class ConsumeAt(Step):
+    """At the end of each iteration of `loop` of `producer`, compute `stage` from the results of that iteration.
+
+    Before and after:
+
+        for i:                               ->  for i:
+            for k: s[i] += x[i, k]                   for k: s += x[i, k]
+        for i:                                       for j: y[i, j] = x[i, j] / s
+            for j: y[i, j] = x[i, j] / s[i]
+
+    The stage takes over the producer's inner loops and threads, and gets a fresh loop for each other axis. It may also
+    be a sibling, which reads what the producer reads. If it reduces over the producer's outer loops, it keeps its state
+    across them; if those are bound to blocks, that makes a stage `<stage>_partial`, as `rfactor` does.
+    """
+
     kind = "consume_at"
     producer: str
     loop: str | None

@@ -27,6 +27,11 @@ def _require_root(nests: LoopForest, nest: Nest) -> None:
 
 @dataclass(frozen=True)
 class Occupy(Step):
+    """Cap the registers of the stage's kernel so that this many of its blocks fit on one SM.
+
+    The loops stay as they are. The number becomes the second argument of `__launch_bounds__`.
+    """
+
     kind = "occupy"
     blocks: int
 
@@ -38,6 +43,16 @@ class Occupy(Step):
 
 @dataclass(frozen=True)
 class Persist(Step):
+    """Make the kernel persistent: launch only this many blocks or clusters, and have each loop over tiles.
+
+    Before and after:
+
+        for i in 0..1000:  # blocks  ->  for worker in 0..132:  # blocks
+            f(i)                             for tile in 0..8:
+                                                 if 132*tile + worker < 1000:
+                                                     f(132*tile + worker)
+    """
+
     kind = "persist"
     blocks: int
 
@@ -61,6 +76,11 @@ class Persist(Step):
 
 @dataclass(frozen=True)
 class Prefix(Step):
+    """Start the name of the stage's kernel with `text`. The loops stay as they are.
+
+    NVIDIA's assembler orders the instructions of a kernel differently if its name has "cutlass" in it.
+    """
+
     kind = "prefix"
     text: str
 

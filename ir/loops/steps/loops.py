@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 
 from loopwright.ir.algebra.index import ZERO, Index, flatten, unflatten
 from loopwright.ir.hardware.target import WARP_LANES
@@ -58,6 +58,18 @@ def _distinct_loops(nest: Nest, names: Sequence[str]) -> list[Digit]:
 
 @dataclass(frozen=True)
 class Split(Step):
+    """Put a new loop of `factor` iterations inside `loop`, which keeps its name.
+
+    Before and after:
+
+        for k in 0..100:  ->  for k in 0..4:
+            f(k)                  for k_inner in 0..32:
+                                      if 32*k + k_inner < 100:
+                                          f(32*k + k_inner)
+
+    The new loop is named `inner`, or `<loop>_inner`. The factor need not divide the extent: the tail is masked.
+    """
+
     kind = "split"
     loop: str
     factor: int
@@ -83,8 +95,19 @@ class Split(Step):
 
 @dataclass(frozen=True)
 class Fuse(Step):
+    """Replace adjacent loops by one, which is named `name` or after all of them.
+
+    Before and after:
+
+        for i in 0..5:      ->  for i_j in 0..35:
+            for j in 0..7:          f(i_j // 7, i_j % 7)
+                f(i, j)
+
+    Either all of the loops are reduction loops, or none is.
+    """
+
     kind = "fuse"
-    loops: tuple[str, ...]
+    loops: Sequence[str]
     name: str | None = None
 
     def change(self, nests: LoopForest, nest: Nest) -> LoopForest:
@@ -106,10 +129,24 @@ class Fuse(Step):
 
 @dataclass(frozen=True)
 class Peel(Step):
+    """Start a contiguous loop early, at the nearest element of `tensor` whose offset is a `multiple` of elements.
+
+    Before and after:
+
+        for j in 0..10:  ->  shift = 10*i % 4
+            f(x[i, j])       for j in 0..12:
+                                 if 0 <= j - shift < 10:
+                                     f(x[i, j - shift])
+
+    Rows of any width can then be split into aligned vectors. What lies before and after a row is masked. `tensor` may
+    be the stage itself, to align its stores. `read` picks among several reads of the tensor.
+    """
+
     kind = "peel"
     loop: str
     tensor: str
     multiple: int
+    _: KW_ONLY
     read: int = 0
 
     def change(self, nests: LoopForest, nest: Nest) -> LoopForest:
@@ -143,8 +180,17 @@ class Peel(Step):
 
 @dataclass(frozen=True)
 class Reorder(Step):
+    """Put these loops in this order, outermost first, in the positions that they hold now. Other loops stay.
+
+    Before and after:
+
+        for i:          ->  for k:  # loops=["k", "i"]
+            for j:              for j:
+                for k:              for i:
+    """
+
     kind = "reorder"
-    loops: tuple[str, ...]
+    loops: Sequence[str]
 
     def change(self, nests: LoopForest, nest: Nest) -> LoopForest:
         wanted = iter(_distinct_loops(nest, self.loops))
@@ -155,6 +201,17 @@ class Reorder(Step):
 
 @dataclass(frozen=True)
 class Bind(Step):
+    """Run each iteration of an output loop on its own "block", block of a "cluster", "warp" or "lane".
+
+    Before and after:
+
+        for i in 0..64:  ->  i = blockIdx.x  # in a grid of 64
+            f(i)             f(i)
+
+    The extents of loops that are bound to the same level multiply. A scan's loop may be bound too: its blocks then pass
+    their totals on to each other within one launch. For a reduction loop, use `rfactor`.
+    """
+
     kind = "bind"
     loop: str
     to: str
@@ -174,6 +231,14 @@ class Bind(Step):
 
 @dataclass(frozen=True)
 class Unroll(Step):
+    """Unroll a loop fully, so that the values that it indexes can stay in registers.
+
+    Before and after:
+
+        for j in 0..3:  ->  f(0); f(1); f(2)
+            f(j)
+    """
+
     kind = "unroll"
     loop: str
 
@@ -183,6 +248,14 @@ class Unroll(Step):
 
 @dataclass(frozen=True)
 class Vectorize(Step):
+    """Unroll the innermost loop, and load or store up to 16 bytes at once where an access is contiguous and aligned.
+
+    Before and after:
+
+        for j in 0..4:      ->  v = x[0:4]
+            y[j] = f(x[j])      y[0:4] = f(v[0]), f(v[1]), f(v[2]), f(v[3])
+    """
+
     kind = "vectorize"
     loop: str
 
@@ -196,6 +269,16 @@ class Vectorize(Step):
 
 @dataclass(frozen=True)
 class Stream(Step):
+    """Mark the stage's loads of the input `tensor` as streaming, so that the caches need not keep the data.
+
+    Before and after:
+
+        for i:              ->  for i:
+            y[i] = f(x[i])          y[i] = f(streaming_load(x[i]))
+
+    If `tensor` is the stage's own name, its stores are marked instead.
+    """
+
     kind = "stream"
     tensor: str
 
@@ -208,6 +291,15 @@ class Stream(Step):
 
 @dataclass(frozen=True)
 class StoreTiles(Step):
+    """Have each warp gather tiles of the stage's results in shared memory, and the TMA write them out.
+
+    Before and after:
+
+        for i, j in tile:      ->  for i, j in tile:
+            y[i, j] = f(i, j)          staging[i, j] = f(i, j)
+                                   tma_store(y[tile], staging)
+    """
+
     kind = "store_tiles"
 
     def change(self, nests: LoopForest, nest: Nest) -> LoopForest:
@@ -218,6 +310,17 @@ class StoreTiles(Step):
 
 @dataclass(frozen=True)
 class Snake(Step):
+    """In a reduction's register tile, run the loops inside `loop` backwards in every other iteration of `loop`.
+
+    Before and after:
+
+        for i in 0..2:                  ->  for i in 0..2:
+            for j in 0, 1, 2, 3:                for j in (3, 2, 1, 0) if i % 2 else (0, 1, 2, 3):
+                c[i, j] += a[i] * b[j]              c[i, j] += a[i] * b[j]
+
+    Each row then starts with the operand on which the last one ended.
+    """
+
     kind = "snake"
     loop: str
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Final, get_args
 
 from loopwright.ir.algebra.expr import Expr, Load, Op, apply, is_float_product, rewrite, substitute
@@ -27,6 +27,16 @@ _MEMORIES: Final[dict[str, OnChip]] = {name: name for name in get_args(OnChip)}
 
 @dataclass(frozen=True)
 class Inline(Step):
+    """Recompute an elementwise stage, or a reduction of up to 16 terms, wherever it is read.
+
+    Before and after:
+
+        for i: p[i] = f(x[i])        ->  for i: y[i] = f(x[i]) + f(x[i+1])
+        for i: y[i] = p[i] + p[i+1]
+
+    A stage that is an output also keeps its own loops, which write it.
+    """
+
     kind = "inline"
 
     def change(self, nests: LoopForest, nest: Nest) -> LoopForest:
@@ -52,6 +62,20 @@ class Inline(Step):
 
 @dataclass(frozen=True)
 class ComputeAt(Step):
+    """At the start of each iteration of `loop` of `consumer`, compute the box of `stage` that the iteration reads.
+
+    Before and after:
+
+        for i: p[i] = f(i)            ->  for t:
+        for t:                                for i in 8*t..8*t + 9: p[i] = f(i)
+            for i in 8*t..8*t + 8:            for i in 8*t..8*t + 8:
+                y[i] = p[i] + p[i+1]              y[i] = p[i] + p[i+1]
+
+    The box stays in registers if every thread reads only what it computed, and otherwise goes to shared memory.
+    `memory="shared"` forces shared memory. With `"register"`, the stage takes over the consumer's inner loops. A `loop`
+    of None is the place outside all of the consumer's loops.
+    """
+
     kind = "compute_at"
     consumer: str
     loop: str | None
@@ -83,13 +107,33 @@ class ComputeAt(Step):
 
 @dataclass(frozen=True)
 class Cache(Step):
+    """In each iteration of `loop`, copy what `stage` reads of `tensor` to "shared", "register" or "parked" memory.
+
+    Before and after:
+
+        for k:                          ->  for k:
+            for i, l:                           for i, l: a_shared[i, l] = a[i, 32*k + l]
+                c[i] += a[i, 32*k + l]          for i, l: c[i] += a_shared[i, l]
+
+    The copy is a new stage, `name` or `<tensor>_<memory>`, over the reader's axes. `read` picks among several reads of
+    the tensor.
+
+    In shared memory, the copy gets fresh loops. `order` lists its axes as they are laid out, and `pad` adds elements to
+    each row. Instead of padding, `swizzle` cuts the tile into panels of that many bytes a row, as the TMA and the
+    tensor cores need.
+
+    In registers, the copy takes over the reader's inner loops, so each thread copies what it will read. A "parked" copy
+    has the same loops, but each thread keeps its values in its own part of shared memory.
+    """
+
     kind = "cache"
     tensor: str
     loop: str | None
     memory: str = "shared"
+    _: KW_ONLY
     name: str | None = None
     read: int = 0
-    order: tuple[str, ...] | None = None
+    order: Sequence[str] | None = None
     pad: int = 0
     swizzle: int = 0
 
@@ -119,6 +163,16 @@ class Cache(Step):
 
 @dataclass(frozen=True)
 class CacheOutput(Step):
+    """Move a stage's work to a new stage, `name` or `<stage>_local`, and leave `stage` to copy its results out.
+
+    Before and after:
+
+        for i, k: y[i] += x[i, k]  ->  for i, k: y_local[i] += x[i, k]
+                                       for i: y[i] = y_local[i]
+
+    After `compute_at`, the results can then be computed in one layout and stored in another.
+    """
+
     kind = "cache_output"
     name: str | None = None
 
@@ -132,8 +186,20 @@ class CacheOutput(Step):
 
 @dataclass(frozen=True)
 class Reuse(Step):
+    """Read a tensor's elements from `copy`, a cache that another stage made of them.
+
+    Before and after:
+
+        for k: x_shared[k] = x[i, k]  ->  for k: x_shared[k] = x[i, k]
+        for k: s += x_shared[k]           for k: s += x_shared[k]
+        for j: y[i, j] = x[i, j] / s      for j: y[i, j] = x_shared[j] / s
+
+    `read` picks among several reads of the tensor.
+    """
+
     kind = "reuse"
     copy: str
+    _: KW_ONLY
     read: int = 0
 
     def change(self, nests: LoopForest, nest: Nest) -> LoopForest:
@@ -163,6 +229,21 @@ def _holds(nests: LoopForest, tile: Nest, reader: Nest, load: Load) -> bool:
 
 @dataclass(frozen=True)
 class Prefetch(Step):
+    """Software-pipeline a placed stage: run it ahead of its loop, into a ring of `slots` buffers.
+
+    Before and after:
+
+        for k:              ->  tile[0] = load(0)
+            tile = load(k)      for k:
+            use(tile)               tile[(k+1) % 2] = load(k+1)
+                                    use(tile[k % 2])
+
+    With the engine "registers", values pass through registers, and there are two slots. Otherwise they go straight to
+    shared memory, by each thread's "async" copies or by the "tma". A producer warp drives the TMA, and a tile that all
+    blocks of a cluster need is loaded once for all of them. With one slot, an "async" copy is awaited at once, and its
+    memory may be "parked".
+    """
+
     kind = "prefetch"
     slots: int = 2
     engine: str = Engine.REGISTERS.value
@@ -177,7 +258,8 @@ class Prefetch(Step):
             raise ScheduleError("a reduction cannot run ahead; prefetch the cache that feeds it")
         if self.slots not in (slots := _SLOTS[engine]):
             raise ScheduleError(f"engine {self.engine!r} takes from {slots[0]} to {slots[-1]} slots")
-        if engine is not Engine.REGISTERS and place.memory not in ("shared", "parked")[: 1 + (self.slots == 1)]:
+        can_copy_directly = place.memory == "shared" or (place.memory == "parked" and self.slots == 1)
+        if engine is not Engine.REGISTERS and not can_copy_directly:
             raise ScheduleError(f"engine {self.engine!r} copies to shared memory, or with one slot to parked, only")
         if engine is Engine.TMA and not (place.region and place.region.memory.swizzle):
             raise ScheduleError("the TMA brings swizzled tiles; cache with swizzle=128, 64 or 32")

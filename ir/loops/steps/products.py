@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, replace
 
 from loopwright.ir.algebra.dtypes import BOOL, FLOAT32, INT64
 from loopwright.ir.algebra.expr import Expr, Load, Op, apply, constant, convert, index_value, is_bounds_check, rewrite
@@ -29,10 +30,24 @@ from loopwright.support.names import fresh
 
 @dataclass(frozen=True)
 class Pack(Step):
+    """Copy an operand of the stage's terms to a new stage, `name` or `<tensor>_packed`, in a layout of your choice.
+
+    Before and after:
+
+        for i, j, k:                      ->  for j, k: b_packed[j, k] = b[k, j]
+            c[i, j] += a[i, k] * b[k, j]      for i, j, k:
+                                                  c[i, j] += a[i, k] * b_packed[j, k]
+
+    Of `a @ b`, operand 0 is `a` and 1 is `b`. The copy has the reader's axes, in `order`, and its rows are padded to a
+    `multiple` of elements. A computed value of a narrow type stays float32 unless it is `rounded` to its own type, as
+    the tensor cores need it.
+    """
+
     kind = "pack"
     operand: int
+    _: KW_ONLY
     name: str | None = None
-    order: tuple[str, ...] | None = None
+    order: Sequence[str] | None = None
     multiple: int = 1
     rounded: bool = False
 
@@ -71,6 +86,14 @@ def _padded(body: Expr, axis: Var, padded: Var) -> Expr:
 
 @dataclass(frozen=True)
 class Unscale(Step):
+    """Move the factors that all terms share out of a sum. The sum moves to `name` or `<stage>_unscaled`.
+
+    Before and after:
+
+        for i, k:                   ->  for i, k: y_unscaled[i] += x[i, k]
+            y[i] += s[i] * x[i, k]      for i: y[i] = y_unscaled[i] * s[i]
+    """
+
     kind = "unscale"
     name: str | None = None
 
@@ -95,6 +118,20 @@ class Unscale(Step):
 
 @dataclass(frozen=True)
 class Tensorize(Step):
+    """Replace the three innermost loops of a sum of products by one "mma" or "wgmma" instruction.
+
+    Before and after:
+
+        for m in 0..16:                           ->  mma(c[0:16, 0:8], a[0:16, 0:16], b[0:16, 0:8])
+            for n in 0..8:
+                for k in 0..16:
+                    c[m, n] += a[m, k] * b[k, n]
+
+    The loops must be rows, columns and terms, in that order. "mma" takes 16 rows and 8 or 16 columns; "wgmma" takes 64
+    rows and a multiple of 8 columns up to 256; both take 32 bytes of terms. The loops become those over the warps,
+    lanes and registers in which the instruction leaves its result. Afterwards, cache each factor with a swizzle.
+    """
+
     kind = "tensorize"
     instruction: str
 

@@ -18,6 +18,21 @@ from loopwright.support.names import fresh
 
 @dataclass(frozen=True)
 class Rfactor(Step):
+    """Keep a partial state for each iteration of a reduction loop, and combine the states at the end.
+
+    Before and after:
+
+        for k:                ->  for k:
+            for l in 0..32:           for l in 0..32:  # in parallel
+                s += x[k, l]              partial[l] += x[k, l]
+                                  s = sum(partial)
+
+    `across` says where the states are: "register", "lane", "warp", "cluster", "block" or "serial". Lanes combine theirs
+    by shuffles, warps through shared memory, and the blocks of a cluster through distributed shared memory. Across
+    "block", the loops move to a new stage, `name` or `<stage>_partial`, and `stage` becomes a fresh reduction of its
+    results in a second launch. "serial" does the same, but leaves the loop unbound for later steps to shape.
+    """
+
     kind = "rfactor"
     loop: str
     across: str
