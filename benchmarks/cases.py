@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 
 import loopwright as lw
-from loopwright.datasets.workloads.catalogue import CATALOGUE, Workload
+from loopwright.datasets.workloads.catalogue import CATALOGUE, LAYERS, YARDSTICK, Workload
 from loopwright.datasets.workloads.layers import log_softmax
 from loopwright.ir.pipeline.products import product_axes
 
@@ -51,7 +51,7 @@ def _volume_rendering(density, step, colour):
     return (weights[..., None] * colour).sum(axis=1)
 
 
-def _max_pool(x):
+def _relu_max_pool(x):
     windows = np.lib.stride_tricks.sliding_window_view(np.maximum(x, 0), (3, 3), axis=(2, 3))
     return windows[:, :, ::2, ::2].max(axis=(4, 5))
 
@@ -71,7 +71,7 @@ UNSEEN = {
     "volume_rendering": _unseen(
         _volume_rendering, ((65536, 192), "f32"), ((65536, 192), "f32"), ((65536, 192, 3), "f32")
     ),
-    "max_pool": _unseen(_max_pool, ((64, 64, 113, 113), "f32")),
+    "relu_max_pool": _unseen(_relu_max_pool, ((64, 64, 113, 113), "f32")),
     "embedding_bag": _unseen(_embedding_bag, ((1 << 20, 128), "f32"), ((16384, 32), "int64"), ((16384, 32), "f32")),
 }
 
@@ -126,7 +126,16 @@ CASES = {
     **_shapes(12),
     **_sweep(),
 }
-MEMORY_BOUND_GROUPS = ("reduction", "fused", "scan")
+SETS = {"yardstick": YARDSTICK, "layers": LAYERS}
+"""The catalogue's two sets of cases, which a command line can name like groups."""
+MEMORY_BOUND_GROUPS = ("reduction", "fused", "scan", "stencil", "norm")
+
+
+def cases_named(word: str) -> list[str]:
+    """Return the cases that a word stands for: a set, a group, or one case."""
+    if word in SETS:
+        return list(SETS[word])
+    return [name for name, case in CASES.items() if word in (name, case.group)]
 
 
 def pipeline_of(name: str) -> lw.Pipeline:

@@ -23,6 +23,7 @@ from table import captioned
 
 import loopwright as lw
 from loopwright.codegen.cuda.nvrtc import compiler_version
+from loopwright.datasets.workloads.catalogue import YARDSTICK
 from loopwright.measure.binaries.binary import compile_schedule
 from loopwright.measure.runtime.device import require_card
 from loopwright.measure.workers.processes import keeping_workers
@@ -119,7 +120,7 @@ def markdown(report: dict) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("cases", nargs="*", help="names from the catalogue; by default, all")
+    parser.add_argument("cases", nargs="*", help="names from the catalogue; by default, the first 33")
     parser.add_argument("--long", type=int, default=0, help="also search each case with this many measurements")
     parser.add_argument(
         "--out", type=Path, default=Path("few_measurements"), help="the files' path, less their suffixes"
@@ -140,7 +141,7 @@ def main() -> None:
     known = with_winners(known, results)
     with tempfile.TemporaryDirectory() as scratch, keeping_workers():
         os.environ.update(LOOPWRIGHT_HOME=scratch, CUPY_CACHE_DIR=f"{scratch}/cupy")  # nothing is found compiled
-        for name in [name for name in arguments.cases or lw.workloads.names() if name not in report["cases"]]:
+        for name in [name for name in arguments.cases or YARDSTICK if name not in report["cases"]]:
             try:
                 case, best = run_case(name, known.get(name, []), arguments.long, Path(scratch) / name)
             except (lw.Error, subprocess.CalledProcessError) as error:  # the other cases are still worth having

@@ -9,6 +9,7 @@ import functools
 import sys
 from collections.abc import Callable
 
+import layer_peers
 import torch
 from cases import CASES, SWEEPS
 from numpy_on_torch import as_torch
@@ -89,34 +90,42 @@ _COMPILED = {
     "distillation_loss": _distillation_loss,
     "block_quantise": _block_quantise,
     "volume_rendering": _volume_rendering,
-    "max_pool": lambda x: functional.max_pool2d(x.relu(), 3, 2),
+    "relu_max_pool": lambda x: functional.max_pool2d(x.relu(), 3, 2),
     "embedding_bag": lambda table, indices, weights: (table[indices] * weights[..., None]).sum(1),
 }
 _EAGER = {"embedding_bag": lambda table, at, w: functional.embedding_bag(at, table, mode="sum", per_sample_weights=w)}
 """Where one operator beats the expression that compiles best."""
+_INDEXING_WEIGHTS = ("linear_cross_entropy", "expert_product")
+"""The cases whose integer input indexes the first axis of their second input."""
 
 
-def draw(name: str) -> list[torch.Tensor]:
-    """Standard normal inputs. An integer input holds numbers of the first one's columns, or of a table's rows."""
-    specs = CASES[name].inputs
+def draw(name: str, specs=None, device: str = "cuda") -> list[torch.Tensor]:
+    """Return standard normal inputs for a case, at its own sizes or at those of `specs`.
+
+    An integer input holds valid indices: of the weights, or else of the first input's longest axis.
+    """
+    specs = specs or CASES[name].inputs
+    index_bound = specs[1].shape[0] if name in _INDEXING_WEIGHTS else max(specs[0].shape, default=1)
     return [
-        torch.randn(spec.shape, device="cuda").to(getattr(torch, spec.dtype.name))
+        torch.randn(spec.shape, device=device).to(getattr(torch, spec.dtype.name))
         if spec.dtype.is_float
-        else torch.randint(max(specs[0].shape), spec.shape, device="cuda")
+        else torch.randint(index_bound, spec.shape, device=device)
         for spec in specs
     ]
 
 
 def variants(name: str, inputs: list[torch.Tensor]) -> dict[str, Callable[..., object]]:
+    """Return the PyTorch functions that a case is timed against, by label, and set PyTorch's options for them."""
     case = CASES[name]
-    torch.backends.cuda.matmul.allow_tf32 = "tf32" in case.allow
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = "tf32" in case.allow
+    torch.backends.cudnn.benchmark = True
     if case.group in ("shapes", "pinned"):
         return {"eager": functional.linear if name.endswith("linear") else torch.matmul}
     if name in _BY_LIBRARY:
         return {"eager": _BY_LIBRARY[name]}
     torch._dynamo.reset()
-    if case.group in SWEEPS:
-        function = _COMPILED[SWEEPS[case.group]]
+    if case.group in SWEEPS or name in layer_peers.PEERS:
+        function = layer_peers.PEERS.get(name) or _COMPILED[SWEEPS[case.group]]
         return {"eager": function, "compile": torch.compile(function, dynamic=False)}
     function = as_torch(case.function, inputs) if case.group == "random" else _COMPILED[name]
     tuning = {"max_autotune": True, "coordinate_descent_tuning": True}
@@ -137,4 +146,6 @@ if __name__ == "__main__":
         for label, variant in variants(case, inputs).items():
             if label != "eager":
                 variant(*inputs)
+        for prepare in layer_peers.RIVALS.get(case, {}).values():
+            prepare(*inputs).call()
     torch.cuda.synchronize()

@@ -2,14 +2,15 @@
 
     python benchmarks/run.py row_sum sgemm_4096 --out benchmarks/results/mine
 
-Needs a GPU and PyTorch. It writes `mine.json`, with every sample and schedule, and `mine.md`. The group `yardstick` is
-the whole catalogue.
+Needs a GPU and PyTorch. It writes `mine.json`, with every sample and schedule, and `mine.md`. `yardstick` names the
+catalogue's first 33 cases, and `layers` the rest.
 """
 
 from __future__ import annotations
 
 import argparse
 import datetime
+import functools
 import itertools
 import json
 import os
@@ -23,12 +24,11 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from cases import CASES, MEMORY_BOUND_GROUPS, PINNED, pipeline_of
+from cases import CASES, MEMORY_BOUND_GROUPS, PINNED, SETS, cases_named, pipeline_of
 from table import markdown, speed_over_peers
 
 import loopwright as lw
 from loopwright.codegen.cuda.nvrtc import compiler_version
-from loopwright.datasets.workloads.catalogue import CATALOGUE
 from loopwright.measure.runtime.device import require_card
 from loopwright.measure.timing.turns import rotations
 from loopwright.measure.workers.processes import keeping_workers
@@ -47,7 +47,31 @@ def relative_error(outputs, references) -> float:
     )
 
 
+def prepared_rivals(name: str, input_sets: list, reference) -> tuple[dict, dict, dict]:
+    """Prepare each of the case's rivals for every set of inputs, and run each call once.
+
+    Return three mappings by label: the calls, the error on the first set, and the message of each rival that cannot run
+    on this card with this PyTorch.
+    """
+    import layer_peers
+
+    calls, errors, failures = {}, {}, {}
+    for label, prepare in layer_peers.RIVALS.get(name, {}).items():
+        try:
+            first, *others = prepared = [prepare(*inputs) for inputs in input_sets]
+            output = first.arrange(first.call())
+            for each in others:
+                each.call()
+        except Exception as error:  # PyTorch and its compilers raise many types
+            failures[label] = f"{type(error).__name__}: {error}"
+            print(f"{name}: the rival {label} cannot run: {failures[label]}", file=sys.stderr)
+            continue
+        calls[label], errors[label] = [each.call for each in prepared], relative_error(output, reference)
+    return calls, errors, failures
+
+
 def race(name: str, kernel: lw.Kernel) -> dict:
+    """Time the kernel in turns with its peers, and measure the error of each against the float64 reference."""
     import cupy
     import peers
     import torch
@@ -59,22 +83,25 @@ def race(name: str, kernel: lw.Kernel) -> dict:
     input_sets = [peers.draw(name) for _ in range(rotations(read, kernel.schedule.target.l2_bytes))]
     wide = pipeline.reference(*(cupy.from_dlpack(x.double() if x.is_floating_point() else x) for x in input_sets[0]))
     reference = tuple(map(torch.from_dlpack, wide)) if isinstance(wide, tuple) else torch.from_dlpack(wide)
-    rivals = {"loopwright": kernel, **peers.variants(name, input_sets[0])}
-    errors = {label: relative_error(rival(*input_sets[0]), reference) for label, rival in rivals.items()}
+    functions = {"loopwright": kernel, **peers.variants(name, input_sets[0])}
+    errors = {label: relative_error(function(*input_sets[0]), reference) for label, function in functions.items()}
+    calls = {label: [functools.partial(f, *inputs) for inputs in input_sets] for label, f in functions.items()}
+    rival_calls, rival_errors, failures = prepared_rivals(name, input_sets, reference)
+    calls, errors = calls | rival_calls, errors | rival_errors
     has_floor = CASES[name].group in MEMORY_BOUND_GROUPS
     if has_floor and written > SMALL_OUTPUT_SHARE * read:
         source, copy = torch.randn(2, (read + written) // 32 * 4, device="cuda")
-        rivals["copy"] = lambda *inputs: copy.copy_(source)
-    turns = itertools.cycle(input_sets)
-    samples = time_in_turns([lambda rival=rival: rival(*next(turns)) for rival in rivals.values()], ROUNDS, BATCH_US)
+        calls["copy"] = [lambda: copy.copy_(source)] * len(input_sets)
+    turns = itertools.cycle(range(len(input_sets)))  # shared, so that no call finds its inputs still in L2
+    samples = time_in_turns([lambda each=each: each[next(turns)]() for each in calls.values()], ROUNDS, BATCH_US)
     del wide, reference
     cupy.get_default_memory_pool().free_all_blocks()
     torch.cuda.empty_cache()
     results = {
         label: {"time_us": statistics.median(us), "error": errors.get(label), "samples_us": [round(t, 2) for t in us]}
-        for label, us in zip(rivals, samples, strict=True)
+        for label, us in zip(calls, samples, strict=True)
     }
-    return {"rivals": results, "bytes": read + written, "has_floor": has_floor}
+    return {"rivals": results, "bytes": read + written, "has_floor": has_floor, "failed_rivals": failures}
 
 
 def tuned(name: str, measurements: int | None, arguments: argparse.Namespace, store: Path) -> dict:
@@ -124,13 +151,9 @@ def parse_arguments() -> tuple[argparse.Namespace, dict[str, int | None]]:
         parser.error(f"{arguments.store} exists, and a benchmark starts from a cold store")
     chosen = {}
     for wanted, _, count in (text.partition(":") for text in arguments.cases):
-        names = [
-            name for name, case in CASES.items() if wanted in (name, case.group, name in CATALOGUE and "yardstick")
-        ]
+        names = cases_named(wanted)
         if not names:
-            parser.error(
-                unknown("case", wanted, ["yardstick", *sorted({case.group for case in CASES.values()}), *CASES])
-            )
+            parser.error(unknown("case", wanted, [*SETS, *sorted({case.group for case in CASES.values()}), *CASES]))
         count = count or arguments.measurements
         if count and (not count.isdecimal() or int(count) <= FINALISTS):
             parser.error(f"{wanted} needs a whole number of measurements over {FINALISTS}, not {count!r}")

@@ -6,15 +6,33 @@ import math
 import statistics
 
 PEERS = {"eager": "PyTorch eager", "compile": "`torch.compile`", "tuned": "with max-autotune"}
+RIVALS = {
+    "cudnn": "cuDNN",
+    "flash2": "FlashAttention-2",
+    "flex": "FlexAttention",
+    "cublas": "cuBLAS",
+    "grouped": "`_grouped_mm`",
+}
+"""The library kernels that only some cases have. They count as peers, and share one column."""
 
 
 def times_of(case: dict) -> dict[str, float]:
     return {label: rival["time_us"] for label, rival in case["rivals"].items()}
 
 
+def best_peer(case: dict) -> dict:
+    peers = (result for label, result in case["rivals"].items() if label in PEERS or label in RIVALS)
+    return min(peers, key=lambda result: result["time_us"])
+
+
 def speed_over_peers(case: dict) -> float:
-    times = times_of(case)
-    return min(times[peer] for peer in PEERS if peer in times) / times["loopwright"]
+    return best_peer(case)["time_us"] / times_of(case)["loopwright"]
+
+
+def rivals_cell(case: dict) -> str:
+    """List the time of each of the case's rivals, and those that could not run."""
+    timed = [f"{RIVALS[label]} {us:,.1f}" for label, us in times_of(case).items() if label in RIVALS]
+    return "; ".join([*timed, *(f"{RIVALS[label]} failed" for label in case.get("failed_rivals", ()))])
 
 
 def floors_us(cases: dict[str, dict]) -> dict[str, float]:
@@ -27,9 +45,7 @@ def floors_us(cases: dict[str, dict]) -> dict[str, float]:
 
 def error_over_peers(case: dict) -> str:
     """Against float64, over that of the fastest peer."""
-    rivals = case["rivals"]
-    peer = min((rivals[label] for label in PEERS if label in rivals), key=lambda rival: rival["time_us"])
-    ours, theirs = rivals["loopwright"]["error"], peer["error"]
+    ours, theirs = case["rivals"]["loopwright"]["error"], best_peer(case)["error"]
     if not math.isfinite(ours + theirs):
         return "no finite result"
     return f"{ours / theirs:.2f}" if theirs else f"{ours:.0e} over 0" if ours else "both exact"
@@ -41,6 +57,7 @@ def markdown(report: dict) -> str:
     columns = {"case": {name: name for name in cases}}
     for label, title in {"loopwright": "Loopwright", **PEERS}.items():
         columns[title] = {name: f"{us[label]:,.1f}" for name, us in times.items() if label in us}
+    columns["rivals"] = {name: cell for name, case in cases.items() if (cell := rivals_cell(case))}
     speeds = {name: speed_over_peers(case) for name, case in cases.items()}
     gaps = {name: times[name]["loopwright"] / us for name, us in floors.items()}
     if len(floors) > 1:

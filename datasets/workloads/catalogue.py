@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Final
 
-from loopwright.datasets.workloads import layers
+from loopwright.datasets.workloads import attention, layers, stencils
 from loopwright.ir.pipeline.pipeline import Pipeline
 from loopwright.ir.pipeline.stage import Spec, spec
 from loopwright.ir.tracing import trace
@@ -36,7 +36,7 @@ def _linear(dtype: str, m: int, n: int, k: int) -> Workload:
 
 
 _SQUARE, _CHANNELS, _LOGITS, _HEADS = (8192, 8192), (64, 256, 3136), (4096, 50257), (4, 16, 4096, 128)
-CATALOGUE: Final = {
+YARDSTICK: Final = {
     "row_sum": _case("reduction", lambda x: x.sum(axis=1), "f32", _SQUARE),
     "col_sum": _case("reduction", lambda x: x.sum(axis=0), "f32", _SQUARE),
     "full_sum": _case("reduction", lambda x: x.sum(), "f32", (1 << 26,)),
@@ -71,6 +71,53 @@ CATALOGUE: Final = {
     "attention": _case("chain", layers.attention, "bf16", _HEADS, _HEADS, _HEADS),
     "capped_causal_attention": _case("chain", layers.capped_causal_attention, "bf16", _HEADS, _HEADS, _HEADS),
 }
+"""The first set of cases: reductions, scans and products."""
+
+
+def _attention(function: Callable[..., Any], queries: tuple[int, ...], keys: tuple[int, ...] | None = None) -> Workload:
+    return _case("transformer", function, "bf16", queries, keys or queries, keys or queries)
+
+
+def _with_inputs(case: Workload, dtype: str, *shapes: tuple[int, ...]) -> Workload:
+    """Return the case with further inputs, of another type."""
+    return replace(case, inputs=(*case.inputs, *(spec(shape, dtype) for shape in shapes)))
+
+
+_LONG_HEADS, _TALL_PRODUCT = (2, 16, 4096, 128), ((262144, 512), (512, 128))
+LAYERS: Final = {
+    "causal_attention": _attention(attention.causal_attention, _LONG_HEADS),
+    "grouped_attention": _attention(attention.grouped_attention, (2, 32, 2048, 128), (2, 8, 2048, 128)),
+    "encoder_attention": _attention(layers.attention, (64, 12, 512, 64)),
+    "decode_attention": _attention(attention.decode_attention, (16, 32, 1, 128), (16, 8, 8192, 128)),
+    "window_attention": _attention(attention.window_attention, _LONG_HEADS),
+    "alibi_attention": _attention(attention.alibi_attention, _LONG_HEADS),
+    "capped_attention": _attention(attention.capped_attention, _LONG_HEADS),
+    "matmul_softmax": _case("composed", layers.matmul_softmax, "bf16", *_TALL_PRODUCT),
+    "matmul_rmsnorm": _case("composed", layers.matmul_rmsnorm, "bf16", *_TALL_PRODUCT, (128,)),
+    "linear_cross_entropy": _with_inputs(
+        _case("composed", layers.linear_cross_entropy, "bf16", (8192, 2048), (32000, 2048)), "int64", (8192,)
+    ),
+    "small_mlp": _case("composed", layers.small_mlp, "bf16", (262144, 128), (512, 128), (128, 512)),
+    "gaussian_kernel_sum": _case("composed", layers.gaussian_kernel_sum, "f32", (32768, 3), (32768, 3), (32768,)),
+    "conv_nchw": replace(
+        _case("conv", stencils.convolution, "f32", (32, 64, 64, 64), (128, 64, 3, 3)), allow=("tf32",)
+    ),
+    "max_pool": _case("stencil", stencils.overlapping_max_pool, "bf16", (128, 112, 112, 64)),
+    "harris": _case("stencil", stencils.harris, "f32", _SQUARE),
+    "blur_chain": _case("stencil", stencils.blur_chain, "f32", _SQUARE),
+    "unsharp_mask": _case("stencil", stencils.unsharp_mask, "f32", (3, 4096, 4096)),
+    "layernorm_backward": _case("norm", layers.layernorm_backward, "bf16", (32768, 4096), (32768, 4096), (4096,)),
+    "batchnorm_relu": _case("norm", layers.batchnorm_relu, "bf16", (128, 256, 56, 56)),
+    "fp8_blocks": _with_inputs(
+        _case("quantised", layers.fp8_blocks, "e4m3", (4096, 7168), (4096, 7168)), "f32", (4096, 56), (32, 56)
+    ),
+    "expert_product": _with_inputs(
+        _case("gathered", layers.expert_product, "bf16", (128, 128, 2048), (16, 2816, 2048)), "int64", (128,)
+    ),
+}
+"""The second set of cases: the layers of real models, and image filters."""
+
+CATALOGUE: Final = YARDSTICK | LAYERS
 
 
 def names() -> list[str]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -12,7 +11,7 @@ from typing import Any, Final, NamedTuple
 import numpy as np
 
 from loopwright.datasets.workloads import layers
-from loopwright.datasets.workloads.catalogue import CATALOGUE
+from loopwright.datasets.workloads.catalogue import LAYERS, YARDSTICK
 from loopwright.datasets.workloads.sizes import IMAGE_SIDES, Sizes
 from loopwright.ir.pipeline.pipeline import Pipeline
 from loopwright.ir.pipeline.stage import Spec, spec
@@ -185,14 +184,18 @@ def _generate(seed: int, names: list[str]) -> Iterator[Pipeline]:
 
 
 def resembles_a_case(pipeline: Pipeline) -> bool:
-    """Whether its first two inputs have the shapes of a catalogue case's, in any type and layout."""
-    return _outline(tuple(pipeline.inputs.values())) in _outlines_of_cases()
+    """Return whether the pipeline's inputs have the shapes of a catalogue case's, in any type and order of axes.
 
-
-@functools.cache
-def _outlines_of_cases() -> frozenset[tuple[tuple[int, ...], ...]]:
-    return frozenset(_outline(workload.inputs) for workload in CATALOGUE.values())
+    For a case of the first set, the first two inputs decide, so that a product with another epilogue counts too. For
+    one of the second set, all the inputs must match.
+    """
+    outline = _outline(tuple(pipeline.inputs.values()))
+    return outline[:2] in _YARDSTICK_OUTLINES or outline in _LAYER_OUTLINES
 
 
 def _outline(inputs: Sequence[Spec]) -> tuple[tuple[int, ...], ...]:
-    return tuple(tuple(sorted(each.shape)) for each in inputs[:2])
+    return tuple(tuple(sorted(each.shape)) for each in inputs)
+
+
+_YARDSTICK_OUTLINES: Final = frozenset(_outline(case.inputs[:2]) for case in YARDSTICK.values())
+_LAYER_OUTLINES: Final = frozenset(_outline(case.inputs) for case in LAYERS.values())

@@ -92,3 +92,53 @@ def recurrence(gate: Any, x: Any) -> Any:
         finish=lambda state: state[1],
     )
     return steps.accumulate(1 / (1 + gate * gate), x, axis=1)
+
+
+def matmul_softmax(x: Any, w: Any) -> Any:
+    return softmax(x @ w)
+
+
+def matmul_rmsnorm(x: Any, w: Any, gain: Any) -> Any:
+    return rmsnorm(x @ w, gain)
+
+
+def linear_cross_entropy(x: Any, weight: Any, labels: Any) -> Any:
+    return cross_entropy((x @ weight.T).astype(np.float32), labels)
+
+
+def small_mlp(x: Any, up: Any, down: Any) -> Any:
+    return np.maximum(x @ up.T, 0) @ down.T
+
+
+def gaussian_kernel_sum(targets: Any, sources: Any, weights: Any) -> Any:
+    squared_distances = ((targets[:, None] - sources) ** 2).sum(axis=2)
+    return (np.exp(-squared_distances) * weights).sum(axis=1)
+
+
+def layernorm_backward(upstream: Any, x: Any, weight: Any) -> Any:
+    """Return the gradients of a layer norm's input, weight and bias. The statistics are computed again from `x`."""
+    wide, upstream = x.astype(np.float32), upstream.astype(np.float32)
+    inverse_deviation = 1 / np.sqrt(wide.var(axis=1, keepdims=True) + 1e-5)
+    normed = (wide - wide.mean(axis=1, keepdims=True)) * inverse_deviation
+    centred, weight_gradient = layernorm_gradients(normed, upstream, weight)
+    return (centred * inverse_deviation).astype(x.dtype), weight_gradient, upstream.sum(axis=0)
+
+
+def batchnorm_relu(x: Any) -> Any:
+    axes = (0, 2, 3)
+    return np.maximum((x - x.mean(axis=axes, keepdims=True)) / np.sqrt(x.var(axis=axes, keepdims=True) + 1e-5), 0)
+
+
+def _dequantised(x: Any, scales: Any) -> Any:
+    """Multiply each block of a matrix by its scale. The blocks' shape follows from the shape of `scales`."""
+    blocks = x.astype(np.float32).reshape(scales.shape[0], -1, scales.shape[1], x.shape[1] // scales.shape[1])
+    return (blocks * scales[:, None, :, None]).reshape(x.shape).astype("bfloat16")
+
+
+def fp8_blocks(x: Any, weight: Any, x_scales: Any, weight_scales: Any) -> Any:
+    return _dequantised(x, x_scales) @ _dequantised(weight, weight_scales).T
+
+
+def expert_product(tokens: Any, weights: Any, experts: Any) -> Any:
+    """Multiply each block of tokens by the weights of the expert that it was routed to."""
+    return tokens @ weights[experts].mT

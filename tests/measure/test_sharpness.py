@@ -19,6 +19,7 @@ from support.deep_pipelines import NAMED, deep_pipeline, normed_layers, sigmoid_
 from support.emulated_bench import EmulatedBench, Source
 from support.random_pipelines import random_pipeline
 from support.running import as_tuple, quietly_traced
+from support.small_layers import SMALL_INPUTS
 
 DEEP, SHALLOW = 96, 100
 GENERATED = {
@@ -41,7 +42,7 @@ def scaled_down(name):
     """A catalogue case with each extent cut to about its 0.55th power, so that equal extents stay equal."""
     case = CATALOGUE[name]
     specs = [replace(s, shape=tuple(min(8192, math.ceil(n**0.55)) for n in s.shape)) for s in case.inputs]
-    return quietly_traced(case.function, *specs, allow=case.allow)
+    return quietly_traced(case.function, *SMALL_INPUTS.get(name, specs), allow=case.allow)
 
 
 def as_raw(xp, values, dtype):

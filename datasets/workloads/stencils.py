@@ -1,0 +1,50 @@
+"""Image filters as plain NumPy functions. None pads its input, so each result is smaller than the image."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+
+def overlapping_max_pool(x: Any) -> Any:
+    """Take the maximum of 3 × 3 windows at a stride of 2. The axes are batch, height, width and channel."""
+    return sliding_window_view(x, (3, 3), axis=(1, 2))[:, ::2, ::2].max(axis=(4, 5))
+
+
+def convolution(x: Any, filters: Any) -> Any:
+    """Correlate a batch of images, channels first, with a bank of filters."""
+    return np.einsum("nchwrs,kcrs->nkhw", sliding_window_view(x, filters.shape[2:], axis=(2, 3)), filters)
+
+
+def _box_sum(image: Any) -> Any:
+    height, width = image.shape[0] - 2, image.shape[1] - 2
+    return sum(image[down : down + height, across : across + width] for down in range(3) for across in range(3))
+
+
+def harris(image: Any) -> Any:
+    """Return Harris's corner response, from central differences and 3 × 3 sums of their products."""
+    across = image[1:-1, 2:] - image[1:-1, :-2]
+    down = image[2:, 1:-1] - image[:-2, 1:-1]
+    a, b, c = _box_sum(across * across), _box_sum(across * down), _box_sum(down * down)
+    determinant, trace = a * c - b * b, a + c
+    return determinant - 0.04 * trace**2
+
+
+def blur_chain(image: Any) -> Any:
+    """Apply a separable 1-2-1 blur eight times, which makes sixteen stages."""
+    for _ in range(8):
+        rows = (image[:, :-2] + 2 * image[:, 1:-1] + image[:, 2:]) / 4
+        image = (rows[:-2] + 2 * rows[1:-1] + rows[2:]) / 4
+    return image
+
+
+def unsharp_mask(image: Any) -> Any:
+    """Sharpen each colour plane by adding 1.5 times its difference from a separable 5 × 5 Gaussian blur."""
+    taps = (1 / 16, 4 / 16, 6 / 16, 4 / 16, 1 / 16)
+    height, width = image.shape[1] - 4, image.shape[2] - 4
+    rows = sum(tap * image[:, :, shift : shift + width] for shift, tap in enumerate(taps))
+    blurred = sum(tap * rows[:, shift : shift + height] for shift, tap in enumerate(taps))
+    centre = image[:, 2:-2, 2:-2]
+    return centre + 1.5 * (centre - blurred)

@@ -1,0 +1,34 @@
+"""The catalogue's second set of cases at sizes that a CPU runs quickly."""
+
+from dataclasses import replace
+
+from loopwright.datasets.workloads.catalogue import LAYERS
+
+_HEADS = [(1, 2, 24, 16)] * 3
+_SHAPES = {
+    "causal_attention": _HEADS,
+    "grouped_attention": [(2, 4, 16, 16), (2, 2, 16, 16), (2, 2, 16, 16)],
+    "encoder_attention": _HEADS,
+    "decode_attention": [(2, 4, 1, 16), (2, 2, 40, 16), (2, 2, 40, 16)],
+    "window_attention": _HEADS,
+    "alibi_attention": _HEADS,
+    "capped_attention": _HEADS,
+    "matmul_softmax": [(40, 32), (32, 16)],
+    "matmul_rmsnorm": [(40, 32), (32, 16), (16,)],
+    "linear_cross_entropy": [(24, 32), (50, 32), (24,)],
+    "small_mlp": [(40, 16), (32, 16), (16, 32)],
+    "gaussian_kernel_sum": [(40, 3), (50, 3), (50,)],
+    "conv_nchw": [(2, 4, 8, 9), (8, 4, 3, 3)],
+    "max_pool": [(2, 10, 12, 8)],
+    "harris": [(20, 24)],
+    "blur_chain": [(28, 36)],
+    "unsharp_mask": [(3, 14, 20)],
+    "layernorm_backward": [(24, 64), (24, 64), (64,)],
+    "batchnorm_relu": [(4, 6, 5, 8)],
+    "fp8_blocks": [(8, 32), (32, 32), (8, 2), (2, 2)],
+    "expert_product": [(6, 8, 16), (3, 24, 16), (6,)],
+}
+SMALL_INPUTS = {
+    name: [replace(spec, shape=shape) for spec, shape in zip(case.inputs, _SHAPES[name], strict=True)]
+    for name, case in LAYERS.items()
+}

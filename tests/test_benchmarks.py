@@ -1,0 +1,92 @@
+"""The benchmarks' peers compute what the catalogue's NumPy functions do, and the tables count every peer."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import loopwright as lw
+from loopwright.datasets.workloads.attention import WINDOW
+from loopwright.datasets.workloads.catalogue import CATALOGUE, LAYERS
+from support.running import as_tuple
+from support.small_layers import SMALL_INPUTS
+
+torch = pytest.importorskip("torch")
+
+import cases  # noqa: E402
+import layer_peers  # noqa: E402
+import peers  # noqa: E402
+import run  # noqa: E402
+import table  # noqa: E402
+
+FLOAT32_ERROR, BFLOAT16_ERROR = 1e-5, 1e-2
+
+
+def float32_inputs(name):
+    """Return small inputs in float32, so that a peer with a slightly different formula cannot hide in rounding."""
+    specs = [lw.spec(spec.shape) if spec.dtype.is_float else spec for spec in SMALL_INPUTS[name]]
+    if name == "window_attention":
+        specs = [replace(spec, shape=(1, 1, WINDOW + 40, 16)) for spec in specs]
+    torch.manual_seed(0)
+    return peers.draw(name, specs, "cpu")
+
+
+def assert_close(outputs, expected, most_error):
+    outputs = as_tuple(outputs)
+    expected = tuple(torch.from_numpy(np.asarray(each, np.float64)) for each in as_tuple(expected))
+    assert [each.shape for each in outputs] == [each.shape for each in expected]
+    assert run.relative_error(outputs, expected) < most_error
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_layers_peer_and_its_traced_pipeline_compute_its_numpy_function(name):
+    inputs, function = float32_inputs(name), LAYERS[name].function
+    arrays = [x.numpy() for x in inputs]
+    expected, most_error = function(*arrays), BFLOAT16_ERROR if name == "fp8_blocks" else FLOAT32_ERROR
+    assert_close(layer_peers.PEERS[name](*inputs), expected, most_error)
+    traced = as_tuple(lw.trace(function, *arrays).reference(*arrays))
+    assert_close(tuple(torch.from_numpy(each.copy()) for each in traced), expected, most_error)
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_layers_peer_returns_the_same_types(name):
+    outputs = as_tuple(layer_peers.PEERS[name](*peers.draw(name, SMALL_INPUTS[name], "cpu")))
+    specs = lw.trace(LAYERS[name].function, *SMALL_INPUTS[name]).output_specs
+    assert [output.dtype for output in outputs] == [getattr(torch, spec.dtype.name) for spec in specs]
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize(
+    ("name", "label"),
+    [(name, label) for name, rivals in layer_peers.RIVALS.items() for label in rivals.keys() - {"cudnn", "cublas"}],
+)
+def test_a_rival_that_runs_on_a_cpu_computes_its_cases_numpy_function(name, label, monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda function, **options: function)
+    inputs = float32_inputs(name)
+    prepared = layer_peers.RIVALS[name][label](*inputs)
+    expected = LAYERS[name].function(*(x.numpy() for x in inputs))
+    assert_close(prepared.arrange(prepared.call()), expected, FLOAT32_ERROR)
+
+
+def test_a_rival_that_cannot_run_is_reported_and_the_others_are_kept():
+    inputs = float32_inputs("causal_attention")
+    reference = layer_peers.PEERS["causal_attention"](*inputs)
+    calls, errors, failures = run.prepared_rivals("causal_attention", [inputs, inputs], reference)
+    assert (list(calls), len(calls["flash2"]), list(failures)) == (["flash2"], 2, ["cudnn"])
+    assert errors["flash2"] < FLOAT32_ERROR
+
+
+def test_the_two_sets_divide_the_catalogue():
+    first, second = cases.cases_named("yardstick"), cases.cases_named("layers")
+    assert (len(first), first + second) == (33, list(CATALOGUE))
+    assert all(cases.CASES[name] is case for name, case in CATALOGUE.items())
+    assert cases.cases_named("attention") == ["attention"]
+    assert cases.cases_named("norm") == ["layernorm_backward", "batchnorm_relu"]
+
+
+def test_the_best_peer_may_be_a_rival_but_never_the_copy():
+    times = {"loopwright": 10.0, "eager": 40.0, "compile": 30.0, "flash2": 20.0, "copy": 5.0}
+    case = {"rivals": {label: {"time_us": us} for label, us in times.items()}, "failed_rivals": {"cudnn": "why"}}
+    assert table.speed_over_peers(case) == 2
+    assert table.rivals_cell(case) == "FlashAttention-2 20.0; cuDNN failed"
+    assert {label for rivals in layer_peers.RIVALS.values() for label in rivals} == set(table.RIVALS)
