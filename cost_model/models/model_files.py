@@ -17,8 +17,8 @@ from numpy.typing import NDArray
 
 from loopwright.support import limits
 from loopwright.support.errors import FormatError
+from loopwright.support.formats import check_version, header
 from loopwright.support.user_files import write_file
-from loopwright.support.version import VERSION
 
 MODEL_FORMAT: Final = "loopwright.model"
 MODEL_VERSION: Final = 1
@@ -31,7 +31,7 @@ _DAMAGE: Final = (
 
 
 def write_model(path: str | os.PathLike[str], head: Mapping[str, Any], arrays: Arrays, *, overwrite: bool) -> None:
-    text = json.dumps({"format": MODEL_FORMAT, "version": MODEL_VERSION, "loopwright": VERSION, **head})
+    text = json.dumps({**header(MODEL_FORMAT, MODEL_VERSION), **head})
     content: dict[str, Any] = {"head": np.frombuffer(text.encode(), np.uint8), **arrays}
     np.savez_compressed(file := io.BytesIO(), **content)
     write_file(path, file.getvalue(), "model", overwrite=overwrite)
@@ -52,11 +52,7 @@ def reading_model(path: str | os.PathLike[str]) -> Iterator[tuple[dict[str, Any]
         head = json.loads(arrays.pop("head").tobytes()) if "head" in arrays else {}
         if head.get("format") != MODEL_FORMAT:
             raise FormatError("it is not a Loopwright model")
-        if head["version"] != MODEL_VERSION:
-            raise FormatError(
-                f"it has format version {head['version']!r}, and this release reads version {MODEL_VERSION}; "
-                "if it comes from a newer Loopwright, upgrade"
-            )
+        check_version(head["version"], MODEL_VERSION)
         yield head, arrays
     except OSError as error:
         raise FormatError(f"cannot read {path}: {error.strerror or error}") from None

@@ -14,6 +14,7 @@ from typing import Any, Final
 from loopwright.datasets.records.record import IDENTITY, Origin, Record, Setting
 from loopwright.support.errors import FormatError, StoreError
 from loopwright.support.file_cache import home
+from loopwright.support.formats import check_version
 
 STORE_VERSION: Final = 1
 APPLICATION_ID: Final = int.from_bytes(b"LPWR")
@@ -60,11 +61,7 @@ class Store:
                     self._database.execute(statement)
         if self._value("PRAGMA application_id") != APPLICATION_ID:
             raise FormatError("it is an SQLite database, but not a Loopwright store")
-        if (version := self._value("PRAGMA user_version")) != STORE_VERSION:
-            raise FormatError(
-                f"it has store version {version}, and this release reads version {STORE_VERSION}; "
-                "upgrade Loopwright, or use another store"
-            )
+        check_version(self._value("PRAGMA user_version"), STORE_VERSION)
         if self.path.stat().st_size % self._value("PRAGMA page_size"):  # SQLite would read the rest as zeros
             raise FormatError("it is cut short")
 

@@ -12,6 +12,7 @@ from loopwright.datasets.records import cells
 from loopwright.datasets.records.labels import Labels, labels
 from loopwright.datasets.records.record import Record
 from loopwright.support.errors import FormatError
+from loopwright.support.formats import check_version
 
 DATASET_VERSION: Final = 1
 COLUMNS: Final = (*Labels._fields, *Record._fields, "format_version")
@@ -48,11 +49,8 @@ def from_table(table: pd.DataFrame) -> list[Record]:
     if twice := [name for name in table.columns[table.columns.duplicated()] if name in COLUMNS]:
         raise FormatError(f"it has two columns called {twice[0]}; rename one")
     versions = [re.sub(r"[.,]0+$", "", cells.text(x).strip()) for x in table.get("format_version", ())]
-    if others := set(versions) - {str(DATASET_VERSION), ""}:
-        raise FormatError(
-            f"it has format version {min(others)!r}, and this release reads version {DATASET_VERSION}; "
-            "if it comes from a newer Loopwright, upgrade"
-        )
+    for version in sorted(set(versions) - {""}):
+        check_version(version, str(DATASET_VERSION))
     if missing := [name for name in (*Record._fields, "format_version") if name not in table.columns]:
         raise FormatError(f"it is not a Loopwright dataset: it lacks the column(s) {', '.join(missing[:4])}")
     if "" in versions:

@@ -9,6 +9,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
+import msgspec
+
 from loopwright.ir.algebra.dtypes import as_dtype
 from loopwright.ir.algebra.expr import Const, Expr, IndexValue, Load, Op, Param, constant, walk
 from loopwright.ir.algebra.index import Atom, Div, Index, Lookup, Var
@@ -17,8 +19,55 @@ from loopwright.ir.algebra.reducers import ARG_KINDS, Monoid, arg_extreme
 from loopwright.ir.pipeline.stage import Output, Spec, Stage, Table, as_shape, spec
 from loopwright.ir.pipeline.stage_graph import StageGraph, as_allowances
 from loopwright.support.errors import Error, FormatError, LimitError
+from loopwright.support.schemas import Mismatch, converted
 
 Graph = TypeVar("Graph", bound=StageGraph)
+
+
+class _StoredArray(msgspec.Struct):
+    name: str
+    shape: list[int]
+    dtype: str
+
+
+class _StoredTable(_StoredArray):
+    data: bytes
+
+
+class _StoredOutput(msgspec.Struct):
+    stage: str
+    field: int
+    shape: list[int]
+
+
+class _StoredReducer(msgspec.Struct):
+    kind: str
+    commutative: bool
+
+
+class _StoredStage(msgspec.Struct):
+    """`body`, `identity`, `combine` and `finish` are positions in `nodes`. Only a reducer has the last three."""
+
+    name: str
+    axes: list[tuple[str, int]]
+    reduce_axes: list[tuple[str, int]]
+    scan_axis: str | None
+    reducer: _StoredReducer | None
+    nodes: list[list[Any]]
+    body: list[int]
+    identity: tuple[int, ...] = ()
+    combine: tuple[int, ...] = ()
+    finish: tuple[int, ...] = ()
+
+
+class _StoredPipeline(msgspec.Struct):
+    name: str
+    inputs: list[_StoredArray]
+    tables: list[_StoredTable]
+    stages: list[_StoredStage]
+    outputs: list[_StoredOutput]
+    returns_tuple: bool
+    allow: list[str]
 
 
 def compact_json(value: Any) -> str:
@@ -68,15 +117,18 @@ def decode_graph(kind: type[Graph], data: Mapping[str, Any]) -> Graph:
     try:
         if data.get("digest") != _digest(data):
             raise FormatError("the pipeline is damaged or was edited: it does not match its digest; trace it again")
+        stored = converted(data, _StoredPipeline)
         return kind(
-            str(data["name"]),
-            {entry["name"]: spec(entry["shape"], entry["dtype"]) for entry in data["inputs"]},
-            {e["name"]: Table(spec(e["shape"], e["dtype"]), base64.b64decode(e["data"])) for e in data["tables"]},
-            tuple(_decode_stage(entry) for entry in data["stages"]),
-            tuple(Output(entry["stage"], int(entry["field"]), as_shape(entry["shape"])) for entry in data["outputs"]),
-            bool(data["returns_tuple"]),
-            as_allowances(data["allow"]),
+            stored.name,
+            {array.name: spec(array.shape, array.dtype) for array in stored.inputs},
+            {table.name: Table(spec(table.shape, table.dtype), table.data) for table in stored.tables},
+            tuple(map(_decode_stage, stored.stages)),
+            tuple(Output(output.stage, output.field, as_shape(output.shape)) for output in stored.outputs),
+            stored.returns_tuple,
+            as_allowances(stored.allow),
         )
+    except Mismatch as error:
+        raise FormatError(f"the pipeline is damaged: its {error}") from None
     except (FormatError, LimitError):
         raise
     except (Error, LookupError, RecursionError, TypeError, ValueError) as error:
@@ -125,22 +177,26 @@ def _encode_node(node: Expr, numbers: Mapping[Expr, int]) -> list[Any]:
     return ["op", node.dtype.name, node.name, [numbers[operand] for operand in node.operands]]
 
 
-def _decode_stage(data: Mapping[str, Any]) -> Stage:
-    axes, reduce_axes = (tuple(Var(str(n), int(e)) for n, e in data[key]) for key in ("axes", "reduce_axes"))
+def _decode_stage(stored: _StoredStage) -> Stage:
+    axes, reduce_axes = (tuple(Var(*axis) for axis in group) for group in (stored.axes, stored.reduce_axes))
     by_name = {axis.name: axis for axis in axes + reduce_axes}
     nodes: list[Expr] = []
-    for entry in data["nodes"]:
+    for entry in stored.nodes:
         nodes.append(_decode_node(entry, nodes, by_name))
 
-    def roots(key: str) -> tuple[Any, ...]:
-        return tuple(nodes[number] for number in data[key])
+    def roots(positions: Sequence[int]) -> tuple[Any, ...]:
+        return tuple(nodes[position] for position in positions)
 
-    reducer = data["reducer"] and Monoid(
-        data["reducer"]["kind"], roots("identity"), roots("combine"), roots("finish"), data["reducer"]["commutative"]
-    )
-    if reducer and reducer.kind in ARG_KINDS:
-        reducer = replace(reducer, batch=arg_extreme(reducer.kind, *(f.dtype for f in reducer.identity)).batch)
-    return Stage(str(data["name"]), axes, roots("body"), reduce_axes, reducer, by_name.get(data["scan_axis"]))
+    reducer = None
+    if stored.reducer:
+        if not (stored.identity and stored.combine and stored.finish):
+            raise ValueError(f"the reducer of stage {stored.name!r} lacks its identity, combine or finish")
+        functions = roots(stored.identity), roots(stored.combine), roots(stored.finish)
+        reducer = Monoid(stored.reducer.kind, *functions, stored.reducer.commutative)
+        if reducer.kind in ARG_KINDS:
+            reducer = replace(reducer, batch=arg_extreme(reducer.kind, *(f.dtype for f in reducer.identity)).batch)
+    scan_axis = None if stored.scan_axis is None else by_name[stored.scan_axis]
+    return Stage(stored.name, axes, roots(stored.body), reduce_axes, reducer, scan_axis)
 
 
 def _decode_node(entry: Sequence[Any], nodes: Sequence[Expr], axes: Mapping[str, Var]) -> Expr:

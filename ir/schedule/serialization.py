@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
-from typing import Any, Final
+from typing import Annotated, Any, Final, Literal, get_type_hints
+
+import msgspec
 
 from loopwright.ir.hardware.target import ShaderTarget, SmallClusterTarget, Target
 from loopwright.ir.loops.steps import STEPS, Step
@@ -13,15 +16,25 @@ from loopwright.ir.pipeline.pipeline import Pipeline, decode_pipeline
 from loopwright.ir.pipeline.serialization import encode_pipeline
 from loopwright.support import limits
 from loopwright.support.errors import FormatError, unknown
-from loopwright.support.version import VERSION
+from loopwright.support.formats import check_version, header
+from loopwright.support.schemas import Mismatch, converted, struct_of
 
 SCHEDULE_FORMAT: Final = "loopwright.schedule"
 SCHEDULE_VERSION: Final = 1
+_POSITIVE: Final = Annotated[int, msgspec.Meta(ge=1)]
+_TARGET_FIELD_TYPES: Final = {"language": Literal["wgsl", "hlsl"], "subgroup_lanes": Annotated[int, msgspec.Meta(ge=0)]}
+"""The fields of a target that have rules of their own. Every other integer is a count, and must be positive."""
+
+
+class _StoredSchedule(msgspec.Struct):
+    pipeline: dict[str, Any]
+    target: dict[str, Any]
+    steps: list[Any]
 
 
 def schedule_to_json(pipeline: Pipeline, target: Target, steps: Sequence[Step]) -> str:
     """One step a line, so that two schedules compare well and a person can edit one."""
-    head = {"format": SCHEDULE_FORMAT, "version": SCHEDULE_VERSION, "loopwright": VERSION}
+    head = header(SCHEDULE_FORMAT, SCHEDULE_VERSION)
     entries = {key: json.dumps(value) for key, value in {**head, "target": asdict(target)}.items()}
     entries["steps"] = "[" + ",".join(f"\n    {json.dumps(step.as_dict())}" for step in steps) + "\n  ]"
     entries["pipeline"] = json.dumps(encode_pipeline(pipeline))
@@ -41,17 +54,12 @@ def parse_schedule(text: str | bytes) -> tuple[Pipeline, Mapping[str, Any], Sequ
         raise FormatError(f"the schedule is not valid JSON, and may be cut short: {error}") from None
     if not isinstance(data, dict) or data.get("format") != SCHEDULE_FORMAT:
         raise FormatError(f'this is not a schedule: it lacks "format": "{SCHEDULE_FORMAT}"')
-    version = data.get("version")
-    if version != SCHEDULE_VERSION:
-        newer = isinstance(version, int) and version > SCHEDULE_VERSION
-        raise FormatError(
-            f"the schedule has format version {version!r}, and this release reads version {SCHEDULE_VERSION}"
-            + ("; it comes from a newer Loopwright, so upgrade" if newer else "")
-        )
-    for key, kind in (("pipeline", dict), ("target", dict), ("steps", list)):
-        if not isinstance(data.get(key), kind):
-            raise FormatError(f"the schedule is damaged: its {key!r} is missing or malformed")
-    return decode_pipeline(data["pipeline"]), data["target"], data["steps"]
+    check_version(data.get("version"), SCHEDULE_VERSION, "the schedule")
+    try:
+        stored = converted(data, _StoredSchedule)
+    except Mismatch as error:
+        raise FormatError(f"the schedule is damaged: its {error}") from None
+    return decode_pipeline(stored.pipeline), stored.target, stored.steps
 
 
 def decode_step(entry: Any) -> Step:
@@ -64,18 +72,13 @@ def decode_step(entry: Any) -> Step:
 
 def decode_target(data: Mapping[str, Any]) -> Target:
     kind = ShaderTarget if "language" in data else SmallClusterTarget if "most_cluster_blocks" in data else Target
-    for key in kind.__match_args__:
-        if not _suits_target(key, value := data.get(key)):
-            raise FormatError(f"the schedule is damaged: its target's {key!r} is {value!r}")
-    return kind(**{key: data[key] for key in kind.__match_args__})
+    try:
+        return kind(**msgspec.structs.asdict(converted(data, _target_schema(kind))))
+    except Mismatch as error:
+        raise FormatError(f"the schedule is damaged: its target's {error}") from None
 
 
-def _suits_target(key: str, value: Any) -> bool:
-    match key:
-        case "name":
-            return isinstance(value, str)
-        case "language":
-            return value in ("wgsl", "hlsl")
-        case "has_f16":
-            return isinstance(value, bool)
-    return type(value) is int and value >= (0 if key == "subgroup_lanes" else 1)
+@functools.cache
+def _target_schema(kind: type[Target]) -> type[msgspec.Struct]:
+    types = {name: _POSITIVE if hint is int else hint for name, hint in get_type_hints(kind).items()}
+    return struct_of(kind, types | _TARGET_FIELD_TYPES)

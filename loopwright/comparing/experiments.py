@@ -9,24 +9,39 @@ import tomllib
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Final, NamedTuple
+from typing import Any, Final, NamedTuple, TypedDict, get_type_hints
 
 import tomli_w
 
 from loopwright.ir.pipeline.pipeline import Pipeline
 from loopwright.support import limits
 from loopwright.support.errors import FormatError, unknown
+from loopwright.support.formats import check_version
+from loopwright.support.schemas import Mismatch, converted
 from loopwright.support.user_files import Destination
 
 EXPERIMENT_VERSION: Final = 1
-_KEYS: Final[dict[str, Any]] = {
-    **dict.fromkeys(("spaces", "strategies", "models", "rules", "train", "inputs", "allow"), list),
-    **dict.fromkeys(("budget", "seeds", "jobs"), int),
-    **dict.fromkeys(("out", "target", "scheduler"), str),
-    "share": float,
-    "pin": dict,
-}
-_KINDS: Final = {list: "a list of names", int: "a whole number", str: "text", float: "a number", dict: "a table"}
+
+
+class _Experiment(TypedDict, total=False):
+    spaces: list[str]
+    strategies: list[str]
+    models: list[str]
+    rules: list[str]
+    train: list[str]
+    inputs: list[str]
+    allow: list[str]
+    budget: int
+    seeds: int
+    jobs: int
+    out: str
+    target: str
+    scheduler: str
+    share: float
+    pin: dict[str, Any]
+
+
+_KEYS: Final = get_type_hints(_Experiment)
 _KEYS_THAT_RUN_CODE: Final = ("spaces", "strategies", "models", "rules")
 _PYTHON_FILE: Final = re.compile(r"(.+\.py):.+", re.IGNORECASE | re.DOTALL)
 
@@ -50,19 +65,16 @@ def read_experiment(path: Path) -> dict[str, Any]:
         raise FormatError(f"cannot read {path}: {error}") from None
     except (ValueError, RecursionError) as error:
         raise FormatError(f"cannot read {path}: it is not TOML: {error}") from None
-    if str(version := experiment.pop("version", 1)).removesuffix(".0") != str(EXPERIMENT_VERSION):
-        raise FormatError(
-            f"{path} has format version {version!r}, and this release reads version {EXPERIMENT_VERSION}; "
-            "if it comes from a newer Loopwright, upgrade"
-        )
+    check_version(str(experiment.pop("version", 1)).removesuffix(".0"), str(EXPERIMENT_VERSION), str(path))
     for key, value in experiment.items():
         if key not in _KEYS:
             raise FormatError(f"in {path}: {unknown('key', key, _KEYS)}")
-        kind = _KEYS[key]
-        value = experiment[key] = [value] if kind is list and isinstance(value, str) else value
-        is_right = type(value) is kind or (kind is float and type(value) is int)
-        if not is_right or (kind is list and not all(isinstance(item, str) for item in value)):
-            raise FormatError(f"in {path}: {key} must be {_KINDS[kind]}, not {value!r}")
+        if _KEYS[key] == list[str] and isinstance(value, str):
+            experiment[key] = [value]
+    try:
+        converted(experiment, _Experiment)
+    except Mismatch as error:
+        raise FormatError(f"in {path}: {error.key} {error.problem}") from None
     if not experiment.get("spaces"):
         raise FormatError(f'{path} names no spaces; add a line such as: spaces = ["shipped"]')
     return experiment | ({"pin": _dotted(experiment["pin"])} if "pin" in experiment else {})
@@ -99,7 +111,7 @@ def repeatable(arguments: Mapping[str, Any]) -> dict[str, Any]:
     for space in given["spaces"]:
         if isinstance(space, TypedWorkload):
             given |= {key: value for key, value in (("inputs", space.inputs), ("allow", space.allow)) if value}
-    return {key: list(map(named, value)) if _KEYS[key] is list else value for key, value in given.items()}
+    return {key: list(map(named, value)) if _KEYS[key] == list[str] else value for key, value in given.items()}
 
 
 def write_experiment(destination: Destination, experiment: Mapping[str, Any]) -> None:

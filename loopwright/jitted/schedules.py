@@ -7,13 +7,14 @@ one model of card, so its entries can seed each other.
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import json
 import logging
 import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Final
+
+import filelock
 
 from loopwright import plugins
 from loopwright.api.tuning import Result, tune
@@ -29,6 +30,7 @@ from loopwright.search.rule_sets.named import DEFAULT_RULES
 from loopwright.search.space import Space
 from loopwright.support.errors import DeviceError, FormatError, TuningError
 from loopwright.support.file_cache import digest, home, keep, mark_used
+from loopwright.support.formats import header
 from loopwright.support.version import VERSION
 
 ENTRY_FORMAT: Final = "loopwright.jit"
@@ -47,7 +49,7 @@ def tuned_schedule(pipeline: Pipeline, card: Card, options: Options) -> Schedule
     family = home() / "jit" / digest(_outline(pipeline), *setting)
     searched = family / f"{fingerprint(pipeline)}.json"
     resized = family / f"resized_{options.resize_budget}" / searched.name
-    with _turn(searched.with_suffix(".lock")):
+    with _search_lock(searched.with_suffix(".lock")):
         if known := _recalled(searched, pipeline) or _recalled(resized, pipeline):
             return known
         seed = None if "like" in options.search else _nearest_decisions(family, pipeline)
@@ -106,8 +108,7 @@ def _search(path: Path, pipeline: Pipeline, card: Card, options: Mapping[str, An
 
 def _entry(result: Result) -> dict[str, Any]:
     entry = {
-        "format": ENTRY_FORMAT,
-        "version": ENTRY_VERSION,
+        **header(ENTRY_FORMAT, ENTRY_VERSION),
         "card": result.card,
         "measured": result.measured,
         "time_us": result.time_us,
@@ -147,12 +148,13 @@ def _recalled(path: Path, pipeline: Pipeline) -> Schedule | None:
 
 
 @contextlib.contextmanager
-def _turn(path: Path) -> Iterator[None]:
-    """Of several processes that want one entry, one searches and the others wait. With no lock, each searches."""
+def _search_lock(path: Path) -> Iterator[None]:
+    """Hold an entry's lock, so that one process searches while the others wait for its result.
+
+    Where no lock can be taken, as in a read-only cache, each process searches for itself.
+    """
     with contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, NotImplementedError):  # the second is for a file system without flock
             path.parent.mkdir(parents=True, exist_ok=True)
-            lock = stack.enter_context(path.open("a"))
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            stack.callback(fcntl.flock, lock, fcntl.LOCK_UN)  # closing is not enough if a fork holds the file too
+            stack.enter_context(filelock.FileLock(path))
         yield

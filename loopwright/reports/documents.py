@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Final
 
 from loopwright.support.errors import FormatError
-from loopwright.support.version import VERSION
+from loopwright.support.formats import check_version, header
 
 if TYPE_CHECKING:
     from loopwright.api.tuning import Result
@@ -18,7 +18,7 @@ FILES: Final = ("run.json", "comparison.json")
 
 
 def headed(kind: str, **content: Any) -> dict[str, Any]:
-    return {"format": kind, "version": DOCUMENT_VERSION, "loopwright": VERSION, **content}
+    return {**header(kind, DOCUMENT_VERSION), **content}
 
 
 def of_result(result: Result) -> dict[str, Any]:
@@ -52,9 +52,5 @@ def read(path: Path) -> Any:
 def checked(document: Any) -> dict[str, Any]:
     if not isinstance(document, dict) or document.get("format") not in (RUN, COMPARISON):
         raise FormatError(f"it is neither a tuning run nor a comparison; those are in {' and '.join(FILES)}")
-    if document.get("version") != DOCUMENT_VERSION:
-        raise FormatError(
-            f"it has format version {document.get('version')!r}, and this release reads version {DOCUMENT_VERSION}; "
-            "if it comes from a newer Loopwright, upgrade"
-        )
+    check_version(document.get("version"), DOCUMENT_VERSION)
     return document

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 import reprlib
+from collections.abc import Mapping
+from dataclasses import MISSING, fields
 from typing import Any, Final, TypeVar
 
 import msgspec
@@ -40,6 +42,15 @@ def converted(data: Any, schema: type[T]) -> T:
         return msgspec.convert(data, schema)
     except msgspec.ValidationError as error:
         raise _reworded(str(error), data) from None
+
+
+def struct_of(dataclass: type[Any], types: Mapping[str, Any]) -> type[msgspec.Struct]:
+    """Return a schema with the fields and defaults of a dataclass, and these `types` for them."""
+    members = [
+        (field.name, types[field.name], msgspec.NODEFAULT if field.default is MISSING else field.default)
+        for field in fields(dataclass)
+    ]
+    return msgspec.defstruct(dataclass.__name__, members, kw_only=True)
 
 
 def _reworded(message: str, data: Any) -> Mismatch:

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import loopwright as lw
+from loopwright.ir.pipeline.serialization import _digest
 
 WEIGHTS = np.array([np.nan, -np.inf, 0.1], np.float32)
 PIPELINE = lw.trace(lambda x, at: (x[at] * WEIGHTS).argmax(axis=0), lw.spec((50, 3)), lw.spec(900, "int32"))
@@ -14,6 +15,13 @@ TEXT = SCHEDULE.to_json()
 
 def edited(**changes):
     return json.dumps({**json.loads(TEXT), **changes})
+
+
+def with_first_stage(**changes):
+    """The schedule with a changed stage and a digest to match, as another program might write it."""
+    pipeline = json.loads(TEXT)["pipeline"]
+    pipeline["stages"][0] |= changes
+    return edited(pipeline={**pipeline, "digest": _digest(pipeline)})
 
 
 @pytest.mark.parametrize(
@@ -49,6 +57,10 @@ DAMAGE = {
     "unknown key 'lop'": edited(steps=[{"step": "unroll", "stage": "argmax", "lop": "i"}]),
     "unroll takes stage, loop": edited(steps=[{"step": "unroll", "stage": "argmax"}]),
     "unknown loop 'z'": edited(steps=[{"step": "unroll", "stage": "argmax", "loop": "z"}]),
+    "target's 'sms' must be a whole number >= 1, not 0": edited(target={**json.loads(TEXT)["target"], "sms": 0}),
+    "'loops' must be a list, not 'i'": edited(steps=[{"step": "reorder", "stage": "argmax", "loops": "i"}]),
+    r"its 'stages\[0\].axes\[0\]\[1\]' must be a whole number, not '3'": with_first_stage(axes=[["i", "3"]]),
+    "lacks its identity": with_first_stage(identity=[]),
     "does not match its digest": TEXT.replace("[50, 3]", "[51, 3]"),
 }
 

@@ -19,7 +19,7 @@ from loopwright.ir.loops.nest import Nest
 from loopwright.ir.pipeline.stage import Stage
 from loopwright.support import limits
 from loopwright.support.errors import FormatError, ScheduleError, unknown
-from loopwright.support.schemas import Mismatch, converted
+from loopwright.support.schemas import Mismatch, converted, struct_of
 
 
 @dataclass(frozen=True)
@@ -96,9 +96,8 @@ class _Signature(NamedTuple):
 def _signature(step: type[Step]) -> _Signature:
     """Read the types of a step's fields. This is cached because the search builds steps by the thousand."""
     types = get_type_hints(step)
-    members = [(f.name, types[f.name], msgspec.NODEFAULT if f.default is MISSING else f.default) for f in fields(step)]
-    name_lists = {name: default for name, hint, default in members if hint in (Sequence[str], Sequence[str] | None)}
-    return _Signature(msgspec.defstruct(step.__name__, members, kw_only=True), name_lists)
+    name_lists = {f.name: f.default for f in fields(step) if types[f.name] in (Sequence[str], Sequence[str] | None)}
+    return _Signature(struct_of(step, types), name_lists)
 
 
 def _as_names(names: Any) -> tuple[Any, ...]:
