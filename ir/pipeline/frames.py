@@ -44,7 +44,8 @@ def find_frame(consumer: Stage, members: Sequence[tuple[Stage, Mapping[str, str]
 
     `members` are the host, then the consumers that already share its loops, each with its own frame. Every read of
     a member must be at the host's current point, since that is all that exists there. A stage that reads no member
-    is a sibling, which lines up so that it reads the same elements as the host.
+    is a sibling, which lines up so that it reads the same elements as the host. A stage that reads only reductions
+    over some of the host's axes lacks those axes, and so does its frame.
     """
     parent = members[0][0]
     if not any(member.name in consumer.sources for member, _ in members):
@@ -61,7 +62,9 @@ def find_frame(consumer: Stage, members: Sequence[tuple[Stage, Mapping[str, str]
                 var, along = index.as_var, parent_axis_of[axis.name]
                 if var is None or var.extent != axis.extent or frame.setdefault(along, var.name) != var.name:
                     raise ScheduleError(f"it reads {load}, which is not the element that {parent.name!r} has just made")
-    if len(set(frame.values())) != sum(axis.extent > 1 for axis in parent.axes):
+    long_axes = {axis.name for axis in consumer.axes + consumer.reduce_axes if axis.extent > 1}
+    lacks_an_axis = len(frame) < sum(axis.extent > 1 for axis in parent.axes)
+    if len(set(frame.values())) < len(frame) or (lacks_an_axis and long_axes != set(frame.values())):
         raise ScheduleError(f"it has no axis of its own along each axis of {parent.name!r}")
     return frame
 

@@ -45,11 +45,18 @@ class Consumer(NamedTuple):
 
 
 def fusable_consumers(
-    nests: LoopForest, parent: Stage, widest: int, *, crossing: bool = False, target: Target | None = None
+    nests: LoopForest,
+    parent: Stage,
+    widest: int,
+    *,
+    crossing: bool = False,
+    whole: Var | None = None,
+    target: Target | None = None,
 ) -> list[Consumer]:
     """The stages that need nothing but the host's results, each other's, and what earlier kernels made.
 
     For each of the host's results, one may reduce or write up to `widest` elements. A `target` limits their buffers.
+    If one tile spans the parent's axis `whole`, reductions over that axis alone are fused, and so are their readers.
     """
     members: list[tuple[Stage, Mapping[str, str]]] = [(parent, {axis.name: axis.name for axis in parent.axes})]
     found: list[Consumer] = []
@@ -76,14 +83,16 @@ def fusable_consumers(
         consumer = Consumer(stage, frame, own, reduces_across=bool(stage.reducer) and own != folded)
         if is_sibling and not any(map(consumer.reading, streamed)):
             continue
+        folds_whole = whole is not None and [axis.name for axis in folded] == [frame.get(whole.name)]
         if math.prod(axis.extent for axis in own) > widest or (
-            consumer.reduces_across and not (crossing and _can_reduce_across(consumer, parent))
+            consumer.reduces_across and not ((crossing or folds_whole) and _can_reduce_across(consumer, parent))
         ):
             continue
         if target and not can_bind(nests, target, [parent, *(other.stage for other in found), stage]):
             continue
         found.append(consumer)
-        if not consumer.reduces_across and (not own or stage.reduce_axes):  # a whole row of results is not kept
+        is_complete = folds_whole or not consumer.reduces_across
+        if is_complete and (not own or stage.reduce_axes):  # a whole row of results is not kept
             held.add(stage.name)
             members.append((stage, frame))
             near.update(reader.name for reader in nests.readers(stage.name))

@@ -13,6 +13,7 @@ from loopwright.ir.pipeline.stage import Stage
 from loopwright.ir.schedule.schedule import Schedule
 from loopwright.search.rules.fusion import Consumer, fusable_consumers
 from loopwright.search.rules.structure import carve, fused, ordered, powers, spread
+from loopwright.search.rules.whole_rows import WholeRows
 from loopwright.search.tree.decisions import Choose
 from loopwright.support.integers import ceil_div
 
@@ -61,6 +62,8 @@ class Grid(NamedTuple):
     cluster: str
     """Along which the blocks of a cluster lie: "rows", "columns" or "none"."""
     group: int
+    has_whole_rows: bool
+    """Whether a tile spans the axis that the consumers reduce over, so that each reduction ends within its tile."""
 
 
 class Loops(NamedTuple):
@@ -102,16 +105,20 @@ def choose_grid(
     may_cluster: bool = False,
     may_reduce_across: bool = True,
     fewest_parts: int = 1,
+    whole: WholeRows | None = None,
 ) -> Grid:
     """`resident` blocks of such tiles would fill an SM."""
     count, steps = tiles.count, tiles.steps
     filling = {target.sms * blocks // count for blocks in (1, 2, 3, 4)}
     splits = [n for n in {*powers(steps), *filling} if 1 < n <= steps // 2 and n * count <= 8 * target.sms]
     wanted = max(1, min(target.sms * resident // count, steps // FEWEST_STEPS_A_PART))
-    split = choose("split", [fewest_parts, *sorted(n for n in splits if n > fewest_parts)], wanted)
-    following = possible_consumers(nests, tiles.stage, target) if split == 1 else []
-    following = [consumer for consumer in following if may_reduce_across or not consumer.reduces_across]
-    following = following if following and choose("fuse", [True, False], True) else []
+    split = choose("split", [1] if whole else [fewest_parts, *sorted(n for n in splits if n > fewest_parts)], wanted)
+    if whole:
+        following = list(whole.consumers)
+    else:
+        following = possible_consumers(nests, tiles.stage, target) if split == 1 else []
+        following = [consumer for consumer in following if may_reduce_across or not consumer.reduces_across]
+        following = following if following and choose("fuse", [True, False], True) else []
     folded = folded_axes(following)
     may_sweep = folded == {tiles.columns.name} and tiles.across > 1
     sweeps = may_sweep and choose("sweep", [True, False], count // tiles.across >= target.sms)
@@ -128,7 +135,7 @@ def choose_grid(
         groups += [n for n in range(2, MAX_GROUP // 2 + 1) if 0 < -down % n <= down // 32 and tiles.across > 1]
     is_one_wave = sweeps or count * split <= target.sms * resident
     group = 1 if is_one_wave else choose("group", sorted(groups), max(1, GROUP_ROWS // (tiles.height * pair)))
-    return Grid(following, split, sweeps, cluster, group)
+    return Grid(following, split, sweeps, cluster, group, whole is not None)
 
 
 def deal(schedule: Schedule, tiles: Tiles, grid: Grid, inner: Sequence[str]) -> tuple[Schedule, Loops]:

@@ -32,6 +32,7 @@ from loopwright.search.rules.grid import (
 from loopwright.search.rules.memory import asynchronous_width, cached, copied_by_all, copy_width
 from loopwright.search.rules.structure import axes_as_read, carve, ordered, powers, spread, state_bytes
 from loopwright.search.rules.tiling import SPARE_SHARED_BYTES
+from loopwright.search.rules.whole_rows import WholeRows, choose_whole_rows
 from loopwright.search.tree.decisions import Choose
 from loopwright.support.integers import ceil_div
 
@@ -50,6 +51,8 @@ MAX_ASYNC_SLOT_BYTES: Final = 20 * 1024
 SQUARE_TILE_BYTES: Final = 2 * 8 * (132 + 128) * 4
 """Two steps of 8 terms for a 128×128 tile: just too much for WebGPU's default limit."""
 SPARE_REGISTERS: Final = 32
+EXCHANGE_SHARE: Final = 8
+"""Warps that share whole rows may use one part in this many of shared memory. The operands need the rest."""
 
 
 @dataclass(frozen=True)
@@ -92,14 +95,18 @@ def product_rule(schedule: Schedule, name: str, choose: Choose) -> Schedule | No
     stage = schedule.nests[name].stage
     nests, reused = schedule.nests, [load for load in reversed(stage.loads) if _is_reused(load, depth, axes)]
     staged = reused[:MAX_OPERANDS]
-    rows, columns = _choose_tiles(stage, axes, target, choose)
+    spannable = [axis for axis in reversed(axes) if axis.extent <= MAX_TILE and target.is_cuda]
+    whole = choose_whole_rows(schedule, stage, spannable, possible_consumers(nests, stage, target), choose)
+    rows, columns = _choose_tiles(stage, axes[::-1] if whole and whole.axis == axes[0] else axes, target, whole, choose)
     threads = rows.warps * columns.warps * WARP_LANES
     slice_bytes = sum(_side_of(load, rows, columns).block * load.dtype.held.bytes for load in staged)
 
     room = _room(schedule, stage, staged, rows, columns)
     bk = _choose_step(target, depth, slice_bytes, threads, room, choose)
     tiles = Tiles(stage, rows.axis, columns.axis, depth, rows.block, columns.block, bk)
-    grid = choose_grid(nests, tiles, target, max(1, 512 // threads), choose, may_reduce_across=room.may_reduce_across)
+    grid = choose_grid(
+        nests, tiles, target, max(1, 512 // threads), choose, may_reduce_across=room.may_reduce_across, whole=whole
+    )
     sides = {"rows": rows, "columns": columns}
     few = [side for side, own in sides.items() if staged and bk > 1 and own.thread * bk <= MAX_STREAMED_WORDS]
     streamed = sides.get(choose("streamed", ["none", *few], "none"))
@@ -187,7 +194,9 @@ def _side_of(load: Load, rows: _Side, columns: _Side) -> _Side:
     return rows if rows.axis in load.variables else columns
 
 
-def _choose_tiles(stage: Stage, axes: Sequence[Var], target: Target, choose: Choose) -> tuple[_Side, _Side]:
+def _choose_tiles(
+    stage: Stage, axes: Sequence[Var], target: Target, whole: WholeRows | None, choose: Choose
+) -> tuple[_Side, _Side]:
     (m, n), most = axes, max(1, MAX_ACCUMULATOR_BYTES // state_bytes(stage))
     # A deep sum can be split, so it fills the card with few tiles.
     filling = stage.size * ceil_div(stage.depth, 256) // (target.sms * 128 * 128)
@@ -198,16 +207,27 @@ def _choose_tiles(stage: Stage, axes: Sequence[Var], target: Target, choose: Cho
     tm = choose(
         "TM", [t for t in powers(min(16, ceil_div(m.extent, 2)), 2) if t * tn <= most] or [1], 8 if is_large else 4
     )
-    lanes = choose("lanes", [lanes for lanes in (2, 4, 8, 16) if lanes * tn <= MAX_TILE], 8)
-    wm, wn = tm * WARP_LANES // lanes, tn * lanes
     warps = min(MAX_WARPS, SM_REGISTERS // WARP_LANES // (tm * tn * state_bytes(stage) // 4 + SPARE_REGISTERS))
     warps = min(warps, target.block_threads // WARP_LANES)
+    lane_counts, wanted_lanes = [lanes for lanes in (2, 4, 8, 16) if lanes * tn <= MAX_TILE], 8
+    if whole:
+        # Warps that share rows post a state for each in shared memory. By default, one warp spans the row if it can.
+        spanning_lanes = powers(ceil_div(n.extent, tn))[-1]
+        posted_rows = target.block_shared_bytes // EXCHANGE_SHARE // whole.state_bytes
+
+        def most_warps(lanes: int) -> int:
+            return warps if lanes >= spanning_lanes else min(warps, posted_rows // (tm * WARP_LANES // lanes))
+
+        lane_counts = [lanes for lanes in lane_counts if lanes * most_warps(lanes) >= spanning_lanes]
+        wanted_lanes = max(wanted_lanes, spanning_lanes)
+    lanes = choose("lanes", lane_counts, wanted_lanes)
+    wm, wn, warps = tm * WARP_LANES // lanes, tn * lanes, most_warps(lanes) if whole else warps
 
     def sizes(axis: Var, warp_tile: int, most_warps: int) -> list[int]:
         choices = powers(max(warp_tile, min(MAX_TILE, axis.extent)), warp_tile)
         return [size for size in choices if size == warp_tile or size <= warp_tile * most_warps]
 
-    bn = choose("BN", sizes(n, wn, warps), 128 if is_large else 64)
+    bn = choose("BN", sizes(n, wn, warps)[-1:] if whole else sizes(n, wn, warps), 128 if is_large else 64)
     bm = choose("BM", sizes(m, wm, warps // (bn // wn)), 128 if is_large and not is_cramped else 64)
     return _Side(m, tm, WARP_LANES // lanes, bm), _Side(n, tn, lanes, bn)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Final
 
 from loopwright.ir.algebra.expr import Load
@@ -12,8 +13,9 @@ from loopwright.search.rules.grid import folded_axes, possible_consumers
 from loopwright.search.rules.memory import is_stored_exactly
 from loopwright.search.rules.operands import suits_tma, tensor_sides, tile_order
 from loopwright.search.rules.tensor_tiles import TensorProduct
-from loopwright.search.rules.warpgroups import by_warpgroups
-from loopwright.search.rules.warps import by_warps
+from loopwright.search.rules.warpgroups import by_warpgroups, widest_warpgroup_tile
+from loopwright.search.rules.warps import by_warps, widest_warp_tile
+from loopwright.search.rules.whole_rows import choose_whole_rows
 from loopwright.search.tree.decisions import Choose
 
 LEAST_TERMS: Final = 1 << 18
@@ -32,9 +34,14 @@ def tensor_rule(schedule: Schedule, name: str, choose: Choose) -> Schedule | Non
     if instruction == "none":
         return None
     unit, rows, columns = MATRIX_UNITS[instruction], sides.rows, sides.columns
-    is_thin = rows.extent < min(unit.rows, columns.extent)
-    if choose("swap", [False, True], is_thin or folded_axes(possible_consumers(nests, stage)) == {rows.name}):
-        sides = sides._replace(rows=columns, columns=rows)
     promotes = needs_promotion(next(iter(orders)).dtype, schedule.pipeline.allow)
-    product = TensorProduct(stage, sides, unit, orders, promotes)
+    product, consumers = TensorProduct(stage, sides, unit, orders, promotes), possible_consumers(nests, stage)
+    widest = widest_warpgroup_tile(product) if unit.is_asynchronous else widest_warp_tile(product)
+    spannable = [axis for axis in (columns, rows) if axis.extent <= widest and product.fewest_parts == 1]
+    whole = choose_whole_rows(schedule, stage, spannable, consumers, choose)
+    is_thin = rows.extent < min(unit.rows, columns.extent)
+    swaps = [whole.axis == rows] if whole else [False, True]
+    if choose("swap", swaps, is_thin or folded_axes(consumers) == {rows.name}):
+        sides = sides._replace(rows=columns, columns=rows)
+    product = replace(product, sides=sides, whole=whole)
     return (by_warpgroups if unit.is_asynchronous else by_warps)(schedule, product, choose)

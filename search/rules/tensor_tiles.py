@@ -17,11 +17,16 @@ from loopwright.search.rules.grid import Grid, Loops, Tiles, deal
 from loopwright.search.rules.memory import cached
 from loopwright.search.rules.operands import Sides
 from loopwright.search.rules.structure import carve, spread, state_bytes
+from loopwright.search.rules.whole_rows import WholeRows
 from loopwright.search.tree.decisions import Choose
 from loopwright.support.integers import ceil_div
 from loopwright.support.limits import LONGEST_CHAIN
 
 MAX_SLOTS: Final = 8
+MBARRIER_BYTES: Final = 512
+"""Room for the mbarriers of every software pipeline in a kernel."""
+MOST_POSTED_STATES: Final = 256
+"""A warp posts at most one state for each column of the widest instruction."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,13 @@ class TensorProduct:
     orders: dict[Load, list[Var]]
     """Each operand, with its axes as they lie in its tile."""
     promotes: bool
+    whole: WholeRows | None = None
+    """The consumers that need each tile to span all the columns, if the search chose to fuse them."""
+
+    @property
+    def accumulators(self) -> int:
+        """How many float32 registers `mma` needs for each result: one for each field, or two if sums are promoted."""
+        return len(self.stage.body) * (2 if self.promotes else 1)
 
     @property
     def element_bytes(self) -> int:
@@ -88,6 +100,10 @@ def in_tile(
     return cached(schedule, stage, load, loop, "shared", order=[axis.name for axis in order], swizzle=swizzle)
 
 
-def scratch_bytes(grid: Grid, warps: int) -> int:
-    """Signals, and the states that followers post for other warps."""
-    return 512 + sum(warps * 256 * state_bytes(f.stage) for f in grid.following if f.reduces_across and not grid.sweeps)
+def scratch_bytes(grid: Grid, warps: int, shared_rows: int = 0) -> int:
+    """Return the shared memory for mbarriers, and for the states that reducing consumers post for other warps.
+
+    If tiles span whole rows, a warp posts one state for each of the `shared_rows` that it shares with another warp.
+    """
+    states = shared_rows if grid.has_whole_rows else 0 if grid.sweeps else MOST_POSTED_STATES
+    return MBARRIER_BYTES + warps * states * sum(state_bytes(f.stage) for f in grid.following if f.reduces_across)

@@ -29,6 +29,8 @@ from loopwright.search.tree.decisions import Choose
 from loopwright.support.integers import ceil_div
 
 SPARE_REGISTERS: Final = 30
+WIDTH_STEP: Final = 16
+"""Tile widths are offered in steps of this many columns, and more finely below 32."""
 MAX_RING_BYTES: Final = 192 * 1024
 """The rest of shared memory stages the results."""
 MAX_RESIDENT_BYTES: Final = 64 * 1024
@@ -49,7 +51,16 @@ def by_warpgroups(schedule: Schedule, product: TensorProduct, choose: Choose) ->
     ]
     step = product.choose_step(fitting, 128, choose)
     tiles = Tiles(stage, sides.rows, sides.columns, sides.depth, height, width, step)
-    grid = choose_grid(schedule.nests, tiles, target, 1, choose, may_cluster=True, fewest_parts=product.fewest_parts)
+    grid = choose_grid(
+        schedule.nests,
+        tiles,
+        target,
+        1,
+        choose,
+        may_cluster=True,
+        fewest_parts=product.fewest_parts,
+        whole=product.whole,
+    )
     row_parts = [("m_repeat", repeats), ("m_group", groups)]
     schedule, loops = tensorized(schedule, product, tiles, grid, row_parts, [], width)
 
@@ -78,7 +89,8 @@ def by_warpgroups(schedule: Schedule, product: TensorProduct, choose: Choose) ->
     slots = choose("slots", range(min(2, most_slots(occupancy)), most_slots(occupancy) + 1), MAX_SLOTS)
     nest, per_cluster = schedule.nests[loops.stage], 1 if grid.cluster == "none" else CLUSTER_BLOCKS
     workers = target.sms * occupancy // per_cluster
-    may_persist = nest.layout.count(Owner.BLOCK) > workers and (grid.sweeps or not folded_axes(grid.following))
+    reduces_across_blocks = bool(folded_axes(grid.following)) and not (grid.sweeps or grid.has_whole_rows)
+    may_persist = nest.layout.count(Owner.BLOCK) > workers and not reduces_across_blocks
     if may_persist and choose("persist", [True, False], True):
         schedule = schedule.persist(loops.stage, workers)
         remaining = {loop.name for loop in schedule.nests[loops.stage].loops}
@@ -98,6 +110,12 @@ def by_warpgroups(schedule: Schedule, product: TensorProduct, choose: Choose) ->
     return named(schedule.occupy(loops.stage, occupancy), loops.stage, choose)
 
 
+def widest_warpgroup_tile(product: TensorProduct) -> int:
+    """Return the most columns whose results one warpgroup can hold."""
+    widths = range(WIDTH_STEP, product.unit.most_columns + 1, WIDTH_STEP)
+    return max(width for width in widths if _has_registers(product, 1, 1, width, 1))
+
+
 def _has_registers(product: TensorProduct, groups: int, repeats: int, width: int, blocks: int) -> bool:
     """The assembler wants one instruction to fit even in what a thread starts with."""
     start, _, grown = register_shares(groups * WARPGROUP_WARPS, blocks)
@@ -109,8 +127,10 @@ def _choose_warpgroup_tile(schedule: Schedule, product: TensorProduct, choose: C
     """How many warpgroups, how many instructions each has down the rows, and how many columns."""
     stage, (rows, columns, *_), unit, target = product.stage, product.sides, product.unit, schedule.target
     finest = 2 * COLUMN_GROUP if product.is_transposed(columns) else COLUMN_GROUP
-    widths = [n for n in (finest, 16, 24, *range(32, unit.most_columns + 1, 16)) if n % finest == 0]
+    widths = [n for n in (finest, 16, 24, *range(32, unit.most_columns + 1, WIDTH_STEP)) if n % finest == 0]
     widths = [n for n in dict.fromkeys(widths) if n <= next((w for w in widths if w >= columns.extent), n)]
+    if product.whole:
+        widths = widths[-1:]
     shapes = [
         (groups, repeats, width)
         for groups, repeats, width in itertools.product((1, 2, 3, 4), (1, 2), widths)
@@ -119,7 +139,7 @@ def _choose_warpgroup_tile(schedule: Schedule, product: TensorProduct, choose: C
     ]
 
     # While some warpgroups reduce their results, others can multiply.
-    best_groups = 4 if folded_axes(possible_consumers(schedule.nests, stage)) else 2
+    best_groups = 4 if product.whole or folded_axes(possible_consumers(schedule.nests, stage)) else 2
 
     def cost(shape: tuple[int, int, int]) -> float:
         height, width = shape[0] * shape[1] * unit.rows, shape[2]
@@ -147,7 +167,7 @@ def _storable_in_tiles(schedule: Schedule, root: str, tiles: Tiles) -> list[str]
     for stage, frame in nests.frames(nests[root]):
         axes, written = [axis for axis in stage.axes if axis.extent > 1], buffers.written(nests[stage.name])
         is_whole = stage.name == root or not stage.reducer
-        if is_whole and len(written) == 1 and axes[-1].name == frame[tiles.columns.name]:
+        if is_whole and len(written) == 1 and axes and axes[-1].name == frame.get(tiles.columns.name):
             size, address = written[0].dtype.bytes, flatten([axis.index for axis in stage.axes], stage.shape)
             found += [stage.name] * (tiles.width * size % SWIZZLE_BYTES[0] == 0 and not obstacle(address, axes, size))
     return found

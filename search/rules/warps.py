@@ -17,18 +17,39 @@ from loopwright.support.integers import ceil_div
 
 SPARE_REGISTERS: Final = 72
 """Fragments pass through registers too."""
+MAX_COLUMN_WARPS: Final = 4
+MAX_WARP_WIDTH: Final = 64
+"""A square of results needs the fewest fragments, and 64 × 64 of them take half of a thread's registers."""
+MAX_ROW_ACCUMULATORS: Final = 128
+"""The most accumulators that a warp has along one row. A warp that holds whole rows may be this wide."""
+
+
+def widest_warp_tile(product: TensorProduct) -> int:
+    """Return the most columns whose results the warps of one block can hold."""
+    return MAX_COLUMN_WARPS * min(MAX_WARP_WIDTH, MAX_ROW_ACCUMULATORS // product.accumulators)
+
+
+def _choose_warp_width(product: TensorProduct, default: int, choose: Choose) -> int:
+    """Choose a warp's columns. For whole rows the default is the widest, so that few warps share a row, or none."""
+    columns = product.sides.columns
+    finest = 2 * COLUMN_GROUP if product.is_transposed(columns) else COLUMN_GROUP
+    widest = min(columns.extent, MAX_ROW_ACCUMULATORS if product.whole else MAX_WARP_WIDTH)
+    widths = [n for n in powers(max(finest, widest), finest) if n * product.accumulators <= MAX_ROW_ACCUMULATORS]
+    if product.whole:
+        return choose("WN", [n for n in widths if n * MAX_COLUMN_WARPS >= columns.extent], widths[-1])
+    return choose("WN", widths, default)
 
 
 def by_warps(schedule: Schedule, product: TensorProduct, choose: Choose) -> Schedule:
     stage, sides, target, unit = product.stage, product.sides, schedule.target, product.unit
-    is_large, fields = stage.size >= target.sms * 64 * 128, len(stage.body) * (1 + product.promotes)
-    finest = 2 * COLUMN_GROUP if product.is_transposed(sides.columns) else COLUMN_GROUP
-    widths = [n for n in powers(max(finest, min(64, sides.columns.extent)), finest) if n * fields <= 128]
-    warp_width = choose("WN", widths, 64 if is_large else 32)
+    is_large, fields = stage.size >= target.sms * 64 * 128, product.accumulators
+    warp_width = _choose_warp_width(product, 64 if is_large else 32, choose)
     heights = powers(max(unit.rows, min(64, sides.rows.extent)), unit.rows)
     warp_height = choose("WM", [n for n in heights if n * warp_width * fields <= 4096], 64 if is_large else 32)
-    column_warps = choose("column_warps", powers(min(4, ceil_div(sides.columns.extent, warp_width))), 2)
-    row_warps = choose("row_warps", powers(min(8 // column_warps, 4, ceil_div(sides.rows.extent, warp_height))), 2)
+    counts = powers(min(MAX_COLUMN_WARPS, ceil_div(sides.columns.extent, warp_width)))
+    column_warps = choose("column_warps", counts[-1:] if product.whole else counts, 2)
+    counts = powers(min(8 // column_warps, 4, ceil_div(sides.rows.extent, warp_height)))
+    row_warps = choose("row_warps", counts, 4 // column_warps if product.whole else 2)
     height, width, threads = row_warps * warp_height, column_warps * warp_width, row_warps * column_warps * WARP_LANES
 
     nests, spare = schedule.nests, RESERVED_SHARED_BYTES + 2 * threads * 64
@@ -37,7 +58,9 @@ def by_warps(schedule: Schedule, product: TensorProduct, choose: Choose) -> Sche
         [n for n in SWIZZLE_BYTES if n == 32 or spare + 2 * n * row_bytes <= target.sm_shared_bytes], 128, choose
     )
     tiles = Tiles(stage, sides.rows, sides.columns, sides.depth, height, width, step)
-    grid = choose_grid(nests, tiles, target, max(1, 256 // threads), choose, fewest_parts=product.fewest_parts)
+    grid = choose_grid(
+        nests, tiles, target, max(1, 256 // threads), choose, fewest_parts=product.fewest_parts, whole=product.whole
+    )
     columns = min(warp_width, unit.most_columns)
     row_parts = [("m_repeat", warp_height // unit.rows), ("m_group", row_warps)]
     column_parts = [("n_repeat", warp_width // columns), ("n_group", column_warps)]
@@ -47,7 +70,7 @@ def by_warps(schedule: Schedule, product: TensorProduct, choose: Choose) -> Sche
     engine = choose("engine", ["async"] * any(direct.values()) + ["registers"], "async")
     slot_bytes, spare = (
         product.tile_bytes(height, width, step),
-        RESERVED_SHARED_BYTES + scratch_bytes(grid, threads // WARP_LANES),
+        RESERVED_SHARED_BYTES + scratch_bytes(grid, threads // WARP_LANES, warp_height if column_warps > 1 else 0),
     )
     most = min(MAX_SLOTS, (target.sm_shared_bytes - spare) // slot_bytes)
     slots = choose("slots", range(2, most + 1), 3) if engine == "async" else 2

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from loopwright.ir.algebra.expr import Expr, Load, rewrite
@@ -16,6 +16,7 @@ from loopwright.ir.loops.steps.placement import inheriting
 from loopwright.ir.loops.steps.rfactor import in_parts
 from loopwright.ir.pipeline.frames import find_frame
 from loopwright.ir.pipeline.rewrites import one_pass, rolled_up
+from loopwright.ir.pipeline.stage import Stage
 from loopwright.support.errors import ScheduleError
 
 
@@ -125,13 +126,15 @@ class ConsumeAt(Step):
         source = {frame[a.name]: inner.coordinates[a] for a in parent.stage.axes if a.name in frame}
         coordinates = {axis: source[axis.name] for axis in stage.axes + stage.reduce_axes if axis.name in source}
         gone = frozenset() if parent.stage.scan_axis else inner.reduced
-        spatial = {axis.name for axis in inner.layout.axes} - gone
+        lacked = _lacked_loops(nests, inner, stage, frame)
+        spatial = {axis.name for axis in inner.layout.axes} - gone - {var.name for var in lacked}
         consumer = inheriting(inner, stage, coordinates, spatial, Placement(parent.name, depth, frame=frame))
         folded = {var for axis in stage.reduce_axes if axis in coordinates for var in coordinates[axis].variables}
         if any(folded & coordinates[axis].variables for axis in stage.axes if axis in coordinates):
             raise ScheduleError(f"it reduces over an axis of {parent.name!r} that shares a loop with one that it keeps")
         reduced = {var.name for var in folded if not var.scope}
         limits = [limit for limit in inner.limits if not (limit.reduces and parent.stage.scan_axis is None)]
+        limits = [limit for limit in limits if not limit.value.variables & lacked]
         consumer = replace(
             consumer,
             reduced=consumer.reduced | reduced,
@@ -140,6 +143,19 @@ class ConsumeAt(Step):
         )
         spanned = [loop for loop in parent.loops[:depth] if parent.var(loop) in folded]
         return _spanning(nests, parent, consumer, spanned) if spanned else nests.updated(consumer)
+
+
+def _lacked_loops(nests: LoopForest, inner: Nest, stage: Stage, frame: Mapping[str, str]) -> set[Var]:
+    """Return the parent's inner loop axes that `stage` lacks, because it reads only reductions over them."""
+    lacked, kept = set[Var](), set[Var]()
+    for axis in inner.stage.axes:
+        (kept if axis.name in frame else lacked).update(inner.coordinates[axis].variables)
+    for other in nests.consumers(inner.name):
+        if other.is_spanning and other.name in stage.sources:
+            raise ScheduleError(f"it reads {other.name!r}, which is complete only after the loops of {inner.name!r}")
+    if lacked & kept or any(var.scope for var in lacked):
+        raise ScheduleError(f"it lacks an axis of {inner.name!r} whose loops are not all its own and inside this one")
+    return lacked
 
 
 def _require_room(nests: LoopForest, parent: Nest, nest: Nest, depth: int) -> None:
