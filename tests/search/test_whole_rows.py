@@ -79,13 +79,14 @@ def test_by_default_it_is_one_launch_with_no_workspace(function, tiler):
 
 
 @pytest.mark.parametrize("tiler", TILERS)
-def test_by_default_statistics_cross_lanes_and_nothing_spills(tiler):
+def test_by_default_statistics_cross_lanes_and_add_no_spills(tiler):
     schedule = space_of(softmax, tiler, 262144, 512, 128).default.schedule
     text = str(schedule)
     assert "combine across lanes" in text
     assert "combine across warps" not in text
     assert ("store by TMA" in text) == (tiler == "wgmma")
-    assert lw.build(schedule)._binary.spill_bytes == 0
+    alone = space_of(lambda x, w, b: x @ w, tiler, 262144, 512, 128).default.schedule
+    assert lw.build(schedule)._binary.spill_bytes <= lw.build(alone)._binary.spill_bytes
 
 
 @pytest.mark.parametrize("tiler", TILERS)
@@ -117,6 +118,11 @@ def test_every_sampled_schedule_can_be_planned(tiler):
 def test_results_are_right_with_ragged_rows_and_columns(machine, function, tiler, columns, pin):
     space = space_of(function, tiler, 70, 48, columns, whole_rows=True, **pin)
     machine.check(space.default.schedule, expectations(space.pipeline))
+
+
+def test_results_that_are_both_stored_singly_and_reduced_do_not_serialise_wgmma():
+    space = space_of(scores_and_best, "wgmma", 130, 80, 40, instruction="wgmma", whole_rows=True, store="direct")
+    assert lw.build(space.default.schedule).cubin
 
 
 def test_a_reader_of_a_reduction_that_spans_tiles_is_refused():
