@@ -130,7 +130,11 @@ class MatrixProduct(Reduction):
     def finish(self) -> tuple[Node, ...]:
         """The assembler lifts a lone conversion above the wait, and must then serialise. Adding -0 first stops it."""
         kernel = (self.nest, *self.nests.consumers(self.nest.name))
-        may_convert_singly = not any(nest.stores_tiles or (nest.place and nest.stage.reducer) for nest in kernel)
+        whole = [nest for nest in kernel if not (nest.place and nest.stage.reducer)]
+        if len(whole) < len(kernel):
+            may_convert_singly = any(self.storage.is_stored(nest) and not nest.stores_tiles for nest in whole)
+        else:
+            may_convert_singly = not any(nest.stores_tiles for nest in kernel)
         waits = self._completion(self._partial, firmly=may_convert_singly) if self.is_in_flight else ()
         return (*waits, *super().finish())
 

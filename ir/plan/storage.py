@@ -276,6 +276,10 @@ class Storage:
     def in_memory(self, load: Load) -> Buffer:
         return self._global.read[load.tensor, load.field]
 
+    def is_stored(self, nest: Nest) -> bool:
+        """Whether any result of `nest` goes to global memory."""
+        return bool(self._global.written(nest))
+
     def writes(self, nest: Nest, vector: Var | None) -> list[Access]:
         """Every place that the current result of `nest` goes to. The buffer says which field."""
         tile, stage, stored = self.on_chip.get(nest.name), nest.stage, self._global.written(nest)

@@ -48,7 +48,7 @@ class WholeRows(NamedTuple):
 def choose_whole_rows(
     schedule: Schedule, stage: Stage, axes: Sequence[Var], otherwise: Sequence[Consumer], choose: Choose
 ) -> WholeRows | None:
-    """Pose `whole_rows` if a tile that spans one of `axes` would fuse a stage that is not among those fused `otherwise`.
+    """Pose `whole_rows` if a tile that spans one of `axes` would fuse a stage that is not fused `otherwise`.
 
     The caller lists only the axes that its tiles can span, the preferred one first.
     """
