@@ -14,6 +14,7 @@ from typing import Final, NamedTuple, Self
 import numpy as np
 
 from loopwright.cost_model.features.description import Floats
+from loopwright.cost_model.models.gaussian_process import GaussianProcess
 from loopwright.cost_model.models.protocol import CostModel
 
 SHARED_ERROR: Final = 0.25
@@ -25,7 +26,11 @@ REACH: Final = 0.5
 MEMBERS_ERROR: Final = 0.7
 """How far a workload may side with some members of the ensemble against the others."""
 NOISE, NOISE_PER_SLOWDOWN = 0.003, 0.2
+"""The standard deviation of a measured time. It grows with the slowdown, so that slow schedules are fitted loosely."""
+NOISIEST_SLOWDOWN: Final = 2.0
+"""The noise stops growing this far above the fastest time."""
 FAILURE_SLOWDOWN: Final = 10.0
+"""A failed schedule counts as this many times as slow as the fastest. Unlike the others, this is a plain ratio."""
 MOST_TIMES: Final = 384
 """The fastest so many are learned from, since the cost grows with their cube."""
 
@@ -64,9 +69,8 @@ class Correction:
         kept = np.argsort(log_us, kind="stable")[:MOST_TIMES]
         self._known, log_us = Prior(prior.log_us[kept], prior.place[kept]), log_us[kept]
         self._fastest = float(self._known.mean.min())
-        noise = NOISE + NOISE_PER_SLOWDOWN * np.minimum(log_us - log_us[0], 2)
-        self._inverse = np.linalg.inv(self._covariance(self._known) + np.diag(noise**2))
-        self._weights = self._inverse @ (log_us - self._known.mean)
+        noise = NOISE + NOISE_PER_SLOWDOWN * np.minimum(log_us - log_us[0], NOISIEST_SLOWDOWN)
+        self._process = GaussianProcess(self._covariance(self._known), noise**2, log_us - self._known.mean)
 
     def _covariance(self, prior: Prior) -> Floats:
         from scipy.spatial.distance import cdist
@@ -77,12 +81,11 @@ class Correction:
         return np.asarray(SHARED_ERROR**2 + own + MEMBERS_ERROR**2 * prior.deviations @ known.deviations.T)
 
     def log_us(self, prior: Prior) -> Floats:
-        return np.asarray(prior.mean + self._covariance(prior) @ self._weights)
+        return np.asarray(prior.mean + self._process.mean(self._covariance(prior)))
 
     def variance(self, prior: Prior) -> Floats:
-        covariance = self._covariance(prior)
-        explained = ((covariance @ self._inverse) * covariance).sum(axis=1)
-        return np.asarray(np.maximum(SHARED_ERROR**2 + prior.variance(self._fastest) - explained, NOISE**2))
+        variance = self._process.variance(self._covariance(prior), SHARED_ERROR**2 + prior.variance(self._fastest))
+        return np.asarray(np.maximum(variance, NOISE**2))
 
 
 class AdaptingModel(CostModel):

@@ -11,11 +11,17 @@ from typing import Final, Self
 import numpy as np
 
 from loopwright.cost_model.features.description import Floats
+from loopwright.cost_model.models.gaussian_process import GaussianProcess
 from loopwright.cost_model.models.protocol import CostModel
 from loopwright.datasets.records.record import Choice
 
 Answers = Mapping[str, Choice]
 FIT_STEPS: Final = 25
+"""The most L-BFGS iterations in a fit of the kernel. The fit is repeated after every batch, so it must be short."""
+FIT_RANGE: Final = 8.0
+"""How far the logarithm of a weight or of the noise may move from its prior mean. It keeps the noise above 0."""
+LEAST_VARIANCE: Final = 1e-6
+"""The floor of a prediction's variance, which rounding could otherwise make negative at a measured schedule."""
 PRIOR_SPREAD: Final = 1.5
 """Of the logarithm of each of the kernel's weights."""
 USUAL_NOISE: Final = 0.02
@@ -75,8 +81,7 @@ class _Process:
         wanted = (log_us[kept] - self._centre) / self._scale
         distances = self._distances(self._known)
         *self._weights, noise = _likeliest(distances, wanted)
-        self._inverse = np.linalg.inv(self._likeness(self._known) + noise * np.eye(len(kept)))
-        self._shares = self._inverse @ wanted
+        self._process = GaussianProcess(self._likeness(self._known), noise, wanted)
 
     def _columns(self, descriptions: Sequence[Answers]) -> Floats:
         """For each decision a code for its answer, and then for each the logarithm of its size."""
@@ -101,11 +106,11 @@ class _Process:
         return np.asarray(np.exp(-differing * weights[:count].sum() - apart))
 
     def mean(self, descriptions: Sequence[Answers]) -> Floats:
-        return np.asarray(self._centre + self._scale * self._likeness(self._columns(descriptions)) @ self._shares)
+        return np.asarray(self._centre + self._scale * self._process.mean(self._likeness(self._columns(descriptions))))
 
     def spread(self, descriptions: Sequence[Answers]) -> Floats:
-        likeness = self._likeness(self._columns(descriptions))
-        return np.asarray(self._scale * np.sqrt(np.maximum(1 - ((likeness @ self._inverse) * likeness).sum(1), 1e-6)))
+        variance = self._process.variance(self._likeness(self._columns(descriptions)), 1.0)
+        return np.asarray(self._scale * np.sqrt(np.maximum(variance, LEAST_VARIANCE)))
 
 
 def _likeliest(distances: Floats, wanted: Floats) -> Floats:
@@ -118,13 +123,10 @@ def _likeliest(distances: Floats, wanted: Floats) -> Floats:
     def cost(logarithms: Floats) -> tuple[float, Floats]:
         values = np.exp(logarithms)
         likeness = np.exp(-values[:-1] @ flat).reshape(len(wanted), -1)
-        covariance = likeness + values[-1] * np.eye(len(wanted))
-        inverse = np.linalg.inv(covariance)
-        shares, offsets = inverse @ wanted, (logarithms - usual) / PRIOR_SPREAD
-        pull = inverse - np.outer(shares, shares)
-        slopes = values * np.append(-flat @ (pull * likeness).reshape(-1), np.trace(pull)) / 2
-        total = (wanted @ shares + np.linalg.slogdet(covariance)[1] + offsets @ offsets) / 2
-        return total, slopes + offsets / PRIOR_SPREAD
+        process, offsets = GaussianProcess(likeness, values[-1], wanted), (logarithms - usual) / PRIOR_SPREAD
+        by_covariance = process.loss_gradient()
+        slopes = values * np.append(-flat @ (by_covariance * likeness).reshape(-1), np.trace(by_covariance))
+        return process.loss + offsets @ offsets / 2, slopes + offsets / PRIOR_SPREAD
 
-    bounds = [(value - 8, value + 8) for value in usual]
+    bounds = [(value - FIT_RANGE, value + FIT_RANGE) for value in usual]
     return np.asarray(np.exp(minimize(cost, usual, jac=True, bounds=bounds, options={"maxiter": FIT_STEPS}).x))

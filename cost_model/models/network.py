@@ -22,6 +22,13 @@ WIDTHS: Final = (128, 96)
 EPOCHS, LEAST_STEPS, MOST_STEPS = 60, 300, 12_000
 WORKLOADS_A_STEP, SCHEDULES_EACH = 12, 24
 LEARNING_RATE, WEIGHT_DECAY, INPUT_NOISE = 4e-3, 0.5, 0.05
+"""AdamW's peak learning rate and weight decay, and the standard deviation of the noise added to scaled features."""
+WARMUP_STEPS: Final = 100
+"""The learning rate rises linearly over this many steps, and then falls linearly to 0."""
+ADAM_BETA_1, ADAM_BETA_2 = 0.9, 0.99
+"""How much of the running means of the gradient, and of its square, each step keeps."""
+ADAM_EPSILON: Final = 1e-8
+"""Added to the root of the mean square, so that a gradient of 0 does not divide by 0."""
 LEVEL_WEIGHT: Final = 0.4
 """Of the error in a time itself, beside that in how the times of one workload differ."""
 SMALL_ERROR: Final = 0.015
@@ -93,11 +100,12 @@ def _fit_member(lessons: Lessons, random: np.random.Generator) -> list[Any]:
         workloads = random.integers(len(counts), size=(WORKLOADS_A_STEP, 1))
         bounds = cumulative[firsts[workloads]], cumulative[firsts[workloads] + counts[workloads]]
         chosen = np.searchsorted(cumulative, random.uniform(*bounds, (WORKLOADS_A_STEP, SCHEDULES_EACH)), "right") - 1
-        rate = LEARNING_RATE * min(step / 100, 1 - step / (steps + 1))
+        rate = LEARNING_RATE * min(step / WARMUP_STEPS, 1 - step / (steps + 1))
         for layer, slope, mean, square in zip(layers, gradient(layers, chosen), means, squares, strict=True):  # AdamW
-            mean += 0.1 * (slope - mean)
-            square += 0.01 * (slope**2 - square)
-            layer -= rate * (mean / (np.sqrt(square / (1 - 0.99**step)) + 1e-8) + WEIGHT_DECAY * layer)
+            mean += (1 - ADAM_BETA_1) * (slope - mean)
+            square += (1 - ADAM_BETA_2) * (slope**2 - square)
+            magnitude = np.sqrt(square / (1 - ADAM_BETA_2**step)) + ADAM_EPSILON
+            layer -= rate * (mean / magnitude + WEIGHT_DECAY * layer)
     return layers
 
 
