@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import loopwright as lw
+from loopwright.datasets.workloads.catalogue import CATALOGUE
 from loopwright.ir.plan.nodes import Memory, assigns
 from loopwright.measure.check.expectation import expectations
 from support.fused_cases import CASES, layernorm_gradients, softmax
@@ -59,7 +60,7 @@ def test_a_reduction_rolls_up_only_the_states_of_its_own_terms(machine, function
     machine.check(schedule)
 
 
-MEMORY_BOUND = [name for name, w in lw.workloads.CATALOGUE.items() if w.group in ("reduction", "fused", "scan")]
+MEMORY_BOUND = [name for name, w in CATALOGUE.items() if w.group in ("reduction", "fused", "scan")]
 
 
 @pytest.mark.parametrize("name", MEMORY_BOUND)
