@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, Final, NamedTuple, Self
+from typing import Any, Final, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
@@ -16,13 +16,20 @@ from loopwright.ir.pipeline.pipeline import Pipeline
 from loopwright.ir.pipeline.reference import Value, stored_stages
 from loopwright.ir.pipeline.stage import Stage
 from loopwright.measure.check import inputs as recipes
-from loopwright.measure.check.arrays import decode, raw_type
+from loopwright.measure.check import targeted_inputs
+from loopwright.measure.check.arrays import decode
 from loopwright.measure.check.bounds import Bounds, NormBound, any_of
+from loopwright.measure.check.dependence import Dependence, output_dependence
+from loopwright.measure.check.drawing import Fill, InputDrawer, fill_on_host
+from loopwright.measure.check.nonfinite_tolerance import NonFiniteEvaluator
 from loopwright.measure.check.sabotage import (
     SHIFTED,
+    TOO_HIGH,
+    ZEROS,
     Attempt,
     Proof,
     Specimen,
+    blunt,
     caught,
     combined,
     loose,
@@ -37,8 +44,6 @@ from loopwright.measure.check.tolerance import TolerantEvaluator
 from loopwright.measure.outcome import UncheckedError
 from loopwright.support.errors import BadIndexError
 
-POOL_SIZE: Final = 1 << 20
-"""An input is filled with random picks from this many values, which are drawn on the host in the input's own type."""
 LEAST_SHARPNESS: Final = 0.25
 """Other inputs are tried if a smaller share of an output is held to a number."""
 SMALL_OUTPUT: Final = 1 << 20
@@ -46,8 +51,10 @@ CHEAP_ELEMENTS: Final = 1 << 26
 """If a chain of reductions has no more in all its stages, a bound in norm costs little. It is then added even where
 the ranges are loose but reject every sabotage."""
 
-Fill = Callable[[np.ndarray[Any, Any], int, int], Any]
-"""Makes a flat array of a given size from a pool and a seed."""
+_CONSTANT: Final = "the same result for all inputs"
+
+_Expect: TypeAlias = Callable[[recipes.Recipe], Iterator["Expectation"]]
+"""Yields the expectation of a recipe, or nothing if its inputs put an index out of range."""
 
 
 class Expectation:
@@ -90,6 +97,10 @@ class Expectation:
     def has_norms(self) -> bool:
         """Whether the range of each element, which allows for the worst case, was too wide to go by alone."""
         return bool(self._norms)
+
+    def rejects_zeros(self, output: int) -> bool:
+        """Whether any element of an output must not be zero. Unlike `proof`, this looks at the whole output."""
+        return any_of(self._bounds[output].exclude(self.xp.zeros(())))
 
     def bounded_in_norm(self) -> Self:
         """Return a check that also holds each loose output to the error that rounding is likely to give it.
@@ -163,6 +174,10 @@ class Expectation:
         return f"the elements of {stage!r} are wrong in norm: by at least {error:.2f} times what rounding can explain"
 
 
+class _NonFiniteExpectation(Expectation):
+    _evaluator = NonFiniteEvaluator
+
+
 class _Extreme(NamedTuple):
     """An output of `argmax` or `argmin`. An index is right if the value there is within tolerance of the extreme."""
 
@@ -191,10 +206,6 @@ class _Extreme(NamedTuple):
         return (given < 0) | (given >= stage.depth) | (xp.abs(best.data * 1.0 - chosen.data) > slack)
 
 
-def fill_on_host(pool: np.ndarray[Any, Any], size: int, seed: int) -> np.ndarray[Any, Any]:
-    return np.random.default_rng(seed).choice(pool, size)
-
-
 def expectations(
     pipeline: Pipeline, xp: Any = np, fill: Fill = fill_on_host, seed: int = 0, kind: type[Expectation] = Expectation
 ) -> list[Expectation]:
@@ -202,26 +213,20 @@ def expectations(
 
     Dense sets are tried until they reject every sabotage of every output. `blind_spots` says what is left if none do.
     """
-    random, choices = np.random.default_rng(seed), list(recipes.index_choices(pipeline))
-    specs = pipeline.inputs.values()
-
-    def drawn(recipe: recipes.Recipe, indices: Mapping[str, Any]) -> list[Any]:
-        pools = zip(recipes.pools(pipeline, recipe, indices, random, POOL_SIZE), specs, strict=True)
-        raws = [fill(pool.view(raw_type(s.dtype)), s.size, int(random.integers(1 << 31))) for pool, s in pools]
-        if recipe.patches is None:
-            return raws
-        others = zip(drawn(recipes.Recipe(recipe.patches), indices), raws, specs, strict=True)
-        return [xp.where(recipes.patches(xp, spec.shape, random), other, raw) for other, raw, spec in others]
+    drawer = InputDrawer(xp, pipeline, fill, np.random.default_rng(seed))
+    choices = list(recipes.index_choices(pipeline))
 
     def expect(*wanted: recipes.Recipe) -> Iterator[Expectation]:
         """One for each recipe, but for those that put an index out of range however the integers are drawn."""
         for recipe in wanted:
+            make = _NonFiniteExpectation if recipe.has_nonfinite else kind
             for position, indices in enumerate(choices):
                 try:
-                    found = kind(xp, pipeline, drawn(recipe, indices))
+                    found = make(xp, pipeline, drawer.draw(recipe, indices))
                 except BadIndexError:
                     continue
-                del choices[:position]
+                if not recipe.outliers:  # a set that is never timed must not narrow the indices of later sets
+                    del choices[:position]
                 yield found
                 break
 
@@ -252,10 +257,69 @@ def expectations(
             f"{pipeline.name} cannot be checked: all the random inputs that were tried put an index out of range. "
             'Clip the indices, or take them with mode="clip"'
         )
+    dense = _with_defined_outputs(dense, expect)
     is_cheap = sum(stage.size for stage in pipeline.stages) <= CHEAP_ELEMENTS
     if is_cheap and recipes.chains_reductions(pipeline) and not dense[0].has_norms:
         dense[0] = dense[0].bounded_in_norm()
-    return [dense[0], *sparse, *dense[1:]]
+    targeted = expect(*targeted_inputs.with_nonfinite_values(pipeline), *targeted_inputs.for_inner_conditions(pipeline))
+    return _with_varying_outputs([dense[0], *sparse, *dense[1:], *targeted], expect)
+
+
+def _with_defined_outputs(dense: list[Expectation], expect: _Expect) -> list[Expectation]:
+    """If an output is mostly NaN or infinite on all the dense sets, look for inputs in the pipeline's domain."""
+    pipeline = dense[0].pipeline
+    undefined = {
+        number
+        for number, specimens in enumerate(_by_output(dense))
+        if max(each.finite_share for each in specimens) < LEAST_SHARPNESS
+    }
+    for recipe in targeted_inputs.for_restricted_domains(pipeline):
+        if not undefined:
+            break
+        for attempt in expect(recipe):
+            if defined := {n for n in undefined if attempt.specimens[n].finite_share >= LEAST_SHARPNESS}:
+                bounded = attempt.bounded_in_norm()
+                dense = _needed([*dense, bounded])
+                undefined -= defined - {each.output for each in blunt(bounded.proof)}
+    return dense
+
+
+def _with_varying_outputs(sets: list[Expectation], expect: _Expect) -> list[Expectation]:
+    """If an output is constant on all the sets, or all its rows are equal, add sets on which it varies."""
+    pipeline = sets[0].pipeline
+    lacking = _lacking_variety(sets)
+    for recipe in targeted_inputs.for_constant_outputs(pipeline) if lacking else ():
+        # A scalar like `x.all()` shows that one outlier matters only as a pair: with the outlier and without it.
+        pair: list[Expectation] = []
+        for variant in (recipe, recipe._replace(outliers=None)) if recipe.outliers else (recipe,):
+            pair += expect(variant)
+            if (left := _lacking_variety(sets + pair)) < lacking:
+                sets, lacking = sets + pair, left
+                break
+        if not lacking:
+            break
+    return sets
+
+
+def _lacking_variety(sets: Sequence[Expectation]) -> set[Attempt]:
+    """Return the wrong results that no set tells from the right one, though other inputs might."""
+    proof, lacking = combined(each.proof for each in sets), set[Attempt]()
+    outputs = zip(output_dependence(sets[0].pipeline), _by_output(sets), strict=True)
+    for number, (dependence, specimens) in enumerate(outputs):
+        if dependence is Dependence.NONE or not specimens[0].data.size:
+            continue
+        if not proof[Attempt(number, ZEROS)] and all(each.is_zero for each in specimens):
+            lacking.add(Attempt(number, ZEROS))
+        if dependence is Dependence.PIECEWISE:
+            lacking |= {x for x, share in proof.items() if x[:2] == (number, SHIFTED) and share is None}
+            if all((each.data == specimens[0].data).all() for each in specimens):
+                lacking.add(Attempt(number, _CONSTANT))
+    return lacking
+
+
+def _by_output(sets: Sequence[Expectation]) -> list[tuple[Specimen, ...]]:
+    """Return, for each output, its specimen from each set."""
+    return list(zip(*(each.specimens for each in sets), strict=True))
 
 
 def _needed(sets: Sequence[Expectation]) -> list[Expectation]:
@@ -278,10 +342,52 @@ def _suffice(dense: Sequence[Expectation], sparse: Sequence[Expectation]) -> boo
     """Shifted rows may be left to the sparse sets, since neighbours in a long running sum hardly differ."""
     proof = combined(each.proof for each in dense)
     left = set(proof) - sharp(proof) - {x for each in sparse for x in sharp(each.proof) if x.sabotage == SHIFTED}
-    specimens = zip(*(each.specimens for each in dense), strict=True)
-    return not left and all(max(each.sharpness for each in output) >= LEAST_SHARPNESS for output in specimens)
+    return not left and all(max(each.sharpness for each in output) >= LEAST_SHARPNESS for output in _by_output(dense))
 
 
-def blind_spots(sets: Iterable[Expectation]) -> list[Attempt]:
-    """The sabotages that would pass on all these sets of inputs."""
-    return passing(combined(each.proof for each in sets))
+def blind_spots(sets: Sequence[Expectation]) -> list[Attempt]:
+    """Return the sabotages that would pass on all these sets of inputs."""
+    found = passing(combined(each.proof for each in sets))
+    outputs = zip(output_dependence(sets[0].pipeline), _by_output(sets), strict=True)
+    for number, (dependence, specimens) in enumerate(outputs):
+        if _is_undefined(specimens):
+            found.append(Attempt(number, TOO_HIGH))
+        elif dependence is Dependence.PIECEWISE and _is_always_zero(sets, number):
+            found.append(Attempt(number, ZEROS))
+    return list(dict.fromkeys(found))
+
+
+def _is_undefined(specimens: Sequence[Specimen]) -> bool:
+    """Whether an output means nothing on the timed inputs, and on no inputs has a value that scaling would change."""
+    if any((np.isfinite(each.data) & (each.data != 0)).any() for each in specimens):
+        return False
+    return specimens[0].has_nans or (not specimens[0].finite_share and any(each.has_nans for each in specimens))
+
+
+def _is_always_zero(sets: Sequence[Expectation], output: int) -> bool:
+    is_zero_in_specimens = all(each.specimens[output].is_zero for each in sets)
+    return is_zero_in_specimens and not any(each.rejects_zeros(output) for each in sets)
+
+
+def why_unchecked(sets: Sequence[Expectation], attempt: Attempt) -> str:
+    """Return the message for a pipeline on which the sabotage `attempt` passes, with its cause and a way round."""
+    pipeline = sets[0].pipeline
+    if _is_undefined(_by_output(sets)[attempt.output]):
+        cause = (
+            "no inputs were found on which it is a number other than zero: it is NaN on random ones. Keep the "
+            "operands of logarithms, roots and the like in their domains, with np.abs, np.maximum or np.clip"
+        )
+    elif _is_always_zero(sets, attempt.output):
+        cause = (
+            "it is zero on all the inputs that were tried. If it is always zero, leave it out. If it depends on a "
+            "rare condition, return the values that the condition tests instead, and test them outside the pipeline"
+        )
+    else:
+        cause = (
+            "rounding alone changes it as much, on all the inputs that were tried. Use wider types, or tune it in parts"
+        )
+    return (
+        f"no check of {pipeline.name} can tell a right kernel from one that gives {attempt.sabotage} for "
+        f"{pipeline.outputs[attempt.output].stage!r}, because {cause}; budget=0 gives a schedule that is neither "
+        "checked nor timed"
+    )

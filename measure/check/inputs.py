@@ -8,6 +8,7 @@ from typing import Any, Final, NamedTuple, TypeAlias
 
 import numpy as np
 
+from loopwright.ir.algebra.dtypes import DType
 from loopwright.ir.algebra.expr import Const, Expr, IndexValue, Param, loads, rewrite, walk
 from loopwright.ir.algebra.index import Lookup
 from loopwright.ir.pipeline.pipeline import Pipeline
@@ -26,8 +27,26 @@ sigmoids need more, or they forget their input and all rows come out equal."""
 FEW_TERMS: Final = 48
 PLAIN_INTEGERS: Final = 100
 """Integers that are no indices lie within this of 0."""
+LARGEST_CONSTANT: Final = 2**31
+"""Larger constants are stand-ins for infinity, and are not drawn as inputs."""
 _CANDIDATES: Final = 1 << 16
 """How many values of an index input are tried, to find those that are in range."""
+
+
+class Outliers(NamedTuple):
+    """Rare elements that differ from the rest of an input: about one in each of the longest reductions."""
+
+    values: Draw
+    inputs: frozenset[str] = frozenset()
+    """The inputs that get them. By default all do, in proportion to their sizes."""
+    fewest: int = 1
+
+
+class Sorting(NamedTuple):
+    """An axis, counted from the end, along which each input that has it is strictly monotonic."""
+
+    axis: int
+    descending: bool
 
 
 class Recipe(NamedTuple):
@@ -40,6 +59,12 @@ class Recipe(NamedTuple):
     """If set, the weights of each product are scaled to amplify by this much."""
     patches: Draw | None = None
     """If set, about half of each input is drawn from this instead: the places that `patches` marks."""
+    scales: Mapping[str, float] | None = None
+    """A factor for the values of some inputs, by name."""
+    sorting: Sorting | None = None
+    outliers: Outliers | None = None
+    has_nonfinite: bool = False
+    """Whether the inputs contain NaNs or infinities."""
 
 
 def _normal(random: np.random.Generator, size: int) -> _Array:
@@ -64,7 +89,7 @@ def uneven(pipeline: Pipeline) -> list[Recipe]:
     Patches follow the input's own axes. A few large spikes also serve where it is reshaped first. They stand among
     tiny values and not zeros, because these inputs may be timed, and a GPU can be faster on zeros.
     """
-    depth = max(1, *(stage.terms for stage in pipeline.stages))
+    depth = most_terms(pipeline)
 
     def spikes(random: np.random.Generator, size: int) -> _Array:
         values, count = _TINY * _normal(random, size), min(size, math.ceil(_SPIKES * size / depth))
@@ -90,13 +115,18 @@ def with_scaled_weights(pipeline: Pipeline) -> list[Recipe]:
     return [NORMAL._replace(gain=gain) for gain in GAINS] if weight_scales(pipeline, 1) else []
 
 
+def constants(pipeline: Pipeline) -> list[float]:
+    """Return 1 and the scalar constants of the pipeline, in order."""
+    nodes = (node for stage in pipeline.stages for node in walk(stage.body))
+    return sorted({float(n.value) for n in nodes if isinstance(n, Const) and abs(n.value) < LARGEST_CONSTANT} | {1.0})
+
+
 def last_resorts(pipeline: Pipeline) -> list[Recipe]:
     """Small values, large ones, and values at and around the pipeline's constants, which may be thresholds."""
-    nodes = (node for stage in pipeline.stages for node in walk(stage.body))
-    constants = sorted({float(n.value) for n in nodes if isinstance(n, Const) and abs(n.value) < 2**31} | {1.0})
+    known = constants(pipeline)
 
     def near_constants(random: np.random.Generator, size: int) -> _Array:
-        return np.asarray(random.choice(constants, size) * (1 + _normal(random, size) * random.integers(2, size=size)))
+        return np.asarray(random.choice(known, size) * (1 + _normal(random, size) * random.integers(2, size=size)))
 
     return [
         Recipe(lambda random, size: _SMALL * _normal(random, size), lambda random, size: random.integers(-2, 3, size)),
@@ -111,7 +141,7 @@ def sparse(pipeline: Pipeline) -> list[Recipe]:
     Where a factor is computed and rounded they are not, so a second set has so few terms that each outweighs the
     rounding of all.
     """
-    depth, densities = _most_terms(pipeline), [exact_density(pipeline)]
+    depth, densities = most_terms(pipeline), [exact_density(pipeline)]
     if FEW_TERMS / depth < densities[0] and any(may_round_a_factor(pipeline, stage) for stage in pipeline.stages):
         densities.append(FEW_TERMS / depth)
 
@@ -123,14 +153,14 @@ def sparse(pipeline: Pipeline) -> list[Recipe]:
 
 def exact_density(pipeline: Pipeline) -> float:
     """The share of values that may be 1 or -1, if sums are to stay exact in the types of the outputs."""
-    depth = _most_terms(pipeline)
+    depth = most_terms(pipeline)
     density = min(2 / 3, EXACT_INTEGERS / depth)
     if any(spec.dtype.is_narrow for spec in pipeline.output_specs):
         return min(density, 32 / math.sqrt(depth))  # keeps sums under 256, where bfloat16 holds every integer
     return density
 
 
-def _most_terms(pipeline: Pipeline) -> int:
+def most_terms(pipeline: Pipeline) -> int:
     return max(1, *(stage.terms for stage in pipeline.stages))
 
 
@@ -239,18 +269,25 @@ def pools(
     pipeline: Pipeline, recipe: Recipe, indices: Mapping[str, _Array], random: np.random.Generator, most: int
 ) -> Iterator[_Array]:
     """For each input, up to `most` values in its own type, to fill it with."""
-    scales = weight_scales(pipeline, recipe.gain) if recipe.gain else {}
+    scales = weight_scales(pipeline, recipe.gain) if recipe.gain else recipe.scales or {}
     for name, spec in pipeline.inputs.items():
         size = min(most, 8 * spec.size + 8)
         pool: _Array
         if spec.dtype.is_float:
-            limit = float(spec.dtype.limits.max)
-            pool = np.clip(recipe.floats(random, size) * scales.get(name, 1), -limit, limit)
+            pool = recipe.floats(random, size) * scales.get(name, 1)
         elif recipe.integers:
-            pool = recipe.integers(random, size)
+            pool = recipe.integers(random, size) * (recipe.scales or {}).get(name, 1)
         else:
             pool = random.integers(-PLAIN_INTEGERS, PLAIN_INTEGERS, size)
         if name in indices:
             is_kept = np.isin(pool, indices[name]) if recipe.integers else False
             pool = np.where(is_kept, pool, random.choice(indices[name], size))
-        yield (pool > 0 if spec.dtype.kind == "bool" else pool).astype(spec.dtype.numpy)
+        yield in_type(pool, spec.dtype)
+
+
+def in_type(values: _Array, dtype: DType) -> _Array:
+    """Convert drawn values to an input's type. Finite floats stay finite, and a positive value is True."""
+    if dtype.is_float:
+        limit = float(dtype.limits.max)
+        return np.where(np.isinf(values), values, np.clip(values, -limit, limit)).astype(dtype.numpy)
+    return (values > 0 if dtype.kind == "bool" else values.astype(np.int64)).astype(dtype.numpy)

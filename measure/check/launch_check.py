@@ -148,7 +148,9 @@ def check_launches(
                 passes = attempt._replace(output=number) in blind and not expectation.proof[attempt]
             else:
                 passes = attempt in missed(expectation.proof) and not _is_negligible(expectation, attempt.output)
-            passing += [unchecked(part.pipeline, attempt)] if passes else []
+            if passes:
+                stage = part.pipeline.outputs[attempt.output].stage
+                passing.append(f"in {part.name}, {attempt.sabotage} would pass for {stage!r}")
     return Outcome(Status.UNCHECKED, message=passing[0]) if passing else Outcome(Status.OK)
 
 
@@ -156,13 +158,3 @@ def _is_negligible(expectation: Expectation, output: int) -> bool:
     xp, pairs = expectation.xp, zip(expectation.inputs, expectation.pipeline.inputs.values(), strict=True)
     scale = max((largest(xp.abs(decode(xp, raw, s.dtype))) for raw, s in pairs if s.dtype.is_float), default=0.0)
     return bool(expectation.specimens[output].radius.max() < NEGLIGIBLE * scale)
-
-
-def unchecked(pipeline: Pipeline, attempt: Attempt) -> str:
-    """Say why a pipeline has no check that can fail."""
-    return (
-        f"no check of {pipeline.name} can tell a right kernel from one that gives {attempt.sabotage} for "
-        f"{pipeline.outputs[attempt.output].stage!r}, because on all the inputs that were tried it is NaN or "
-        "rounding alone changes it as much. Use wider types, or tune it in parts; budget=0 gives a schedule that "
-        "is neither checked nor timed"
-    )

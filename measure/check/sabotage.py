@@ -15,7 +15,8 @@ from loopwright.ir.pipeline.reference import Value
 from loopwright.measure.check.bounds import Bounds, NormBound
 
 ZEROS, NANS, SHIFTED = "zeros", "NaNs", "shifted rows"
-_SCALES: Final = {"a result 10% too high": 1.1, "a result 10% too low": 0.9}
+TOO_HIGH, TOO_LOW = "a result 10% too high", "a result 10% too low"
+_SCALES: Final = {TOO_HIGH: 1.1, TOO_LOW: 0.9}
 SHARP_SHARE: Final = 1 / 64
 """A check is sharp against a sabotage if it rejects this share of the elements that the sabotage changes."""
 TIGHT_SHARE: Final = 7 / 8
@@ -73,6 +74,19 @@ class Specimen:
         size = np.abs(self.data.astype(np.float64))
         tolerance = self.radius if self.typical is None else np.minimum(self.radius, self.typical)
         return float(((size < np.inf) & (tolerance <= size / 4)).mean()) if size.size else 1.0
+
+    @property
+    def finite_share(self) -> float:
+        return float(np.isfinite(self.data).mean()) if self.data.size else 1.0
+
+    @property
+    def has_nans(self) -> bool:
+        return bool(np.isnan(self.data).any())
+
+    @property
+    def is_zero(self) -> bool:
+        """Whether it has elements, and they are all exactly zero."""
+        return bool(self.data.size) and not self.data.any()
 
     def proof(self, output: int) -> Proof:
         """Try each sabotage that means anything for the output's type and shape."""

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from typing import Any, Final, Generic, Protocol, TypeVar
 
 from loopwright.codegen.kernel_ir import Interface
-from loopwright.measure.check.expectation import Expectation, blind_spots
-from loopwright.measure.check.launch_check import check_launches, unchecked
+from loopwright.measure.check.expectation import Expectation, blind_spots, why_unchecked
+from loopwright.measure.check.launch_check import check_launches
 from loopwright.measure.check.sabotage import blunt, caught, combined
 from loopwright.measure.outcome import Outcome, Status
 
@@ -87,11 +87,16 @@ class CheckingBench(ABC, Generic[Code, Loaded]):
             return None
         dense, interface = self._expectations[0], binary.interface
         if interface is None or len(interface.calls) < 2:
-            return Outcome(Status.UNCHECKED, message=unchecked(dense.pipeline, self._blind[0])) if self._blind else None
+            if not self._blind:
+                return None
+            return Outcome(Status.UNCHECKED, message=why_unchecked(self._expectations, self._blind[0]))
         if (key := binary.code_hash) not in self._launches:
             outcome = self._check(trial, dense, POISONS[0], math.inf)
             if outcome.status is Status.OK:
                 outcome = check_launches(dense, interface, self._written(trial), self._blind)
+            if outcome.status is Status.UNCHECKED:
+                cause = why_unchecked(self._expectations, self._blind[0])
+                outcome = Outcome(Status.UNCHECKED, message=f"{cause} ({outcome.message})")
             self._launches[key] = outcome
         return None if self._launches[key].status is Status.OK else self._launches[key]
 

@@ -13,7 +13,7 @@ from loopwright.ir.pipeline.reference import Value
 from loopwright.measure.check.arrays import decode, raw_type
 from loopwright.measure.check.bounds import NormBound
 from loopwright.measure.check.expectation import blind_spots, expectations
-from loopwright.measure.check.sabotage import SHIFTED, combined
+from loopwright.measure.check.sabotage import SHIFTED, ZEROS, combined
 from loopwright.measure.outcome import Status
 from support.deep_pipelines import NAMED, deep_pipeline, normed_layers, sigmoid_layers, stack
 from support.emulated_bench import EmulatedBench, Source
@@ -28,6 +28,8 @@ GENERATED = {
     **{f"random {seed}": lambda seed=seed: random_pipeline(seed) for seed in range(SHALLOW)},
 }
 EMULATED = [*NAMED, *list(GENERATED)[len(NAMED) :: 5]]
+ALWAYS_ZERO = {"random 5", "random 46", "random 53", "random 69"}
+"""These have an output such as the variance of one maximum. Zeros would pass, so they are reported as unchecked."""
 RELATIVE, ABSOLUTE = 1e-6, 1e-10
 """A sabotage that changes an output by less, such as zeros for a sum of deviations from the mean, is none."""
 SABOTAGES = {
@@ -92,6 +94,9 @@ def assert_a_right_kernel_passes(pipeline, sets, seed=None):
 def test_every_sabotage_of_a_generated_pipeline_is_rejected_and_right_kernels_pass(name):
     pipeline = GENERATED[name]()
     sets = expectations(pipeline)
+    if name in ALWAYS_ZERO:
+        assert {attempt.sabotage for attempt in blind_spots(sets)} == {ZEROS}
+        return
     rejected = assert_sharp(pipeline, sets)
     if name in NAMED:
         assert len(rejected) == len(SABOTAGES)

@@ -1,0 +1,106 @@
+"""What the expressions of a pipeline reveal about how its outputs depend on its inputs."""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections.abc import Iterator
+from typing import Final
+
+from loopwright.ir.algebra.expr import Const, Expr, Load, Op, loads, walk
+from loopwright.ir.algebra.ops import JUMPING, OPERATIONS
+from loopwright.ir.algebra.reducers import ARG_KINDS
+from loopwright.ir.pipeline.pipeline import Pipeline
+from loopwright.ir.pipeline.stage import Stage
+
+_PIECEWISE: Final = JUMPING | {
+    *("maximum", "minimum", "fmax", "fmin", "absolute", "copysign"),
+    *(name for name, operation in OPERATIONS.items() if operation.domain in ("integer", "bits")),
+}
+
+
+class Dependence(enum.IntEnum):
+    """How a value depends on the inputs."""
+
+    NONE = 0
+    SMOOTH = 1
+    """By one formula everywhere. If such a value is zero on random inputs, as `x - x` is, it is zero on all."""
+    PIECEWISE = 2
+    """Through a comparison, a maximum or the like. Random inputs may never reach some of the pieces."""
+
+
+def output_dependence(pipeline: Pipeline) -> list[Dependence]:
+    """Return how each output depends on the inputs."""
+    tensors = dict.fromkeys(pipeline.inputs, Dependence.SMOOTH)
+    for stage in pipeline.stages:
+        nodes: dict[Expr, Dependence] = {}
+        for node in walk(stage.body):
+            nodes[node] = max((nodes[child] for child in node.children), default=Dependence.NONE)
+            if any(nodes[selector] for selector in _selectors(node)):
+                nodes[node] = Dependence.PIECEWISE
+            elif isinstance(node, Load):
+                nodes[node] = tensors.get(node.tensor, Dependence.NONE)
+        tensors[stage.name] = _after_reducing(stage, max(nodes[root] for root in stage.body))
+    return [tensors[output.stage] for output in pipeline.outputs]
+
+
+def _selectors(node: Expr) -> tuple[Expr, ...]:
+    """Return the children of a node that decide which formula gives its value."""
+    if not isinstance(node, Op) or node.name in _PIECEWISE:
+        return node.children
+    return node.operands[:1] if node.name == "where" else ()
+
+
+def _after_reducing(stage: Stage, terms: Dependence) -> Dependence:
+    if stage.reducer is None or terms is Dependence.NONE:
+        return terms
+    if stage.terms == 0 or (stage.terms == 1 and stage.reducer.kind in ARG_KINDS):
+        return Dependence.NONE
+    is_arithmetic = stage.reducer.kind in ("sum", "prod") and stage.body[0].dtype.kind != "bool"
+    return terms if is_arithmetic or stage.terms == 1 else Dependence.PIECEWISE
+
+
+def has_inner_logical_reduction(pipeline: Pipeline) -> bool:
+    """Whether a stage reads the result of an `any` or an `all`."""
+    read = {source for stage in pipeline.stages for source in stage.sources}
+    return any(s.name in read and s.terms > 1 and s.body[0].dtype.kind == "bool" for s in pipeline.stages)
+
+
+class NonFinite(enum.Enum):
+    """A kind of value that a pipeline can test for, and that ordinary inputs never contain."""
+
+    NAN = (math.nan,)
+    INFINITY = (math.inf, -math.inf)
+
+
+def tested_inputs(pipeline: Pipeline) -> dict[NonFinite, frozenset[str]]:
+    """For NaN and for infinity, if the pipeline tests for it, return the float inputs that reach such a test."""
+    origins = {name: frozenset([name]) for name, spec in pipeline.inputs.items() if spec.dtype.is_float}
+    found = dict.fromkeys(NonFinite, frozenset[str]())
+
+    def origins_of(value: Expr) -> frozenset[str]:
+        return frozenset[str]().union(*(origins.get(load.tensor, ()) for load in loads([value])))
+
+    for stage in pipeline.stages:
+        for kind, value in _tests(stage):
+            found[kind] |= origins_of(value)
+        origins[stage.name] = frozenset[str]().union(*map(origins_of, stage.body))
+    return {kind: names for kind, names in found.items() if names}
+
+
+def _tests(stage: Stage) -> Iterator[tuple[NonFinite, Expr]]:
+    """Yield each expression of a stage whose NaNs or infinities get a treatment of their own."""
+    if stage.reducer and stage.reducer.kind in ("fmax", "fmin"):
+        yield NonFinite.NAN, stage.body[0]
+    for node in walk(stage.body):
+        if not isinstance(node, Op):
+            continue
+        compares = OPERATIONS[node.name].is_test and len(node.operands) == 2
+        if node.name in ("isnan", "fmax", "fmin") or (compares and node.operands[0] is node.operands[1]):
+            yield NonFinite.NAN, node
+        if node.name == "isinf" or (compares and any(map(_is_infinite, node.operands))):
+            yield NonFinite.INFINITY, node
+
+
+def _is_infinite(node: Expr) -> bool:
+    return isinstance(node, Const) and math.isinf(node.value)
