@@ -77,7 +77,9 @@ UNSEEN = {
 
 
 def _drawn(count: int) -> dict[str, Workload]:
-    """The first seeds whose pipelines are bound by memory: on floats, with no product, and reading all of an input."""
+    """Return the first random pipelines that are memory-bound: they take floats, have no product, and read a whole
+    input.
+    """
     found, seed = {}, -1
     while len(found) < count:
         function, specs = random_function(seed := seed + 1, RANDOM_EXTENTS, RANDOM_SIZES)
@@ -100,7 +102,10 @@ def _sweep() -> dict[str, Workload]:
 
 
 def _shapes(count: int, seed: int = 0) -> dict[str, Workload]:
-    """Sides are uniform in their logarithm. One in four is odd, and the others are multiples of 8."""
+    """Return products of random shapes.
+
+    A side's logarithm is uniform; one in four is odd, and the rest multiples of 8.
+    """
     generator, found = random.Random(seed), {}
     for _ in range(count):
         sides = (round(2 ** generator.uniform(6, 14)) for _ in range(3))
@@ -117,7 +122,7 @@ PINNED = {
     "sgemm_4092_plain": ("sgemm_4092", {"matmul.prefix": "none"}),
     "bf16_4096_mma": ("bf16_4096", {"matmul.instruction": "mma"}),
 }
-"""Cases of the catalogue, each with a part of its space."""
+"""Catalogue cases with pins that restrict their spaces."""
 CASES = {
     **CATALOGUE,
     **{name: replace(CATALOGUE[whole], group="pinned") for name, (whole, _) in PINNED.items()},

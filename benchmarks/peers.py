@@ -94,7 +94,7 @@ _COMPILED = {
     "embedding_bag": lambda table, indices, weights: (table[indices] * weights[..., None]).sum(1),
 }
 _EAGER = {"embedding_bag": lambda table, at, w: functional.embedding_bag(at, table, mode="sum", per_sample_weights=w)}
-"""Where one operator beats the expression that compiles best."""
+"""The cases in which one eager operator is faster than the expression that compiles best."""
 _INDEXING_WEIGHTS = ("linear_cross_entropy", "expert_product")
 """The cases whose integer input indexes the first axis of their second input."""
 

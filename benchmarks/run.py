@@ -37,10 +37,11 @@ from loopwright.support.errors import unknown
 
 ROUNDS, BATCH_US = 21, 3000.0
 SMALL_OUTPUT_SHARE = 0.1
+"""If a case writes more than this share of what it reads, its floor is a copy's time, and otherwise a read's."""
 
 
 def relative_error(outputs, references) -> float:
-    """The largest ‖out - ref‖ / ‖ref‖ of any output."""
+    """Return the largest ‖out - ref‖ / ‖ref‖ of any output."""
     pairs = zip(outputs, references, strict=True) if isinstance(references, tuple) else [(outputs, references)]
     return max(
         float((out.double() - ref.double()).norm() / ref.double().norm().clamp(min=1e-300)) for out, ref in pairs
@@ -121,13 +122,13 @@ def tuned(name: str, measurements: int | None, arguments: argparse.Namespace, st
 
 
 def tuned_earlier(case: dict) -> dict:
-    """A case of `few_measurements.py`, which ran `loopwright tune` with no option."""
+    """Return the facts of a case that `few_measurements.py` tuned, by running `loopwright tune` with no option."""
     facts = {"measurements": case["trials"] + FINALISTS, "tuning_seconds": case["seconds"]}
     return facts | {key: case[key] for key in ("decisions", "schedule")}
 
 
 def compile_peers(names: list[str]) -> None:
-    """Side by side, and before our tuning: both time kernels, and would disturb each other."""
+    """Compile the peers in parallel, before our tuning starts. Both time kernels, and would disturb each other."""
     import peers
 
     command = [sys.executable, Path(__file__).with_name("peers.py")]
@@ -137,7 +138,7 @@ def compile_peers(names: list[str]) -> None:
 
 
 def parse_arguments() -> tuple[argparse.Namespace, dict[str, int | None]]:
-    """Return also the cases, each with its number of measurements."""
+    """Return the arguments, and the chosen cases, each with its number of measurements."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cases", nargs="+", help="names of cases or of groups; NAME:N gives one N measurements")
     parser.add_argument("--measurements", help="for each case, finalists included; otherwise the default settings")

@@ -36,7 +36,10 @@ def rivals_cell(case: dict) -> str:
 
 
 def floors_us(cases: dict[str, dict]) -> dict[str, float]:
-    """Inputs and outputs, once each: at a copy's speed or, for a small output, at the best that any kernel reached."""
+    """Return the time to move each memory-bound case's inputs and outputs once.
+
+    That is a copy's time or, for a small output, the time at the best bandwidth that any kernel reached.
+    """
     bound = {name: case for name, case in cases.items() if case["has_floor"]}
     reading = [case for case in bound.values() if "copy" not in case["rivals"]]
     best = max((case["bytes"] / min(times_of(case).values()) for case in reading), default=None)
@@ -44,7 +47,7 @@ def floors_us(cases: dict[str, dict]) -> dict[str, float]:
 
 
 def error_over_peers(case: dict) -> str:
-    """Against float64, over that of the fastest peer."""
+    """Return our error against float64, divided by that of the fastest peer."""
     ours, theirs = case["rivals"]["loopwright"]["error"], best_peer(case)["error"]
     if not math.isfinite(ours + theirs):
         return "no finite result"
@@ -79,7 +82,10 @@ def markdown(report: dict) -> str:
 
 
 def captioned(caption: str, rows: list[list]) -> str:
-    """The first row is the head, and all columns but the first hold numbers."""
+    """Return a Markdown table under a caption.
+
+    The first row is the head, and all columns but the first hold numbers.
+    """
     head, *body = (f"| {' | '.join(map(str, row))} |" for row in rows)
     return "\n".join([caption, "", head, "|---|" + "--:|" * (len(rows[0]) - 1), *body, ""])
 

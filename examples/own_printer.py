@@ -1,4 +1,4 @@
-"""A printer: plain C that runs each launch's blocks and threads in turn, for float32 kernels whose threads never meet.
+"""A printer: plain C that runs each launch's threads in turn, for float32 kernels whose threads never communicate.
 
 loopwright export tuned --to examples/own_printer.py:plain_c --out kernels
 """
@@ -17,7 +17,7 @@ OPERATIONS = {
 
 
 def plain_c(request):
-    """One function, which takes the inputs, the outputs and then the workspace."""
+    """Print one C function, which takes the inputs, the outputs and then the workspace."""
     program, name, printer = ir.lower(request.schedule), ir.identifier(request.name), Printer()
     if program.tables:
         raise lw.Error("plain_c cannot print constant arrays")
@@ -37,7 +37,7 @@ class Printer:
         self.names = {}
 
     def name(self, thing, label):
-        """A label is the user's, and may be any text."""
+        """Return a unique C identifier for `thing`. Its label comes from the user, and may be any text."""
         return self.names.setdefault(thing, f"{ir.identifier(label)}_{len(self.names)}")
 
     def buffer(self, buffer):

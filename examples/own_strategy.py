@@ -12,7 +12,7 @@ class HillClimb:
         self.best, self.best_us, self.proposed = scorer.space.default, float("inf"), set()
 
     def ask(self, count):
-        """Up to `count` candidates that have not been proposed. An empty list ends the search."""
+        """Propose up to `count` new candidates. An empty list ends the search."""
         changes = [{d.name: choice} for d in self.best.decisions for choice in d.choices]
         points = self.scorer.complete([self.best.answers | change for change in changes])
         points += self.scorer.draw(self.generator, count)  # a way out of a local optimum
@@ -22,7 +22,7 @@ class HillClimb:
         return [self.scorer.space.at(key) for key in keys]
 
     def tell(self, trials):
-        """A trial that failed has no time."""
+        """Remember the fastest schedule. A trial that failed has no time."""
         for trial in trials:
             if trial.time_us and trial.time_us < self.best_us:
                 self.best, self.best_us = trial.candidate, trial.time_us

@@ -78,7 +78,7 @@ class Model(nn.Module):
 
 
 def trainer(norm, loss):
-    """A function that takes one step and returns its loss. Every trainer starts alike, and sees the same words."""
+    """Return a function that takes one step and returns its loss. All trainers share their weights' seed and data."""
     torch.manual_seed(0)
     model, words = Model(norm, loss).to(DEVICE), torch.randint(WORDS, (TOKENS,)).to(DEVICE)
     labels, optimiser = (7 * words + 1) % WORDS, torch.optim.SGD(model.parameters(), lr=1.0, momentum=0.9)

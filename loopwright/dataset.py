@@ -22,7 +22,7 @@ _LOADED_FROM: Final = "loopwright.loaded_from"
 
 
 def load(*sources: files.Source) -> pd.DataFrame:
-    """The shipped dataset, or these stores, Parquet files, CSV files and tables, merged with no duplicates."""
+    """Return the shipped dataset, or these stores, Parquet files, CSV files and tables merged with no duplicates."""
     table = files.read_with_extras(sources).as_table()
     if paths := [_hashed(source) for source in sources if isinstance(source, str | os.PathLike)]:
         table.attrs[_LOADED_FROM] = paths
@@ -42,7 +42,10 @@ def save(table: pd.DataFrame, path: str | os.PathLike[str], *, overwrite: bool =
 
 
 def _check_no_rows_were_dropped(records: Sequence[Record], file: Path) -> None:
-    """Whoever saves only some of a file's rows back to it means to delete the rest, which merging would undo."""
+    """Raise if `records` are only some of the file's.
+
+    The user then means to delete the rest, which merging would undo.
+    """
     kept, present = set(map(identity, records)), set(map(identity, files.read([file])))
     if kept < present:
         raise ArgumentError(
@@ -52,12 +55,15 @@ def _check_no_rows_were_dropped(records: Sequence[Record], file: Path) -> None:
 
 
 def _hashed(path: str | os.PathLike[str]) -> str:
-    """pandas writes `attrs` into Parquet files, which should not give away the user's paths."""
+    """Return a hash of a path.
+
+    pandas writes `attrs` into Parquet files, which should not give away the user's paths.
+    """
     return digest(os.fsencode(os.path.realpath(os.path.expanduser(path))))
 
 
 def schedule(row: Any) -> Schedule:
-    """Replay one row of a table, from `iloc` or `itertuples`."""
+    """Rebuild the schedule of one row of a table, as given by `iloc` or `itertuples`."""
     parts = [getattr(row, column, None) for column in ("pipeline", "target", "steps")]
     if not all(isinstance(part, str) for part in parts):
         raise ArgumentError(

@@ -18,7 +18,7 @@ __all__ = [
 
 
 def lower(schedule: Schedule) -> Program:
-    """The kernel IR, from which CUDA and the shaders are printed too."""
+    """Return a schedule's kernel IR, from which CUDA and the shaders are printed too."""
     if not isinstance(schedule, Schedule):
         raise ArgumentError(f"lower takes a schedule, not {type(schedule).__name__}")
     return lowering.lower(schedule.plan)

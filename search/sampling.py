@@ -11,16 +11,19 @@ from loopwright.search.scoring import Point, Scorer
 from loopwright.search.tree.decision_tree import Key
 
 RANDOM_SHARE: Final = 0.3
+"""The share of each round that is drawn at random."""
 SCREENED: Final = 3
 """The model picks each guided schedule from this many new ones."""
 PARENTS: Final = 10
+"""How many of the best schedules are varied."""
 OPTIMISM: Final = 1.0
+"""How many standard deviations are taken off a prediction, so that uncertain schedules get measured."""
 MORE_CHANGES: Final = 0.55
 """The chance that a variant differs from its parent in one more decision."""
 
 
 class Sampler:
-    """Guided schedules are variants of the fastest measured and of the model's favourites."""
+    """Chooses the schedules to measure. The guided ones are variants of the fastest, measured or predicted."""
 
     def __init__(self, scorer: Scorer, seed: str) -> None:
         self._scorer, self._generator = scorer, random.Random(seed)
@@ -29,11 +32,11 @@ class Sampler:
         self._default = scorer.point(scorer.space.default)
 
     def ask(self, count: int) -> list[tuple[Key, Origin]]:
-        """Up to `count` that it has neither given before nor been told of."""
+        """Return up to `count` schedules that it has neither returned before nor been told of."""
         if not count:
             return []
         scorer, generator = self._scorer, self._generator
-        # Rounded at random, so that small rounds keep the share too.
+        # The count is rounded at random, so that small rounds keep the share on average.
         drawn = scorer.draw(generator, int(count * RANDOM_SHARE + generator.random()))
         chosen = {self._default.key: Origin.GUIDED} | {point.key: Origin.RANDOM for point in drawn}
         chosen = dict([pair for pair in chosen.items() if pair[0] not in self._taken][:count])
@@ -59,7 +62,7 @@ class Sampler:
 
 
 def variant(parent: Point, generator: random.Random) -> dict[str, Choice]:
-    """The parent's answers, with one or a few changed."""
+    """Return the parent's answers, with one or a few of them changed at random."""
     answers, open_decisions = dict(parent.key), [d for d in parent.decisions if len(d.choices) > 1]
     generator.shuffle(open_decisions)
     for decision in open_decisions:

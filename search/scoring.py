@@ -1,4 +1,4 @@
-"""A space as a cost model sees it. Each path is planned and described once, however often the model adapts."""
+"""Scoring a space with a cost model. Each path is planned and described once, however often the model adapts."""
 
 from __future__ import annotations
 
@@ -45,7 +45,10 @@ Describe = Callable[[Candidate], Any]
 
 
 def describer(model: CostModel) -> Describe:
-    """A model reads a candidate's schedule, or if it has `describe_decisions`, only its answers."""
+    """Return the function that describes a candidate for this model.
+
+    It reads the candidate's schedule, or only its answers if the model has `describe_decisions`.
+    """
     if reads_decisions(model):
         of_answers = model.describe_decisions  # type: ignore[attr-defined]
         return lambda candidate: of_answers(candidate.answers)
@@ -54,6 +57,8 @@ def describer(model: CostModel) -> Describe:
 
 
 class Scorer:
+    """A space and a cost model together, as a strategy uses them. It describes schedules on all cores."""
+
     def __init__(
         self,
         space: Tree,
@@ -62,13 +67,13 @@ class Scorer:
         deadline: float = math.inf,
         describe: Describe | None = None,
     ) -> None:
-        """`describe` stands in for the model's own, where the descriptions have already been made."""
+        """`describe` replaces the model's own function, for a caller that already has the descriptions."""
         self._describe_one = describe or describer(model)
         self.space, self._trained, self._model, self._deadline = space, model, model, deadline
         self.points: dict[Key, Point] = {}
         """Everything that has been described so far."""
         self._scale = 1.0
-        """How much slower than its target says an adapter is. A card's size is known, so there it stays 1."""
+        """Measured times over predicted ones on a WebGPU adapter, whose speed is unknown. It stays 1 for CUDA."""
         self._completions: dict[frozenset[tuple[str, Choice]], Point | None] = {}
         self._cores = cores if cores and cores.processes > 1 else None
         try:
@@ -78,7 +83,10 @@ class Scorer:
 
     @contextmanager
     def warming_up(self) -> Iterator[None]:
-        """Start every worker's imports now, side by side. Left to its first task, each would hold up a step in turn."""
+        """Have all workers load the space and the model now, in parallel with the caller's work.
+
+        Otherwise each would do so at its first task, and hold up a different step of the search.
+        """
         with ExitStack() as stack:
             if self._cores:
                 tasks = [self._shipped] * self._cores.processes
@@ -91,7 +99,10 @@ class Scorer:
         return self.points[candidate.key]
 
     def complete(self, partial_answers: Sequence[Mapping[str, Choice]]) -> list[Point | None]:
-        """What `Space.complete` makes of each. Past the deadline, none that is new, so that a strategy soon ends."""
+        """Return the point that `Space.complete` gives for each set of answers.
+
+        Past the deadline, answers that have not been seen before give None, so that a strategy soon ends.
+        """
         keys = [frozenset(answers.items()) for answers in partial_answers]
         if time.monotonic() <= self._deadline:
             missing = list(dict.fromkeys(key for key in keys if key not in self._completions))
@@ -99,7 +110,7 @@ class Scorer:
         return [self._completions.get(key) for key in keys]
 
     def draw(self, generator: random.Random, count: int) -> list[Point]:
-        """Random paths, some of which may be the same."""
+        """Return the points of `count` random paths, some of which may be the same."""
         return list(filter(None, self._describe([generator.getrandbits(62) for _ in range(count)])))
 
     def _describe(self, requests: Sequence[Request]) -> list[Point | None]:
@@ -110,7 +121,7 @@ class Scorer:
         return [point and self.points.setdefault(point.key, point) for point in points]
 
     def predict(self, points: Sequence[Point], optimism: float = 0.0) -> list[float]:
-        """Microseconds, less `optimism` standard deviations."""
+        """Return the predicted times in microseconds, lowered by `optimism` standard deviations."""
         if not points:
             return []
         times = checked_predictions(self._model, [point.description for point in points]) * self._scale
@@ -119,10 +130,11 @@ class Scorer:
         return list(map(float, times))
 
     def uncertainty(self, points: Sequence[Point]) -> Floats:
+        """Return the standard deviation of the logarithm of each predicted time."""
         return np.asarray(self._model.uncertainty([point.description for point in points]), np.float64)
 
     def expected_gains(self, points: Sequence[Point], best_us: float) -> Floats:
-        """How far each is expected to beat `best_us`, in the logarithm of the time."""
+        """Return each point's expected improvement on `best_us`, in the logarithm of the time."""
         from scipy.special import ndtr
 
         spread = np.maximum(self.uncertainty(points), 1e-9)
@@ -130,11 +142,12 @@ class Scorer:
         return np.asarray(spread * (lead * ndtr(lead) + np.exp(-(lead**2) / 2) / math.sqrt(2 * math.pi)))
 
     def ranked(self, points: Sequence[Point], optimism: float = 0.0) -> list[Point]:
-        """Fastest first, by the model. Ties keep their order."""
+        """Return the points by predicted time, fastest first. Ties keep their order."""
         times = self.predict(points, optimism)
         return [points[n] for n in sorted(range(len(points)), key=times.__getitem__)]
 
     def adapt(self, times_us: Mapping[Key, float | None]) -> None:
+        """Adapt the trained model to all the times so far. A failure's time is None."""
         descriptions, times = [self.points[key].description for key in times_us], [*times_us.values()]
         if isinstance(self.space, Space) and not self.space.target.is_cuda and any(times):
             guesses = checked_predictions(self._trained, descriptions)
@@ -143,7 +156,7 @@ class Scorer:
 
 
 unshipped = functools.lru_cache(maxsize=32)(pickle.loads)
-"""In a worker, what its parent pickled once for many tasks."""
+"""Unpickles, once in each worker, what the parent process pickled for many tasks."""
 
 
 def _describe(space: Tree, describe: Describe, request: Request, known: Mapping[Key, Point]) -> Point | None:

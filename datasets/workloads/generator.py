@@ -19,10 +19,14 @@ from loopwright.ir.tracing import trace
 from loopwright.support.errors import ArgumentError, unknown
 
 FLOATS: Final = {"f32": 10, "bf16": 9, "f16": 3}
+"""The relative frequency of each element type."""
 NUMBERS: Final = {**FLOATS, "f32": 16, "f64": 2, "int32": 2, "int64": 1}
 NARROW: Final = {"bf16": 3, "f16": 1}
 FLOAT32_TERMS, TENSOR_TERMS, SEMIRING_TERMS = 2**36.5, 2**39.2, 2**33
-"""The most in one product: milliseconds for a good kernel, or for a semiring, about a second for its reference."""
+"""The most terms (M × N × K) in a generated product.
+
+A good kernel then takes milliseconds. For other semirings the limit is the reference, which takes about a second.
+"""
 
 Function = Callable[..., Any]
 Draw = Callable[[Sizes], Pipeline]
@@ -35,7 +39,10 @@ def _traced(function: Function, dtype: str, *shapes: Sequence[int] | Spec, allow
 
 
 def _on_matrices(function: Function, dtypes: dict[str, int], arguments: str = "m", **widths: int) -> Draw:
-    """Each argument is a matrix (m), a value for each column (c), or a column's index for each row (i)."""
+    """Draw inputs for `function`, one for each letter of `arguments`.
+
+    "m" is a matrix, "c" has a value for each column, and "i" has a column's index for each row.
+    """
 
     def draw(sizes: Sizes) -> Pipeline:
         dtype = sizes.dtype(dtypes)
@@ -82,7 +89,10 @@ def _matmul(dtypes: dict[str, int], most_terms: float, allow: Sequence[str] = ()
 
 
 def _on_weights(function: Function, dtypes: dict[str, int], arguments: str, most_terms: float) -> Draw:
-    """After the M × K input, each argument is N × K weights (w), the same turned (t), or a bias (b)."""
+    """Draw an M × K input for `function`, and then one for each letter of `arguments`.
+
+    "w" is N × K weights, "t" is K × N weights, and "b" is a bias of length N.
+    """
 
     def draw(sizes: Sizes) -> Pipeline:
         dtype = sizes.dtype(dtypes)
@@ -115,7 +125,7 @@ def _attention(sizes: Sizes) -> Pipeline:
 
 class Kind(NamedTuple):
     share: int
-    """How many workloads of each round through the kinds are of this one."""
+    """How many workloads of this kind each round through all the kinds has."""
     draw: Draw
 
 
@@ -164,7 +174,10 @@ KINDS: Final = {
 
 
 def generate(seed: int = 0, kinds: Sequence[str] = ()) -> Iterator[Pipeline]:
-    """Workloads of these kinds, or of all. None has the shape of a case of the catalogue, which is kept for testing."""
+    """Yield workloads of these kinds, or of all.
+
+    None has the shapes of a catalogue case, since those are for testing.
+    """
     for name in kinds:
         if name not in KINDS:
             raise ArgumentError(unknown("kind", name, KINDS))

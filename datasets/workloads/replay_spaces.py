@@ -15,7 +15,7 @@ from loopwright.ir.tracing import trace
 
 
 def replay_spaces() -> list[tuple[Pipeline, Mapping[str, Choice]]]:
-    """Each pipeline, named after its kind, with its pins."""
+    """Return each pipeline, named after its kind, with its pins."""
 
     def traced(kind: str, function: Callable[..., Any], dtype: str, *shapes: tuple[int, ...]) -> Pipeline:
         return replace(trace(function, *(spec(shape, dtype) for shape in shapes)), name=kind)
@@ -68,7 +68,10 @@ def replay_spaces() -> list[tuple[Pipeline, Mapping[str, Choice]]]:
 
 
 def baseline_spaces() -> list[tuple[Pipeline, str, Mapping[str, Choice]]]:
-    """The float32 pipelines again, under each baseline's rules. Only Anderson2021's softmax is too large unpinned."""
+    """Return the float32 pipelines with each baseline's rules.
+
+    Only Anderson2021's softmax is so large as to need pins.
+    """
     plain = {"exp.inline": True, "divide.serial_i": 1, "divide.threads_j": 32, "sum.serial_i": 1, "max.serial_i": 1}
     return [
         (pipeline, rules, plain if (rules, pipeline.name) == ("anderson2021", "softmax") else {})

@@ -16,7 +16,7 @@ VOCABULARIES: Final = (1000, 21841, 30522, 32000, 50265, 65536, 128256, 151936, 
 CHANNELS: Final = (3, 16, 32, 64, 96, 128, 192, 320, 512, 1024, 2048)
 IMAGE_SIDES: Final = (7, 14, 28, 32, 35, 56, 64, 112, 224)
 MOST_ELEMENTS: Final = 1 << 27
-"""Of one array. The check holds several float64 copies."""
+"""The most elements of one array. The check holds several float64 copies of it."""
 
 
 class Sizes:
@@ -31,11 +31,13 @@ class Sizes:
         return min(MOST_ELEMENTS, round(2 ** self.random.triangular(20, 29.5, 28.5) / as_input_dtype(dtype).bytes))
 
     def side(self, least: float, most: float) -> int:
-        """Uniform in its logarithm."""
+        """Draw an extent whose logarithm is uniform."""
         return self.rounded(2 ** self.random.uniform(math.log2(least), math.log2(most)))
 
     def rounded(self, size: float) -> int:
-        """Down to a power of two, to a multiple of a large one or of 8, or to an odd number."""
+        """Round a size down, at random to a power of two, a multiple of a large one, a multiple of 8, or
+        an odd number.
+        """
         whole = max(1, int(size))
         power = 1 << whole.bit_length() - 1
         unit = self.random.choices([power, max(1, power // 8), min(power, 8), 0], [35, 30, 17, 18])[0]
@@ -50,12 +52,12 @@ class Sizes:
         return self.rounded(elements / width), width
 
     def images(self, dtype: str) -> tuple[int, int, int]:
-        """Batch, channels and pixels."""
+        """Draw a batch size, a number of channels and a number of pixels."""
         channels, pixels = self.random.choice(CHANNELS), self.random.choice(IMAGE_SIDES[:-1]) ** 2
         return max(2, self.rounded(self.elements(dtype) / channels / pixels)), channels, pixels
 
     def product(self, most_terms: float) -> tuple[int, int, int]:
-        """M, N and K: a layer of a model, near a cube, thin, or deep."""
+        """Draw M, N and K of a product that is a layer of a model, near a cube, thin, or deep."""
         terms = most_terms / 2 ** self.random.triangular(0, 10, 1)
         form = self.random.choices(["layer", "cube", "thin", "deep"], [40, 38, 12, 10])[0]
         if form == "cube":

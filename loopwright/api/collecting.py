@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from loopwright.datasets.records.files import Source
 
 DEFAULT_EACH: Final = 100
+"""How many schedules of a pipeline are measured by default."""
 
 
 def collect(
@@ -52,12 +53,27 @@ def collect(
     scheduler: str | None = None,
     progress: Callable[[Collection], None] | None = None,
 ) -> Collection:
-    """Measure `each` schedules, or all, of every pipeline into the store, until `records` or `seconds` are reached.
+    """Measure many schedules of each pipeline into a store.
 
-    With no pipelines, they come from the seeded generator, of these `kinds` or of all. What the store already has of a
-    pipeline counts, so the same call resumes a run. It uses the GPUs numbered `devices`, by default all, or those of
-    the Dask cluster at `scheduler`. `each` is by default 100, or the given pipelines' even share of `records`.
-    With datasets to `renew`, it instead times a sample of their stale records again.
+    What the store already has of a pipeline counts towards the limits, so the same call resumes a run.
+
+    Args:
+        pipelines: What to measure. By default they come from the seeded generator.
+        store: The SQLite file, by default the one that `tune` uses.
+        records: The number of records at which to end.
+        seconds: The time after which to end. The generator needs this or `records`.
+        each: How many schedules of each pipeline: by default 100, or the given pipelines' even share of `records`.
+        exhaustive: Whether to measure every schedule that `pin` leaves.
+        pin: Decisions to fix, by name.
+        rules: The name of the set of rules whose space is measured.
+        kinds: The kinds of workload to generate, by default all.
+        renew: Datasets. If any are given, a sample of their stale records is timed again, and nothing else.
+        seed: Fixes the generated workloads, and the sampling given the same measured times.
+        model: The cost model that guides the sampling.
+        target: The model of card to use where there are several.
+        devices: The numbers of the GPUs to use, by default all.
+        scheduler: The address of a Dask scheduler, whose workers then compile and measure.
+        progress: A function that is called with the `Collection` so far.
     """
     check_count("records", records)
     check_count("each", each)
@@ -101,6 +117,7 @@ def _jobs(
     kinds: Sequence[str],
     seed: int,
 ) -> Iterator[Job]:
+    """Return a job for each distinct pipeline, given or generated, after checking that the options go together."""
     if exhaustive and each is not None:
         raise ArgumentError("each cannot go with exhaustive, which measures every schedule")
     if pipelines is None:

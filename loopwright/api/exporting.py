@@ -47,6 +47,7 @@ def write(
     store: str | os.PathLike[str] | None,
     overwrite: bool,
 ) -> list[Path]:
+    """Run the printer `to` on a schedule, and write its files into the folder `out`."""
     if name is not None and not (isinstance(name, str) and name):
         raise ArgumentError(f"name must be some text, not {name!r}")
     records, folder = None if store is None else Path(store).expanduser(), Path(out).expanduser()
@@ -58,6 +59,7 @@ def write(
 
 
 def _check_files(files: object) -> None:
+    """Raise unless a printer returned text under plain names, which cannot lead out of the folder."""
     if not isinstance(files, Mapping) or not all(isinstance(part, str) for pair in files.items() for part in pair):
         raise ArgumentError(f"a printer must return each file's text by its name, not {files!r:.80}")
     for file in files:

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 class Kernel:
-    """Made by `build`. `source` is self-contained CUDA, with one function for each launch."""
+    """A compiled schedule, made by `build`. Its `source` is self-contained CUDA, with one function for each launch."""
 
     def __init__(self, schedule: Schedule) -> None:
         self.schedule = schedule
@@ -46,7 +46,7 @@ class Kernel:
 
     @cached_property
     def _caller(self) -> Caller:
-        local_cards()  # with none, it says why
+        local_cards()  # raises the reason if there is no GPU
         from loopwright.measure.runtime.caller import Caller
 
         return Caller(self.schedule.pipeline, self._binary)
@@ -93,7 +93,7 @@ class Kernel:
 
 
 class ShaderKernel(Kernel):
-    """`source` is WGSL, or HLSL for "d3d11". `emulate` still runs the schedule as CUDA."""
+    """A kernel whose `source` is WGSL, or HLSL for "d3d11". `emulate` still runs the schedule as CUDA."""
 
     def __init__(self, schedule: Schedule) -> None:
         super().__init__(schedule)

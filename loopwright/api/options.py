@@ -10,7 +10,7 @@ from loopwright.support.errors import ArgumentError
 
 
 def check_count(name: str, value: object, *, least: int = 1) -> None:
-    """None is no limit."""
+    """Raise unless `value` is a whole number of at least `least`, or None, which means no limit."""
     if value is not None and not (isinstance(value, numbers.Integral) and int(value) >= least):
         raise ArgumentError(f"{name} must be a whole number, {least} or more, not {value!r}")
 
@@ -27,7 +27,7 @@ def check_progress(progress: object) -> None:
 
 
 def deadline_after(seconds: object) -> float:
-    """On the monotonic clock."""
+    """Return the time on the monotonic clock that is `seconds` from now, or infinity for None."""
     if seconds is None:
         return math.inf
     if not (isinstance(seconds, numbers.Real) and 0 < float(seconds) < math.inf):

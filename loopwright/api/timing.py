@@ -12,7 +12,7 @@ from loopwright.support.errors import ArgumentError
 
 
 def time_calls(*calls: Callable[[], object], rounds: int = 5, batch_us: float = 2000) -> list[float]:
-    """The median device time of each call, in microseconds. They take turns, for about `batch_us` each a round.
+    """Return the median device time of each call, in microseconds. In each round, each runs for about `batch_us`.
 
     A call takes no arguments, launches on CuPy's current stream, and must not wait for the device. Its result is not
     checked, and its inputs are not rotated, so small ones stay in L2.

@@ -25,6 +25,7 @@ from loopwright.measure.workers.resources import Cores
 from loopwright.support.errors import ArgumentError
 
 LEAST_SCHEDULES: Final = 20
+"""By default, a workload is scored only if it has this many timed schedules to rank."""
 
 _log = logging.getLogger("loopwright")
 
@@ -36,13 +37,13 @@ class Evaluation:
     """Whether the model was first fitted to the rest of the data."""
     workloads: dict[str, int]
     schedules: dict[str, int]
-    """Both by family, and for "all"."""
+    """How many were scored. This and `workloads` are counted by family, and for "all"."""
     scores: dict[str, dict[str, Scores]]
-    """By family, and then for the "model", the "analytic" one and a "random" pick."""
+    """The scores by family, and then for the "model", the "analytic" model and a "random" pick."""
 
 
 def train(*data: files.Source, model: ModelLike = DEFAULT_MODEL, split: str = "workloads", seed: int = 0) -> CostModel:
-    """Fit a new model, or a copy of yours, to the shipped dataset or to `data`, less what the split holds out."""
+    """Fit a new model, or a copy of yours, to `data` or the shipped dataset, without what the split holds out."""
     blank = blank_model(_of_schedules(model), check_seed(seed))
     with closing(CompilerPool()) as cores:
         kept, held_out = _split(data, split, cores)
@@ -65,25 +66,25 @@ def evaluate(
     """
     check_count("least", least, least=2)
     model = _of_schedules(model)
-    judged, seed = as_model(model), check_seed(seed)
+    scored, seed = as_model(model), check_seed(seed)
     with closing(CompilerPool()) as cores:
         rest, held_out = _split(data, split, cores)
         is_shipped = isinstance(model, str) and model in MODELS
-        may_refit = is_shipped and bool(rest) and not judged.seen.isdisjoint(record.digest for record in held_out)
-        fits = has_own(judged, "fit") and (not judged.seen or may_refit or splits.is_by_kind(split))
-        unseen = [record for record in held_out if fits or record.digest not in judged.seen]
+        may_refit = is_shipped and bool(rest) and not scored.seen.isdisjoint(record.digest for record in held_out)
+        fits = has_own(scored, "fit") and (not scored.seen or may_refit or splits.is_by_kind(split))
+        unseen = [record for record in held_out if fits or record.digest not in scored.seen]
         groups = [group for group in by_workload(unseen) if len(group) >= least]
         if not groups:
             raise ArgumentError(
                 f"the split {split!r} holds out no workload that has {least} timed schedules and that the model has "
                 "not seen; choose another split, such as 'all', or collect more"
             )
-        judged = _fitted(blank_model(model, seed), rest, cores, split) if fits else judged
+        scored = _fitted(blank_model(model, seed), rest, cores, split) if fits else scored
         analytic = AnalyticModel()
         workloads = timings(groups, analytic.describe, cores)
-        own = workloads if judged.describe is analytic.describe else timings(groups, judged.describe, cores)
+        own = workloads if scored.describe is analytic.describe else timings(groups, scored.describe, cores)
     predicted = {
-        "model": [checked_predictions(judged, workload.descriptions) for workload in own],
+        "model": [checked_predictions(scored, workload.descriptions) for workload in own],
         "analytic": [checked_predictions(analytic, workload.descriptions) for workload in workloads],
     }
     families = {group[0].digest: labels(group[0].pipeline).family for group in groups}
@@ -98,6 +99,7 @@ def evaluate(
 
 
 def _of_schedules(model: ModelLike) -> ModelLike:
+    """Load the model, and refuse one that reads decisions, since it cannot learn across workloads."""
     found = plugins.model(model)
     if reads_decisions(found):
         raise ArgumentError("that model reads decisions, which differ between workloads; it learns within one search")
@@ -114,7 +116,11 @@ def _fitted(model: CostModel, records: Sequence[Record], cores: Cores, split: st
 
 
 def _of_one_scale(records: list[Record]) -> list[Record]:
-    """Features tell cards apart by their sizes, and an adapter's is unknown. So its times go with no other's."""
+    """Return records that one model can be fitted to: those of CUDA cards, or those of a single WebGPU adapter.
+
+    Features tell cards apart by their sizes and clocks. An adapter does not report those, so its times cannot be pooled
+    with any others.
+    """
     adapters = sorted({record.card for record in records if record.is_of_shader})
     if not adapters or len({record.card for record in records}) == 1:
         return records
@@ -125,7 +131,10 @@ def _of_one_scale(records: list[Record]) -> list[Record]:
 
 
 def _split(data: Sequence[files.Source], split: str, cores: Cores) -> tuple[list[Record], list[Record]]:
-    """Of the records that are not stale. That is settled first, since a kind's renewals lie on both sides."""
+    """Read the records, drop the stale ones, and return those to train on and those that are held out.
+
+    Staleness is settled before the split, because a kind's renewals may lie on both sides of it.
+    """
     records = _of_one_scale(files.read(data))
     splits.held_out_digests(records, split)  # a misspelt name is refused before the slow part
     kept, stale = trusted(records, cores)

@@ -43,15 +43,17 @@ _UNBOUNDED: Final = 1 << 62
 
 @dataclass(frozen=True)
 class Result:
+    """What `tune` found: the best schedule, its kernel and time, and every trial."""
+
     schedule: Schedule
     kernel: Kernel
     time_us: float
     measured: bool
-    """If not, `time_us` is the cost model's prediction, and the kernel has been compiled but not run."""
+    """Whether `time_us` was measured. If not, it is a prediction, and the kernel was compiled but not run."""
     decisions: Mapping[str, Choice]
     trials: tuple[Trial, ...] = field(repr=False)
     card: str | None
-    """Where it was measured."""
+    """The name of the GPU on which it was measured."""
     interrupted: bool
     """Whether Ctrl-C ended the search, so that this is the best so far."""
     stopped_early: str | None
@@ -78,16 +80,32 @@ def tune(
 ) -> Result:
     """Search a pipeline's space and return the fastest kernel that passed the check.
 
-    The search ends after `budget` candidates or `seconds`, whichever comes first; with neither, after 64 candidates.
-    If no check of the pipeline could fail, because rounding decides its result, it raises and nothing is timed.
-    It ends sooner at the floor or when no gain is likely, unless `early_stop` is off.
-    `model` and `rules` are by default the strategy's own: the shipped model and our space, but for the baselines.
-    With no GPU, a `target` that is not the GPU present, or `budget=0`, nothing is run and the time is predicted.
-    The targets "webgpu", "browser" and "d3d11" are shaders, measured through wgpu on whatever adapter there is.
-    Measurements go to the SQLite file `store`, by default in the user's cache folder, and are never repeated.
-    `for_format` keeps to what that export can express.
-    `like` is a result at another size, or its decisions. They are tried first, and with `budget=0` taken as they are.
-    With the address of a Dask `scheduler`, its workers compile and measure.
+    With no GPU, with a `target` that is not the GPU present, or with `budget=0`, nothing is run, and the result's time
+    is the cost model's prediction.
+
+    Args:
+        pipeline: What to compute, from `lw.trace`.
+        strategy: The search method: a name, `"FILE.py:NAME"`, or a function of a scorer and a seed.
+        budget: The most candidates to try. With neither this nor `seconds`, it is 64.
+        seconds: The time after which the search ends, once one candidate has a time.
+        early_stop: Whether to end before those limits when the roofline is reached or no gain is likely.
+        seed: Fixes the search, given the same measured times.
+        model: The cost model: a name, a trained file, or your own. By default it is the strategy's own, which is the
+            shipped model except for the baselines.
+        target: The card to tune for: by default the GPU present, or else "h100". The targets "webgpu", "browser" and
+            "d3d11" are shaders, which are measured through wgpu on any adapter.
+        store: The SQLite file of measurements, by default in the user's cache folder. What it holds is never
+            measured again.
+        pin: Decisions to fix, by name.
+        rules: The name of a set of rules, or rules of your own. By default they are the strategy's own.
+        for_format: An export format. Only schedules that it can express are searched.
+        like: A result at another size, or its decisions. They are tried first, and with `budget=0` they stand in for
+            the search.
+        scheduler: The address of a Dask scheduler, whose workers then compile and measure.
+        progress: A function that is called with each trial.
+
+    Raises:
+        lw.Error: If no candidate works, or if no check of the pipeline could fail because rounding decides its result.
     """
     check_count("budget", budget, least=0)
     check_progress(progress)
@@ -137,7 +155,7 @@ def tune(
 def open_resources(
     stack: ExitStack, scheduler: str | None, target: str | Target | None, deadline: float
 ) -> Resources | None:
-    """None if nothing here can run the target's kernels."""
+    """Return the cores and GPUs to measure with, or None if nothing here can run the target's kernels."""
     if target is not None and is_shader_target(target):
         if scheduler is not None:
             raise ArgumentError("shaders are measured on this machine's adapter, and cannot go to a Dask scheduler")
@@ -156,6 +174,7 @@ def _open_adapter(stack: ExitStack, target: str | Target) -> Resources | None:
 
 
 def _present(require: Callable[[], Value]) -> Value | None:
+    """Return what `require` finds. If the device is missing, log why and return None."""
     try:
         return require()
     except DeviceError as error:

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from loopwright.search.collection.tally import Collection
 
 NOTABLE_DRIFT: Final = 0.05
+"""If the anchor kernels' times move by more than this share, the card is reported as unsteady."""
 
 
 def collect(
@@ -71,10 +72,14 @@ def collect(
 
 def _print(report: Collection, store: str) -> None:
     notes = [f"{count} {status}" for status, count in report.statuses.items()]
-    notes += [f"{report.resumed} already stored"] * bool(report.resumed) + ["interrupted"] * report.interrupted
-    notes += [f"{len(report.skipped)} workloads skipped"] * bool(report.skipped)
+    if report.resumed:
+        notes.append(f"{report.resumed} already stored")
+    if report.interrupted:
+        notes.append("interrupted")
+    if report.skipped:
+        notes.append(f"{len(report.skipped)} workloads skipped")
     print(f"{report.measured} records in {report.seconds:.1f} s on {report.card}", *notes, sep=", ")
     if report.drift:
-        doubt = ": the card is shared, or throttling" * (report.drift > NOTABLE_DRIFT)
+        doubt = ": the card is shared, or throttling" if report.drift > NOTABLE_DRIFT else ""
         print(f"the anchor kernels' times moved by {report.drift:.1%}{doubt}")
     print(f"stored in {store}")

@@ -87,7 +87,9 @@ def _wgpu() -> str:
     from loopwright.measure.webgpu.adapters import choose_adapter, import_wgpu, require_adapters
 
     chosen = choose_adapter()
-    listed = [f"{n}: {each.name}" + " (chosen)" * (each is chosen) for n, each in enumerate(require_adapters())]
+    listed = [
+        f"{n}: {each.name}" + (" (chosen)" if each is chosen else "") for n, each in enumerate(require_adapters())
+    ]
     return "; ".join([import_wgpu().__version__, *listed])
 
 

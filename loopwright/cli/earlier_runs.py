@@ -30,7 +30,9 @@ def load_schedule(file: Path) -> Schedule:
 
 
 def measurement_beside(file: Path, schedule: Schedule) -> Measurement | None:
-    """From the `run.json` of the same search, unless the schedule has been changed since."""
+    """Return the time and card in the `run.json` beside a schedule, or None if there is none or the schedule was
+    edited.
+    """
     path = (file if file.is_dir() else file.parent) / "run.json"
     if not path.exists():
         return None
@@ -56,7 +58,7 @@ def load_decisions(file: Path) -> dict[str, Choice]:
 
 @contextmanager
 def _reading(path: Path) -> Iterator[dict[str, Any]]:
-    """Its errors name the file."""
+    """Yield a run's document, and add the file's name to any `FormatError` that is raised meanwhile."""
     document = documents.read(path)
     try:
         yield documents.checked(document)

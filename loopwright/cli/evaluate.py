@@ -39,7 +39,7 @@ def evaluate(
         for family, each in result.scores.items()
         for who, s in each.items()
     ]
-    title = (
-        f"{result.schedules['all']:,} schedules held out by the split {split}" + "; fitted to the rest" * result.fitted
-    )
+    title = f"{result.schedules['all']:,} schedules held out by the split {split}"
+    if result.fitted:
+        title += "; fitted to the rest"
     print_table(title, ["family", "workloads", "pick", "top-1", "top-5", "rank correlation", "time error"], rows)

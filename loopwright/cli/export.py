@@ -15,7 +15,7 @@ def export(
     file: flags.ScheduleFile,
     to: Annotated[str, typer.Option(metavar="FORMAT", help=f"{flags.FORMAT_HELP} Or FILE.py:PRINTER.")],
     out: Annotated[Path, flags.path_option("The folder to write to.")],
-    name: Annotated[str | None, typer.Option(help="Of the function and its files; by default the pipeline's.")] = None,
+    name: Annotated[str | None, typer.Option(help="Names the function and files; by default as traced.")] = None,
     store: Annotated[Path | None, typer.Option(help="For kernel-tuner: the store or dataset of its records.")] = None,
     overwrite: flags.Overwrite = False,
     as_json: JsonFlag = False,

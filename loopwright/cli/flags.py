@@ -10,7 +10,7 @@ import typer
 
 
 def _expanded(path: Path | None) -> Path | None:
-    """A shell leaves the tilde of `--out=~/runs` as it is."""
+    """Expand a leading tilde, which a shell leaves as it is in `--out=~/runs`."""
     return path and Path(os.path.expanduser(path))
 
 

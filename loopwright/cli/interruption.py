@@ -1,4 +1,4 @@
-"""A request to stop ends a command as Ctrl-C does, whether it comes from a keyboard, a batch system or a lost login."""
+"""SIGINT, SIGTERM and SIGHUP all end a command as Ctrl-C does, so that it can save what it has."""
 
 from __future__ import annotations
 
@@ -12,12 +12,15 @@ from typing import Final
 INTERRUPTED: Final = 128 + signal.SIGINT
 """The shell's exit status for Ctrl-C."""
 ECHO_SECONDS: Final = 1.0
-"""`timeout` signals a command and then its group. The second must not cut short what the first began."""
+"""A signal that follows another this soon is ignored.
+
+`timeout` signals a command and then its process group, and the second signal must not interrupt the clean-up.
+"""
 
 
 @contextmanager
 def stopping_on_signals() -> Iterator[None]:
-    """The exit status names the signal that came."""
+    """Turn the signals into `KeyboardInterrupt`, and make the exit status 128 plus the number of the one that came."""
     status, last = INTERRUPTED, -math.inf
 
     def stop(number: int, _: object) -> None:

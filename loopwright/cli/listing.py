@@ -86,7 +86,7 @@ def _targets() -> Rows:
     targets = {**TARGETS, **({card.target.name: card.target} if card else {})}
     return [
         {"name": name, "architecture": t.architecture}
-        | {key: getattr(t, key) if t.is_cuda else None for key in ("sms", "bandwidth_gbs")}  # an adapter does not tell
+        | {key: getattr(t, key) if t.is_cuda else None for key in ("sms", "bandwidth_gbs")}  # unknown for shaders
         | {"block_threads": t.block_threads, "block_shared_bytes": t.block_shared_bytes}
         for name, t in targets.items()
     ]

@@ -12,7 +12,7 @@ JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as JSON
 
 
 def print_json(result: Any) -> None:
-    """JSON has no infinity, so that becomes null."""
+    """Print a result as JSON. Infinities and NaNs become null, since JSON has neither."""
     print(json.dumps(json.loads(json.dumps(result), parse_constant=lambda _: None), indent=2))
 
 

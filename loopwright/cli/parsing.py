@@ -22,7 +22,10 @@ _AMBIGUOUS_TYPES: Final = {"f8": "float64, e4m3 or e5m2", "i8": "int64, since th
 
 
 def parse_input(text: str) -> Spec:
-    """`8192x8192:float32`, with `x`, `×`, `*` or commas between the extents. No extents make a scalar."""
+    """Read an input such as `8192x8192:float32`.
+
+    Extents are separated by `x`, `×`, `*` or commas; a scalar has none.
+    """
     shape, _, dtype = text.partition(":")
     inside = shape.strip().strip("()[]").strip().removesuffix(",")
     extents = [extent.strip() for extent in re.split(r"[xX×*,]", inside)] if inside else []
@@ -48,7 +51,7 @@ def parse_pins(texts: Sequence[str]) -> dict[str, Choice]:
 
 
 def load_workload(workload: str, inputs: Sequence[str], allow: Sequence[str]) -> Pipeline:
-    """A name from the catalogue, or `FILE.py:FUNCTION`."""
+    """Trace a workload, given as a name from the catalogue or as `FILE.py:FUNCTION`."""
     allowed = as_allowances(parse_list(allow))
     path, colon, name = workload.rpartition(":")
     if not colon:
@@ -68,7 +71,7 @@ def load_workload(workload: str, inputs: Sequence[str], allow: Sequence[str]) ->
 
 
 def parse_list(texts: Sequence[str] | None) -> list[str]:
-    """An option may be repeated, or hold several values with commas between."""
+    """Return the values of an option that may be repeated, and may hold several values separated by commas."""
     return [value.strip() for text in texts or () for value in text.split(",")]
 
 

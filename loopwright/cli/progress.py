@@ -19,10 +19,11 @@ from loopwright.search.collection.tally import Collection
 from loopwright.search.tree.trial import Trial
 
 LINE_SECONDS: Final = 15.0
+"""The least time between two lines of progress where there is no terminal."""
 
 
 def known_roofline_us(schedule: Schedule) -> float | None:
-    """An adapter does not tell its peaks."""
+    """Return the roofline's time, or None for a shader, since a WebGPU adapter does not report its peak rates."""
     return roofline_us(schedule.pipeline, schedule.target) if schedule.target.is_cuda else None
 
 
@@ -48,7 +49,7 @@ def _bar(name: str, total: int | None) -> Iterator[tuple[Progress, TaskID]]:
 
 @contextmanager
 def tuning_progress(name: str, budget: int | None) -> Iterator[Callable[[Trial], None]]:
-    """A bar on a terminal; elsewhere, a line for each new best."""
+    """Show a search's progress: as a bar on a terminal, and elsewhere as a line for each new best time."""
     best_us, best, count = math.inf, "", 0
     with _bar(name, budget) as (bar, task):
 
@@ -69,7 +70,7 @@ def tuning_progress(name: str, budget: int | None) -> Iterator[Callable[[Trial],
 
 @contextmanager
 def collecting_progress(records: int | None) -> Iterator[Callable[[Collection], None]]:
-    """A bar on a terminal; elsewhere, a line now and then."""
+    """Show a collection's progress: as a bar on a terminal, and elsewhere as an occasional line."""
     began = last_line = time.monotonic()
     with _bar("collecting", records) as (bar, task):
 
@@ -88,7 +89,7 @@ def collecting_progress(records: int | None) -> Iterator[Callable[[Collection], 
 
 @contextmanager
 def counting_progress(name: str) -> Iterator[Callable[[int, int], None]]:
-    """A bar on a terminal; elsewhere, a line now and then."""
+    """Show how many of a total are done: as a bar on a terminal, and elsewhere as an occasional line."""
     last_line = time.monotonic()
     with _bar(name, None) as (bar, task):
 

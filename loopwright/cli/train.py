@@ -25,7 +25,7 @@ def train(
     overwrite: flags.Overwrite = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Fit a cost model to measurements, less those that the split holds out."""
+    """Fit a cost model to measurements, without those that the split holds out."""
     began = time.monotonic()
     from loopwright import plugins
     from loopwright.api import training

@@ -73,7 +73,7 @@ def tune(
     try:
         if destination:
             destination.write(_files(result))
-    finally:  # a full disk must not cost the printed result, nor a closed terminal the saved one
+    finally:  # print even if the disk is full, and save first in case the terminal has closed
         summary = _summary(result, strategy, seed, time.monotonic() - began)
         if as_json:
             print_json(summary)
@@ -111,6 +111,7 @@ def _print(result: Result, summary: dict[str, Any]) -> None:
 
 
 def _kept_in(study: str | None, strategy: str) -> str | StrategyFactory:
+    """Return the strategy, set up to keep its Optuna study in `study` if that is given."""
     from loopwright.plugins import OPTUNA_NAMES
     from loopwright.search.strategies.optuna_search import optuna_search
 
@@ -122,7 +123,7 @@ def _kept_in(study: str | None, strategy: str) -> str | StrategyFactory:
 
 
 def _asked_target(target: str | None, for_format: str | None) -> Target | None:
-    """None stands for whichever CUDA card is present."""
+    """Return the target that the flags ask for, or None for whichever CUDA card is present."""
     from loopwright.exports.formats import as_format
 
     if target is None and for_format is not None:

@@ -68,13 +68,14 @@ class Environment(ABC):
 
     @abstractmethod
     def run(self, tasks: Sequence[Task]) -> Iterator[tuple[Task, Run]]:
-        """In the order in which they end."""
+        """Run the tasks, and yield each with its run in the order in which they finish."""
 
     def best_schedule(self, method: Method, answers: Mapping[str, Choice]) -> Schedule | None:
         return self.tree(method).at(tuple(answers.items())).schedule if self.has_schedules else None
 
     @contextmanager
     def _naming(self, task: Task) -> Iterator[None]:
+        """Add the task's method, seed and space to any exception that is raised meanwhile."""
         try:
             yield
         except Exception as error:
@@ -83,16 +84,14 @@ class Environment(ABC):
 
 
 class LiveEnvironment(Environment):
-    """Each run compiles and measures for itself, since what an earlier one left would shorten its wall time."""
+    """Runs on a GPU.
+
+    Each run compiles and measures afresh, since reusing another's work would shorten its wall time.
+    """
 
     def __init__(self, name: str, pipeline: Pipeline, resources: Resources, pin: Mapping[str, Choice]) -> None:
-        self.name, self.card, self._pipeline, self._resources, self._pin = (
-            name,
-            resources.card.name,
-            pipeline,
-            resources,
-            pin,
-        )
+        self.name, self.card = name, resources.card.name
+        self._pipeline, self._resources, self._pin = pipeline, resources, pin
         setting = [
             resources.card.name,
             resources.card.driver,
@@ -115,7 +114,7 @@ class LiveEnvironment(Environment):
         with ExitStack() as stack:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             stack.callback(gpu.release, self._pipeline)
-            # Or the first method would pay for starting the compilers.
+            # Start the compilers now, so that the first method does not pay for that.
             list(cores.map(compile_schedule, [self.tree(tasks[0].method).default.schedule] * cores.processes, CRASHED))
             for number, task in enumerate(tasks):
                 with closing(Store(folder / f"{number}.sqlite")) as store:

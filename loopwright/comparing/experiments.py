@@ -81,7 +81,7 @@ def read_experiment(path: Path) -> dict[str, Any]:
 
 
 def _dotted(table: Mapping[str, Any], start: str = "") -> dict[str, Any]:
-    """TOML reads `sum.vector = 4` as a table within a table. A number in quotes is one too, as in `--pin`."""
+    """Flatten TOML's nested tables into pins such as `sum.vector`. Digits in quotes become a number, as in `--pin`."""
     flat: dict[str, Any] = {}
     for key, value in table.items():
         value = int(value) if isinstance(value, str) and value.isdecimal() else value
@@ -97,7 +97,10 @@ def python_files(experiment: Mapping[str, Any]) -> list[Path]:
 
 
 def repeatable(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """As an experiment file has them. An object has no name that a file could load it by, so it is only described."""
+    """Return a comparison's arguments as an experiment file holds them.
+
+    A Python object has no name by which a file could load it, so it is only described.
+    """
 
     def named(item: Any) -> str:
         if isinstance(item, TypedWorkload):
@@ -115,7 +118,7 @@ def repeatable(arguments: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def write_experiment(destination: Destination, experiment: Mapping[str, Any]) -> None:
-    """A file that already describes this experiment stays as it is, so that one can edit it and run it in place."""
+    """Write `repeat.toml`, unless it already describes this experiment. So a user can edit it and run it in place."""
     name = "repeat.toml"
     with suppress(FormatError):
         present = read_experiment(destination.folder / name)

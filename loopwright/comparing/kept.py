@@ -26,7 +26,7 @@ class KeptRuns:
         return self._read(path) if path else None
 
     def resumed(self, environment: Environment, tasks: Sequence[Task]) -> Iterator[tuple[Task, Run]]:
-        """Those that are kept, and then the others, each of which is kept as it ends."""
+        """Yield each task with its run: first those that are saved, and then the others, each saved as it finishes."""
         missing = []
         for task in tasks:
             if run := self.load(environment, task):

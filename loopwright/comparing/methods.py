@@ -28,10 +28,12 @@ _log = logging.getLogger("loopwright")
 
 
 class Part(NamedTuple):
+    """The strategy, the model or the rules of a method."""
+
     name: str
     value: Any
     identity: str | None
-    """It changes when the part's code or data does. An object has none, so its runs are never resumed."""
+    """A key that changes with the part's code and data. A Python object has none, so its runs are never resumed."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ class Method:
     model: Part
     rules: Part
     label: str
-    """It names the model and the rules if there are several, and rules that are not the strategy's own."""
+    """The strategy's name, with those of the model and the rules where they vary or are not the strategy's own."""
 
     @property
     def identity(self) -> str | None:
@@ -49,7 +51,10 @@ class Method:
 
 
 class Methods:
-    """With no `models` or `rules`, each strategy takes its own."""
+    """Every combination of a comparison's strategies, models and rules.
+
+    By default, a strategy takes its own of both.
+    """
 
     def __init__(
         self,
@@ -62,7 +67,7 @@ class Methods:
         self._rules = _parts("set of rules", rules, plugins.rules)
         self._models, self._train = _parts("model", models, plugins.model), train
         self.unfitted = {part.name for part in self._models if train and _is_new(part)}
-        """By name. They are fitted only if a run needs them, which one that is resumed does not."""
+        """The names of the models that are still untrained. They are fitted only if some run is not already saved."""
         sources = [os.fspath(each) if isinstance(each, os.PathLike) else each for each in train]
         for source in sources:
             if isinstance(source, str) and source != "shipped" and not Path(source).expanduser().exists():
@@ -85,8 +90,11 @@ class Methods:
             models = self._models or _parts("model", [recipe.model if has_schedules else "decisions"], plugins.model)
             models = models if recipe.asks_the_model else [Part(NO_MODEL, UnaskedModel(), NO_MODEL)]
             for model, rules in itertools.product(models, self._rules or _parts("rules", [recipe.rules], str)):
-                says_rules = len(self._rules) > 1 or rules.value != recipe.rules
-                names = [strategy.name, *[model.name] * (len(models) > 1), *[rules.name] * says_rules]
+                names = [strategy.name]
+                if len(models) > 1:
+                    names.append(model.name)
+                if len(self._rules) > 1 or rules.value != recipe.rules:
+                    names.append(rules.name)
                 found.append(Method(strategy._replace(value=recipe.strategy), model, rules, " + ".join(names)))
         return found
 
@@ -102,7 +110,7 @@ def _is_new(part: Part) -> bool:
 
 
 def _parts(kind: str, given: Sequence[Any], resolve: Callable[[Any], Any]) -> list[Part]:
-    """An item may be a pair of a name and the thing itself."""
+    """Load each of the given strategies, models or sets of rules. An item may be a pair of a name and the thing."""
     parts = []
     for item in given:
         name, thing = item if isinstance(item, tuple) and isinstance(item[0], str) else (_name(item), item)

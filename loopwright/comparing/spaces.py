@@ -1,4 +1,4 @@
-"""From the spaces that a user names to their arenas, and which methods run in each."""
+"""From the spaces that a user names to their environments, and which methods run in each."""
 
 from __future__ import annotations
 
@@ -43,11 +43,8 @@ def open_environments(
             f"{live[0].name} would be measured live, which needs a GPU. With none, replay 'shipped' or one of: "
             + ", ".join(replay.shipped())
         )
-    workers, environments, names = (
-        stack.enter_context(closing(ReplayWorkers(jobs))),
-        list[Environment](),
-        Counter[str](),
-    )
+    workers = stack.enter_context(closing(ReplayWorkers(jobs)))
+    environments, names = list[Environment](), Counter[str]()
     for each in found:
         if isinstance(each, Pipeline):
             assert resources is not None
@@ -55,7 +52,8 @@ def open_environments(
         else:
             environments.append(ReplayEnvironment(each, workers))
         names[each.name] += 1
-        environments[-1].name += f"#{names[each.name]}" * (names[each.name] > 1)
+        if names[each.name] > 1:
+            environments[-1].name += f"#{names[each.name]}"
     return environments
 
 
@@ -78,7 +76,10 @@ def _opened(space: SpaceLike | TypedWorkload) -> Sequence[Pipeline | replay.Repl
 
 
 def planned(environments: Sequence[Environment], methods: Methods) -> Plan:
-    """A method stays out of the spaces that lack its rules. If all do, it is refused."""
+    """Return the methods to run in each environment.
+
+    A method is left out of the spaces that were not measured under its rules. If that is all of them, it is refused.
+    """
     asked = {environment: methods.on(has_schedules=environment.has_schedules) for environment in environments}
     possible = {
         method.label for environment in environments for method in asked[environment] if environment.has_rules(method)
@@ -93,6 +94,7 @@ def planned(environments: Sequence[Environment], methods: Methods) -> Plan:
 
 
 def note_gaps(environments: Sequence[Environment], plan: Plan) -> None:
+    """Log each method that is left out of some spaces."""
     for label in dict.fromkeys(method.label for methods in plan.values() for method in methods):
         if gaps := [
             environment.name

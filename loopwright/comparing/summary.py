@@ -24,7 +24,7 @@ PREDICTIONS_KEPT: Final = 300
 _PACKAGES: Final = ("numpy", "scipy", "scikit-learn", "optuna")
 
 Runs = dict[str, list[Run]]
-"""By a method's label, one for each seed."""
+"""Each method's runs, one for each seed, by the method's label."""
 
 
 def summarised(plan: Plan, runs: Mapping[Environment, Runs], experiment: dict[str, Any]) -> dict[str, Any]:
@@ -72,6 +72,6 @@ def _environment() -> dict[str, Any]:
 
 
 def _some_predictions(runs: Sequence[Run]) -> list[list[float]]:
-    """Pairs of what the model expected and what was then measured."""
+    """Return a sample of pairs of a predicted time and the time that was then measured."""
     pairs = [[guess, time] for run in runs for guess, time in zip(run.predicted_us, run.times_us, strict=True) if time]
     return random.Random(0).sample(pairs, min(len(pairs), PREDICTIONS_KEPT))

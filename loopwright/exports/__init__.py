@@ -1,1 +1,1 @@
-"""Writing a schedule for other projects: one module a format."""
+"""Writing a schedule for other projects, with a folder for each format."""

@@ -18,16 +18,16 @@ class Format:
     folder: str
     rules: str | None = None
     target: str | None = None
-    """None stands for any CUDA card."""
+    """The default target of a search for this format. None stands for any CUDA card."""
     takes_any_target: bool = False
 
     def files(self, request: Request) -> dict[str, str]:
-        """By name. Nothing is written, and the format's consumer need not be installed."""
+        """Return each file's text by its name. Nothing is written, and the format's consumer need not be installed."""
         files: dict[str, str] = importlib.import_module(f"loopwright.exports.{self.folder}.files").files(request)
         return files
 
     def narrowed(self, rules: RulesLike, target: str | Target | None) -> tuple[RulesLike, str | Target | None]:
-        """The rules and the target of a search for this format, given those that were asked for."""
+        """Return the rules and the target of a search for this format, given those that were asked for."""
         if self.rules and rules not in (DEFAULT_RULES, self.rules):
             raise ArgumentError(f"a search for {self.rules} has rules of its own, and cannot take {rules!r} as well")
         if target is not None and not self.takes_any_target and _language(target) != _language(self.target):

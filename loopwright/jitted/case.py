@@ -1,4 +1,4 @@
-"""One trace of a jitted function, and the functions by the tokens that `torch.compile` knows them by."""
+"""One trace of a jitted function, and the registry through which `torch.compile` finds jitted functions."""
 
 from __future__ import annotations
 
@@ -32,7 +32,10 @@ class Case:
         self._operators: Variants[Operator] = Variants()
 
     def operator(self, values: Sequence[Any]) -> Operator:
-        """The operator of a call with these values. The backward has guards of its own, since it reads other things."""
+        """Return the operator for a call with these values.
+
+        Its backward reads other things, so it has its own guard.
+        """
         return self._operators.find(values) or hidden_from_dynamo(self._add_operator)(values)
 
     def _add_operator(self, values: Sequence[Any]) -> Operator:
@@ -57,4 +60,4 @@ class Traceable(Protocol):
 
 
 JITTED: Final[weakref.WeakValueDictionary[str, Traceable]] = weakref.WeakValueDictionary()
-"""By token. `torch.compile` guards on the token, so it notices another function, or a new backward."""
+"""Each jitted function by its token. `torch.compile` guards on the token, so it notices a new function or backward."""

@@ -42,13 +42,13 @@ def call_compiled(token: str, values: tuple[Any, ...], keywords: tuple[str, ...]
 
 
 def _is_guarded(value: Any) -> bool:
-    """Whether Dynamo notices any change to it. It does not when, say, a function closes over something else."""
+    """Return whether Dynamo notices every change to this value. It misses a change to a function's closure, say."""
     return all(_is_guarded(item) for item in value) if type(value) in _SEQUENCES else isinstance(value, _CONSTANTS)
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _is_users_class(kind: type) -> bool:
-    """Whether its instances may be the `self` of a method. Taking such an object's id makes Dynamo guard on it."""
+    """Return whether instances of a class may be the `self` of a method. Taking their id makes Dynamo guard on them."""
     return not (is_library(kind.__module__) or issubclass(kind, torch.Tensor | tuple | list | dict))
 
 
@@ -75,7 +75,7 @@ def _register(
 ) -> tuple[str, tuple[int, ...], bool, str]:
     """Trace the call, and return its operator's name, which is empty if the call must leave the graph.
 
-    With it come the positions of the arrays, whether the result needs a tuple, and an attribute of `dynamo_guards`.
+    Also return the positions of the arrays, whether the result needs a tuple, and its guard's name in `dynamo_guards`.
     """
     outside = "", (), False, ""
     values = [value if shape is None else Array(n, shape, value) for n, (shape, value) in enumerate(described)]
@@ -87,13 +87,14 @@ def _register(
     try:
         case, operator, guards = _traced(token, values, keywords)
     except TraceError as error:
-        # It may lack something that the compiled code has yet to store. If not, the eager call raises the same error.
+        # The trace may have missed a write that Dynamo has put off. If not, the eager call raises the same error.
         if error.__cause__ is not None and dynamo_guards.has_pending_writes():
             return outside
         raise
     pipeline = case.signature.pipeline
     if reason := next((guard.volatile for guard in guards if guard.volatile), None):
-        # It may only have filled a cache. Otherwise these traces would use up values that were meant for calls.
+        # Trace again: a function that only filled a cache gives the same operator. Any other must be refused, since
+        # tracing it uses up values, such as an iterator's, that were meant for calls.
         first = operator
         case, operator, guards = _traced(token, values, keywords)
         if operator is not first:

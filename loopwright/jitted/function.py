@@ -8,7 +8,7 @@ import sys
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from types import MethodType
-from typing import TYPE_CHECKING, Any, Final, overload
+from typing import Any, Final, overload
 
 from loopwright.api.kernel import Kernel
 from loopwright.ir.tracing.recording import is_tracing
@@ -30,16 +30,13 @@ from loopwright.jitted.signature import (
 )
 from loopwright.support.errors import ArgumentError
 
-if TYPE_CHECKING:
-    pass
-
 _tokens: Final = map(str, itertools.count())
 _NAMING_STAGES: Final = ("like", "pin")
-"""These options do not pass on to a backward."""
+"""These options name the forward pipeline's stages, so a backward does not inherit them."""
 
 
 class Jitted:
-    """Made by `jit`."""
+    """A NumPy function that takes PyTorch or CuPy arrays. `jit` makes one."""
 
     def __init__(self, function: Callable[..., Any], options: dict[str, Any]) -> None:
         _check_callable(function)
@@ -54,11 +51,11 @@ class Jitted:
         JITTED[self._token] = self
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        """In a class it binds as the plain function would."""
+        """Bind to an instance, as the plain function would in a class."""
         if instance is None or not self._binds:
             return self
         torch = sys.modules.get("torch")
-        if torch is not None and torch.compiler.is_dynamo_compiling():  # it cannot always follow an object made here
+        if torch is not None and torch.compiler.is_dynamo_compiling():  # Dynamo cannot always trace a `BoundJitted`
             return functools.partial(self, instance)
         return BoundJitted(self, instance)
 
@@ -70,7 +67,7 @@ class Jitted:
             from loopwright.jitted.compiling import call_compiled
 
             return call_compiled(self._token, values, tuple(keywords))
-        if is_tracing():  # it is part of another pipeline
+        if is_tracing():  # called inside another traced function, so inline it
             arguments, keywords = split(values, tuple(keywords))
             return self._function(*arguments, **keywords)
         case = self._find(values, keywords)
@@ -138,18 +135,18 @@ class Jitted:
         return function
 
     def operator(self, /, *arguments: Any, **keywords: Any) -> Any:
-        """The `torch.library` operator of a call with these arguments. It takes just the arrays among them."""
+        """Return the `torch.library` operator of a call with these arguments. It takes only the arrays among them."""
         values = (*arguments, *keywords.values())
         return self._find(values, keywords).operator(values).overload
 
     def kernel(self, /, *arguments: Any, **keywords: Any) -> Kernel:
-        """The kernel of a call with these arguments, tuned now if need be."""
+        """Return the kernel of a call with these arguments, tuning it now if need be."""
         values = (*arguments, *keywords.values())
         case = self._find(values, keywords)
         return case.load(case.arrays_among(values)).loaded.kernel
 
     def __reduce__(self) -> str:
-        """By name, as a function is, so that a module that holds one can be copied and saved."""
+        """Pickle by name, as a function does, so that a module that holds one can be copied and saved."""
         return str(getattr(self, "__qualname__", name_of(self._function)))
 
     def __repr__(self) -> str:

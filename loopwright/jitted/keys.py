@@ -18,7 +18,7 @@ _PLACING: Final = {"torch": ("device", "layout"), "cupy": ("device.id",), "numpy
 
 
 def _of_symbolic_tensor(tensor: Any) -> Hashable:
-    """A fake tensor's extents may be symbols, which `int` fixes."""
+    """Return the key of a tensor subclass. A fake tensor's extents may be symbolic, and `int` specialises them."""
     return tuple(map(int, tensor.shape)), tensor.dtype, tensor.device
 
 
@@ -37,7 +37,7 @@ def _of_other(value: Any) -> Hashable:
 
 
 def _of_record(value: Any) -> Hashable:
-    """Equal objects share a key, which does not keep them alive. The guards tell apart those that only share a hash."""
+    """Return a key that equal objects share, and that does not keep them alive. Guards catch a collision of hashes."""
     try:
         return hash(value)
     except TypeError:
@@ -74,7 +74,7 @@ KEYS: Final = _Keys()
 
 
 def is_plain_tensor(kind: type) -> bool:
-    """A subclass may have no memory of its own, or expect to see each operator."""
+    """Return whether this is a plain tensor type. A subclass may have no memory, or expect to see each operator."""
     torch = sys.modules["torch"]
     return kind in (torch.Tensor, torch.nn.Parameter)
 

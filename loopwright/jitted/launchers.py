@@ -41,8 +41,10 @@ class Loaded:
 
 
 _loaded: Final[dict[tuple[str, str, int | None], Loaded]] = {}
-"""By content, so that a function that is defined again and again is loaded once. None is dropped, since a CUDA
-graph may hold its machine code."""
+"""The loaded kernels, by content, so that a function that is defined many times is loaded once.
+
+None is ever unloaded, since a CUDA graph may hold its machine code.
+"""
 
 
 def load(pipeline: Pipeline, options: Options, place: Place) -> Loaded:

@@ -40,7 +40,7 @@ def is_watched(tensors: Sequence[Any]) -> bool:
 
 
 def _needs_dispatcher(tensors: Sequence[Any]) -> bool:
-    """Autograd alone does not, and takes half as long without it."""
+    """Return whether a call must go through PyTorch's dispatcher. Autograd alone works without it, in half the time."""
     if torch.compiler.is_compiling() or _dispatch_modes() or _function_modes() or _transforms() or _jit_tracing():
         return True
     return not all(is_plain_tensor(type(x)) and torch._C._has_storage(x) and not x.is_meta for x in tensors)

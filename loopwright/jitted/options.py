@@ -35,13 +35,13 @@ class Options:
     emulate: bool
     resize_budget: int | None
     search: Mapping[str, Any]
-    """For `tune`."""
+    """The options that are passed on to `tune`."""
     plug_ins: Mapping[str, object]
-    """The strategy, the model and the rules among those, loaded."""
+    """The strategy, the model and the rules among those options, loaded."""
 
     @staticmethod
     def of(given: Mapping[str, Any]) -> Options:
-        """Checked now, so that a mistake shows where the function is defined."""
+        """Check and load the options at once, so that a mistake shows where the function is defined."""
         for name in given.keys() - {*_OWN, *_OF_TUNE}:
             raise ArgumentError(unknown("option of jit", name, sorted([*_OWN, *_OF_TUNE])))
         for name in ("budget", "resize_budget"):
@@ -64,13 +64,13 @@ class Options:
 
     @property
     def search_key(self) -> str:
-        """What shapes a search, as text that is the same in every process. Files are read anew, as a search does."""
+        """A key of all that shapes a search, which is the same in every process. Plug-ins' files are read afresh."""
         names = [value for name, value in sorted(self.search.items()) if name in _PLUG_INS and isinstance(value, str)]
         return digest(self._key_in_memory, *map(plugins.stored_key, names))
 
     @cached_property
     def _key_in_memory(self) -> str:
-        """It is taken once, since a search may leave its marks on a strategy or a model."""
+        """A key of the options as they were at first use. A search may change the state of a strategy or a model."""
         plain = {name: value for name, value in self.search.items() if name not in _LEAVING_THE_SEARCH_ALONE}
         loaded = {name: plugins.loaded_key(plain[name], value) for name, value in self.plug_ins.items()}
         return content_key((plain, loaded))

@@ -1,4 +1,4 @@
-"""A place is a library and a device. It knows how to find, copy and allocate arrays there, and their stream."""
+"""A place is an array library and a device. It gives arrays' addresses, copies and allocations, and the stream."""
 
 from __future__ import annotations
 
@@ -15,24 +15,24 @@ from loopwright.support.errors import ArgumentError
 
 
 class Place(Protocol):
-    """The constants are expressions for `runner`'s code, in which `{0}` is an array."""
+    """Where arrays live. The constants are expressions for `runner`'s generated code, in which `{0}` is an array."""
 
     ADDRESS: ClassVar[str]
     IS_DENSE: ClassVar[str]
     """Whether its values lie at that address, in row-major order."""
     gpu: int | None
-    """None is the CPU. A place on a GPU also has `current_gpu()`, and the context `made_current()`."""
+    """The GPU's number, or None for the CPU. A place on a GPU also has `current_gpu()` and `made_current()`."""
     stream: Callable[[], int]
 
     def copy(self, array: Any) -> Any:
-        """In row-major order, and aligned for any access."""
+        """Return a copy in row-major order, aligned for any access."""
 
     def allocator(self, spec: Spec) -> Callable[[], Any]:
-        """It allocates on the current device."""
+        """Return a function that allocates such an array on the current device."""
 
 
 class _Torch:
-    """It uses the entry points of Inductor's own code, each of which saves microseconds over the public one."""
+    """PyTorch's tensors, through the private entry points that Inductor uses. Each saves microseconds a call."""
 
     ADDRESS: ClassVar[str] = "{0}.data_ptr()"
     IS_DENSE: ClassVar[str] = "{0}.is_contiguous() and not {0}.is_neg()"
@@ -72,11 +72,11 @@ class _CuPy:
         self.current_gpu, self.made_current = cupy.cuda.runtime.getDevice, lambda: cupy.cuda.Device(gpu)
 
     def copy(self, array: Any) -> Any:
-        """As plain bits, since CuPy computes nothing on FP8."""
+        """Copy an array as unsigned integers, since CuPy has no kernels for FP8."""
         return array.view(f"u{array.itemsize}").copy(order="C")
 
     def allocator(self, spec: Spec) -> Callable[[], Any]:
-        """CuPy allocates no FP8 array itself, but takes one on memory that it is given."""
+        """Allocate raw memory and wrap it, since CuPy does not allocate FP8 arrays itself."""
         ndarray, alloc = self._cupy.ndarray, self._cupy.cuda.alloc
         shape, dtype, size = spec.shape, spec.dtype.numpy, spec.bytes
         return lambda: ndarray(shape, dtype, alloc(size))
@@ -101,7 +101,7 @@ _ARRAY_TYPES: Final = {"torch": "Tensor", "cupy": "ndarray", "numpy": "ndarray"}
 
 
 def library_of(kind: type) -> str | None:
-    """The library whose arrays are of this type. None is imported for the asking."""
+    """Return the name of the library whose arrays have this type, or None. This imports none of the libraries."""
     for library, name in _ARRAY_TYPES.items():
         if issubclass(kind, getattr(sys.modules.get(library), name, ())):
             return library
@@ -114,7 +114,7 @@ def _whereabouts(array: Any) -> str:
 
 
 def place_of(arrays: dict[str, Any]) -> Place:
-    """The place of arrays given by name, which must all have the same."""
+    """Return the place of these named arrays, or raise if they are not all in the same one."""
     (first_name, first), *_ = arrays.items()
     for name, array in arrays.items():
         if _whereabouts(array) != _whereabouts(first):

@@ -1,4 +1,4 @@
-"""Giving a loaded kernel its arrays.
+"""Calling a loaded kernel on a library's arrays.
 
 Python's loops and calls would take longer than the launch itself, so each kernel gets straight-line code of its own.
 """
@@ -18,7 +18,7 @@ from loopwright.jitted.signature import hidden_from_dynamo
 
 
 class Runner:
-    """`run` takes arrays with the shapes, types and place of the first ones, which it does not check again."""
+    """Runs one kernel. `run` does not check its arrays, which must match the first ones in shape, type and place."""
 
     def __init__(self, pipeline: Pipeline, options: Options, arrays: Sequence[Any]) -> None:
         place = place_of(dict(zip(pipeline.inputs, arrays, strict=True)))
@@ -37,10 +37,11 @@ class Runner:
 
 
 def _statements(place: Place, alignments: Sequence[int], count: int, workspace_offsets: Sequence[int]) -> Iterator[str]:
-    """They hold numbers, and no text of the user's.
+    """Yield the lines of a kernel's `run`. They contain only numbers, and never any of the user's text.
 
-    Copies and the workspace die with the call. The libraries' allocators reuse them only later on the same stream.
-    CuPy's pool would also reuse what a captured graph still needs, so its place keeps that alive.
+    Copies and the workspace are freed when the call returns. That is safe, since the libraries' allocators reuse them
+    only later on the same stream. CuPy's pool would also reuse what a captured graph still needs, so its place keeps
+    those arrays alive.
     """
     inputs, outputs = [f"input{n}" for n in range(len(alignments))], [f"output{n}" for n in range(count)]
     address = place.ADDRESS.format

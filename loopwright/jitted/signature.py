@@ -18,11 +18,11 @@ from loopwright.support.errors import ArgumentError, TraceError
 from loopwright.support.names import fresh
 
 FIRST_CALL: Final = threading.RLock()
-"""Held while anything is traced, tuned or registered. Two searches at once would spoil each other's times."""
+"""A lock that is held while anything is traced, tuned or registered. Two searches would spoil each other's times."""
 
 
 def hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
-    """After a graph break, `torch.compile` would go on to compile our tracer and our tuner."""
+    """Return a function that Dynamo will not compile. After a graph break, it would go on into our tracer and tuner."""
     return sys.modules["torch"].compiler.disable(function) if "torch._dynamo" in sys.modules else function
 
 
@@ -30,7 +30,7 @@ class Array(NamedTuple):
     """Stands for an array among the arguments."""
 
     position: int
-    """Among all of a call's values, the positional ones first."""
+    """Its index among all the values of a call, with the positional ones first."""
     shape: tuple[int, ...]
     dtype: Any
 
@@ -43,7 +43,7 @@ class Backward(NamedTuple):
 
 @dataclass(frozen=True)
 class Gradients:
-    """A backward pipeline, and how it meets the forward one."""
+    """A backward pipeline, and how its inputs and outputs are wired to the forward one."""
 
     pipeline: Pipeline
     options: Options
@@ -69,7 +69,7 @@ def bind(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> i
 
 
 def named_values(bound: inspect.BoundArguments) -> Iterable[tuple[str, Any]]:
-    """In the order of the parameters. The values of `*rest` and `**rest` are all called `rest`."""
+    """Yield each argument with its parameter's name, in the parameters' order. All of `*rest` are called `rest`."""
     for name, value in bound.arguments.items():
         kind = bound.signature.parameters[name].kind
         if kind is inspect.Parameter.VAR_KEYWORD:
@@ -79,13 +79,13 @@ def named_values(bound: inspect.BoundArguments) -> Iterable[tuple[str, Any]]:
 
 
 def split(values: Sequence[Any], keywords: Sequence[str]) -> tuple[Sequence[Any], dict[str, Any]]:
-    """A call's values as its positional and its keyword arguments."""
+    """Split a call's values into its positional and its keyword arguments."""
     count = len(values) - len(keywords)
     return values[:count], dict(zip(keywords, values[count:], strict=True))
 
 
 class Signature:
-    """It keeps no argument, so that a method's instance can die."""
+    """One trace of a function, with its guard. It holds no argument, so a method's instance can still be freed."""
 
     def __init__(
         self, function: Callable[..., Any], values: Sequence[Any], keywords: Sequence[str], options: Options
@@ -147,7 +147,7 @@ class Signature:
 
 
 def _share_self(forward: Callable[..., Any], backward: Callable[..., Any]) -> bool:
-    """Whether both are written as methods: their first parameters have one name."""
+    """Return whether both are written as methods, which is taken from their first parameters having the same name."""
     if not (inspect.isfunction(forward) and inspect.isfunction(backward)):
         return False
     ours, theirs = ([*inspect.signature(function).parameters.values()][:1] for function in (forward, backward))
@@ -183,7 +183,7 @@ def _traced(
 
 
 def _checked_gradients(backward: Backward, returned: Any, inputs: Mapping[str, Spec]) -> dict[int, Any]:
-    """By the position of their input, and with its type."""
+    """Check what a backward returned. Return each gradient, cast to its input's type, by that input's position."""
     name, values = name_of(backward.function), returned if isinstance(returned, tuple | list) else [returned]
     if len(values) != len(inputs):
         raise TraceError(

@@ -33,20 +33,21 @@ GROUPS: Final = {
     "set of rules": ["loopwright.rules"],
     "format": ["loopwright.formats"],
 }
-"""Of entry points."""
+"""The entry point groups of each kind of plug-in."""
 OPTUNA_NAMES: Final = {f"optuna-{sampler}": sampler for sampler in SAMPLERS}
 _IN_FILE: Final = re.compile(r"(.+\.py):(\w+)", re.IGNORECASE)
 
 Printer = Callable[[Request], Mapping[str, str]]
-"""Returns the text of each file, by its name."""
+"""A function that returns the text of each file of an export, by the file's name."""
 
 
 def keeping_output_for_the_result() -> AbstractContextManager[object]:
-    """What a user's code prints goes to standard error."""
+    """Send what a user's code prints to standard error, so that standard output holds only the result."""
     return redirect_stdout(sys.stderr)
 
 
 def strategy(given: str | StrategyFactory) -> Recipe:
+    """Return the recipe of a strategy that is given by name or as a factory."""
     if callable(given):
         return Recipe(given)
     if not isinstance(given, str):
@@ -57,7 +58,7 @@ def strategy(given: str | StrategyFactory) -> Recipe:
 
 
 def rules(given: RulesLike) -> RulesLike:
-    """A plug-in is one rule, or a list of them."""
+    """Return the name of a built-in set of rules, or load a plug-in, which is one rule or a list of them."""
     if isinstance(given, str) and given not in RULE_SETS:
         found = _found("set of rules", given, RULE_SETS)
         given = [found] if callable(found) else found
@@ -66,7 +67,10 @@ def rules(given: RulesLike) -> RulesLike:
 
 
 def model(given: ModelLike) -> CostModel:
-    """A plug-in is a model's class, or a function that gives features. `NAME=SAVED` loads what it saved."""
+    """Return a cost model, given one, its name, its file or a plug-in.
+
+    A plug-in is a model's class, or a function that gives features. `NAME=SAVED` loads the file that it saved.
+    """
     if not isinstance(given, str) or given in MODELS or _is_data_file(given):
         return as_model(given)
     name, saved = _without_saved(given)
@@ -83,7 +87,7 @@ def model(given: ModelLike) -> CostModel:
 
 
 def printer(given: str | Printer) -> Printer:
-    """A format of ours, or a function like it."""
+    """Return the printer of a built-in format or of a plug-in."""
     if callable(given):
         return given
     if not isinstance(given, str):
@@ -99,7 +103,7 @@ def installed(kind: str) -> dict[str, importlib.metadata.EntryPoint]:
 
 
 def files_of(name: str) -> list[Path]:
-    """The user's files that a name refers to, once it has been loaded."""
+    """Return the user's files that a plug-in's name refers to. The plug-in must have been loaded."""
     plugin, saved = _without_saved(name)
     in_file = _IN_FILE.fullmatch(plugin)
     paths = [Path(text).expanduser() for text in (in_file[1] if in_file else name, saved) if text]
@@ -130,6 +134,7 @@ def _points(name: str) -> list[importlib.metadata.EntryPoint]:
 
 
 def _without_saved(name: str) -> tuple[str, str]:
+    """Split `NAME=SAVED` into the plug-in's name and its saved file, which may be empty."""
     found = re.fullmatch(r"(.+\.py:\w+|[\w-]+)=(.+)", name, re.IGNORECASE)
     return (found[1], found[2]) if found else (name, "")
 
@@ -142,6 +147,7 @@ def _is_data_file(text: str) -> bool:
 
 
 def _found(kind: str, name: str, built_in: Iterable[str]) -> Any:
+    """Load the plug-in of this name, from `FILE.py:NAME` or an entry point. `built_in` serves for the error message."""
     if in_file := _IN_FILE.fullmatch(name):
         return load_from_file(Path(in_file[1]).expanduser(), in_file[2])
     if name.lower().endswith(".py"):
@@ -155,6 +161,7 @@ def _found(kind: str, name: str, built_in: Iterable[str]) -> Any:
 
 
 def load_from_file(path: Path, name: str) -> Any:
+    """Run a Python file afresh, and return its function, class or list of this name."""
     loader = importlib.machinery.SourceFileLoader(f"_loopwright_{digest(str(path.resolve()))}", str(path))
     found = importlib.util.spec_from_file_location(loader.name, path, loader=loader)
     if not path.is_file() or path.suffix.lower() != ".py" or found is None or found.loader is None:

@@ -30,7 +30,10 @@ _ADDING_METHODS: Final = ("append", "add", "extend")
 _REFLECTION: Final = ("vars", "dir", "eval", "exec", "attrgetter", "methodcaller", "__dict__", "__getattribute__")
 _ANY_VARIABLE: Final = ("globals", "locals", "eval", "exec")
 _LOOKAHEAD: Final = 12
-"""Instructions. The longest pattern is `getattr` of a dotted name, with a default."""
+"""How many instructions after a load are examined.
+
+The longest pattern is `getattr` of a dotted name, with a default.
+"""
 _CACHED_CODE_OBJECTS: Final = 4096
 
 
@@ -62,7 +65,7 @@ class Reads:
     """Parameters, locals and closure cells."""
     attributes: Uses = field(default_factory=lambda: defaultdict(set))
     imports: set[str] = field(default_factory=set)
-    """A relative one starts with its dots."""
+    """The modules that it imports. A relative import starts with its dots."""
     any_attribute: bool = False
     """Whether it computes the name of an attribute."""
     any_variable: bool = False
@@ -125,7 +128,7 @@ def _names_loaded_by(operation: str, reads: Reads) -> Uses | None:
 
 
 def _use_by(following: Sequence[dis.Instruction]) -> Use:
-    """How the instructions after a load use its value."""
+    """Return how the instructions after a load use the loaded value."""
     first, *rest = following
     if first.opname in _ATTRIBUTE_LOADS:
         if first.argval in _METADATA:
@@ -149,7 +152,10 @@ def _is_subscript(instructions: Sequence[dis.Instruction]) -> bool:
 
 
 def _is_constant_argument(instructions: Sequence[dis.Instruction], earlier: int = 0) -> bool:
-    """Whether they load a text, then perhaps a simple default, and make a call with `earlier` arguments before it."""
+    """Return whether the instructions load a string, perhaps a constant default, and then make a call.
+
+    The call must have `earlier` arguments before the string.
+    """
     match [(each.opname, each.argval) for each in instructions[:3]]:
         case [("LOAD_CONST", str()), ("CALL", count), *_]:
             return bool(count == earlier + 1)

@@ -26,16 +26,16 @@ _BOOKKEEPING: Final = frozenset({
     "__dict__", "__doc__", "__firstlineno__", "__module__", "__slotnames__", "__weakref__", "__annotations__",
     "__dataclass_fields__", "_abc_impl",
 })  # fmt: skip
-"""What Python keeps in a class for itself."""
+"""The members that Python adds to a class for its own use. They are not part of a key."""
 _PROTOCOL: Final = 4
-"""From 5 on, an array's contents would be handed over out of band."""
+"""The pickle protocol for reducing objects. From 5 on, an array's contents would be passed out of band and missed."""
 
 
 def content_key(value: Any) -> str:
     """Return a key that changes with a value's data, its code, and the closures, defaults and globals of that code."""
     try:
         return _Keys().of(value)
-    except RecursionError:  # with a key that nothing shares, the cache is missed
+    except RecursionError:  # a unique key makes every cache miss, which is safe
         return uuid.uuid4().hex
 
 
@@ -48,7 +48,7 @@ def files_key(paths: Iterable[Path]) -> str:
 class _Keys:
     def __init__(self) -> None:
         self._known: dict[int, tuple[Any, str]] = {}
-        """With each key is its value, which would otherwise die and pass its id on."""
+        """Each value with its key, by id. The value is held so that it cannot be freed and its id reused."""
 
     def of(self, value: Any) -> str:
         if type(value) in _SCALARS:
@@ -136,7 +136,7 @@ class _Keys:
 
 
 def _beside(function: FunctionType, imported: str) -> list[str] | None:
-    """The folder in which a relative import starts."""
+    """Return the folder in which a relative import starts, in a list, or None for an absolute import."""
     level = len(imported) - len(imported.lstrip("."))
     return [str(Path(function.__code__.co_filename).resolve().parents[level - 1])] if level else None
 

@@ -32,7 +32,7 @@ def of_result(result: Result) -> dict[str, Any]:
 
 
 def find(path: Path) -> Path:
-    """Of a folder, the document that was written last."""
+    """Return the path of a document: `path` itself, or if it is a folder, the document in it that was written last."""
     if not path.is_dir():
         return path
     if not (found := [path / name for name in FILES if (path / name).exists()]):

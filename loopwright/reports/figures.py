@@ -26,12 +26,14 @@ MOST_DECISIONS: Final = 10
 
 
 def literal(text: object) -> str:
-    """Matplotlib reads what lies between dollar signs as TeX, and hides a label that starts with an underscore."""
+    """Escape text for Matplotlib, which reads TeX between dollar signs and hides labels that start with
+    an underscore.
+    """
     return str(text).replace("$", r"\$").replace("_", "\u200b_", str(text).startswith("_"))
 
 
 def as_file(figure: Figure, kind: str) -> bytes:
-    """The same bytes for the same figure. Text stays text, so that it can be searched and edited."""
+    """Render a figure, always to the same bytes. Text is kept as text, so that it can be searched and edited."""
     settings: Any = {"svg.fonttype": "none", "svg.hashsalt": "loopwright", "pdf.fonttype": 42}
     with matplotlib.rc_context(settings), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
@@ -76,7 +78,7 @@ def _method_styles(comparison: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
 
 
 def convergence_of_methods(comparison: Mapping[str, Any], along: str, only: str | None = None) -> Figure:
-    """A panel for each space, or for `only` one: the mean share so far, by "measurements" or "seconds"."""
+    """Plot each method's mean share so far against "measurements" or "seconds", in a panel for each space."""
     spaces = [space for space in comparison["spaces"] if only in (None, space["space"])]
     columns, styles, lines = min(len(spaces), PANELS_A_ROW), _method_styles(comparison), {}
     rows, legend_rows = math.ceil(len(spaces) / columns), math.ceil(len(styles) / (3 * columns))
@@ -118,7 +120,7 @@ def convergence(times_us: Sequence[float | None], *, measured: bool) -> Figure:
 
 
 def predictions(pairs: Mapping[str, Sequence[Sequence[float]]], labels: Sequence[str] = ()) -> Figure:
-    """`labels` are all of a comparison's methods, so that each keeps its colour."""
+    """Plot predicted against measured times. `labels` lists all of a comparison's methods, to keep their colours."""
     figure, axes = _panel("measured µs", "predicted µs, beforehand")
     styles = _styles(labels or list(pairs))
     for label, each in pairs.items():
@@ -133,8 +135,8 @@ def predictions(pairs: Mapping[str, Sequence[Sequence[float]]], labels: Sequence
 
 
 def roofline(schedule: Schedule, time_us: float, *, measured: bool) -> Figure:
-    """Against the card's peaks, so that one drawing serves every type of arithmetic."""
-    figure, axes = _panel("arithmetic's least time over memory's", "share of peak arithmetic")
+    """Plot a kernel under the roofline. Both axes are relative to the card's peaks, so they suit any element type."""
+    figure, axes = _panel("arithmetic intensity (ridge point = 1)", "share of peak arithmetic")
     memory_us, arithmetic_us = (max(bound, 1e-9) for bound in bounds_us(schedule.pipeline, schedule.target))
     balance = max(arithmetic_us / memory_us, 1e-4)
     across = np.array([min(0.01, balance / 4), 1, max(100, balance * 4)])

@@ -75,10 +75,11 @@ def _run(run: Document) -> dict[str, Any]:
     pairs = [[trial["predicted_us"], trial["time_us"]] for trial in trials if trial["time_us"] and measured]
     shares = importance([trial["decisions"] for trial in trials], times)
     kernel = _kernel(run["schedule"], run["time_us"], run["decisions"], measured=measured)
+    mattered = "Which decisions mattered" if measured else "Which decisions mattered to the model"
     shown = {
         "Convergence": figures.convergence(times, measured=measured),
         "Predicted against measured": figures.predictions({"": pairs}) if pairs else None,
-        "Which decisions mattered" + " to the model" * (not measured): figures.importance(shares) if shares else None,
+        mattered: figures.importance(shares) if shares else None,
     }
     return {"kernel": kernel, "figures": _images(shown) | kernel["figures"], "trials": tables.trials_table(run)}
 
@@ -106,7 +107,7 @@ def _space(comparison: Document, space: Document) -> dict[str, Any]:
 def _kernel(stored: Document, time_us: float, decisions: Document, *, measured: bool = True) -> dict[str, Any]:
     schedule = Schedule.from_json(json.dumps(stored))
     target = schedule.target
-    # An adapter does not tell its peaks.
+    # A WebGPU adapter does not report its peak rates, so there is no roofline for it.
     roofline = figures.roofline(schedule, time_us, measured=measured) if target.is_cuda else None
     return {
         "schedule": schedule,
@@ -119,7 +120,10 @@ def _kernel(stored: Document, time_us: float, decisions: Document, *, measured: 
 
 
 def _images(shown: Mapping[str, Figure | None]) -> dict[str, str]:
-    """As an image, a drawing can run nothing, and its ids cannot clash with another's."""
+    """Return each figure as a data URL.
+
+    As an image, an SVG can run no script, and its ids cannot clash with another's.
+    """
     return {
         title: "data:image/svg+xml;base64," + base64.b64encode(figures.as_file(figure, "svg")).decode()
         for title, figure in shown.items()

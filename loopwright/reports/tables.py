@@ -35,7 +35,7 @@ def results_table(comparison: Mapping[str, Any], space: Mapping[str, Any]) -> Ta
 
 
 def tests_table(comparison: Mapping[str, Any], space: Mapping[str, Any], *, first_only: bool = False) -> Table | None:
-    """With `first_only`, the first method against each of the others."""
+    """Tabulate the paired tests of a space. With `first_only`, only those of the first method are shown."""
     tests, rows = [test for test in comparison["tests"] if test["space"] == space["space"]], dict[Any, list[str]]()
     for test in (test for test in tests if not first_only or test["first"] == tests[0]["first"]):
         cells = rows.setdefault((test["first"], test["second"]), [test["first"], test["second"]])
@@ -49,7 +49,8 @@ def trials_table(run: Mapping[str, Any]) -> Table:
     for number, trial in enumerate(run["trials"], 1):
         changes = (f"{name}={v}" for name, v in trial["decisions"].items() if run["decisions"].get(name) != v)
         outcome = f"{trial['time_us']:,.1f}" if trial["time_us"] else trial["status"]
-        rows.append([str(number), *[outcome] * run["measured"], f"{trial['predicted_us']:,.1f}", " ".join(changes)])
-    return Table(
-        "", ["trial", *["measured µs"] * run["measured"], "predicted µs", "where it differs from the best"], rows
-    )
+        rows.append(
+            [str(number), *([outcome] if run["measured"] else []), f"{trial['predicted_us']:,.1f}", " ".join(changes)]
+        )
+    times = ["measured µs", "predicted µs"] if run["measured"] else ["predicted µs"]
+    return Table("", ["trial", *times, "where it differs from the best"], rows)

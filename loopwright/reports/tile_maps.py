@@ -31,7 +31,7 @@ class Grid(NamedTuple):
     down: Side | None
     across: Side
     owners: list[list[int | None]]
-    """None where the iterations are another block's or warp's."""
+    """The number of each cell's owner, or None where the iterations belong to another block or warp."""
 
 
 class TileMap(NamedTuple):
@@ -47,7 +47,7 @@ def tile_maps(schedule: Schedule) -> list[TileMap]:
 
 
 def _grids(layout: Layout) -> list[Grid]:
-    """Over the two axes that are shared out most finely. Any others stand at 0."""
+    """Return a grid for each level of parallelism, over the two axes that are spread most. Other axes are held at 0."""
 
     def spread(axis: str) -> tuple[int, ...]:
         owners = (Owner.LANE, Owner.WARP), (Owner.BLOCK, Owner.CLUSTER)

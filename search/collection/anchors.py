@@ -18,10 +18,11 @@ from loopwright.search.space import Space
 from loopwright.search.tuning.recording import Entry, Recorder
 
 INTERVAL_SECONDS: Final = 10.0
+"""The time between two timings of the anchors."""
 
 
 class Anchors:
-    """One follows the memory's speed, and the other the clock's."""
+    """Two fixed kernels on one GPU. One is bound by memory bandwidth, and the other by the clock."""
 
     def __init__(self, gpu: Gpu, store: Store) -> None:
         pipelines = [
@@ -51,7 +52,7 @@ class Anchors:
 
     @property
     def drift(self) -> float:
-        """How much longer an anchor's slowest timing was than its fastest."""
+        """The largest share by which an anchor's slowest timing exceeded its fastest."""
         return max((max(times) / min(times) - 1 for times in self._times if times), default=0.0)
 
     def close(self) -> None:

@@ -28,17 +28,20 @@ from loopwright.search.tuning.recording import Recorder
 from loopwright.support.errors import DeviceError
 
 PIPELINES_A_GPU: Final = 8
+"""How many pipelines are worked on at once for each GPU. Compiling is the bottleneck, so it must never wait."""
 MOST_THREADS: Final = 4096
+"""In effect no limit: threads start only as GPUs join."""
 LOOK_SECONDS: Final = 2.0
+"""How often the cluster is asked for GPUs that have joined."""
 SKIPS_IN_A_ROW: Final = 12
-"""After so many workloads that cannot be measured, the fault is taken to be the machine's."""
+"""After this many workloads in a row cannot be measured, the machine is taken to be at fault and the run ends."""
 
 
 @dataclass(frozen=True)
 class Job:
     pipeline: Pipeline
     count: int | None
-    """How many of its schedules the store should come to hold. None means all."""
+    """How many of the pipeline's schedules the store should hold in the end. None means all."""
     pin: Mapping[str, Choice] = field(default_factory=dict)
     rules: str = DEFAULT_RULES
 
@@ -70,7 +73,7 @@ class Collector:
         return report
 
     def _oversee(self, jobs: Iterator[Job], threads: Executor, shared_gpus: list[SharedGpu], stack: ExitStack) -> None:
-        """Give each GPU its threads, those that join later too, until all have ended or one fails."""
+        """Start the threads of each GPU, including GPUs that join later, and wait until all have ended or one fails."""
         running: set[Future[None]] = set()
         while True:
             new = [
@@ -87,17 +90,19 @@ class Collector:
             self._resources.look_for_gpus()
 
     def _work(self, waiting: Iterator[Job], shared_gpu: SharedGpu) -> None:
+        """Take jobs one after another, until there are none or a limit is reached."""
         with suppress(LimitReached):
             while True:
                 self._tally.check_time()
                 with self._tally.lock:
                     if (job := next(waiting, None)) is None:
                         return
-                    # Jobs get their parts of the limit in order, so a run that is resumed ends like one that was not.
+                    # Jobs reserve their records in order, so a resumed run ends with the same ones as an unbroken run.
                     share = self._tally.reserve(job.count or 0)
                 self._serve(job, share, shared_gpu)
 
     def _serve(self, job: Job, share: int, shared_gpu: SharedGpu) -> None:
+        """Measure one job, with `share` records reserved for it. Skip it with a warning if the GPU cannot run it."""
         space = Space(job.pipeline, shared_gpu.gpu.card.target, pin=job.pin, rules=job.rules)
         tally, sampler = self._tally, None
         try:

@@ -18,12 +18,15 @@ from loopwright.support.errors import DeviceError
 
 
 def renew(records: Sequence[Record], resources: Resources, store: Store, tally: Tally) -> Collection:
-    """The new times go to the store. Read together with the old ones, they renew each kind in which they agree."""
+    """Time a sample of each kind's stale records again, and store the new times.
+
+    When they are later read together with the old records, they renew each kind in which the times agree.
+    """
     began, ours = time.monotonic(), [record for record in records if record.card == resources.card.name]
     if not ours:
         cards = ", ".join(sorted({record.card for record in records})) or "no card"
         raise DeviceError(f"the records are from {cards}, so {resources.card.name} cannot renew them")
-    ours = _with_renewals(ours, store)  # of a run cut short
+    ours = _with_renewals(ours, store)  # an interrupted run may have stored some
     stale = [verdict for verdict in audit(ours, resources.cores, every_record=True) if verdict.stale]
     chosen = [record for verdict in stale if not verdict.is_renewed for record in to_retime(verdict)]
     try:

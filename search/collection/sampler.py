@@ -33,18 +33,19 @@ from loopwright.search.tuning.recording import Entry, Recorder
 from loopwright.support.errors import ArgumentError
 
 ROUNDS, LEAST_ROUND, MOST_ROUND = 5, 16, 96
-"""The model adapts between rounds."""
+"""A sample is measured in about this many rounds, each within these sizes. The model adapts between rounds."""
 TURN: Final = 12
-"""The kernels that a survey measures before it lets another have the GPU."""
+"""How many kernels a sampler measures before it lets another have the GPU."""
 IDLE_ROUNDS: Final = 6
-"""After this many in a row with nothing new, a space is taken to be used up."""
+"""After this many rounds in a row with no new kernel, a space is taken to be exhausted."""
 REPEATS: Final = 2
 """How many of each pipeline's kernels are timed a second time, to measure the noise."""
 MOST_PATHS: Final = 10_000
+"""The most schedules of a space that is measured exhaustively."""
 
 
 class SharedGpu:
-    """A GPU that several surveys share. They take it a batch at a time, as their references may not all fit on it."""
+    """A GPU that several samplers share. They take turns by the batch, since their references may not all fit on it."""
 
     def __init__(self, gpu: Gpu, store: Store) -> None:
         self.gpu, self.anchors = gpu, Anchors(gpu, store)
@@ -55,16 +56,13 @@ class SharedGpu:
 
 
 class SpaceSampler:
+    """Measures the schedules of one space on one GPU, and skips those that the store already has."""
+
     def __init__(
         self, space: Space, cores: Cores, recorder: Recorder, shared_gpu: SharedGpu, tally: Tally, seed: int
     ) -> None:
-        self._space, self._cores, self._recorder, self._shared_gpu, self._tally = (
-            space,
-            cores,
-            recorder,
-            shared_gpu,
-            tally,
-        )
+        self._space, self._cores, self._recorder = space, cores, recorder
+        self._shared_gpu, self._tally = shared_gpu, tally
         self._shipped = cloudpickle.dumps(space)
         self._generator = random.Random(f"{seed} {fingerprint(space.pipeline)}")
         self._earlier = current([record for record in recorder.earlier if not record.repeat], cores)
@@ -72,7 +70,7 @@ class SpaceSampler:
         self.sampled = 0
 
     def sample(self, count: int, model: CostModel) -> None:
-        """Until the store has `count` of its schedules."""
+        """Measure random and guided schedules until the store has `count` distinct kernels of the pipeline."""
         earlier = {record.code_hash: record for record in self._earlier}
         self.sampled = min(count, len(earlier))
         self._tally.note(resumed=self.sampled)
@@ -109,6 +107,7 @@ class SpaceSampler:
                 asked, entries = upcoming, compiling
 
     def exhaust(self, pin: Mapping[str, Choice]) -> None:
+        """Measure every schedule of the space that the store does not yet have under these pins."""
         keys, pins = next(self._cores.map(_all_keys, [self._shipped], None)), compact_json(dict(sorted(pin.items())))
         if keys is None:
             raise ArgumentError(
@@ -128,6 +127,7 @@ class SpaceSampler:
                     self._measure(entry, Origin.EXHAUSTIVE, True, pins)
 
     def repeat_some(self) -> None:
+        """Time a few of the new kernels a second time, to measure the noise."""
         for entry in self._generator.sample(self._timed, min(REPEATS, len(self._timed))):
             self._recorder.measure_again(entry, Origin.REPEAT)
 
@@ -135,7 +135,7 @@ class SpaceSampler:
         return self._cores.map(functools.partial(_compile, self._shipped), keys, None)
 
     def _in_turns(self, keys: Sequence[Key], entries: Iterable[Entry | None]) -> Generator[tuple[Key, Entry]]:
-        """Each comes during a turn on the GPU."""
+        """Yield each key with its entry, while holding a turn on the GPU. A turn lasts for `TURN` entries."""
         pairs = zip(keys, entries, strict=True)
         while ready := list(itertools.islice(pairs, TURN)):
             with self._shared_gpu.turn:
@@ -149,7 +149,8 @@ class SpaceSampler:
         outcome = self._recorder.measure(entry, origin, pins)
         if is_new:
             self._tally.note(outcome)
-            self._timed += [entry] * (len(outcome.samples_us) > 1)
+            if len(outcome.samples_us) > 1:  # a kernel that was launched only once is too slow to repeat
+                self._timed.append(entry)
         return outcome
 
 
@@ -158,5 +159,6 @@ def _compile(shipped: bytes, key: Key) -> Entry | None:
 
 
 def _all_keys(shipped: bytes) -> list[Key] | None:
+    """Return the key of every path of a pickled space, or None if there are more than `MOST_PATHS`."""
     keys = [candidate.key for candidate in itertools.islice(unshipped(shipped).candidates(), MOST_PATHS + 1)]
     return keys if len(keys) <= MOST_PATHS else None

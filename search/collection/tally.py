@@ -19,13 +19,13 @@ class Collection:
     card: str
     measured: int = 0
     resumed: int = 0
-    """Records of the same workloads that the store already had. They count towards the limits."""
+    """How many records of the same workloads the store already had. They count towards the limits."""
     statuses: Counter[str] = field(default_factory=Counter)
     workloads: int = 0
     skipped: list[str] = field(default_factory=list)
     """Why each workload that could not be measured was left out."""
     drift: float = 0.0
-    """How much longer an anchor kernel's slowest timing was than its fastest."""
+    """The largest share by which an anchor kernel's slowest timing exceeded its fastest."""
     kinds: dict[str, str] = field(default_factory=dict)
     """After a renewal: for each kind that had stale records, "renewed" or still "stale"."""
     seconds: float = 0.0
@@ -33,7 +33,7 @@ class Collection:
 
 
 class LimitReached(Exception):
-    pass
+    """Ends a thread's work when the collection's records or seconds are used up."""
 
 
 class Tally:
@@ -55,7 +55,7 @@ class Tally:
             raise LimitReached
 
     def reserve(self, wanted: int) -> int:
-        """Take up to so many of the records that the limit allows."""
+        """Reserve up to `wanted` of the records that the limit still allows, and return how many were granted."""
         with self.lock:
             if self._left <= 0:
                 raise LimitReached

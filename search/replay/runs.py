@@ -29,16 +29,16 @@ RUN_VERSION: Final = 1
 
 @dataclass
 class Run:
-    """Each list has an item for each trial."""
+    """The history of one search. Each list has an item for each trial."""
 
     decisions: list[Mapping[str, Choice]] = field(default_factory=list)
     statuses: list[str] = field(default_factory=list)
     times_us: list[float | None] = field(default_factory=list)
     predicted_us: list[float] = field(default_factory=list)
     seconds: list[float] = field(default_factory=list)
-    """From the start to the end of the trial."""
+    """The time from the start of the search to the end of each trial."""
     best_us: float | None = None
-    """None if every trial failed."""
+    """The best time found, or None if every trial failed."""
     best: Mapping[str, Choice] = field(default_factory=dict)
     version: int = RUN_VERSION
 
@@ -47,7 +47,7 @@ class Run:
 
     @staticmethod
     def load(path: Path) -> Run | None:
-        """None if it must be run again."""
+        """Read a saved run. Return None if it is missing, damaged, outdated or incomplete, and must be run again."""
         try:
             run = Run(**json.loads(path.read_bytes()))
         except (OSError, TypeError, ValueError):
@@ -57,7 +57,7 @@ class Run:
 
 @contextmanager
 def _global_generators_from(seed: int) -> Iterator[None]:
-    """A plug-in may draw from them, and not from one of its own."""
+    """Seed the global generators of `random` and NumPy for a while, since a plug-in may draw from them."""
     python, numpy = random.getstate(), np.random.get_state()
     random.seed(seed)
     np.random.seed(seed)
@@ -76,7 +76,7 @@ def run_once(
     seed: int,
     recorded_seconds: Callable[[Key], float] = lambda key: 0.0,
 ) -> Run:
-    """In a replay, each trial also takes the seconds that were recorded for it."""
+    """Run one search and return its history. In a replay, `recorded_seconds` adds each trial's recorded cost."""
     run, start = Run(), time.monotonic()
 
     def note(trial: Trial) -> None:

@@ -28,16 +28,16 @@ BASELINES: Final = files.SHIPPED.with_name("baselines.parquet")
 
 @dataclass(frozen=True)
 class Replay:
-    """One workload on one card."""
+    """The measured spaces of one workload on one card."""
 
     name: str
     card: str | None
     rows: Mapping[str, Sequence[Row]]
-    """By the set of rules that made them."""
+    """The measurements, by the name of the set of rules that made them."""
 
     @property
     def record(self) -> Record | None:
-        """Any of them. Another tuner's file has none."""
+        """Any one of the records, or None for another tuner's file."""
         return next(iter(self.rows.values()))[0].record
 
     @functools.cached_property
@@ -54,7 +54,7 @@ class Replay:
         return {rules: _pins(rows[0].record.pins)[1] if rows[0].record else {} for rules, rows in self.rows.items()}
 
     def by_key(self, rules: str) -> dict[Key, Row]:
-        """Of two rows with the same answers, the first."""
+        """Return the rows of one set of rules by their answers. Of two with the same answers, the first is kept."""
         found: dict[Key, Row] = {}
         for row in self.rows[rules]:
             found.setdefault(tuple(row.answers.items()), row)
@@ -85,7 +85,7 @@ def from_file(path: Path) -> list[Replay]:
 
 
 def _of_records(records: Sequence[Record]) -> list[Replay]:
-    """A baseline's space goes with each default space of its workload and card."""
+    """Group exhaustive records into replays. A baseline's space joins each default space of its workload and card."""
     groups: defaultdict[tuple[str, str, str], list[Row]] = defaultdict(list)
     for r in records:
         groups[r.pipeline, r.card, r.pins].append(Row(json.loads(r.decisions), Status(r.status), r.time_us, record=r))
@@ -98,17 +98,18 @@ def _of_records(records: Sequence[Record]) -> list[Replay]:
         baselines = {rules: rows for rules, rows in spaces if rules != DEFAULT_RULES}
         for own in [{rules: rows} for rules, rows in spaces if rules == DEFAULT_RULES] or [{}]:
             names[name := labels(pipeline).workload] += 1
-            found.append(Replay(name + f"#{names[name]}" * (names[name] > 1), card, own | baselines))
+            found.append(Replay(name if names[name] == 1 else f"{name}#{names[name]}", card, own | baselines))
     return found
 
 
 def _pins(text: str) -> tuple[str, dict[str, Choice]]:
+    """Split a record's pins into the name of its set of rules and the pinned decisions."""
     pins = json.loads(text or "{}")
     return pins.pop(RULES_PIN, DEFAULT_RULES), pins
 
 
 def _defaults(record: Record) -> Mapping[str, Choice]:
-    """Today's rules may no longer make the space. It can be replayed all the same."""
+    """Return the default answers of a record's space, or none if today's rules no longer make that space."""
     rules, pins = _pins(record.pins)
     try:
         return Space(record.schedule.pipeline, record.schedule.target, pin=pins, rules=rules).default.answers

@@ -1,4 +1,4 @@
-"""What the runs of a comparison show. A share is the best time there is over the best that a run has found."""
+"""The statistics of a comparison. A run's share is the optimum's time divided by the best time that it has found."""
 
 from __future__ import annotations
 
@@ -15,10 +15,14 @@ from loopwright.search.replay.runs import Run
 
 CONFIDENCE, RESAMPLES = 0.95, 2000
 CURVE_POINTS: Final = 60
+"""How many points a convergence curve has, evenly spaced in the logarithm."""
 
 
 def shares_so_far(runs: Sequence[Run], best_us: float, budget: int) -> Floats:
-    """A row for each run. It is 0 until something works, and stays level once a strategy has no more to propose."""
+    """Return each run's share after each measurement, with a row for each run.
+
+    A share is 0 until a candidate works, and stays level once the strategy has no more to propose.
+    """
     shares = np.zeros((len(runs), budget))
     for row, run in zip(shares, runs, strict=True):
         row[: len(run.times_us)] = [best_us / time if time else 0 for time in run.times_us]
@@ -30,7 +34,7 @@ def final_shares(runs: Sequence[Run], best_us: float) -> Floats:
 
 
 def with_interval(samples: Floats) -> dict[str, Any]:
-    """The mean over the first axis, and its bootstrap interval, which one sample does not have."""
+    """Return the mean over the first axis with its bootstrap interval, whose ends are None for a single sample."""
     low = high = None
     if len(samples) > 1:
         options = {"n_resamples": RESAMPLES, "confidence_level": CONFIDENCE, "method": "percentile", "random_state": 0}
@@ -81,7 +85,7 @@ def paired_tests(runs: Mapping[str, Sequence[Run]], best_us: float, budget: int)
 
 
 def importance(decisions: Sequence[Mapping[str, Any]], times_us: Sequence[float | None]) -> dict[str, float]:
-    """Each decision's share of the variance in speed that a forest explains, the largest first."""
+    """Return each decision's share of the variance in speed that a random forest explains, largest first."""
     from sklearn.ensemble import RandomForestRegressor
 
     timed = {tuple(each.items()): time for each, time in zip(decisions, times_us, strict=True) if time}

@@ -22,7 +22,7 @@ class _Node:
 
 
 class MeasuredSpace(Tree):
-    """A strategy sees it, so it holds no outcomes. Those are the judge's."""
+    """The tree of a measured space. It holds no times, since a strategy sees it; `ReplayRunner` has those."""
 
     def __init__(self, rows: Mapping[Key, Row], defaults: Mapping[str, Choice] = {}) -> None:
         """Each decision's default is the choice nearest to that in `defaults`, or else its middle one."""

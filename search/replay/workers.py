@@ -21,7 +21,7 @@ from loopwright.support.errors import ArgumentError
 
 
 class ReplayWorkers:
-    """What many runs share goes to the workers through files, each of which a worker reads once."""
+    """The worker processes of a comparison. Data that many runs share goes in files, which each worker reads once."""
 
     def __init__(self, jobs: int | None) -> None:
         self.cores, self._folder, self._count = CompilerPool(jobs), tempfile.TemporaryDirectory(), 0
@@ -29,6 +29,7 @@ class ReplayWorkers:
         self.submit = self._processes.submit
 
     def ship(self, value: object) -> Path:
+        """Pickle a value into a file for the workers, and return its path."""
         self._count += 1
         path = Path(self._folder.name, str(self._count))
         try:
@@ -49,6 +50,7 @@ def _unshipped(path: Path) -> Any:
 
 
 def replayed(table_file: Path, descriptions_file: Path, method_file: Path, budget: int, seed: int) -> Run:
+    """In a worker, run one search on a measured space. The files come from `ReplayWorkers.ship`."""
     import scipy.optimize  # noqa: F401 (the models load SciPy late, and the first run's clock would count that)
 
     (table, runner), descriptions = map(_unshipped, (table_file, descriptions_file))

@@ -23,12 +23,19 @@ from loopwright.search.tree.decisions import Choose, Chooser
 from loopwright.support.errors import ScheduleError
 
 SHORTEST_LEAD: Final = 16
+"""The least extent of the axis along which a warp's lanes lie, if the stage has such an axis."""
 MOST_SHARED_BYTES: Final = 48 * 1024
 MOST_THREAD_BYTES: Final = 128
+"""The most state that a stage may hold when it is computed inside a thread of its reader."""
 MOST_REPEATED_WORK: Final = 10
+"""Inlining or placing a stage may compute each of its points at most this many times."""
 UNROLLED_UPDATES: Final = 64
+"""About how many updates of a reduction NVIDIA's assembler unrolls in the original's kernels."""
 USUAL_LEAD_THREADS, USUAL_OTHER_THREADS = 32, 4
-"""The original has no defaults. These complete a partial schedule."""
+"""The default threads along the leading axis and the others.
+
+The original has no defaults, but our search needs them to complete a partial schedule.
+"""
 
 
 def derive(schedule: Schedule, chooser: Chooser) -> Schedule:
@@ -88,7 +95,10 @@ def _tiled(schedule: Schedule, name: str, choose: Choose) -> Schedule:
 
 
 def _unrolled(schedule: Schedule, name: str, points: int) -> Schedule:
-    """NVIDIA's assembler may unroll the original's reduction loop. It leaves ours as they are, so this stands in."""
+    """Unroll a reduction's innermost loop to about `UNROLLED_UPDATES` updates, for `points` results a thread.
+
+    NVIDIA's assembler does that to the original's loop, but our `#pragma unroll 1` forbids it.
+    """
     stage = schedule.nests[name].stage
     if not stage.reduce_axes:
         return schedule
@@ -100,7 +110,7 @@ def _unrolled(schedule: Schedule, name: str, points: int) -> Schedule:
 
 
 def _places(schedule: Schedule, name: str) -> Iterator[tuple[str, Schedule]]:
-    """The schedule with the stage in each place, other than a kernel of its own, that the limits allow."""
+    """Yield each place other than a kernel of its own that the limits allow, and the schedule with the stage there."""
     readers = schedule.nests.readers(name)
     if not readers:
         return
@@ -114,7 +124,7 @@ def _places(schedule: Schedule, name: str) -> Iterator[tuple[str, Schedule]]:
 
 
 def _in_block(schedule: Schedule, name: str, parent: Nest) -> Schedule:
-    """The block's threads share out the box that it reads."""
+    """Compute the stage once for each block of `parent`, into shared memory, spread over the block's threads."""
     schedule = schedule.compute_at(name, parent.name, _last_loop(parent, Owner.BLOCK), "shared")
     nest = schedule.nests[name]
     schedule, point = fused(schedule, name, [loop.name for loop in nest.loops if not nest.folds(loop)], "point")
@@ -126,6 +136,7 @@ def _in_block(schedule: Schedule, name: str, parent: Nest) -> Schedule:
 
 
 def _in_thread(schedule: Schedule, name: str, parent: Nest) -> Schedule:
+    """Compute the stage once for each thread of `parent`, into registers."""
     schedule = schedule.compute_at(name, parent.name, _last_loop(parent, Owner.LANE), "register")
     nest = schedule.nests[name]
     loops = [loop for loop in nest.loops if not nest.folds(loop)]

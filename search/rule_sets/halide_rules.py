@@ -42,10 +42,14 @@ from loopwright.support.limits import LONGEST_CHAIN
 BLOCK_THREADS: Final = 128
 FEWEST_ROW_THREADS, USUAL_ROW_THREADS, MOST_ROW_THREADS = 8, 256, 512
 MOST_HELD, MOST_STATE_BYTES = 32, 64
-"""A thread's loaded elements, and its tile of states. Halide's runtime gives it only 64 registers."""
+"""The most elements that a thread loads at once, and the most bytes of its states.
+
+Halide's runtime gives a thread only 64 registers.
+"""
 MOST_ROW_CHILDREN: Final = 4
+"""The most reductions that are computed in the blocks of one reader."""
 STEPS_A_THREAD: Final = 8
-"""With fewer, combining the threads' partial states costs more than their own terms do."""
+"""The least iterations for a thread. With fewer, combining the partial states costs more than the terms do."""
 
 
 class _Team(NamedTuple):
@@ -53,7 +57,7 @@ class _Team(NamedTuple):
 
     rows: int
     threads: int
-    """For each row."""
+    """The threads that share each row."""
     unroll: int
 
 
@@ -78,7 +82,7 @@ def _require_expressible(pipeline: Pipeline) -> None:
 
 
 def _partial(schedule: Schedule, name: str) -> str:
-    """The stage that has the loops: after an `rfactor` across blocks, a new one."""
+    """Return the name of the stage that has a reduction's loops, which is a new stage after `rfactor` across blocks."""
     traced = {*schedule.pipeline.arrays, *(stage.name for stage in schedule.pipeline.stages)}
     sources = schedule.nests[name].stage.sources
     return next((s for s in sources if s not in traced and schedule.nests[s].stage.reducer), name)
@@ -97,7 +101,10 @@ def _kernel(schedule: Schedule, name: str, choose: Choose, *, may_split: bool) -
 
 
 def _vector(nests: LoopForest, stage: Stage, axis: Var) -> int:
-    """Halide takes a vector with a tail apart, so it must divide the axis."""
+    """Return the width of vectors along `axis`.
+
+    It must divide the axis, since Halide scalarises a vector with a tail.
+    """
     lead = lead_load(nests, stage)
     return math.gcd(VECTOR_BYTES // (lead.dtype if lead else stage.dtypes[0]).bytes, axis.extent, 8)
 
@@ -120,7 +127,7 @@ def _owners(*prefixes: str) -> list[tuple[str, str]]:
 
 
 def _pointwise(schedule: Schedule, stage: Stage, choose: Choose) -> Schedule:
-    """A thread for each result, or vector of them. It takes any terms one after another."""
+    """Give a thread to each result, or to each vector of results. The thread loops over any terms serially."""
     name, axes = stage.name, [axis for axis in stage.axes if axis != stage.scan_axis]
     last = _long(stage.axes)[-1:]
     if last and stage.reducer is None:
@@ -136,7 +143,10 @@ def _pointwise(schedule: Schedule, stage: Stage, choose: Choose) -> Schedule:
 
 
 def _choose_team(nests: LoopForest, stage: Stage, rows: Sequence[Var], choose: Choose, *, is_reread: bool) -> _Team:
-    """A row that is read again is fastest wholly unrolled, since a thread then loads its part only once."""
+    """Decide how a block covers its rows.
+
+    A row that is read again is fastest when it is fully unrolled, since a thread then loads its part only once.
+    """
     vector = _vector(nests, stage, _long(in_memory_order(nests, stage, stage.reduce_axes))[-1])
     vectors, most_steps = stage.depth // vector, min(STEPS_A_THREAD, MOST_HELD // vector)
     fewest = max(min(powers(vectors)[-1], FEWEST_ROW_THREADS), powers(ceil_div(vectors, most_steps))[-1])
@@ -150,7 +160,7 @@ def _choose_team(nests: LoopForest, stage: Stage, rows: Sequence[Var], choose: C
 
 
 def _choose_split(schedule: Schedule, blocks: int, steps: int, choose: Choose, may_split: bool) -> int:
-    """Over how many blocks one result's terms are spread, if a thread would otherwise take `steps` vectors."""
+    """Decide over how many blocks a result's terms are spread, given that a thread would take `steps` vectors."""
     fewest, filling = powers(ceil_div(steps * 8, LONGEST_CHAIN))[-1], 16 * schedule.target.sms // blocks
     most = max(fewest, min(steps // STEPS_A_THREAD, 2 * filling))
     choices = [n for n in powers(most, fewest) if n <= most and (n == fewest or 8 * n >= most)]
@@ -160,7 +170,13 @@ def _choose_split(schedule: Schedule, blocks: int, steps: int, choose: Choose, m
 def _along_row(
     schedule: Schedule, name: str, rows: Sequence[Var], terms: Sequence[Var], team: _Team, split: int
 ) -> Schedule:
-    """Shape a host's loops or a guest's. What is left of the loop "terms" counts the `split` blocks."""
+    """Shape the loops of a parent or a child as below, where the loop over `split` exists only if that is over 1.
+
+    for rows, split (blocks):
+      for row_warp, warp, row_lane, lane (threads):
+        for step:
+          for unroll, vector:
+    """
     stage = schedule.nests[name].stage
     if _long(rows):
         free_lanes = max(1, WARP_LANES // team.threads)
@@ -198,7 +214,10 @@ def _rows(schedule: Schedule, stage: Stage, choose: Choose, may_split: bool) -> 
 
 
 def _row_children(nests: LoopForest, parent: Stage) -> tuple[int, list[Stage]]:
-    """How many of the host's first axes pick a row, and the reductions, readers first, that serve only that row."""
+    """Return how many of the parent's first axes pick a row, and the reductions that are read only within that row.
+
+    The reductions are ordered with readers first.
+    """
     if parent.reducer and not (can_factor(parent) and is_along_rows(nests, parent) and not product_axes(parent)):
         return 0, []
     for kept in [len(parent.axes)] if parent.reducer else range(len(parent.axes), -1, -1):
@@ -239,7 +258,9 @@ def _fused_rows(schedule: Schedule, parent: Stage, kept: int, children: Sequence
 
 
 def _columns(schedule: Schedule, stage: Stage, choose: Choose, may_split: bool) -> Schedule:
-    """Lanes take neighbouring results, and the other threads of a block share their terms."""
+    """Schedule a reduction down columns: lanes take neighbouring results, and a block's other threads
+    share the terms.
+    """
     nests, name = schedule.nests, stage.name
     column = _long(in_memory_order(nests, stage, stage.axes))[-1]
     vector = min(_vector(nests, stage, column), max(1, 32 // state_bytes(stage)))
@@ -266,7 +287,7 @@ def _columns(schedule: Schedule, stage: Stage, choose: Choose, may_split: bool) 
 
 
 def _product(schedule: Schedule, stage: Stage, axes: Sequence[Var], choose: Choose) -> Schedule:
-    """Each thread keeps a tile of results, and takes a few terms of each operand at a time into registers."""
+    """Schedule a product: each thread keeps a tile of results, and loads a few terms of each operand at a time."""
     name, (m, n), depth = stage.name, axes, stage.reduce_axes[-1]
     tn = math.gcd(n.extent, 4)
     tm = math.gcd(m.extent, 4, powers(max(1, MOST_STATE_BYTES // (tn * state_bytes(stage))))[-1])
@@ -291,7 +312,7 @@ def _product(schedule: Schedule, stage: Stage, axes: Sequence[Var], choose: Choo
 
 
 def _with_operands_in_registers(schedule: Schedule, stage: Stage, step: str) -> Schedule:
-    """An input whose rows run along the terms is otherwise loaded an element at a time."""
+    """Cache in registers each input that is contiguous along the terms. Halide would load it an element at a time."""
     name, depth, pipeline = _partial(schedule, stage.name), stage.reduce_axes[-1], schedule.pipeline
     for load in stage.loads:
         is_read_once = sum(other.tensor == load.tensor for other in stage.loads) == 1

@@ -21,14 +21,15 @@ THREADS: Final = 64
 FEW_POINTS: Final = 4096
 """A reduction with fewer results is cut into chunks."""
 MANY_POINTS: Final = 10 * 70 * 32
-"""One with this many is serial: ten warps for each of the paper's 70 SMs."""
+"""A reduction with this many results is left serial. That is ten warps for each of the paper's 70 SMs."""
 CHUNK_MULTIPLE: Final = 8
+"""A chunk's length is a multiple of this."""
 
 
 class _Axis(NamedTuple):
     loop: str
     extent: int
-    """As the heuristic reckons it, which for a number of chunks is not always what it is."""
+    """The extent that the heuristic assumes. For a loop over chunks, it can differ from the true one."""
 
 
 def derive(schedule: Schedule, chooser: Chooser) -> Schedule:
@@ -46,7 +47,7 @@ def derive(schedule: Schedule, chooser: Chooser) -> Schedule:
 
 
 def _inlined(schedule: Schedule) -> Schedule:
-    """Copies and constants, and then whatever one stage reads at just its own indices."""
+    """Inline copies, constants, and each stage that a single reader reads only at its own indices."""
     while stage := next((n.stage for n in schedule.nests if _is_inlined(schedule.nests, n.stage)), None):
         schedule = schedule.inline(stage.name)
     return schedule
@@ -56,7 +57,7 @@ def _is_inlined(nests: LoopForest, stage: Stage) -> bool:
     readers = [reader.stage for reader in nests.readers(stage.name)]
     if stage.reducer or nests.is_output(stage.name) or not readers:
         return False
-    # The original would store even a product's terms. No card holds those.
+    # The original would store even the terms of a product, which fit on no card.
     if isinstance(stage.body[0], Load | Const) or nests.pipeline.is_oversized(stage):
         return True
     own = tuple(axis.index for axis in readers[0].axes)
@@ -64,7 +65,7 @@ def _is_inlined(nests: LoopForest, stage: Stage) -> bool:
 
 
 def _in_chunks(schedule: Schedule, name: str, pure: Sequence[_Axis], reduced: Sequence[_Axis]) -> Schedule:
-    """One stage reduces each chunk into global memory, and a second merges those."""
+    """Split a reduction in two stages: one reduces each chunk into global memory, and a second merges those."""
     chunks, within = [], []
     for loop, extent in reduced:
         if extent < CHUNK_MULTIPLE:
@@ -92,7 +93,11 @@ def _in_chunks(schedule: Schedule, name: str, pure: Sequence[_Axis], reduced: Se
 def _mapped(
     schedule: Schedule, name: str, pure: Sequence[_Axis], offered: Sequence[_Axis], results: Sequence[str] = ()
 ) -> Schedule:
-    """`results` are loops that the original runs on the host, with a launch for each turn. Here they are blocks."""
+    """Give threads to one axis of a stage, and blocks to the others.
+
+    `offered` are reduction loops that may be parallel too. `results` are loops that the original runs on the host, with
+    a launch for each iteration; here they become blocks.
+    """
     wide = next((axis for axis in pure if axis.extent >= THREADS), None)
     offered = [] if wide else offered
     spread_out = wide or max([*pure, *offered], key=lambda axis: axis.extent, default=None)
@@ -116,5 +121,5 @@ def _pure_axes(stage: Stage) -> list[_Axis]:
 
 
 def _loops(axes: Sequence[_Axis]) -> list[str]:
-    """Outermost first."""
+    """Return the names of the axes' loops, outermost first."""
     return [axis.loop for axis in axes[::-1]]

@@ -26,6 +26,7 @@ RULE_SETS: Final[dict[str, RuleSet]] = {
 
 
 def as_rule_set(rules: RulesLike) -> RuleSet:
+    """Return the set of rules of this name, or the default set with the user's rules tried first."""
     if isinstance(rules, str):
         if rules not in RULE_SETS:
             raise ArgumentError(unknown("set of rules", rules, RULE_SETS))

@@ -17,7 +17,9 @@ MOST_THREAD_AXES: Final = 3
 MOST_THREADS_LEADING, MOST_THREADS_ELSEWHERE = 64, 16
 FEWEST_THREADS_LEADING: Final = 16
 MOST_PADDING: Final = 1 / 7
+"""The largest tail that threads may add to an axis other than the leading one, as a share of its extent."""
 MOST_WAVE_WASTE: Final = 1.2
+"""The most by which rounding the number of waves up may multiply it."""
 _ODD_TILES: Final = (3, 5, 7)
 
 
@@ -33,7 +35,7 @@ class Tiling(NamedTuple):
 
 @functools.lru_cache(maxsize=256)
 def tilings(shape: tuple[int, ...], lead: int, sms: int, *, has_serial: bool = True) -> list[Tiling]:
-    """Never none. A soft limit is dropped if nothing meets it."""
+    """Return the tilings of a stage, at least one. A soft limit is dropped if no tiling meets it."""
     found = list(_all_tilings(shape, lead, has_serial))
     fewest_blocks = 2 * sms
     while not any(tiling.blocks(shape) >= fewest_blocks for tiling in found):
@@ -60,7 +62,7 @@ def _all_tilings(shape: tuple[int, ...], lead: int, has_serial: bool) -> Iterato
 
 
 def _bounded(choices: Sequence[Sequence[int]], most: int) -> list[tuple[int, ...]]:
-    """One of each, such that their product is at most `most`."""
+    """Return every way to take one size from each list such that their product is at most `most`."""
     found: list[tuple[int, ...]] = [()]
     for sizes in choices:
         found = [(*taken, size) for taken, size in itertools.product(found, sizes) if math.prod(taken) * size <= most]
@@ -75,7 +77,10 @@ def _serial_sizes(extent: int, leads: bool) -> list[int]:
 
 
 def _thread_counts(extent: int, leads: bool, is_only_axis: bool) -> list[int]:
-    """The original may also take a short axis whole. Our lanes come in powers of two, so that is rounded up."""
+    """Return the numbers of threads that an axis may get.
+
+    The original may also give a short axis exactly its extent. Our lanes come in powers of two, so that is rounded up.
+    """
     whole = powers(extent)[-1:] if extent < MOST_THREADS_LEADING else []
     if leads:
         counts = powers(MOST_THREADS_LEADING, 1 if is_only_axis else FEWEST_THREADS_LEADING)

@@ -31,8 +31,12 @@ from loopwright.support.limits import LONGEST_CHAIN
 
 MAX_THREAD_WORDS: Final = 64
 MAX_BLOCK_WORDS: Final = 32768
-"""What a thread and a block hold of a tile. The other half of their registers is for what they compute from it."""
+"""The most 32-bit words of a tile that a thread and a block hold.
+
+The other half of the registers is left for what they compute from it.
+"""
 LONG_ROW: Final = 2048
+"""From this many terms on, a row gets a block to itself unless it is only reduced."""
 MAX_FMA_THREADS: Final = 128
 """A product without tensor cores takes so many registers that only one larger block would fit on an SM."""
 
@@ -40,10 +44,11 @@ _FIXED: Final[dict[str, object]] = {
     "peel": 0, "parked": 0, "across": "loop", "loads": "staged", "streamed": "none", "persist": False,
     "resident": False,
 }  # fmt: skip
+"""The decisions of which Triton can express only one answer."""
 _IGNORED: Final = frozenset({"occupancy", "prefix", "order", "store", "engine", "prefetch"})
 """Triton's compiler decides these, so they keep their defaults."""
 _MOST_WITH_TF32: Final = {"BK": 32, "slots": 3}
-"""Rounding the operands takes shared memory of its own."""
+"""Lower limits for TF32 products, since rounding their operands takes extra shared memory."""
 _POWERS_OF_TWO: Final = frozenset({"reduce_warps", "unroll", "warpgroups", "BN"})
 
 
@@ -57,7 +62,10 @@ def derive(schedule: Schedule, chooser: Chooser) -> Schedule:
 
 
 def _rule(schedule: Schedule, name: str, choose: Choose) -> Schedule | None:
-    """Packed rows and a stencil's producer need shared memory of their own, so their rules are left out."""
+    """Apply the first default rule that takes the stage, with narrowed choices.
+
+    The rules for packed rows and for a stencil's producer are left out, since they manage shared memory themselves.
+    """
     nests, stage = schedule.nests, schedule.nests[name].stage
     kinds = (
         (scan_rule, _Scan), (tensor_rule, _Product), (product_rule, _Product), (transpose_rule, _Narrowed),
@@ -96,12 +104,15 @@ class _Narrowed:
         return f"none of its choices of {name!r} is open to it"
 
     def sized(self, name: str, choice: int) -> Callable[[str], int]:
-        """Each number so far, with this one among them. Those still to come are 1."""
+        """Return a function that gives a decision's answer, supposing that `name` is `choice`.
+
+        Later decisions count as 1.
+        """
         return lambda wanted: choice if wanted == name else int(self.answers.get(wanted, 1))
 
 
 def _within(choices: Sequence[C], excess: Callable[[C], float]) -> list[C]:
-    """The choices with an excess of at most 1, or else those with the least."""
+    """Return the choices whose `excess` over a limit is at most 1, or else those with the least excess."""
     bound = max(1, min(map(excess, choices)))
     return [choice for choice in choices if excess(choice) <= bound]
 
@@ -120,7 +131,10 @@ class _Stream(_Narrowed):
         return choices
 
     def _has_a_block_for_each_row(self) -> bool:
-        """With several long rows in a tile, Triton is slow at all but a plain reduction."""
+        """Return whether each row needs its own block.
+
+        With several long rows in a tile, only a plain reduction is fast.
+        """
         is_plain = "hold" not in self.answers and len(self.stage.body) == 1
         return not is_plain and self.stage.depth >= LONG_ROW and is_along_rows(self.nests, self.stage)
 
@@ -131,6 +145,7 @@ class _Stream(_Narrowed):
         return powers(self.stage.depth)[-1] * self._streams()
 
     def _held_excess(self, name: str, choice: int) -> float:
+        """Return the size of a row that is held in registers, over the most that fits."""
         size, is_inner = self.sized(name, choice), is_along_rows(self.nests, self.stage)
         rows_of_warp = WARP_LANES // size("lanes") if is_inner else size("lanes") * size("vector")
         words = self._row_words() * min(rows_of_warp, powers(self.stage.size)[-1]) * size("rows")
@@ -138,7 +153,7 @@ class _Stream(_Narrowed):
         return max(per_thread / MAX_THREAD_WORDS, words * size("row_warps") / MAX_BLOCK_WORDS)
 
     def _looped_excess(self, name: str, choice: int) -> float:
-        """Every element of the tile has a state, beside what is loaded."""
+        """Return the size of a looped tile over the most that fits. Each element has a state as well as its loads."""
         size = self.sized(name, choice)
         words = size("vector") * size("rows") * size("unroll") * (self._streams() + state_bytes(self.stage) // 4)
         threads = size("reduce_warps") * size("row_warps") * WARP_LANES

@@ -1,4 +1,4 @@
-"""Search strategies. One only proposes and learns: the tuner owns the budget, the measuring and the training."""
+"""Search strategies. A strategy only proposes and learns: the tuner owns the budget, the measuring and the model."""
 
 from __future__ import annotations
 

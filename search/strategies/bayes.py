@@ -15,13 +15,15 @@ from loopwright.search.tree.decision_tree import Candidate, Key
 from loopwright.search.tree.trial import Trial, fastest_first
 
 BATCH: Final = 8
-"""The model adapts between batches, and one that starts from nothing needs that often."""
+"""The most candidates in a batch. The model adapts between batches, which an untrained model needs often."""
 LEADERS: Final = 5
+"""How many of the fastest schedules are varied."""
 DRAWN, VARIED = 200, 400
+"""How many random schedules, and how many variants of the leaders, are scored for each batch."""
 
 
 class BayesianSearch:
-    """Measures those with the largest expected gain, among random schedules and variants of the fastest."""
+    """Proposes the schedules with the largest expected gain, among random ones and variants of the fastest."""
 
     def __init__(self, scorer: Scorer, seed: int) -> None:
         self._scorer, self._generator = scorer, random.Random(seed)

@@ -16,15 +16,22 @@ from loopwright.search.tree.trial import Trial, fastest_first
 
 BEAM_WIDTH: Final = 6
 EXPANSIONS_A_PASS: Final = 80
-"""A pipeline with many decisions gets a narrower beam, and one with more than this gets none."""
+"""The most that the beam's width times the number of decisions may be.
+
+So a pipeline with many decisions gets a narrower beam, and one with more decisions than this gets none.
+"""
 SINGLE_CHANGES: Final = 8
 """How many decisions a pass tries one by one, where there are too many for any beam."""
 LEADERS: Final = 8
+"""How many of the fastest schedules can serve to complete partial ones."""
 RANDOM_SHARE: Final = 1 / 16
+"""The share of a batch that is drawn at random."""
 GREEDY_SHARE: Final = 1 / 2
+"""The share of a batch that the model predicts to be fastest."""
 MEAN_EXPLORED_RANK: Final = 40
+"""The rest of a batch comes from down the optimistic ranking, at exponentially distributed ranks with this mean."""
 OPTIMISM: Final = 1.0
-"""In standard deviations."""
+"""How many standard deviations the optimistic ranking takes off each prediction."""
 
 
 class BeamSearch:
@@ -82,9 +89,9 @@ class BeamSearch:
                 beams[number] = [(point, depths[point]) for point in scorer.ranked(list(depths))[:width]]
 
     def _search_by_kind(self, answers: Mapping[str, Choice]) -> None:
-        """Change the like decisions of all stages at once, and then a few alone.
+        """Greedily change each kind of decision, such as `vector`, in all stages at once, and then a few singly.
 
-        Each try costs as much as the pipeline is long, so to try every decision would cost its square.
+        The cost of one try grows with the pipeline's length, so trying every decision alone would be quadratic.
         """
         scorer, kinds = self._scorer, dict[str, list[Decision]]()
         (best,) = scorer.complete([answers])
@@ -101,7 +108,7 @@ class BeamSearch:
 
 
 def _next_prefixes(point: Point, depth: int) -> list[dict[str, Choice]]:
-    """The first `depth` answers of `point`, extended in each way up to the next decision that has a choice."""
+    """Return the first `depth` answers of `point`, extended by each choice of the next decision that has several."""
     for position, decision in enumerate(point.decisions[depth:], depth):
         if len(decision.choices) > 1:
             return [{**dict(point.key[:position]), decision.name: choice} for choice in decision.choices]

@@ -17,13 +17,16 @@ from loopwright.search.tree.decisions import Decision
 from loopwright.search.tree.trial import Trial
 
 BEAM_WIDTH, PASSES = 32, 4
-"""The original's fifth pass is the one that freezes."""
+"""The original's settings. It counts five passes, of which one only freezes decisions."""
 SAMPLES_A_ROUND: Final = 80
 KEPT_THROUGHOUT: Final = 0.01
 """A greedy sample drops states at random, so that one path survives all its steps with this chance."""
 NEAR_BEST: Final = 1.2
+"""A pass keeps the structure of each schedule whose time is within this factor of its best."""
 UNKEPT_PENALTY: Final = 10
+"""Added to the factor on a state's cost if the previous pass did not keep its structure."""
 MOST_CHILDREN: Final = 256
+"""The most combinations of choices that one step of the search takes together."""
 
 
 class _State(NamedTuple):
@@ -41,7 +44,7 @@ class _State(NamedTuple):
 
 _Scored: TypeAlias = list[tuple[Point, float] | None]
 _Sample: TypeAlias = Generator[list[Key], _Scored, list[_State]]
-"""Asks for partial schedules to be completed and scored, and returns whole ones, best first."""
+"""A generator that yields partial schedules to be completed and scored, and returns whole ones, best first."""
 
 
 class CoarseToFineSearch:
@@ -67,7 +70,7 @@ class CoarseToFineSearch:
         return asked
 
     def tell(self, trials: Sequence[Trial]) -> None:
-        """Only the model learns."""
+        """Ignore the results, since only the model learns from them."""
 
     def _samples(self) -> list[Point]:
         start = self._scorer.point(self._scorer.space.default)
@@ -78,7 +81,7 @@ class CoarseToFineSearch:
         return [best[0].point for best in self._side_by_side([self._passes(root, frozen), *greedy]) if best] or [start]
 
     def _side_by_side(self, samples: Sequence[_Sample]) -> list[list[_State]]:
-        """So that the model and the cores get large batches. The scorer remembers what it has described."""
+        """Run all the samples in step, so that the model and the cores get large batches, and return their results."""
         results, replies = [], dict[_Sample, _Scored | None].fromkeys(samples)
         while replies:
             requests: dict[_Sample, list[Key]] = {}
@@ -98,7 +101,11 @@ class CoarseToFineSearch:
         return [(point, times[point]) if point else None for point in points]
 
     def _frozen(self, start: Point) -> dict[str, Choice]:
-        """A greedy pass over the decisions that are no sizes. All but the log₂ N that matter most keep its answers."""
+        """Return the answers that stay fixed in this round.
+
+        A greedy pass answers the N decisions that are not sizes. All are frozen but the log₂ N that change the
+        predicted time most.
+        """
         answers, stakes = dict[str, Choice](), dict[str, float]()
         for decision in start.decisions:
             if len(decision.choices) > 1 and not _is_size(decision.value):
@@ -110,7 +117,7 @@ class CoarseToFineSearch:
         return {name: answers[name] for name in sorted(stakes, key=stakes.__getitem__)[:count]}
 
     def _passes(self, root: _State, frozen: Mapping[str, Choice]) -> _Sample:
-        """Each favours the coarse structures that did well in the one before."""
+        """Run the beam's passes. Each favours the coarse structures that did well in the pass before."""
         winners, kept = [], set[Key]()
         for number in range(PASSES):
             finals = yield from self._pass(root, BEAM_WIDTH, number, kept, frozen, 1.0)
@@ -141,7 +148,7 @@ class CoarseToFineSearch:
         return sorted(finals, key=lambda state: state.time_us)
 
     def _children(self, state: _State, number: int, frozen: Mapping[str, Choice]) -> list[Key]:
-        """Of each n that are alike at this pass's fineness, only log₂ n are scored."""
+        """Return a state's extensions to score. Of n that have the same structure in this pass, log₂ n are drawn."""
         decisions = state.point.decisions[state.depth : next(_steps(state.point, state.depth), state.depth)]
         options = [
             [
@@ -159,26 +166,33 @@ class CoarseToFineSearch:
 
 
 class OneShot(CoarseToFineSearch):
-    """Measures only the model's pick of 80 samples."""
+    """Measures only the one of 80 samples that the model predicts to be fastest."""
 
     measured_a_round, rounds = 1, 1
 
 
 class TopFive(CoarseToFineSearch):
-    """Measures the model's five favourites of 80 samples."""
+    """Measures the five of 80 samples that the model predicts to be fastest."""
 
     measured_a_round, rounds = 5, 1
 
 
 def structure(answers: Key, fineness: int) -> Key:
-    """At 0, only the answers that are no sizes; at 1, also which sizes exceed 1; from 2 on, everything."""
+    """Return the part of the answers that tells schedules apart at a level of detail.
+
+    At fineness 0, that is the answers that are not sizes. At 1, it is also which sizes exceed 1. From 2 on, it is
+    everything.
+    """
     if fineness > 1:
         return answers
     return tuple((name, v != 1 if _is_size(v) else v) for name, v in answers if fineness or not _is_size(v))
 
 
 def _diversified(states: Iterable[_State], number: int, kept: set[Key]) -> list[_State]:
-    """Best first, where the nth of one structure costs n times its time, and more if the last pass dropped its kind."""
+    """Rank states so that the beam keeps different structures.
+
+    The nth best of one structure costs n times its time, and more if the previous pass dropped that structure.
+    """
     seen, costs = Counter[Key](), []
     for state in sorted(states, key=lambda state: state.time_us):
         seen[fine := structure(state.prefix, number + 1)] += 1
@@ -188,7 +202,7 @@ def _diversified(states: Iterable[_State], number: int, kept: set[Key]) -> list[
 
 
 def _steps(point: Point, depth: int = 0) -> Generator[int]:
-    """Where each step ends. A step is one stage's run of sizes, as a tiling is, or a run of other decisions."""
+    """Yield the depth at which each step ends. A step is a run of one stage's sizes, or of its other decisions."""
     decisions, children = point.decisions, 1
     for position in range(depth, len(decisions)):
         decision, following = decisions[position], decisions[position + 1 : position + 2]

@@ -10,7 +10,7 @@ from loopwright.search.tree.trial import Trial
 
 
 class DefaultFirst:
-    """Propose the space's default alone, and then what `strategy` does. It hears only of what it asked for."""
+    """Proposes the space's default alone, and then defers to `strategy`, which is told only of what it proposed."""
 
     def __init__(self, space: Tree, strategy: Strategy) -> None:
         self._default, self._strategy = space.default, strategy

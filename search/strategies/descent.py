@@ -33,7 +33,7 @@ class CoordinateDescent:
         self._times |= {trial.key: trial.time_us or math.inf for trial in trials}
 
     def _descents(self) -> Iterator[list[Candidate]]:
-        """Each batch has its times before this goes on."""
+        """Yield batches of candidates. The caller measures each batch before it asks for the next."""
         starts = [self._space.default]
         while starts:
             yield starts
@@ -50,7 +50,7 @@ class CoordinateDescent:
 
 
 def _neighbours(decision: Decision) -> list[Choice]:
-    """The next number on each side, or every other word."""
+    """Return the next choice on each side of a number, or all the other choices of any other decision."""
     if any(type(choice) is not int for choice in decision.choices):
         return [choice for choice in decision.choices if choice != decision.value]
     numbers = sorted(decision.choices)

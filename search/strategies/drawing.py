@@ -10,10 +10,11 @@ from typing import Final
 from loopwright.search.tree.decision_tree import Candidate, Key, Tree
 
 REPEATS_BEFORE_LISTING: Final = 200
+"""After this many draws in a row that were already proposed, the space is listed in order instead."""
 
 
 def draw_new(space: Tree, generator: random.Random, count: int, proposed: set[Key]) -> list[Candidate]:
-    """Up to `count` random candidates that are not in `proposed`, to which they are added."""
+    """Return up to `count` random candidates that are not in `proposed`, and add them to it."""
     found: list[Candidate] = []
     repeats = 0
     while len(found) < count and repeats < REPEATS_BEFORE_LISTING:
@@ -31,6 +32,6 @@ def draw_new(space: Tree, generator: random.Random, count: int, proposed: set[Ke
 def filled_up(
     space: Tree, chosen: Collection[Key], generator: random.Random, count: int, proposed: set[Key]
 ) -> list[Candidate]:
-    """The chosen, and random new ones up to `count`. All are added to `proposed`."""
+    """Return the chosen candidates, and new random ones up to `count`. Add all of them to `proposed`."""
     proposed.update(chosen)
     return [*map(space.at, chosen), *draw_new(space, generator, count - len(chosen), proposed)]

@@ -15,9 +15,11 @@ from loopwright.search.tree.trial import Trial, fastest_first
 
 POPULATION, GENERATIONS = 96, 4
 MEASURED_SHARE: Final = 0.2
-"""Of the first generation: the fastest that have been measured."""
+"""The share of the first generation that is taken from the fastest measured schedules."""
 CROSSOVER_SHARE: Final = 0.15
+"""The share of children that mix two parents. The others are variants of one."""
 RANDOM_SHARE: Final = 1 / 16
+"""The share of a batch that is drawn at random."""
 SELECTION_POWER: Final = 8
 """A parent's chance is its predicted speed to this power, since good schedules differ by only a few percent."""
 

@@ -23,9 +23,11 @@ if TYPE_CHECKING:
     import optuna
 
 PROPOSALS_A_PICK: Final = 3
+"""How many candidates Optuna proposes for each one that is measured."""
 SURVEYED_PATHS: Final = 128
+"""How many random paths are drawn to learn the range of each decision."""
 FIRST_PROPOSALS: Final = 16
-"""The model's favourites among the surveyed paths."""
+"""How many of those paths, the fastest by the model, are Optuna's first trials."""
 SAMPLERS: Final = {
     "tpe": "TPESampler", "random": "RandomSampler", "nsga2": "NSGAIISampler", "cmaes": "CmaEsSampler",
     "gp": "GPSampler",
@@ -37,7 +39,7 @@ SamplerLike: TypeAlias = "str | Callable[[int], optuna.samplers.BaseSampler]"
 def optuna_search(
     sampler: SamplerLike = "tpe", *, study: str | os.PathLike[str] | None = None
 ) -> Callable[[Scorer, int], OptunaSearch]:
-    """A strategy that uses the Optuna sampler of this name, or the one that a function makes from a seed.
+    """Return a strategy that uses the Optuna sampler of this name, or the one that a function makes from a seed.
 
     With a `study`, which is an SQLite file or one of Optuna's storage URLs, each search is kept there as a new study.
     """
@@ -82,8 +84,8 @@ def _new_study(sampler: SamplerLike, seed: int, kept_in: str | os.PathLike[str] 
 class OptunaSearch:
     """Optuna proposes several candidates for each one that is wanted, and the model picks among them.
 
-    Optuna wants each parameter's range fixed, while the choices of a decision follow from earlier answers. So it sees
-    all that random paths were offered, and each of its numbers becomes the nearest legal choice.
+    Optuna wants each parameter's range fixed, while the choices of a decision follow from earlier answers. So a range
+    covers every choice that was offered on some random paths, and Optuna's value becomes the nearest legal choice.
     """
 
     def __init__(
@@ -125,6 +127,7 @@ class OptunaSearch:
 
 
 def _ranges(points: Sequence[Point]) -> dict[str, optuna.distributions.BaseDistribution]:
+    """Return Optuna's distribution for each decision with several choices: logarithmic for sizes, else categorical."""
     from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution
 
     offered: dict[str, dict[Choice, None]] = {}

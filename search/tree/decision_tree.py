@@ -1,4 +1,4 @@
-"""A tree of decisions: all that a strategy sees of a space, whether rules pose it or a measured table does."""
+"""A tree of decisions, which is all that a strategy sees of a space. Rules pose one, and so can a table of times."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class Candidate:
 
     decisions: tuple[Decision, ...]
     source: Schedule | Record | None = field(repr=False)
-    """A record is replayed only if its schedule is asked for. Another tuner's table has no schedules."""
+    """The schedule, or a record from which it is rebuilt on demand. It is None in another tuner's table."""
 
     @cached_property
     def schedule(self) -> Schedule:
@@ -39,7 +39,7 @@ class Candidate:
 
     @property
     def answers(self) -> dict[str, Choice]:
-        """A new dict each time, so that a strategy may change it."""
+        """The value of each decision by name, as a new dict that a strategy may change."""
         return dict(self.key)
 
     @cached_property
@@ -52,7 +52,10 @@ class Tree(ABC):
 
     @abstractmethod
     def walk(self, answer: Answer) -> Candidate | None:
-        """Internal: go down the tree. None means that the answers ruled out a pinned value."""
+        """Follow one path, asking `answer` at each decision. Return None if the answers rule out a pinned value.
+
+        This is not part of the public interface.
+        """
 
     def complete(self, answers: Mapping[str, Choice]) -> Candidate | None:
         """Take the nearest choice to each of `answers`, and the default elsewhere."""
@@ -64,7 +67,7 @@ class Tree(ABC):
         return self.walk(answer)
 
     def at(self, key: Key) -> Candidate:
-        """The candidate at the end of a path, given the `key` of a point or of another candidate."""
+        """Return the candidate at the end of a path, given the `key` of a point or of another candidate."""
         candidate = self.complete(dict(key))
         if candidate is None or not dict(key).items() <= candidate.answers.items():
             raise ArgumentError(f"the space has no path with the answers {dict(key)}; `complete` finds the nearest")
@@ -78,7 +81,7 @@ class Tree(ABC):
         return self.default
 
     def candidates(self) -> Iterator[Candidate]:
-        """Every path through the tree."""
+        """Yield the candidate of every path through the tree, from the default on."""
         pending: list[tuple[Choice, ...]] = [()]
         while pending:
             if candidate := self._first_below(pending.pop(), pending):

@@ -24,13 +24,13 @@ class Choose(Protocol):
 
 
 Chooser = Callable[[str], Choose]
-"""Given the start of their names, poses a stage's decisions."""
+"""Takes the prefix of a stage's decisions, and returns the `Choose` that poses them."""
 Rule = Callable[[Schedule, str, Choose], Schedule | None]
 """Given a stage that no step has touched, return the schedule with its kernel decided, or None to pass."""
 
 
 def nearest(choices: Sequence[C], wanted: Choice) -> C | None:
-    """`wanted` itself, or among numbers the nearest in ratio."""
+    """Return `wanted` if it is a choice, or else the integer choice that is nearest to it in ratio, or else None."""
     for choice in choices:
         if choice == wanted and type(choice) is type(wanted):
             return choice

@@ -16,9 +16,9 @@ class Trial:
     candidate: Candidate = field(repr=False)
     status: Status
     time_us: float | None
-    """None if it failed."""
+    """The time, or None if the candidate failed."""
     measured: bool
-    """If not, the time is the model's and the schedule was not run."""
+    """Whether the schedule was run. If not, the time is the model's prediction."""
     predicted_us: float
     """What the model expected beforehand."""
     message: str = ""
@@ -39,5 +39,5 @@ class Trial:
 
 
 def fastest_first(trials: Iterable[Trial]) -> list[Trial]:
-    """Less those that failed. Ties keep their order."""
+    """Return the trials that have a time, fastest first. Ties keep their order."""
     return sorted((trial for trial in trials if trial.time_us), key=lambda trial: trial.time_us or 0)

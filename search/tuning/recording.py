@@ -24,13 +24,16 @@ from loopwright.support.errors import DeviceError
 from loopwright.support.file_cache import digest
 
 SLOW_RATIO, SLOW_MARGIN_US = 3.0, 50.0
-"""A candidate whose first launch takes this much longer than the best is not launched again."""
+"""A candidate is launched only once if that takes over this many times the best time, plus this margin."""
 MOST_UNCHECKED: Final = 8
-"""If so many kernels have no check that can fail, and none has a time, the pipeline is given up."""
+"""A pipeline is given up once this many kernels have had no check that can fail, if none has a time."""
 CHECK_REVISION: Final = "2"
-"""Finalists that the store has from a weaker check are checked and timed again."""
+"""Part of the key of a finalist's record.
+
+Raise it when the check gets stronger, so that stored finalists are checked and timed again.
+"""
 TIME_DIGITS: Final = 3
-"""A nanosecond, which is far below the timer's resolution."""
+"""The decimals that are kept of a time in microseconds. A nanosecond is far below the timer's resolution."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,7 @@ class Entry:
 
     @classmethod
     def of(cls, candidate: Candidate, built: Built | None = None) -> Entry:
-        """It is compiled here, unless that has been done."""
+        """Make the entry of a candidate, compiling it here unless `built` is given."""
         return cls(steps_to_json(candidate.schedule), candidate.answers, built or compile_schedule(candidate.schedule))
 
     @cached_property
@@ -66,9 +69,10 @@ class Recorder:
         self._setting = Setting(card.name, card.clock_mhz, card.driver, card.compiler)
         self._subject = encoded["digest"], compact_json(encoded), compact_json(asdict(card.target))
         self.earlier = store.records_of(encoded["digest"], self._setting)
-        """What the store had at the start."""
+        """The records that the store had of this pipeline at the start."""
         self._known = {(record.code_hash, record.repeat): record.outcome for record in self.earlier}
-        self._known |= {(r.code_hash, ""): r.outcome for r in self.earlier if r.status == Status.WRONG}  # even once
+        # A kernel that was ever wrong stays wrong, even if only a repeated measurement showed it.
+        self._known |= {(r.code_hash, ""): r.outcome for r in self.earlier if r.status == Status.WRONG}
         self._best_us = math.inf
         self._has_lacked_room, self._unchecked = False, 0
 
@@ -76,7 +80,10 @@ class Recorder:
         return (entry.code_hash, "") in self._known
 
     def ahead(self, entries: Iterable[Entry]) -> Iterable[Entry]:
-        """The same entries. Where the GPU's driver compiles them, it first takes all that are new at once."""
+        """Return the entries.
+
+        If the GPU's driver does the compiling, first have it compile all the new ones at once.
+        """
         if isinstance(self._gpu, CompilingGpu):
             entries = list(entries)
             new = {e.code_hash: e.built.binary for e in entries if e.built.binary and not self.knows(e)}
@@ -85,7 +92,10 @@ class Recorder:
         return entries
 
     def measure(self, entry: Entry, origin: Origin, pins: str = "") -> Outcome:
-        """Schedules with the same machine code share one outcome. In an exhaustive space, each also gets a record."""
+        """Return an entry's outcome, from the store if it is there, and otherwise by measuring and recording it.
+
+        Schedules with the same machine code share one outcome. In an exhaustive space, each still gets its own record.
+        """
         known = self._known.get((entry.code_hash, ""))
         outcome = known or self._run(entry, SLOW_RATIO * self._best_us + SLOW_MARGIN_US)
         self._best_us = min(self._best_us, outcome.time_us or math.inf)
@@ -94,12 +104,13 @@ class Recorder:
         return self._shown(entry, outcome)
 
     def measure_again(self, entry: Entry, origin: Origin) -> Outcome:
+        """Measure an entry even if it is known, and record the result as a repeat."""
         outcome = self._run(entry, math.inf)
         self._record(entry, outcome, origin, repeat=uuid.uuid4().hex[:12])
         return self._shown(entry, outcome)
 
     def race(self, entries: Sequence[Entry]) -> list[Outcome]:
-        """Time working kernels again, in turns."""
+        """Time working kernels again, in turns, unless the store has a race of exactly these."""
         repeat = digest(CHECK_REVISION, *sorted(entry.code_hash for entry in entries))
         outcomes = [self._known[e.code_hash, repeat] for e in entries if (e.code_hash, repeat) in self._known]
         if len(outcomes) < len(entries):
@@ -132,6 +143,7 @@ class Recorder:
         self._known[entry.code_hash, repeat] = outcome
 
     def _shown(self, entry: Entry, outcome: Outcome) -> Outcome:
+        """Log an outcome that the user must know of, and return it. Raise if too many kernels could not be checked."""
         if outcome.status is Status.WRONG:
             logging.getLogger("loopwright").error(
                 "WRONG RESULT: this is a fault in Loopwright's compiler, not in your function. The schedule is in %s "

@@ -1,4 +1,4 @@
-"""What turns candidates into trials: the GPU, through the store, or with no GPU the cost model."""
+"""Trial runners turn candidates into trials: by measuring on a GPU, or with no GPU by asking the cost model."""
 
 from __future__ import annotations
 
@@ -17,8 +17,9 @@ from loopwright.search.tree.trial import Trial
 from loopwright.search.tuning.recording import Entry, Recorder
 
 FINALISTS: Final = 6
+"""How many of the fastest candidates are timed again to choose the winner."""
 CAUTION: Final = 1.0
-"""In standard deviations."""
+"""How many standard deviations are added to a predicted time when a winner is chosen with no measurement."""
 
 
 class TrialRunner(Protocol):
@@ -28,11 +29,11 @@ class TrialRunner(Protocol):
         """Yield a trial for each candidate, in order."""
 
     def finalists(self, leaders: Sequence[Trial]) -> list[Trial]:
-        """Given the timed trials, fastest first, return some of the first with times that can be trusted."""
+        """Given the timed trials, fastest first, return those from which to choose the winner, with trusted times."""
 
 
 class ModelRunner:
-    """Takes the model's word. Nothing that it says is stored."""
+    """Takes the cost model's predictions for times. They are never stored."""
 
     measures = False
 
@@ -44,7 +45,10 @@ class ModelRunner:
             yield Trial(candidate, Status.OK, time_us, False, time_us)
 
     def finalists(self, leaders: Sequence[Trial]) -> list[Trial]:
-        """The lowest of many predictions is often an error, so doubt counts against one. It must also compile."""
+        """Return the best trial that compiles, or all the failures if none does.
+
+        The lowest of many predictions is often the model's error, so trials are ranked by a pessimistic prediction.
+        """
         results, by_key = [], {trial.key: trial for trial in leaders}
         for point in self._scorer.ranked([self._scorer.points[key] for key in by_key], optimism=-CAUTION):
             trial = by_key[point.key]
@@ -56,12 +60,12 @@ class ModelRunner:
 
 
 class DeviceRunner:
-    """Compiles, checks and times."""
+    """Compiles, checks and times candidates on a GPU, through the store."""
 
     measures = True
 
     def __init__(self, recorder: Recorder, cores: Cores, *, reuse: bool = True) -> None:
-        """Unless it may `reuse` them, it compiles even kernels that are in the cache."""
+        """With `reuse=False`, kernels are compiled even if they are in the cache."""
         self._recorder, self._cores = recorder, cores
         self._compile = functools.partial(compile_schedule, reuse=reuse)
         self._entries: dict[Key, Entry] = {}
@@ -76,7 +80,7 @@ class DeviceRunner:
             yield _with_outcome(trial, self._recorder.measure(entry, Origin.TUNING))
 
     def finalists(self, leaders: Sequence[Trial]) -> list[Trial]:
-        """The fastest of many noisy times flatters its schedule, so the leaders are timed again, in turns."""
+        """Time the fastest distinct kernels again, in turns, because the lowest of many noisy times is too low."""
         by_code: dict[str, Trial] = {}
         for trial in leaders:
             by_code.setdefault(self._entries[trial.key].code_hash, trial)

@@ -1,4 +1,4 @@
-"""When more of a search is not worth its time."""
+"""Early stopping: deciding that more of a search is not worth its time."""
 
 from __future__ import annotations
 
@@ -17,23 +17,23 @@ from loopwright.search.space import Space
 from loopwright.search.tree.trial import Trial
 
 SMALL_GAIN: Final = 0.005
-"""About the noise of one measurement."""
+"""A measured gain below this share is not worth searching for. It is about the noise of one measurement."""
 SMALL_PREDICTED_GAIN: Final = 0.03
-"""Half the model's usual error."""
+"""The same for a predicted gain. It is half the model's usual error."""
 SCORED_A_TRIAL: Final = 4
-"""The model speaks for the space only if the strategy has had it score this many schedules for each one tried."""
+"""The model can rule out a gain only once it has scored this many schedules for each one that was tried."""
 CACHEABLE_L2_SIZES: Final = 2
 """Of data that is read over and over, L2 can serve a good share until there is this many times as much as it holds."""
 
 
 def reason_to_stop(scorer: Scorer, trials: Sequence[Trial], last_batch: int) -> str | None:
-    """`last_batch` is where the latest trials begin."""
+    """Return why the search should end now, or None. `last_batch` is the index at which the latest trials begin."""
     best_us, earlier_us = (
         min((t.time_us for t in some if t.time_us), default=math.inf) for some in (trials, trials[:last_batch])
     )
     assert isinstance(scorer.space, Space)
     if trials[0].measured and not scorer.space.target.is_cuda:
-        return None  # an adapter's peaks are unknown, and the model's doubt was fitted to CUDA
+        return None  # a WebGPU adapter reports no peak rates, and the model's uncertainty was fitted to CUDA
     measured = trials[0].measured
     if measured and is_at_the_floor(best_us, scorer.space.pipeline, scorer.space.target):
         return "the floor is reached"
@@ -70,7 +70,10 @@ def _uncached_bytes(pipeline: Pipeline, target: Target) -> int:
 
 
 def _expected_gain(scorer: Scorer, trials: Sequence[Trial], best_us: float) -> float:
-    """From the most promising schedule that is left. A model that gives no uncertainty cannot rule a gain out."""
+    """Return the expected gain of the most promising schedule that is left.
+
+    It is infinite if the model gives no uncertainty, since such a model cannot rule a gain out.
+    """
     tried = {trial.key for trial in trials}
     left = [point for key, point in scorer.points.items() if key not in tried]
     return float(scorer.expected_gains(left, best_us).max()) if (scorer.uncertainty(left) > 0).all() else math.inf

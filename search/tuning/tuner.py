@@ -1,4 +1,4 @@
-"""The tuning loop: ask, judge, adapt, tell."""
+"""The tuning loop: ask the strategy for candidates, try them, adapt the model, and tell the strategy their times."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from loopwright.search.tuning.stopping import reason_to_stop
 from loopwright.support.errors import ArgumentError, TuningError
 
 BATCH: Final = 16
-"""Candidates between two adaptations of the model. It does not follow the machine, so that a seed fixes a search."""
+"""The candidates between two adaptations of the model. It is the same on every machine, so a seed fixes a search."""
 
 
 @dataclass(frozen=True)
@@ -76,6 +76,7 @@ def search(
 
 
 def _winner(trials: Sequence[Trial], finalists: Sequence[Trial]) -> Trial:
+    """Return the fastest finalist, or raise with the first failure if none has a time."""
     if timed := [trial for trial in finalists if trial.time_us]:
         return min(timed, key=lambda trial: trial.time_us or 0)
     failed = next((trial for trial in (*trials, *finalists) if not trial.time_us), None)
@@ -84,6 +85,7 @@ def _winner(trials: Sequence[Trial], finalists: Sequence[Trial]) -> Trial:
 
 
 def _checked(proposed: object) -> list[Candidate]:
+    """Return what a strategy proposed as a list, or raise if it is not made of candidates."""
     candidates: list[Any] = list(proposed) if isinstance(proposed, Iterable) else [proposed]
     for candidate in candidates:
         if not isinstance(candidate, Candidate):

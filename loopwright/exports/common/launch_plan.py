@@ -24,9 +24,9 @@ class Array(NamedTuple):
 
 class Location(NamedTuple):
     array: int
-    """Among the inputs, then the outputs, then the workspace."""
+    """The array's index among the inputs, then the outputs, then the workspace."""
     offset: int
-    """In bytes."""
+    """The offset into that array, in bytes."""
 
 
 class Map(NamedTuple):
@@ -63,7 +63,10 @@ class LaunchPlan:
 
     @property
     def minors(self) -> range:
-        """Of the compute capabilities that run it. Code for an architecture such as `sm_90a` runs on no later one."""
+        """The minor compute capabilities that can run it.
+
+        Code for an architecture such as `sm_90a` runs on no later one.
+        """
         own = self.target.capability % 10
         return range(own, own + 1 if self.target.architecture.endswith("a") else 10)
 

@@ -24,7 +24,7 @@ _PYTHON_NEIGHBOURS: Final = (
     "cuda", "filelock", "fsspec", "functorch", "jinja2", "mpmath", "networkx", "numpy", "nvidia", "sympy", "torch",
     "torchgen", "triton", "typing_extensions",
 )  # fmt: skip
-"""A file of such a name would hide what PyTorch imports."""
+"""The packages that PyTorch imports. An exported file of such a name would hide one."""
 
 
 def c_name(wanted: str) -> str:

@@ -20,12 +20,15 @@ class Request:
     name: str
     """What to call the function and its files. It may be any text."""
     measurement: Measurement | None = None
-    """Of Loopwright's own kernel, and not of what another compiler makes of the export."""
+    """The time of Loopwright's own kernel, which may differ from that of the export under another compiler."""
     store: Path | None = None
 
     @property
     def provenance(self) -> str:
-        """It holds the card's and the target's names, which may be any text."""
+        """A sentence on where the schedule was measured.
+
+        It contains a card's or a target's name, which may be any text.
+        """
         if self.measurement is None:
             return f"Scheduled for {self.schedule.target.name}. No measurement of it is known."
         return f"In Loopwright, this schedule took {self.measurement.time_us:.1f} us on {self.measurement.card}."

@@ -10,7 +10,7 @@ from loopwright.ir.plan.nodes import Memory
 
 
 def buffers(pipeline: Pipeline, shaders: Shaders) -> list[dict[str, Any]]:
-    """`bytes` is the size to allocate, and a table's `contents` are hexadecimal."""
+    """Describe each buffer. Its `bytes` is the size to allocate, and a table's `contents` are hexadecimal."""
     arrays = [*pipeline.inputs.items(), *((f"output {n}", spec) for n, spec in enumerate(pipeline.output_specs))]
     described: list[dict[str, Any]] = []
     for number, buffer in enumerate(shaders.buffers):

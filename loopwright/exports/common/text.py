@@ -17,12 +17,12 @@ _UNSAFE = re.compile(r"[^A-Za-z0-9 _.,:;=+()\[\]/*-]|(?<=\*)/|(?<=/)\*|(?<=\[)\[
 
 
 def comment(text: object) -> str:
-    """Any text as one line of ASCII that cannot end a comment or a string, in C, Python, CMake or JavaScript."""
+    """Return any text as one line of ASCII that cannot end a comment or a string, in C, Python, CMake or JavaScript."""
     return _UNSAFE.sub(lambda found: "" if found[0] in "'\"" else f"(U+{ord(found[0]):04X})", str(text))
 
 
 def needs(schedule: Schedule) -> list[str]:
-    """A harmless line for each array, with its strides in elements."""
+    """Return a line for each array that gives its type, shape and strides in elements, and is safe in a comment."""
     pipeline = schedule.pipeline
     inputs = [f"input {comment(name)}: {_layout(spec)}" for name, spec in pipeline.inputs.items()]
     return inputs + [f"output {number}: {_layout(spec)}" for number, spec in enumerate(pipeline.output_specs)]

@@ -17,7 +17,7 @@ from loopwright.exports.common.text import needs, render
 from loopwright.ir.algebra.dtypes import FLOAT32, FLOAT64, INT32, INT64
 
 _C_TYPES: Final = {FLOAT64: "double", FLOAT32: "float", INT32: "int32_t", INT64: "int64_t"}
-"""The others are passed as `void *`, since C99 and C++ share no type for them."""
+"""The C type of each element type that C99 and C++ share. Other arrays are passed as `void *`."""
 
 
 class _Parameter(NamedTuple):
@@ -71,4 +71,6 @@ def _parameters(plan: LaunchPlan) -> list[_Parameter]:
 def _number(value: float) -> str:
     if isinstance(value, int):
         return literal(value, INT64)
-    return repr(value) if math.isfinite(value) else "NAN" if math.isnan(value) else "-" * (value < 0) + "INFINITY"
+    if math.isinf(value):
+        return "INFINITY" if value > 0 else "-INFINITY"
+    return "NAN" if math.isnan(value) else repr(value)

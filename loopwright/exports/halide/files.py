@@ -25,7 +25,7 @@ _CPP_TYPES: Final = {
     "int64": "int64_t", "bool": "bool",
 }  # fmt: skip
 _NEWEST_CAPABILITY: Final = 86
-"""Halide 21 knows no later one. The driver compiles its PTX for later cards."""
+"""The newest compute capability that Halide 21 knows. The driver compiles its PTX for later cards."""
 _WIDTH: Final = 110
 
 

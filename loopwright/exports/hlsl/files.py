@@ -24,10 +24,12 @@ def files(request: Request) -> dict[str, str]:
     dispatches = shader_manifest.dispatches(shaders)
     for binding in (binding for dispatch in dispatches for binding in dispatch["bindings"]):
         binding["register"] = f"{'u' if binding['written'] else 't'}{binding['slot']}"
-    was_wgsl = request.measurement is not None and not schedule.target.is_cuda
+    provenance = request.provenance
+    if request.measurement is not None and not schedule.target.is_cuda:
+        provenance += " It was measured as WGSL, and not as this HLSL."
     facts = {
         "name": request.name,
-        "provenance": request.provenance + " It was measured as WGSL, and not as this HLSL." * was_wgsl,
+        "provenance": provenance,
         "source": f"{stem}.hlsl",
         "profile": D3D11.architecture,
         "buffers": shader_manifest.buffers(schedule.pipeline, shaders),

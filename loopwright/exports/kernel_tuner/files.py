@@ -57,7 +57,7 @@ def files(request: Request) -> dict[str, str]:
 
 
 def _records(request: Request) -> list[Record]:
-    """The first timing of each schedule that is not stale, all from one model of card."""
+    """Return the first timing of each schedule that is not stale, all from one model of card."""
     own = [default_store_path()] if default_store_path().exists() else []
     wanted = encode_pipeline(request.schedule.pipeline)["digest"]
     by_card: defaultdict[str, list[Record]] = defaultdict(list)
@@ -74,7 +74,7 @@ def _records(request: Request) -> list[Record]:
 
 
 def _card(request: Request, by_card: dict[str, list[Record]]) -> str:
-    """The one that measured the schedule, or else one of its target, or else the one with the most records."""
+    """Choose the card that measured the schedule, or else one of its target, or else the one with the most records."""
 
     def fitness(card: str) -> tuple[bool, bool, int]:
         target = json.loads(by_card[card][0].target)["name"]
@@ -89,7 +89,10 @@ def _milliseconds(microseconds: Sequence[float]) -> list[float]:
 
 
 def _entry(record: Record) -> dict[str, Any]:
-    """The times to compile and to check are not recorded, and so are left out."""
+    """Return a record as an entry of the cache file.
+
+    Records have no times to compile or check, so those are left out.
+    """
     if record.time_us is None:
         return {"__error__": _CACHE_ERRORS.get(Status(record.status), "RuntimeFailedConfig"), "timestamp": record.date}
     return {"time": record.time_us / 1e3, "times": _milliseconds(record.samples_us), "timestamp": record.date}

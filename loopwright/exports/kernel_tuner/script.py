@@ -29,13 +29,14 @@ import numpy as np
 
 Configuration = tuple[int | str, ...]
 MOST_REVISITS = 5000
-"""In a row. Where few configurations have neighbours, a local search may otherwise go round for ever."""
+"""A search ends after this many steps in a row with no new configuration. A local search could loop for ever."""
 
 
 def parameters(paths: Sequence[Mapping[str, Any]]) -> tuple[dict[str, list[int | str]], list[Configuration]]:
-    """Each decision's values, and each path through the tree as one value for every decision.
+    """Return each decision's values, and each path through the tree as one value for every decision.
 
-    One that a path does not pose is -1, or "unused" among words. Kernel Tuner wants one type to a parameter.
+    Kernel Tuner wants all of a parameter's values to have one type. So a decision that a path does not pose is -1 among
+    numbers, and "unused" among words.
     """
     names = list(dict.fromkeys(name for path in paths for name in path))
     columns: list[list[Any]] = []
@@ -49,7 +50,10 @@ def parameters(paths: Sequence[Mapping[str, Any]]) -> tuple[dict[str, list[int |
 
 
 def restriction(names: Sequence[str], configurations: Sequence[Configuration]) -> Any:
-    """Allow just these. It also prunes partial ones, or Kernel Tuner would walk the product of all the values."""
+    """Return a constraint that allows only these configurations.
+
+    It also prunes partial ones, since Kernel Tuner would otherwise walk the product of all the values.
+    """
     from constraint import FunctionConstraint
 
     allowed, holders = set(configurations), defaultdict[tuple[str, int | str], int](int)
@@ -65,7 +69,10 @@ def restriction(names: Sequence[str], configurations: Sequence[Configuration]) -
 
 
 def listed(space: Any, most: int, seed: int) -> list[dict[str, Any]]:
-    """Kernel Tuner needs the whole space in memory, so of a larger one it gets a sample."""
+    """Return the answers of every path, or of a random sample of `most`.
+
+    Kernel Tuner holds the whole list in memory.
+    """
     paths = [candidate.answers for candidate in itertools.islice(space.candidates(), most + 1)]
     if len(paths) <= most:
         return paths
@@ -106,7 +113,7 @@ class _Runner:
 
 
 class KernelTuner:
-    """One of Kernel Tuner's strategies as one of Loopwright's. Each wants to own the loop, so it gets a thread."""
+    """Adapts a Kernel Tuner strategy to Loopwright. Both want to own the loop, so Kernel Tuner's runs in a thread."""
 
     def __init__(
         self, scorer: Any, seed: int, strategy: str = "genetic_algorithm", budget: int = 0, most: int = 20_000
@@ -119,7 +126,7 @@ class KernelTuner:
         self._waiting: list[Configuration] = []
         self._asked: dict[Any, Configuration] = {}
         self._batches: queue.SimpleQueue[list[Configuration] | BaseException] = queue.SimpleQueue()
-        self._judged = threading.Semaphore(0)
+        self._measured = threading.Semaphore(0)
         prepare_kernel_tuner(seed)
         threading.Thread(target=self._search, daemon=True).start()
 
@@ -143,7 +150,7 @@ class KernelTuner:
             configuration = self._asked.pop(trial.key)
             outcome = {"time": trial.time_us / 1e3} if trial.time_us else {"__error__": RuntimeFailedConfig()}
             self._results[configuration] = dict(zip(self._values, configuration, strict=True)) | outcome
-            self._judged.release()
+            self._measured.release()
 
     def _search(self) -> None:
         try:
@@ -167,7 +174,7 @@ class KernelTuner:
         if new := new[: options.budget.get_evaluations_remaining()]:
             self._batches.put(new)
             for _ in new:
-                self._judged.acquire()
+                self._measured.acquire()
             options.budget.add_evaluations(len(new))
         return [self._results.get(each) for each in configurations]
 
@@ -179,7 +186,7 @@ def prepare_kernel_tuner(seed: int) -> None:
 
 
 def limited(strategy: str, budget: int) -> dict[str, int]:
-    """Brute force refuses a budget."""
+    """Return the options that limit a strategy to `budget`. Brute force accepts none."""
     return {} if strategy == "brute_force" else {"max_fevals": budget}
 
 

@@ -61,7 +61,7 @@ def _function_name(wanted: str) -> str:
 
 
 def _helpers(code: str) -> str:
-    """The scalar functions that `code` calls, and those that they call."""
+    """Return the source of the scalar functions that `code` calls, directly or not."""
     functions = {re.findall(r"def (\w+)", x)[0]: x for x in render("triton/helpers.py.jinja").strip().split("\n\n\n")}
     needed: list[str] = []
     for name, text in reversed(functions.items()):  # each calls only those before it

@@ -40,14 +40,15 @@ def files(request: Request) -> dict[str, str]:
 
 def _beyond_defaults(shaders: Shaders, limits: dict[str, int]) -> list[str]:
     lines = [f"the feature {feature}" for feature in shaders.features]
-    lines += [f"subgroups of at least {shaders.subgroup_lanes} threads"] * bool(shaders.subgroup_lanes)
+    if shaders.subgroup_lanes:
+        lines.append(f"subgroups of at least {shaders.subgroup_lanes} threads")
     return lines + [
         f"{name} of {needed}, where the default is {DEFAULT_LIMITS[name]}" for name, needed in limits.items()
     ]
 
 
 def _as_json(probe: Probe) -> dict[str, Any]:
-    """Numbers go as text, since JSON has no NaN, and JavaScript would round a 64-bit integer."""
+    """Return a probe for the page. Numbers are text, since JSON has no NaN and JavaScript rounds 64-bit integers."""
     return {
         "inputs": [{"seed": x.seed, "bits": list(map(str, x.bits)), "counts": x.counts} for x in probe.inputs],
         "outputs": [

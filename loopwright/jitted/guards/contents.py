@@ -34,7 +34,7 @@ def unchanged_since_now(array: Any) -> Callable[[Any], bool]:
 
 
 def _with_mask(array: Any) -> bytes:
-    """A masked array's value also depends on which of its elements are hidden."""
+    """Return the bytes of an array and of its mask, since a masked array's value depends on both."""
     return np.ndarray.tobytes(array) + np.ma.getmask(array).tobytes()
 
 

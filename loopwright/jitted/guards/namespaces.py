@@ -25,7 +25,7 @@ class Namespace:
     def __init__(self, variable: str, entries: Mapping[str, Any], owner: Any, *, is_users: bool = True) -> None:
         self.variable, self.entries, self.owner, self.is_users = variable, entries, owner, is_users
         self.absent: set[str] = set()
-        """The names that were looked for in vain."""
+        """The names that were looked up here and not found."""
         self.is_exposed = False
 
 
@@ -64,7 +64,7 @@ class Namespaces:
             self.expose(namespace)
 
     def look_for(self, names: Mapping[str, Collection[Use]]) -> None:
-        """Look these up in every namespace, now and to come."""
+        """Look these names up in every namespace, including those that are added later."""
         for name, uses in names.items():
             if not self._names[name].issuperset(uses):
                 self._names[name].update(uses)
@@ -103,7 +103,10 @@ class Namespaces:
             self.expose(namespace)
 
     def require_absences(self, namespace: Namespace) -> None:
-        """A name that appears later would hide a class's attribute, a built-in or the default of a `getattr`."""
+        """Require that the absent names stay absent.
+
+        One that appeared later would hide a class's attribute, a built-in, or the default of a `getattr`.
+        """
         if namespace.absent:
             variable, names = namespace.variable, self._program.constant(frozenset(namespace.absent))
             if not namespace.entries:

@@ -9,7 +9,7 @@ from typing import Any, Final, TypeAlias
 import numpy as np
 
 Check: TypeAlias = Callable[[Sequence[Any]], bool]
-"""Takes the values of a call."""
+"""A compiled guard. It takes the values of a call, and returns whether the trace is still valid."""
 
 MISSING: Final = object()
 """Stands for an item that is not there."""
@@ -57,7 +57,7 @@ class Program:
         self._lines.append((f"if not ({condition}): return False", if_read))
 
     def compiled(self, read: Collection[Hashable]) -> Check:
-        """An exception, as from a deleted attribute or an emptied cell, is a change like any other."""
+        """Compile the lines into a check. It fails on any exception, as from a deleted attribute or an emptied cell."""
         lines = [line for line, place in self._lines if place is None or place in read]
         body = "\n        ".join([*lines, "return True"])
         source = f"def check(values):\n    try:\n        {body}\n    except Exception:\n        return False"

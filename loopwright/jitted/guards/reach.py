@@ -48,23 +48,23 @@ from loopwright.jitted.places import library_of
 from loopwright.plugins.code_reads import Item, Reads, Usage, Use, is_library, reads_of
 
 MAX_LINES: Final = 20_000
-"""A longer guard would take about as long as tracing again."""
+"""The most lines of a guard. A longer one would take about as long as tracing again."""
 
 CONTENTS: Final = "contents"
-"""Among the places that were read, it says that some array's values were."""
+"""A marker among the places that were read. It says that the values of some array were read."""
 
 _WHOLE: Final = (Usage.WHOLE,)
 _VIEWS: Final = (KeysView, ValuesView, ItemsView)
 _TALLIES: Final = (list, set, deque, dict, defaultdict, Counter)
 _SINKS: Final = (logging.Logger, logging.LoggerAdapter, io.IOBase)
-"""Writing to these changes no result. Reading from a file is seen when it happens."""
+"""Objects that a function may write to without changing its result. Reading from a file is detected separately."""
 _MEMOISED: Final = type(functools.cache(abs))
 _TORCH_MEMBERS: Final = ("_parameters", "_buffers", "_modules")
 
 
 class Node(NamedTuple):
     variable: str
-    """What the guard calls the value."""
+    """The name of the value in the guard's code."""
     value: Any
 
 
@@ -74,7 +74,7 @@ class Reach:
         self.volatile: str | None = None
         """What the function does that no guard can check, if anything."""
         self.read: set[Hashable] = set()
-        """Places: the id of each value whose contents were read, and that of a namespace with each name read there."""
+        """The places that were read: a value's id for its contents, or a namespace's id and a name for an entry."""
         self.reads_a_tensor = False
         self.instances: dict[int, Node] = {}
         self._nodes: dict[int, Node] = {}
@@ -87,7 +87,7 @@ class Reach:
         self._ran: set[CodeType] = set()
 
     def add_root(self, value: Any, expression: str | None = None) -> None:
-        """With no `expression` by which the guard finds it, the value is always the same object."""
+        """Follow a value that the guard finds by `expression`. Without one, the guard holds the object itself."""
         self._follow(expression or self.program.constant(value), value)
         self._settle()
 
@@ -267,7 +267,10 @@ class Reach:
                 self._follow(f"{variable}[{position}]", item)
 
     def _open_memoised(self, node: Node) -> None:
-        """A result from the cache runs no code, yet it may have been changed, or the cache cleared."""
+        """Guard a `functools.cache` and its results.
+
+        A hit runs no code, yet a result may change or the cache be cleared.
+        """
         variable, value = node
         self._follow(f"{variable}.cache_info().currsize", value.cache_info().currsize)
         for held in gc.get_referents(value):

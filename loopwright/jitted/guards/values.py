@@ -39,7 +39,7 @@ WRAPPERS: Final[dict[type, tuple[str, ...]]] = {
     functools.partial: ("func", "args", "keywords"),
     functools.partialmethod: ("func", "args", "keywords"),
 }
-"""Wrappers, each of which is no more than these attributes."""
+"""The types that wrap a function, each with the attributes that fully determine it."""
 SEQUENCES: Final[tuple[Any, ...]] = (tuple, list, deque, set, frozenset)
 MAPPINGS: Final[tuple[Any, ...]] = (OrderedDict, dict, MappingProxyType)
 
@@ -51,7 +51,7 @@ _LIBRARY_CONSTANTS: Final = (
 
 
 def is_constant(value: Any) -> bool:
-    """Whether nothing in it can change."""
+    """Return whether a value is immutable all the way down."""
     kind = type(value)
     if kind in _SCALARS:
         return True
@@ -62,13 +62,13 @@ def is_constant(value: Any) -> bool:
 
 
 def compares_by_attributes(kind: type) -> bool:
-    """Whether it is a user's class with an `__eq__` of its own, as a dataclass is."""
+    """Return whether this is a user's class with an `__eq__` of its own, as a dataclass is."""
     has_hidden_value = issubclass(kind, int | float | str | bytes)
     return isinstance(kind.__eq__, FunctionType) and not (has_hidden_value or is_library(kind.__module__))
 
 
 def has_buffer(value: Any) -> bool:
-    """Whether it offers its memory, as a bytearray, a memory map or a ctypes array does."""
+    """Return whether a value exposes its memory, as a bytearray, a memory map or a ctypes array does."""
     try:
         memoryview(value).release()
     except TypeError:
@@ -82,7 +82,7 @@ def is_torch_module(kind: type) -> bool:
 
 
 def is_librarys_own(function: Any) -> bool:
-    """Whether it is a library's function that holds nothing of the user's."""
+    """Return whether this is a library's function that holds nothing of the user's."""
     if type(function) is BuiltinMethodType:
         return function.__self__ is None or isinstance(function.__self__, ModuleType | type)
     return (

@@ -10,16 +10,21 @@ from loopwright.jitted.guards.program import Check
 from loopwright.jitted.guards.watching import Guard
 
 MAX_VARIANTS: Final = 8
-"""A call may try every guard. A trace that is dropped is made again when needed, and finds its kernel still loaded."""
+"""The most traces that are kept of one signature, since a call may try every guard.
+
+A trace that is dropped is made again when it is needed, and finds its kernel still loaded.
+"""
 TRACES_BEFORE_WARNING: Final = 3
-"""A function that fills a cache of its own settles after a trace or two."""
+"""How many traces in a row may be unusable before a warning. A function that only fills a cache needs one or two."""
 
 Traced = TypeVar("Traced")
 
 
 class Variants(Generic[Traced]):
     def __init__(self, references: object = None) -> None:
-        """`references` are weak ones, whose callbacks are wanted for as long as this lives."""
+        """`references` are weak references to hold, so that their callbacks stay active for as long as this object
+        lives.
+        """
         self._references = references
         self._kept: tuple[tuple[Check, Traced], ...] = ()
         self._misses = 0

@@ -25,8 +25,9 @@ from loopwright.plugins.code_reads import is_library
 from loopwright.support.errors import TraceError
 
 _UNWATCHED: Final = frozenset({"importlib", "_frozen_importlib", "linecache", "logging", "traceback", "warnings"})
-"""These read clocks and files, but not for the result."""
+"""Packages that read clocks and files, but never in a way that affects a result."""
 _ELSEWHERE: Final = frozenset({"concurrent", "socket", "subprocess"})
+"""Packages that hand work to another thread or process, where the hook cannot see it."""
 _CLOCKS: Final = frozenset({"now", "today", "utcnow"})
 _FILE_READS: Final = frozenset({"open", "read", "readline", "readlines", "readinto", "stat", "listdir", "scandir"})
 _SYSTEM_MODULES: Final = frozenset({"io", "_io", "posix", "nt"})
@@ -47,11 +48,11 @@ class Guard:
     check: Check
     """Whether the trace holds for a call with these values."""
     volatile: str | None
-    """If the trace serves only the call that made it, what the function does to cause that."""
+    """Why the trace is valid only for the call that made it, such as "reads the clock", or None."""
     places: frozenset[Hashable]
-    """As `Reach.read`."""
+    """The places that the trace read, as in `Reach.read`."""
     absent: frozenset[str]
-    """The attributes that some object lacked."""
+    """The names of attributes that were looked up in some object and not found."""
 
 
 ALWAYS: Final = Guard(lambda values: True, None, frozenset(), frozenset())
@@ -62,7 +63,7 @@ def guarded(
 ) -> tuple[Pipeline, Guard]:
     """Return what `trace` makes of the first of `functions`, and a guard on all that it can have read.
 
-    `values` are those of the call. The other functions lend it their default arguments.
+    `values` are those of the call. The other functions are guarded too, since the first may get their defaults.
     """
     watcher = _Watcher(functions, values)
     try:
