@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterable
 from typing import Final
 
 from loopwright.codegen.cuda.ptx import HEAD, effect, numbered, pure
-from loopwright.ir.hardware.instructions import OPERAND_TYPES, Instruction, Primitive
+from loopwright.codegen.cuda.scalars import storage_type
+from loopwright.ir.hardware.fragments import COLUMN_GROUP
+from loopwright.ir.hardware.instructions import OPERAND_TYPES, Instruction, MatrixInstruction, Primitive
 from loopwright.ir.hardware.target import HOPPER, Target
 
 _AT: Final = '"r"(lw_shared_address(at))'
-_DEPTHS: Final = {"f16": 16, "bf16": 16, "tf32": 8, "e4m3": 32, "e5m2": 32}
 
 PRIMITIVES: Final = {
     "lw_operand": f"enum lw_operand {{ {', '.join(f'lw_{name}' for name in OPERAND_TYPES.values())} }};",
@@ -85,6 +86,8 @@ def forms(used: Iterable[tuple[Instruction, int]], target: Target) -> list[str]:
     lines: dict[str, None] = {}
     for instruction, count in used:
         if writer := writers.get(instruction.primitive):
+            if instruction.form:
+                writer = functools.partial(writer, instruction.form)
             kinds, parameters, body = writer(*instruction.constants, count)
             function = f"{HEAD} void lw_{instruction.primitive}"
             lines[f"template <{kinds}> {function}({parameters});" if kinds else ""] = None
@@ -136,31 +139,61 @@ def _load_matrices(count: int, transposed: int, _: int) -> tuple[str, str, str]:
     return "int COUNT, int TRANSPOSED", "int* to, const void* at", body
 
 
-def _mma(columns: int, left: str, right: str, _: int) -> tuple[str, str, str]:
-    """One instruction for every 8 columns."""
-    ptx = f"mma.sync.aligned.m16n8k{_DEPTHS[left]}.row.col.f32.{left}.{right}.f32"
-    ptx += f" {numbered(0, 4)}, {numbered(4, 4)}, {numbered(8, 2)}, {numbered(0, 4)};"
-    word = '"r"(lw_to_tf32({}))' if left == "tf32" else '"r"({})'
+def _opcode(form: MatrixInstruction, columns: int, left: str, right: str) -> str:
+    return form.ptx.format(columns=columns, depth=form.depth, left=left, right=right)
+
+
+def _accumulators(form: MatrixInstruction, first: int, count: int) -> list[str]:
+    constraint = "f" if form.accumulator.is_float else "r"
+    return [f'"+{constraint}"(d[{first + n}])' for n in range(count)]
+
+
+def _words(array: str, kind: str, first: int, count: int) -> list[str]:
+    """Return the inputs for registers of a fragment. The instruction would truncate float32, so it is rounded first."""
+    word = '"r"(lw_to_tf32({}))' if kind == "tf32" else '"r"({})'
+    return [word.format(f"{array}[{first + n}]") for n in range(count)]
+
+
+def _mma(form: MatrixInstruction, columns: int, left: str, right: str, _: int) -> tuple[str, str, str]:
+    """Write one instruction for each group of columns."""
+    assert form.left.fragment is not None and form.right.fragment is not None
+    d, a, b = (layout(COLUMN_GROUP).registers for layout in (form.result, form.left.fragment, form.right.fragment))
+    operands = numbered(0, d), numbered(d, a), numbered(d + a, b), numbered(0, d)
     statements = (
         _statement(
-            ptx,
-            (f'"+f"(d[{4 * group + n}])' for n in range(4)),
-            map(word.format, [*(f"a[{n}]" for n in range(4)), *(f"b[{2 * group + n}]" for n in range(2))]),
+            f"{_opcode(form, COLUMN_GROUP, left, right)} {', '.join(operands)};",
+            _accumulators(form, group * d, d),
+            [*_words("a", left, 0, a), *_words("b", right, group * b, b)],
             "",
         ).replace("asm volatile", "asm")
-        for group in range(columns // 8)
+        for group in range(columns // COLUMN_GROUP)
     )
-    return "int COLUMNS, lw_operand A, lw_operand B", "float* d, const int* a, const int* b", "\n".join(statements)
+    parameters = f"{storage_type(form.accumulator)}* d, const int* a, const int* b"
+    return "int COLUMNS, lw_operand A, lw_operand B", parameters, "\n".join(statements)
 
 
-def _wgmma(columns: int, left: str, right: str, flips_left: int, flips_right: int, _: int) -> tuple[str, str, str]:
-    count, flips = columns // 2, f", {flips_left}, {flips_right}" * (_DEPTHS[left] == 16)
+def _wgmma(form: MatrixInstruction, columns: int, left: str, right: str, *rest: int) -> tuple[str, str, str]:
+    """Write `wgmma`. `rest` starts with whether each factor in shared memory is transposed."""
+    count, transposes = form.result(columns).registers, iter(rest)
+    kinds, parameters = ["int COLUMNS, lw_operand A, lw_operand B"], [f"{storage_type(form.accumulator)}* d"]
+    operands, inputs, immediates = [numbered(0, count)], list[str](), [*form.immediates]
+    for name, kind, operand in (("a", left, form.left), ("b", right, form.right)):
+        if operand.fragment:
+            words = operand.fragment(columns).registers
+            parameters.append(f"const int* {name}")
+            operands.append(numbered(count + len(inputs), words))
+            inputs += _words(name, kind, 0, words)
+            continue
+        kinds.append(f"int {name.upper()}_TRANSPOSED")
+        parameters.append(f"unsigned long long {name}")
+        operands.append(f"%{count + len(inputs)}")
+        inputs.append(f'"l"({name})')
+        is_transposed = next(transposes)
+        if operand.may_transpose:
+            immediates.append(is_transposed)
     ptx = (
-        f"{{ .reg .pred adds; setp.ne.b32 adds, %{count + 2}, 0; wgmma.mma_async.sync.aligned.m64n{columns}"
-        f"k{_DEPTHS[left]}.f32.{left}.{right} {numbered(0, count)}, %{count}, %{count + 1}, adds, 1, 1{flips}; }}"
+        f"{{ .reg .pred adds; setp.ne.b32 adds, %{count + len(inputs)}, 0; {_opcode(form, columns, left, right)} "
+        f"{', '.join([*operands, 'adds', *map(str, immediates)])}; }}"
     )
-    return (
-        "int COLUMNS, lw_operand A, lw_operand B, int A_TRANSPOSED, int B_TRANSPOSED",
-        "float* d, unsigned long long a, unsigned long long b, int adds",
-        _statement(ptx, (f'"+f"(d[{n}])' for n in range(count)), ['"l"(a)', '"l"(b)', '"r"(adds)'], ""),
-    )
+    body = _statement(ptx, _accumulators(form, 0, count), [*inputs, '"r"(adds)'], "")
+    return ", ".join(kinds), ", ".join([*parameters, "int adds"]), body

@@ -52,7 +52,7 @@ class Assignments:
         for target, value in zip(targets, values, strict=True):
             if vector and target.width > 1:
                 staging = unrounded = self._staging(target, vector, before, zeroed=False)
-                if target.dtype.bytes == 1 and value.dtype.is_float:  # the compiler pairs only 16-bit conversions
+                if target.dtype.is_fp8 and value.dtype.is_float:  # the compiler pairs only 16-bit conversions
                     unrounded = staging._replace(dtype=FLOAT32, role=f"{staging.role}_unrounded")
                     before.append(Declare(unrounded))
                     after.append(Round(staging, unrounded))

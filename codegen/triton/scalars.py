@@ -70,7 +70,7 @@ def type_name(dtype: DType) -> str:
 
 def encoding(dtype: DType) -> str:
     """A template that rounds a float32 to a narrow type. The hardware's FP8 saturates, and NumPy's overflows."""
-    return f"_to_{dtype.name}({{0}})" if dtype.bytes == 1 else f"{{0}}.to({type_name(dtype)})"
+    return f"_to_{dtype.name}({{0}})" if dtype.is_fp8 else f"{{0}}.to({type_name(dtype)})"
 
 
 def number(value: Const) -> str:

@@ -112,7 +112,7 @@ class _Counter:
 
     def _issue(self, assign: Assign, instruction: Instruction, scope: _Scope) -> None:
         counts, trips = self.counts, _trips(scope.loops) * scope.share
-        primitive, constants = instruction
+        primitive, constants = instruction.primitive, instruction.constants
         counts.overhead += trips * (primitive is not Primitive.PIN_REGISTERS)
         match primitive, assign.values:
             case Primitive.MMA | Primitive.WGMMA, (Access() as result, *_):

@@ -47,6 +47,10 @@ class DType:
         return self.kind == "float" and self.bytes < 4
 
     @property
+    def is_fp8(self) -> bool:
+        return self.kind == "float" and self.bytes == 1
+
+    @property
     def held(self) -> DType:
         """The type in which kernels compute and hold such values."""
         return FLOAT32 if self.is_narrow else self

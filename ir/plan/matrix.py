@@ -4,24 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
-from loopwright.ir.algebra.dtypes import INT32, DType
+from loopwright.ir.algebra.dtypes import INT32
 from loopwright.ir.algebra.expr import Expr, Load
 from loopwright.ir.algebra.index import ZERO, Index, Var, flatten
-from loopwright.ir.hardware.instructions import (
-    COLUMN_GROUP,
-    OPERAND_TYPES,
-    PROMOTED_TERMS,
-    WARP_ROWS,
-    Primitive,
-    needs_promotion,
-)
+from loopwright.ir.hardware.fragments import Fragment, MatrixAxis
+from loopwright.ir.hardware.instructions import OPERAND_TYPES, MatrixInstruction, Operand, Primitive
 from loopwright.ir.hardware.target import VECTOR_BYTES
 from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.loops.layout import SWIZZLE_ROWS, Digit, Owner
 from loopwright.ir.loops.nest import Nest
-from loopwright.ir.pipeline.products import products
+from loopwright.ir.pipeline.products import factors, products
 from loopwright.ir.plan.nodes import Access, Buffer, Memory, Node
 from loopwright.ir.plan.reduction import Reduction
 from loopwright.ir.plan.statements import issue, looped
@@ -29,9 +23,30 @@ from loopwright.ir.plan.storage import SharedTile, Storage, ThreadTile, access
 from loopwright.ir.plan.threads import ThreadMap
 from loopwright.support.errors import ScheduleError
 
+LDMATRIX_ROWS: Final = 8
+"""The rows of each matrix that `ldmatrix` loads."""
 
-class _Operand(NamedTuple):
+
+def form_of(nest: Nest) -> MatrixInstruction:
+    """Return the row of the table of instructions by which a tensorized nest multiplies."""
+    assert nest.matrix is not None
+    dtypes = [factor.dtype for factor in factors(nest.stage)]
+    form = nest.matrix.unit.form(dtypes) if dtypes else None
+    if form is None:
+        raise ScheduleError(f"{nest.name!r} was tensorized, but is no longer a sum of products")
+    return form
+
+
+def instruction_columns(nest: Nest) -> int:
+    """Return how many columns each instruction of a tensorized nest has."""
+    assert nest.matrix is not None
+    moving = nest.point[nest.matrix.columns].variables
+    return math.prod(loop.extent for loop in nest.matrix.loops if nest.var(loop) in moving)
+
+
+class _Factor(NamedTuple):
     load: Load
+    operand: Operand
     tile: SharedTile
     side: Var
     """The axis of the stage that it has and the other factor lacks."""
@@ -43,7 +58,7 @@ class MatrixProduct(Reduction):
     def __init__(self, nests: LoopForest, nest: Nest, threads: ThreadMap, storage: Storage) -> None:
         super().__init__(nests, nest, threads, storage)
         assert nest.matrix is not None
-        self._matrix, self._unit = nest.matrix, nest.matrix.unit
+        self._matrix, self._unit, self._form = nest.matrix, nest.matrix.unit, form_of(nest)
         self._outer = nest.loops[: -len(self._matrix.loops)]
         if nest.loops[len(self._outer) :] != self._matrix.loops or nest.snake:
             raise ScheduleError(f"the loops that tensorize made in {nest.name!r} must stay innermost, as they are")
@@ -54,19 +69,18 @@ class MatrixProduct(Reduction):
         if nest.guards(reduces=True) and nest.name not in storage.unmasked:
             raise ScheduleError(f"the tail of {nest.name!r} must lie beyond its summed axes, and its factors in tiles")
         self._first = {nest.var(loop): ZERO for loop in self._matrix.loops}
-        self._columns = self._matrix.loops[-3].extent * COLUMN_GROUP
+        self._columns = instruction_columns(nest)
         self._pairs = [
-            [self._operand(x) for x in sorted(pair, key=lambda x: self._matrix.columns in x.variables)]
+            [self._factor(x) for x in sorted(pair, key=lambda x: self._matrix.columns in x.variables)]
             for pair in products(nest.stage)
         ]
-        self._dtype: DType = self._pairs[0][0].load.dtype
-        self._promotes = needs_promotion(self._dtype, nests.pipeline.allow)
+        self._promotes = self._form.promotes(nests.pipeline.allow)
 
     @property
     def is_in_flight(self) -> bool:
         return self._unit.is_asynchronous and not self._promotes
 
-    def _operand(self, factor: Expr) -> _Operand:
+    def _factor(self, factor: Expr) -> _Factor:
         matrix, name = self._matrix, self._unit.primitive
         tile = self.storage.on_chip.get(factor.tensor) if isinstance(factor, Load) else None
         if not isinstance(factor, Load) or not isinstance(tile, SharedTile) or not tile.region.memory.swizzle:
@@ -75,22 +89,23 @@ class MatrixProduct(Reduction):
             raise ScheduleError(f"{name} reads tiles that the TMA brings; prefetch {factor.tensor!r} with it")
         if tile.element(self.nest.at(factor))[1]:
             raise ScheduleError(f"{name} would read beyond the tile {factor.tensor!r}; split first, then cache")
-        side = matrix.rows if matrix.rows in factor.variables else matrix.columns
+        is_left = matrix.rows in factor.variables
+        side, operand = (matrix.rows, self._form.left) if is_left else (matrix.columns, self._form.right)
         own = {axis.name: index.as_var for axis, index in zip(tile.nest.stage.axes, factor.at, strict=True)}
         lying = [own[digit.axis] for digit in tile.region.memory.digits[-2:]]
         is_transposed = lying == [matrix.terms, side]
-        if lying != [side, matrix.terms] and not (is_transposed and factor.dtype.bytes == 2):
-            wanted = f"{side} and {matrix.terms}" + ", in either order" * (factor.dtype.bytes == 2)
+        if lying != [side, matrix.terms] and not (is_transposed and operand.may_transpose):
+            wanted = f"{side} and {matrix.terms}" + (", in either order" if operand.may_transpose else "")
             raise ScheduleError(f"the last two axes of tile {factor.tensor!r} must be {wanted}")
-        return _Operand(factor, tile, side, is_transposed)
+        return _Factor(factor, operand, tile, side, is_transposed)
 
-    def _address(self, operand: _Operand, shifts: Mapping[Var, Index]) -> Access:
+    def _address(self, factor: _Factor, shifts: Mapping[Var, Index]) -> Access:
         """The element that lies `shifts` from the first that the instruction reads."""
         point = {axis: value.substitute(self._first) + shifts.get(axis, 0) for axis, value in self.nest.point.items()}
-        address, guards = operand.tile.element([index.substitute(point) for index in operand.load.at])
-        if guards or address.alignment * self._dtype.bytes % VECTOR_BYTES:
-            raise ScheduleError(f"the instructions of {self.nest.name!r} do not line up with {operand.load.tensor!r}")
-        return access(operand.tile.buffers[0], address)
+        address, guards = factor.tile.element([index.substitute(point) for index in factor.load.at])
+        if guards or address.alignment * factor.load.dtype.bytes % VECTOR_BYTES:
+            raise ScheduleError(f"the instructions of {self.nest.name!r} do not line up with {factor.load.tensor!r}")
+        return access(factor.tile.buffers[0], address)
 
     def start(self) -> tuple[Node, ...]:
         """An asynchronous instruction is told to overwrite its result the first time, which costs nothing.
@@ -107,14 +122,15 @@ class MatrixProduct(Reduction):
         depth = len(outer)
         while depth > max(deepest_child, self.start_depth) and outer[depth - 1].owner is not Owner.SERIAL:
             depth -= 1
-        if not self._promotes:
+        most_terms = self._form.promoted_terms
+        if not (self._promotes and most_terms):
             summing = [loop for loop in outer if nest.reduces(loop) and loop.name not in nest.factored]
             return depth, self._chain(outer[depth:], self._partial, summing)
 
         summing = [loop for loop in outer[depth:] if nest.reduces(loop) and loop.name not in nest.factored]
-        if math.prod(loop.extent for loop in summing) * self._matrix.depth > PROMOTED_TERMS:
+        if math.prod(loop.extent for loop in summing) * self._matrix.depth > most_terms:
             raise ScheduleError(
-                f"FP8 sums move to float32 every {PROMOTED_TERMS} terms, so no more can be unrolled around the "
+                f"FP8 sums move to float32 every {most_terms} terms, so no more can be unrolled around the "
                 'instruction, except with allow={"fast_fp8"}'
             )
         inner = outer.index(summing[0]) if summing else len(outer)
@@ -155,59 +171,59 @@ class MatrixProduct(Reduction):
             return looped(nest, [*loops[:steps], *warps], *self._from_fragments(loops[steps:], firsts))
         earlier = flatten([nest.var(loop).index for loop in summing], [loop.extent for loop in summing])
         products = (
-            issue(
-                nest.name,
-                Primitive.WGMMA,
-                result,
-                *map(self._described, pair),
-                earlier,
-                constants=(*self._shape(pair), *(int(operand.is_transposed) for operand in pair)),
-                note="multiply by wgmma",
-            )
+            self._multiply(pair, result, *map(self._described, pair), earlier)
             for result, pair in zip(firsts, self._pairs, strict=True)
         )
         begin, commit = issue(nest.name, Primitive.BEGIN_WGMMA), issue(nest.name, Primitive.COMMIT_WGMMA)
         return begin, *looped(nest, [*loops, *warps], *products), commit
 
-    def _shape(self, pair: Sequence[_Operand]) -> tuple[int | str, ...]:
-        return self._columns, *(OPERAND_TYPES[operand.load.dtype] for operand in pair)
+    def _multiply(self, pair: Sequence[_Factor], result: Access, *operands: Expr | Index) -> Node:
+        """Return the statement that issues the matrix instruction on `operands`."""
+        types = (OPERAND_TYPES[factor.load.dtype] for factor in pair)
+        transposes = (int(factor.is_transposed) for factor in pair if not factor.operand.is_in_registers)
+        primitive, constants = self._unit.primitive, (self._columns, *types, *transposes)
+        note = f"multiply by {primitive}"
+        return issue(self.nest.name, primitive, result, *operands, constants=constants, note=note, form=self._form)
 
-    def _described(self, operand: _Operand) -> Access:
-        """A descriptor names the start of eight rows, or a place along the first of them if they run along terms."""
-        first, columns = self._address(operand, {}), operand.tile.region.memory.digits[-1]
+    def _described(self, factor: _Factor) -> Access:
+        """Return the address from which `wgmma`'s descriptor of a factor is made.
+
+        It must be at the start of eight rows. Only if the rows run along the terms may it lie further along the first.
+        """
+        first, columns = self._address(factor, {}), factor.tile.region.memory.digits[-1]
         rest = first.address % (SWIZZLE_ROWS * columns.extent)
-        if rest.high >= (1 if operand.is_transposed else columns.extent):
-            raise ScheduleError(f"each instruction must start at a panel of {operand.load.tensor!r}; swizzle narrower")
+        if rest.high >= (1 if factor.is_transposed else columns.extent):
+            raise ScheduleError(f"each instruction must start at a panel of {factor.load.tensor!r}; swizzle narrower")
         return first
 
     def _from_fragments(self, loops: Sequence[Digit], results: Sequence[Access]) -> tuple[Node, ...]:
-        """Load each fragment once, and then multiply all that meet in `loops`."""
+        """Load each fragment once with `ldmatrix`, and then issue all the instructions of `loops`."""
         nest, nodes, fragments = self.nest, list[Node](), dict[Load, Access]()
-        lane, half = self.threads.hardware[Owner.LANE].index, VECTOR_BYTES // self._dtype.bytes
-        for operand in {operand.load: operand for pair in self._pairs for operand in pair}.values():
-            # Each eight lanes give the rows of one 8 × 16-byte matrix, in the order of the instruction's registers.
-            is_left = operand.side == self._matrix.rows
-            words = (WARP_ROWS if is_left else self._columns) // 4
-            low, high = lane // 8 % 2, lane // 16 * (words // 4)
-            side, terms = (low * 8, high * half) if is_left else (high * 8, low * half)
-            side, terms = (side, terms + lane % 8) if operand.is_transposed else (side + lane % 8, terms)
-            source = self._address(operand, {operand.side: side, self._matrix.terms: terms})
+        for factor in {factor.load: factor for pair in self._pairs for factor in pair}.values():
+            assert factor.operand.fragment is not None
+            fragment = factor.operand.fragment(self._columns)
+            source, words = self._matrix_row(factor, fragment), fragment.registers
             own = [loop for loop in loops if nest.var(loop) in source.address.variables]
             slots = ThreadTile.of(nest, own, [INT32])
-            held = Buffer(operand.load.tensor, Memory.REGISTER, INT32, slots.buffers[0].size * words, role="fragment")
-            fragments[operand.load] = target = access(held, slots.slot * words)
-            constants = words, int(operand.is_transposed)
+            held = Buffer(factor.load.tensor, Memory.REGISTER, INT32, slots.buffers[0].size * words, role="fragment")
+            fragments[factor.load] = target = access(held, slots.slot * words)
+            constants = words, int(factor.is_transposed)
             load = issue(nest.name, Primitive.LOAD_MATRICES, target, source, constants=constants, note="load fragments")
             nodes += looped(nest, own, load)
         products = (
-            issue(
-                nest.name,
-                Primitive.MMA,
-                result,
-                *(fragments[operand.load] for operand in pair),
-                constants=self._shape(pair),
-                note="multiply by mma",
-            )
+            self._multiply(pair, result, *(fragments[factor.load] for factor in pair))
             for result, pair in zip(results, self._pairs, strict=True)
         )
         return (*nodes, *looped(nest, loops, *products))
+
+    def _matrix_row(self, factor: _Factor, fragment: Fragment) -> Access:
+        """Return the address that this lane gives `ldmatrix`.
+
+        Each register of a fragment is one matrix of 8 rows of 16 bytes. The nth eight lanes give the nth one's rows.
+        """
+        matrix, lane = self._matrix, self.threads.hardware[Owner.LANE].index
+        corner = fragment.position("register", lane // LDMATRIX_ROWS % fragment.registers)
+        axes = {MatrixAxis.ROWS: matrix.rows, MatrixAxis.COLUMNS: matrix.columns, MatrixAxis.TERMS: matrix.terms}
+        shifts = {axes[axis]: shift for axis, shift in corner.items()}
+        shifts[matrix.terms if factor.is_transposed else factor.side] += lane % LDMATRIX_ROWS
+        return self._address(factor, shifts)

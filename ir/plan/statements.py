@@ -21,7 +21,7 @@ from loopwright.ir.algebra.expr import (
 )
 from loopwright.ir.algebra.index import Guard, Index, within
 from loopwright.ir.algebra.ops import DIVIDE_BY_INVARIANT, IN_BOUNDS, JUMPING, QUICK_DIVIDE, ROUNDED, TIMES_RECIPROCAL
-from loopwright.ir.hardware.instructions import Instruction, Primitive
+from loopwright.ir.hardware.instructions import Instruction, MatrixInstruction, Primitive
 from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.loops.layout import Digit
 from loopwright.ir.loops.nest import Nest
@@ -41,10 +41,16 @@ def looped(nest: Nest, loops: Sequence[Digit], *body: Node) -> tuple[Node, ...]:
 
 
 def issue(
-    stage: str, primitive: Primitive, *operands: Expr | Index, constants: tuple[int | str, ...] = (), note: str = ""
+    stage: str,
+    primitive: Primitive,
+    *operands: Expr | Index,
+    constants: tuple[int | str, ...] = (),
+    note: str = "",
+    form: MatrixInstruction | None = None,
 ) -> Assign:
+    """Return a statement that runs one instruction. `form` is a matrix instruction's row of the table."""
     values = tuple(IndexValue(INT32, x) if isinstance(x, Index) else x for x in operands)
-    return Assign(stage, Action.ISSUE, (), values, note=note, instruction=Instruction(primitive, constants))
+    return Assign(stage, Action.ISSUE, (), values, note=note, instruction=Instruction(primitive, constants, form))
 
 
 class Statements:

@@ -8,6 +8,7 @@ namespace {
 constexpr int DEPTH_BYTES = 32;
 
 int size_of(lw_operand type) { return type == lw_tf32 ? 4 : type <= lw_bf16 ? 2 : 1; }
+bool is_fp8(lw_operand type) { return type == lw_e4m3 || type == lw_e5m2; }
 
 float small_float(unsigned bits, int exponent_bits, int mantissa_bits, bool has_infinity) {
   const int top = (1 << exponent_bits) - 1, exponent = bits >> mantissa_bits & top, last = (1 << mantissa_bits) - 1;
@@ -52,7 +53,7 @@ template <class Element> void multiply(const lw_product& product, float* d, int 
       float& result = d[n / 2 * 4 + 2 * half + n % 2];
       double terms[DEPTH_BYTES + 1] = {adds ? result : 0.};
       for (int k = 0; k < depth; ++k) terms[k + 1] = double(rows[half][k]) * column[k];
-      if (depth == DEPTH_BYTES) {
+      if (is_fp8(product.types[0])) {
         double largest = __builtin_fabs(terms[0]);
         for (int k = 0; k < depth; ++k) {
           const double scale = scale_of(rows[half][k], product.types[0]) * scale_of(column[k], product.types[1]);

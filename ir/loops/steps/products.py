@@ -9,14 +9,8 @@ from loopwright.ir.algebra.dtypes import BOOL, FLOAT32, INT64
 from loopwright.ir.algebra.expr import Expr, Load, Op, apply, constant, convert, index_value, is_bounds_check, rewrite
 from loopwright.ir.algebra.index import Var
 from loopwright.ir.algebra.ops import IN_BOUNDS
-from loopwright.ir.hardware.instructions import (
-    COLUMN_GROUP,
-    DEPTH_BYTES,
-    MATRIX_UNITS,
-    WARP_ROWS,
-    MatrixUnit,
-    types_fit,
-)
+from loopwright.ir.hardware.fragments import COLUMN_GROUP, Fragment, MatrixAxis, Part
+from loopwright.ir.hardware.instructions import MATRIX_UNITS
 from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.loops.layout import Digit, Owner
 from loopwright.ir.loops.nest import Matrix, Nest
@@ -139,9 +133,10 @@ class Tensorize(Step):
         if self.instruction not in MATRIX_UNITS:
             raise ScheduleError(unknown("instruction", self.instruction, MATRIX_UNITS))
         unit, dtypes = MATRIX_UNITS[self.instruction], [factor.dtype for factor in factors(nest.stage)]
-        if not dtypes or any(term.dtype is not FLOAT32 for term in nest.stage.body):
+        form = unit.form(dtypes)
+        if not dtypes or any(term.dtype is not (form.accumulator if form else FLOAT32) for term in nest.stage.body):
             raise ScheduleError("it is not a float32 sum of products whose two factors move with every summed axis")
-        if not types_fit(dtypes, nests.pipeline.allow):
+        if form is None or not form.is_allowed(nests.pipeline.allow):
             raise ScheduleError(
                 f"its factors are {' and '.join(map(str, dict.fromkeys(dtypes)))}, and tensor cores take float16, "
                 'bfloat16, FP8, or with allow={"tf32"} float32'
@@ -153,18 +148,17 @@ class Tensorize(Step):
             require_serial(loop)
         require_no_children(nests, nest, loops)
         rows, columns, terms = loops
-        depth = DEPTH_BYTES // dtypes[0].bytes
-        if (rows.extent, columns.extent % COLUMN_GROUP, terms.extent) != (unit.rows, 0, depth) or (
+        if (rows.extent, columns.extent % COLUMN_GROUP, terms.extent) != (unit.rows, 0, form.depth) or (
             columns.extent > unit.most_columns
         ):
             raise ScheduleError(
                 f"{self.instruction} takes {unit.rows} rows, a multiple of {COLUMN_GROUP} columns up to "
-                f"{unit.most_columns}, and {depth} terms, not {rows.extent}, {columns.extent} and {terms.extent}"
+                f"{unit.most_columns}, and {form.depth} terms, not {rows.extent}, {columns.extent} and {terms.extent}"
             )
         axes = _axis_of(nest, rows), _axis_of(nest, columns), _axis_of(nest, terms)
         if not has_a_factor_for_each(nest.stage, *axes[:2]):
             raise ScheduleError("one factor must move with the rows alone, and the other with the columns alone")
-        digits = _fragment(nest, unit, rows, columns, terms)
+        digits = _instruction_loops(nest, form.result(columns.extent), rows, columns, terms)
         layout = replace(nest.layout, digits=nest.loops[:-3] + digits)
         return nests.updated(replace(nest, layout=layout, vector=digits[-1].name, matrix=Matrix(unit, digits, *axes)))
 
@@ -176,20 +170,15 @@ def _axis_of(nest: Nest, loop: Digit) -> Var:
     return next(iter(moved))
 
 
-def _fragment(nest: Nest, unit: MatrixUnit, rows: Digit, columns: Digit, terms: Digit) -> tuple[Digit, ...]:
-    """The instruction's loops, with the owners and the order of registers in which the hardware leaves its result."""
-    parts = (
-        (rows, "warp", unit.warps, WARP_ROWS, Owner.WARP),
-        (rows, "lane", 8, 1, Owner.LANE),
-        (columns, "lane", 4, 2, Owner.LANE),
-        (terms, "", terms.extent, 1, Owner.REGISTER),
-        (columns, "group", columns.extent // COLUMN_GROUP, COLUMN_GROUP, Owner.REGISTER),
-        (rows, "half", 2, 8, Owner.REGISTER),
-        (columns, "pair", 2, 1, Owner.REGISTER),
-    )
-    taken, digits = {loop.name for loop in nest.loops}, []
-    for loop, part, extent, stride, owner in parts:
-        name = fresh(f"{loop.name}_{part}", taken) if part else loop.name
+def _instruction_loops(nest: Nest, result: Fragment, rows: Digit, columns: Digit, terms: Digit) -> tuple[Digit, ...]:
+    """Return the loops that replace these three: the result's warps and lanes, the terms, then its registers."""
+    loops, taken = {MatrixAxis.ROWS: rows, MatrixAxis.COLUMNS: columns}, {loop.name for loop in nest.loops}
+
+    def digit(part: Part) -> Digit:
+        loop = loops[part.axis]
+        name = fresh(f"{loop.name}_{part.name}", taken)
         taken.add(name)
-        digits.append(Digit(name, loop.axis, extent, stride * loop.stride, owner))
-    return tuple(digits)
+        return Digit(name, loop.axis, part.extent, part.stride * loop.stride, Owner(part.owner))
+
+    threads, registers = result.owned_by("warp", "lane"), result.owned_by("register")
+    return (*map(digit, threads), terms._replace(owner=Owner.REGISTER), *map(digit, registers))
