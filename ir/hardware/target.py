@@ -16,6 +16,8 @@ MAX_BLOCK_THREADS: Final = 1024
 MAX_GRID_BLOCKS: Final = 2**31 - 1
 MAX_THREAD_REGISTERS: Final = 255
 SM_REGISTERS: Final = 65536
+REGISTER_GRANULE: Final = 8
+"""A thread is given registers in multiples of this."""
 PORTABLE_CLUSTER_BLOCKS: Final = 8
 """The largest cluster that needs no opt-in. Only a small GPU or a MIG slice may allow fewer blocks."""
 VECTOR_BYTES: Final = 16
@@ -132,7 +134,7 @@ class Target:
             self.sm_blocks,
             self.sm_threads // threads,
             self.sm_shared_bytes // (shared_bytes + RESERVED_SHARED_BYTES),
-            SM_REGISTERS // (threads * round_up(registers, 8)),
+            SM_REGISTERS // (threads * round_up(registers, REGISTER_GRANULE)),
         )
 
 

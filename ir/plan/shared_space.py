@@ -38,6 +38,13 @@ class Lifetime(NamedTuple):
         levels = next((n for n, (a, b) in enumerate(zip(first, last, strict=False), 1) if a != b), len(first))
         return Lifetime(first[:levels], last[:levels])
 
+    def holds(self, position: Position) -> bool:
+        return self.first <= position and position[: len(self.last)] <= self.last
+
+    def after_first(self) -> Lifetime:
+        """Return the lifetime without its first statement."""
+        return Lifetime((*self.first[:-1], self.first[-1] + 1), self.last)
+
     def ends_before(self, other: Lifetime) -> bool:
         levels = min(len(self.last), len(other.first))
         return self.last[:levels] < other.first[:levels]

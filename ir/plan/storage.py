@@ -152,29 +152,21 @@ def held_loops(nest: Nest, depth: int) -> list[Digit]:
     return [loop for loop in nest.loops[depth:] if not loop.owner.is_parallel and not nest.reduces(loop)]
 
 
-class Storage:
-    """The memory of one kernel's stages."""
+class OnChipTiles:
+    """The registers or shared memory that hold each stage that is read inside its own kernel."""
 
-    def __init__(
-        self, nests: LoopForest, members: Sequence[Nest], threads: ThreadMap, buffers: GlobalBuffers, in_rounds: bool
-    ) -> None:
-        self._nests, self._threads, self._global = nests, threads, buffers
-        self.exchanges_in_rounds = in_rounds
-        """Whether shared memory is so short that warps exchange their states in two rounds."""
-        self._slots: dict[tuple[str, str, tuple[Index, ...]], Index] = {}
-        self.on_chip: dict[str, ThreadTile | SharedTile] = {}
+    def __init__(self, nests: LoopForest, members: Sequence[Nest], threads: ThreadMap) -> None:
+        self._nests, self._threads = nests, threads
+        self.slots: dict[tuple[str, str, tuple[Index, ...]], Index] = {}
+        """The slot of each read of a `ThreadTile`, by the stage that is read, the reader and the indices."""
+        self.by_stage: dict[str, ThreadTile | SharedTile] = {}
+        reads: dict[str, list[tuple[Nest, Load]]] = {}
+        for reader in members:
+            for load in reader.stage.loads:
+                reads.setdefault(load.tensor, []).append((reader, load))
         for nest in members:
-            reads = [(reader, load) for reader in members for load in reader.stage.loads if load.tensor == nest.name]
-            if reads:
-                self.on_chip[nest.name] = self._choose(nest, reads)
-        self.unmasked: set[str] = set()
-        """The sums whose tails read zeros."""
-        self.zeroed: dict[str, tuple[Guard, ...]] = {}
-        """The tiles that hold those zeros, each with the conditions under which it does not."""
-        for nest in members:
-            for tile in tiles_to_zero(nests, nest):
-                self.unmasked.add(nest.name)
-                self.zeroed[tile.name] = bounds(tile, [a for a in nest.stage.reduce_axes if a in tile.stage.axes])
+            if nest.name in reads:
+                self.by_stage[nest.name] = self._choose(nest, reads[nest.name])
 
     def _choose(self, nest: Nest, reads: Sequence[tuple[Nest, Load]]) -> ThreadTile | SharedTile:
         """Registers where every thread reads only what it made itself; otherwise a trip through shared memory."""
@@ -194,7 +186,7 @@ class Storage:
                         "that they do not hold; give both the same loops, or use shared memory"
                     )
             else:
-                self._slots.update((key, slot) for key, slot in slots.items() if slot is not None)
+                self.slots.update((key, slot) for key, slot in slots.items() if slot is not None)
                 return tile.parked(self._threads.thread) if place.memory == "parked" else tile
         inner = nest.loops if nest.place else nest.loops[place.depth :]
         if any(loop.owner is Owner.CLUSTER and loop.stride and not nest.reduces(loop) for loop in inner):
@@ -257,6 +249,27 @@ class Storage:
             values = Layout((), tuple(digits)).decompose({"": offset})
             guess.update({var: values[var.name] for var in own if var.name in values})
         return verified(guess)
+
+
+class Storage:
+    """The memory of one kernel's stages, and the accesses that read and write it."""
+
+    def __init__(
+        self, nests: LoopForest, members: Sequence[Nest], threads: ThreadMap, buffers: GlobalBuffers, in_rounds: bool
+    ) -> None:
+        self._nests, self._threads, self._global = nests, threads, buffers
+        self.exchanges_in_rounds = in_rounds
+        """Whether shared memory is so short that warps exchange their states in two rounds."""
+        tiles = OnChipTiles(nests, members, threads)
+        self.on_chip, self._slots = tiles.by_stage, tiles.slots
+        self.unmasked: set[str] = set()
+        """The sums whose tails read zeros."""
+        self.zeroed: dict[str, tuple[Guard, ...]] = {}
+        """The tiles that hold those zeros, each with the conditions under which it does not."""
+        for nest in members:
+            for tile in tiles_to_zero(nests, nest):
+                self.unmasked.add(nest.name)
+                self.zeroed[tile.name] = bounds(tile, [a for a in nest.stage.reduce_axes if a in tile.stage.axes])
 
     def read(self, reader: Nest, load: Load, vector: Var | None) -> Access:
         """`load` with its indices already in terms of loops, and any gathers in them already resolved."""
