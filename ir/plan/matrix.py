@@ -181,8 +181,8 @@ class MatrixProduct(Reduction):
         """Return the statement that issues the matrix instruction on `operands`."""
         types = (OPERAND_TYPES[factor.load.dtype] for factor in pair)
         transposes = (int(factor.is_transposed) for factor in pair if not factor.operand.is_in_registers)
-        primitive, constants = self._unit.primitive, (self._columns, *types, *transposes)
-        note = f"multiply by {primitive}"
+        constants: tuple[int | str, ...] = (self._columns, *types, *transposes)
+        primitive, note = self._unit.primitive, f"multiply by {self._unit.primitive}"
         return issue(self.nest.name, primitive, result, *operands, constants=constants, note=note, form=self._form)
 
     def _described(self, factor: _Factor) -> Access:
