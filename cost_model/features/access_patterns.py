@@ -24,6 +24,8 @@ LANE: Final = Var("lane", WARP_LANES, HARDWARE)
 
 
 class Pattern(NamedTuple):
+    """What one warp's access touches: the bytes that it needs, and the sectors and cache lines that hold them."""
+
     useful_bytes: int
     sectors: int
     lines: int
@@ -37,7 +39,11 @@ class Pattern(NamedTuple):
 
 
 class Runs(NamedTuple):
-    """The contiguous bytes that an access covers: in one step of a block, in its whole life, and in the whole grid."""
+    """The lengths in bytes of the contiguous runs that an access covers.
+
+    `block` is for one block in one iteration of its serial loops, `loop` for one block over all iterations, and `grid`
+    for the whole launch.
+    """
 
     block: int
     loop: int
@@ -47,6 +53,7 @@ class Runs(NamedTuple):
 
 
 def runs(access: Access, serial: Set[Var], of_blocks: Set[Var]) -> Runs:
+    """Return an access's contiguous runs, given the serial loops around it and the loops that are bound to blocks."""
     strides = sorted(((abs(c), atom) for atom, c in access.address.terms.items()), key=lambda pair: pair[0])
 
     def run(excluded: Set[Var]) -> int:
@@ -62,11 +69,12 @@ def runs(access: Access, serial: Set[Var], of_blocks: Set[Var]) -> Runs:
 
 
 def lane_loops(thread_loops: Mapping[Var, Index]) -> dict[Var, Index]:
+    """Return those of a launch's parallel loops whose values depend on the lane."""
     return {var: value for var, value in thread_loops.items() if LANE in value.variables}
 
 
 def pattern(access: Access, lanes: Mapping[Var, Index]) -> Pattern:
-    """The pattern of the first warp's first access. `lanes` has the value of each loop that lanes own."""
+    """Return the pattern of the first warp's first access. `lanes` has the value of each loop that lanes own."""
     varying = {LANE, *lanes}
     address = Index({atom: c for atom, c in access.address.terms.items() if not varying.isdisjoint(atom.variables)})
     used = frozenset((var, lanes[var]) for var in address.variables if var in lanes)
@@ -101,7 +109,10 @@ def _pattern(
 
 @functools.lru_cache(maxsize=8192)
 def distinct_in_wave(indices: tuple[Index, ...], loops: frozenset[tuple[Var, Index]], blocks: int, cluster: int) -> int:
-    """How many values `indices` take in the first `blocks`. `loops` has the value of each loop that blocks own."""
+    """Return how many distinct values `indices` take in a launch's first `blocks` blocks.
+
+    `loops` has the value of each loop that is bound to blocks or clusters.
+    """
     hardware = {leaf for _, value in loops for leaf in value.variables}
     numbers = np.arange(blocks)
     values: dict[Var, Any] = {x: numbers % cluster if x.name == Owner.CLUSTER else numbers // cluster for x in hardware}
@@ -116,7 +127,10 @@ def _one_a_word(starts: set[int]) -> set[int]:
 
 
 def _evaluate(index: Index, values: Mapping[Var, int]) -> int:
-    """With other variables at 0, and each gather scattered by the variables that it depends on."""
+    """Return an index's value, taking variables that have no value as 0.
+
+    A gather's index is not known, so it is a pseudo-random function of the variables that it depends on.
+    """
     total = index.constant
     for atom, coefficient in index.terms.items():
         if isinstance(atom, Var):

@@ -1,4 +1,4 @@
-"""Counting what a launch does. Everything is read from the plan."""
+"""Counting the instructions, bytes and waits of a launch, by walking its plan."""
 
 from __future__ import annotations
 
@@ -44,15 +44,17 @@ from loopwright.ir.plan.nodes import (
 from loopwright.ir.plan.tensor_maps import FAST_PITCH_BYTES
 
 BASE_REGISTERS: Final = 20
-"""Addresses, counters and temporaries."""
+"""The registers that a thread is assumed to need for addresses, counters and temporaries."""
 _BESIDE_RESULTS: Final = ("next", "chunk")
 _FULL_RATE: Final = frozenset({"add", "subtract", "multiply"})
 
 
 class _Scope(NamedTuple):
+    """The context of a statement: the loops around it, and whether it is part of a prefetch."""
+
     loops: tuple[Loop, ...] = ()
     share: float = 1.0
-    """The part of the iterations that guards let through."""
+    """The fraction of the iterations that guards let through."""
     is_ahead: bool = False
 
 
@@ -149,7 +151,7 @@ class _Counter:
                 counts.written_bytes += target.buffer.bytes
 
     def _distinct_in_wave(self, indices: Sequence[Index]) -> float:
-        """How many different tiles the first blocks read, for each tile that one of them goes through in turn."""
+        """Return how many different tiles the first wave of blocks reads, over the tiles that a block takes in turn."""
         launch, used = self.launch, frozenset().union(*(index.variables for index in indices))
         loops = frozenset((var, launch.thread_loops[var]) for var in used & launch.block_loops)
         return (
@@ -196,7 +198,7 @@ class _Counter:
             return
         cost = 3 if dtype.is_narrow and node.name in FAST_WHEN_NARROW else COSTS[node.name]
         if node.name == "add" and any(is_float_product(operand) for operand in node.operands):
-            cost = 0  # the two fuse
+            cost = 0  # the two become one fused multiply-add
         if dtype is FLOAT64:
             counts.float64 += trips * cost
         elif cost == 1 and not (dtype.is_float and node.name in _FULL_RATE):
@@ -252,7 +254,10 @@ class _Counter:
         self._global_load(access, shape, moved, serial)
 
     def _global_store(self, access: Access, shape: Pattern, moved: float, serial: Sequence[Var]) -> None:
-        """`moved` is the bytes of all blocks, and `serial` the loops that repeat it."""
+        """Count a store to global memory.
+
+        `moved` is the bytes of all blocks, and `serial` the loops that repeat the store.
+        """
         counts, buffer = self.counts, access.buffer
         counts.written_bytes += min(moved, buffer.bytes) * shape.waste**0.5
         counts.streamed_written_bytes += min(moved, buffer.bytes) * (access.mode is Mode.STREAMING)
@@ -267,7 +272,7 @@ class _Counter:
         counts.streamed_read_bytes += min(moved, buffer.bytes) * (access.mode is Mode.STREAMING)
         if buffer in self.requested:
             counts.reread_bytes += min(moved, buffer.bytes)
-        # L1 keeps part of a sector's rest until a later access wants it.
+        # L1 keeps some of a sector's unused bytes for a later access, so only the root of the waste counts.
         self.requested[buffer] += moved * shape.waste**0.5
         if moved > self.busiest_load:
             self.busiest_load, run = moved, runs(access, set(serial), self.launch.block_loops)
@@ -279,10 +284,11 @@ class _Counter:
 
 
 def count(launch: Launch, target: Target) -> Counts:
+    """Return the counts of one launch."""
     counter, producer = _Counter(launch, target.sms), launch.producer
     counts = counter.counts
     counter.visit(producer.body if producer else (), _Scope())
-    counts.overhead = 0  # the producer's is not on the others' path
+    counts.overhead = 0  # the producer warp's overhead does not delay the other warps
     counter.visit(launch.body, _Scope())
     counts.blocks, counts.threads, counts.shared_bytes = launch.blocks, launch.warps * WARP_LANES, launch.shared_bytes
     counts.tiles_a_block, counts.is_prefixed = launch.rounds, bool(launch.prefix)
@@ -301,7 +307,7 @@ def count(launch: Launch, target: Target) -> Counts:
 
 
 def _count_registers(counts: Counts, launch: Launch, target: Target, in_memory: set[Buffer]) -> None:
-    """What a thread wants and may have, and so how many blocks an SM holds."""
+    """Set the registers that a thread wants and may have, and from those how many blocks fit on an SM."""
     arrays = [buffer for buffer in launch.buffers if buffer.memory is Memory.REGISTER and buffer not in in_memory]
     counts.local_words = sum(buffer.bytes for buffer in in_memory) / 4
     # A stage's results take over the registers of its accumulators, so the two share a key.
@@ -318,20 +324,28 @@ def _count_registers(counts: Counts, launch: Launch, target: Target, in_memory: 
 
 
 def _is_flipped(read: Access) -> bool:
+    """Return whether a read's address has the remainder by which `snake` reverses a loop."""
     return any(isinstance(atom, Mod) and len(atom.variables) > 1 for atom in read.address.terms)
 
 
 def _words(buffer: Buffer) -> float:
-    """The compiler mostly keeps a narrow value in a register of its own."""
+    """Return the registers that a buffer takes.
+
+    The compiler mostly keeps each narrow value in a register of its own.
+    """
     return buffer.size * max(1, buffer.dtype.bytes / 4)
 
 
 def _trips(loops: Sequence[Loop]) -> float:
+    """Return how many iterations of these loops one thread runs."""
     return math.prod(loop.var.extent for loop in loops if not loop.owner.is_parallel)
 
 
 def _needed(loops: Sequence[Loop], variables: frozenset[Var]) -> list[Loop]:
-    """The loops that repeat a value: the compiler hoists it from inner loops, and shares it among unrolled copies."""
+    """Return the loops in which a value of these `variables` is computed again.
+
+    The compiler hoists it from the inner loops that it does not depend on, and shares it among unrolled copies.
+    """
     last = max((n for n, loop in enumerate(loops) if loop.var in variables), default=-1)
     return [loop for loop in loops[: last + 1] if loop.owner is Owner.SERIAL or loop.var in variables]
 
@@ -341,5 +355,6 @@ def _moves(atom: Atom, scope: _Scope) -> bool:
 
 
 def _share(guard: Guard) -> float:
+    """Estimate the fraction of iterations that pass a guard, as if its value were uniform over its range."""
     low, high = guard.value.span
     return min(1.0, max(0.0, (guard.limit - low) / (high - low + 1)))

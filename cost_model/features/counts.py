@@ -7,7 +7,10 @@ from dataclasses import dataclass
 
 @dataclass
 class Counts:
-    """Instructions are those of one thread over its whole life; bytes are those of the whole launch."""
+    """The counts of one launch.
+
+    Instructions are counted for one thread over its whole life, and bytes for the whole launch.
+    """
 
     blocks: float = 0
     threads: float = 0
@@ -16,7 +19,7 @@ class Counts:
     register_cap: float = 0
     resident_blocks: float = 0
     local_words: float = 0
-    """Register arrays that a loop indexes at run time, which puts them in memory."""
+    """The 32-bit words of register arrays that a loop indexes at run time, which puts them in local memory."""
     arithmetic: float = 0
     half_rate: float = 0
     """The part of `arithmetic` that is comparisons, selections and integers."""
@@ -35,21 +38,21 @@ class Counts:
     cluster_blocks: float = 0
     cluster_barriers: float = 0
     look_backs: float = 0
-    """The times that a block waits for the totals of earlier ones."""
+    """How often a block of a scan waits for the totals of earlier blocks."""
     round_trips: float = 0
-    """The times that a thread waits for global memory."""
+    """How often a thread waits for global memory."""
     prefetched_trips: float = 0
     prefetched_shared_loads: float = 0
     bytes_in_flight: float = 0
-    """What one thread can ask of global memory before it waits."""
+    """The bytes that one thread can request from global memory before it waits."""
     widest_load_bytes: float = 0
     run_bytes: float = 0
     """The contiguous bytes that one warp's busiest load covers."""
     unique_read_bytes: float = 0
     requested_read_bytes: float = 0
-    """What blocks ask of L2."""
+    """The bytes that blocks request from L2, including repeats."""
     reread_bytes: float = 0
-    """The part of those that a block asks for in a later pass, and that L2 may have dropped by then."""
+    """The part of `requested_read_bytes` that a block reads in a later pass, and that L2 may have evicted by then."""
     written_bytes: float = 0
     streamed_read_bytes: float = 0
     streamed_written_bytes: float = 0
@@ -61,16 +64,16 @@ class Counts:
     """How many terms in a row share an operand, in the innermost loops of a reduction."""
     is_snake: float = 0
     tensor_products: float = 0
-    """Multiply-adds on the tensor cores, as so many of 16 bits."""
+    """Multiply-adds on the tensor cores, converted to the equivalent number of 16-bit ones."""
     tensor_columns: float = 0
     tensor_waits: float = 0
-    """The times that a warp leaves the tensor cores none of its work."""
+    """How often a warp waits for all of its matrix instructions, and so leaves the tensor cores none of its work."""
     is_asynchronous: float = 0
     ring_slots: float = 0
     tma_loads: float = 0
     tma_bytes: float = 0
     tma_partial_bytes: float = 0
-    """The part of those whose rows are short or start anywhere, for which L2 is much slower."""
+    """The part of `tma_bytes` whose rows are short or unaligned, for which L2 is much slower."""
     tma_stores: float = 0
     multicast_bytes: float = 0
     asynchronous_copies: float = 0
@@ -84,13 +87,13 @@ class Counts:
     guarded_accesses: float = 0
     masked_terms: float = 0
     irregular_addresses: float = 0
-    """Divisions, remainders and gathers that are computed again and again."""
+    """Divisions, remainders and gathers in addresses that must be computed again in each iteration."""
     unrolled_accesses: float = 0
     min_blocks: float = 0
-    # The rest describe the load, and the store, that move the most.
+    # The rest describe the global load and the global store that move the most bytes.
     element_bytes: float = 0
     load_steps: float = 0
-    """The trips of the innermost loop around it that is not unrolled."""
+    """The trip count of the innermost loop around the load that is not unrolled."""
     load_sector_use: float = 0
     load_block_run_bytes: float = 0
     load_loop_run_bytes: float = 0

@@ -1,4 +1,4 @@
-"""A schedule as numbers: a row for each launch. They are read from the plan and the target, never from names."""
+"""A schedule's features, with one row for each launch. They are read from the plan and the target, never from names."""
 
 from __future__ import annotations
 
@@ -19,10 +19,11 @@ Floats: TypeAlias = NDArray[np.float64]
 LIMITS: Final = (
     "sms", "clock_mhz", "bandwidth_gbs", "l2_bytes", "sm_shared_bytes", "sm_threads", "float32_lanes", "tensor_lanes",
 )  # fmt: skip
+"""The fields of the target that are features too."""
 
 
 class Ratios(NamedTuple):
-    """What carries over between sizes, and which trees could not form for themselves."""
+    """Ratios of counts. They carry over between sizes, and decision trees cannot form a ratio for themselves."""
 
     waves: float
     last_wave_fill: float
@@ -71,11 +72,15 @@ FEATURE_NAMES: Final = (
     *Ratios._fields,
     *LIMITS,
 )
-"""A stored model names those that it reads, so a release may add features but not change or drop one."""
+"""The columns of a description.
+
+A stored model names those that it reads, so a release may add features but not change or drop one.
+"""
 _EMPTY_LAUNCH: Final = Counts(blocks=1, threads=1, wanted_registers=1, register_cap=1, resident_blocks=1)
 
 
 def features(schedule: Schedule) -> Floats:
+    """Return a schedule's description: a row of `FEATURE_NAMES` for each launch."""
     target = schedule.target
     launches = [count(launch, target) for launch in schedule.plan.launches] or [_EMPTY_LAUNCH]
     roofline = nominal_us(schedule.pipeline, target)
@@ -94,10 +99,12 @@ def features(schedule: Schedule) -> Floats:
 
 
 def analytic_us(description: Floats) -> float:
+    """Return the analytic model's time for a described schedule: the sum over its launches."""
     return float(description[:, 0].sum())
 
 
 def slowest_launch(description: Floats) -> Floats:
+    """Return the row of the launch that the analytic model expects to be slowest."""
     return np.asarray(description[description[:, 0].argmax()])
 
 

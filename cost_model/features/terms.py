@@ -9,25 +9,35 @@ from loopwright.cost_model.features.counts import Counts
 from loopwright.ir.hardware.target import WARP_LANES, Target
 
 LAUNCH_US: Final = 1.5
+"""The fixed cost of a launch."""
 MEMORY_LATENCY_US: Final = 0.6
+"""One round trip to global memory."""
 BLOCK_LATENCY_US: Final = 0.5
-"""From the end of one block until the next one on that SM has issued its first load."""
+"""The time from the end of one block until the next one on that SM has issued its first load."""
 BLOCK_DISPATCH_US: Final = 0.0006
+"""The time that the GPU takes to start each block, however little the block does."""
 BANDWIDTH_REACHED: Final = 0.93
+"""The fraction of the peak memory bandwidth that a good kernel reaches."""
 STREAMING_GAIN: Final = 0.01
-"""What cache hints gain a kernel that mostly reads, and cost one that writes as much."""
+"""The fraction of its time that a streamed byte saves in a kernel that mostly reads, and costs in any other."""
 L2_OVER_DRAM: Final = 1.8
+"""The bandwidth of L2, as a multiple of device memory's."""
 SCHEDULERS: Final = 4
-"""Each issues one warp's instruction a cycle."""
+"""The warp schedulers of an SM. Each issues one warp's instruction in a cycle."""
 BARRIER_CYCLES: Final = 40
 SHARED_LATENCY_CYCLES: Final = 30
 WGMMA_REACHED: Final = 0.82
-"""The card slows its clock under such a load."""
+"""The fraction of the tensor cores' peak that `wgmma` reaches. The card slows its clock under such a load."""
 MMA_REACHED_ON_HOPPER: Final = 0.55
+"""The fraction of Hopper's peak that the older `mma` instruction reaches."""
 TMA_SAVING: Final = 0.35
+"""How much less L2 time a byte takes when the TMA loads it, as a fraction."""
 TMA_ISSUE_CYCLES: Final = 80
+"""The least time between two TMA loads of one block."""
 STORE_CYCLES: Final = 10
+"""How long each warp's store of results keeps the tensor cores idle."""
 DRAIN_CYCLES: Final = 150
+"""How long the tensor cores stay idle once their queue has run empty."""
 OVERLAP: Final = 5.0
 """The terms are combined by a norm of this order: the largest counts most, but no two overlap perfectly."""
 
@@ -49,6 +59,7 @@ class Terms(NamedTuple):
 
 
 def terms(counts: Counts, target: Target) -> Terms:
+    """Return each unit's time for a launch. Stored models were fitted to these numbers, so they must not change."""
     c, bytes_per_us = counts, target.bandwidth_gbs * 1e3 * BANDWIDTH_REACHED
     repeats = max(0.0, c.requested_read_bytes - c.unique_read_bytes - c.reread_bytes)
     missed = repeats * (0.0 if c.unique_read_bytes < target.l2_bytes / 2 else 0.1)
@@ -100,7 +111,7 @@ def terms(counts: Counts, target: Target) -> Terms:
 
 
 def _tensor_us(c: Counts, target: Target, sm_blocks: int, resident: float) -> float:
-    """The tensor cores' own time, and their wait whenever all the warps that feed one have drained it."""
+    """Return the tensor cores' busy time, plus their idle time while all the warps that feed one are waiting."""
     share = WGMMA_REACHED if c.is_asynchronous else MMA_REACHED_ON_HOPPER if target.has_tma else 1.0
     feeding = resident * c.threads / WARP_LANES / SCHEDULERS
     cycles = c.tensor_products * c.threads / target.tensor_lanes / share + c.tensor_waits * DRAIN_CYCLES / feeding**2

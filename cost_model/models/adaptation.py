@@ -1,7 +1,7 @@
-"""How a trained model learns from a few times of one search: a Gaussian process over its errors.
+"""How a trained model learns from the few measurements of one search: by a Gaussian process over its errors.
 
-The constants maximise the likelihood of the errors on workloads that a model was not trained on. All are in units of
-the logarithm of a time.
+The constants maximise the likelihood of the errors on workloads that a model was not trained on. Errors are in units of
+the natural logarithm of a time.
 """
 
 from __future__ import annotations
@@ -18,13 +18,19 @@ from loopwright.cost_model.models.gaussian_process import GaussianProcess
 from loopwright.cost_model.models.protocol import CostModel
 
 SHARED_ERROR: Final = 0.25
-"""What all schedules of a workload have in common. It is wide enough for a card that the model has never seen."""
+"""The standard deviation of the error that all schedules of a workload share.
+
+It is wide enough for a card that the model has never seen.
+"""
 OWN_ERROR, OWN_PER_SPREAD, OWN_PER_SLOWDOWN = 0.05, 0.35, 0.18
-"""What a schedule shares only with those like it. It is larger where the members disagree, and for slow schedules."""
+"""The standard deviation of the error that a schedule shares only with similar ones.
+
+It grows with the disagreement among the ensemble's members, and with the schedule's predicted slowdown.
+"""
 REACH: Final = 0.5
-"""The mean distance between scaled features over which that fades."""
+"""The kernel's length scale: the mean distance between scaled features over which that similarity fades."""
 MEMBERS_ERROR: Final = 0.7
-"""How far a workload may side with some members of the ensemble against the others."""
+"""The scale of the error along the members' deviations: a workload may suit some members better than others."""
 NOISE, NOISE_PER_SLOWDOWN = 0.003, 0.2
 """The standard deviation of a measured time. It grows with the slowdown, so that slow schedules are fitted loosely."""
 NOISIEST_SLOWDOWN: Final = 2.0
@@ -32,16 +38,16 @@ NOISIEST_SLOWDOWN: Final = 2.0
 FAILURE_SLOWDOWN: Final = 10.0
 """A failed schedule counts as this many times as slow as the fastest. Unlike the others, this is a plain ratio."""
 MOST_TIMES: Final = 384
-"""The fastest so many are learned from, since the cost grows with their cube."""
+"""Only this many of the fastest times are learned from, since the cost grows with the cube of their number."""
 
 
 class Prior(NamedTuple):
-    """What a trained model says of some schedules, a row for each."""
+    """A trained ensemble's predictions before any adaptation, with a row for each schedule."""
 
     log_us: Floats
-    """A column for each member of the ensemble."""
+    """The logarithms of the predicted times, with a column for each member of the ensemble."""
     place: Floats
-    """Scaled features: schedules that lie close have like errors."""
+    """The scaled features. Schedules that lie close together have similar errors."""
 
     @property
     def mean(self) -> Floats:
@@ -52,18 +58,21 @@ class Prior(NamedTuple):
         return np.asarray((self.log_us - self.mean[:, None]) / np.sqrt(self.log_us.shape[1]))
 
     def own_error(self, fastest: float) -> Floats:
+        """Return the standard deviation of each schedule's own error. `fastest` is the least predicted log time."""
         slowdown = np.clip(self.mean - fastest, 0, 1)
         spread = np.linalg.norm(self.deviations, axis=1)
         return np.asarray(OWN_ERROR + OWN_PER_SPREAD * spread + OWN_PER_SLOWDOWN * slowdown)
 
     def variance(self, fastest: float = np.inf) -> Floats:
-        """Less what all schedules share, which says nothing of which is best."""
+        """Return the variance of each error, without the shared part, which cannot affect the schedules' order."""
         return np.asarray(self.own_error(fastest) ** 2 + MEMBERS_ERROR**2 * (self.deviations**2).sum(axis=1))
 
 
 class Correction:
+    """The posterior of a model's errors, given the measured times of some schedules."""
+
     def __init__(self, prior: Prior, times_us: Sequence[float | None]) -> None:
-        """At least one must have a time."""
+        """Condition on `times_us`, in which None is a failure. At least one schedule must have a time."""
         best_us = min(filter(None, times_us))
         log_us = np.log([time or FAILURE_SLOWDOWN * best_us for time in times_us])
         kept = np.argsort(log_us, kind="stable")[:MOST_TIMES]
@@ -73,6 +82,7 @@ class Correction:
         self._process = GaussianProcess(self._covariance(self._known), noise**2, log_us - self._known.mean)
 
     def _covariance(self, prior: Prior) -> Floats:
+        """Return the covariance between the errors of these schedules (rows) and of the measured ones (columns)."""
         from scipy.spatial.distance import cdist
 
         known = self._known
@@ -89,7 +99,7 @@ class Correction:
 
 
 class AdaptingModel(CostModel):
-    """An ensemble, corrected by the times of a search."""
+    """An ensemble whose predictions are corrected by the measured times of a search."""
 
     _correction: Correction | None = None
 

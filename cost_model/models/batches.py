@@ -15,15 +15,21 @@ from loopwright.cost_model.models.model_files import Arrays
 from loopwright.cost_model.models.protocol import Timings
 
 LEAST_WEIGHT: Final = 0.08
+"""The training weight of a very slow schedule. That of a workload's fastest is greater by 1."""
 
 
 class Batch:
+    """The launches of many schedules, as the rows of one array."""
+
     def __init__(self, descriptions: Sequence[Floats], names: Sequence[str], scales: Arrays | None) -> None:
-        """`names` are the features that the model reads, in its order. With no `scales`, the batch sets its own."""
+        """Take the features `names`, in the model's order, and scale them.
+
+        With no `scales`, those are fitted to this batch.
+        """
         sizes = np.array([len(description) for description in descriptions], np.intp)
         self.names = list(names)
         self.rows = np.concatenate(descriptions)[:, [FEATURE_NAMES.index(name) for name in names]]
-        """One for each launch."""
+        """The features, with one row for each launch."""
         self.scales = scales or scaling.fit(self.rows)
         self.scaled = scaling.scaled(self.scales, self.rows)
         self.starts = np.cumsum(sizes) - sizes
@@ -41,7 +47,10 @@ class Batch:
         return self.total(self.column("analytic_us"))
 
     def launch(self, rank: int) -> NDArray[np.intp]:
-        """The row of each schedule's slowest launch (0), of its next (1), or else of its last."""
+        """Return the row of each schedule's launch of this rank, from the slowest (0).
+
+        If it has too few, take its fastest.
+        """
         return np.asarray(self._slowest_first[self.starts + np.minimum(rank, self.sizes - 1)])
 
     @cached_property
@@ -51,7 +60,7 @@ class Batch:
 
 
 class Lessons(Batch):
-    """A training set."""
+    """A training set: a batch with the measured time, the workload and the weight of each schedule."""
 
     def __init__(self, workloads: Sequence[Timings]) -> None:
         super().__init__([each for workload in workloads for each in workload.descriptions], FEATURE_NAMES, None)
@@ -59,7 +68,7 @@ class Lessons(Batch):
 
 
 def labels(workloads: Sequence[Timings]) -> tuple[Floats, NDArray[np.intp], Floats]:
-    """For each schedule: the logarithm of its time, its workload's number, and its weight."""
+    """Return for each schedule the logarithm of its time, its workload's number, and its training weight."""
     # Only the order at the fast end decides a search, and a large sample must not outweigh the other workloads.
     weights = [(LEAST_WEIGHT + (w.times_us.min() / w.times_us) ** 2) / len(w.times_us) ** 0.5 for w in workloads]
     return (

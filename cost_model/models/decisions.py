@@ -1,4 +1,7 @@
-"""A model that knows no GPU. It learns from the decisions and times of one search, so it can search any table."""
+"""A model that knows nothing of GPUs.
+
+It learns from the decisions and times of one search, so it can search any table.
+"""
 
 from __future__ import annotations
 
@@ -23,16 +26,17 @@ FIT_RANGE: Final = 8.0
 LEAST_VARIANCE: Final = 1e-6
 """The floor of a prediction's variance, which rounding could otherwise make negative at a measured schedule."""
 PRIOR_SPREAD: Final = 1.5
-"""Of the logarithm of each of the kernel's weights."""
+"""The standard deviation of the prior on the logarithm of each of the kernel's weights, and of the noise."""
 USUAL_NOISE: Final = 0.02
+"""The prior's median for the noise, as a fraction of the variance of the log times."""
 CEILING: Final = 0.75
-"""Times above this quantile count as it, and so do failures: how slow the slow ones are says nothing of the fast."""
+"""Failures and slower times are clipped to this quantile. How slow the slow are says nothing about the fast."""
 MOST_TIMES: Final = 400
-"""The fastest so many are learned from, since the cost grows with their cube."""
+"""Only this many of the fastest times are learned from, since the cost grows with the cube of their number."""
 
 
 class DecisionModel(CostModel):
-    """A Gaussian process over the decisions, fitted to one search's times. It starts from nothing."""
+    """A Gaussian process over the decisions, fitted to one search's times. It needs no training."""
 
     _process: _Process | None = None
 
@@ -54,16 +58,21 @@ class DecisionModel(CostModel):
 
 
 class UnaskedModel(DecisionModel):
-    """It never learns, so a strategy that never asks pays for no model."""
+    """The placeholder model for strategies that ignore predictions, such as random search.
+
+    The tuner has its model predict and adapt after every batch. This one predicts 1 µs and never learns, so a
+    comparison of search times does not charge such a strategy for a model.
+    """
 
     def adapted(self, descriptions: Sequence[Answers], times_us: Sequence[float | None]) -> Self:
         return self
 
 
 class _Process:
-    """Two schedules are alike to the degree exp(-Σ weight × distance). The weights are those that fit the times best.
+    """A Gaussian process over answers, whose kernel is exp(-Σ weight × distance). The weights are fitted to the times.
 
-    A number has two distances: its ratio, and whether it differs at all, since hardware favours particular sizes.
+    Each decision has two distances: whether its answers differ at all, since hardware favours particular sizes, and for
+    numbers the logarithm of their ratio.
     """
 
     def __init__(self, known: Sequence[Answers], times_us: Sequence[float | None]) -> None:
@@ -84,7 +93,7 @@ class _Process:
         self._process = GaussianProcess(self._likeness(self._known), noise, wanted)
 
     def _columns(self, descriptions: Sequence[Answers]) -> Floats:
-        """For each decision a code for its answer, and then for each the logarithm of its size."""
+        """Return a row for each schedule: a code for each answer, and then the logarithm of each answer's size."""
         return np.array([self._row(tuple(each.items())) for each in descriptions]).reshape(-1, 2 * len(self._names))
 
     def _encoded(self, key: tuple[tuple[str, Choice], ...]) -> list[float]:
@@ -98,6 +107,7 @@ class _Process:
         return gaps
 
     def _likeness(self, columns: Floats) -> Floats:
+        """Return the kernel between these schedules (rows) and the measured ones (columns)."""
         from scipy.spatial.distance import cdist
 
         count, weights = len(self._names), np.array(self._weights)
@@ -114,7 +124,7 @@ class _Process:
 
 
 def _likeliest(distances: Floats, wanted: Floats) -> Floats:
-    """A weight for each distance, and then the noise."""
+    """Return the kernel's most probable parameters: a weight for each distance, and then the noise."""
     from scipy.optimize import minimize
 
     flat = distances.reshape(len(distances), -1)

@@ -67,7 +67,10 @@ class FeatureModel(AdaptingModel):
             raise ArgumentError("a model of your own features must first be trained, by `train`")
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-        """The function is not saved, since a file never holds code."""
+        """Write the trained trees to a file.
+
+        The feature function is not saved, since a model's file never holds code.
+        """
         self._check_fitted()
         head = {"parts": [self.PART], "seen": sorted(self.seen), "seed": self._seed}
         write_model(path, head, self._arrays, overwrite=overwrite)
@@ -81,7 +84,7 @@ class FeatureModel(AdaptingModel):
                 raise FormatError("it is a model of the built-in features")
             model = cls(features, seed=int(head["seed"]))
             model._arrays, model.seen = arrays, frozenset(head["seen"])
-            model.predict([np.ones_like(arrays["knee"])])  # so that damage shows now
+            model.predict([np.ones_like(arrays["knee"])])  # a damaged file fails here, where the error names it
         return model
 
 

@@ -18,11 +18,13 @@ from loopwright.support.errors import ArgumentError, FormatError
 
 PARTS: Final = {"trees": trees, "network": network}
 SECOND_LAUNCH_WEIGHT: Final = 0.1
+"""How much the second slowest launch counts in the distance between two schedules. The slowest counts 1."""
 MOST_REMEMBERED: Final = 30_000
+"""The cache of predictions is emptied when it has more schedules than this, to bound its memory."""
 
 
 class LearnedModel(AdaptingModel):
-    """The trees and the network together."""
+    """An ensemble of gradient-boosted trees and neural networks. This is the default model."""
 
     parts: ClassVar[tuple[str, ...]] = ("trees", "network")
     describe = staticmethod(features)
@@ -31,7 +33,7 @@ class LearnedModel(AdaptingModel):
         self._seed, self._names = seed, list(FEATURE_NAMES)
         self._arrays: dict[str, Arrays] = {}
         self._remembered: dict[bytes, Prior] = {}
-        """A search asks about the same schedules after every batch."""
+        """A cache of predictions, since a search asks about the same schedules after every batch."""
 
     def fit(self, workloads: Sequence[Timings]) -> None:
         lessons = Lessons(workloads)
@@ -50,6 +52,7 @@ class LearnedModel(AdaptingModel):
         return Prior(*map(np.array, zip(*filter(None, map(found.get, keys)), strict=True)))
 
     def _consult(self, descriptions: Sequence[Floats]) -> Prior:
+        """Run the ensemble on these schedules, without the cache."""
         self._check_fitted()
         batch = Batch(descriptions, self._names, self._arrays["scaling"])
         log_us = np.vstack([PARTS[part].predict(self._arrays[part], batch) for part in self.parts]).T
@@ -61,7 +64,7 @@ class LearnedModel(AdaptingModel):
             raise ArgumentError(f"this {type(self).__name__} is new: get one from lw.train, or load one from a file")
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-        """What it has adapted to is not kept."""
+        """Write the trained model to a file. Its adaptation to a search is not saved."""
         self._check_fitted()
         head = {"parts": self.parts, "features": self._names, "seen": sorted(self.seen), "seed": self._seed}
         arrays = {f"{part}.{name}": array for part, each in self._arrays.items() for name, array in each.items()}
@@ -69,7 +72,7 @@ class LearnedModel(AdaptingModel):
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
-        """The file may have more parts than this model needs."""
+        """Read a model from a file, which may have more parts than this class uses."""
         with reading_model(path) as (head, arrays):
             if missing := [part for part in cls.parts if part not in head["parts"]]:
                 raise FormatError(f"it has no {missing[0]}")

@@ -1,4 +1,4 @@
-"""A model's file: NumPy arrays in a zip, with a line of JSON. It holds no pickle, and nothing of scikit-learn's."""
+"""A model's file: NumPy arrays in a zip, with a JSON header. It holds no pickle and no scikit-learn object."""
 
 from __future__ import annotations
 
@@ -39,7 +39,10 @@ def write_model(path: str | os.PathLike[str], head: Mapping[str, Any], arrays: A
 
 @contextmanager
 def reading_model(path: str | os.PathLike[str]) -> Iterator[tuple[dict[str, Any], Arrays]]:
-    """Whatever goes wrong with its contents inside the block is reported as damage to the file."""
+    """Yield a model file's header and arrays.
+
+    An error that they cause inside the block is reported as damage to the file.
+    """
     try:
         with Path(path).expanduser().open("rb") as file:
             if not zipfile.is_zipfile(file):

@@ -1,4 +1,4 @@
-"""The models that have names, and the ways to give one."""
+"""The built-in models by name, and turning a name, a file or an object into a model."""
 
 from __future__ import annotations
 
@@ -26,7 +26,10 @@ ModelLike: TypeAlias = str | os.PathLike[str] | CostModel
 
 
 def as_model(model: ModelLike) -> CostModel:
-    """A name gives the shipped model."""
+    """Return the model that a name, a file or an object stands for.
+
+    A learned model's name gives the shipped weights.
+    """
     if isinstance(model, str) and model in MODELS:
         return copy.copy(_shipped(model))
     if isinstance(model, str) and not (Path(model).suffix or Path(model).expanduser().exists()):
@@ -46,7 +49,7 @@ def as_model(model: ModelLike) -> CostModel:
 
 
 def blank_model(model: ModelLike, seed: int) -> CostModel:
-    """One of the same kind, which may be fitted."""
+    """Return a model of the same kind that can be fitted without changing the given one."""
     if isinstance(model, str) and model in _LEARNED:
         return _LEARNED[model](seed % 2**32)
     given = as_model(model)
@@ -54,6 +57,7 @@ def blank_model(model: ModelLike, seed: int) -> CostModel:
 
 
 def check_can_save(model: ModelLike, path: Path) -> None:
+    """Raise the error that saving the model would raise, so that a command can refuse before it trains."""
     blank = blank_model(model, 0)
     if not has_own(blank, "save"):
         blank.save(path)

@@ -18,9 +18,13 @@ from loopwright.cost_model.models.batches import Batch, Lessons
 from loopwright.cost_model.models.model_files import Arrays
 
 MEMBERS: Final = 5
+"""The number of networks in the ensemble. Their disagreement estimates the uncertainty."""
 WIDTHS: Final = (128, 96)
+"""The widths of the hidden layers."""
 EPOCHS, LEAST_STEPS, MOST_STEPS = 60, 300, 12_000
+"""Training takes this many passes over the data, within these bounds on the number of steps."""
 WORKLOADS_A_STEP, SCHEDULES_EACH = 12, 24
+"""A minibatch has several schedules of each of its workloads, so that the loss can compare them."""
 LEARNING_RATE, WEIGHT_DECAY, INPUT_NOISE = 4e-3, 0.5, 0.05
 """AdamW's peak learning rate and weight decay, and the standard deviation of the noise added to scaled features."""
 WARMUP_STEPS: Final = 100
@@ -30,16 +34,20 @@ ADAM_BETA_1, ADAM_BETA_2 = 0.9, 0.99
 ADAM_EPSILON: Final = 1e-8
 """Added to the root of the mean square, so that a gradient of 0 does not divide by 0."""
 LEVEL_WEIGHT: Final = 0.4
-"""Of the error in a time itself, beside that in how the times of one workload differ."""
+"""The loss's weight for the error of a time itself. The error of the ratio of two times of one workload weighs 1."""
 SMALL_ERROR: Final = 0.015
-"""The loss is quadratic below this, and linear above."""
+"""The loss is quadratic for errors of the log time below this, and linear above."""
 SERIAL_SHARE: Final = 0.02
-"""How much of each term overlaps with no other, before training."""
+"""The fraction of each term that overlaps with no other, before training."""
 _TERMS: Final = [f"{name}_us" for name in Terms._fields]
 
 
 def _launch_us(xp: Any, layers: Sequence[Any], inputs: Any, terms: Any) -> Any:
-    """Each term gets two coefficients: for the part that overlaps with the others, and for the part that does not."""
+    """Return one network's predicted time for each launch. `xp` is NumPy, or autograd's version of it in training.
+
+    The network gives each term two coefficients: one for the part that overlaps with the other terms, and one for the
+    part that does not.
+    """
     hidden = inputs
     for weights, biases in zip(layers[:-2:2], layers[1:-2:2], strict=True):
         hidden = xp.dot(hidden, weights) + biases
@@ -110,7 +118,7 @@ def _fit_member(lessons: Lessons, random: np.random.Generator) -> list[Any]:
 
 
 def predict(arrays: Arrays, batch: Batch) -> Floats:
-    """The logarithm of each time, by each member."""
+    """Return the logarithm of each schedule's predicted time, with a row for each member."""
     inputs, terms = batch.scaled, _terms(batch)
     layers = [arrays[f"layer{number}"] for number in range(sum(name.startswith("layer") for name in arrays))]
     times = np.array([_launch_us(np, member, inputs, terms) for member in zip(*layers, strict=True)], np.float64)

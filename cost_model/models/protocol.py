@@ -1,4 +1,4 @@
-"""What searching, training and evaluating need of a cost model."""
+"""The interface that searching, training and evaluating need from a cost model."""
 
 from __future__ import annotations
 
@@ -24,32 +24,40 @@ class Timings(NamedTuple):
 
 @runtime_checkable
 class CostModel(Protocol):
-    """A subclass needs `predict`, and `describe` or `describe_decisions`. Any other class must have every member."""
+    """A predictor of schedules' times.
+
+    A subclass needs only `predict`, and `describe` or `describe_decisions`. A class that does not inherit from this one
+    must define every member.
+    """
 
     seen: frozenset[str] = frozenset()
     """The digests of the workloads that it was fitted to. `train` sets it, and `save` should keep it."""
 
     def describe(self, schedule: Schedule) -> Any:
-        """Whatever the model needs to know of a schedule. It may run in another process, and must not depend on `fit`.
+        """Return whatever the model needs to know about a schedule.
 
-        A partial schedule comes completed with the default of each open decision.
+        It may run in another process, and must not depend on `fit`. A partial schedule arrives completed with the
+        default of each open decision.
         """
         raise ArgumentError(f"{type(self).__name__} reads no schedules: it has no `describe` of its own")
 
     def fit(self, workloads: Sequence[Timings]) -> None:
-        """Learn from a dataset, afresh. A model with no `fit` of its own needs no training."""
+        """Train on a dataset, from scratch. A model with no `fit` of its own needs no training."""
         return
 
     @abstractmethod
     def predict(self, descriptions: Sequence[Any]) -> NDArray[np.float64]:
-        """Microseconds for each."""
+        """Return the predicted time of each described schedule, in microseconds."""
 
     def uncertainty(self, descriptions: Sequence[Any]) -> NDArray[np.float64]:
-        """The standard deviation of the logarithm of each prediction."""
+        """Return the standard deviation of the logarithm of each prediction."""
         return np.zeros(len(descriptions))
 
     def adapted(self, descriptions: Sequence[Any], times_us: Sequence[float | None]) -> CostModel:
-        """A model that also knows all the times of one search so far. A failure has none. This one must not change."""
+        """Return a model that has also learned from all the times of one search so far.
+
+        A failure's time is None. This model must not change.
+        """
         return self
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -61,17 +69,18 @@ class CostModel(Protocol):
 
 
 def reads_decisions(model: CostModel) -> bool:
-    """Such a model has `describe_decisions(answers)`, and so can search a table that has no schedules."""
+    """Return whether a model has `describe_decisions(answers)`, and so can search a table that has no schedules."""
     return hasattr(model, "describe_decisions")
 
 
 def has_own(model: CostModel, method: str) -> bool:
-    """Whether the model replaces what `CostModel` does by default."""
+    """Return whether a model overrides this method of `CostModel`."""
     bound = getattr(model, method)
     return getattr(bound, "__func__", bound) is not getattr(CostModel, method)
 
 
 def checked_predictions(model: CostModel, descriptions: Sequence[Any]) -> NDArray[np.float64]:
+    """Return a model's predictions, after checking that there is one positive time for each schedule."""
     times = np.asarray(model.predict(descriptions), np.float64)
     if times.shape != (len(descriptions),) or not (times > 0).all():
         raise ArgumentError(

@@ -16,7 +16,10 @@ from loopwright.cost_model.models.model_files import Arrays
 from loopwright.support.errors import Error
 
 MEMBERS: Final = 3
-"""Each is grown without its own share of the workloads, so their spread shows what rests on few of them."""
+"""The number of boosted models in the ensemble.
+
+Each is trained without a different share of the workloads, so they disagree where a prediction rests on few workloads.
+"""
 SETTINGS: Final = {
     "max_iter": 250, "learning_rate": 0.07, "max_leaf_nodes": 48, "max_depth": 10, "min_samples_leaf": 10,
     "max_features": 0.25, "l2_regularization": 1.0, "early_stopping": False,
@@ -25,11 +28,13 @@ OF_SECOND_LAUNCH: Final = (
     "analytic_us", "over_roofline", "latency_share", "blocks", "threads", "round_trips", "widest_load_bytes",
     "bytes_in_flight", "cluster_blocks", "position", "unique_read_bytes",
 )  # fmt: skip
+"""The features of the second slowest launch that the trees read."""
 ROWS_AT_ONCE: Final = 256
+"""Schedules are predicted in batches of this many, which bounds the size of the temporary arrays."""
 
 
 def _inputs(batch: Batch) -> Floats:
-    """All of the slowest launch, and a little of the next."""
+    """Return the trees' inputs: all features of each schedule's slowest launch, and a few of its next slowest."""
     first, second = batch.launch(0), batch.launch(1)
     extra = np.stack([batch.column(name)[second] for name in OF_SECOND_LAUNCH], axis=1) * (batch.sizes > 1)[:, None]
     return np.hstack([batch.rows[first], extra])
@@ -40,6 +45,7 @@ def fit(lessons: Lessons, seed: int) -> Arrays:
 
 
 def grown(inputs: Floats, wanted: Floats, workload: NDArray[np.intp], weight: Floats, seed: int) -> Arrays:
+    """Train the ensemble to predict `wanted` from `inputs`, and return its trees as arrays."""
     from sklearn.ensemble import HistGradientBoostingRegressor
 
     workloads = workload.max() + 1
@@ -56,7 +62,11 @@ def grown(inputs: Floats, wanted: Floats, workload: NDArray[np.intp], weight: Fl
 
 
 def _as_arrays(members: list[Any]) -> Arrays:
-    """A leaf leads to itself. scikit-learn has no public view of these trees, so `fit` checks the result."""
+    """Return the nodes of all trees as flat arrays, in which a leaf is its own child.
+
+    This reads private attributes of scikit-learn, which has no public view of these trees, so `grown` checks the
+    result.
+    """
     trees = [tree.nodes for member in members for (tree,) in member._predictors]
     sizes = np.array([len(nodes) for nodes in trees])
     nodes, roots = np.concatenate(trees), np.cumsum(sizes) - sizes
@@ -74,7 +84,7 @@ def _as_arrays(members: list[Any]) -> Arrays:
 
 
 def _walk(arrays: Arrays, inputs: Floats) -> Floats:
-    """All trees at once, a level at a time."""
+    """Return each member's predictions, by descending all trees at once, one level at a time."""
     at, children = np.tile(arrays["roots"].reshape(-1), (len(inputs), 1)), arrays["children"].reshape(-1)
     row_starts = np.arange(0, inputs.size, inputs.shape[1], dtype=np.int32)[:, None]
     for _ in range(min(int(arrays["depth"]), 64)):
@@ -85,11 +95,11 @@ def _walk(arrays: Arrays, inputs: Floats) -> Floats:
 
 
 def excess(arrays: Arrays, inputs: Floats) -> Floats:
-    """By each member."""
+    """Return the logarithm of each time over its baseline, with a row for each member."""
     parts = [_walk(arrays, inputs[first : first + ROWS_AT_ONCE]) for first in range(0, len(inputs), ROWS_AT_ONCE)]
     return np.concatenate(parts, axis=1)
 
 
 def predict(arrays: Arrays, batch: Batch) -> Floats:
-    """The logarithm of each time, by each member."""
+    """Return the logarithm of each schedule's predicted time, with a row for each member."""
     return np.asarray(excess(arrays, _inputs(batch)) + np.log(batch.analytic_us))

@@ -29,7 +29,7 @@ _TENSOR_LANE_BYTES: Final = 2
 
 
 class Bounds(NamedTuple):
-    """In microseconds."""
+    """The least times for a pipeline's memory traffic and for its arithmetic, in microseconds."""
 
     memory: float
     arithmetic: float
@@ -87,7 +87,7 @@ def _narrowest_factor_bytes(pipeline: Pipeline) -> int:
 
 
 def _fold(stage: Stage) -> Counter[str]:
-    """Return the kind of instruction that each term takes to fold."""
+    """Count by kind the instruction that adds one term to a reduction's state, if it is one that must be issued."""
     if stage.reducer is None or stage.terms < 2 or not stage.reducer.identity[0].dtype.is_float:
         return Counter()
     kind = {"sum": "add", "prod": "multiply", "max": "shared", "min": "shared"}.get(stage.reducer.kind)
@@ -95,7 +95,10 @@ def _fold(stage: Stage) -> Counter[str]:
 
 
 def _operations(pipeline: Pipeline, stage: Stage) -> Counter[str]:
-    """Count by kind the operations that have other operands at each point, and that no rule moves out of a fold."""
+    """Count by kind the operations that must run at every point of a stage.
+
+    Their operands differ at each point, and no rule can move them out of a reduction.
+    """
     if _rereads(pipeline, stage):
         return Counter()
     everywhere, kinds = {axis for axis in stage.axes + stage.reduce_axes if axis.extent > 1}, Counter[str]()

@@ -21,18 +21,19 @@ from loopwright.ir.pipeline.pipeline import Pipeline
 from loopwright.ir.pipeline.stage import Stage
 
 MOST_PARTS_OF_A_STAGE, MOST_PARTS_OF_AN_INPUT = 8, 64
-"""Only the largest parts are followed, or a chain of stencils would multiply them at each stage."""
+"""Only this many of an array's largest needed parts are followed, or a chain of stencils would multiply their number.
+"""
 MOST_MASK_NODES: Final = 64
 """A mask is evaluated once for each box of points, so a longer one is treated as data."""
 NEARLY_ALL: Final = 0.99
-"""Beside a part that covers this share of an array, others add too little to be worth following."""
+"""If one part covers this fraction of an array, the others add too little to be worth following."""
 
 
 class Footprint(NamedTuple):
     read_bytes: int
-    """Of all inputs together. An element counts once, however many loads read it."""
+    """The bytes needed from all inputs together. An element counts once, however many loads read it."""
     elements: Mapping[str, int]
-    """Of each stage."""
+    """The number of elements that are needed of each stage."""
 
 
 @functools.lru_cache(maxsize=64)

@@ -56,7 +56,10 @@ def certain_loads(roots: Iterable[Expr], tables: Mapping[str, Table]) -> Iterato
 
 
 def _is_mask(node: Expr) -> bool:
-    """A gather's bounds check is no mask: every right call passes it."""
+    """Return whether a node is a `where` that may skip a branch.
+
+    A gather's bounds check is not: every valid call passes it.
+    """
     return isinstance(node, Op) and node.name == "where" and not is_bounds_check(node.operands[0])
 
 

@@ -17,7 +17,10 @@ from loopwright.support.errors import CompileError
 
 
 def extra_columns(records: Sequence[Record], cores: Cores, *, with_features: bool, with_source: bool) -> dict[str, Any]:
-    """As today's compiler sees each schedule. They are empty for one whose steps it refuses."""
+    """Return the features or the source that today's compiler gives each record.
+
+    They are empty if it refuses the steps.
+    """
     columns: dict[str, Any] = {}
     if with_features:
         rows = np.array(_gathered(_features, records, cores), np.float32).reshape(-1, len(FEATURE_NAMES))

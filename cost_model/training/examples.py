@@ -1,4 +1,4 @@
-"""Records as a model sees them: replayed and described, a workload at a time, on all cores."""
+"""Turning records into training examples, by replaying and describing their schedules on all cores."""
 
 from __future__ import annotations
 
@@ -22,7 +22,10 @@ Describe = Callable[[Schedule], Any]
 
 
 def described(groups: Sequence[Sequence[Record]], describe: Describe, cores: Cores) -> list[list[tuple[Record, Any]]]:
-    """Less the records whose steps the compiler now refuses, which a renewed kind may have."""
+    """Return each group's records with their descriptions.
+
+    Records whose steps the compiler now refuses are left out; a renewed kind may have some.
+    """
     task: Callable[[list[Record]], dict[int, Any] | None]
     task = cached_features if describe is features else functools.partial(_describe_each, describe)
     chunks = [(number, chunk) for number, group in enumerate(groups) for chunk in in_chunks(group)]
@@ -47,7 +50,10 @@ def _describe_each(describe: Describe, records: Sequence[Record]) -> dict[int, A
 
 
 def cached_features(records: Sequence[Record]) -> dict[int, Any]:
-    """Replaying a dataset takes minutes, so the built-in features are kept for as long as their code is the same."""
+    """Return the built-in features of each record that replays, by its position.
+
+    Replaying a dataset takes minutes, so they are cached for as long as the code that computes them is the same.
+    """
 
     def make() -> bytes:
         none = np.zeros((0, len(FEATURE_NAMES)))

@@ -1,4 +1,4 @@
-"""How well predicted times pick among measured ones."""
+"""Scores for how well predicted times pick out the fastest measured schedules."""
 
 from __future__ import annotations
 
@@ -14,17 +14,20 @@ from loopwright.cost_model.features.description import Floats
 
 class Scores(NamedTuple):
     top_1: float
-    """The best measured time over that of the model's first pick; the geometric mean over workloads."""
+    """The best measured time over that of the model's first pick, as a geometric mean over workloads."""
     top_5: float
-    """The same, over the best of its first five."""
+    """The same as `top_1`, for the fastest of the model's first five picks."""
     rank_correlation: float | None
-    """Spearman's, within a workload; the mean over workloads."""
+    """Spearman's correlation within a workload, as a mean over workloads."""
     time_error: float | None
     """The median of |predicted - measured| / measured, over all schedules."""
 
 
 def score(measured: Sequence[Floats], predicted: Sequence[Floats] | None) -> Scores:
-    """Each array is one workload. With no predictions, what a random pick can expect."""
+    """Score predictions against measurements, with one array for each workload.
+
+    With no predictions, return what random picks can expect.
+    """
     pairs = list(zip(measured, predicted or [np.ones(len(times)) for times in measured], strict=True))
     top_1, top_5 = (math.exp(np.mean([_log_top(k, *pair) for pair in pairs])) for k in (1, 5))
     if predicted is None:
@@ -35,7 +38,10 @@ def score(measured: Sequence[Floats], predicted: Sequence[Floats] | None) -> Sco
 
 
 def _log_top(k: int, measured: Floats, predicted: Floats) -> float:
-    """The expectation over all ways to break ties, so that the order of the records cannot help a model."""
+    """Return the logarithm of the best time over the best of the `k` first picks.
+
+    It is the expectation over all ways to break ties, so that the order of the records cannot help a model.
+    """
     cut = np.sort(predicted)[min(k, len(predicted)) - 1]
     sure, tied = measured[predicted < cut], np.sort(measured[predicted == cut])
     picks = min(k, len(predicted)) - len(sure)

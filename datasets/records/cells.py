@@ -24,12 +24,12 @@ class AmbiguousError(ValueError):
 
 
 def is_missing(value: Any) -> bool:
-    """Whether a cell holds no number."""
+    """Return whether a cell holds no number."""
     return value.strip().lower() in _NO_NUMBER if isinstance(value, str) else bool(pd.isna(value))
 
 
 def text(value: Any) -> str:
-    """pandas reads an empty cell as missing, and a text of digits as a number."""
+    """Return a cell as text. This undoes pandas' reading of an empty cell as missing, and of digits as a number."""
     return value if isinstance(value, str) else "" if is_missing(value) else str(value)
 
 
@@ -43,6 +43,7 @@ def date(value: Any) -> str:
 
 
 def count(value: Any) -> int:
+    """Return the whole number in a cell, whose thousands may be grouped."""
     if isinstance(value, str) and _GROUPED_COUNT.fullmatch(value.strip()):  # no count is written with three decimals
         return int(re.sub("[,.]", "", value))
     (number,) = _readings(value)
@@ -52,7 +53,10 @@ def count(value: Any) -> int:
 
 
 def time(value: Any, samples_us: Sequence[float]) -> float:
-    """A time is the median of its samples, so they tell whether 1,234 is about one or about a thousand."""
+    """Return the time in a cell.
+
+    It is the median of its samples, so they tell whether 1,234 is about one or a thousand.
+    """
     readings = _readings(value)
     if len(readings) > 1 and samples_us:
         readings = [min(readings, key=lambda reading: abs(math.log(reading / samples_us[0])))]
@@ -60,7 +64,10 @@ def time(value: Any, samples_us: Sequence[float]) -> float:
 
 
 def samples(value: Any, *, decimal_commas: bool) -> tuple[float, ...]:
-    """Read a list; or in CSV, numbers with spaces between them, or a list as pandas writes it."""
+    """Return the timing samples in a cell.
+
+    It holds a list, or in CSV, numbers between spaces or a list as pandas writes it.
+    """
     if isinstance(value, Iterable) and not isinstance(value, str):
         return tuple(_only_time([float(each)]) for each in value)
     words = [] if is_missing(value) else _words(str(value))
@@ -70,7 +77,7 @@ def samples(value: Any, *, decimal_commas: bool) -> tuple[float, ...]:
 
 
 def has_decimal_commas(cells: Iterable[Any]) -> bool:
-    """Whether any of these times or samples has a comma that can only be a decimal mark."""
+    """Return whether any of these times or samples has a comma that can only be a decimal mark."""
     lists = (_words(cell) for cell in cells if isinstance(cell, str) and "," in cell)
     return any(
         _DECIMAL_COMMA.fullmatch(word) and (len(words) > 1 or not _THOUSANDS.fullmatch(word))

@@ -14,12 +14,12 @@ from loopwright.datasets.records.tables import COLUMNS, LONG_AND_REPEATED, colum
 from loopwright.support.errors import FormatError
 
 MOST_TITLE_LINES: Final = 100
-"""How far the header is looked for, so that a large file of something else is refused quickly."""
+"""The header is looked for only in this many lines, so that a large file of something else is refused quickly."""
 HEADER_COLUMNS: Final = 4
 """A line that names this many of our columns is the header, even if it lacks others."""
 _SEPARATORS: Final = ",;\t|"
 _FORMULA: Final = re.compile(r"[=+\-@\t\r']")
-"""A spreadsheet runs a cell that starts so, unless an apostrophe comes first."""
+"""A spreadsheet runs a cell that starts with one of these, unless an apostrophe comes first."""
 _NUMBER: Final = re.compile(r"[+-]?[\d.,]+(e[+-]?\d+)?%?", re.IGNORECASE)
 _ESCAPE: Final = re.compile(f"^'(?={_FORMULA.pattern})")
 _SEPARATOR_LINE: Final = re.compile(r'"?sep=.', re.IGNORECASE)
@@ -75,7 +75,7 @@ def _skip_to_header(file: TextIO) -> tuple[str, str, bool]:
 
 
 def _typed(column: pd.Series) -> pd.Series:
-    """Return a user's column as numbers, if they would be written as the same text again, as 007 would not."""
+    """Return a user's column as numbers, unless writing them would change their text, as it would for 007."""
     filled = column[column != ""]
     for read, dtype in ((int, "Int64"), (float, "float64")):
         try:

@@ -24,18 +24,22 @@ from loopwright.support.user_files import HOW_TO_OVERWRITE, locked
 SHIPPED: Final = Path(__file__).parents[1] / "hopper.parquet"
 STORE_SUFFIXES: Final = (".sqlite", ".sqlite3", ".db")
 ROWS_A_GROUP: Final = 20_000
+"""The number of records in each row group of a Parquet file."""
 
 Source: TypeAlias = str | os.PathLike[str] | pd.DataFrame
 
 
 def read(sources: Sequence[Source] = (), *, origin: str | None = None) -> list[Record]:
-    """Merged, with the first of any duplicates. "shipped", or no source at all, is the shipped dataset."""
+    """Return the records of all sources, keeping the first of any duplicates.
+
+    The source "shipped", or no source at all, is the shipped dataset.
+    """
     found = (record for source in sources or ["shipped"] for record in _read_one(source)[0])
     return distinct(record for record in found if origin in (None, record.origin))
 
 
 def read_with_extras(sources: Sequence[Source] = ()) -> Dataset:
-    """As `read`, with the columns that are no part of a record."""
+    """Return what `read` does, together with the columns that are not part of a record."""
     parts = map(_read_one, sources or ["shipped"])
     return merged([Dataset(records, extras_of(table, records)) for records, table, _ in parts])
 
@@ -56,7 +60,7 @@ def _read_one(source: Source) -> tuple[list[Record], pd.DataFrame, Layout]:
 
 
 def _read_file(source: str | os.PathLike[str]) -> tuple[list[Record], pd.DataFrame, Layout]:
-    """Its content gives the format."""
+    """Read a store, a Parquet file or a CSV file. The format is recognised by the content, not by the name."""
     path = SHIPPED if source == "shipped" else Path(source).expanduser()
     with path.open("rb") as file:
         start = file.read(16)
@@ -112,7 +116,7 @@ def write(
 
 
 def check_mergeable(new: Dataset, path: Path) -> None:
-    """Raise what `write` would raise of the file that is there, so that a command can refuse before its long work."""
+    """Raise the error that `write` would raise for an existing file, so that a command can refuse early."""
     if format_of(path) != "store":
         _added_to(path, new, ())
 
@@ -143,7 +147,10 @@ def _writing(path: Path) -> Iterator[None]:
 
 
 def _write_parquet(table: pd.DataFrame, path: Path) -> None:
-    """A column has one type in Parquet, so one that mixes text with other values is written as text."""
+    """Write a table as Parquet.
+
+    A column has one type there, so one that mixes text with other values is written as text.
+    """
     for name in table.columns[table.dtypes == object]:  # noqa: E721
         if any(isinstance(cell, str) for cell in table[name]):
             table[name] = table[name].map(str, na_action="ignore")

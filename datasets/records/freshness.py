@@ -25,30 +25,39 @@ from loopwright.measure.workers.resources import Cores
 Kind: TypeAlias = tuple[str, str]
 """A kind of pipeline, and a model of card."""
 SAMPLED_A_KIND, SAMPLED_A_WORKLOAD = 12, 4
+"""How many records are checked of each kind, and of a single workload, since each check may need a compilation."""
 RETIMED_A_KIND: Final = 24
+"""How many stale records of a kind are timed again. At least half as many must be, for the kind to be renewed."""
 LEAST_NOISE: Final = Spread(0, median=0.01, ninth_decile=0.025)
-"""Two cards of one model differ by about this much, which repeats on one of them do not show."""
+"""The least noise that is assumed.
+
+Two cards of one model differ by about this much, which repeats on one do not show.
+"""
 NOISE_MARGIN: Final = 2.0
+"""New times agree with old ones if they differ by at most this multiple of the noise."""
 
 
 class _Finding(Enum):
     FRESH = auto()
     STALE = auto()
     UNVERIFIED = auto()
-    """From another NVRTC, and its CUDA text has changed since, which may or may not change its machine code."""
+    """The record is from another NVRTC, and its CUDA text has changed since. Its machine code may have changed too."""
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """On the records of one kind of pipeline, from one model of card."""
+    """The result of checking the records of one kind of pipeline from one model of card.
+
+    A kind with stale records is renewed if a sample of them, timed again with today's code, agrees with the old times.
+    """
 
     kind: str
     card: str
     checked: int
     stale: Sequence[Record]
-    """Of those that were checked."""
+    """The checked records that are stale."""
     retimed: Spread | None = None
-    """Between old times and those of today's code, if enough have been taken."""
+    """The spread between the old times and those of today's code, if enough have been taken."""
     is_renewed: bool = False
     unverified: int = 0
     """How many come from another NVRTC and have other CUDA text today, so that nothing here can check them."""
@@ -61,7 +70,7 @@ class Verdict:
 
 
 def audit(records: Sequence[Record], cores: Cores, *, every_record: bool = False) -> list[Verdict]:
-    """Check a sample of each kind, or all."""
+    """Return a verdict for each kind, from a sample of its records or from every one."""
     kinds = _by_kind(record for record in records if not record.repeat)
     return _verdicts(records, {k: g if every_record else _sample(g, SAMPLED_A_KIND) for k, g in kinds.items()}, cores)
 
@@ -74,7 +83,7 @@ def _verdicts(records: Sequence[Record], checked: Mapping[Kind, Sequence[Record]
 
 
 def reviewed(verdicts: Sequence[Verdict], records: Sequence[Record], cores: Cores) -> list[Verdict]:
-    """In the light of the renewals among `records`."""
+    """Return the verdicts updated with the renewal timings among `records`."""
     noise, kinds = repeat_noise(records), _by_kind(records)
 
     def review(verdict: Verdict) -> Verdict:
@@ -85,7 +94,11 @@ def reviewed(verdicts: Sequence[Verdict], records: Sequence[Record], cores: Core
 
 
 def trusted(records: Sequence[Record], cores: Cores) -> tuple[list[Record], list[Verdict]]:
-    """Less the stale ones. Every record is checked of a kind whose sample shows any, unless it has been renewed."""
+    """Return the records that can still be trusted, and the verdicts on the kinds that were checked in full.
+
+    A sample of each kind is checked first. If it has a stale record and the kind has not been renewed, every record of
+    that kind is checked, and the stale ones are dropped.
+    """
     suspects = {(verdict.kind, verdict.card) for verdict in audit(records, cores) if verdict.state == "stale"}
     verdicts = _verdicts(records, _by_kind(r for r in records if not r.repeat and _kind(r) in suspects), cores)
     dropped = {(record.digest, record.code_hash) for verdict in verdicts for record in verdict.stale}
@@ -93,24 +106,31 @@ def trusted(records: Sequence[Record], cores: Cores) -> tuple[list[Record], list
 
 
 def current(records: Sequence[Record], cores: Cores) -> list[Record]:
-    """Those of one workload that are not stale. All are checked only if a sample shows the need."""
+    """Return those of one workload's records that are not stale. All are checked only if a sample has a stale one."""
     stale = set(_stale(records, cores) if _stale(_sample(records, SAMPLED_A_WORKLOAD), cores) else ())
     return [record for record in records if record not in stale]
 
 
 def to_retime(verdict: Verdict) -> list[Record]:
-    """A sample of the stale records. Those that were launched only once are too rough to compare."""
+    """Return a sample of the stale records to time again.
+
+    Those that were launched only once are too noisy to compare.
+    """
     timed = [record for record in verdict.stale if len(record.samples_us) > 1]
     return list(itertools.islice(filter(Record.replayed, _sample(timed, len(timed))), RETIMED_A_KIND))
 
 
 def agrees(retimed: Spread, noise: Spread) -> bool:
+    """Return whether old and new times differ by no more than measurement noise explains."""
     median, ninth_decile = max(noise.median, LEAST_NOISE.median), max(noise.ninth_decile, LEAST_NOISE.ninth_decile)
     return retimed.median <= NOISE_MARGIN * median and retimed.ninth_decile <= NOISE_MARGIN * ninth_decile
 
 
 def _retimed(records: Sequence[Record], cores: Cores) -> Spread | None:
-    """Of one kind. A renewal counts only while its own machine code is still today's."""
+    """Return the spread between one kind's old times and their renewals, or None if there are too few.
+
+    A renewal counts only while the compiler still produces its machine code.
+    """
     renewals = [record for record in records if record.origin == Origin.RENEWAL]
     outdated = set(_stale(renewals, cores))
     new = {(r.digest, r.steps): r for r in renewals if r not in outdated}
@@ -136,7 +156,7 @@ def _by_kind(records: Iterable[Record]) -> defaultdict[Kind, list[Record]]:
 
 
 def _sample(records: Sequence[Record], count: int) -> list[Record]:
-    """The same whatever their order."""
+    """Return up to `count` random records. The sample does not depend on the order of the records."""
     ordered = sorted(records, key=lambda record: (record.digest, record.code_hash, record.decisions))
     return random.Random(0).sample(ordered, min(count, len(ordered)))
 
@@ -167,7 +187,7 @@ def _examine(record: Record) -> _Finding:
 
 
 def is_current(record: Record) -> bool:
-    """Return whether this machine makes the record's very code. It compiles only if the text or NVRTC differs."""
+    """Return whether this machine produces the record's machine code. It compiles only if the text or NVRTC differs."""
     schedule = record.replayed()
     if schedule is None:
         return False

@@ -1,4 +1,4 @@
-"""What a recorded pipeline is called in tables and splits. All of it follows from the pipeline itself."""
+"""The names by which tables and splits know a recorded pipeline. They are all derived from the pipeline itself."""
 
 from __future__ import annotations
 
@@ -28,7 +28,11 @@ def labels(pipeline_json: str) -> Labels:
 
 
 def family(pipeline: Pipeline) -> str:
-    """With no scan and no product, a reduction is what writes under a quarter as many elements as it is given."""
+    """Return which of `FAMILIES` a pipeline belongs to.
+
+    One with no scan and no product is a "reduction" if it writes under a quarter as many elements as it is given, and
+    is otherwise "fused".
+    """
     if any(stage.scan_axis for stage in pipeline.stages):
         return "scan"
     if any(map(product_axes, stored_stages(pipeline))):

@@ -53,7 +53,7 @@ def first_conflict(parts: Sequence[Dataset], recomputed: Collection[str]) -> str
     """Describe a value that `merged` would lose, since duplicates disagree about it."""
     records, extras, numbers = _stacked(parts)
     repeated = numbers[numbers.duplicated(keep=False)]
-    versions = {records[row]: row for row in reversed(repeated.index)}  # exact copies, the usual case, need no look
+    versions = {records[row]: row for row in reversed(repeated.index)}  # exact copies, the usual case, are skipped
     differing = numbers[sorted(versions.values())].loc[lambda some: some.duplicated(keep=False)].index
     own = pd.DataFrame([records[row] for row in differing], differing, Record._fields, object)
     # The digest stands for the pipeline, whose name is no part of what was measured.
@@ -76,7 +76,7 @@ def _stacked(parts: Sequence[Dataset]) -> tuple[list[Record], pd.DataFrame, pd.S
 
 
 def _is_same(first: Any, second: Any) -> bool:
-    """CSV holds as text what another table holds as a number or a list."""
+    """Return whether two cells hold the same value. CSV holds as text what other tables hold as a number or a list."""
     if str(first) == str(second):
         return True
     if pd.api.types.is_list_like(first) and pd.api.types.is_list_like(second) and not isinstance(first, dict):

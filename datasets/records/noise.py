@@ -1,4 +1,4 @@
-"""How far two timings of one schedule lie apart."""
+"""Measurement noise: how much two timings of the same kernel differ."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from loopwright.datasets.records.record import Origin, Record
 
 
 class Spread(NamedTuple):
-    """Of the difference between two times, as a share of the shorter."""
+    """Quantiles of the difference between two timings, as a fraction of the shorter one."""
 
     pairs: int
     median: float
@@ -20,12 +20,13 @@ class Spread(NamedTuple):
 
 
 def spread(pairs: Sequence[tuple[float | None, float | None]]) -> Spread:
-    """A kernel that failed only once is infinitely far from itself."""
+    """Return the spread of pairs of timings. A pair in which only one failed counts as an infinite difference."""
     gaps = [max(a, b) / min(a, b) - 1 if a and b else math.inf if a or b else 0.0 for a, b in pairs]
     return Spread(len(gaps), *map(float, np.quantile(gaps or [0.0], [0.5, 0.9], method="higher")))
 
 
 def repeat_noise(records: Sequence[Record]) -> Spread:
+    """Return the spread between kernels' first timings and their repeats."""
     first = {(r.digest, r.card, r.code_hash): r.time_us for r in reversed(records) if not r.repeat}
     repeats = [((r.digest, r.card, r.code_hash), r.time_us) for r in records if r.origin == Origin.REPEAT]
     return spread([(first[key], time_us) for key, time_us in repeats if key in first])

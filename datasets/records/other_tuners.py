@@ -39,7 +39,7 @@ _CACHE_COSTS: Final = ("compile_time", "verification_time", "benchmark_time")
 _TIME_NAMES: Final = ("time", "runtime", "runtimes")
 _RATE: Final = re.compile(r".*(/s|flops)", re.IGNORECASE)
 _MISSPELT_NUMBER: Final = re.compile(r"[\d.]+(,[\d.,]+|\s*[mµun]?s)")
-"""Such as "0,5" or "0.5 ms", which must not pass for the name of a failure."""
+"""Matches times such as "0,5" or "0.5 ms", which must not be taken for the name of a failure."""
 RATE_TOLERANCE: Final = 0.01
 """How far a rate times its time may vary, by rounding, if the rate is to count as another form of the time."""
 _T4_COSTS: Final = ("compilation", "compilation_time", "validation", "runtimes")
@@ -52,19 +52,19 @@ class Row(NamedTuple):
     status: Status
     time_us: float | None
     cost_seconds: float = 0.0
-    """What compiling, checking and timing it took, if the file says."""
+    """How long compiling, checking and timing it took, if the file says."""
     record: Record | None = None
 
 
 def is_other_tuners(path: Path) -> bool:
-    """By its content: JSON or a compressed file, and so none of our own datasets."""
+    """Return whether a file starts as JSON or as compressed data, which none of our own datasets does."""
     with path.open("rb") as file:
         start = file.read(256)
     return start.startswith(tuple(_OPENERS)) or start.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n").startswith((b"{", b"["))
 
 
 def read_other_tuners(path: Path) -> tuple[list[Row], str | None]:
-    """The configurations, and the card if the file names it."""
+    """Return a file's configurations, and the name of the card if the file has it."""
     try:
         content = _parsed(_decompressed(path), path)
         if not isinstance(content, dict) or not content.keys() & {"cache", "results"}:
@@ -82,7 +82,7 @@ def read_other_tuners(path: Path) -> tuple[list[Row], str | None]:
 
 
 def _decompressed(path: Path) -> bytes | bytearray:
-    """As much as there is of a file that was cut short."""
+    """Return a file's bytes, decompressed if need be. Of an archive that was cut short, return as much as there is."""
     raw, content = limits.TUNER_CACHE_BYTES.read(path), bytearray()
     opener = next((opener for magic, opener in _OPENERS.items() if raw.startswith(magic)), None)
     if opener is None:
@@ -111,7 +111,10 @@ def _parsed(raw: bytes | bytearray, path: Path) -> Any:
 
 
 def _whole_entries(text: str, end: int) -> tuple[dict[str, Any], int]:
-    """A run that is stopped leaves its cache open, and a copy may end anywhere."""
+    """Return the complete entries of a truncated cache from position `end` on, and the position after the last.
+
+    A run that is stopped leaves its cache's JSON unclosed, and a copy may end anywhere.
+    """
     entries, decoder, key = {}, json.JSONDecoder(), re.compile(r'\s*,?\s*"((?:[^"\\]|\\.)*)"\s*:\s*')
     with suppress(json.JSONDecodeError):
         while found := key.match(text, end):
@@ -162,7 +165,7 @@ def _t4_time_name(objectives: Sequence[str], measured: Sequence[Mapping[str, Any
 
 
 def _check_objectives(objectives: Iterable[str], values: Sequence[Mapping[str, Any]]) -> None:
-    """A replay looks for the least time, so a space that was tuned for something else would be misjudged."""
+    """Refuse a space that was tuned for something other than time, which a replay would misjudge."""
     names = list(dict.fromkeys(objectives))
     if others := [name for name in names if name.lower() not in _TIME_NAMES and not _is_rate_of_time(name, values)]:
         raise FormatError(
@@ -172,7 +175,7 @@ def _check_objectives(objectives: Iterable[str], values: Sequence[Mapping[str, A
 
 
 def _is_rate_of_time(name: str, values: Sequence[Mapping[str, Any]]) -> bool:
-    """Whether an objective such as GFLOP/s is a fixed amount of work over the time, and so ranks as the time does."""
+    """Return whether an objective such as GFLOP/s is a fixed amount of work over the time, so that both rank alike."""
     pairs = ((_number(each.get(name)), _number(each.get("time"))) for each in values)
     work = [rate * time for rate, time in pairs if rate and time]
     return bool(_RATE.fullmatch(name) and work and max(work) <= min(work) * (1 + RATE_TOLERANCE))
@@ -183,7 +186,7 @@ def _names(objectives: Any) -> list[str]:
 
 
 def _row(answers: Mapping[str, Choice], time: Any, microseconds: float, cost: float) -> Row:
-    """In the place of a time there may be the name of a failure."""
+    """Return the row of one configuration. `time` may be the name of a failure, and `microseconds` is its unit."""
     if number := _number(time):
         return Row(answers, Status.OK, number * microseconds, cost)
     if isinstance(time, str) and _MISSPELT_NUMBER.fullmatch(time.strip()):

@@ -20,7 +20,10 @@ from loopwright.support.version import VERSION
 
 Choice: TypeAlias = bool | int | str
 RULES_PIN: Final = "rules"
-"""Among the pins of an exhaustive space, it names a set of rules other than the default. No decision is named so."""
+"""The key among an exhaustive space's pins that names a set of rules other than the default.
+
+No decision has this name.
+"""
 
 
 class Origin(StrEnum):
@@ -47,7 +50,10 @@ class Setting(NamedTuple):
 
 
 class Record(NamedTuple):
-    """Plain values, so that a store's rows and a dataset's are the same. `docs/formats.md` describes each."""
+    """One measurement.
+
+    Its fields are plain values, so that a store's rows and a table's are the same. `docs/formats.md` describes each.
+    """
 
     digest: str
     pipeline: str
@@ -87,7 +93,7 @@ class Record(NamedTuple):
         return schedule_from_parts(self.pipeline, self.target, self.steps)
 
     def replayed(self) -> Schedule | None:
-        """None if today's compiler refuses its steps."""
+        """Return the record's schedule, or None if today's compiler refuses its steps."""
         try:
             schedule = self.schedule
             return schedule if schedule.plan else None
@@ -101,7 +107,10 @@ identity: Final = operator.attrgetter(*IDENTITY)
 
 
 def check_whole(records: Sequence[Record]) -> None:
-    """Of records from a user's file. Steps are checked only when they are replayed, which is slow."""
+    """Raise a `FormatError` if any record from a user's file is inconsistent.
+
+    Steps are not checked until they are replayed, because that is slow.
+    """
     digests = {text: fingerprint(pipeline_from_json(text)) for text in {record.pipeline for record in records}}
     allowed: dict[str, Callable[[str], bool]] = {
         "status": {status for status in Status if status.is_recorded}.__contains__,
@@ -127,14 +136,14 @@ def _is_object(text: str) -> bool:
 
 
 def in_chunks(records: Iterable[Record], most: int = 256) -> Iterator[list[Record]]:
-    """Neighbours of one pipeline, as tasks for workers."""
+    """Yield runs of up to `most` consecutive records of the same pipeline, as tasks for workers."""
     for _, neighbours in itertools.groupby(records, lambda record: record.digest):
         while chunk := list(itertools.islice(neighbours, most)):
             yield chunk
 
 
 def by_workload(records: Sequence[Record]) -> list[list[Record]]:
-    """The first timing of each distinct kernel, grouped by workload and model of card, in a fixed order."""
+    """Return the first timing of each distinct kernel, grouped by workload and model of card, in a fixed order."""
     groups: defaultdict[tuple[str, str], dict[str, Record]] = defaultdict(dict)
     for record in records:
         if record.time_us is not None and not record.repeat:

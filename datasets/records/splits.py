@@ -1,4 +1,7 @@
-"""Named splits. Each is a fixed rule over workloads, so that no workload's records lie on both sides."""
+"""Named splits into training and held-out records.
+
+Each is a fixed rule over workloads, so no workload is on both sides.
+"""
 
 from __future__ import annotations
 
@@ -10,15 +13,19 @@ from loopwright.datasets.records.record import Record
 from loopwright.support.errors import ArgumentError, unknown
 
 ONE_IN: Final = 8
+"""The split "workloads" holds out one workload in this many, chosen by its digest."""
 HELD_OUT_KINDS: Final = frozenset({"row_argmax", "layernorm", "running_max", "swiglu"})
-"""One of each family."""
+"""The split "kinds" holds out these, one of each family."""
 REPLAYED: Final = frozenset({
     "adb85429a81587ddcef853b1d480c7c7", "4cb8dd65f613ad3d254601744b9e9be0", "4876460848eefe0580b82833bef434cb",
     "7f1bd2efa6fa2e81729e71cc05f1d8db", "d795f9d6646f32de5bc4d50aa308fe87", "491492e81abf4d5ffc1bdc5f5e9621dc",
     "c05c276870e40e0f237f4f98f89a4fdb", "5aac06fe59d864b80f7c230b11ef1f74", "3b0c9341acf46c5cc3c5dd782fe9e75e",
 })  # fmt: skip
-"""The digests of the exhaustive spaces that any release has shipped. No model that is replayed on them may have seen
-them. None is ever removed, so that the split of a stored dataset stays as it was."""
+"""The digests of the exhaustive spaces that any release has shipped.
+
+They are held out, because a model must not have seen a space on which it is replayed. None is ever removed, so that the
+split of a stored dataset stays as it was.
+"""
 SPLITS: Final = ("workloads", "kinds", "kind:NAME", "none", "all")
 
 
@@ -31,7 +38,7 @@ def is_by_kind(name: str) -> bool:
 
 
 def split(records: Sequence[Record], name: str) -> tuple[list[Record], list[Record]]:
-    """The records to train on, and those held out."""
+    """Return the records to train on, and those that are held out."""
     digests = held_out_digests(records, name)
     return [r for r in records if r.digest not in digests], [r for r in records if r.digest in digests]
 

@@ -19,6 +19,7 @@ from loopwright.support.formats import check_version
 STORE_VERSION: Final = 1
 APPLICATION_ID: Final = int.from_bytes(b"LPWR")
 LOCK_SECONDS: Final = 60.0
+"""How long to wait for another process's transaction before giving up."""
 
 _COLUMNS: Final = [name for name in Record._fields if name != "pipeline"]
 _TYPES: Final = {"time_us": "REAL", "clock_mhz": "INTEGER NOT NULL"} | dict.fromkeys(
@@ -40,7 +41,7 @@ def default_store_path() -> Path:
 
 
 class Store:
-    """Several threads may use one."""
+    """An SQLite file of records. Several threads may use the same object."""
 
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
         self.path = default_store_path() if path is None else Path(path).expanduser()
@@ -79,6 +80,7 @@ class Store:
 
     @contextmanager
     def _using(self, action: str) -> Iterator[None]:
+        """Hold the object's lock, and turn any failure into a `StoreError` that names the file and the `action`."""
         try:
             with self._lock:
                 yield
@@ -87,7 +89,7 @@ class Store:
             raise StoreError(f"cannot {action} the store {self.path}: {error}{advice}") from None
 
     def add(self, records: Iterable[Record]) -> None:
-        """All or none, less those that it already has."""
+        """Add records in one transaction, skipping those that the store already has."""
         insert = f"INSERT OR IGNORE INTO records VALUES ({', '.join(':' + name for name in _COLUMNS)})"
         with self._using("write to"), self._transaction():
             for record in records:
@@ -102,9 +104,10 @@ class Store:
         return self._database.execute(f"SELECT 1 FROM records WHERE {condition}", row).fetchone() is not None
 
     def _widen_unique_key(self) -> None:
-        """A store of the first release has a key without the device and date, which turns away a second timing.
+        """Add the device and the date to the unique key of an old store.
 
-        SQLite cannot alter a constraint, so the table is made again. Every release reads the result.
+        The first release's key lacked them, and so rejected a second timing of a kernel. SQLite cannot alter a
+        constraint, so the table is made again. Every release reads the result.
         """
         if _UNIQUE in self._value("SELECT sql FROM sqlite_master WHERE name = 'records'"):
             return
@@ -121,16 +124,16 @@ class Store:
             self._database.execute(statement)
 
     def records_of(self, digest: str, setting: Setting) -> list[Record]:
-        """What is known of one pipeline, in exactly this setting."""
+        """Return the records of one pipeline that were measured in exactly this setting."""
         return self._select(" AND ".join(f"{key} = ?" for key in ("digest", *Setting._fields)), digest, *setting)
 
     def records(self, origin: Origin | None = None) -> list[Record]:
-        """Oldest first."""
+        """Return all records, or those of one origin, oldest first."""
         return self._select("origin = ?", origin.value) if origin else self._select("TRUE")
 
     def _select(self, condition: str, *values: object) -> list[Record]:
         query = f"SELECT {', '.join(Record._fields)} FROM records JOIN pipelines USING (digest) WHERE {condition}"
-        shared: dict[object, Any] = {}  # most texts stand in many records
+        shared: dict[object, Any] = {}  # most strings recur in many records, so each is kept once
 
         def record(row: Iterable[Any]) -> Record:
             found = Record._make(shared.setdefault(value, value) if isinstance(value, str) else value for value in row)

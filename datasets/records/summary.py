@@ -12,7 +12,10 @@ from loopwright.datasets.records.record import Origin, Record, by_workload
 
 
 def summarise(records: Sequence[Record]) -> dict[str, Any]:
-    """A measurement is the first timing of a distinct kernel that passed the check."""
+    """Return a dataset's summary figures.
+
+    A "measurement" is the first timing of a distinct kernel that passed the check.
+    """
     first = [record for record in records if not record.repeat]
     timed = [record for group in by_workload(records) for record in group]
     families = {family: [r.digest for r in timed if labels(r.pipeline).family == family] for family in FAMILIES}

@@ -37,7 +37,10 @@ def to_table(records: Sequence[Record]) -> pd.DataFrame:
 
 
 def column_names(headings: Iterable[object]) -> list[str]:
-    """Give our name to a column that is headed as `Time us`, say. A user's `Date` beside our `date` keeps its own."""
+    """Return the headings with variants such as `Time us` changed to our column names.
+
+    A heading keeps its spelling if our name is there too, as with a user's `Date` beside our `date`.
+    """
     written = list(map(str, headings))
     missing = set(COLUMNS).difference(written)
     plain = (re.sub(r"[\s-]+", "_", name.strip().lower()) for name in written)
@@ -45,7 +48,7 @@ def column_names(headings: Iterable[object]) -> list[str]:
 
 
 def from_table(table: pd.DataFrame) -> list[Record]:
-    """Columns that are not a record's are passed over."""
+    """Return a table's records, ignoring the columns that are not part of a record."""
     if twice := [name for name in table.columns[table.columns.duplicated()] if name in COLUMNS]:
         raise FormatError(f"it has two columns called {twice[0]}; rename one")
     versions = [re.sub(r"[.,]0+$", "", cells.text(x).strip()) for x in table.get("format_version", ())]
@@ -85,7 +88,7 @@ def extras_of(table: pd.DataFrame, records: Sequence[Record]) -> pd.DataFrame:
 
 
 def _is_unnamed_filler(name: str, column: pd.Series, position: int) -> bool:
-    """A spreadsheet may pad each row with empty cells, and pandas numbers the rows in a first column."""
+    """Return whether a column is only a spreadsheet's empty padding, or the row numbers that pandas writes first."""
     is_unnamed = not name.strip() or name.startswith("Unnamed: ")
     return is_unnamed and (column.isna().all() or (position == 0 and column.dtype.kind == "i"))
 

@@ -1,4 +1,4 @@
-"""The nests of a whole pipeline, and who is placed where."""
+"""The loop nests of a whole pipeline, and which of them are placed inside which."""
 
 from __future__ import annotations
 
@@ -17,12 +17,15 @@ from loopwright.support.names import fresh
 
 @dataclass(frozen=True)
 class LoopForest:
-    """The nests of a whole pipeline, each after those that it reads."""
+    """The loop nests of a whole pipeline, ordered so that each comes after those that it reads.
+
+    A nest that is placed in the loops of another is a child of that parent. Each tree of nests is one kernel.
+    """
 
     pipeline: Pipeline
     by_name: Mapping[str, Nest]
     outputs: tuple[Output, ...]
-    """The pipeline's, but where the stages that merged now hold them."""
+    """The pipeline's outputs. After a `merge`, an output names the stage and the field that now hold it."""
 
     @staticmethod
     def of(pipeline: Pipeline) -> LoopForest:
@@ -46,7 +49,7 @@ class LoopForest:
         return [self.by_name[name] for name in self._readers.get(tensor, ())]
 
     def children(self, parent: str) -> list[Nest]:
-        """The nests that are placed in the loops of `parent`."""
+        """Return the nests that are placed directly in the loops of `parent`."""
         return [self.by_name[name] for name in self._children.get(parent, ())]
 
     @cached_property
@@ -66,29 +69,29 @@ class LoopForest:
         return names
 
     def consumers(self, parent: str) -> list[Nest]:
-        """The guests that `consume_at` placed."""
+        """Return the children of `parent` that `consume_at` placed."""
         return [child for child in self.children(parent) if child.place and child.place.frame is not None]
 
     def frames(self, parent: Nest) -> list[tuple[Stage, Mapping[str, str]]]:
-        """The host and its consumers, each with its frame."""
+        """Return the stages of `parent` and of its consumers, each with its frame (see `Placement.frame`)."""
         own = {axis.name: axis.name for axis in parent.stage.axes}
         return [(parent.stage, own), *((c.stage, c.place.frame or {}) for c in self.consumers(parent.name) if c.place)]
 
     def root(self, nest: Nest) -> Nest:
-        """The nest whose kernel `nest` runs in."""
+        """Return the outermost nest of the kernel that `nest` runs in."""
         while nest.place:
             nest = self.by_name[nest.place.parent]
         return nest
 
     def kernel(self, nest: Nest) -> set[str]:
-        """The names of all that run in one kernel with `nest`, and its own."""
+        """Return the names of all the nests in the kernel of `nest`, including its own."""
         names = [self.root(nest).name]
         for name in names:
             names += self._children.get(name, ())
         return set(names)
 
     def places(self, nest: Nest) -> list[Placement]:
-        """Where it is placed, where its host is, and so on outwards."""
+        """Return the placement of `nest`, then that of its parent, and so on out to the root."""
         places = []
         while nest.place:
             places.append(nest.place)
@@ -96,7 +99,7 @@ class LoopForest:
         return places
 
     def is_inside(self, nest: Nest, parent: str, depth: int) -> bool:
-        """Whether the body of `nest` runs within the first `depth` loops of `parent`."""
+        """Return whether the body of `nest` runs within the first `depth` loops of `parent`."""
         reached = len(nest.loops)
         while nest.name != parent:
             if nest.place is None:
@@ -105,12 +108,13 @@ class LoopForest:
         return reached >= depth
 
     def around(self, parent: str, depth: int) -> list[tuple[Var, Owner]]:
-        """The first `depth` loops of `parent` and all loops around them, outermost first."""
+        """Return the first `depth` loops of `parent` and all loops around them, outermost first."""
         levels = [(self.by_name[place.parent], place.depth) for place in reversed(self.places(self.by_name[parent]))]
         levels.append((self.by_name[parent], depth))
         return [(nest.var(loop), loop.owner) for nest, count in levels for loop in nest.loops[:count]]
 
     def updated(self, *nests: Nest) -> LoopForest:
+        """Return the forest with these nests in the place of those that have their names."""
         after = LoopForest(self.pipeline, {**self.by_name, **{nest.name: nest for nest in nests}}, self.outputs)
         # Most steps only shape loops, and must not cost a pass over all stages.
         if all((old := self.by_name.get(n.name)) and old.stage is n.stage and old.place is n.place for n in nests):
@@ -121,11 +125,11 @@ class LoopForest:
         return replace(self, by_name={nest.name: nest for nest in self if nest.name != name})
 
     def reads_from(self, reader: str, tensor: str) -> bool:
-        """Whether `reader` needs `tensor`, directly or through other stages."""
+        """Return whether `reader` needs `tensor`, directly or through other stages."""
         return tensor in self.upstream([reader])
 
     def upstream(self, readers: Iterable[str]) -> set[str]:
-        """All that these need, directly or through other stages."""
+        """Return the tensors that `readers` need, directly or through other stages."""
         needed, pending = set[str](), list(readers)
         while pending:
             nest = self.by_name.get(pending.pop())
@@ -135,7 +139,7 @@ class LoopForest:
         return needed
 
     def in_order(self) -> LoopForest:
-        """Move stages up, no further than needed, so that each stands before its readers again."""
+        """Move stages earlier, no further than needed, so that each comes before its readers again."""
         ordered: dict[str, Nest] = {}
         stack = list(self)[::-1]
         while stack:
@@ -148,12 +152,13 @@ class LoopForest:
         return replace(self, by_name=ordered)
 
     def with_producer(self, producer: Nest, reader: Nest) -> LoopForest:
-        """Add a new nest just before `reader`, which is updated too."""
+        """Insert the new nest `producer` just before `reader`, which replaces the nest that has its name."""
         entries, position = list(self.by_name.items()), list(self.by_name).index(reader.name)
         entries[position : position + 1] = (producer.name, producer), (reader.name, reader)
         return replace(self, by_name=dict(entries))
 
     def new_name(self, wanted: str | None, default: str) -> str:
+        """Return the name for a new stage: `wanted`, which must be free, or if that is None, one made from `default`."""
         taken = {*self.by_name, *self.pipeline.arrays, *(stage.name for stage in self.pipeline.stages)}
         if wanted is not None and (not wanted or wanted in taken):
             raise ScheduleError(f"cannot name a stage {wanted!r}: the name is empty or taken")

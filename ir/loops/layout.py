@@ -1,4 +1,4 @@
-"""The one layout type: who holds, or where lies, each element of a tile.
+"""Layouts, which say which thread holds each element of a tile, or where in memory it lies.
 
 A layout is an ordered list of digits. Along an axis, a coordinate is the sum of its digits times their strides.
 The digits of one owner, read in order as a mixed-radix number, give the lane, warp, block or register slot.
@@ -22,6 +22,8 @@ SWIZZLE_ROWS: Final = 8
 
 
 class Owner(StrEnum):
+    """What runs the iterations of a loop: one thread in turn, or a level of the GPU's hierarchy in parallel."""
+
     SERIAL = "serial"
     REGISTER = "register"
     """An unrolled loop: each iteration may keep its values in registers of its own."""
@@ -38,6 +40,8 @@ class Owner(StrEnum):
 
 
 class Digit(NamedTuple):
+    """One loop, or one level of a memory layout: a digit of the coordinate along `axis`."""
+
     name: str
     axis: str
     extent: int
@@ -50,10 +54,10 @@ class Digit(NamedTuple):
 
 
 class Swizzle(NamedTuple):
-    """Memory in panels of `rows` rows. In each row, the 16-byte pieces are permuted as the TMA and `wgmma` expect.
+    """A shared-memory layout in panels of `rows` rows, whose 16-byte pieces are permuted as the TMA and `wgmma` expect.
 
-    A piece's number is XORed with that of the 128 bytes that it is in, so a column of pieces meets no bank twice.
-    Offsets are always those before the permutation.
+    A piece's number is XORed with the number of the 128 bytes that it is in, so a column of pieces has no bank
+    conflict. Offsets elsewhere in the compiler are always those before the permutation.
     """
 
     row_bytes: int
@@ -61,30 +65,31 @@ class Swizzle(NamedTuple):
 
     @property
     def period(self) -> int:
-        """The bytes after which the pattern repeats, and to which it must be aligned."""
+        """The number of bytes after which the pattern repeats. A swizzled buffer must be aligned to it."""
         return SWIZZLE_ROWS * self.row_bytes
 
     def apply(self, byte: int) -> int:
+        """Return where the byte at this unswizzled offset lies."""
         return byte ^ byte >> 3 & self.row_bytes - 16
 
 
 @dataclass(frozen=True)
 class Layout:
     axes: tuple[Var, ...]
-    """Digits may reach past an axis's extent. That part is its tail."""
+    """The digits of an axis may reach past its extent. The part beyond it is the axis's tail."""
     digits: tuple[Digit, ...]
     padding: int = 0
-    """In memory: unused elements after each run of the last digit."""
+    """In a memory layout, the number of unused elements after each run of the last digit."""
     swizzle: Swizzle | None = None
 
     @staticmethod
     def row_major(axes: Sequence[Var], padding: int = 0) -> Layout:
-        """One serial digit an axis, named after it."""
+        """Return the layout with one serial digit for each axis, named after it."""
         return Layout(tuple(axes), tuple(Digit(axis.name, axis.name, axis.extent) for axis in axes), padding)
 
     @staticmethod
     def swizzled(axes: Sequence[Var], row_bytes: int, element_bytes: int) -> Layout:
-        """Row-major, but with the last axis cut into panels. The last two axes grow to fill whole ones."""
+        """Return a row-major layout whose last axis is cut into panels. The last two axes grow to fill whole panels."""
         (*outer, rows, columns), width = axes, row_bytes // element_bytes
         height, panels = round_up(rows.extent, SWIZZLE_ROWS), ceil_div(columns.extent, width)
         digits = (
@@ -97,14 +102,15 @@ class Layout:
         return Layout((*outer, *grown), digits, swizzle=Swizzle(row_bytes, height))
 
     def along(self, axis: str) -> list[Digit]:
+        """Return the digits that move along an axis."""
         return [digit for digit in self.digits if digit.axis == axis and digit.stride]
 
     def coordinates(self, scope: str) -> dict[Var, Index]:
-        """Each axis in terms of the digits."""
+        """Return each axis's coordinate in terms of the digits' variables."""
         return {a: Index.sum((d.var(scope).index, d.stride) for d in self.along(a.name)) for a in self.axes}
 
     def decompose(self, coordinates: Mapping[str, Index]) -> dict[str, Index]:
-        """The inverse of `coordinates`: each digit's value for an element. Digits that replicate are 0."""
+        """Return each digit's value for an element: the inverse of `coordinates`. A digit with a stride of 0 gets 0."""
         values = dict.fromkeys((digit.name for digit in self.digits), ZERO)
         for axis, rest in coordinates.items():
             for digit in sorted(self.along(axis), key=lambda digit: -digit.stride):
@@ -113,10 +119,11 @@ class Layout:
         return values
 
     def count(self, *owners: Owner) -> int:
+        """Return the product of the extents of these owners' digits."""
         return math.prod(digit.extent for digit in self.digits if digit.owner in owners)
 
     def number(self, values: Mapping[str, Index], *owners: Owner) -> Index:
-        """The lane, warp, block or slot that these values of the digits name."""
+        """Return the number of the lane, warp, block or register slot that has these values of the digits."""
         total = ZERO
         for digit in self.digits:
             if digit.owner in owners:
@@ -125,7 +132,7 @@ class Layout:
 
     @cached_property
     def _pitches(self) -> list[int]:
-        """How many elements of memory lie within each digit, and last within none."""
+        """The size of the whole buffer, and then the stride in memory of each digit, in elements."""
         pitches = [1]
         for position, digit in enumerate(reversed(self.digits)):
             pitches.append(pitches[-1] * digit.extent + (0 if position else self.padding))
@@ -133,11 +140,11 @@ class Layout:
 
     @property
     def size(self) -> int:
-        """Elements in memory, padding included."""
+        """The number of elements in memory, padding included."""
         return self._pitches[0]
 
     def offset(self, coordinates: Mapping[str, Index]) -> Index:
-        """Where in memory an element lies."""
+        """Return the offset in memory, in elements, of the element with these coordinates."""
         values = self.decompose(coordinates)
         return Index.sum((values[d.name], pitch) for d, pitch in zip(self.digits, self._pitches[1:], strict=True))
 
@@ -147,5 +154,5 @@ class Layout:
 
 
 def reach(digits: Sequence[Digit]) -> int:
-    """One more than the highest coordinate that these digits of one axis give."""
+    """Return one more than the highest coordinate that these digits of one axis give."""
     return sum((digit.extent - 1) * digit.stride for digit in digits) + 1

@@ -1,4 +1,4 @@
-"""A nest: one stage with its loops and its place. Steps turn nests into other nests."""
+"""A loop nest: one stage, its loops, and where it is placed. Steps turn nests into other nests."""
 
 from __future__ import annotations
 
@@ -17,38 +17,42 @@ from loopwright.support.errors import ScheduleError, unknown
 from loopwright.support.names import fresh
 
 OnChip: TypeAlias = Literal["shared", "register", "parked"]
-"""Parked values are one thread's own, as in registers, but lie in shared memory."""
+"""Where a placed stage keeps its values.
+
+Parked values are private to one thread, as in registers, but lie in shared memory.
+"""
 
 
 class Limit(NamedTuple):
-    """`value < extent` holds for the iterations that count; the others are a tail."""
+    """A bound on the iterations that do work: `value < extent`. Those beyond it are a masked tail."""
 
     value: Index
     extent: int
     reduces: bool
+    """Whether it bounds a reduced axis."""
 
 
 class Region(NamedTuple):
-    """A box of a tensor that starts at `base`, which outer loops move."""
+    """The box of a tensor that a placed stage holds. It starts at `base`, which depends on the loops around it."""
 
     base: Mapping[str, Index]
     box: tuple[Var, ...]
     memory: Layout
-    """It has the box's axes. A swizzle may lengthen them, and what it adds holds nothing."""
+    """The box's layout in memory. A swizzle may lengthen its axes, and the added elements hold nothing."""
 
     @staticmethod
     def dense(base: Mapping[str, Index], box: Sequence[Var]) -> Region:
         return Region(base, tuple(box), Layout.row_major(box))
 
     def locate(self, axes: Sequence[Var], at: Sequence[Index]) -> tuple[Index, tuple[Guard, ...]]:
-        """The offset of the element `at` of a tensor with these `axes`, and the conditions that it is in the box."""
+        """Return the offset of the element `at` of a tensor with these `axes`, and the guards that it is in the box."""
         local = {axis.name: index - self.base[axis.name] for axis, index in zip(axes, at, strict=True)}
         guards = tuple(guard for axis in self.box for guard in within(local[axis.name], axis.extent))
         return self.memory.offset(local), guards
 
 
 class Engine(StrEnum):
-    """What moves the values of a stage that runs ahead."""
+    """How a prefetched stage's values reach shared memory: through registers, by `cp.async`, or by the TMA."""
 
     REGISTERS = "registers"
     ASYNC = "async"
@@ -56,6 +60,8 @@ class Engine(StrEnum):
 
 
 class Ring(NamedTuple):
+    """The software pipeline of a prefetched stage: its copy engine, and how many buffers it cycles through."""
+
     engine: Engine
     slots: int
 
@@ -75,36 +81,41 @@ class Matrix(NamedTuple):
 
     @property
     def depth(self) -> int:
-        """How many terms it takes."""
+        """The number of terms that one instruction sums."""
         return self.loops[len(self.thread_loops)].extent
 
 
 @dataclass(frozen=True)
 class Placement:
-    """Inside the first `depth` loops of `parent`."""
+    """Where a child stage runs: inside the first `depth` loops of `parent`."""
 
     parent: str
     depth: int
     memory: OnChip | None = None
-    """None leaves the choice to the plan: registers where every thread reads only what it holds."""
+    """None leaves the choice to the planner, which takes registers if every thread reads only what it computed."""
     region: Region | None = None
     frame: Mapping[str, str] | None = None
-    """Only for a consumer: which of its axes runs along each axis of the host."""
+    """Set only by `consume_at`. It maps the name of each of the parent's axes to the consumer's axis along it."""
     starts_at: int | None = None
-    """Only for a consumer that reduces over loops of the host: the depth at which it starts and finishes."""
+    """Set only for a consumer that reduces over its parent's loops: the depth at which its state starts and ends."""
 
 
 @dataclass(frozen=True)
 class Nest:
+    """One stage with its loops, and all that steps have said about how it runs."""
+
     stage: Stage
     layout: Layout
-    """The loops, outermost first, as digits. Its axes are the stage's own until a step fuses or cuts them."""
+    """The loops, outermost first, as the digits of a layout.
+
+    Its axes are the stage's until a step fuses or cuts them.
+    """
     coordinates: Mapping[Var, Index]
     """Each axis of the stage, in terms of the layout's axes and the loops around this nest."""
     reduced: frozenset[str]
     """The layout's axes along which terms combine, in a reduction or a scan."""
     limits: tuple[Limit, ...] = ()
-    """The tails of axes that are no longer in the layout."""
+    """The bounds that mask the tails of axes which are no longer in the layout."""
     place: Placement | None = None
     factored: frozenset[str] = frozenset()
     """The reduction loops whose iterations each have a partial state."""
@@ -115,14 +126,15 @@ class Nest:
     """The loop in whose odd iterations those inside it run backwards."""
     stores_tiles: bool = False
     persistent: tuple[Digit, ...] = ()
-    """The loops over the blocks, and over the tiles that each takes in turn."""
+    """After `persist`: the loop over the blocks, and the loop over the tiles that each block takes in turn."""
     min_blocks: int | None = None
     prefix: str = ""
     streamed: frozenset[str] = frozenset()
-    """The tensors, its own among them, that the caches need not keep."""
+    """The tensors that it loads or stores with a streaming hint. Its own name stands for its stores."""
 
     @staticmethod
     def of(stage: Stage) -> Nest:
+        """Return the unscheduled nest of a stage: one serial loop for each axis, with the reduced axes innermost."""
         axes = stage.axes + stage.reduce_axes
         reduced = frozenset(axis.name for axis in stage.folded_axes)
         return Nest(stage, Layout.row_major(axes), {axis: axis.index for axis in axes}, reduced)
@@ -156,27 +168,28 @@ class Nest:
         raise ScheduleError(f"in stage {self.name!r}: " + unknown("loop", name, (loop.name for loop in self.loops)))
 
     def depth_inside(self, loop: str | None) -> int:
-        """How many loops surround the body of `loop`. None is the top of the nest."""
+        """Return how many loops surround the body of `loop`. None is the top of the nest, at depth 0."""
         return 0 if loop is None else self.loops.index(self.loop(loop)) + 1
 
     def var(self, loop: Digit) -> Var:
         return loop.var(self.name)
 
     def folds(self, loop: Digit) -> bool:
+        """Return whether a loop combines terms, in a reduction or in a scan."""
         return loop.axis in self.reduced
 
     def reduces(self, loop: Digit) -> bool:
-        """Whether all iterations of a loop make one result. Those of a scan each have their own."""
+        """Return whether all iterations of a loop make one result. In a scan, each iteration has its own."""
         return loop.axis in self.reduced and self.stage.scan_axis is None
 
     @property
     def is_spanning(self) -> bool:
-        """Whether it reduces over loops of its host."""
+        """Whether it is a consumer that reduces over loops of its parent."""
         return self.place is not None and self.place.starts_at is not None
 
     @cached_property
     def spanned(self) -> frozenset[Var]:
-        """The loops of its host across which it keeps its state."""
+        """The loops of its parent across which it keeps its reduction's state."""
         folded, kept = (
             {var for axis in axes for var in self.coordinates[axis].variables if var.scope}
             for axes in (self.stage.reduce_axes, self.stage.axes)
@@ -201,23 +214,26 @@ class Nest:
         return {axis: value.substitute(self._axis_values) for axis, value in self.coordinates.items()}
 
     def at(self, load: Load) -> tuple[Index, ...]:
-        """Where one of the stage's loads reads, in terms of loops."""
+        """Return the indices of one of the stage's loads, in terms of loops."""
         return tuple(index.substitute(self.point) for index in load.at)
 
     def term_position(self) -> Index:
-        """Where in the reduction's own order an iteration's term stands."""
+        """Return the position of an iteration's term in the reduction's original order, in terms of loops."""
         axes = self.stage.folded_axes
         return flatten([self.point[axis] for axis in axes], [axis.extent for axis in axes])
 
     def guards(self, *, reduces: bool) -> tuple[Guard, ...]:
-        """The conditions that exclude the tails of the reduced axes, or of the others."""
+        """Return the conditions that mask the tails of the reduced axes or, if not `reduces`, of the other axes."""
         limits = [*self.limits, *(Limit(a.index, a.extent, a.name in self.reduced) for a in self.layout.axes)]
         values = [limit.value.substitute(self._axis_values) for limit in self.limits] + [*self._axis_values.values()]
         pairs = zip(values, limits, strict=True)
         return tuple(g for value, limit in pairs if limit.reduces == reduces for g in below(value, limit.extent))
 
     def without(self, parts: Mapping[Digit, Index]) -> Nest:
-        """Take digits out of the layout and give each a value, which may use axes that the caller then adds."""
+        """Remove loops from the layout, and substitute a value for each.
+
+        The values may use axes that the caller then adds.
+        """
         digits = tuple(digit for digit in self.loops if digit not in parts)
         axes, values, limits = [], {}, []
         for axis in self.layout.axes:
@@ -242,7 +258,7 @@ class Nest:
         )
 
     def with_axis(self, axis: Var, position: int, digit: Digit, *, reduces: bool) -> Nest:
-        """Add an axis whose only digit is the loop at `position`."""
+        """Add an axis that has a single loop, `digit`, and insert that loop at `position`."""
         digits = (*self.loops[:position], digit._replace(axis=axis.name, stride=1), *self.loops[position:])
         reduced = self.reduced | {axis.name} if reduces else self.reduced
         return replace(self, layout=Layout((*self.layout.axes, axis), digits), reduced=reduced)
@@ -251,17 +267,17 @@ class Nest:
         return Var(fresh(name, {axis.name for axis in self.layout.axes}), extent)
 
     def inside(self, depth: int) -> Nest:
-        """What is left of the nest within one iteration of its first `depth` loops."""
+        """Return the part of the nest that runs within one iteration of its first `depth` loops."""
         return self.without({loop: self.var(loop).index for loop in self.loops[:depth]})
 
 
 def bounding_box(
     axes: Sequence[Var], accesses: Sequence[Sequence[Index]], fixed: frozenset[Var], *, clamp: bool = True
 ) -> tuple[dict[str, Index], list[Var]]:
-    """The base and the box that hold all `accesses` to a tensor while the variables in `fixed` stand still.
+    """Return the base and the box that hold all `accesses` to a tensor while the variables in `fixed` are constant.
 
-    An axis along which the accesses do not move together with `fixed` is taken whole. `clamp` leaves out a tail
-    that lies beyond the tensor wherever it starts, so that whole rows stay one contiguous run.
+    An axis along which the accesses do not move together with `fixed` is taken whole. `clamp` leaves out a tail that
+    lies beyond the tensor for every base, so that whole rows stay one contiguous run.
     """
     base, box = {}, []
     for dimension, axis in enumerate(axes):

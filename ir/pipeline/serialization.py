@@ -85,7 +85,7 @@ def parsed_part(part: str, text: str, kind: type) -> Any:
 
 
 def fingerprint(pipeline: StageGraph) -> str:
-    """The same for pipelines that compute the same thing, whatever the function was called."""
+    """Return a pipeline's digest. It covers what the pipeline computes, and not the name of the traced function."""
     return str(encode_pipeline(pipeline)["digest"])
 
 
@@ -114,6 +114,7 @@ def encode_pipeline(pipeline: StageGraph) -> dict[str, Any]:
 
 
 def decode_graph(kind: type[Graph], data: Mapping[str, Any]) -> Graph:
+    """Return a stored pipeline as an instance of `kind`, after checking its digest and the types of its fields."""
     try:
         if data.get("digest") != _digest(data):
             raise FormatError("the pipeline is damaged or was edited: it does not match its digest; trace it again")

@@ -1,4 +1,4 @@
-"""A schedule: a pipeline, a target, and the steps that say how to run the one on the other."""
+"""A schedule: a pipeline, a target, and the steps that say how the pipeline runs on the target."""
 
 from __future__ import annotations
 
@@ -43,10 +43,11 @@ def _method(step_class: Callable[Fields, step.Step]) -> Callable[Concatenate[Sch
 
 @dataclass(frozen=True, init=False, repr=False)
 class Schedule:
-    """Immutable: each step returns a new schedule, or raises an error that says why the step is not legal.
+    """How a pipeline runs on a target, as an immutable list of steps.
 
-    With no steps, one thread runs each stage, in a launch of its own. What depends on all the steps together, such
-    as the size of a block, is checked when the schedule is built.
+    Each step's method returns a new schedule, or raises an error that says why the step is not legal. With no steps,
+    one thread runs each stage, in a launch of its own. What depends on all the steps together, such as the size of a
+    block, is checked when the schedule is built.
     """
 
     pipeline: Pipeline
@@ -60,11 +61,11 @@ class Schedule:
         vars(self).update(pipeline=pipeline, target=as_target(target), steps=(), nests=LoopForest.of(pipeline))
 
     def stage(self, name: str) -> Stage:
-        """What the stage of this name computes, after the steps so far."""
+        """Return the stage of this name, as the steps so far have left it."""
         return self.nests[name].stage
 
     def then(self, new: step.Step) -> Schedule:
-        """Internal: apply a step that is given as data."""
+        """Apply a step that is given as an object. This method is internal."""
         limits.STEPS.check("the schedule", len(self.steps) + 1, ScheduleError)
         after, nests = object.__new__(Schedule), new.apply(self.nests)
         vars(after).update(pipeline=self.pipeline, target=self.target, steps=(*self.steps, new), nests=nests)
@@ -101,20 +102,25 @@ class Schedule:
 
     @cached_property
     def plan(self) -> Plan:
+        """The launches that run the schedule, with their loops, buffers and barriers."""
         return make_plan(self.nests, self.target)
 
     def graph(self) -> nx.DiGraph[str]:
-        """The plan as a graph of launches, loops, statements and buffers, all with the same numeric attributes."""
+        """Return the plan as a graph of launches, loops, statements and buffers, all with the same attributes.
+
+        Every attribute is a number.
+        """
         from loopwright.ir.plan.graph import plan_graph
 
         return plan_graph(self.plan)
 
     def to_json(self) -> str:
+        """Return the pipeline, the target and the steps as JSON, which `from_json` reads."""
         return schedule_to_json(self.pipeline, self.target, self.steps)
 
     @staticmethod
     def from_json(text: str | bytes) -> Schedule:
-        """Replay a stored schedule."""
+        """Read a stored schedule. Its steps are applied again, so each is checked again."""
         return _replayed(*parse_schedule(text))
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -33,7 +33,7 @@ class _StoredSchedule(msgspec.Struct):
 
 
 def schedule_to_json(pipeline: Pipeline, target: Target, steps: Sequence[Step]) -> str:
-    """One step a line, so that two schedules compare well and a person can edit one."""
+    """Write a schedule with one step on each line, so that two schedules diff well and a person can edit one."""
     head = header(SCHEDULE_FORMAT, SCHEDULE_VERSION)
     entries = {key: json.dumps(value) for key, value in {**head, "target": asdict(target)}.items()}
     entries["steps"] = "[" + ",".join(f"\n    {json.dumps(step.as_dict())}" for step in steps) + "\n  ]"
@@ -71,6 +71,7 @@ def decode_step(entry: Any) -> Step:
 
 
 def decode_target(data: Mapping[str, Any]) -> Target:
+    """Return a stored target. Its class is not stored, and is recognised by the fields that only that class has."""
     kind = ShaderTarget if "language" in data else SmallClusterTarget if "most_cluster_blocks" in data else Target
     try:
         return kind(**msgspec.structs.asdict(converted(data, _target_schema(kind))))

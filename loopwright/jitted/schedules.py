@@ -1,7 +1,7 @@
-"""The schedule of a pipeline on a card: remembered on disk, or else searched for.
+"""Finding the schedule of a jitted function's pipeline: in the cache on disk, or else by a search.
 
-An entry is `<home>/jit/<family>/<pipeline>.json`. A family is one computation at all its sizes, searched one way for
-one model of card, so its entries can seed each other.
+A cache entry is `<home>/jit/<family>/<pipeline>.json`. A family is one computation at all its sizes, searched with the
+same options for one model of card, so the decisions of one entry can seed the search for another.
 """
 
 from __future__ import annotations
@@ -38,13 +38,14 @@ ENTRY_VERSION: Final = 1
 
 
 def default_schedule(pipeline: Pipeline, options: Options) -> Schedule:
-    """For the emulator, where a search has no time to gain."""
+    """Return the rules' default schedule. The emulator uses it, since tuning would not make emulation faster."""
     search = options.search
     rules = plugins.rules(search.get("rules", DEFAULT_RULES))
     return Space(pipeline, pin=search.get("pin"), rules=rules, like=search.get("like")).default.schedule
 
 
 def tuned_schedule(pipeline: Pipeline, card: Card, options: Options) -> Schedule:
+    """Return the cached schedule, or search for one, starting from the decisions of the nearest size that is cached."""
     setting = (card.name, repr(card.target), compiler_version(), VERSION, options.search_key)
     family = home() / "jit" / digest(_outline(pipeline), *setting)
     searched = family / f"{fingerprint(pipeline)}.json"
@@ -63,7 +64,11 @@ def tuned_schedule(pipeline: Pipeline, card: Card, options: Options) -> Schedule
 
 
 def _outline(pipeline: Pipeline) -> str:
-    """A pipeline less its sizes and constants: its stages, after which decisions are named, and how they read."""
+    """Describe a pipeline without its sizes and constants, to identify its family.
+
+    The description has its types, its stages' names, after which decisions are named, and the axes that their loads
+    use.
+    """
     types = [(len(spec.shape), spec.dtype) for spec in (*pipeline.inputs.values(), *pipeline.output_specs)]
     stages = [
         (stage.name, [[sorted(var.name for var in index.variables) for index in load.at] for load in stage.loads])
@@ -77,6 +82,8 @@ def _extents(pipeline: Pipeline) -> list[int]:
 
 
 def _nearest_decisions(family: Path, pipeline: Pipeline) -> Mapping[str, Choice] | None:
+    """Return the decisions of the family's entry whose extents are nearest to the pipeline's, or None."""
+
     def distance(entry: Mapping[str, Any]) -> float:
         pairs = zip(entry["extents"], _extents(pipeline), strict=True)
         return sum(abs(math.log1p(theirs) - math.log1p(ours)) for theirs, ours in pairs)
@@ -90,6 +97,7 @@ def _nearest_decisions(family: Path, pipeline: Pipeline) -> Mapping[str, Choice]
 
 
 def _search(path: Path, pipeline: Pipeline, card: Card, options: Mapping[str, Any]) -> Schedule:
+    """Tune a pipeline, and cache the schedule at `path` if the search was complete."""
     first = present_card()
     if first and not first.is_like(card) and options.get("budget") != 0 and "scheduler" not in options:
         raise DeviceError(
@@ -98,9 +106,9 @@ def _search(path: Path, pipeline: Pipeline, card: Card, options: Mapping[str, An
         )
     logging.getLogger("loopwright").info("tuning %r", pipeline)
     result = tune(pipeline, target=card.target, **options)
-    if result.interrupted:  # Ctrl-C was meant for the caller's program, and half a search must not pass for a whole one
+    if result.interrupted:  # Ctrl-C was meant for the caller's program, and an unfinished search must not be cached
         raise KeyboardInterrupt
-    if any(trial.status is Status.NOT_RUN for trial in result.trials):  # nor must one that lacked memory
+    if any(trial.status is Status.NOT_RUN for trial in result.trials):  # memory ran out, so do not cache it
         return result.schedule
     keep("jit", path, json.dumps(_entry(result)).encode())
     return result.schedule
@@ -124,7 +132,7 @@ def _digest(entry: Mapping[str, Any]) -> str:
 
 
 def _read(path: Path) -> dict[str, Any] | None:
-    """None if it is missing, damaged or of another version."""
+    """Return a cache entry, or None if it is missing, damaged or of another version."""
     try:
         entry = json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError):
@@ -135,12 +143,13 @@ def _read(path: Path) -> dict[str, Any] | None:
 
 
 def _recalled(path: Path, pipeline: Pipeline) -> Schedule | None:
+    """Return the schedule that is cached at `path`, or None if there is no usable one for this pipeline."""
     if (entry := _read(path)) is None:
         return None
     mark_used(path)
     stored = entry["schedule"]
     try:
-        # The name is no part of what is computed, and may be another function's.
+        # The entry may come from another function that computes the same thing, so it takes this one's name.
         schedule = Schedule.from_json(json.dumps({**stored, "pipeline": {**stored["pipeline"], "name": pipeline.name}}))
     except FormatError:
         return None

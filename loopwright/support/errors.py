@@ -27,7 +27,7 @@ class BadIndexError(Error, IndexError):
 
 
 class LimitError(Error):
-    """Something is larger than `ir.limits` allows."""
+    """Something is larger than `support.limits` allows."""
 
 
 class FormatError(Error):
@@ -63,7 +63,7 @@ class TuningError(Error):
 
 
 def unknown(kind: str, name: object, known: Iterable[str]) -> str:
-    """Say that there is no `kind` called `name`, and offer the nearest names."""
+    """Return a message that there is no `kind` called `name`, which offers the nearest known names."""
     names = list(known)
     near = difflib.get_close_matches(str(name), names, n=3)
     if near:

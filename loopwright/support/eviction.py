@@ -34,7 +34,7 @@ class CacheFolder:
     limit_bytes: int
 
     def entries(self) -> list[Entry]:
-        """Return them with the least recently used first."""
+        """Return the folder's entries, with the least recently used first."""
         found = []
         for folder, _, names in os.walk(self.path):
             for name in filter(_ENTRY_NAME.fullmatch, names):

@@ -1,4 +1,4 @@
-"""Where Loopwright keeps things between runs, and the caches there, which hold files by the hash of what made them."""
+"""Loopwright's home folder, the content-addressed caches in it, and atomic writes."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from loopwright.support.errors import ArgumentError
 from loopwright.support.eviction import CacheFolder
 
 DEFAULT_LIMIT_MB: Final = 2000
-"""For all the caches together. It holds the kernels of several hundred searches."""
+"""The size limit of all the caches together. It holds the kernels of several hundred searches."""
 CACHES: Final = {
     "cubins": (60, "compiled kernels"),
     "features": (20, "the cost model's features of records"),
@@ -25,11 +25,14 @@ CACHES: Final = {
     "emulator": (5, "builds of the emulator's runtime"),
     "cupy": (5, "CuPy's kernels, where its own folder cannot be written"),
 }
-"""Each one's percentage of the limit, and what it holds. Separate limits keep cheap entries from evicting dear ones."""
+"""Each cache's percentage of the limit, and what it holds.
+
+With separate limits, entries that are cheap to make again cannot evict expensive ones.
+"""
 
 
 def home() -> Path:
-    """`LOOPWRIGHT_HOME`, or the user's cache folder."""
+    """Return the folder that `LOOPWRIGHT_HOME` names, or else the user's cache folder."""
     return Path(os.path.expanduser(os.environ.get("LOOPWRIGHT_HOME") or platformdirs.user_cache_dir("loopwright")))
 
 
@@ -46,7 +49,10 @@ def cache_folder(name: str) -> CacheFolder:
 
 
 def cached(folder: str, key: str, make: Callable[[], bytes]) -> bytes:
-    """The bytes kept under `key`, or else those of `make`. A cache that is damaged or read-only only costs time."""
+    """Return the bytes that are cached under `key`, or else call `make` and cache its result.
+
+    A cache that is damaged or read-only only costs time.
+    """
     path = home() / folder / key
     with contextlib.suppress(OSError):
         check, _, content = path.read_bytes().partition(b"\n")
@@ -74,11 +80,14 @@ def mark_used(path: Path) -> None:
 
 @contextlib.contextmanager
 def writing_whole(path: Path) -> Iterator[Path]:
-    """Give a draft that then replaces the file in one step, so that a crash or a full disk never leaves half of one."""
-    if path.exists() and not path.is_file():  # a pipe or a device must stay one
+    """Yield a temporary path to write to, and then rename it to `path`.
+
+    A crash or a full disk therefore never leaves half a file.
+    """
+    if path.exists() and not path.is_file():  # a rename would replace a pipe or a device by a file
         yield path
         return
-    path = Path(os.path.realpath(path))  # and so must a link
+    path = Path(os.path.realpath(path))  # write through a symbolic link, and keep the link
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".partial") as folder:
         draft = Path(folder) / "draft"
         yield draft

@@ -1,4 +1,4 @@
-"""The sizes past which Loopwright refuses, in one place. `docs/limits.md` says what is done to get that far."""
+"""The sizes past which Loopwright refuses its input. `docs/limits.md` describes each."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ from loopwright.support.errors import Error, FormatError, LimitError
 
 
 class Ceiling(NamedTuple):
+    """A limit, with the words for what it counts and the advice that its error gives."""
+
     most: int
     counted: str
     advice: str
@@ -18,7 +20,10 @@ class Ceiling(NamedTuple):
             raise error(f"{subject} has {count:,} {self.counted}, over the limit of {self.most:,}; {self.advice}")
 
     def read(self, path: Path) -> bytes:
-        """A file's bytes, if there are no more than this. A pipe tells no size, so it is read only that far."""
+        """Return a file's bytes, unless there are more than the limit.
+
+        A pipe has no size, so it is checked as it is read.
+        """
         self.check("the file", path.stat().st_size, FormatError)
         content = bytearray()
         with path.open("rb") as file:
@@ -29,28 +34,31 @@ class Ceiling(NamedTuple):
 
 
 RANK: Final = Ceiling(32, "dimensions", "reshape neighbouring axes into one")
-"""NumPy broadcasts no more."""
+"""NumPy does not broadcast arrays with more dimensions."""
 ELEMENTS: Final = Ceiling(1 << 35, "elements", "work on it in parts")
-"""Of an array that has to be in memory: 128 GiB of float32. At one element a thread, it still fits a grid."""
+"""The limit for an array in memory: 128 GiB of float32. With one element for each thread, it still fits a grid."""
 POINTS: Final = Ceiling(1 << 56, "points in its loops", "use smaller shapes or factors")
-"""Of any stage, its terms included. It keeps every index and count within 64 bits."""
+"""The limit for any stage, counting its reduction's terms. It keeps every index and count within 64 bits."""
 INPUTS: Final = Ceiling(1024, "inputs", "stack some of them into one array")
 STAGES: Final = Ceiling(1024, "stages", "trace it in parts")
-"""Each output is a stage, or a field of one."""
+"""This also bounds the outputs, since each is a stage or a field of one."""
 OPERATIONS: Final = Ceiling(1 << 15, "operations", "write a long Python loop as a reduction or a scan")
 TABLE_BYTES: Final = Ceiling(64 << 10, "bytes", "pass it as an argument, or build it with lw.arange")
-"""A constant array is written into the kernel's source."""
+"""The limit for a constant array, which is written into the kernel's source."""
 
 STEPS: Final = Ceiling(1 << 16, "steps", "schedule the pipeline in parts")
 LOOPS: Final = Ceiling(128, "nested loops", "fuse some, or place fewer stages inside each other")
-"""Around one statement. Passes over a kernel recurse this deep."""
+"""The limit for the loops around one statement. Passes over a kernel recurse this deep."""
 PLACES: Final = Ceiling(64, "stages around it", "give some of them a kernel of their own")
 INDEX_OPERATIONS: Final = Ceiling(1024, "divisions and gathers in an index", "inline less, or fuse less often")
 """An index repeats its operand in each quotient and remainder, so their number can double with each step."""
 UNROLLED_COPIES: Final = Ceiling(8192, "unrolled copies", "unroll fewer or shorter loops")
-"""Of one statement. Past this, the compiler takes minutes."""
+"""The limit for the copies of one statement. Past this, the compiler takes minutes."""
 THREAD_BYTES: Final = Ceiling(8192, "bytes of its own", "use smaller tiles")
-"""What does not fit in registers spills to local memory, which the driver reserves for every resident thread."""
+"""The limit for a thread's private arrays.
+
+What does not fit in registers spills to local memory, which the driver reserves for every resident thread.
+"""
 
 SCHEDULE_BYTES: Final = Ceiling(64 << 20, "bytes", "no schedule is that long")
 EXPERIMENT_BYTES: Final = Ceiling(1 << 20, "bytes", "no experiment is that long")

@@ -27,11 +27,11 @@ HOW_TO_OVERWRITE: Final = "give --overwrite (in Python, overwrite=True)"
 
 @dataclass(frozen=True)
 class Destination:
-    """A user's folder, and what is to be written there."""
+    """A user's folder, with the kind of result that is to be written there."""
 
     folder: Path
     kind: str
-    """Such as "export" or "search". One kind of result never replaces another."""
+    """A word such as "export" or "search". One kind of result never replaces another."""
     overwrite: bool = False
 
     @classmethod
@@ -65,7 +65,11 @@ class Destination:
                     self._remember(digests, present)
 
     def _check_replaceable(self, new_digests: Mapping[str, str | None]) -> dict[str, str]:
-        """Return the digests of the files that are unchanged results. An empty or identical file loses nothing."""
+        """Raise an error if writing these files would lose anything.
+
+        Return the digests of those that are unchanged results. A file that is empty, or identical to its new content,
+        can always be replaced.
+        """
         manifest, unchanged, problems = self._manifest(), {}, []
         for name, new_digest in new_digests.items():
             path = self.folder / name
@@ -91,7 +95,10 @@ class Destination:
         return unchanged
 
     def _manifest(self) -> dict[str, Any]:
-        """One that is missing or damaged vouches for no file."""
+        """Return the folder's manifest.
+
+        If it is missing or damaged it is empty, so no file counts as an earlier result.
+        """
         try:
             manifest = json.loads((self.folder / MANIFEST).read_bytes())
         except (OSError, ValueError, RecursionError):
@@ -99,7 +106,10 @@ class Destination:
         return manifest if isinstance(manifest, dict) else {}
 
     def _remember(self, digests: Mapping[str, str], present: Mapping[str, str]) -> None:
-        """An entry keeps the old digest too, since a crash may come before the new file replaces the old one."""
+        """Add the new files' digests to the manifest.
+
+        Each entry keeps the old digest too, since a crash may come before the new file replaces the old one.
+        """
         manifest = {name: entry for name, entry in self._manifest().items() if os.path.exists(self.folder / name)}
         for name, digest in digests.items():
             manifest[name] = {"kind": self.kind, "sha256": sorted({digest, present.get(name, digest)})}
@@ -113,7 +123,10 @@ def write_file(path: str | os.PathLike[str], content: bytes, kind: str, *, overw
 
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Wait for the other writers of a user's folder. The lock ends with its process, so it cannot go stale."""
+    """Hold the lock of a user's folder, after waiting for other writers.
+
+    The lock ends with its process, so it cannot go stale.
+    """
     import filelock  # it is slow to import, and workers never need it
 
     with filelock.FileLock(folder / LOCK):
@@ -122,7 +135,7 @@ def locked(folder: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def writing_into(folder: Path) -> Iterator[None]:
-    """Make a user's folder, and name it if anything cannot be written there."""
+    """Create a user's folder, and turn any failure to write there into an error that names it."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         yield
@@ -131,5 +144,5 @@ def writing_into(folder: Path) -> Iterator[None]:
 
 
 def _is_stream(path: Path) -> bool:
-    """A pipe or a device, such as /dev/stdout, holds nothing that could be lost."""
+    """Return whether a path is a pipe or a device, such as /dev/stdout. Those hold nothing that could be lost."""
     return path.exists() and not (path.is_file() or path.is_dir())

@@ -45,7 +45,7 @@ def error(model, timings):
 
 
 @pytest.mark.parametrize("kind", [TreeModel, NetworkModel, LearnedModel])
-def test_each_learns_what_the_analytic_model_misses(workloads, trained, kind):
+def test_each_model_learns_what_the_analytic_model_misses(workloads, trained, kind):
     assert error(kind.load(trained[1]), workloads[-1]) < 0.1 < 0.5 < error(as_model("analytic"), workloads[-1])
 
 
@@ -70,7 +70,7 @@ def test_a_model_loads_and_adapts_with_no_scikit_learn_and_no_pickle(trained):
         assert {array.dtype.kind for array in arrays.values()} <= set("fiu")
 
 
-def test_a_few_times_from_another_card_correct_a_model_and_shrink_its_doubt(workloads):
+def test_a_few_times_from_another_card_correct_a_model_and_shrink_its_uncertainty(workloads):
     model, described = as_model("learned"), workloads[-1].descriptions
     before, threads = model.predict(described), [slowest_launch(x)[FEATURE_NAMES.index("threads")] for x in described]
     fast = np.argsort(before)[:30]

@@ -9,7 +9,7 @@ from loopwright.cost_model.training.metrics import score
 TIMES = np.array([10.0, 20, 40, 50, 80, 100, 200])
 
 
-def test_scores_of_a_known_case():
+def test_scores_match_values_worked_out_for_a_small_case():
     perfect, backwards = score([TIMES], [TIMES * 1.1]), score([TIMES], [1 / TIMES])
     assert perfect == pytest.approx((1, 1, 1, 0.1))
     assert backwards[:3] == pytest.approx((10 / 200, 10 / 40, -1))

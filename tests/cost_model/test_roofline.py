@@ -107,7 +107,7 @@ def test_slices_gathers_and_unused_inputs_count_only_what_is_read():
     assert footprint(lw.trace(lambda x, unused: x + 1, lw.spec(10), lw.spec(1000))).read_bytes == 40
 
 
-def test_the_models_feature_keeps_the_meaning_that_they_were_fitted_to():
+def test_the_nominal_roofline_keeps_the_values_that_models_were_fitted_to():
     row = features(lw.Space(FIRST_ROWS, H200).default.schedule)[0]
     assert row[FEATURE_NAMES.index("roofline_us")] == pytest.approx(4 * (16384 * 4096 + 1024) / 4814e3)
 

@@ -57,7 +57,7 @@ def read(tmp_path):
     ],
     ids=" and ".join,
 )
-def test_it_reads_as_the_clean_file(read, form):
+def test_a_resaved_csv_gives_the_records_of_the_clean_file(read, form):
     assert read(**form) == RECORDS
 
 
@@ -76,6 +76,6 @@ def test_a_failures_empty_numbers_may_be_spelt_out(read):
     ],
     ids=range(4),
 )
-def test_what_is_ambiguous_is_named(read, form, cause):
+def test_an_ambiguous_csv_is_refused_with_the_cause(read, form, cause):
     with pytest.raises(lw.Error, match=cause):
         read(records=RECORDS[2:], **form)

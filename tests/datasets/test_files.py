@@ -45,14 +45,14 @@ def test_a_row_stands_alone_in_plain_pandas_and_survives_being_saved_again(tmp_p
     assert files.read([tmp_path / "mine.sqlite"]) == [RECORD]
 
 
-def test_csv_as_a_spreadsheet_saves_it(tmp_path):
+def test_csv_that_a_spreadsheet_saved_gives_the_same_records(tmp_path):
     files.write(RECORDS, path := tmp_path / "a.csv")
     table = pd.read_csv(path, dtype=str).rename(columns=str.title)
     table.to_csv(path, sep=";", encoding="utf-8-sig", lineterminator="\r\n", index=False)
     assert set(files.read([path])) == set(RECORDS)
 
 
-def test_csv_as_pandas_writes_and_reads_it(tmp_path):
+def test_csv_that_went_through_pandas_gives_the_same_records(tmp_path):
     files.write([RECORD], tmp_path / "ours.csv")
     lw.dataset.load(tmp_path / "ours.csv").to_csv(tmp_path / "theirs.csv")
     assert files.read([tmp_path / "theirs.csv"]) == files.read([pd.read_csv(tmp_path / "ours.csv")]) == [RECORD]

@@ -18,7 +18,7 @@ def outdated(record):
     return record._replace(source_hash="other text", code_hash=f"other code than {record.code_hash}")
 
 
-def test_only_the_machine_code_decides():
+def test_a_record_is_current_only_if_its_machine_code_is_unchanged():
     compiled = RECORD._replace(code_hash=compile_schedule(SCHEDULE).binary.code_hash)
     assert is_current(compiled._replace(source_hash="a comment has changed"))
     assert is_current(compiled._replace(compiler="nvrtc 12"))

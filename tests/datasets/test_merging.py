@@ -39,7 +39,7 @@ def test_the_same_kernel_from_another_device_or_day_is_kept(run, suffix):
     assert len(lw.dataset.load("a.csv", out)) == 3
 
 
-def test_a_store_of_the_first_release_takes_a_second_timing(tmp_path):
+def test_a_store_of_the_first_release_accepts_a_second_timing(tmp_path):
     store = shutil.copy(Path(__file__).parents[1] / "frozen/store/1/records.sqlite", tmp_path)
     with closing(sqlite3.connect(store)) as database:
         database.executescript("CREATE INDEX mine ON records (card); CREATE VIEW all_of AS SELECT * FROM records")

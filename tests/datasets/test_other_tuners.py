@@ -27,14 +27,14 @@ def outcomes(rows):
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress, bz2.compress, lzma.compress])
 @pytest.mark.parametrize("text", [cache_text, t4_text])
-def test_both_formats_plain_or_compressed(read, text, pack):
+def test_both_formats_are_read_plain_or_compressed(read, text, pack):
     rows = read(pack(text().encode()))
     assert outcomes(rows) == EXPECTED
     assert {(row.status, row.cost_seconds) for row in rows} == {("ok", 0.25), ("compile error", 0.25)}
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_as_windows_saves_them(read, encoding):
+def test_files_in_windows_encodings_are_read(read, encoding):
     assert outcomes(read(cache_text().replace("\n", "\r\n").encode(encoding))) == EXPECTED
 
 
@@ -46,7 +46,7 @@ def test_a_cache_cut_anywhere_keeps_its_whole_entries(read, caplog):
     assert "is cut short" in caplog.text
 
 
-def test_a_compressed_cache_cut_short(read):
+def test_a_compressed_cache_that_is_cut_short_is_still_read(read):
     found = outcomes(read(gzip.compress(cache_text().encode())[:-300]))
     assert 0 < len(found) < len(EXPECTED)
     assert found == EXPECTED[: len(found)]
@@ -60,7 +60,7 @@ def test_newer_caches_name_a_failure_apart_from_the_time(read):
     assert [(row.status, row.time_us) for row in read(json.dumps(content))[:2]] == [("launch error", None)] * 2
 
 
-def test_a_time_in_quotes_is_no_failure(read):
+def test_a_time_in_quotes_is_read_as_a_number(read):
     assert outcomes(read(cache_text().replace('"time": 0.5,', '"time": "0.5",'))) == EXPECTED
 
 
@@ -78,7 +78,7 @@ def test_a_time_in_quotes_is_no_failure(read):
     ],
     ids=range(8),
 )
-def test_what_cannot_be_read_says_why(read, content, cause):
+def test_an_unreadable_file_is_refused_with_the_cause(read, content, cause):
     with pytest.raises(lw.Error, match=cause):
         read(content)
 

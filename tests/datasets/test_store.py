@@ -22,7 +22,7 @@ def test_a_record_is_on_disk_and_whole_as_soon_as_it_is_added(tmp_path):
 
 
 @pytest.mark.parametrize("key", SETTING._fields)
-def test_times_from_elsewhere_are_not_taken_for_ours(tmp_path, key):
+def test_times_from_another_setting_are_not_reused(tmp_path, key):
     with closing(Store(tmp_path / "records.sqlite")) as store:
         store.add([RECORD])
         assert not store.records_of(RECORD.digest, SETTING._replace(**{key: "another"}))

@@ -54,7 +54,7 @@ def runs_ahead(nodes):
 
 @pytest.mark.parametrize("steps", PAIRS, ids="+".join)
 @pytest.mark.parametrize("make", [row_sum, min_plus])
-def test_steps_cross(machine, make, steps):
+def test_combined_steps_each_take_effect_and_give_the_right_values(machine, make, steps):
     schedule = make(steps)
     first, *others = schedule.plan.launches
     assert (not others) == ("consume_at" in steps)
@@ -65,7 +65,7 @@ def test_steps_cross(machine, make, steps):
 
 
 @pytest.mark.parametrize("across", ["register", "lane", "warp", "cluster", "block"])
-def test_rfactor_across_each_owner(machine, across):
+def test_rfactor_gives_the_right_values_across_each_owner(machine, across):
     schedule = lw.Schedule(lw.trace(lambda x: x.argmax(axis=1), lw.spec((3, 45)))).split("argmax", "k", 8)
     machine.check(schedule.rfactor("argmax", "k_inner", across))
 

@@ -6,7 +6,7 @@ from loopwright.ir.algebra.index import ZERO, Var
 from loopwright.ir.loops.layout import Digit, Layout, Owner
 
 
-def test_the_accumulator_of_wgmma():
+def test_a_layout_expresses_the_accumulator_fragment_of_wgmma():
     """The PTX manual's fragment for m64nNk16: thread t holds row 16(t/32) + t%32/4 + 8(i/2%2) in its register i."""
     width = 256
     layout = Layout(
@@ -27,7 +27,7 @@ def test_the_accumulator_of_wgmma():
         assert layout.number(digits, Owner.REGISTER) == ZERO + i
 
 
-def test_the_128_byte_swizzle():
+def test_the_128_byte_swizzle_xors_each_chunk_with_its_row():
     """In rows of 64 bfloat16 values, the 16-byte chunk c of row r lies at chunk c ^ r % 8."""
     layout = Layout.swizzled((Var("row", 13), Var("column", 100)), 128, 2)
     for r, c in itertools.product(range(13), range(100)):

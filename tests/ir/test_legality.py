@@ -51,7 +51,7 @@ START = lw.Schedule(lw.trace(centred, lw.spec((64, 4096))))
         (lambda s: s.prefetch("total"), "only a stage that cache or compute_at"),
     ],
 )
-def test_an_illegal_step(steps, cause):
+def test_an_illegal_step_is_refused_with_its_reason(steps, cause):
     with pytest.raises(lw.Error, match=cause):
         steps(START)
 
@@ -70,7 +70,7 @@ def test_an_illegal_step(steps, cause):
         (lambda s: s.occupy("out", 99), "do not fit on one SM"),
     ],
 )
-def test_an_illegal_whole(steps, cause):
+def test_steps_that_are_illegal_together_are_refused_with_the_reason(steps, cause):
     schedule = steps(START)
     assert str(schedule).startswith("not yet a legal schedule")
     with pytest.raises(lw.Error, match=cause):

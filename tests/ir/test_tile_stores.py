@@ -43,5 +43,5 @@ def near_a_box(rng):
 
 
 @pytest.mark.parametrize("seed", range(SEEDS // 8))
-def test_boxes_of_any_layout(machine, seed):
+def test_tile_stores_give_the_right_values_from_random_layouts(machine, seed):
     machine.check(drawn_and_disturbed(near_a_box, seed, [0, 20]))

@@ -61,6 +61,7 @@ class Step(ABC):
         return cls(**arguments)
 
     def apply(self, nests: LoopForest) -> LoopForest:
+        """Return the nests after the step. If it is not legal, the error quotes the step and gives the reason."""
         try:
             nest = nests[self.stage]
             if nest.stage.size == 0:
@@ -77,6 +78,7 @@ class Step(ABC):
         """Return the nests after the step, or raise `ScheduleError` with the reason that it is not legal."""
 
     def as_dict(self) -> dict[str, Any]:
+        """Return the step as it is stored: its kind under "step", and the fields that differ from their defaults."""
         return {"step": self.kind, **{f.name: v for f in fields(self) if (v := getattr(self, f.name)) != f.default}}
 
     def __str__(self) -> str:
@@ -115,6 +117,7 @@ def _check_size(nest: Nest) -> None:
 
 
 def chosen_read(stage: Stage, tensor: str, number: int) -> Load:
+    """Return the load with this `number` among a stage's loads of `tensor`."""
     if tensor not in stage.sources:
         raise ScheduleError(f"among those it reads: {unknown('tensor', tensor, stage.sources)}")
     reads = [load for load in stage.loads if load.tensor == tensor]
@@ -124,6 +127,7 @@ def chosen_read(stage: Stage, tensor: str, number: int) -> Load:
 
 
 def require_order(order: Sequence[str] | None, axes: Collection[str]) -> list[str]:
+    """Return the axes in the given `order`, which must name each once, or as they are if there is none."""
     if order is not None and sorted(order) != sorted(axes):
         raise ScheduleError(f"order must name each axis of the tile once: {', '.join(axes)}")
     return list(axes if order is None else order)
@@ -136,7 +140,10 @@ def require_serial(loop: Digit) -> None:
 
 
 def require_no_children(nests: LoopForest, nest: Nest, loops: Iterable[Digit]) -> None:
-    """A placed stage's region was worked out from the loops around it, so those loops must stay as they are."""
+    """Refuse if a stage is placed inside any of these loops.
+
+    A placed stage's region was worked out from the loops around it, so those loops must stay as they are.
+    """
     for loop in loops:
         for child in nests.children(nest.name):
             if child.place and child.place.depth > nest.loops.index(loop):
@@ -147,6 +154,7 @@ def require_no_children(nests: LoopForest, nest: Nest, loops: Iterable[Digit]) -
 
 
 def require_untouched(nests: LoopForest, nest: Nest) -> None:
+    """Refuse unless the nest is unscheduled: it is not placed, has no children, and its loops are unchanged."""
     if nest.place:
         raise ScheduleError(f"the stage is already placed in {nest.place.parent!r}")
     if children := nests.children(nest.name):

@@ -1,4 +1,4 @@
-"""Steps that make several stages of one, for targets on which one launch cannot do its work."""
+"""Steps that divide a stage into several, for targets on which one launch cannot do its work."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ class Chunk(Step):
             at = (*(other.index for other in before), *along, *(other.index for other in after))
             return [Load(dtype, source.name, field, at) for field, dtype in enumerate(source.dtypes)]
 
-        # The last chunk may run past the end. What it makes there comes after all that is read.
+        # The last chunk may run past the end. That is harmless, since nothing reads the results there.
         terms = substitute(stage.body, {axis: part.index * self.length + inner.index})
         name = nests.new_name(None, f"{stage.name}_chunks")
         chunks = Stage(name, (*before, part, inner, *after), terms, (), unfinished, inner)

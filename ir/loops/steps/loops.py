@@ -27,6 +27,7 @@ def merged(nest: Nest, loops: Sequence[Digit], name: str) -> Nest:
 
 
 def owned(nest: Nest, loop: Digit, owner: Owner) -> Nest:
+    """Return the nest with a serial loop handed to `owner`, if that owner can take it."""
     require_serial(loop)
     if owner is Owner.LANE and WARP_LANES % loop.extent:
         raise ScheduleError(
@@ -85,7 +86,7 @@ class Split(Step):
         name = _free_loop_name(fresh(f"{loop.name}_inner", taken) if self.inner is None else self.inner, taken)
         higher = [other for other in nest.layout.along(loop.axis) if other != loop and other.stride >= loop.stride]
         if loop.extent % self.factor and higher:
-            # A tail belongs to an axis, so a ragged digit in the middle of one becomes an axis itself.
+            # Only the end of an axis can be masked, so an inner loop that splits unevenly becomes an axis itself.
             nest = merged(nest, [loop], loop.name)
             loop = nest.loop(loop.name)
         outer = loop._replace(extent=ceil_div(loop.extent, self.factor), stride=loop.stride * self.factor)
@@ -161,13 +162,13 @@ class Peel(Step):
         at = [axis.index for axis in stage.axes] if is_own else chosen_read(stage, self.tensor, self.read).at
         address = flatten(at, nests.shape(self.tensor))
         old = next(axis for axis in nest.layout.axes if axis.name == loop.axis)
-        # In terms of the stage's own axes, so that stages with the same rows get the very same shift.
+        # The shift is derived from the stage's own axes, so that stages with the same rows get an identical one.
         moving = {axis for axis, value in nest.coordinates.items() if old in value.variables}
         start = Index({a: c for a, c in address.terms.items() if moving.isdisjoint(a.variables)}, address.constant)
         if (address - start).substitute(nest.coordinates) != old.index or address.lookups:
             raise ScheduleError(f"loop {loop.name!r} does not run along contiguous elements of {self.tensor!r}")
         positive = {atom: c % self.multiple for atom, c in start.terms.items() if c % self.multiple}
-        # A loop of one iteration runs along nothing, and its shift would follow the loops within it.
+        # A loop of one iteration gets no shift: it moves no address, so its shift would depend on the loops inside it.
         own_shift = Index(positive, start.constant) % self.multiple if old.extent > 1 else ZERO
         shift = own_shift.substitute(nest.coordinates)
         moves = any(var in nest.spanned if var.scope else var.name in nest.reduced for var in shift.variables)
@@ -331,7 +332,7 @@ class Snake(Step):
 
 
 def snaking_loops(nest: Nest, name: str) -> tuple[Digit, ...]:
-    """The loop `name` and those inside it."""
+    """Return the loop `name` and those inside it, if they can snake."""
     loops = nest.loops[nest.depth_inside(name) - 1 :]
     if any(loop.owner is not Owner.REGISTER or nest.reduces(loop) or loop.extent.bit_count() > 1 for loop in loops):
         raise ScheduleError(f"to snake, {name!r} and the loops in it must be unrolled output loops of a power of two")

@@ -21,7 +21,9 @@ from loopwright.support.errors import ScheduleError, unknown
 from loopwright.support.names import fresh
 
 MAX_INLINED_TERMS: Final = 16
+"""The longest reduction that can be inlined. Each of its terms is written out wherever the stage is read."""
 _SLOTS: Final = {Engine.REGISTERS: range(2, 3), Engine.ASYNC: range(1, 17), Engine.TMA: range(1, 33)}
+"""The numbers of buffers that each engine's software pipeline may have."""
 _MEMORIES: Final[dict[str, OnChip]] = {name: name for name in get_args(OnChip)}
 
 
@@ -153,10 +155,10 @@ class Cache(Step):
         body = rewrite(nest.stage.body, lambda node: cached if node is load else node)
         reader = replace(nest, stage=replace(nest.stage, body=body))
         if self.loop is None and nest.place and nest.place.frame is not None:
-            # The top of a consumer is a place in its host, where other consumers can reuse the copy.
+            # The top of a consumer is a place in its parent, where other consumers can reuse the copy.
             assert copy.place is not None
             copy = replace(copy, place=replace(copy.place, parent=nest.place.parent, depth=nest.place.depth))
-            if nests.by_name.keys().isdisjoint(stage.sources):  # a copy of inputs is issued before the host's own work
+            if nests.by_name.keys().isdisjoint(stage.sources):  # a copy of inputs is issued before the parent's work
                 return nests.updated(reader).with_producer(copy, nests[nest.place.parent]).in_order()
         return nests.with_producer(copy, reader)
 
@@ -222,6 +224,7 @@ class Reuse(Step):
 
 
 def _holds(nests: LoopForest, tile: Nest, reader: Nest, load: Load) -> bool:
+    """Return whether the cached `tile` is live where `reader` runs, and has every element that `load` reads."""
     assert tile.place is not None and tile.place.region is not None
     _, may_miss = tile.place.region.locate(tile.stage.axes, reader.at(load))
     return nests.is_inside(reader, tile.place.parent, tile.place.depth) and not may_miss
@@ -267,12 +270,12 @@ class Prefetch(Step):
 
 
 def axes_by_stride(stage: Stage, load: Load, shape: Sequence[int]) -> tuple[Var, ...]:
-    """The axes of `stage` that `load` uses, from the one that moves furthest in memory to the contiguous one."""
+    """Return the axes of `stage` that `load` uses, from the one with the longest stride to the contiguous one."""
     address = flatten(load.at, shape)
 
     def distance(axis: Var) -> float:
         stride = address.stride(axis)
-        return abs(stride) if stride else 1.5  # an irregular step is worse than 1, and most often short
+        return abs(stride) if stride else 1.5  # an irregular stride is worse than 1, but usually short
 
     return tuple(sorted((a for a in stage.axes + stage.reduce_axes if a in load.variables), key=distance, reverse=True))
 
@@ -284,7 +287,10 @@ def _readers(nests: LoopForest, nest: Nest) -> list[Nest]:
 
 
 def _as_expression(stage: Stage) -> Stage:
-    """An elementwise stage with the same values, to the bit, wherever it is put."""
+    """Return the stage as an elementwise one, which gives the same bits wherever it is inlined.
+
+    A reduction is unrolled. A final product is marked as rounded, so that it cannot fuse with a reader's addition.
+    """
     body = stage.body
     if stage.reducer:
         points = itertools.product(*([ZERO + n for n in range(axis.extent)] for axis in stage.reduce_axes))
@@ -313,7 +319,7 @@ def _boxed(
     pad: int = 0,
     swizzle: int = 0,
 ) -> Nest:
-    """A nest with fresh loops over the box that holds `accesses`."""
+    """Return a placed nest that has fresh loops over the bounding box of `accesses`."""
     fixed = frozenset(var for var, _ in nests.around(place.parent, place.depth))
     base, box = bounding_box(stage.axes, accesses, fixed, clamp=not swizzle)
     by_name = {axis.name: axis for axis in box}
@@ -331,7 +337,7 @@ def _boxed(
 
 
 def _following(reader: Nest, stage: Stage, place: Placement, at: Sequence[Index]) -> Nest:
-    """A nest in which each thread computes just the elements that it reads at `at`."""
+    """Return a placed nest with the reader's inner loops, so that each thread computes just what it reads at `at`."""
     inner = reader.inside(place.depth)
     coordinates = {axis: index.substitute(inner.coordinates) for axis, index in zip(stage.axes, at, strict=True)}
     used = {var.name for value in coordinates.values() for var in value.variables if not var.scope}
@@ -339,7 +345,10 @@ def _following(reader: Nest, stage: Stage, place: Placement, at: Sequence[Index]
 
 
 def inheriting(model: Nest, stage: Stage, coordinates: Mapping[Var, Index], kept: set[str], place: Placement) -> Nest:
-    """A nest with the loops of `model` along its axes `kept`, then a fresh loop for each axis not in `coordinates`."""
+    """Return a placed nest that copies the loops of `model` along the axes `kept`.
+
+    Inside those, it has a fresh loop for each axis of `stage` that `coordinates` does not give.
+    """
     digits: list[Digit] = []
     has_own_axes = any(axis.extent > 1 and axis not in coordinates for axis in stage.axes + stage.reduce_axes)
     for digit in model.loops:

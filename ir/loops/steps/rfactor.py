@@ -52,7 +52,7 @@ class Rfactor(Step):
         return nests.updated(replace(nest, factored=nest.factored | {loop.name}))
 
     def _through_memory(self, nests: LoopForest, nest: Nest, loop: Digit, owner: Owner) -> LoopForest:
-        """The loops go to a new stage of partial states, and the stage itself starts afresh as their reduction."""
+        """Move the loops to a new stage of partial states, and make the stage an unscheduled reduction of those."""
         stage, reducer = nest.stage, nest.stage.reducer
         assert reducer is not None
         require_serial(loop)
@@ -73,7 +73,7 @@ class Rfactor(Step):
 
 
 def in_parts(nests: LoopForest, stage: Stage, count: int, name: str | None = None) -> tuple[Stage, Nest]:
-    """A stage of `count` partial states for each result, and `stage` as a fresh reduction of them."""
+    """Return a stage with `count` partial states for each result, and an unscheduled nest that reduces them."""
     reducer = stage.reducer
     assert reducer is not None
     part = Var(fresh("part", {axis.name for axis in stage.axes + stage.reduce_axes}), count)
