@@ -21,6 +21,8 @@ PAGE_BYTES: Final = 4096
 BANKS: Final = 32
 BANK_BYTES: Final = 4
 LANE: Final = Var("lane", WARP_LANES, HARDWARE)
+_SCATTER: Final = 7919
+"""A prime, which spreads the made-up indices of a gather over its axis."""
 
 
 class Pattern(NamedTuple):
@@ -136,7 +138,7 @@ def _evaluate(index: Index, values: Mapping[Var, int]) -> int:
         if isinstance(atom, Var):
             value = values.get(atom, 0)
         elif isinstance(atom, Lookup):
-            value = sum(values.get(var, 0) * 7919 * var.extent for var in atom.value.variables) % atom.extent
+            value = sum(values.get(var, 0) * _SCATTER * var.extent for var in atom.value.variables) % atom.extent
         else:
             operand = _evaluate(atom.operand, values)
             value = operand // atom.divisor if isinstance(atom, Div) else operand % atom.divisor

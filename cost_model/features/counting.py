@@ -45,6 +45,16 @@ from loopwright.ir.plan.tensor_maps import FAST_PITCH_BYTES
 
 BASE_REGISTERS: Final = 20
 """The registers that a thread is assumed to need for addresses, counters and temporaries."""
+LOOP_INSTRUCTIONS: Final = 4
+"""What each iteration of a serial loop spends on its counter, its addresses and its branch."""
+IRREGULAR_INSTRUCTIONS: Final = 3
+"""What a division, a remainder or a gather adds to the computation of an address."""
+FAST_NARROW_INSTRUCTIONS: Final = 3
+"""The cost of a special function that has a fast approximation for narrow types."""
+BYTES_A_ROUND_TRIP: Final = 256
+"""The most that one thread is assumed to request from global memory before it waits."""
+MOST_LOAD_REGISTERS: Final = 32
+"""The most registers that the compiler is assumed to give to loads in flight."""
 _BESIDE_RESULTS: Final = ("next", "chunk")
 _FULL_RATE: Final = frozenset({"add", "subtract", "multiply"})
 
@@ -108,7 +118,7 @@ class _Counter:
                 case Loop():
                     loops = (*scope.loops, node) if node.var.extent > 1 else scope.loops
                     if node.owner is Owner.SERIAL and node.var.extent > 1:
-                        self.counts.overhead += 4 * _trips(loops)
+                        self.counts.overhead += LOOP_INSTRUCTIONS * _trips(loops)
                         self.counts.loop_trips += _trips(loops)
                     self.visit(node.body, scope._replace(loops=loops))
 
@@ -196,7 +206,7 @@ class _Counter:
         if node.name == SHUFFLE:
             counts.shuffles += trips * math.ceil(node.dtype.bytes / 4)
             return
-        cost = 3 if dtype.is_narrow and node.name in FAST_WHEN_NARROW else COSTS[node.name]
+        cost = FAST_NARROW_INSTRUCTIONS if dtype.is_narrow and node.name in FAST_WHEN_NARROW else COSTS[node.name]
         if node.name == "add" and any(is_float_product(operand) for operand in node.operands):
             cost = 0  # the two become one fused multiply-add
         if dtype is FLOAT64:
@@ -219,7 +229,8 @@ class _Counter:
         loops = scope.loops if writes else _needed(scope.loops, variables | self.rewritten_in[buffer])
         instructions = _trips(loops) / access.width * scope.share
         irregular = sum(not isinstance(atom, Var) and _moves(atom, scope) for atom in access.address.terms)
-        counts.overhead += instructions * (len(access.guards) + 3 * irregular + buffer.dtype.is_narrow * access.width)
+        conversions = access.width if buffer.dtype.is_narrow else 0
+        counts.overhead += instructions * (len(access.guards) + IRREGULAR_INSTRUCTIONS * irregular + conversions)
         counts.guarded_accesses += instructions * bool(access.guards)
         counts.irregular_addresses += instructions * irregular
         unrolled: float = math.prod(loop.var.extent for loop in loops if loop.owner is Owner.REGISTER)
@@ -300,7 +311,7 @@ def count(launch: Launch, target: Target) -> Counts:
     for (serial, is_ahead), size in counter.batches.items():
         trips = math.prod(var.extent for var in serial)
         counts.prefetched_trips += trips * is_ahead
-        counts.round_trips += trips * (not is_ahead) * math.ceil(size / 256)
+        counts.round_trips += trips * (not is_ahead) * math.ceil(size / BYTES_A_ROUND_TRIP)
     counts.bytes_in_flight = max(counter.batches.values(), default=0)
     _count_registers(counts, launch, target, counter.in_memory)
     return counts
@@ -313,7 +324,8 @@ def _count_registers(counts: Counts, launch: Launch, target: Target, in_memory: 
     # A stage's results take over the registers of its accumulators, so the two share a key.
     words = {(b.tensor, b.field, b.role if b.role in _BESIDE_RESULTS else ""): _words(b) for b in reversed(arrays)}
     live = sum(words.values())
-    counts.wanted_registers = BASE_REGISTERS + max(live, counts.accumulators + min(counts.bytes_in_flight / 4, 32))
+    loading = min(counts.bytes_in_flight / 4, MOST_LOAD_REGISTERS)
+    counts.wanted_registers = BASE_REGISTERS + max(live, counts.accumulators + loading)
     counts.register_cap = min(
         MAX_THREAD_REGISTERS, SM_REGISTERS // (launch.threads * (launch.min_blocks or 1)) // 8 * 8
     )

@@ -38,6 +38,28 @@ STORE_CYCLES: Final = 10
 """How long each warp's store of results keeps the tensor cores idle."""
 DRAIN_CYCLES: Final = 150
 """How long the tensor cores stay idle once their queue has run empty."""
+USABLE_L2: Final = 0.5
+"""The fraction of L2 that data is assumed to stay in."""
+REPEAT_MISS_RATE: Final = 0.1
+"""The fraction of repeated reads that miss L2 when the input does not fit in it."""
+LEAST_REREAD_MISS_RATE, REREAD_MISS_ONSET = 0.02, 0.5
+"""A second pass misses L2 at least this often, and more once its data fills this fraction of the usable L2."""
+MOSTLY_READS: Final = 4
+"""A kernel mostly reads if it reads this many times as much as it writes."""
+SETUP_INSTRUCTIONS: Final = 20
+"""What a thread runs outside its loops, to find its indices and addresses."""
+HALF_RATE_LANES, HALF_RATE_INTERFERENCE = 64, 0.2
+"""An SM's lanes for comparisons and integers, and the extra float32 time that each such instruction costs."""
+WGMMA_SHARED_TIME: Final = 0.75
+"""The factor on shared memory's time under `wgmma`, where the tensor cores' reads overlap the TMA's writes."""
+OVERLAPPED_SHARED_LOADS: Final = 8
+"""How many loads from shared memory wait out one latency together."""
+DEPENDENT_STALL_CYCLES: Final = 3
+"""The stall of an instruction that needs the result before it. Independent accumulators divide it."""
+HIDING_WARPS: Final = 8
+"""With more warps than this in a block, their other instructions start to hide behind the tensor cores' work."""
+ENOUGH_SLOTS, MISSING_SLOT_COST = 4, 0.05
+"""An SM needs this many pipeline slots to keep its tensor cores fed. Each one less adds this fraction of time."""
 OVERLAP: Final = 5.0
 """The terms are combined by a norm of this order: the largest counts most, but no two overlap perfectly."""
 
@@ -61,29 +83,32 @@ class Terms(NamedTuple):
 def terms(counts: Counts, target: Target) -> Terms:
     """Return each unit's time for a launch. Stored models were fitted to these numbers, so they must not change."""
     c, bytes_per_us = counts, target.bandwidth_gbs * 1e3 * BANDWIDTH_REACHED
+    usable_l2 = target.l2_bytes * USABLE_L2
     repeats = max(0.0, c.requested_read_bytes - c.unique_read_bytes - c.reread_bytes)
-    missed = repeats * (0.0 if c.unique_read_bytes < target.l2_bytes / 2 else 0.1)
+    missed = repeats * (0.0 if c.unique_read_bytes < usable_l2 else REPEAT_MISS_RATE)
     if c.wave_bytes and missed:
         missed = min(repeats, max(0.0, c.wave_bytes * c.tiles_a_block * c.blocks / target.sms - c.unique_read_bytes))
     warps, sm_blocks = c.threads / WARP_LANES, math.ceil(c.blocks / target.sms)
     resident = min(c.resident_blocks, sm_blocks)
     # A second pass finds its data in L2 if what all running blocks read between their passes fits there.
     between_passes = c.reread_bytes * min(1.0, resident * target.sms / c.blocks)
-    missed += c.reread_bytes * min(1.0, max(0.02, between_passes / (target.l2_bytes / 2) - 0.5))
+    missed += c.reread_bytes * min(1.0, max(LEAST_REREAD_MISS_RATE, between_passes / usable_l2 - REREAD_MISS_ONSET))
     spilled = max(0.0, c.wanted_registers - c.register_cap) / c.wanted_registers * c.arithmetic
 
     memory_instructions = c.global_loads + c.global_stores + c.shared_loads + c.shared_stores + c.shuffles
-    instructions = c.arithmetic + c.overhead + memory_instructions + 2 * spilled + 20
+    instructions = c.arithmetic + c.overhead + memory_instructions + 2 * spilled + SETUP_INSTRUCTIONS
     sm_cycles_a_warp = max(
         instructions / SCHEDULERS,
-        (c.arithmetic + c.half_rate * 0.2) * WARP_LANES / target.float32_lanes,
-        c.half_rate * WARP_LANES / 64,
+        (c.arithmetic + c.half_rate * HALF_RATE_INTERFERENCE) * WARP_LANES / target.float32_lanes,
+        c.half_rate * WARP_LANES / HALF_RATE_LANES,
         c.float64 * WARP_LANES / target.float64_lanes,
     )
     passes = c.global_lines + c.load_wavefronts + c.store_wavefronts + c.shuffles + spilled
-    passes *= 0.75 if c.is_asynchronous else 1  # the tensor cores and the TMA overlap on shared memory
-    exposed_shared = (c.shared_loads - c.prefetched_shared_loads) / 8 + c.shuffles
-    dependent = instructions * (1 + 3 / max(c.accumulators, 1)) + exposed_shared * SHARED_LATENCY_CYCLES
+    if c.is_asynchronous:
+        passes *= WGMMA_SHARED_TIME
+    exposed_shared = (c.shared_loads - c.prefetched_shared_loads) / OVERLAPPED_SHARED_LOADS + c.shuffles
+    stalls = DEPENDENT_STALL_CYCLES / max(c.accumulators, 1)
+    dependent = instructions * (1 + stalls) + exposed_shared * SHARED_LATENCY_CYCLES
     block_us = (dependent + c.barriers * BARRIER_CYCLES) / target.clock_mhz
     block_us = (
         max(block_us, c.prefetched_trips * MEMORY_LATENCY_US / max(1, c.ring_slots - 1 - c.is_asynchronous))
@@ -92,7 +117,7 @@ def terms(counts: Counts, target: Target) -> Terms:
     block_us = max(block_us, c.tma_loads * TMA_ISSUE_CYCLES / target.clock_mhz)
     block_us += (c.cluster_barriers + c.look_backs + bool(c.look_backs)) * MEMORY_LATENCY_US
     streamed = (c.streamed_read_bytes + c.streamed_written_bytes) * (
-        1 if c.unique_read_bytes > 4 * c.written_bytes else -1
+        1 if c.unique_read_bytes > MOSTLY_READS * c.written_bytes else -1
     )
     issue_us = sm_blocks * warps * sm_cycles_a_warp / target.clock_mhz
     return Terms(
@@ -102,7 +127,7 @@ def terms(counts: Counts, target: Target) -> Terms:
         / L2_OVER_DRAM,
         l1=sm_blocks * warps * passes / target.clock_mhz,
         issue=issue_us,
-        tensor=_tensor_us(c, target, sm_blocks, resident) + issue_us / resident / max(1, warps / 8)
+        tensor=_tensor_us(c, target, sm_blocks, resident) + issue_us / resident / max(1, warps / HIDING_WARPS)
         if c.tensor_products
         else 0.0,
         latency=math.ceil(sm_blocks / resident) * (block_us + BLOCK_LATENCY_US),
@@ -116,5 +141,5 @@ def _tensor_us(c: Counts, target: Target, sm_blocks: int, resident: float) -> fl
     feeding = resident * c.threads / WARP_LANES / SCHEDULERS
     cycles = c.tensor_products * c.threads / target.tensor_lanes / share + c.tensor_waits * DRAIN_CYCLES / feeding**2
     cycles += (c.tma_stores * DRAIN_CYCLES + c.global_stores * c.threads / WARP_LANES * STORE_CYCLES) / resident
-    cycles *= 1 + 0.05 * max(0, 4 - c.ring_slots * resident)
+    cycles *= 1 + MISSING_SLOT_COST * max(0, ENOUGH_SLOTS - c.ring_slots * resident)
     return sm_blocks * cycles / target.clock_mhz

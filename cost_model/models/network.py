@@ -39,6 +39,12 @@ SMALL_ERROR: Final = 0.015
 """The loss is quadratic for errors of the log time below this, and linear above."""
 SERIAL_SHARE: Final = 0.02
 """The fraction of each term that overlaps with no other, before training."""
+MOST_LOG_COEFFICIENT: Final = 5
+"""A soft bound on the logarithm of each coefficient, so that no prediction overflows."""
+LEAST_SCALE_US, LEAST_SHARE = 1e-3, 1e-4
+"""Floors that keep the norm of the terms, and its gradient, finite where terms are 0."""
+INITIAL_GAIN: Final = 0.5
+"""The standard deviation of a layer's first weights is this over the root of its number of inputs."""
 _TERMS: Final = [f"{name}_us" for name in Terms._fields]
 
 
@@ -52,9 +58,10 @@ def _launch_us(xp: Any, layers: Sequence[Any], inputs: Any, terms: Any) -> Any:
     for weights, biases in zip(layers[:-2:2], layers[1:-2:2], strict=True):
         hidden = xp.dot(hidden, weights) + biases
         hidden = hidden * (xp.tanh(hidden) + 1)
-    coefficients, count = xp.exp(5 * xp.tanh((xp.dot(hidden, layers[-2]) + layers[-1]) / 5)), len(_TERMS)
-    scale = terms.max(axis=1) + 1e-3
-    shares = coefficients[:, :count] * (terms / scale[:, None] + 1e-4)
+    outputs, count = xp.dot(hidden, layers[-2]) + layers[-1], len(_TERMS)
+    coefficients = xp.exp(MOST_LOG_COEFFICIENT * xp.tanh(outputs / MOST_LOG_COEFFICIENT))
+    scale = terms.max(axis=1) + LEAST_SCALE_US
+    shares = coefficients[:, :count] * (terms / scale[:, None] + LEAST_SHARE)
     overlapped = scale * xp.sum(shares**OVERLAP, axis=1) ** (1 / OVERLAP)
     return (
         LAUNCH_US * coefficients[:, -1] + overlapped + SERIAL_SHARE * xp.sum(coefficients[:, count:-1] * terms, axis=1)
@@ -97,7 +104,7 @@ def _fit_member(lessons: Lessons, random: np.random.Generator) -> list[Any]:
     layers: list[Any] = []
     for fan_in, fan_out in itertools.pairwise([inputs.shape[1], *WIDTHS, 2 * len(_TERMS) + 1]):
         layers += [
-            random.standard_normal((fan_in, fan_out), np.float32) * (0.5 / fan_in**0.5),
+            random.standard_normal((fan_in, fan_out), np.float32) * (INITIAL_GAIN / fan_in**0.5),
             np.zeros(fan_out, np.float32),
         ]
     layers[-2] *= 0  # it starts as the analytic model

@@ -29,6 +29,8 @@ OF_SECOND_LAUNCH: Final = (
     "bytes_in_flight", "cluster_blocks", "position", "unique_read_bytes",
 )  # fmt: skip
 """The features of the second slowest launch that the trees read."""
+DEEPEST_TREE: Final = 64
+"""A bound on the depth that a file may claim, so that a damaged one cannot make prediction run on and on."""
 ROWS_AT_ONCE: Final = 256
 """Schedules are predicted in batches of this many, which bounds the size of the temporary arrays."""
 
@@ -87,7 +89,7 @@ def _walk(arrays: Arrays, inputs: Floats) -> Floats:
     """Return each member's predictions, by descending all trees at once, one level at a time."""
     at, children = np.tile(arrays["roots"].reshape(-1), (len(inputs), 1)), arrays["children"].reshape(-1)
     row_starts = np.arange(0, inputs.size, inputs.shape[1], dtype=np.int32)[:, None]
-    for _ in range(min(int(arrays["depth"]), 64)):
+    for _ in range(min(int(arrays["depth"]), DEEPEST_TREE)):
         goes_right = inputs.take(row_starts + arrays["feature"].take(at)) > arrays["threshold"].take(at)
         at = children.take(2 * at + goes_right)
     sums = arrays["value"].take(at).reshape(len(inputs), *arrays["roots"].shape).sum(axis=2, dtype=np.float64)

@@ -85,7 +85,8 @@ class Store:
             with self._lock:
                 yield
         except (sqlite3.Error, OSError, json.JSONDecodeError, FormatError) as error:
-            advice = "; name another with --store, or set LOOPWRIGHT_HOME" * (self.path == default_store_path())
+            is_default = self.path == default_store_path()
+            advice = "; name another with --store, or set LOOPWRIGHT_HOME" if is_default else ""
             raise StoreError(f"cannot {action} the store {self.path}: {error}{advice}") from None
 
     def add(self, records: Iterable[Record]) -> None:

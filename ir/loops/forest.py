@@ -158,7 +158,7 @@ class LoopForest:
         return replace(self, by_name=dict(entries))
 
     def new_name(self, wanted: str | None, default: str) -> str:
-        """Return the name for a new stage: `wanted`, which must be free, or if that is None, one made from `default`."""
+        """Return a free name for a new stage: `wanted`, or if that is None, one made from `default`."""
         taken = {*self.by_name, *self.pipeline.arrays, *(stage.name for stage in self.pipeline.stages)}
         if wanted is not None and (not wanted or wanted in taken):
             raise ScheduleError(f"cannot name a stage {wanted!r}: the name is empty or taken")

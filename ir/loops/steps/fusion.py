@@ -159,6 +159,7 @@ def _lacked_loops(nests: LoopForest, inner: Nest, stage: Stage, frame: Mapping[s
 
 
 def _require_room(nests: LoopForest, parent: Nest, nest: Nest, depth: int) -> None:
+    """Refuse unless `nest` can be a consumer at this depth of `parent`."""
     if parent is nest or nests.reads_from(parent.name, nest.name):
         raise ScheduleError(f"{parent.name!r} needs its results; use compute_at")
     if parent.place:
@@ -176,7 +177,7 @@ def _require_room(nests: LoopForest, parent: Nest, nest: Nest, depth: int) -> No
 
 
 def _spanning(nests: LoopForest, parent: Nest, consumer: Nest, spanned: Sequence[Digit]) -> LoopForest:
-    """The consumer reduces over the loops `spanned` of its host, and keeps its state while they run."""
+    """Place a consumer that reduces over the loops `spanned` of its parent, and keeps its state while they run."""
     stage, place = consumer.stage, consumer.place
     assert stage.reducer is not None and place is not None
     if not stage.reducer.commutative:
