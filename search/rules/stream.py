@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
 from typing import Final
 
 from loopwright.ir.algebra.index import Var
@@ -32,6 +33,7 @@ from loopwright.search.rules.structure import (
     carve,
     fused,
     in_memory_order,
+    is_all_pairs,
     is_along_rows,
     keeps_order,
     lead_load,
@@ -77,6 +79,7 @@ def stream_rule(schedule: Schedule, name: str, choose: Choose) -> Schedule:
     schedule, terms = as_one_loop(schedule, name, [axis.name for axis in term_axes], "terms", row.peel)
     depth = schedule.nests[name].loop(terms).extent if terms else 1
     alone = Demand(schedule.target, stage.size, depth, vector, is_inner, state_bytes(stage), may_cluster=is_first_pass)
+    alone = replace(alone, is_all_pairs=is_all_pairs(stage))
     fusion = choose_fusion(nests, row, alone, possible, choose)
     tiling = choose_tiling(fusion.demand, choose)
     split = _choose_split(fusion.demand, tiling, choose) if is_first_pass and not fusion.demand.is_whole else 1
@@ -161,6 +164,8 @@ def _choose_unroll(stage: Stage, demand: Demand, tiling: Tiling, steps: int, cho
     # Others would leave much of the last round idle.
     choices = [n for n in range(1, most + 1) if n.bit_count() == 1 or (-steps % n * 16 <= steps and steps <= 64)]
     choices = [n for n in choices if n == 1 or not demand.parked_bytes or demand.fits(tiling.with_terms(unroll=n))]
+    if demand.is_all_pairs:  # arithmetic bounds it, so the loop's own instructions should be spread over many terms
+        return choose("unroll", choices, least_idle(choices, steps))
     modest = [n for n in choices if n == 1 or (n <= 9 and n * elements <= 36)]
     return choose("unroll", choices, least_idle([n for n in modest if 2 * n > modest[-1]], steps))
 

@@ -82,6 +82,13 @@ def is_read_once(stage: Stage, load: Load) -> bool:
     return all(axis in load.variables for axis in stage.axes + stage.reduce_axes if axis.extent > 1)
 
 
+def is_all_pairs(stage: Stage) -> bool:
+    """Whether a reduction pairs each of its rows with each of the same terms, as an N-body sum does."""
+    rows, terms = set(stage.axes), set(stage.reduce_axes)
+    walked = [load.variables for load in stage.loads if load.variables & terms]
+    return stage.size > 1 and bool(walked) and all(rows.isdisjoint(variables) for variables in walked)
+
+
 def contiguous_axes(nests: LoopForest, load: Load, axes: Sequence[Var]) -> list[Var]:
     """The last of `axes` that, walked as one, make `load` read adjacent elements."""
     address, run = flatten(load.at, nests.shape(load.tensor)), list[Var]()

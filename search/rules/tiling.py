@@ -72,6 +72,8 @@ class Demand:
     across_words: int = 0
     """These three are for each term: in registers, in shared memory, and in the states of reductions over the rows."""
     may_cluster: bool = True
+    is_all_pairs: bool = False
+    """Whether every row reads the same elements for its terms, so that a thread's rows can share each load."""
 
     def steps(self, tiling: Tiling) -> int:
         return ceil_div(self.terms, tiling.terms.tile)
@@ -163,4 +165,4 @@ def choose_tiling(demand: Demand, choose: Choose) -> Tiling:
     most = min(8, row_tiles, max(1, MAX_ELEMENTS_IN_FLIGHT * 4 // max(4, demand.state_bytes) // demand.vector))
     choices = [n for n in powers(most) if n == 1 or demand.fits(tiling.with_rows(unroll=n))]
     rows = ceil_div(4 if demand.terms > 1 else 2, demand.steps(tiling)) if row_tiles >= 4096 else 1
-    return tiling.with_rows(unroll=choose("rows", choices, rows))
+    return tiling.with_rows(unroll=choose("rows", choices, choices[-1] if demand.is_all_pairs else rows))

@@ -124,3 +124,8 @@ def test_a_very_deep_sum_on_the_tensor_cores_is_always_split(instruction, depth,
     space = lw.Space(pipeline, "h100", pin={"matmul.instruction": instruction})
     assert space.complete({"matmul.split": 1}).answers["matmul.split"] == fewest
     assert lw.build(space.complete({"matmul.split": 1}).schedule).source.count("__global__") == 1 + (fewest > 1)
+
+
+def test_by_default_the_rows_of_an_all_pairs_sum_share_each_load():
+    answers = lw.Space(lw.workloads.get("gaussian_kernel_sum"), "h200").default.answers
+    assert (answers["sum_2.rows"], answers["sum_2.unroll"]) == (8, 4)
