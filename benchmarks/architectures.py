@@ -14,7 +14,7 @@ from loopwright.measure.binaries.binary import compile_schedule
 
 
 def failures(target: Target, samples: int) -> tuple[int, list[str]]:
-    """How many different schedules were tried, and why any did not compile."""
+    """Return how many distinct schedules were tried, and the error of each that did not compile."""
     tried, errors = 0, []
     for name in lw.workloads.names():
         space = lw.Space(lw.workloads.get(name), target)

@@ -113,7 +113,7 @@ def _shapes(count: int, seed: int = 0) -> dict[str, Workload]:
         dtype, is_linear = generator.choice(["bf16", "f16", "f32"]), generator.random() < 0.5
         specs = lw.spec((m, k), dtype), lw.spec((n, k) if is_linear else (k, n), dtype)
         function = CATALOGUE["bf16_decode" if is_linear else "bf16_4096"].function
-        found[f"{dtype}_{m}x{n}x{k}{'_linear' * is_linear}"] = Workload("shapes", function, specs)
+        found[f"{dtype}_{m}x{n}x{k}{'_linear' if is_linear else ''}"] = Workload("shapes", function, specs)
     return found
 
 

@@ -37,7 +37,9 @@ SAMPLED_SCHEDULES, INPUT_SEEDS = 1, 4
 
 
 def cost(names: list[str]) -> None:
-    """The time to open each bench, and to check and time its default kernel, first as a leader and then again."""
+    """Print the time to open each bench, and to check and time its default kernel: once as the fastest so far, and
+    again.
+    """
     from loopwright.measure.timing.gpu_bench import GpuBench
 
     print("| case | references | opening (s) | first kernel (s) | again (s) | status |\n|---|---|---|---|---|---|")
@@ -56,7 +58,7 @@ def cost(names: list[str]) -> None:
 
 
 def _margins_of(seed: int) -> tuple[list[str], list[float]]:
-    """The status of some kernels of one deep pipeline, and every norm that their outputs and launches had."""
+    """Check some kernels of one deep pipeline. Return their statuses, and each error in norm over its bound."""
     from loopwright.measure.timing.gpu_bench import GpuBench
 
     named = list(NAMED.values())

@@ -51,7 +51,7 @@ def build(name: str, folder: Path) -> None:
 
 
 def through_c(name: str, folder: Path, pipeline: lw.Pipeline):
-    """It allocates from PyTorch on each call, as its rivals do."""
+    """Return a function that calls the exported C library. Like its rivals, it allocates from PyTorch at each call."""
     import torch
 
     function, (spec,) = ctypes.CDLL(folder / "build" / f"lib{name}_cuda.so")[name], pipeline.output_specs
@@ -78,7 +78,7 @@ def race(name: str, folder: Path) -> list[str]:
     rivals = [kernel, through_c(name, folder, schedule.pipeline), importlib.import_module(name).operator]
     read = sum(spec.bytes for spec in schedule.pipeline.inputs.values())
     input_sets = [peers.draw(name) for _ in range(rotations(read, schedule.target.l2_bytes))]
-    # The self-check has held the C function to NumPy, so the same bits vouch for the other two.
+    # The self-check has compared the C function with NumPy, so the other two are right if they give the same bits.
     ours, *exported = (rival(*input_sets[0]) for rival in rivals)
     if not all(map(ours.equal, exported)):
         raise RuntimeError(f"an export of {name} does not give the bits of the tuned kernel")

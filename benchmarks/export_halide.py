@@ -70,7 +70,7 @@ def build_libraries(name: str, folder: Path, target: str | None) -> None:
 
 
 def race(name: str, folder: Path) -> dict[str, float]:
-    """Each rival is checked, and then they take turns."""
+    """Check each rival, time them in turns, and return their median times."""
     import cupy
     import peers
     import torch

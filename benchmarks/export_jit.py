@@ -30,9 +30,9 @@ from loopwright.measure.runtime.device import require_card
 from loopwright.measure.workers.processes import keeping_workers
 
 CASES = {"row_sum": 1e-5, "softmax_f32": 1e-5, "bf16_4096": 5e-3}
-"""Each with the relative error that its type allows."""
+"""Each case, with the relative error that its type allows."""
 HOST_CALLS = 100
-"""Few enough that the driver's queue takes them all, so that the host never waits."""
+"""The calls in one sample of host time. The driver's queue takes them all, so the host never waits."""
 EXAMPLE = Path(__file__).parents[1] / "examples" / "train_with_jit.py"
 
 
@@ -64,7 +64,7 @@ def host_times_us(calls: dict[str, Callable[[], object]]) -> dict[str, float]:
 
 
 def run_case(name: str, budget: int) -> tuple[list, list]:
-    """Its rows in the tables of device time and of host time."""
+    """Return a case's rows in the tables of device time and of host time."""
     import cupy
     import peers
     import torch
@@ -98,7 +98,10 @@ def run_case(name: str, budget: int) -> tuple[list, list]:
 
 
 def kernels_us(step: Callable[[], object], repeats: int = 5) -> float:
-    """The sum of a step's kernels, by PyTorch's profiler: our timer cannot take a call that waits for the device."""
+    """Return the total time of a step's kernels, by PyTorch's profiler.
+
+    Our timer cannot time a call that synchronises.
+    """
     import torch
 
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:

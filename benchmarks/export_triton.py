@@ -29,7 +29,7 @@ from loopwright.measure.workers.processes import keeping_workers
 DEFAULT_CASES = ["row_sum", "softmax_f32", "bf16_4096"]
 BUDGET = 12
 LARGEST_ERROR = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 1e-2}
-"""Relative to the float64 reference, by the type of the first output."""
+"""The largest error relative to the float64 reference, by the type of the first output."""
 TITLES = {
     "triton": "exported to Triton", "loopwright": "Loopwright's kernel", "eager": PEERS["eager"],
     "compile": PEERS["compile"],

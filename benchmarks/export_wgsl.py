@@ -2,7 +2,7 @@
 
     python benchmarks/export_wgsl.py --out benchmarks/results/export_wgsl.md
 
-It runs on any adapter. Shares of the peak need the same card under CUDA too, since WebGPU does not tell its size.
+It runs on any adapter. Shares of the peak need the same card under CUDA too, since WebGPU reports no peaks.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ CASES = ("sgemm_4096", "sgemm_1024", "row_sum")
 def by_hand(
     pipeline: lw.Pipeline, element: str, threads: tuple[int, int], groups: tuple[int, int], body: str
 ) -> Shaders:
-    """The inputs are `a` and `b`, the output is `c`, and `id` is the thread's place in the grid."""
+    """Wrap a shader's body, in which the inputs are `a` and `b`, the output is `c`, and `id` is the thread's index."""
     buffers = [ShaderBuffer(Memory.INPUT, spec.bytes) for spec in pipeline.inputs.values()]
     lines = [f"@group(0) @binding({n}) var<storage> {'ab'[n]}: array<{element}>;" for n in range(len(buffers))]
     lines += [
@@ -83,7 +83,7 @@ def rivals_of(pipeline: lw.Pipeline) -> dict[str, Shaders]:
 
 
 def race(pipeline: lw.Pipeline, rivals: dict[str, Shaders]) -> dict[str, float]:
-    """By the search's own check and timer."""
+    """Check and time the shaders with the search's own bench."""
     binaries = list(map(ShaderBinary, rivals.values()))
     with leaving_the_cores_to_workers(), closing(ShaderBench(pipeline, shared_device(choose_adapter()))) as bench:
         outcomes = dict(zip(rivals, bench.race(binaries), strict=True))

@@ -37,7 +37,7 @@ COLUMNS = ("no measurement", f"{FEW} measurements", "default")
 
 
 def tune_by_command(name: str, folder: Path) -> tuple[lw.Schedule, dict]:
-    """The whole command is timed, Python's start included."""
+    """Run `loopwright tune` with no option, and time the whole command, Python's start included."""
     command = [
         sys.executable,
         "-m",
@@ -59,7 +59,7 @@ def tune_by_command(name: str, folder: Path) -> tuple[lw.Schedule, dict]:
 
 
 def race(schedules: dict[str, lw.Schedule]) -> dict[str, float]:
-    """Checked again, and timed in turns. The same machine code is timed once."""
+    """Check the schedules again and time them in turns. The same machine code is timed once."""
     binaries = {label: binary for label, each in schedules.items() if (binary := compile_schedule(each).binary)}
     distinct = {binary.code_hash: binary for binary in binaries.values()}
     with local_resources([require_card()]) as resources:
@@ -74,16 +74,15 @@ def race(schedules: dict[str, lw.Schedule]) -> dict[str, float]:
 
 def run_case(name: str, known: list[dict], long: int, folder: Path) -> tuple[dict, lw.Schedule]:
     pipeline, (by_default, facts) = lw.workloads.get(name), tune_by_command(name, folder)
-    # The store spares a search only the timing of what it proposes itself, so sharing one gives nothing away.
+    # A search reads from the store only the times of what it proposes, so sharing a store does not help it.
     found = [lw.tune(pipeline, budget=budget, store=folder / "default").schedule for budget in (0, FEW)]
     schedules = dict(zip(COLUMNS, [*found, by_default], strict=True))
     schedules |= {f"known {n}": lw.Schedule.from_json(json.dumps(each)) for n, each in enumerate(known)}
     if long:
         schedules["long"] = lw.tune(pipeline, budget=long, early_stop=False, seed=1, store=folder / "default").schedule
     times = race(schedules)
-    return {"times_us": times, **facts, "schedule": json.loads(by_default.to_json())}, schedules[
-        min(times, key=times.get)
-    ]
+    fastest = schedules[min(times, key=times.get)]
+    return {"times_us": times, **facts, "schedule": json.loads(by_default.to_json())}, fastest
 
 
 def with_winners(known: dict[str, list[dict]], out: Path) -> dict[str, list[dict]]:
@@ -122,9 +121,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cases", nargs="*", help="names from the catalogue; by default, the first 33")
     parser.add_argument("--long", type=int, default=0, help="also search each case with this many measurements")
-    parser.add_argument(
-        "--out", type=Path, default=Path("few_measurements"), help="the files' path, less their suffixes"
-    )
+    parser.add_argument("--out", type=Path, default=Path("few_measurements"), help="the files' path, with no suffix")
     parser.add_argument("--resume", action="store_true", help="keep the cases that the files already have")
     arguments, known = parser.parse_args(), json.loads(BEST_KNOWN.read_text())
     for name in set(arguments.cases).difference(lw.workloads.names()):

@@ -45,7 +45,7 @@ def _variables(count: int) -> list[hl.Var]:
 
 
 def _output(name: str, shape: Sequence[int], value: Callable[..., hl.Expr]) -> hl.Func:
-    """`value` takes the indices in NumPy's order."""
+    """Define an output Func. `value` takes the indices in NumPy's order."""
     function, at = hl.Func(name), _variables(len(shape))
     function[at[::-1]] = value(*at)
     function.set_estimates([hl.Range(0, extent) for extent in shape[::-1]])
@@ -54,7 +54,7 @@ def _output(name: str, shape: Sequence[int], value: Callable[..., hl.Expr]) -> h
 
 
 def _reduced(name: str, shape: Sequence[int], axes: Sequence[int], term: Callable[..., hl.Expr], kind: str = "sum"):
-    """A function of the indices of the axes that are left, in NumPy's order."""
+    """Define a reduction over `axes`, and return it as a function of the remaining indices, in NumPy's order."""
     start, combine = {
         "sum": (0.0, operator.add),
         "max": (hl.Float(32).min(), hl.max),
@@ -105,7 +105,7 @@ def softmax(shape: Sequence[int]) -> Program:
 
 
 def product(m: int, n: int, k: int, kind: str = "sum") -> Program:
-    """With `kind="min"`, the min-plus product."""
+    """Define a matrix product, or with `kind="min"` the min-plus product."""
     a, b = _input("a", (m, k)), _input("b", (k, n))
     join = operator.mul if kind == "sum" else operator.add
     result = _reduced("product", (m, n, k), [2], lambda i, j, r: join(a[r, i], b[j, r]), kind)
@@ -139,7 +139,7 @@ CASES: dict[str, Callable[[], Program]] = {
     "sgemm_deep": lambda: product(256, 256, 131072),
     "min_plus": lambda: product(2048, 2048, 2048, "min"),
 }
-"""The catalogue's cases that are float32 throughout."""
+"""The cases of the catalogue's first set that are float32 throughout."""
 
 
 @functools.cache
@@ -148,7 +148,7 @@ def _load(plugin: str) -> None:
 
 
 def scheduled(program: Program, plugin: str) -> hl.Pipeline:
-    """`plugin` is Li2018 or Anderson2021. It changes the program's Funcs."""
+    """Apply the autoscheduler `plugin`, which is Li2018 or Anderson2021. This changes the program's Funcs."""
     _load(plugin)
     pipeline = hl.Pipeline(program.outputs)
     pipeline.apply_autoscheduler(TARGET, hl.AutoschedulerParams(plugin, {"parallelism": str(SMS)}))
@@ -160,7 +160,7 @@ def build_library(program: Program, plugin: str, path: Path) -> None:
 
 
 def compile_library(pipeline: hl.Pipeline, inputs: list[hl.ImageParam], target: hl.Target, path: Path) -> None:
-    """A shared library with the function of `halide_call.cpp`. It runs where Halide is not installed."""
+    """Build a shared library with the function of `halide_call.cpp`. It runs where Halide is not installed."""
     headers = Path(hl.__file__).with_name("include")
     with tempfile.TemporaryDirectory() as folder:
         pipeline.compile_to_static_library(f"{folder}/pipeline", inputs, "pipeline", target)
@@ -180,12 +180,12 @@ class Launch(NamedTuple):
     stage: str
     is_update: bool
     blocks: int
-    """In all its launches, if a loop on the host repeats it."""
+    """The blocks of all its launches together, if a loop on the host repeats it."""
     threads: int
 
 
 def launches(program: Program, plugin: str) -> list[Launch]:
-    """Read from the lowered statement."""
+    """Return the launches that an autoscheduler makes, as read from Halide's lowered statement."""
     found, loops = [], dict[int, int]()
     for line in lowered(program, plugin).splitlines():
         depth = len(line) - len(line.lstrip())

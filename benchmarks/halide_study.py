@@ -40,14 +40,17 @@ OURS = {
     "search": {"strategy": "beam", "model": "network"},
     "default": {"early_stop": True},
 }
-"""From "autotuned" on, each differs from the one before it in one thing."""
+"""The options of each of our searches. From "autotuned" on, each differs from the one before it in one respect."""
 ROUNDS, BATCH_US = 7, 3000.0
 MOST_ERROR = 0.01
-"""One thread that adds 2²⁶ terms in float32 loses about four digits."""
+"""The largest relative error.
+
+It is loose, since a single thread that adds 2²⁶ terms in float32 loses about four digits.
+"""
 
 
 def build_libraries(folder: Path) -> None:
-    """`cases.json` says for each case and plugin why it could not be built, or nothing."""
+    """Build each case under each plugin. `cases.json` records the reason for each build that failed."""
     import halide
     import halide_pipelines
 
@@ -79,7 +82,10 @@ class HalideKernel:
 def tuned(pipeline: lw.Pipeline, options: dict, store: Path) -> tuple[lw.Kernel, dict]:
     began = time.monotonic()
     result = lw.tune(pipeline, **{"budget": BUDGET, "early_stop": False, **options}, store=store)
-    facts = {"measurements": len(result.trials) * result.measured, "seconds": round(time.monotonic() - began, 1)}
+    facts = {
+        "measurements": len(result.trials) if result.measured else 0,
+        "seconds": round(time.monotonic() - began, 1),
+    }
     return result.kernel, facts | {"decisions": dict(result.decisions)}
 
 
@@ -88,7 +94,7 @@ def has_one_schedule(pipeline: lw.Pipeline, rules: str) -> bool:
 
 
 def race(pipeline: lw.Pipeline, rivals: dict[str, Callable]) -> dict[str, dict]:
-    """Each is checked, and then they take turns. The same CUDA text is timed once."""
+    """Check each rival, and time them in turns. The same CUDA text is timed once."""
     import cupy
 
     from loopwright.measure.timing.timer import time_in_turns
@@ -167,7 +173,7 @@ def main() -> None:
     parser.add_argument("--libraries", type=Path)
     parser.add_argument("--build-only", action="store_true")
     parser.add_argument("--resume", action="store_true", help="keep the cases that the files already have")
-    parser.add_argument("--out", type=Path, default=Path("halide"), help="the files' path, less their suffixes")
+    parser.add_argument("--out", type=Path, default=Path("halide"), help="the files' path, with no suffix")
     arguments, failed = parser.parse_args(), []
     with tempfile.TemporaryDirectory() as scratch, keeping_workers():
         libraries, results = arguments.libraries or Path(scratch), Path(f"{arguments.out}.json")

@@ -86,7 +86,7 @@ def markdown(report: dict) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--out", type=Path, default=Path("kernel_name"), help="the files' path, less their suffixes")
+    parser.add_argument("--out", type=Path, default=Path("kernel_name"), help="the files' path, with no suffix")
     out, card = parser.parse_args().out, require_card()
     import peers
 

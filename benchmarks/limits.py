@@ -53,7 +53,9 @@ def of_rank(rank: int) -> lw.Pipeline:
 
 
 def whole_path(pipeline: Callable[[int], lw.Pipeline]) -> Callable[[int], Iterator[str]]:
-    """The whole path of the default schedule. Each part is named once it is done."""
+    """Return a generator that takes a pipeline from tracing to machine code, and yields each part's name when it is
+    done.
+    """
 
     def parts(size: int) -> Iterator[str]:
         str(traced := pipeline(size))

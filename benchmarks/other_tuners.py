@@ -32,7 +32,10 @@ THEIRS = ("adaptive_tabu_greywolf", "hybrid_vndx", "genetic_algorithm", "pso", "
 
 
 def write_cache(replay: Replay, path: Path) -> None:
-    """Kernel Tuner reads neither T4 nor gzip. It searches only what has a time, so failures cost it nothing."""
+    """Write a space as Kernel Tuner's plain cache, since it reads neither T4 nor gzip.
+
+    Only configurations with a time are written, so failures cost it no budget.
+    """
     rows = [row for row in replay.rows["default"] if row.time_us]
     names = list(rows[0].answers)
     costs = dict.fromkeys(
@@ -45,7 +48,7 @@ def write_cache(replay: Replay, path: Path) -> None:
 
 
 def theirs(replay: Replay, arguments: argparse.Namespace) -> dict[str, list[float]]:
-    """Each seed's share of the optimum, by strategy and budget. They are kept, so that a second run is quick."""
+    """Return each seed's share of the optimum under Kernel Tuner, by strategy and budget. Results are kept on disk."""
     kept = Path(f"{arguments.out}.runs") / f"{replay.digest}-{arguments.seeds}.json"
     if not kept.exists():
         with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(os.cpu_count()) as threads:
@@ -64,7 +67,7 @@ def theirs(replay: Replay, arguments: argparse.Namespace) -> dict[str, list[floa
 
 
 def ours(file: Path, arguments: argparse.Namespace) -> dict[str, list[float]]:
-    """None of ours knows its budget, so the start of a long run is a short run."""
+    """Return the same for our strategies. None knows its budget, so the start of a long run serves as a short run."""
     out = Path(f"{arguments.out}.runs")
     found = lw.compare(file, strategies=OURS, budget=max(BUDGETS), seeds=arguments.seeds, out=out)
     trials, optimum_us = pd.read_csv(out / "trials.csv"), found["spaces"][0]["optimum_us"]
@@ -80,7 +83,7 @@ def main() -> None:
     parser.add_argument("files", nargs="+", type=Path)
     parser.add_argument("--seeds", type=int, default=30)
     parser.add_argument("--python", default=sys.executable)
-    parser.add_argument("--out", type=Path, default=Path("other_tuners"), help="the table's path, less its suffix")
+    parser.add_argument("--out", type=Path, default=Path("other_tuners"), help="the table's path, with no suffix")
     arguments = parser.parse_args()
     columns = {}
     for file in arguments.files:

@@ -27,7 +27,8 @@ def main(results: str, picture: str) -> None:
             for parity, style in ((0, {"marker": "o"}), (1, {"marker": "x", "linestyle": "--"})):
                 widths = sorted(width for width in cases if width % 2 == parity)
                 speeds = [cases[width]["bytes"] / cases[width]["rivals"][label]["time_us"] / 1e3 for width in widths]
-                panel.plot(widths, speeds, color=colour, label=title + ", one wider" * parity, markersize=5, **style)
+                legend = f"{title}, one wider" if parity else title
+                panel.plot(widths, speeds, color=colour, label=legend, markersize=5, **style)
         panel.set_xscale("log", base=2)
         panel.set(title=f"{kind} of each row", xlabel="row width", ylim=(0, None))
         panel.grid(alpha=0.25)

@@ -42,7 +42,7 @@ def seconds_of_a_cold_command() -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--seeds", type=int, default=30)
-    parser.add_argument("--out", type=Path, default=Path("replayed"), help="the table's path, less its suffix")
+    parser.add_argument("--out", type=Path, default=Path("replayed"), help="the table's path, with no suffix")
     arguments, seconds = parser.parse_args(), seconds_of_a_cold_command()
     options = {"budget": BUDGET, "seeds": arguments.seeds}
     ours = lw.compare("shipped", strategies=STRATEGIES, **options)

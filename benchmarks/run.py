@@ -145,7 +145,7 @@ def parse_arguments() -> tuple[argparse.Namespace, dict[str, int | None]]:
     parser.add_argument("--tuned", type=Path, help="race the default's winners in this file of few_measurements.py")
     parser.add_argument("--strategy", default="beam")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--out", type=Path, default=Path("results"), help="the files' path, less their suffixes")
+    parser.add_argument("--out", type=Path, default=Path("results"), help="the files' path, with no suffix")
     parser.add_argument("--store", type=Path, help="keep the records in this new file")
     arguments = parser.parse_args()
     if arguments.store and arguments.store.exists():

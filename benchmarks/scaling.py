@@ -20,7 +20,7 @@ from loopwright.datasets.records import files
 
 
 def cost(*arguments: object) -> str:
-    """CPU seconds, and the peak memory of the largest process."""
+    """Run a command, and return its CPU seconds and the peak memory of its largest process, as two cells."""
     process = subprocess.Popen([sys.executable, "-m", "loopwright", *map(str, arguments)], stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     if status:

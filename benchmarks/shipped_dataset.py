@@ -20,7 +20,7 @@ from loopwright.cost_model.models.named import DEFAULT_MODEL, as_model
 from loopwright.datasets.records.splits import is_held_out
 from loopwright.datasets.records.store import Store
 from loopwright.datasets.workloads.generator import generate
-from loopwright.datasets.workloads.replay_spaces import baseline_spaces, replay_spaces
+from loopwright.datasets.workloads.replay_spaces import replay_spaces
 from loopwright.ir.pipeline.serialization import fingerprint
 from loopwright.measure.runtime.device import local_cards
 from loopwright.measure.workers.resources import local_resources, of_one_model
@@ -29,11 +29,19 @@ from loopwright.search.collection.tally import Tally
 
 WORKLOADS = 375
 TO_TRAIN, HELD_OUT = 80, 208
-"""Schedules of each workload. Many small samples teach a model more, and large ones judge it better."""
+"""How many schedules of each workload are measured.
+
+Many small samples train a model best, and large ones score it best.
+"""
+SOFTMAX_PINS = {"exp.inline": True, "divide.serial_i": 1, "divide.threads_j": 32, "sum.serial_i": 1, "max.serial_i": 1}
+"""Anderson2021's space of the softmax is the only baseline's space that is too large to measure without pins."""
 
 
 def jobs() -> Iterator[Job]:
-    """The whole spaces are spread among the first workloads: measured together, they would leave the cores idle."""
+    """Yield the dataset's jobs.
+
+    The exhaustive spaces are spread out, since together they would leave the cores idle.
+    """
     spaces = replay_spaces()
     for number, pipeline in enumerate(itertools.islice(generate(), WORKLOADS)):
         if spaces and not number % 12:
@@ -43,7 +51,11 @@ def jobs() -> Iterator[Job]:
 
 
 def baseline_jobs() -> Iterator[Job]:
-    return (Job(pipeline, None, pin, rules) for pipeline, rules, pin in baseline_spaces())
+    """Yield the float32 spaces again, under each baseline's rules."""
+    for pipeline, _ in replay_spaces():
+        if all(spec.dtype.name == "float32" for spec in pipeline.inputs.values()):
+            yield Job(pipeline, None, {}, "li2018")
+            yield Job(pipeline, None, SOFTMAX_PINS if pipeline.name == "softmax" else {}, "anderson2021")
 
 
 def main() -> None:

@@ -8,7 +8,6 @@ from typing import Any
 
 from loopwright.datasets.records.record import Choice
 from loopwright.datasets.workloads import layers
-from loopwright.ir.algebra.dtypes import FLOAT32
 from loopwright.ir.pipeline.pipeline import Pipeline
 from loopwright.ir.pipeline.stage import spec
 from loopwright.ir.tracing import trace
@@ -64,18 +63,4 @@ def replay_spaces() -> list[tuple[Pipeline, Mapping[str, Choice]]]:
             traced("half_matmul", lambda a, b: a @ b, "bf16", (3072, 2048), (2048, 4096)),
             of("matmul", instruction="wgmma", swap=False, split=1, group=8, prefix="none", BK=64, occupancy=1, slots=4),
         ),
-    ]
-
-
-def baseline_spaces() -> list[tuple[Pipeline, str, Mapping[str, Choice]]]:
-    """Return the float32 pipelines with each baseline's rules.
-
-    Only Anderson2021's softmax is so large as to need pins.
-    """
-    plain = {"exp.inline": True, "divide.serial_i": 1, "divide.threads_j": 32, "sum.serial_i": 1, "max.serial_i": 1}
-    return [
-        (pipeline, rules, plain if (rules, pipeline.name) == ("anderson2021", "softmax") else {})
-        for pipeline, _ in replay_spaces()
-        if all(spec.dtype is FLOAT32 for spec in pipeline.inputs.values())
-        for rules in ("li2018", "anderson2021")
     ]
