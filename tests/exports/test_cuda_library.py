@@ -21,7 +21,7 @@ INVALID_VALUE, NO_KERNEL_IMAGE, MISALIGNED = 1, 209, 716
 
 
 def aligned(size, alignment=256):
-    """Poisoned bytes, as badly aligned as is allowed."""
+    """Return poisoned bytes at an address that has only the least alignment that is allowed."""
     room = np.full(size + 1024, 0xFF, np.uint8)
     return room[-room.ctypes.data % 512 + alignment :][:size]
 
@@ -51,7 +51,7 @@ class Exported(Machine):
         return stand_in.run_check(stand_in.compiled_check(self.check_file), self.library)
 
 
-def test_the_cases_need_all_that_a_launch_can():
+def test_the_cases_cover_every_feature_of_a_launch():
     plans = [launch_plan(case(), "cuda") for case in LAUNCH_CASES.values()]
     calls = [launch.call for plan in plans for launch in plan.launches]
     maps = [(x.place, plan) for plan in plans for launch in plan.launches for x in launch.maps]
@@ -133,7 +133,7 @@ def test_bad_arguments_and_devices_launch_nothing_and_good_ones_take_the_stream(
     assert (launches.value, overlaps.value, stand_in.variable("stream", ctypes.c_void_p).value) == (2, 1, 1 << 40)
 
 
-def test_code_for_ampere_runs_on_later_cards_of_its_kind():
+def test_code_for_ampere_runs_on_later_cards_of_the_same_major_capability():
     plan = launch_plan(lw.Space(sabotage.PIPELINE, "rtx3090").default.schedule, "cuda")
     assert (plan.minors, plan.needed_gpu) == (range(6, 10), "compute capability 8.6 or a later 8.x (sm_86)")
 
@@ -177,7 +177,7 @@ def test_a_schedule_for_shaders_is_refused(to, target, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_a_bad_index_reads_a_nan_and_is_reported_to_a_word_of_the_callers(tmp_path):
+def test_a_bad_index_reads_a_nan_and_is_reported_in_the_callers_memory(tmp_path):
     pipeline = lw.trace(lambda x, at: x[at], lw.spec(5), lw.spec(3, "int64"))
     exported, word = Exported(lw.Space(pipeline, "h100").default.schedule, tmp_path), ctypes.c_uint64()
     x = np.arange(5, dtype=np.float32)

@@ -57,7 +57,7 @@ def build(folder, *options):
 
 
 def machine_code(cubin):
-    """Each executable section of an ELF file."""
+    """Return each executable section of an ELF file."""
     table, size, count = struct.unpack_from("<40xQ10xHH", cubin)
     sections = (struct.unpack_from("<8xQ8xQQ", cubin, table + number * size) for number in range(count))
     return [cubin[start : start + length] for flags, start, length in sections if flags & 4]
@@ -96,7 +96,7 @@ def test_a_build_for_another_architecture_is_stopped(tmp_path):
 
 
 class Library:
-    """Called as a kernel is."""
+    """An exported and built library, which can be called like a kernel."""
 
     def __init__(self, schedule, folder):
         header, *_ = lw.export(schedule, "cuda", folder, name="exported")

@@ -28,7 +28,7 @@ def inputs_of(pipeline, probe):
 
 
 @pytest.mark.parametrize("name", PIPELINES)
-def test_samples_from_windows_hold_the_whole_reference(name, monkeypatch):
+def test_bounds_from_cropped_windows_contain_the_full_reference(name, monkeypatch):
     monkeypatch.setattr(samples, "_WINDOWS", 3)
     monkeypatch.setattr(samples, "_CHEAP_WORK", 0)
     pipeline = PIPELINES[name]()

@@ -53,7 +53,7 @@ def run(request, tmp_path):
 
 
 def assert_as_numpy(run, function, *arrays, where=...):
-    """Zeros must have the same sign. NaNs need not."""
+    """Assert that the export gives NumPy's values, including the signs of zeros but not those of NaNs."""
     for number, (ours, right) in enumerate(zip(run(function, *arrays), as_tuple(function(*arrays)), strict=True)):
         ours, right, message = ours.ravel()[where], np.ravel(right)[where], f"output {number}"
         assert ours.dtype == right.dtype, message
@@ -89,7 +89,7 @@ def test_no_comparison_with_a_nan_is_true(run):
     assert_as_numpy(run, function, *all_pairs([x for x in SPECIAL if x != 1e-30], np.float32))
 
 
-def test_a_trip_through_another_type_is_not_skipped(run):
+def test_a_cast_to_another_type_and_back_is_not_optimised_away(run):
     whole, real = np.array([2**24 + 1, -(2**30) - 1, 7], np.int32), np.array([-0.5, 2.5, 1e9], np.float32)
 
     def function(whole, real):
@@ -163,7 +163,7 @@ def test_a_float_at_a_bad_index_is_nan(run, dtype, far):
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
 @pytest.mark.parametrize("route", ["halide", "triton"])
 def test_the_ptx_of_rounded_arithmetic_neither_fuses_nor_approximates(route, dtype, tmp_path):
-    """The CPU that runs these exports above never does either."""
+    """The other tests run the exports on a CPU, which never does either, so this one reads the PTX."""
     for module in NEEDED[route]:
         need_module(module)
     spec = lw.spec(512, dtype)
@@ -180,6 +180,6 @@ def test_the_ptx_of_rounded_arithmetic_neither_fuses_nor_approximates(route, dty
 
 
 @pytest.mark.parametrize("seed", range(max(1, SEEDS // 25)))
-def test_random_arithmetic_that_reaches_a_step_function(run, seed):
+def test_random_arithmetic_that_reaches_a_step_function_matches_numpy(run, seed):
     function, arrays = RandomArithmetic(seed), edge_pairs(seed, 128)
     assert_as_numpy(run, function, *arrays, where=function.has_no_subnormal(*arrays))

@@ -79,7 +79,7 @@ def test_a_damaged_run_is_named(run, tuned, damage):
     ("change", "status"),
     [({"time_us": 84}, 0), ({"time_us": float("nan")}, 2), ({"card": None}, 2), ({"schedule": 1}, 2)],
 )
-def test_a_measurement_is_taken_as_saved_or_refused_by_name(run, tuned, change, status):
+def test_a_saved_measurement_is_exported_unless_it_is_damaged(run, tuned, change, status):
     (tuned / "run.json").write_text(json.dumps(json.loads((tuned / "run.json").read_text()) | change))
     code, out, errors = run("export", "tuned", "--to", "torch", "--out", "out", "--json")
     assert code == status
@@ -128,7 +128,7 @@ def test_a_refusal_names_the_step_and_writes_nothing(to, tmp_path):
 
 
 @pytest.mark.parametrize("text", [*AWKWARD_NAMES, "/*/", "??/", "]]", "coding: rot13", "\u2028", "\0"])
-def test_a_comment_cannot_end_itself(text):
+def test_a_users_text_cannot_end_the_comment_that_holds_it(text):
     line = comment(text)
     assert line.isascii()
     assert line.isprintable()
@@ -138,14 +138,14 @@ def test_a_comment_cannot_end_itself(text):
 UNUSUAL = {"sum.vector": 2, "sum.lanes": 8, "sum.streaming": "none", "gone.decision": 3}
 
 
-def test_a_schedule_stands_in_at_another_size():
+def test_decisions_from_another_size_can_replace_a_search():
     result = lw.tune(row_sum(300, 1024), like=UNUSUAL, budget=0)
     assert len(result.trials) == 1
     assert UNUSUAL.items() - result.decisions.items() == {("gone.decision", 3)}
     assert lw.tune(row_sum(500, 2048), like=result, budget=0).decisions["sum.lanes"] == 8
 
 
-def test_decisions_of_another_pipeline_are_not_passed_over_in_silence(caplog):
+def test_decisions_of_another_pipeline_are_ignored_with_a_warning(caplog):
     for like, is_said in ((UNUSUAL, False), ({"matmul.stages": 3}, True)):
         lw.tune(row_sum(300, 1024), like=like, budget=0)
         assert ("none of the decisions" in caplog.text) == is_said

@@ -29,7 +29,7 @@ def row_sum(rows=37, columns=1001):
 
 @pytest.mark.parametrize("rules", ["halide", "li2018", "anderson2021"])
 @pytest.mark.parametrize("seed", range(SEEDS // 16))
-def test_random_schedules_of_a_space(halide, rules, seed):
+def test_random_schedules_of_each_space_match_the_reference(halide, rules, seed):
     space = lw.Space(random_pipeline(100 + seed), "h100", rules=rules)
     reducers = [stage.reducer for stage in space.pipeline.stages if stage.reducer]
     if rules == "li2018" and any(r.kind.startswith("arg") and r.identity[0].dtype.bytes == 8 for r in reducers):
@@ -38,7 +38,7 @@ def test_random_schedules_of_a_space(halide, rules, seed):
 
 
 @pytest.mark.parametrize("seed", range(8, 8 + SEEDS // 16))
-def test_random_steps_by_hand(halide, seed):
+def test_random_steps_by_hand_match_the_reference(halide, seed):
     halide.check(exportable_by_hand(random_pipeline(seed), seed))
 
 
@@ -53,11 +53,11 @@ def test_random_steps_by_hand(halide, seed):
         (lambda a, b: a @ b.T, [(12, 1004), (21, 1004)], {"matmul.split": 4}),
     ],
 )
-def test_each_rule_at_ragged_sizes(halide, function, shapes, pin):
+def test_each_rule_matches_the_reference_at_ragged_sizes(halide, function, shapes, pin):
     halide.check(lw.Space(lw.trace(function, *map(lw.spec, shapes)), "h100", rules="halide", pin=pin).default.schedule)
 
 
-def test_a_transpose_through_a_shared_cache(halide):
+def test_a_cached_transpose_uses_shared_memory_and_matches_the_reference(halide):
     schedule = lw.Schedule(lw.trace(lambda x: x.T + 1, lw.spec((45, 70))), "h100")
     schedule = schedule.split("add", "i", 8, "y").split("add", "j", 32, "x").reorder("add", ["i", "j", "y", "x"])
     for loop, owner in {"i": "block", "j": "block", "y": "warp", "x": "lane"}.items():
@@ -75,7 +75,7 @@ def test_a_tuned_row_sum_is_one_kernel_of_wide_loads():
     assert not re.search(r"\b(atom|red|ld\.local)\b", ptx)
 
 
-def test_the_algorithm_stands_apart_from_the_schedule(tmp_path):
+def test_the_algorithm_and_the_schedule_are_printed_separately(tmp_path):
     space, parts = lw.Space(lw.workloads.get("softmax_f32"), "h100", rules="halide"), []
     for seed in range(4):
         text = lw.export(space.sample(seed), "halide", tmp_path)[0].read_text()
@@ -160,7 +160,7 @@ def test_the_python_file_prints_its_ptx_with_no_loopwright(tmp_path):
     assert ".entry" in subprocess.run([sys.executable, path], capture_output=True, text=True, check=True).stdout
 
 
-def test_a_stage_with_the_name_of_one_of_halides_functions(tmp_path):
+def test_a_stage_may_have_the_name_of_one_of_halides_functions(tmp_path):
     """In a process of its own, since Halide renames any Func but the first of a name."""
 
     def hashed(x, y):

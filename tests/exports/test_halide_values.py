@@ -35,7 +35,7 @@ def assert_as_numpy(function, *arrays, rtol=2e-6, pin=None):
 
 
 def side_by_side(functions):
-    """One output with a row for each, which compiles much sooner than an output for each."""
+    """Stack the functions' results as rows of one output, which compiles much faster than an output for each."""
 
     def function(*arrays):
         rows, result = lw.arange(len(functions))[:, None], functions[0](*arrays)
@@ -47,14 +47,14 @@ def side_by_side(functions):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_functions_of_one_float(dtype):
+def test_functions_of_one_float_match_numpy(dtype):
     names = "exp exp2 expm1 log log2 log10 log1p sqrt tanh sinh cosh arctan arcsin arccos arcsinh arccosh arctanh"
     names += " sign rint floor ceil trunc absolute negative isnan isinf signbit"
     functions = [getattr(np, name) for name in names.split()] + [np.cbrt, lw.erf] * (dtype is np.float32)
     assert_as_numpy(side_by_side(functions), np.array(SPECIAL, dtype), rtol=40 * np.finfo(dtype).eps)
 
 
-def test_functions_of_two_floats():
+def test_functions_of_two_floats_match_numpy():
     a, b = all_pairs(SPECIAL, np.float32)
     names = "maximum minimum fmax fmin copysign divide subtract hypot power arctan2"
     names += " less less_equal greater greater_equal equal not_equal"
@@ -79,7 +79,7 @@ def test_a_negative_float_keeps_its_sign_as_an_integer():
     assert_as_numpy(truncated, normal(3, 9) * 100, np.arange(-4, 5, dtype=np.int32))
 
 
-def test_a_position_beside_the_largest_integer():
+def test_the_minimum_of_indices_and_the_largest_int32_matches_numpy():
     def first(mask):
         return np.where(mask, (lw.arange(64) - 20).astype(np.int32), 2**31 - 1).min()
 
@@ -94,20 +94,20 @@ def hard_rows(dtype):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_extremes_with_nan_ties_and_infinities(dtype):
+def test_extremes_match_numpy_with_nans_ties_and_infinities(dtype):
     def extremes(x):
         return x.max(1), x.min(1), np.fmax.reduce(x, 1), x.argmax(1), (-x).argmin(1), x.sum(1)
 
     assert_as_numpy(extremes, hard_rows(dtype), rtol=1e-5)
 
 
-def test_softmax_with_masked_and_huge_values():
+def test_softmax_matches_numpy_with_masked_and_huge_values():
     x = hard_rows(np.float32)
     x[0] += 10_000
     assert_as_numpy(softmax, x, rtol=1e-5, pin={"divide.fuse": True})
 
 
-def test_reductions_of_bools_and_integers():
+def test_reductions_of_bools_and_integers_match_numpy():
     def reductions(x):
         return (
             (x > 2**31 - 2**24).any(1),
@@ -120,7 +120,7 @@ def test_reductions_of_bools_and_integers():
     assert_as_numpy(reductions, np.random.default_rng(0).integers(-(2**31), 2**31, (9, 133), np.int32))
 
 
-def test_a_product_that_overflows_before_its_zero():
+def test_a_product_that_overflows_before_a_zero_matches_numpy():
     x = np.full((3, 64), 1e4, np.float32)
     x[0, 63], x[1, :2], x[2] = 0, (INF, 0), 1.25
     assert_as_numpy(lambda x: x.prod(1), x)
@@ -142,7 +142,7 @@ def test_every_narrow_float_and_every_tie_between_two_rounds_as_in_numpy(dtype):
     assert_as_numpy(lambda x: x.astype(dtype), x, rtol=0)
 
 
-def test_gathers_tables_and_a_result_that_is_returned_twice():
+def test_gathers_tables_and_a_result_that_is_returned_twice_match_numpy():
     weights = normal(7)
 
     def gathered(x, at):
@@ -153,7 +153,7 @@ def test_gathers_tables_and_a_result_that_is_returned_twice():
     assert_as_numpy(gathered, normal(5, 11), at, rtol=1e-5)
 
 
-def test_a_reducer_that_does_not_commute_and_scans():
+def test_scans_and_a_reducer_that_does_not_commute_match_numpy():
     affine = lw.Reducer(identity=(1.0, 0.0), combine=lambda f, g: (f[0] * g[0], f[1] * g[0] + g[1]), commutative=False)
 
     def folds(a, b):

@@ -21,7 +21,7 @@ ADAPTER = need_adapter()
 
 
 class Host(Machine):
-    """It knows only what the manifest says."""
+    """Runs exported shaders as a user's program would, knowing only what the manifest says."""
 
     def __init__(self, schedule, folder, name=None, edit=lambda text: text):
         (path,) = (file for file in lw.export(schedule, "hlsl", folder, name=name) if file.suffix == ".json")

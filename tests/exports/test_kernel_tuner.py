@@ -123,7 +123,7 @@ def test_with_no_records_there_is_no_cache_and_a_replay_says_so(tmp_path, script
     assert "found no measurements" in capsys.readouterr().err
 
 
-def test_a_cache_may_be_saved_again_but_not_damaged_or_left_over(tmp_path, records, script, capsys):
+def test_a_reformatted_cache_replays_and_a_damaged_or_foreign_one_is_refused(tmp_path, records, script, capsys):
     paths = exported(tmp_path, records, name="mine")
     text, replay = paths["cache"].read_text(), (paths["script"], "--replay", "--strategy", "brute_force")
     paths["cache"].write_text(json.dumps(json.loads(text), indent=2, sort_keys=True), "utf-8-sig", newline="\r\n")

@@ -38,7 +38,7 @@ def test_shaders_keep_the_signs(negated, language):
 
 @pytest.mark.parametrize("to", ["halide", "triton"])
 @pytest.mark.parametrize("is_shielded", [True, False])
-def test_only_the_shield_keeps_maxima_apart(monkeypatch, tmp_path, to, is_shielded):
+def test_the_assembler_can_join_two_maxima_only_without_the_workaround(monkeypatch, tmp_path, to, is_shielded):
     for name in ["halide"] if to == "halide" else ["triton", "torch"]:
         need_module(name)
     if not is_shielded:

@@ -78,7 +78,7 @@ def test_random_schedules_match_the_reference_on_a_gpu(seed):
 
 @languages
 @pytest.mark.parametrize("transpose", ["stores", "loads"])
-def test_a_ragged_product_with_an_epilogue(language, transpose):
+def test_a_ragged_product_with_an_epilogue_matches_the_reference(language, transpose):
     specs = normal(70, 36), normal(36, 50), normal(50)
     pin = {"matmul.transpose": transpose, "matmul.BK": 8}
     check(default(lambda a, b, c: np.maximum(a @ b + c, 0), *specs, target=TARGETS[language], pin=pin), language)
@@ -105,7 +105,7 @@ def test_the_inner_loop_of_a_product_or_a_sum_has_no_opaque_operand(language, dt
 
 
 @languages
-def test_infinities_nans_and_ties(language):
+def test_infinities_nans_and_ties_match_numpy(language):
     x = normal(5, 301)
     x[0, :290], x[1], x[2, [7, 200]], x[3, [9, 250]] = -np.inf, -np.inf, np.nan, 1e4
 
@@ -119,7 +119,7 @@ def test_infinities_nans_and_ties(language):
 
 
 @languages
-def test_gathers_masks_tables_and_wide_sums(language):
+def test_gathers_masks_tables_and_wide_sums_match_the_reference(language):
     x, at = normal(7, 33), np.array([[0], [-1], [32], [5], [-33], [17], [-2]])
     mask, counts, table = normal(7, 33) > 0.5, np.full(33, 2**30 + 1, np.int32), normal(33, seed=1)
 
@@ -133,7 +133,7 @@ def test_gathers_masks_tables_and_wide_sums(language):
 
 
 @languages
-def test_empty_axes(language):
+def test_reducing_an_empty_axis_gives_the_identity(language):
     x = normal(5, 0)
     total, product, empty = runner(
         default(lambda x: (x.sum(1), x.prod(1), x + 1), x, target=TARGETS[language]), language
@@ -156,7 +156,7 @@ def test_f16_is_used_only_where_the_target_has_it():
 
 
 @languages
-def test_more_workgroups_than_one_dimension_holds(language):
+def test_workgroups_beyond_one_dimensions_limit_spread_over_two(language):
     x = normal(65_537)
     schedule = lw.Schedule(lw.trace(lambda x: -x, x), TARGETS[language])
     (stage,) = schedule.pipeline.stages
@@ -197,7 +197,7 @@ def test_chunk_and_outline_say_why_they_are_not_legal():
 
 
 @languages
-def test_more_arrays_than_one_launch_can_bind(language):
+def test_a_stage_with_more_arrays_than_one_launch_can_bind_is_still_right(language):
     def function(*arrays):
         total = functools.reduce(np.add, arrays)
         return total.sum(1), *(total * n for n in range(2, 12))

@@ -57,30 +57,30 @@ def test_float_operations_keep_to_their_units_in_the_last_place(run):
     assert_each(run, operations({"any", "number", "float"}), arrays, compare, np.float64)
 
 
-def test_exact_quotients_and_roots_are_exact(run):
+def test_quotients_and_roots_that_a_float_can_hold_are_exact(run):
     a, b = all_pairs(range(1, 200), np.float32)
     assert_array_equal(run(lambda top, square, b: (top / b, np.sqrt(square)), a * b, a * a, b), [a, a])
 
 
-def test_a_divisor_that_a_compiler_knows_to_be_zero(run):
+def test_dividing_by_a_constant_zero_matches_numpy(run):
     x = np.array([2, -3, 0], np.float32)
     assert_array_equal(run(lambda x: (x / 0, 1 / (x - x)), x), [x / 0, 1 / (x - x)])
 
 
 @pytest.mark.parametrize("dtype", [np.int32, np.int64])
-def test_integer_operations(run, dtype):
+def test_integer_operations_match_numpy(run, dtype):
     functions = operations({"any", "number", "integer", "bits"}) | {"power": lambda a, b: a ** (b & 63)}
     limits = np.iinfo(dtype)
     arrays = all_pairs([*INTEGERS, limits.min, limits.max, limits.max // 12345, limits.min // 7], dtype)
     assert_each(run, functions, arrays, lambda _, ours, right: assert_array_equal(ours, right, strict=True), dtype)
 
 
-def test_bool_operations(run):
+def test_bool_operations_match_numpy(run):
     functions, arrays = operations({"any", "bits"}), all_pairs([False, True], bool)
     assert_array_equal(run(applying(functions), *arrays), applying(functions)(*arrays))
 
 
-def test_conversions(run):
+def test_conversions_match_numpy(run):
     whole = np.array([*INTEGERS, 2**24 + 1, 2**31, 2**40 + 2**16 + 1, -(2**40) - 2**16, 2**63 - 1, -(2**63)])
     real = np.resize(np.array([0, -0.0, 0.9, -2.5, 3e9, -7e17, 2**32], np.float32), whole.size)
 

@@ -78,7 +78,7 @@ _KEPT = ("instruction", "one_pass", "merge", "sweep", "roll_up")
 
 
 @pytest.mark.parametrize("name", [*CASES, *PRODUCTS])
-def test_each_path_of_the_rules(machine, name):
+def test_each_path_of_the_rules_matches_the_reference(machine, name):
     """As the default rules schedule it, or where that is refused, as Triton's do."""
     space = (CASES | PRODUCTS)[name].space()
     try:
@@ -92,7 +92,7 @@ def test_each_path_of_the_rules(machine, name):
     machine.check(space.default.schedule)
 
 
-def test_a_product_with_every_tail_at_once(machine):
+def test_a_product_with_every_kind_of_tail_matches_the_reference(machine):
     """Persistent blocks, a ragged group of tiles, and tiles that are no power of two."""
     pipeline = lw.trace(lambda a, b: np.maximum(a @ b, 0), lw.spec((200, 72), "bf16"), lw.spec((72, 104), "bf16"))
     schedule = lw.Schedule(pipeline).split("matmul", "i", 64, "m").split("matmul", "j", 24, "n")
@@ -115,7 +115,7 @@ def test_the_tma_becomes_tensor_descriptors(machine, name):
     machine.check(schedule)
 
 
-def test_wide_offsets(machine, monkeypatch):
+def test_kernels_with_64_bit_offsets_match_the_reference(machine, monkeypatch):
     monkeypatch.setattr(body, "_INT32_MAX", 40)
     for name in ("rows and columns", "gathered rows", "mask from indices"):
         schedule = narrowed(CASES[name].space().pipeline).default.schedule
@@ -124,7 +124,7 @@ def test_wide_offsets(machine, monkeypatch):
 
 
 @pytest.mark.gpu
-def test_an_input_of_over_two_billion_elements(tmp_path):
+def test_an_input_of_over_two_billion_elements_is_summed_right(tmp_path):
     import torch
 
     x = torch.zeros(51_200, 51_200, dtype=torch.float16, device="cuda")
@@ -157,8 +157,8 @@ def test_awkward_names_are_harmless(machine, name):
 
 
 @only_interpreted
-def test_the_interpreter_runs_it_as_it_comes(machine):
-    """Every other test mends the interpreter. It needs none of that for float32 and float16."""
+def test_the_unpatched_interpreter_runs_float32_and_float16_exports(machine):
+    """Every other test patches Triton's interpreter, which these types do not need."""
     x, a, b = normal(3, 37), normal(20, 40, dtype=np.float16), normal(40, 24, dtype=np.float16)
     for function, arrays, pin in (
         (lambda x: (softmax(x), x.argmax(0), x.var(1)), [x], {}),
@@ -171,7 +171,7 @@ def test_the_interpreter_runs_it_as_it_comes(machine):
 
 
 @only_interpreted
-def test_the_watched_interpreter_sees_a_missing_mask(machine):
+def test_the_instrumented_interpreter_detects_a_missing_mask(machine):
     path = machine.export(narrowed(row_sum(3, 37).pipeline).default.schedule)
     assert "< 37" in path.read_text()
     path.write_text(path.read_text().replace("< 37", "< 38"))

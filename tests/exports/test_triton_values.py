@@ -1,4 +1,4 @@
-"""The exported kernels face the very tests of values, operations and reducers that Loopwright's own do."""
+"""The tests of values, operations and reducers that Loopwright's own kernels pass, run on the Triton exports."""
 
 import inspect
 import runpy

@@ -124,7 +124,7 @@ def test_a_crash_while_compiling_ahead_is_blamed_on_its_own_shader():
         assert [gpu.measure(PIPELINE, each, 0).status for each in binaries] == [Status.OK, Status.LAUNCH_ERROR]
 
 
-def test_the_check_on_all_cores_is_the_check(monkeypatch):
+def test_the_threaded_check_agrees_with_the_plain_one(monkeypatch):
     monkeypatch.setattr(host_check, "PIECE", 100)
     monkeypatch.setattr("loopwright.ir.pipeline.reference.HOST_CHUNK_ELEMENTS", 500)
     arrays = normal(37, 29), normal(29, 31)
@@ -163,7 +163,7 @@ def test_real_gpus_come_first_and_any_can_be_named(monkeypatch):
             adapters.choose_adapter(wanted)
 
 
-def test_only_the_name_webgpu_takes_all_that_an_adapter_has():
+def test_only_the_target_webgpu_uses_the_adapters_own_limits_and_features():
     limits = {"max_compute_invocations_per_workgroup": 512, "max_compute_workgroup_storage_size": 49152}
     rich, bare = an_adapter(features={"subgroups", "shader-f16"}, lanes=32, **limits), an_adapter(**limits)
 

@@ -39,7 +39,7 @@ def workers():
 
 @pytest.fixture(scope="module")
 def tuned(tmp_path_factory):
-    """The command, where neither it nor its workers can import CUDA. It gives the folder, its JSON and its notes."""
+    """Run `tune` where neither it nor its workers can import CUDA. Return its folder, its JSON and its notes."""
     folder = tmp_path_factory.mktemp("tuned")
     for package in ("cupy", "cuda"):
         (folder / f"{package}.py").write_text(f"import os; open({str(folder / 'touched')!r}, 'w'); os.abort()")
@@ -66,7 +66,7 @@ def test_the_command_measures_with_no_cuda(tuned):
     assert lw.build(schedule).source == (folder / "out/kernel.wgsl").read_text()
 
 
-def test_its_records_are_the_adapters_alone(tuned, caplog):
+def test_an_adapters_records_carry_its_name_and_are_not_pooled_with_others(tuned, caplog):
     records = files.read([tuned[0] / "records.sqlite"])
     assert {(r.card, r.clock_mhz, r.registers, r.is_of_shader) for r in records} == {(ADAPTER.name, 0, None, True)}
     assert sum(record.origin == "finalist" for record in records) > 1
@@ -149,7 +149,7 @@ def test_a_search_for_wgsl_keeps_to_the_default_limits(tmp_path):
 
 
 def test_the_model_learns_an_adapters_scale():
-    """Times 1,000 times its guesses must not make the schedules that it has not tried look fast."""
+    """When measured times are 1,000 times the predicted ones, the untried schedules must not look fast."""
     space = lw.Space(SQUARES, "webgpu")
     scorer = Scorer(space, as_model("learned"))
     points = list(map(scorer.point, drawn(space, 12)))

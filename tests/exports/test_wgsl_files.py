@@ -56,7 +56,7 @@ def test_what_the_adapter_lacks_is_named(browser):
         (".html", r'"blind": \[\]', '"blind": [[0, "zeros"]]', "unchecked", "zeros would pass"),
     ],
 )
-def test_the_page_can_fail(browser, suffix, old, new, state, cause):
+def test_the_page_reports_a_wrong_shader(browser, suffix, old, new, state, cause):
     files = browser.export(ROW_SUM)
     text, changes = re.subn(old, new, files[suffix].read_text())
     files[suffix].write_text(text)

@@ -43,7 +43,7 @@ def stored():
 
 @pytest.fixture
 def start(run, tmp_path):
-    """Python in a session of its own, with one compiler and an empty temporary folder, `tmp`."""
+    """Start Python in a session of its own, with one compiler and an empty temporary folder, `tmp`."""
     (tmp_path / "tmp").mkdir()
     path = os.pathsep.join([str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])])
     own = {"PYTHONPATH": path, "TMPDIR": str(tmp_path / "tmp"), "LOKY_MAX_CPU_COUNT": "1"}

@@ -22,7 +22,7 @@ QUICKLY = ["--strategy", "random", "--model", "analytic", "--no-early-stop", "--
 
 
 def failing(*statuses):
-    """Its first kernels fail so."""
+    """Return a class of bench whose first kernels fail in the given ways."""
     left = list(statuses)
 
     class FailingBench(ToyBench):
@@ -116,7 +116,7 @@ def test_a_job_that_was_suspended_blames_no_kernel(start):
     assert script.communicate(timeout=60)[0] == "ended\n"
 
 
-def test_waiting_for_the_reference_with_a_race_of_none_keeps_the_bench():
+def test_an_empty_race_leaves_the_same_worker_in_place():
     def bench_of(pipeline):
         return SimpleNamespace(race=lambda _: time.sleep(0.1) or [os.getpid()], measure=lambda *_: os.getpid())
 

@@ -45,7 +45,7 @@ def test_each_command_names_a_damaged_or_newer_file_of_a_run(run, small, tuned):
         (tuned / name).write_text(whole)
 
 
-def test_a_run_as_windows_saves_it_is_the_same(run, tuned):
+def test_a_run_that_was_saved_on_windows_reads_the_same(run, tuned):
     def exported():
         assert run("export", str(tuned), "--to", "cuda", "--out", "exported")[0] == 0
         return {path.name: path.read_bytes() for path in Path("exported").iterdir()}

@@ -91,13 +91,13 @@ def test_with_no_home_cupy_gets_another_cache(unwritable_home, monkeypatch):
     assert "CUPY_CACHE_DIR" not in os.environ
 
 
-def test_a_tilde_that_the_shell_left_is_the_home(run, small, monkeypatch):
+def test_a_tilde_that_the_shell_did_not_expand_means_the_home_folder(run, small, monkeypatch):
     monkeypatch.setenv("HOME", os.getcwd())
     assert run("tune", f"~/{small[0]}", *small[1:], *PREDICTED, "--out=~/out")[0] == run("show", "~/out")[0] == 0
     assert (Path("out/run.json").exists(), Path("~").exists()) == (True, False)
 
 
-def test_a_mask_is_never_dropped_in_silence():
+def test_a_masked_array_is_refused():
     x = np.ones(4, "float32")
     masked, pipeline = np.ma.masked_less(x, 2), lw.trace(lambda x: x.sum(), x)
     jitted = lw.jit(lambda x: x.sum(), emulate=True)

@@ -27,7 +27,7 @@ def test_a_kernel_that_never_ends_costs_one_candidate():
         assert bench.measure(PIPELINE, good, 1e9).status is Status.OK
 
 
-def test_memory_that_runs_out_before_the_search_is_an_error_and_in_it_no_kernels_fault(monkeypatch):
+def test_a_lack_of_memory_is_an_error_before_the_search_and_blames_no_kernel_during_it(monkeypatch):
     def crowded(pipeline):
         import cupy
 

@@ -38,7 +38,7 @@ def contents(folder="out"):
 
 @pytest.fixture
 def inputs(run, small, monkeypatch):
-    """What the commands read. Training, drawing and starting workers, which are slow, are left out."""
+    """Make the files that the commands read, and stub out what is slow: training, drawing and starting workers."""
     Path("toy.json").write_text(cache_text())
     Path("schedule.json").write_text(SCHEDULE.to_json())
     Path("out").mkdir()

@@ -101,7 +101,7 @@ def test_each_request_to_stop_ends_a_search_with_its_own_status(run, small, card
         signal.signal(number, before)
 
 
-def test_under_nohup_a_lost_login_ends_nothing(run, small, card):
+def test_sighup_is_ignored_under_nohup(run, small, card):
     before, card.bench = signal.signal(signal.SIGHUP, signal.SIG_IGN), signalling(signal.SIGHUP, at=2)
     try:
         assert run("tune", *small, *QUICKLY, "--budget", "4")[0] == 0

@@ -17,7 +17,7 @@ def test_tune_row_sum_with_no_gpu_says_that_its_time_is_predicted():
     assert "measured" not in result.stdout + result.stderr
 
 
-def test_a_terminal_that_knows_only_ascii():
+def test_output_is_escaped_on_a_terminal_that_knows_only_ascii():
     command = [sys.executable, "-m", "loopwright", "tune", "row_sum", "--budget", "1", "--target", "rtx3090"]
     environment = {"PYTHONIOENCODING": "ascii", "CUDA_VISIBLE_DEVICES": ""}
     result = subprocess.run(command, env=os.environ | environment, capture_output=True, check=True)
@@ -33,7 +33,7 @@ def test_tuning_loads_none_of_the_libraries_that_draw_or_train(tmp_path):
         assert not loaded & {"matplotlib", "pandas", "scipy.stats", "sklearn"}
 
 
-def test_tune_a_users_file_and_show_the_result(run):
+def test_a_function_in_a_users_file_is_tuned_saved_and_shown(run):
     code, out, err = run(
         "tune", "größe 1.py:squares", "--input", "300x70:bf16", "--budget", "0", "--out", "a b", "--json"
     )
@@ -46,7 +46,7 @@ def test_tune_a_users_file_and_show_the_result(run):
     assert all(str(part) in out for part in (schedule.pipeline, *schedule.steps, schedule))
 
 
-def test_list_and_doctor(run):
+def test_list_names_what_exists_and_doctor_finds_the_compilers(run):
     listed = json.loads(run("list", "--json")[1])
     assert [row["name"] for row in listed["workloads"]] == lw.workloads.names()
     assert {"h100", "h200", "a100", "rtx3090"} <= {row["name"] for row in listed["targets"]}
@@ -95,5 +95,5 @@ def test_a_mistake_exits_2_with_its_cause(run, arguments, cause):
 
 
 @pytest.mark.parametrize("text", ["8192x64:f32", "8192,64:float32", "8192 X 64:FP32", "8192×64", "(8192, 64)"])
-def test_inputs_as_people_write_them(text):
+def test_every_common_spelling_of_an_input_gives_the_same_spec(text):
     assert parse_input(text) == lw.spec((8192, 64), "float32")

@@ -149,7 +149,7 @@ def test_a_model_is_trained_only_if_it_is_new_and_a_run_needs_it(compare, monkey
         (lambda schedule, stage, choose: choose("vector", [1, 2], 1) and None, "'sum.vector' twice"),
     ],
 )
-def test_a_mistake_in_a_rule(rule, cause):
+def test_a_mistake_in_a_rule_is_named(rule, cause):
     with pytest.raises(lw.Error, match=cause):
         lw.Space(SMALL, rules=[rule])
 
@@ -168,7 +168,7 @@ def test_the_examples_plug_in_with_no_edit_to_the_package(compare):
         assert len((EXAMPLES / f"own_{part}.py").read_text().splitlines()) < 40
 
 
-def test_the_example_rule(machine):
+def test_the_example_rule_poses_its_decisions_and_gives_a_right_kernel(machine):
     pipeline = lw.trace(lambda x: x.max(axis=1), lw.spec((37, 301)))
     result = lw.tune(pipeline, rules=f"{EXAMPLES}/own_rule.py:warp_a_row", budget=0)
     assert set(result.decisions) == {"max.warps", "max.unroll"}
@@ -227,7 +227,7 @@ def test_live_space_strategy_and_model_vary_independently(monkeypatch):
 
 
 @pytest.mark.gpu
-def test_live_on_a_card_and_into_the_profiler(run):
+def test_a_live_comparison_finds_a_schedule_that_profile_accepts(run):
     found = lw.compare(SMALL, strategies=["random", "li2018"], budget=3, seeds=1)
     assert [result["failures"] for result in found["results"]] == [[0], [0]]
     Path("schedule.json").write_text(json.dumps(found["spaces"][0]["best_schedule"]))
@@ -270,7 +270,7 @@ def test_a_mistake_exits_2_with_its_cause(run, arguments, cause):
         ('spaces = "toy.json"\nbudget = "3"', "budget must be a whole number"),
     ],
 )
-def test_a_mistake_in_an_experiment(run, text, cause):
+def test_a_mistake_in_an_experiment_exits_2_with_its_cause(run, text, cause):
     Path("e.toml").write_text(text, "utf-8-sig")
     code, _, err = run("compare", "e.toml")
     assert (code, cause in err) == (2, True)

@@ -20,7 +20,7 @@ X = np.rint(normal(6, 4096) * 3)
 
 @pytest.fixture(scope="module")
 def kernel():
-    """Two launches, with a workspace between them."""
+    """A kernel of two launches, with a workspace between them."""
     space = lw.Space(lw.trace(lambda x: x.sum(axis=1), X), pin={"sum.split": 4, "sum.vector": 4})
     return lw.build(space.default.schedule)
 
@@ -118,7 +118,7 @@ def test_pytorch_tensors_run_on_pytorchs_stream(kernel):
 
 
 @pytest.mark.gpu
-def test_any_dlpack_array_will_do(kernel):
+def test_any_dlpack_array_is_accepted(kernel):
     import cupy
 
     assert kernel(through_dlpack(cupy.asarray(X))).tolist() == X.sum(axis=1).tolist()
@@ -217,7 +217,7 @@ def test_a_card_that_the_compiler_does_not_know_runs_ptx(monkeypatch):
 
 
 @pytest.mark.gpu
-def test_more_than_two_billion_elements():
+def test_an_input_of_over_two_billion_elements_is_reduced_right():
     import cupy
 
     x = cupy.zeros((51_200, 51_200), "bool")

@@ -123,7 +123,7 @@ ARGUMENTS = {
 
 @pytest.fixture
 def without_the_slow_parts(monkeypatch):
-    """The commands choose their keys themselves, whatever these return."""
+    """Stub out the slow work. The commands choose their JSON keys themselves, whatever the stubs return."""
     scores = {"all": {"model": Scores(1.0, 1.0, None, None)}}
     model = SimpleNamespace(seen=(), save=lambda path: None)
     monkeypatch.setattr("loopwright.api.collecting.collect", lambda *_, **__: Collection("a card"))

@@ -50,7 +50,7 @@ def test_a_run_with_no_gpu_is_never_called_measured(visit, tmp_path):
     assert page.get_by_label("The threads of warp 0").first.locator("text").count() >= 32
 
 
-def test_a_measured_run_from_its_folder(run, visit):
+def test_a_measured_runs_report_shows_its_predictions_and_failed_trials(run, visit):
     run("tune", "größe 1.py:squares", "--input", "300x70", "--strategy", "random", "--budget", "0", "--out", "o")
     stored = json.loads(Path("o/run.json").read_text()) | {"measured": True, "card": "toy"}
     stored["trials"][1] |= {"status": "timeout", "time_us": None}
@@ -62,7 +62,7 @@ def test_a_measured_run_from_its_folder(run, visit):
     assert page.get_by_role("cell", name="timeout").is_visible()
 
 
-def test_a_comparison(visit, tmp_path):
+def test_a_comparisons_report_shows_each_space_and_keeps_names_as_text(visit, tmp_path):
     (tmp_path / "toy.json").write_text(cache_text().replace('"toy"', json.dumps(HOSTILE)))
     some_row_sums().to_parquet(tmp_path / "rows.parquet")
     options = {"strategies": {HOSTILE: "bayes", "_blind": "random"}, "models": ["decisions"], "budget": 12, "seeds": 2}

@@ -99,7 +99,7 @@ def test_renewals_on_one_side_of_a_split_count_on_the_other_but_refused_steps_st
         assert lw.evaluate(tmp_path / "a.parquet", model=model, least=2).schedules["all"] == 7
 
 
-def test_stale_records_are_left_out_aloud(records, tmp_path, no_processes, caplog):
+def test_stale_records_are_left_out_with_a_warning(records, tmp_path, no_processes, caplog):
     stale = [record._replace(source_hash="old", code_hash=f"old {record.code_hash}") for record in records[-2:]]
     files.write([*records[:-2], *stale], tmp_path / "a.parquet")
     result = lw.evaluate(tmp_path / "a.parquet", model="analytic", split="kinds", least=2)

@@ -30,13 +30,13 @@ class ThroughOperator(Machine):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("seed", range(SEEDS // 10))
-def test_random_schedules_of_random_pipelines(torch, monkeypatch, device, seed):
+def test_random_schedules_of_random_pipelines_match_the_reference(torch, monkeypatch, device, seed):
     ThroughOperator(monkeypatch, device).check(lw.Space(random_pipeline(2000 + seed)).sample(seed))
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("cases", [CASES, PRODUCTS], ids=["fused", "products"])
-def test_each_path_of_the_rules(torch, monkeypatch, cases):
+def test_each_path_of_the_rules_matches_the_reference(torch, monkeypatch, cases):
     if not resolve_target(None).has_tma:
         pytest.skip("needs Hopper")
     for case in cases.values():

@@ -25,12 +25,12 @@ def weighted(x, weight, *, axis=1, bias=0.0):
 
 
 def counting(function, **options):
-    """The function jitted, and the list of the times that it was traced."""
+    """Return the function jitted, and a list that grows each time it is traced."""
     traces = []
     return lw.jit(lambda *x, **named: traces.append(named) or function(*x, **named), emulate=True, **options), traces
 
 
-def test_keywords_defaults_and_static_values():
+def test_keywords_defaults_and_static_values_reach_the_function():
     for result in (weighted(X, W), weighted(weight=W, x=X), weighted(X, axis=1, weight=W)):
         assert result.tolist() == (X @ W).tolist()
     assert weighted(X, W, bias=2.0, axis=0).tolist() == ((X * W).sum(axis=0) + 2).tolist()
@@ -59,7 +59,7 @@ def test_a_jitted_function_is_inlined_into_another():
     assert lw.trace(lambda x, weight: weighted(x, weight, axis=0).max(), X, W).reference(X, W) == (X * W).sum(0).max()
 
 
-def test_several_outputs_with_no_axes_or_no_elements():
+def test_scalar_and_empty_outputs_are_returned_in_a_tuple():
     results = lw.jit(emulate=True)(lambda scale, x: (scale * 2, x.sum(axis=0), x.sum(axis=1), x.sum()))(
         np.array(3, np.float32), X[:0]
     )

@@ -37,7 +37,7 @@ LIBRARIES += [random, secrets, sys, threading, time, types, weakref]
 
 
 def run(source):
-    """The globals of a user's script."""
+    """Run a user's script, and return its globals."""
     names = {"__name__": "script", "np": np, "lw": lw, **{module.__name__: module for module in LIBRARIES}}
     exec(textwrap.dedent(source), names)
     return names
@@ -231,7 +231,7 @@ def test_a_clock_and_a_file_are_read_at_every_call(traces, tmp_path):
         "from scipy.stats import norm\nf = lambda x: x * float(norm.rvs())",
     ],
 )
-def test_random_numbers_are_refused_with_the_way_round(traces, source):
+def test_random_numbers_are_refused_with_advice(traces, source):
     with pytest.raises(lw.Error, match=r"draws random numbers from .* pass them as an argument"):
         lw.jit(run(source)["f"], emulate=True)(X)
 

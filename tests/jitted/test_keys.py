@@ -43,7 +43,7 @@ def defined(source):
         "class Factory:\n def make(self): ...\nfactory = Factory(); factory.width = {}; made = factory.make",
     ],
 )
-def test_a_strategy_counts_by_what_it_holds(source):
+def test_a_strategys_key_follows_its_contents(source):
     first, again, other = (key(strategy=defined(source.format(width))) for width in (1, 1, 2))
     assert first == again != other
 
@@ -54,7 +54,7 @@ def test_samplers_and_rules_are_told_apart():
     assert key(rules=[lambda *_: None]) != key(rules=[lambda schedule, *_: schedule])
 
 
-def test_a_model_counts_by_its_contents(tmp_path):
+def test_a_models_key_follows_its_contents(tmp_path):
     path = Path(shutil.copy(SHIPPED, tmp_path))
     options = Options.of({"model": path})
     before = options.search_key

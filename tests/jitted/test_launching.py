@@ -42,7 +42,7 @@ def expected_records(interface, stream):
 
 
 def check_launches(loaded):
-    """From threads with no context, and from this one with another GPU's and with its own."""
+    """Launch from threads that have no context, and from this thread under another GPU's context and under its own."""
     driver, interface, streams = ctypes.CDLL("libcuda.so.1"), loaded.interface, range(100, 1100)
     counts = [len(call.arguments) + len(call.maps) for call in interface.calls]
     (ctypes.c_int * len(counts)).in_dll(driver, "parameter_counts")[:] = counts

@@ -17,13 +17,13 @@ SUMS = X.sum(axis=1)
 
 
 def pinned(function, pin):
-    """With no search."""
+    """Jit a function with pinned decisions and no search."""
     return lw.jit(function, budget=0, pin=pin, like={"none": 0})
 
 
 @pytest.fixture
 def row_sum():
-    """Two launches, with a workspace between them."""
+    """A jitted row sum of two launches, with a workspace between them."""
     return pinned(lambda x: x.sum(axis=1), {"sum.split": 4, "sum.vector": 4})
 
 
@@ -47,7 +47,7 @@ def test_cupy_alone_tunes_once_for_all_processes(tmp_path):
     assert [run.stdout.strip() for run in runs] == [b"[True, True, True, False]", b"[]"]
 
 
-def test_cupy_views_streams_and_graphs(row_sum):
+def test_cupy_views_streams_and_graphs_give_the_right_sums(row_sum):
     import cupy
 
     from loopwright.measure.timing.helper_kernels import spin
@@ -69,7 +69,7 @@ def test_cupy_views_streams_and_graphs(row_sum):
         assert result.tolist() == (-SUMS).tolist()
 
 
-def test_cupy_arrays_that_are_narrow_empty_or_have_no_axes():
+def test_narrow_empty_and_scalar_cupy_arrays_go_in_and_out():
     import cupy
 
     narrow = pinned(lambda x: (x.astype("float8_e4m3fn"), x.astype("bfloat16"), x.sum(), x[:0].sum(axis=1)), {})

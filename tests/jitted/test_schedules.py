@@ -66,7 +66,7 @@ def test_the_nearest_size_of_the_same_computation_seeds_a_search(searches):
     assert [search["like"] for search in searches] == seeds
 
 
-def test_a_stand_in_is_remembered_but_never_passes_for_a_search(searches):
+def test_a_schedule_borrowed_from_another_size_is_cached_but_never_counts_as_a_search(searches):
     for rows in (8, 100, 101, 100):
         schedule_of(row_sum(rows, 100), budget=9, resize_budget=0)
     schedule_of(row_sum(100, 100), budget=9)
@@ -81,7 +81,7 @@ def test_a_search_by_the_model_alone_is_not_cut_short_by_another_size(searches):
     assert [search["like"] for search in searches] == [None, None]
 
 
-def test_a_stand_in_that_fails_gives_way_to_a_search(searches, monkeypatch):
+def test_a_borrowed_schedule_that_fails_is_replaced_by_a_search(searches, monkeypatch):
     def tune(pipeline, budget, **options):
         if budget == 1:
             raise TuningError("none of 1 candidates works")
@@ -92,7 +92,7 @@ def test_a_stand_in_that_fails_gives_way_to_a_search(searches, monkeypatch):
     assert schedule_of(row_sum(9, 100), budget=9, resize_budget=1).pipeline == row_sum(9, 100)
 
 
-def test_real_decisions_stand_in_at_another_size(tmp_path, monkeypatch):
+def test_real_decisions_can_be_borrowed_at_another_size(tmp_path, monkeypatch):
     monkeypatch.setenv("LOOPWRIGHT_HOME", str(tmp_path))
     searched = schedule_of(row_sum(64, 4096), budget=0, resize_budget=0)
     trials = []

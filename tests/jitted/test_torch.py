@@ -64,7 +64,7 @@ def test_any_layout_is_taken(torch, draw, rms_norm):
         torch.testing.assert_close(rms_norm(x, weight), their_norm(x.clone(), weight))
 
 
-def test_narrow_floats_and_integers(torch, draw):
+def test_narrow_float_integer_and_bool_results_match_pytorch(torch, draw):
     x = draw(5, 12).bfloat16()
     convert = lw.jit(lambda x, to: (x.astype(to), x.argmax(axis=1), x > 0), **UNTUNED)
     results = convert(x, "float8_e4m3fn")
@@ -72,7 +72,7 @@ def test_narrow_floats_and_integers(torch, draw):
         assert (ours.dtype, ours.device, ours.tolist()) == (theirs.dtype, theirs.device, theirs.tolist())
 
 
-def test_gradients_and_opcheck(torch, draw, rms_norm):
+def test_gradients_match_pytorch_and_the_operator_passes_opcheck(torch, draw, rms_norm):
     x, weight = draw(5, 12, requires_grad=True), torch.nn.Parameter(draw(12))
     assert_same_values_and_gradients(torch, rms_norm, their_norm, x, weight)
     assert_same_values_and_gradients(torch, lambda x, w: rms_norm(weight=w, x=x), their_norm, x.detach(), weight)
@@ -105,7 +105,7 @@ def test_a_backward_sees_a_list_as_its_forward_did(torch):
     assert torch.autograd.grad(scaled(x, [2]).sum(), x)[0].tolist() == [2] * 3
 
 
-def test_no_gradient_goes_missing_in_silence(torch, draw, rms_norm):
+def test_a_gradient_that_cannot_be_computed_is_an_error(torch, draw, rms_norm):
     x, weight = draw(5, 12, requires_grad=True), draw(12, requires_grad=True)
     bare = lw.jit(norm, **UNTUNED)
     with torch.no_grad():

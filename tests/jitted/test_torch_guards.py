@@ -93,7 +93,7 @@ def test_compiled_code_tells_instances_apart_and_binds_a_method_that_it_calls(to
     assert [compiled(module, x)[0].item() for module in (model, other, model)] == [2, 3, 2]
 
 
-def test_a_module_is_copied_and_dies_as_any_other(torch, x, model):
+def test_a_module_is_copied_and_freed_like_any_other(torch, x, model):
     twin = copy.deepcopy(model).eval()
     assert [value_and_slope(torch, each, x) for each in (twin, model)] == [(3, 3), (2, 2)]
     assert twin.forward.operator(x) is not model.forward.operator(x)
@@ -195,7 +195,7 @@ def test_an_equal_device_shares_a_trace(torch, traces):
     assert len(traces) == 2
 
 
-def test_a_captured_parameter_is_refused_with_the_way_round(torch, x):
+def test_a_captured_parameter_is_refused_with_advice(torch, x):
     weight = torch.nn.Parameter(x.detach())
     with pytest.raises(lw.Error, match="pass it as an argument"):
         lw.jit(lambda x: x * weight, **UNTUNED)(x)
