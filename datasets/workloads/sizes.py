@@ -27,7 +27,7 @@ class Sizes:
         return self.random.choices(list(weights), list(weights.values()))[0]
 
     def elements(self, dtype: str) -> int:
-        """Of an array of 1 to 512 MiB, more often a large one."""
+        """Draw the number of elements of an array of 1 to 512 MiB, more often a large one."""
         return min(MOST_ELEMENTS, round(2 ** self.random.triangular(20, 29.5, 28.5) / as_input_dtype(dtype).bytes))
 
     def side(self, least: float, most: float) -> int:

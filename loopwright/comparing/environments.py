@@ -49,7 +49,7 @@ class Environment(ABC):
     name: str
     card: str | None
     identity: str
-    """It changes with anything that changes the times."""
+    """A key that changes whenever anything that affects the times does."""
     has_schedules: bool = True
     optimum_us: float | None = None
 
