@@ -15,8 +15,11 @@ from loopwright.ir.algebra import reducers
 from loopwright.ir.algebra.expr import Expr, Load, Op, apply
 from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.loops.nest import Engine, Nest
+from loopwright.ir.pipeline.centred_terms import unrounded
+from loopwright.ir.pipeline.moments import about_the_mean, as_square
+from loopwright.ir.pipeline.paired_reducers import paired
 from loopwright.ir.pipeline.pipeline import Pipeline
-from loopwright.ir.pipeline.rewrites import about_the_mean, one_pass, paired, unrounded
+from loopwright.ir.pipeline.rewrites import one_pass
 from loopwright.ir.pipeline.stage import Stage
 
 
@@ -40,10 +43,17 @@ def _variances(pipeline: Pipeline) -> dict[str, int]:
         for second in (stage, stage.inlining(maps)):
             sources = [stages[name] for name in second.sources if name in stages]
             second = second.inlining({x.name: x for x in sources if not x.reducer and x.size == stage.size})
-            merged = (one_pass(stages[name], second) for name in second.sources if name in stages)
-            if any(both and both.reducer and both.reducer.kind == "moments" for both in merged):
+            if any(_squares_signed_deviations(stages[name], second) for name in second.sources if name in stages):
                 found[stage.name] = stage.depth
     return found
+
+
+def _squares_signed_deviations(first: Stage, second: Stage) -> bool:
+    """Whether `second` squares the deviations from the mean `first`. Their absolute values would not add up to 0."""
+    merged = one_pass(first, second)
+    is_variance = merged and merged.reducer and merged.reducer.kind == "moments"
+    square = as_square(unrounded(second.body[0]), first) if is_variance else None
+    return square is not None and not square.has_absolute
 
 
 def _deviation(stage: Stage) -> Expr | None:
