@@ -1,4 +1,4 @@
-"""What came of trying a kernel, and the protocol of whatever tries it."""
+"""The result of trying a kernel, and the protocol of the benches that check and time kernels."""
 
 from __future__ import annotations
 
@@ -20,9 +20,9 @@ class Status(StrEnum):
     WRONG = "wrong"
     TIMEOUT = "timeout"
     NOT_RUN = "not run"
-    """The machine lacked memory or disk at the time. That says nothing of the kernel, so no record has it."""
+    """The machine ran out of memory or disk. That says nothing about the kernel, so it is never stored."""
     UNCHECKED = "unchecked"
-    """No check of the kernel could fail, so it was not timed. No record has this either."""
+    """No check of the kernel could fail, so it was not timed. It is never stored either."""
 
     @property
     def is_recorded(self) -> bool:
@@ -37,7 +37,7 @@ class UncheckedError(DeviceError):
 class Outcome:
     status: Status
     samples_us: tuple[float, ...] = ()
-    """Only a kernel that passed the check has any."""
+    """The measured times. It is empty unless the kernel passed the check."""
     message: str = ""
 
     @property
@@ -46,13 +46,19 @@ class Outcome:
 
 
 class Bench(Protocol[Code]):
-    """Holds one pipeline's inputs and reference. It lives in a worker, which a kernel may crash or hang."""
+    """Checks and times the kernels of one pipeline, whose inputs and reference it holds.
+
+    It lives in a worker process, because a kernel may crash or hang.
+    """
 
     def measure(self, binary: Code, slow_us: float) -> Outcome:
-        """Check a kernel and time it. One that takes over `slow_us` is launched only once."""
+        """Check a kernel and time it.
+
+        A kernel that is slower than `slow_us` gets only a rough time, from one launch.
+        """
 
     def race(self, binaries: Sequence[Code]) -> list[Outcome]:
-        """Check kernels again and time them at length, in turns."""
+        """Check the kernels again and time them at length, interleaved so that they can be compared."""
 
     def close(self) -> None:
-        """Give the card's memory back, for other processes."""
+        """Free the GPU memory that the bench holds."""

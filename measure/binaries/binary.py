@@ -24,7 +24,7 @@ class Binary:
 
     @property
     def code_hash(self) -> str:
-        """The same for schedules that run the same instructions on the same grids."""
+        """A digest that is equal for schedules that run the same instructions on the same grids."""
         return digest(self.compiled.cubin, repr(self.interface.calls))
 
     @property
@@ -45,7 +45,7 @@ Executable: TypeAlias = "Binary | ShaderBinary"
 
 @dataclass(frozen=True)
 class Built:
-    """What came of compiling a schedule."""
+    """The result of compiling a schedule: a binary, or the compiler's error."""
 
     source_hash: str
     binary: Executable | None
@@ -56,12 +56,13 @@ CRASHED: Final = Built("", None, "the compiler crashed, or did not end")
 
 
 def emit(schedule: Schedule) -> tuple[str, Interface]:
+    """Return the CUDA source of a schedule, and the buffers and launches that it needs."""
     program = lower(schedule.plan, reports_bad_indices=True)
     return print_cuda(program), program.interface
 
 
 def source_of(schedule: Schedule) -> str:
-    """In its target's language."""
+    """Return the source of a schedule in its target's language."""
     if schedule.target.is_cuda:
         return emit(schedule)[0]
     from loopwright.measure.binaries.shader_binary import in_own_language
@@ -70,7 +71,10 @@ def source_of(schedule: Schedule) -> str:
 
 
 def source_hash(source: str, interface: Interface) -> str:
-    """Under one compiler it decides the code hash, and is much quicker to find."""
+    """Return a digest of the source and its launches.
+
+    For a given compiler it determines the code hash, and it needs no compilation.
+    """
     return digest(source, repr(interface.calls))
 
 
@@ -86,7 +90,7 @@ def compile_schedule(schedule: Schedule, *, reuse: bool = True) -> Built:
 
 
 def _printed(schedule: Schedule) -> Built:
-    """Only a driver compiles a shader further."""
+    """Build a schedule for a shader target. The result is WGSL text, which only a driver can compile further."""
     from loopwright.codegen.shaders import print_wgsl
     from loopwright.measure.binaries.shader_binary import ShaderBinary
 

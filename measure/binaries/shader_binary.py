@@ -1,4 +1,4 @@
-"""A schedule as WGSL, which is as near to machine code as WebGPU shows, and what it needs of an adapter."""
+"""A schedule as WGSL, which stands in for machine code on WebGPU, and the limits that it needs of an adapter."""
 
 from __future__ import annotations
 
@@ -22,17 +22,17 @@ DEFAULT_LIMITS: Final = {
     "maxStorageBufferBindingSize": 128 << 20,
     "maxBufferSize": 256 << 20,
 }
-"""What every WebGPU device has."""
+"""The limits that every WebGPU device is guaranteed to offer."""
 
 
 @dataclass(frozen=True)
 class ShaderBinary:
     shaders: Shaders
     interface: Interface | None = None
-    """What its buffers hold, if it was made from a schedule. The check needs that to look at each launch."""
+    """What the buffers hold, if the shader was made from a schedule. Checking each launch needs this."""
 
     registers = spill_bytes = None
-    """The driver does not tell."""
+    """WebGPU does not report register use or spills."""
 
     @property
     def code_hash(self) -> str:
@@ -48,12 +48,13 @@ def as_wgsl(schedule: Schedule) -> Shaders:
 
 
 def in_own_language(schedule: Schedule) -> Shaders:
+    """Print a schedule as HLSL or WGSL, whichever its target uses."""
     is_hlsl = isinstance(schedule.target, ShaderTarget) and schedule.target.language == "hlsl"
     return (print_hlsl if is_hlsl else print_wgsl)(lower(schedule.plan))
 
 
 def needed_limits(shaders: Shaders) -> dict[str, int]:
-    """By WebGPU's names."""
+    """Return the device limits that the shaders need, under WebGPU's names for them."""
 
     def most(values: Sequence[int]) -> int:
         return max(values, default=0)

@@ -1,4 +1,4 @@
-"""What an output is held to: a range for each element, and where those are too wide, a bound in norm."""
+"""The bounds on an output: a range for each element, and a bound in norm where those ranges are too wide."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ from loopwright.ir.algebra.dtypes import DType, round_to
 from loopwright.ir.pipeline.reference import Value
 
 _NAN_FORBIDDEN, _NAN_REQUIRED, _NAN_ALLOWED = 1, 0, 2
-"""Each is the value of `isnan` that would be wrong."""
+"""Whether an element may be NaN. Each code is the value of `isnan` that would be wrong, and 2 matches neither."""
 _UNBOUNDED_INTEGER: Final = 2**40
 """An integer with a radius this large may be anything."""
 LARGEST_RATIO: Final = 2.0
-"""In the norm, an element counts as at most so many times its tolerance. A rare comparison that goes the other way
-then cannot fail a right kernel, while a quarter of the elements being far off fails any."""
+"""In the norm, an element's error counts as at most this many times its tolerance. A rare comparison that goes the
+other way then cannot fail a right kernel, but any kernel fails if a quarter of its elements are far off."""
 
 
 class Bounds(NamedTuple):
@@ -27,7 +27,7 @@ class Bounds(NamedTuple):
 
     @staticmethod
     def around(xp: Any, value: Value, dtype: DType) -> Bounds:
-        """The values of type `dtype` that lie within the radius, or that something within it rounds to."""
+        """Return the range of the values of `dtype` that a number within the radius of `value` can round to."""
         data, radius = value
         radius = xp.zeros(()) if radius is None else radius
         if not dtype.is_float:
@@ -41,12 +41,12 @@ class Bounds(NamedTuple):
         return Bounds(xp.where(free, -np.inf, low), xp.where(free, np.inf, high), nan)
 
     def within(self, xp: Any, other: Bounds) -> Bounds:
-        """The ranges that satisfy both."""
+        """Return the intersection of these ranges with `other`."""
         nan = xp.where(other.nan == _NAN_ALLOWED, self.nan, other.nan)
         return Bounds(xp.fmax(self.low, other.low), xp.fmin(self.high, other.high), nan)
 
     def exclude(self, values: Any) -> Any:
-        """Which of the values lie outside their ranges."""
+        """Return a mask of the values that lie outside their ranges."""
         return (values < self.low) | (values > self.high) | ((values != values) == self.nan)
 
 
@@ -55,11 +55,11 @@ class NormBound(NamedTuple):
 
     reference: Any
     tolerance: Any
-    """Infinite where an element is left out."""
+    """The tolerance of each element. It is infinite for an element that is left out of the norm."""
 
     @staticmethod
     def around(xp: Any, value: Value, dtype: DType) -> NormBound:
-        """The tolerance is the radius, and the rounding to `dtype`."""
+        """Return the bound whose tolerance is the radius of `value` plus the error of rounding to `dtype`."""
         reference = value.data.astype(np.float64)
         if not dtype.is_float:
             return NormBound(reference, value.radius + 0.5)
@@ -69,7 +69,10 @@ class NormBound(NamedTuple):
         return NormBound(xp.where(fits, reference, 0), xp.where(fits, value.radius + rounding, np.inf))
 
     def error(self, xp: Any, values: Any) -> float:
-        """The norm, which is under 1 for a right kernel. Zeros that are right do not dilute it."""
+        """Return the norm of the errors, which is under 1 for a right kernel.
+
+        Correct zeros are not counted, so that they do not dilute it.
+        """
         is_held = self.tolerance < np.inf
         ratios = xp.where(is_held, xp.fmin(xp.abs(values - self.reference) / self.tolerance, LARGEST_RATIO), 0)
         count = total((is_held & ((self.reference != 0) | (values != 0))).astype(np.float64))
@@ -77,10 +80,14 @@ class NormBound(NamedTuple):
 
 
 _ROW: Final = 4096
+"""The length of the rows in which a large array is reduced."""
 
 
 def _in_rows(array: Any) -> tuple[Any, Any]:
-    """Whole rows and the rest. CuPy gives a reduction to one value a single block, so rows are reduced first."""
+    """Split a flat array into a matrix of whole rows and the remainder.
+
+    CuPy reduces to a scalar with a single thread block, so it is much faster to reduce the rows first.
+    """
     whole = array.size // _ROW * _ROW
     return array[:whole].reshape(-1, _ROW), array[whole:]
 
@@ -96,5 +103,5 @@ def total(array: Any) -> float:
 
 
 def largest(array: Any) -> float:
-    """The maximum of an array with no negative element, or 0 if it is empty."""
+    """Return the maximum of an array with no negative element, or 0 if it is empty."""
     return max((float(part.max(axis=-1).max()) for part in _in_rows(array) if part.size), default=0.0)

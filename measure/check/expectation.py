@@ -45,11 +45,12 @@ from loopwright.measure.outcome import UncheckedError
 from loopwright.support.errors import BadIndexError
 
 LEAST_SHARPNESS: Final = 0.25
-"""Other inputs are tried if a smaller share of an output is held to a number."""
+"""Other inputs are tried unless at least this share of each output has a narrow range. See `Specimen.sharpness`."""
 SMALL_OUTPUT: Final = 1 << 20
+"""The bounds of an output with at most this many elements are computed on the host."""
 CHEAP_ELEMENTS: Final = 1 << 26
-"""If a chain of reductions has no more in all its stages, a bound in norm costs little. It is then added even where
-the ranges are loose but reject every sabotage."""
+"""A bound in norm costs little if all the stages together have at most this many elements. A chain of reductions then
+gets one whenever its ranges are loose, even if they reject every sabotage."""
 
 _CONSTANT: Final = "the same result for all inputs"
 
@@ -58,7 +59,7 @@ _Expect: TypeAlias = Callable[[recipes.Recipe], Iterator["Expectation"]]
 
 
 class Expectation:
-    """Raw inputs, and the range in which each element of each output must lie. See also `bounded_in_norm`."""
+    """One set of raw inputs, and the range in which each output element must lie. See also `bounded_in_norm`."""
 
     _evaluator: type[TolerantEvaluator] = TolerantEvaluator
     _perturbed: type[PerturbedEvaluator] = PerturbedEvaluator
@@ -85,17 +86,17 @@ class Expectation:
 
     @cached_property
     def proof(self) -> Proof:
-        """How well it rejects each sabotage of each output."""
+        """How well this check rejects each sabotage of each output."""
         return combined(specimen.proof(number) for number, specimen in enumerate(self.specimens))
 
     @property
     def sharpness(self) -> float:
-        """Of the output that is checked least: the share of its elements that are held to a number."""
+        """The lowest `Specimen.sharpness` of any output."""
         return min((specimen.sharpness for specimen in self.specimens), default=1.0)
 
     @property
     def has_norms(self) -> bool:
-        """Whether the range of each element, which allows for the worst case, was too wide to go by alone."""
+        """Whether an output is also bounded in norm, because its worst-case ranges were too wide to rely on."""
         return bool(self._norms)
 
     def rejects_zeros(self, output: int) -> bool:
@@ -103,7 +104,7 @@ class Expectation:
         return any_of(self._bounds[output].exclude(self.xp.zeros(())))
 
     def bounded_in_norm(self) -> Self:
-        """Return a check that also holds each loose output to the error that rounding is likely to give it.
+        """Return a check that also bounds each loose output by the error that rounding is likely to give it.
 
         That takes several more runs of the reference, so a check that is tight already is returned as it is.
         """
@@ -140,7 +141,7 @@ class Expectation:
         return not any_of(bounds.exclude(self._values(raw, dtype)))
 
     def fault(self, outputs: Sequence[Any]) -> str | None:
-        """Say what is wrong with these raw outputs, if anything is."""
+        """Return a description of what is wrong with these raw outputs, or None if they pass."""
         for number, raw in zip(range(len(self._bounds)), outputs, strict=True):
             with np.errstate(all="ignore"):
                 if fault := self._fault_of_elements(number, raw) or self._fault_in_norm(number, raw):
@@ -175,17 +176,20 @@ class Expectation:
 
 
 class _NonFiniteExpectation(Expectation):
+    """An expectation for inputs that contain NaNs or infinities."""
+
     _evaluator = NonFiniteEvaluator
 
 
 class _Extreme(NamedTuple):
-    """An output of `argmax` or `argmin`. An index is right if the value there is within tolerance of the extreme."""
+    """The check of an `argmax` or `argmin`: an index passes if the value there is within tolerance of the extreme."""
 
     evaluator: TolerantEvaluator
     stage: Stage
     expected: Any
 
     def excludes(self, given: Any) -> Any:
+        """Return a mask of the given indices that are wrong."""
         return self._excludes(self.evaluator.xp.arange(self.stage.size), self.expected, given)
 
     def excludes_in_specimen(self, given: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
@@ -209,15 +213,16 @@ class _Extreme(NamedTuple):
 def expectations(
     pipeline: Pipeline, xp: Any = np, fill: Fill = fill_on_host, seed: int = 0, kind: type[Expectation] = Expectation
 ) -> list[Expectation]:
-    """Sets of inputs: dense random values, which are also timed, then sparse ones, then any others that are needed.
+    """Return the sets of inputs that a kernel is checked on, each with the bounds on its outputs.
 
-    Dense sets are tried until they reject every sabotage of every output. `blind_spots` says what is left if none do.
+    The first set is dense, and is also the one that is timed. The sparse sets follow, and then any others that are
+    needed to reject every sabotage of every output. If some would still pass, `blind_spots` lists them.
     """
     drawer = InputDrawer(xp, pipeline, fill, np.random.default_rng(seed))
     choices = list(recipes.index_choices(pipeline))
 
     def expect(*wanted: recipes.Recipe) -> Iterator[Expectation]:
-        """One for each recipe, but for those that put an index out of range however the integers are drawn."""
+        """Yield an expectation for each recipe, skipping a recipe whose indices are always out of range."""
         for recipe in wanted:
             make = _NonFiniteExpectation if recipe.has_nonfinite else kind
             for position, indices in enumerate(choices):
@@ -231,7 +236,10 @@ def expectations(
                 break
 
     def attempts() -> Iterator[Expectation]:
-        """The cheap ones first. Other inputs alone seldom help where the errors of one reduction feed another."""
+        """Yield dense sets, cheapest first.
+
+        Where one reduction feeds another, other inputs seldom help without a bound in norm.
+        """
         normal = list(expect(recipes.NORMAL))
         yield from normal
         lacking = {attempt.sabotage for each in normal for attempt in set(each.proof) - sharp(each.proof)}
@@ -323,7 +331,7 @@ def _by_output(sets: Sequence[Expectation]) -> list[tuple[Specimen, ...]]:
 
 
 def _needed(sets: Sequence[Expectation]) -> list[Expectation]:
-    """The best of them, and those of the others that reject something more."""
+    """Return the best of the sets, followed by each other set that rejects a sabotage more or shows that one passes."""
 
     def merit(each: Expectation) -> tuple[float, ...]:
         real = sum(share is not None for share in each.proof.values())
@@ -339,7 +347,10 @@ def _needed(sets: Sequence[Expectation]) -> list[Expectation]:
 
 
 def _suffice(dense: Sequence[Expectation], sparse: Sequence[Expectation]) -> bool:
-    """Shifted rows may be left to the sparse sets, since neighbours in a long running sum hardly differ."""
+    """Whether the sets are sharp against every sabotage, and each output has enough narrow ranges.
+
+    Shifted rows may be left to the sparse sets, since neighbours in a long running sum hardly differ.
+    """
     proof = combined(each.proof for each in dense)
     left = set(proof) - sharp(proof) - {x for each in sparse for x in sharp(each.proof) if x.sabotage == SHIFTED}
     return not left and all(max(each.sharpness for each in output) >= LEAST_SHARPNESS for output in _by_output(dense))

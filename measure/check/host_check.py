@@ -1,4 +1,4 @@
-"""The same check on NumPy, spread over the host's cores, for a GPU that cannot compute the reference itself."""
+"""The check computed with NumPy on all the host's cores, for a GPU that cannot compute the reference itself."""
 
 from __future__ import annotations
 
@@ -21,9 +21,9 @@ from loopwright.measure.check.sampled_errors import PerturbedEvaluator
 from loopwright.measure.check.tolerance import TolerantEvaluator
 
 MOST_THREADS: Final = 16
-"""Each may hold a few hundred megabytes."""
+"""The limit on threads, since each may hold a few hundred megabytes."""
 PIECE: Final = 1 << 17
-"""Elements, which with their temporaries stay in a core's cache."""
+"""How many elements a thread handles at a time. This many, with their temporaries, stay in a core's cache."""
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -35,6 +35,7 @@ def _threads() -> ThreadPoolExecutor:
 
 
 def _spread(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    """Map a function over the items in the thread pool, with NumPy's floating-point warnings off."""
     return _threads().map(np.errstate(all="ignore")(function), items)
 
 
@@ -56,6 +57,8 @@ class _ThreadedPerturbed(_Threaded, PerturbedEvaluator):
 
 
 class HostExpectation(Expectation):
+    """An expectation that computes its reference, bounds and comparisons in threads."""
+
     _evaluator, _perturbed = _ThreadedTolerant, _ThreadedPerturbed
 
     def _bounded(self, result: Value, dtype: DType) -> Bounds:

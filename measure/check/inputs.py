@@ -1,4 +1,4 @@
-"""The values that a check's inputs are drawn from."""
+"""Recipes: the distributions that the inputs of a check are drawn from."""
 
 from __future__ import annotations
 
@@ -20,13 +20,15 @@ from loopwright.measure.check.tolerance import EXACT_INTEGERS
 
 _Array: TypeAlias = np.ndarray[Any, Any]
 Draw: TypeAlias = Callable[[np.random.Generator, int], _Array]
+"""Returns a given number of random values."""
 
 GAINS: Final = (1.0, 4.0, 8.0, 2.0)
 """How much a product with scaled weights amplifies its other factor. At 1 nothing overflows or saturates. Layers of
 sigmoids need more, or they forget their input and all rows come out equal."""
 FEW_TERMS: Final = 48
+"""The nonzero terms in a sum of the sparsest set. With so few, each term outweighs the rounding error of all."""
 PLAIN_INTEGERS: Final = 100
-"""Integers that are no indices lie within this of 0."""
+"""Integer inputs that are not used as indices are drawn within this distance of 0."""
 LARGEST_CONSTANT: Final = 2**31
 """Larger constants are stand-ins for infinity, and are not drawn as inputs."""
 _CANDIDATES: Final = 1 << 16
@@ -54,11 +56,11 @@ class Recipe(NamedTuple):
 
     floats: Draw
     integers: Draw | None = None
-    """By default they are uniform."""
+    """The draw for integer and bool inputs. By default they are uniform."""
     gain: float | None = None
     """If set, the weights of each product are scaled to amplify by this much."""
     patches: Draw | None = None
-    """If set, about half of each input is drawn from this instead: the places that `patches` marks."""
+    """If set, this draw fills about half of each input instead, in the places that the function `patches` marks."""
     scales: Mapping[str, float] | None = None
     """A factor for the values of some inputs, by name."""
     sorting: Sorting | None = None
@@ -77,17 +79,22 @@ POSITIVE: Final = (
     Recipe(lambda random, size: 1 + random.uniform(0, 2**-7, size) * random.choice([-1, 1], size)),
     Recipe(lambda random, size: 1 + random.uniform(0, 2**-20, size)),
 )
-"""A logarithm or a long product of normal values is all NaN or 0, which any kernel would match."""
+"""Positive values, and values near 1. On normal values a logarithm is NaN and a long product is 0, which says nothing
+about a kernel."""
 _TINY, _SMALL, _LARGE = 1 / 1024, 1 / 16, 64.0
+"""Scales of normal values: between spikes, where large values would overflow, and where small ones would not
+saturate."""
 _SPIKES, _STRETCHES = 4, 64
 """How many spikes the longest reduction meets, and how many stretches of different level an axis has."""
 
 
 def uneven(pipeline: Pipeline) -> list[Recipe]:
-    """Inputs whose rows differ. Of values that are all drawn alike, a long statistic is nearly the same in each row.
+    """Return recipes for inputs whose rows differ.
 
-    Patches follow the input's own axes. A few large spikes also serve where it is reshaped first. They stand among
-    tiny values and not zeros, because these inputs may be timed, and a GPU can be faster on zeros.
+    If all values are drawn alike, a long statistic is nearly the same in every row, so shifted rows would pass. The
+    first recipe has patches that follow the input's own axes. The second has a few large spikes, which also work if the
+    input is reshaped first. The spikes stand among tiny values and not zeros, because these inputs may be timed, and a
+    GPU can be faster on zeros.
     """
     depth = most_terms(pipeline)
 
@@ -103,7 +110,7 @@ def uneven(pipeline: Pipeline) -> list[Recipe]:
 
 
 def patches(xp: Any, shape: Sequence[int], random: np.random.Generator) -> Any:
-    """A flat mask whose share of marks varies from each index of each axis to the next, and from stretch to stretch."""
+    """Return a flat mask whose density varies along each axis, both from index to index and over longer stretches."""
     level = xp.zeros((), np.float32)
     for axis, extent in enumerate(shape):
         offsets = _normal(random, extent) + _normal(random, _STRETCHES)[np.arange(extent) * _STRETCHES // extent]
@@ -112,6 +119,7 @@ def patches(xp: Any, shape: Sequence[int], random: np.random.Generator) -> Any:
 
 
 def with_scaled_weights(pipeline: Pipeline) -> list[Recipe]:
+    """Return a recipe for each of `GAINS`, or none if no product has an input as a factor."""
     return [NORMAL._replace(gain=gain) for gain in GAINS] if weight_scales(pipeline, 1) else []
 
 
@@ -122,7 +130,7 @@ def constants(pipeline: Pipeline) -> list[float]:
 
 
 def last_resorts(pipeline: Pipeline) -> list[Recipe]:
-    """Small values, large ones, and values at and around the pipeline's constants, which may be thresholds."""
+    """Return recipes for small values, large values, and values near the constants, which may be thresholds."""
     known = constants(pipeline)
 
     def near_constants(random: np.random.Generator, size: int) -> _Array:
@@ -136,10 +144,10 @@ def last_resorts(pipeline: Pipeline) -> list[Recipe]:
 
 
 def sparse(pipeline: Pipeline) -> list[Recipe]:
-    """Sparse -1, 0 and 1, whose sums are exact, so that one dropped term shows even in a long bfloat16 product.
+    """Return recipes for sparse -1, 0 and 1.
 
-    Where a factor is computed and rounded they are not, so a second set has so few terms that each outweighs the
-    rounding of all.
+    Sums of these are exact, so one dropped term shows even in a long bfloat16 product. If a factor is computed and
+    rounded, the sums are not exact, so there is a second recipe with only about `FEW_TERMS` terms in a sum.
     """
     depth, densities = most_terms(pipeline), [exact_density(pipeline)]
     if FEW_TERMS / depth < densities[0] and any(may_round_a_factor(pipeline, stage) for stage in pipeline.stages):
@@ -152,7 +160,7 @@ def sparse(pipeline: Pipeline) -> list[Recipe]:
 
 
 def exact_density(pipeline: Pipeline) -> float:
-    """The share of values that may be 1 or -1, if sums are to stay exact in the types of the outputs."""
+    """Return the share of values that may be 1 or -1, if sums are to stay exact in the types of the outputs."""
     depth = most_terms(pipeline)
     density = min(2 / 3, EXACT_INTEGERS / depth)
     if any(spec.dtype.is_narrow for spec in pipeline.output_specs):
@@ -161,11 +169,15 @@ def exact_density(pipeline: Pipeline) -> float:
 
 
 def most_terms(pipeline: Pipeline) -> int:
+    """Return the length of the longest reduction or scan, and at least 1."""
     return max(1, *(stage.terms for stage in pipeline.stages))
 
 
 def weight_scales(pipeline: Pipeline, gain: float) -> dict[str, float]:
-    """A scale for the weights of each product: the last of the inputs from which one of its factors is made alone."""
+    """Return, by input name, the scale for each product's weights that makes the product amplify by `gain`.
+
+    Of the factors that are computed from inputs alone, the weights are the one that comes last among the arguments.
+    """
     order, scales = list(pipeline.inputs), dict[str, float]()
     for stage in pipeline.stages:
         given = [[load.tensor for load in loads([x])] for x in factors(stage) or contracted_operands(stage) or ()]
@@ -192,10 +204,11 @@ def chains_reductions(pipeline: Pipeline) -> bool:
 
 
 def index_choices(pipeline: Pipeline) -> Iterator[dict[str, _Array]]:
-    """For each integer input that indices are computed from, values to draw it from. Each choice is narrower.
+    """Yield, for each integer input that indices are computed from, the values to draw it from.
 
-    The first is right wherever an index is a function of one element. Others, like a sum of two inputs, can only be
-    tried: the caller goes on until the reference finds no index out of range.
+    The first choice is in range wherever an index is a function of one input element. Other indices, such as a sum of
+    two inputs, can only be tried. So each later choice is narrower, and the caller goes on until the reference finds no
+    index out of range.
     """
     ranges = {name: _in_range(name, lookups) for name, lookups in _lookups_of_inputs(pipeline).items()}
     first = {name: values for name, (values, _) in ranges.items()}
@@ -209,13 +222,13 @@ def index_choices(pipeline: Pipeline) -> Iterator[dict[str, _Array]]:
 
 
 def _lookups_of_inputs(pipeline: Pipeline) -> dict[str, list[Lookup]]:
-    """For each integer input, the lookups that are computed from it by way of integers."""
+    """Return, for each integer input, the lookups whose index is computed from it by integer operations."""
     maps: dict[str, Stage] = {}
     origins = {name: {name} for name, spec in pipeline.inputs.items() if spec.dtype.kind == "int"}
     found: dict[str, list[Lookup]] = {}
 
     def origins_of(roots: tuple[Expr, ...]) -> set[str]:
-        """What only picks an element, as a gather's index does, says nothing of that element's range."""
+        """Return the inputs that the values come from. A gather's index is not one: it only picks an element."""
         names: dict[Expr, set[str]] = {}
         for node in walk(roots):
             below = [origins.get(getattr(node, "tensor", ""), set())] if node.indices else map(names.get, node.children)
@@ -235,7 +248,10 @@ def _lookups_of_inputs(pipeline: Pipeline) -> dict[str, list[Lookup]]:
 
 
 def _in_range(name: str, lookups: list[Lookup]) -> tuple[_Array, bool]:
-    """Sorted values of an input that keep in range each lookup that depends on it alone, and whether all lookups do."""
+    """Return sorted values of an input that keep its lookups in range, and whether that is certain.
+
+    It is certain only if each lookup depends on this input alone.
+    """
     reach = min(lookup.extent for lookup in lookups)
     offsets = {0} | {
         sign * int(node.value)
@@ -256,7 +272,7 @@ def _in_range(name: str, lookups: list[Lookup]) -> tuple[_Array, bool]:
 
 
 def _indices(lookup: Lookup, name: str, values: _Array) -> _Array | None:
-    """What the lookup makes of these values of the input, if it depends on nothing else."""
+    """Return the index that the lookup computes from each value of the input, or None if it reads anything else."""
     read = loads([lookup.value])
     if [load.tensor for load in read] != [name] or any(isinstance(x, IndexValue) for x in walk([lookup.value])):
         return None
@@ -268,7 +284,7 @@ def _indices(lookup: Lookup, name: str, values: _Array) -> _Array | None:
 def pools(
     pipeline: Pipeline, recipe: Recipe, indices: Mapping[str, _Array], random: np.random.Generator, most: int
 ) -> Iterator[_Array]:
-    """For each input, up to `most` values in its own type, to fill it with."""
+    """Yield, for each input, up to `most` values in its own type, from which its elements are picked."""
     scales = weight_scales(pipeline, recipe.gain) if recipe.gain else recipe.scales or {}
     for name, spec in pipeline.inputs.items():
         size = min(most, 8 * spec.size + 8)

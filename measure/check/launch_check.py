@@ -1,10 +1,10 @@
 """Checking each launch against the reference of its own stages, on the intermediates that the kernel stored.
 
-Errors then do not build up from one launch to the next, so this check is as sharp at any depth.
+Errors then do not build up from one launch to the next, so this check is equally sharp at any depth.
 
-Each launch becomes a small pipeline, cut from the original at the stages that go through memory. What a schedule's
-rewrites add, such as partial states and packed operands, is not cut at. So the rewrites are checked as well, and only
-one thing is asked of the steps: a buffer with the name and field of an original stage holds its values, row-major.
+Each launch becomes a small pipeline, cut from the original at the stages that go through memory. Stages that a
+schedule's rewrites add, such as partial states and packed operands, are not cut points, so the rewrites are checked
+too. The steps must keep one rule: a buffer with the name and field of an original stage holds its values, row-major.
 """
 
 from __future__ import annotations
@@ -28,8 +28,8 @@ from loopwright.support.errors import BadIndexError
 from loopwright.support.names import fresh
 
 NEGLIGIBLE: Final = 2.0**-12
-"""An intermediate may be all rounding error, like the mean of normalised rows. It counts as checked if it is held to
-within this share of the largest value that its launch reads."""
+"""An intermediate may be nothing but rounding error, like the mean of normalised rows. It counts as checked if its
+radius is under this share of the largest value that its launch reads."""
 
 _Field = tuple[str, int]
 
@@ -44,7 +44,7 @@ class Part(NamedTuple):
 
 
 def parts_of(pipeline: Pipeline, interface: Interface) -> list[Part]:
-    """A part for each launch that stores a stage of the pipeline, in their order."""
+    """Return a part for each launch that stores a stage of the pipeline, in launch order."""
     fields, users = _fields(pipeline, interface), dict[int, list[int]]()
     for number, call in enumerate(interface.calls):
         for position in dict.fromkeys([*call.arguments, *(interface.buffers.index(x.buffer) for x in call.maps)]):
@@ -62,7 +62,7 @@ def parts_of(pipeline: Pipeline, interface: Interface) -> list[Part]:
 
 
 def _fields(pipeline: Pipeline, interface: Interface) -> dict[int, _Field]:
-    """The buffers that hold a result of one of the pipeline's own stages."""
+    """Return the stage and field in each buffer that holds one of the original pipeline's results, by position."""
     stages, first = {stage.name: stage for stage in pipeline.stages}, len(pipeline.inputs)
     found = {first + number: (output.stage, output.field) for number, output in enumerate(pipeline.outputs)}
     for position, buffer in enumerate(interface.buffers):
@@ -73,7 +73,10 @@ def _fields(pipeline: Pipeline, interface: Interface) -> dict[int, _Field]:
 
 
 def _centres(pipeline: Pipeline) -> set[str]:
-    """Means and maxima that a second pass is centred on. Merged with it, they are not what that pass really used."""
+    """Return the means and maxima that a second pass subtracts.
+
+    A schedule may merge the two passes and use running values, so the stored values cannot serve as cut points.
+    """
     seconds = second_passes(pipeline.stages)
     axes = {(stage.axes, stage.reduce_axes) for stage in pipeline.stages if stage.name in seconds}
     found, reached = set[str](), dict[str, set[str]]()
@@ -88,7 +91,7 @@ def _centres(pipeline: Pipeline) -> set[str]:
 def _part(
     name: str, pipeline: Pipeline, interface: Interface, written: Mapping[int, _Field], stored: Mapping[_Field, int]
 ) -> Part:
-    """The stages that make the `written` fields, back to the inputs and to the `stored` fields."""
+    """Return the part that computes the `written` fields from the inputs and the `stored` fields."""
     taken = {*pipeline.arrays, *(stage.name for stage in pipeline.stages)}
     inputs, stages, needed = dict[str, tuple[int, Spec]](), list[Stage](), set(written.values())
     for stage in reversed(pipeline.stages):
@@ -123,7 +126,7 @@ def _part(
 def check_launches(
     whole: Expectation, interface: Interface, written: Sequence[Any], blind: Sequence[Attempt] = ()
 ) -> Outcome:
-    """Judge a run on the inputs of `whole`, given the raw outputs and workspace that it left.
+    """Check each launch of a run on the inputs of `whole`, given the raw outputs and workspace that it left.
 
     `blind` has the sabotages that pass the check of the outputs alone. If there are any, this check must make up for
     that, and so must itself be able to fail for every launch.

@@ -1,4 +1,4 @@
-"""Proving that a check can fail, by trying it on spoilt copies of the reference's own output."""
+"""Proving that a check can fail, by trying it on sabotages: deliberately wrong copies of the reference's output."""
 
 from __future__ import annotations
 
@@ -20,16 +20,17 @@ _SCALES: Final = {TOO_HIGH: 1.1, TOO_LOW: 0.9}
 SHARP_SHARE: Final = 1 / 64
 """A check is sharp against a sabotage if it rejects this share of the elements that the sabotage changes."""
 TIGHT_SHARE: Final = 7 / 8
-"""Of normal values that are 10% off, this share is rejected if their ranges reach about 1.5% of their spread."""
+"""A check is tight if it rejects this share of the elements of a result that is 10% off. For normally distributed
+outputs, that means a radius of about 1.5% of their standard deviation."""
 _CLEAR_NORM: Final = 1.2
 """A norm must be this far over its bound to count, since a kernel's own errors would add to a sabotage's."""
 _RUNS, _RUN_LENGTH = 16, 2048
-"""A large output is tried on so many runs of so many elements."""
+"""The specimen of a large output is this many evenly spaced runs of this many consecutive elements."""
 _LAST_BITS: Final = 2.0**-21
-"""A change of a few of float32's last bits, relative to the value, is rounding and no sabotage."""
+"""A relative change under this, a few of float32's last bits, counts as rounding and not as a sabotage."""
 _RESIDUE: Final = 2.0**-20
 """A result that is truly 0, like a sum of deviations from a mean, comes out of the reference as float64's rounding
-error. That is under this, and under this share of the tolerance for float32's."""
+error. That error is under this number, both absolutely and as a share of the float32 tolerance."""
 
 _Array: TypeAlias = np.ndarray[Any, Any]
 
@@ -40,16 +41,16 @@ class Attempt(NamedTuple):
     output: int
     sabotage: str
     rows: int = 0
-    """Which way of shifting it is."""
+    """For shifted rows, which of the `row_strides` they are shifted by."""
 
 
 Proof: TypeAlias = Mapping[Attempt, float | None]
-"""The share of the changed elements that is rejected, or None where the sabotage changes nothing."""
+"""For each sabotage, the share of the changed elements that is rejected, or None if it changes nothing."""
 
 
 @dataclass(frozen=True, eq=False)
 class Specimen:
-    """Some elements of one output of the reference, on the host, with what the check allows them."""
+    """A sample of one output of the reference, on the host, with the tolerance of each element."""
 
     dtype: DType
     data: _Array
@@ -57,20 +58,20 @@ class Specimen:
     neighbours: Sequence[_Array]
     """For each way of shifting rows, the elements that would take their places."""
     typical: _Array | None = None
-    """Their tolerance in norm, if the output is bounded in norm."""
+    """The tolerance of each element in the norm, if the output is bounded in norm."""
     also_excludes: Callable[[_Array], _Array] | None = None
-    """Which values are wrong though within their ranges, as an index is if it does not point at an extreme."""
+    """Marks values that are within their ranges but still wrong, such as an index that does not point at an extreme."""
 
     @staticmethod
     def of(value: Value, shape: Sequence[int], dtype: DType) -> Specimen:
-        """From a flat output, on any device."""
+        """Take the specimen of a flat output, which may be on any device."""
         data = picked(value.data)
         radius = np.zeros(data.shape) if value.radius is None else picked(value.radius)
         return Specimen(dtype, data, radius, [picked(value.data, stride) for stride in row_strides(shape)])
 
     @property
     def sharpness(self) -> float:
-        """The share of the elements that are numbers, and are held to within a quarter of themselves."""
+        """The share of the elements that are finite and have a tolerance of at most a quarter of their size."""
         size = np.abs(self.data.astype(np.float64))
         tolerance = self.radius if self.typical is None else np.minimum(self.radius, self.typical)
         return float(((size < np.inf) & (tolerance <= size / 4)).mean()) if size.size else 1.0
@@ -89,7 +90,7 @@ class Specimen:
         return bool(self.data.size) and not self.data.any()
 
     def proof(self, output: int) -> Proof:
-        """Try each sabotage that means anything for the output's type and shape."""
+        """Try each sabotage that applies to the output's type and shape, and return how well it is rejected."""
         if not self.data.size:
             return {}
         spoilt = {Attempt(output, SHIFTED, number): values for number, values in enumerate(self.neighbours)}
@@ -113,11 +114,13 @@ class Specimen:
         return Bounds.around(np, Value(self.data, self.radius), self.dtype)
 
     def _stored(self, values: _Array) -> _Array:
+        """Return the values as a kernel would store them in the output's type."""
         if self.dtype.is_float:
             return np.asarray(round_to(np, values, self.dtype))
         return (np.rint(values) if values.dtype.kind == "f" else values).astype(np.int64)
 
     def _rejected(self, spoilt: _Array) -> float | None:
+        """Return the share of the changed elements that the check rejects, or None if no element is changed."""
         values, right = self._stored(spoilt), self._right
         is_changed = (values != right) & ((values == values) | (right == right))
         is_rejected = is_changed & self._bounds.exclude(values)
@@ -137,13 +140,13 @@ class Specimen:
 
 
 def row_strides(shape: Sequence[int]) -> list[int]:
-    """How far elements move when an array is shifted by one along its first axis, and by one of its last rows."""
+    """Return how far flat elements move when an array is shifted by one along its first axis, and by one row."""
     long = [extent for extent in shape if extent > 1]
     return list(dict.fromkeys([math.prod(long[1:]), *long[1:][-1:]])) if long else []
 
 
 def picked(array: Any, shift: int = 0) -> _Array:
-    """The elements of a specimen, from a flat array that is first rolled by `shift`.
+    """Return the elements that make up the specimen of a flat array, after rolling the array by `shift`.
 
     It copies slices, because CuPy would have to compile a kernel to gather them.
     """
@@ -160,7 +163,7 @@ def on_host(array: Any) -> _Array:
 
 
 def combined(proofs: Iterable[Proof]) -> Proof:
-    """What several checks prove, if a kernel must pass them all."""
+    """Return the proof of several checks together, given that a kernel must pass them all."""
     best: dict[Attempt, float | None] = {}
     for proof in proofs:
         for attempt, share in proof.items():
@@ -169,31 +172,31 @@ def combined(proofs: Iterable[Proof]) -> Proof:
 
 
 def missed(proof: Proof) -> list[Attempt]:
-    """The sabotages that change an output and still pass."""
+    """Return the sabotages that change an output and still pass."""
     return [attempt for attempt, share in proof.items() if share == 0]
 
 
 def passing(proof: Proof) -> list[Attempt]:
-    """Those that are missed, and NaNs where the reference had nothing else: no inputs were found that it works on."""
+    """Return the sabotages that are missed, and that of NaNs for an output whose reference was NaN on all inputs."""
     return missed(proof) + [attempt for attempt, share in proof.items() if attempt.sabotage == NANS and share is None]
 
 
 def blunt(proof: Proof) -> list[Attempt]:
-    """The sabotages that change an output, and are rejected in too few of its elements or in none."""
+    """Return the sabotages that change an output, but are rejected in less than `SHARP_SHARE` of its elements."""
     return [attempt for attempt, share in proof.items() if share is not None and share < SHARP_SHARE]
 
 
 def loose(proof: Proof) -> list[Attempt]:
-    """Those that are blunt, and results 10% off that pass in a good many elements."""
+    """Return the blunt sabotages, and results 10% off that are rejected in less than `TIGHT_SHARE` of the elements."""
     scaled = {x: share for x, share in proof.items() if x.sabotage in _SCALES and share is not None}
     return blunt(proof) + [attempt for attempt, share in scaled.items() if share < TIGHT_SHARE]
 
 
 def caught(proof: Proof) -> set[Attempt]:
-    """The sabotages that are rejected at all."""
+    """Return the sabotages that are rejected in at least one element."""
     return {attempt for attempt, share in proof.items() if share}
 
 
 def sharp(proof: Proof) -> set[Attempt]:
-    """The sabotages that are rejected with room to spare."""
+    """Return the sabotages that are rejected in at least `SHARP_SHARE` of the elements that they change."""
     return {attempt for attempt, share in proof.items() if share is not None and share >= SHARP_SHARE}

@@ -29,27 +29,30 @@ from loopwright.measure.check.tolerance import TolerantEvaluator
 FEWEST_RUNS, MOST_RUNS = 3, 8
 MANY_ELEMENTS: Final = 256
 AGREEMENT: Final = 1.3
-"""If an output has many elements, and the norms of its errors are within this ratio in all runs, then it averages
-many independent errors, and a kernel's norm will be no different."""
+"""The runs agree if an output has `MANY_ELEMENTS` and the norms of its errors are within this ratio of each other. The
+norm then averages many independent errors, so a kernel's will be about the same."""
 STEADY_MARGIN, UNSTEADY_MARGIN = 2.0, 5.0
-"""A kernel may err by so many times the largest error of the runs, if they agree and if they do not. The second
-fails about one right scalar in a million, for normal errors."""
+"""A kernel may err by this many times the largest error of the runs: the first if the runs agree, the second if not.
+With normally distributed errors, the second fails about one right scalar in a million."""
 OUTLIER_MARGIN: Final = 2.0
-"""How much further than that any one element may lie than the worst of them all."""
+"""No single element may err by more than this many times the largest tolerance of any element."""
 _REACHES: Final = (2.0, 8.0)
-"""An operand is taken to be near a jump or a pole if so many times its error would carry it there."""
+"""An operand counts as near a jump or a pole if one of these multiples of its error would carry it there."""
 _JUMP_SHARE: Final = 2 / 3
 """After the first run, this share of the jumps that are near is taken. If all were, two could cancel in every run."""
 _LARGEST_BIAS: Final = 0.5
-"""The errors of one operation share a part of their allowance, as where the hardware truncates."""
+"""All errors of one operation share a bias of up to this part of their allowance, as when the hardware truncates."""
 _SIMPLE_COST: Final = 2
-"""Operations that cost no more have no poles, and are defined everywhere."""
+"""Operations whose cost is at most this have no poles, and are defined everywhere."""
 
 _Function = Callable[[Sequence[Any]], Any]
 
 
 class PerturbedEvaluator(Evaluator):
-    """One run. A value's `radius` is its signed error in this run, and NaN where that could be anything."""
+    """One run of the reference with simulated rounding.
+
+    Here a value's `radius` is its signed error in this run, or NaN if the error could be anything.
+    """
 
     def __init__(self, xp: Any, number: int) -> None:
         super().__init__(xp)
@@ -103,7 +106,7 @@ class PerturbedEvaluator(Evaluator):
         fold: Callable[[Stage, Monoid, Sequence[Value]], list[Value]],
         add_up: Callable[[Any], Any],
     ) -> list[Value]:
-        """The `state` of exact terms, with its own rounding and with the errors that the terms carry into it."""
+        """Add to `state`, the fold of the exact terms, its own rounding and the errors that the terms carry."""
         reducer, errors = stage.reducer, [term.radius for term in terms if term.radius is not None]
         assert reducer is not None
         results = []
@@ -136,7 +139,7 @@ class PerturbedEvaluator(Evaluator):
         return self._valued(data, self._noise(data, allowance, stage.name), carried)
 
     def _carried(self, function: _Function, operands: Sequence[Value], data: Any, *, may_jump: bool) -> Any:
-        """How far the operands' errors move `data`, which is `function` of them.
+        """Return how far the operands' errors move `data`, which is `function` of the operands.
 
         A kernel may cross a jump that these errors just miss, so a jump that is near is taken too.
         """
@@ -160,6 +163,7 @@ class PerturbedEvaluator(Evaluator):
         return xp.where(self._uniform(key, "jump") < _JUMP_SHARE, jumped, found)
 
     def _moved(self, value: Value, reach: float) -> Any:
+        """Return the value moved by `reach` times its error."""
         data, error = value
         if error is None:
             return data
@@ -170,19 +174,23 @@ class PerturbedEvaluator(Evaluator):
         return data + self.xp.where(error == error, error, 0).astype(data.dtype)
 
     def _uniform(self, data: Any, salt: str) -> Any:
-        """A pseudo-random number in [0, 1) for each value. Equal values get equal numbers, as they round alike."""
+        """Return a pseudo-random number in [0, 1) for each value.
+
+        Equal values round alike, so they get equal numbers.
+        """
         xp, multiplier = self.xp, random.Random(f"{self._number} {salt}").uniform(2**20, 2**21)
         scattered = xp.abs(xp.frexp(xp.where(xp.abs(data) < np.inf, data, 0.0))[0]) * multiplier + multiplier
         return scattered - xp.floor(scattered)
 
     def _noise(self, data: Any, allowance: Any, salt: str) -> Any:
+        """Return a random rounding error for each value, of about the size of its allowance."""
         if allowance is None:
             return None
         bias = random.Random(f"{self._number} {salt} bias").uniform(-_LARGEST_BIAS, _LARGEST_BIAS)
         return self.xp.copysign(allowance, data) * (2 * self._uniform(data, salt) - 1 + bias)
 
     def _valued(self, data: Any, *errors: Any) -> Value:
-        """With the sum of those errors that there are."""
+        """Return `data` with the sum of the `errors` that are not None."""
         xp, present = self.xp, [error for error in errors if error is not None]
         if not present:
             return Value(data)
@@ -199,15 +207,15 @@ class LikelyError(NamedTuple):
 
     reference: Any
     typical: Any
-    """For each element. A few may lie further, so it is only for a norm."""
+    """The likely error of each element. A few elements may exceed theirs, so it serves only in a norm."""
     worst: Any
-    """No element lies further."""
+    """The error that no element exceeds."""
 
 
 def likely_errors(
     xp: Any, pipeline: StageGraph, inputs: Sequence[Value], kind: type[PerturbedEvaluator] = PerturbedEvaluator
 ) -> list[LikelyError]:
-    """For each output. There are more runs where the first few disagree."""
+    """Return the likely error of each output, from several runs. More runs are made if the first few disagree."""
     envelopes: list[Any] = [0.0] * len(pipeline.outputs)
     norms: list[list[float]] = [[] for _ in pipeline.outputs]
     with np.errstate(all="ignore"):

@@ -1,4 +1,4 @@
-"""What the tensor cores may add to a product's error. For stored 16-bit operands, that is nothing."""
+"""The extra error that tensor cores may give a product. They add none for 16-bit operands that are read from memory."""
 
 from __future__ import annotations
 
@@ -20,13 +20,16 @@ FP8_SUM_BITS: Final = 14
 
 
 def as_tensor_cores_see(xp: Any, pipeline: StageGraph, stage: Stage, *values: Value) -> list[Value]:
-    """A computed narrow factor may be rounded to its own type, and where that is allowed, a float32 to TF32."""
+    """Return the factors of a product with radii that allow for rounding them on the way to the tensor cores.
+
+    A computed narrow factor may be rounded to its own type, and a float32 factor to TF32 if that is allowed.
+    """
     found = tensor_factors(stage, pipeline.allow)
     return [_rounded(xp, pipeline, *pair) for pair in zip(found, values, strict=True)] if found else list(values)
 
 
 def may_round_a_factor(pipeline: StageGraph, stage: Stage) -> bool:
-    """Even where the inputs are small whole numbers."""
+    """Whether a factor is computed, so that it may be rounded even when the inputs are small whole numbers."""
     return not all(_is_given(pipeline, factor) for factor in tensor_factors(stage, pipeline.allow))
 
 
@@ -51,7 +54,11 @@ def _rounded(xp: Any, pipeline: StageGraph, factor: Expr, value: Value) -> Value
 
 
 def fp8_summing(xp: Any, pipeline: StageGraph, stage: Stage, total: Any, sizes: Any, is_whole: bool) -> Any:
-    """Each term is cut short where the running sum ends. That leans one way only if the terms do."""
+    """Return the error of adding FP8 products with only `FP8_SUM_BITS` bits, or 0 for other products.
+
+    Each term is truncated at the last bit of the running sum. These errors add up in one direction only if the terms
+    mostly have one sign.
+    """
     found = factors(stage)
     if not (found and all(_comes_from_fp8(pipeline, factor) for factor in found)):
         return 0
@@ -61,7 +68,10 @@ def fp8_summing(xp: Any, pipeline: StageGraph, stage: Stage, total: Any, sizes: 
 
 
 def fp8_scales(xp: Any, pipeline: StageGraph, stage: Stage, magnitudes: list[Any]) -> list[Any] | None:
-    """Terms are aligned by their factors' exponent fields, where a subnormal counts as the least normal value."""
+    """Return the magnitudes by which the hardware aligns FP8 factors, or None for other factors.
+
+    It goes by their exponent fields, so a subnormal counts as the smallest normal value.
+    """
     found = tensor_factors(stage, pipeline.allow)
     if not (found and all(factor.dtype.bytes == 1 for factor in found)):
         return None
@@ -70,7 +80,7 @@ def fp8_scales(xp: Any, pipeline: StageGraph, stage: Stage, magnitudes: list[Any
 
 
 def _comes_from_fp8(pipeline: StageGraph, factor: Expr) -> bool:
-    """Through maps alone, which may turn out to be only a widening and a scale."""
+    """Whether a factor is computed from FP8 values by elementwise stages, which may be only a widening and a scale."""
     maps, pending = {stage.name: stage for stage in pipeline.stages if not stage.reducer}, [factor]
     while pending:
         for node in walk([pending.pop()]):

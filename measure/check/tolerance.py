@@ -33,16 +33,22 @@ _FAST_ULPS: Final = 2**13
 
 
 def _ulp(dtype: DType) -> float:
-    """Relative to the value. In float64 the reference rounds as much as the kernel does."""
+    """Return one unit in the last place, relative to the value.
+
+    It is doubled for float64, where the reference rounds as much as the kernel does.
+    """
     return 2.0**-51 if dtype is FLOAT64 else 2.0**-23
 
 
 class TolerantEvaluator(Evaluator):
+    """Evaluates a pipeline in ball arithmetic: each value has a radius within which a right kernel's value lies."""
+
     _may_be_regrouped = False
-    """Whether fractions are being combined. A kernel groups them in its own way, and so rounds elsewhere."""
+    """Whether a reducer is combining values that are not whole numbers. A kernel may group them differently, so a step
+    that is exact here may round there."""
 
     def prepare(self, pipeline: StageGraph) -> None:
-        """Get ready for the stages of a pipeline."""
+        """Analyse a pipeline before its stages are evaluated."""
         self._rewritable = second_passes(pipeline.stages)
         """Sums that may be taken around a running mean or maximum, which rounds even where the true one does not."""
         self._pipeline = pipeline
@@ -87,7 +93,10 @@ class TolerantEvaluator(Evaluator):
         return self._valued(data, rounding if radius is None else radius + rounding)
 
     def _rounding(self, size: Any, dtype: DType, ulps: float) -> Any:
-        """No bound where the kernel's type overflows and float64 does not. Infinities and NaNs are exact."""
+        """Return the error of `ulps` units in the last place for values of this size.
+
+        It is infinite where the kernel's type overflows and float64 does not, and 0 for infinities and NaNs.
+        """
         xp, info, size = self.xp, np.finfo(dtype.held.numpy), self.xp.abs(size)
         error = xp.where(size < float(info.max) / 2, size * (ulps * _ulp(dtype)) + float(info.tiny), np.inf)
         return xp.where(size < np.inf, error, 0)
@@ -98,7 +107,7 @@ class TolerantEvaluator(Evaluator):
         return Value(*self.xp.broadcast_arrays(data, self.xp.asarray(radius)))
 
     def _spread_by(self, node: Op, operands: Sequence[Value], data: Any) -> Any:
-        """How far the operands' radii can move the result."""
+        """Return how far the operands' radii can move the result."""
         xp, radii = self.xp, [_radius(operand) for operand in operands]
         if node.name == "where":
             condition, a, b = operands
@@ -121,7 +130,10 @@ class TolerantEvaluator(Evaluator):
         return xp.where((sum(radii) == np.inf) | self._may_turn(node.name, operands, spread), np.inf, spread)
 
     def _may_turn(self, name: str, operands: Sequence[Value], spread: Any) -> Any:
-        """Where a pole, a jump or much of a period lies in the operands' balls. Their ends then bound nothing."""
+        """Return a mask of where a pole, a jump or much of a period lies within the operands' radii.
+
+        There, the function's values at the ends of the range do not bound its values inside.
+        """
         xp, first, last = self.xp, operands[0], operands[-1]
 
         def may_be_zero(value: Value) -> Any:
@@ -142,7 +154,7 @@ class TolerantEvaluator(Evaluator):
         return False
 
     def _distance(self, a: Any, b: Any) -> Any:
-        """0 between two NaNs or equal infinities, and infinite between a NaN and a number."""
+        """Return `|a - b|`, which is 0 for two NaNs or equal infinities, and infinite for a NaN and a number."""
         xp, gap = self.xp, self.xp.abs(a.astype(np.float64, copy=False) - b)
         return xp.where(gap == gap, gap, xp.where((a == b) | (a != a) & (b != b), 0, np.inf))
 
@@ -178,10 +190,12 @@ class TolerantEvaluator(Evaluator):
         return [self._valued(total, carried + self._summing(stage, dtype, total, sizes, self._is_whole(first), 1))]
 
     def _is_whole(self, terms: Value) -> bool:
+        """Whether all the terms are exact whole numbers."""
         is_exact = terms.radius is None or not terms.radius.any()
         return is_exact and bool((self.xp.rint(terms.data) == terms.data).all())
 
     def _extreme(self, reducer: Monoid, terms: Sequence[Value], state: Sequence[Value]) -> list[Value]:
+        """Return a maximum or minimum, and any position of it, with radii that cover each term that could win."""
         xp, (data, radii), best = self.xp, terms[0], state[0].data
         gap = self._distance(data, best[..., None])
         radius = xp.where(radii == np.inf, np.inf, radii - gap).max(-1)
@@ -195,13 +209,18 @@ class TolerantEvaluator(Evaluator):
         return values
 
     def _summing(self, stage: Stage, dtype: DType, total: Any, sizes: Any, is_whole: bool, share: float) -> Any:
-        """The rounding of a sum in any order, from the sum of its terms' `sizes`. `share` of the terms are here."""
+        """Return the rounding error of a sum in any order.
+
+        `sizes` is the sum of the terms' magnitudes, and `share` is the fraction of the stage's terms that this chunk
+        has.
+        """
         xp, chain = self.xp, min(stage.terms, LONGEST_CHAIN)
         error = self._rounding(sizes, dtype, 8 + math.sqrt(chain)) + self._rounding(total, dtype, chain / 2)
         # The largest partial sum is that of all the terms of one sign.
         return xp.where((sizes + xp.abs(total)) / 2 <= EXACT_INTEGERS * share, 0, error) if is_whole else error
 
     def _multiplying(self, dtype: DType, terms: Value, total: Any, multiply: Callable[[Any], Any]) -> Any:
+        """Return the error of a product of the terms in any order."""
         xp, sizes, info = self.xp, self.xp.abs(terms.data), np.finfo(dtype.numpy)
         error = self._rounding(total, dtype, sizes.shape[-1])
         if terms.radius is not None:
@@ -216,7 +235,7 @@ class TolerantEvaluator(Evaluator):
         return self.contract_as_given(stage, left, right, rank)
 
     def contract_as_given(self, stage: Stage, left: Value, right: Value, rank: int) -> Value:
-        """The sum of products of factors that are rounded no further."""
+        """Return the sum of products, with no allowance for rounding the factors further."""
         xp, total, pipeline = self.xp, self.sum_of_products(left.data, right.data, rank), self._pipeline
         magnitudes = [xp.abs(factor.data) for factor in (left, right)]
         sizes = self.sum_of_products(magnitudes[0], magnitudes[1], rank)
@@ -230,19 +249,19 @@ class TolerantEvaluator(Evaluator):
         if not is_exact:
             widest = self.sum_of_products(magnitudes[0] + _radius(left), magnitudes[1] + _radius(right), rank)
             error = error + self._distance(widest, sizes)
-            if not xp.isfinite(sizes).all():  # two infinities are no distance apart, however one came about
+            if not xp.isfinite(sizes).all():  # `_distance` is 0 between infinities, which hides an infinite radius
                 unknown = [xp.broadcast_to(xp.asarray(_radius(x) == np.inf), x.data.shape) for x in (left, right)]
                 error = xp.where(self._in_any_term(unknown[0], unknown[1], rank), np.inf, error)
         return self._valued(total, error)
 
     def _in_any_term(self, left: Any, right: Any, rank: int) -> Any:
-        """Of each sum of products, whether a factor of any term is marked."""
+        """Return, for each sum of products, whether any of its factors is marked in the mask `left` or `right`."""
         terms = self.sum_of_products(self.xp.ones(left.shape), self.xp.ones(right.shape), rank)
         return self.sum_of_products(1.0 + left, 1.0 + right, rank) > terms
 
 
 def _chained(stage: Stage, state: Sequence[Value]) -> list[Value]:
-    """Folding in pairs rounded log n times on the way to a result; a chain of n does so more often."""
+    """Widen the radii of a pairwise fold, which rounds log n times, to allow for a kernel that rounds n times."""
     growth = max(2.0, min(stage.terms, LONGEST_CHAIN) / 16)
     return [Value(value.data, None if value.radius is None else value.radius * growth) for value in state]
 

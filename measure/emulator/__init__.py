@@ -38,13 +38,16 @@ DEFAULT_SECONDS: Final = 600.0
 
 
 def host_compiler() -> list[str] | None:
-    """The command in `CXX`, or the first C++ compiler on the path."""
+    """Return the command in `CXX`, or else the first C++ compiler on the path."""
     commands = [shlex.split(os.environ["CXX"])] if os.environ.get("CXX") else [["c++"], ["g++"], ["clang++"]]
     return next((command for command in commands if shutil.which(command[0])), None)
 
 
 def _linking() -> list[str]:
-    """Reading the C++ library, which nothing here uses, takes the default linker as long as compiling a kernel."""
+    """Return the linker's flags.
+
+    They leave out the C++ library, which is not used and takes as long to link as a kernel takes to compile.
+    """
     return ["-nodefaultlibs", "-lm", "-lc", "-lgcc", *(["-fuse-ld=gold"] if shutil.which("ld.gold") else [])]
 
 
@@ -120,6 +123,7 @@ class Emulator:
 
 
 def _encoding(described: TensorMap, buffer: int) -> str:
+    """Return the C++ expression that builds a tensor map for the buffer with this number."""
     size = described.dtype.bytes
     lists = (f"{{{', '.join(map(str, x))}}}" for x in (described.extents, described.box, described.strides))
     fields = f"(char*)at[{buffer}] + {described.offset * size}, {len(described.box)}, {size}, {int(described.rounds)}"
@@ -127,7 +131,7 @@ def _encoding(described: TensorMap, buffer: int) -> str:
 
 
 def _launcher(interface: Interface) -> str:
-    """The interface as the two tables that `runtime.cpp` reads."""
+    """Return C++ for the tables of launches and of buffers that `runtime.cpp` reads."""
     calls, buffers = [], []
     for call in interface.calls:
         pointers = (f"({storage_type(interface.buffers[n].dtype)}*)at[{n}]" for n in call.arguments)

@@ -1,5 +1,5 @@
-// What emitted CUDA expects of its compiler, for the host's. Each instruction follows the PTX manual.
-// It includes nothing, because headers would take longer to compile than the kernel.
+// The CUDA keywords and intrinsics that emitted kernels use, for the host's compiler. Each follows the PTX manual.
+// This header includes nothing, because headers would take longer to compile than the kernel.
 #pragma once
 
 #define __global__
@@ -35,7 +35,7 @@ void lw_await_previous_launch();
 void lw_cluster_announce(), lw_cluster_arrive(), lw_cluster_wait();
 void* lw_mapa(void* at, int rank);
 long long lw_await(const long long* at);
-extern long long lw_overrun_extent;  // of an axis that a bad index has missed
+extern long long lw_overrun_extent;  // the extent of an axis that an index was out of range for, or 0
 extern unsigned char (*lw_own_shared)[];
 }
 #define lw_shared (*lw_own_shared)

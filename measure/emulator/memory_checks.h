@@ -1,4 +1,4 @@
-// Checking bounds, and races on shared memory, exactly.
+// Exact checks for out-of-bounds accesses and for races on shared memory.
 //
 // The kernels are compiled with -fsanitize=thread but linked with the hooks below, not with the sanitizer. So the
 // compiler reports each memory access to them.

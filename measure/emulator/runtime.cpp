@@ -1,7 +1,7 @@
 // Runs emitted kernels on the CPU: one cluster at a time (most are one block), its threads as fibers.
 //
 // Usage: runner forward|reverse [workspace]. Standard input has the inputs' bytes. Standard output gets the outputs',
-// followed by the workspace's if that is asked for, and last the extent of an axis that a bad index has missed, or 0.
+// followed by the workspace's if that is asked for, and last the extent of an axis that an index was out of range for, or 0.
 // Forward, asynchronous work ends as early as it can. In reverse, it ends as late.
 #include "asynchronous.h"
 #include "matrices.h"
@@ -60,7 +60,7 @@ bool run_warp(Thread* lanes) {
   }
 }
 
-// Likewise each warp of a block, up to its next barrier.
+// Runs each warp of a block in the same way, and releases each barrier that all its threads reach.
 bool run_block(int rank) {
   Thread* own = threads + rank * call->threads;
   lw_own_shared = (unsigned char(*)[])shared_of(rank);

@@ -30,10 +30,10 @@ constexpr unsigned char POISON = 0xff;  // a NaN in every float type
 enum class State { running, yielded, at_barrier, at_cluster_barrier, at_warp_meeting, at_signal, ended };
 struct Offer { unsigned long long bits; const void* at[2]; };
 struct Thread {
-  ucontext_t context;  // only starts it: switching by `swapcontext` would cost a system call
+  ucontext_t context;  // only used to start the thread: switching by `swapcontext` would cost a system call
   jmp_buf paused;
   State state;
-  Offer offers[2];  // for the rest of its warp, in turns, so that a lane that is ahead spoils none
+  Offer offers[2];  // double-buffered, so that a lane that is ahead overwrites nothing that others still read
   int meetings, barrier_threads, arrivals, waits, fences, awaited_phase;
   const void* awaited;
   bool has_started, releases, has_awaited_launch, may_multiply;
@@ -71,7 +71,7 @@ void pause_as(State state) {
   if (!_setjmp(threads[self].paused)) _longjmp(scheduler, 1);
 }
 
-// Waits for the whole warp. What each lane offered can then be read until the meeting after the next.
+// Waits for the whole warp. The values that the lanes offer stay readable until the warp barrier after the next.
 struct Meeting {
   const int turn = threads[self].meetings++ % 2, lane = self % WARP;
   explicit Meeting(Offer offer) { threads[self].offers[turn] = offer, pause_as(State::at_warp_meeting); }

@@ -12,11 +12,14 @@ from loopwright.ir.pipeline.stage import Spec
 from loopwright.support.errors import ArgumentError
 
 _IS_GPU: Final = {1: False, 2: True, 3: False, 11: False, 13: True}
-"""By DLPack's kind of device: kDLCPU, kDLCUDA, kDLCUDAHost, kDLROCMHost and kDLCUDAManaged."""
+"""Whether memory is on the GPU, by DLPack device type: kDLCPU, kDLCUDA, kDLCUDAHost, kDLROCMHost, kDLCUDAManaged."""
 
 
 def check_argument(name: str, spec: Spec, array: Any, *, on_gpu: bool) -> None:
-    """Check the shape, type and side of an array. One that shows only DLPack is checked again once imported."""
+    """Check the shape, type and device of an array.
+
+    An object that offers only DLPack has no shape or type yet, so its caller checks it again after importing it.
+    """
     kind = f"{type(array).__module__.partition('.')[0]}.{type(array).__name__}".removeprefix("builtins.")
     if not hasattr(array, "__dlpack_device__") and not isinstance(array, np.generic):
         raise ArgumentError(f"argument {name!r} must be an array, {spec}, but is a {kind}")
@@ -41,7 +44,7 @@ def check_argument(name: str, spec: Spec, array: Any, *, on_gpu: bool) -> None:
 
 
 def host_array(name: str, spec: Spec, array: Any) -> np.ndarray[Any, Any]:
-    """Check an array on the CPU, of any library, and give it as NumPy's."""
+    """Check a CPU array of any library, and return it as a NumPy array."""
     check_argument(name, spec, array, on_gpu=False)
     try:
         converted = np.asarray(array) if hasattr(array, "__array__") else np.from_dlpack(array)

@@ -1,7 +1,7 @@
-"""Hearing of a bad index that a kernel met on a GPU, without ever making a right call wait.
+"""Reporting an out-of-range index that a kernel met on a GPU, without making correct calls synchronise.
 
-Such a kernel writes one word of pinned host memory: its own tag, and the extent of the axis that was missed. Every
-call reads that word before it launches. So the error is raised by the first call after the faulty one has run.
+Such a kernel writes one word of pinned host memory, with its own tag and the extent of the indexed axis. Every call
+reads that word before it launches, so the first call after the faulty one has run raises the error.
 """
 
 from __future__ import annotations
@@ -26,9 +26,9 @@ class BadIndexReports:
 
     def __init__(self) -> None:
         self.word = ctypes.c_uint64(0)
-        """Not 0 if there is an error to raise. It moves to pinned memory when the first kernel needs it."""
+        """Nonzero if there is an error to raise. It moves to pinned memory when the first kernel needs it."""
         self._reporters: list[tuple[str, Context]] = []
-        """By tag: the pipeline's name, and the context of its GPU."""
+        """The pipeline's name and the context of its GPU, indexed by tag."""
         self._lock = threading.Lock()
 
     def connect(self, module: Any, name: str, context: Context) -> None:
@@ -42,7 +42,10 @@ class BadIndexReports:
             _write_global(module, INDEX_REPORT, content)
 
     def error(self) -> BadIndexError:
-        """Take the report. It waits for the faulty call to end, so that one call is not reported twice."""
+        """Return the reported error and clear it.
+
+        This waits for the faulty call to end, so that it is not reported twice.
+        """
         message, context = self._describe()
         with context.current():
             driver.cuCtxSynchronize()
@@ -64,7 +67,7 @@ REPORTS: Final = BadIndexReports()
 
 
 def _pinned_word() -> ctypes.c_uint64:
-    """Every GPU reaches it at the host's own address. It is never freed."""
+    """Allocate a word that every GPU can write at its host address. It is never freed."""
     flags = driver.CU_MEMHOSTALLOC_PORTABLE | driver.CU_MEMHOSTALLOC_DEVICEMAP
     address = checked("allocating pinned memory", driver.cuMemHostAlloc(ctypes.sizeof(ctypes.c_uint64), flags))
     word = ctypes.c_uint64.from_address(int(address))
@@ -73,7 +76,10 @@ def _pinned_word() -> ctypes.c_uint64:
 
 
 def _write_global(module: Any, name: str, content: Any) -> None:
-    """On a stream of its own, which neither waits for the user's work nor joins a graph that is being captured."""
+    """Set a global variable of a module.
+
+    The copy has a stream of its own, so it neither waits for the user's work nor joins a graph that is being captured.
+    """
     action = f"setting {name}"
     status, address, size = driver.cuModuleGetGlobal(module, name.encode())
     checked(action, (status,))
@@ -87,7 +93,7 @@ def _write_global(module: Any, name: str, content: Any) -> None:
 
 @contextmanager
 def _outside_any_capture() -> Iterator[None]:
-    """While a graph is captured, the driver forbids allocating and waiting, unless the thread asks to be let off."""
+    """Let this thread allocate and synchronise during a graph capture, which the driver forbids by default."""
     relaxed = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
     before = checked("changing the capture mode", driver.cuThreadExchangeStreamCaptureMode(relaxed))
     try:

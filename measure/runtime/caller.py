@@ -22,8 +22,10 @@ from loopwright.support.errors import ArgumentError
 
 
 class _Borrowed(NamedTuple):
+    """An argument whose memory the kernel reads in place."""
+
     array: Any
-    """Keeps the memory alive."""
+    """The array itself. This reference keeps its memory alive."""
     library: str
     """Whose allocator the memory came from: "torch", "cupy" or "other"."""
     device: int
@@ -32,7 +34,10 @@ class _Borrowed(NamedTuple):
 
 
 class Caller:
-    """The stream and the results are PyTorch's if an argument is, and otherwise CuPy's."""
+    """Calls a kernel on a user's arrays.
+
+    It uses PyTorch's stream and returns tensors if any argument is a tensor, and otherwise uses CuPy.
+    """
 
     def __init__(self, pipeline: Pipeline, binary: Binary) -> None:
         self._pipeline, self._binary = pipeline, binary
@@ -68,7 +73,7 @@ class Caller:
         room = allocate(Spec((workspace.bytes,), BOOL)) if workspace.offsets else None
         addresses += [_address(room) + offset for offset in workspace.offsets]
         launcher.launch(addresses, stream)
-        if lent:  # their own allocators know nothing of this stream
+        if lent:  # their own allocators do not know that this stream uses them
             launcher.context.keep_alive(lent, stream)
         if is_captured:
             launcher.stay_loaded()
@@ -82,7 +87,7 @@ def _empty_tensor(like: Any, spec: Spec) -> Any:
 
 
 def _empty_array(spec: Spec) -> Any:
-    """CuPy allocates no FP8 array itself, but takes one on memory that it is given."""
+    """Allocate a CuPy array. CuPy cannot allocate FP8 arrays, but accepts them on memory that it is given."""
     return cupy.ndarray(spec.shape, spec.dtype.numpy, cupy.cuda.alloc(spec.bytes))
 
 

@@ -12,13 +12,14 @@ from cuda.bindings import driver
 from loopwright.support.errors import DeviceError
 
 LEGACY_STREAM: Final = 1
-"""What those libraries mean by 0. The driver's bindings can be set to take 0 for each thread's own stream."""
+"""The handle of the default stream, which PyTorch and CuPy call 0. It is passed explicitly, because the driver's
+bindings can be set to treat 0 as the per-thread stream."""
 _EVENT_FLAGS: Final = int(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING | driver.CUevent_flags.CU_EVENT_BLOCKING_SYNC)
 _keeper: Final = ThreadPoolExecutor(1, "loopwright")
 
 
 def checked(action: str, answer: Sequence[Any]) -> Any:
-    """The driver answers with a status, and then with what was asked for."""
+    """Return the value in a driver call's `(status, ..., value)`, or raise an error that names the `action`."""
     if answer[0]:
         raise DeviceError(f"{action} failed: {answer[0].name}")
     return answer[-1]
@@ -49,7 +50,7 @@ class Context:
             checked("waiting for the stream", driver.cuStreamSynchronize(stream or LEGACY_STREAM))
 
     def order(self, earlier: int, later: int) -> None:
-        """Make one stream wait, on the device, for what another has been given so far."""
+        """Make the stream `later` wait, on the device, for the work queued on `earlier` so far."""
         with self.current():
             event = _recorded(earlier)
             answer = driver.cuStreamWaitEvent(later or LEGACY_STREAM, event, 0)
@@ -57,7 +58,7 @@ class Context:
         checked("ordering two streams", answer)
 
     def keep_alive(self, owners: object, stream: int) -> None:
-        """Hold on to `owners` until the stream has done what it has been given so far. The caller does not wait."""
+        """Keep a reference to `owners` until the work queued on the stream so far has ended, without blocking."""
         with self.current():
             _keeper.submit(self._await, _recorded(stream), owners)
 

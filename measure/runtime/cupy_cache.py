@@ -1,4 +1,4 @@
-"""CuPy makes a folder in the user's home as it is imported, and fails if it cannot."""
+"""Finding CuPy a writable kernel cache. On import it makes one in the user's home, and fails if it cannot."""
 
 from __future__ import annotations
 
@@ -13,7 +13,10 @@ from loopwright.support.file_cache import cache_folder
 
 
 def give_cupy_a_cache() -> None:
-    """If its own folder cannot be written: one in ours, or else one for this process. Workers inherit it."""
+    """If CuPy's own cache is not writable, point it to Loopwright's cache or else to a temporary folder.
+
+    Workers inherit the setting.
+    """
     if "CUPY_CACHE_DIR" in os.environ or _can_write(Path(os.path.expanduser("~/.cupy/kernel_cache"))):
         return
     if _can_write((ours := cache_folder("cupy")).path):
@@ -26,6 +29,6 @@ def give_cupy_a_cache() -> None:
 
 
 def _can_write(folder: Path) -> bool:
-    """Once it has been made."""
+    """Whether the folder is writable, or could be created."""
     nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.exists(path))
     return nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)

@@ -1,4 +1,4 @@
-"""The GPU that is present, asked through the driver alone. Only a small card's cluster size needs a context."""
+"""Finding the GPUs that are present, through the driver alone. Only a small GPU's cluster size needs a context."""
 
 from __future__ import annotations
 
@@ -26,6 +26,8 @@ SHADER_COMPILER: Final = "wgpu"
 
 @dataclass(frozen=True)
 class Card:
+    """A GPU that is present."""
+
     name: str
     driver: str
     memory_bytes: int
@@ -43,12 +45,13 @@ class Card:
         return compiler_version()
 
     def is_like(self, other: Card) -> bool:
+        """Whether the two are the same model, so that their times can be pooled."""
         return (self.name, self.target) == (other.name, other.target)
 
 
 @functools.cache
 def _probe(ordinal: int) -> Card | str:
-    """A visible card, or why it cannot be used."""
+    """Return the visible GPU with this ordinal, or the reason why it cannot be used."""
     try:
         from cuda.bindings import driver
 
@@ -73,7 +76,9 @@ def _probe(ordinal: int) -> Card | str:
     target = target_of(name, attribute)
     if target.capability < LOWEST_CAPABILITY:
         return f"{name} has compute capability {target.capability / 10}, and 8.0 (Ampere) or later is needed"
-    if target.cluster_blocks > 1 and target.sms < _MOST_GPCS * target.cluster_blocks:  # or else some GPC has enough SMs
+    if (
+        target.cluster_blocks > 1 and target.sms < _MOST_GPCS * target.cluster_blocks
+    ):  # a larger GPU has room in some GPC
         from loopwright.measure.runtime.cluster_size import largest_cluster
 
         try:
@@ -93,7 +98,10 @@ def _probe(ordinal: int) -> Card | str:
 
 
 def target_of(name: str, attribute: Callable[[str], int]) -> Target:
-    """From the driver's attributes of a card. A known target lends its name only if the architecture is its own too."""
+    """Build a target from a GPU's driver attributes.
+
+    It takes a known target's name only if that is part of the GPU's name and the compute capabilities match.
+    """
     capability = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
     squeezed = re.sub(r"[^a-z0-9]", "", name.lower().removeprefix("nvidia"))
     namesakes = (known for known, target in TARGETS.items() if known in squeezed and target.capability == capability)
@@ -104,7 +112,7 @@ def target_of(name: str, attribute: Callable[[str], int]) -> Target:
         capability,
         attribute("MULTIPROCESSOR_COUNT"),
         attribute("CLOCK_RATE") // 1000,
-        # Where the driver tells none, too high a guess only lets a search run on; too low a one would end it.
+        # If the driver reports none, guess high: that only prolongs a search, and a low guess would end it early.
         bandwidth_gbs or TARGETS[DEFAULT_TARGET].bandwidth_gbs,
         attribute("L2_CACHE_SIZE"),
         attribute("MAX_SHARED_MEMORY_PER_MULTIPROCESSOR"),
@@ -136,7 +144,7 @@ def require_card(ordinal: int = 0) -> Card:
 
 
 def local_cards(ordinals: Sequence[int] | None = None) -> list[Card]:
-    """These visible cards, or all that can be used."""
+    """Return the visible GPUs with these ordinals, or by default all that can be used."""
     if ordinals is not None:
         return [require_card(ordinal) for ordinal in dict.fromkeys(ordinals)]
     return [card for card in map(_probe, range(MOST_CARDS)) if isinstance(card, Card)] or [require_card()]
@@ -148,7 +156,10 @@ def is_shader_target(target: str | Target | None) -> bool:
 
 
 def resolve_target(target: str | Target | None) -> Target:
-    """None is the card that is present, or else the default. So is the present card's own name."""
+    """Return the target that a user's argument means.
+
+    None, or the name of the GPU that is present, means that GPU. With no GPU, None means the default target.
+    """
     card = None if is_shader_target(target) else present_card()
     if card and answers_to(card, target):
         return card.target
@@ -156,6 +167,7 @@ def resolve_target(target: str | Target | None) -> Target:
 
 
 def answers_to(card: Card, target: str | Target | None) -> bool:
+    """Whether `target` names this GPU. None matches any."""
     if isinstance(target, Target):
         return target == card.target
     return target is None or plain_name(target) == card.target.name

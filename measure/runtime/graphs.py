@@ -47,7 +47,7 @@ class _Graph:
 
 
 _graphs: Final[dict[int, _Graph]] = {}
-"""By the driver's number for the capture, which is unique in the process."""
+"""The live graphs, by the driver's capture ID, which is unique in the process."""
 _lock: Final = threading.Lock()
 
 

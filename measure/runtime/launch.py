@@ -25,15 +25,15 @@ from loopwright.measure.runtime.tensor_maps import EncodedMap
 from loopwright.support.errors import DeviceError
 
 DEFAULT_SHARED_BYTES: Final = 48 * 1024
-"""A kernel must ask before it launches with more shared memory than this."""
+"""A kernel must opt in before it launches with more shared memory than this."""
 _ADDRESS_BYTES: Final = 8
 
 
 class Launcher:
-    """Its machine code is unloaded when it is dropped. Several threads may call it at once."""
+    """A loaded kernel, which is unloaded when this object is dropped. Several threads may launch it at once."""
 
     def __init__(self, binary: Binary, context: Context, reports_as: str | None = None) -> None:
-        """With `reports_as`, the name of a user's pipeline, a bad index makes a later call raise an error."""
+        """Load a binary. If `reports_as` names a user's pipeline, a bad index makes a later call raise an error."""
         interface, self._raises = binary.interface, reports_as is not None
         self.context, self._own_context, self._lock = context, int(context.handle), threading.Lock()
         self._addresses = (ctypes.c_uint64 * len(interface.buffers))()
@@ -52,6 +52,7 @@ class Launcher:
                 REPORTS.connect(module, reports_as, context)
 
     def _prepared(self, module: Any, interface: Interface, call: Interface.Call) -> tuple[Any, Any, Any, int]:
+        """Return a launch's stream field, configuration, function and the address of its parameters."""
         function = checked("loading the kernel", driver.cuModuleGetFunction(module, call.name.encode()))
         shared = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         if call.shared_bytes > DEFAULT_SHARED_BYTES:
@@ -67,7 +68,7 @@ class Launcher:
 
     def launch(self, addresses: Sequence[int], stream: int) -> None:
         """Launch everything on `stream`, given the device address of each buffer of the interface."""
-        if int(driver.cuCtxGetCurrent()[1] or 0) != self._own_context:  # as in a new thread, which has none
+        if int(driver.cuCtxGetCurrent()[1] or 0) != self._own_context:  # a new thread has no context
             with self.context.current():
                 return self.launch(addresses, stream)
         if REPORTS.word.value and self._raises:
@@ -85,7 +86,7 @@ class Launcher:
         return None
 
     def stay_loaded(self) -> None:
-        """For good, since a CUDA graph holds its machine code."""
+        """Never unload the kernel, because a CUDA graph refers to its machine code."""
         self._unloading.detach()
 
 
@@ -95,7 +96,7 @@ def _launch_config(call: Interface.Call) -> Any:
     overlap.value.programmaticStreamSerializationAllowed = int(call.overlaps)
     config.gridDimX, config.blockDimX, config.sharedMemBytes = call.blocks, call.threads, call.shared_bytes
     config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
-    config.attrs, config.numAttrs = [overlap], int(call.overlaps)  # cards before Hopper never hear of it
+    config.attrs, config.numAttrs = [overlap], int(call.overlaps)  # GPUs before Hopper get no attribute
     return config
 
 

@@ -11,7 +11,7 @@ from typing import Final
 from loopwright.ir.plan.nodes import TensorMap
 
 LAST_FAULTY_DRIVER: Final = 13010
-"""As `cuDriverGetVersion` numbers it."""
+"""The last driver with the fault, as `cuDriverGetVersion` numbers it."""
 FAULTY_BIT: Final = 85
 SMALL_TENSOR_BYTES: Final = 128 * 1024
 

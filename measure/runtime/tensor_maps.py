@@ -13,11 +13,11 @@ from loopwright.measure.runtime.tensor_map_fault import FAULTY_BIT, LAST_FAULTY_
 from loopwright.support.integers import round_up
 
 TENSOR_MAP_BYTES: Final = 128
-"""Also its alignment."""
+"""The size of a tensor map, and also its alignment."""
 
 
 class EncodedMap:
-    """A tensor map at a fixed place on the host. It is encoded once; after that only its address is replaced."""
+    """A tensor map at a fixed host address. It is encoded once, and later calls replace only its tensor's address."""
 
     def __init__(self, described: TensorMap, buffer: int) -> None:
         self.buffer, self.address, self._described = buffer, 0, described

@@ -1,1 +1,1 @@
-"""Timing kernels, and the order in which each is first checked."""
+"""Timing kernels, and the checks that each must pass first."""

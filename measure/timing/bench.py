@@ -1,4 +1,4 @@
-"""What every bench does with a kernel, in which order: no time without a check that can fail."""
+"""The checks and timings that every bench runs on a kernel. No kernel is timed without a check that can fail."""
 
 from __future__ import annotations
 
@@ -15,15 +15,20 @@ from loopwright.measure.check.sabotage import blunt, caught, combined
 from loopwright.measure.outcome import Outcome, Status
 
 POISONS: Final = (0xFF, 0x7B)
-"""The sets of inputs take them in turn. The first is a NaN or -1, either of which may be right; the second is huge."""
+"""The bytes that outputs are filled with before a check, alternating between sets of inputs. The first makes a NaN or
+-1, either of which may be a right result. The second makes a huge value."""
 MARGIN_BYTES: Final = 4096
 """Poisoned bytes beside an output, which a stray write would change."""
 STRAY_WRITE: Final = "it wrote outside its outputs"
 ROUNDS, BATCH_US = 3, 1000.0
+"""A candidate is timed in this many batches of about this length."""
 FINAL_ROUNDS, FINAL_BATCH_US = 9, 3000.0
+"""The finalists of a race get more and longer batches."""
 
 
 class Described(Protocol):
+    """What a bench needs to know about a binary."""
+
     @property
     def code_hash(self) -> str: ...
 
@@ -36,7 +41,9 @@ Loaded = TypeVar("Loaded")
 
 
 class CheckingBench(ABC, Generic[Code, Loaded]):
-    """Every kernel's outputs are checked. Checking its launches too takes a reference of its own, so that is done:
+    """The logic of a bench, for any device.
+
+    Every kernel's outputs are checked. Checking each of its launches too costs another reference, so that is done:
 
     - for every kernel, if the outputs alone would let a sabotage pass, or nearly;
     - for each that is the fastest so far or wins a race, if the outputs had to be bounded in norm;
@@ -82,7 +89,7 @@ class CheckingBench(ABC, Generic[Code, Loaded]):
         return outcomes
 
     def _failed_launch(self, binary: Code, trial: Loaded) -> Outcome | None:
-        """None if each launch is right, or the outputs say enough."""
+        """Check each launch if that is needed. Return the outcome if the kernel is wrong or unchecked, else None."""
         if not self._is_deep:
             return None
         dense, interface = self._expectations[0], binary.interface
@@ -101,15 +108,20 @@ class CheckingBench(ABC, Generic[Code, Loaded]):
         return None if self._launches[key].status is Status.OK else self._launches[key]
 
     @abstractmethod
-    def _load(self, binary: Code) -> Loaded: ...
+    def _load(self, binary: Code) -> Loaded:
+        """Load a binary on the device, with its workspace."""
 
     @abstractmethod
     def _check(self, trial: Loaded, expectation: Expectation, poison: int, slow_us: float) -> Outcome:
-        """Launch it into poisoned outputs. If it is right, the time is rough, but not wrongly over `slow_us`."""
+        """Run a kernel into poisoned outputs and check them.
+
+        The time of a right kernel is rough, but exceeds `slow_us` only if the kernel really is that slow.
+        """
 
     @abstractmethod
     def _written(self, trial: Loaded) -> Sequence[Any]:
-        """The bytes of the outputs and then of the workspace, as the last check left them."""
+        """Return the bytes of the outputs and then of the workspace, as the last check left them."""
 
     @abstractmethod
-    def _time(self, trials: Sequence[Loaded], rounds: int, batch_us: float) -> list[list[float]]: ...
+    def _time(self, trials: Sequence[Loaded], rounds: int, batch_us: float) -> list[list[float]]:
+        """Return, for each kernel, its microseconds per call in each round."""

@@ -95,5 +95,6 @@ class _LoadedKernel:
         self._written = [array.data.ptr for array in (*outputs, *self.workspace)]
 
     def rotating(self, input_sets: Sequence[Sequence[Any]]) -> Callable[[], None]:
+        """Return a function that launches the kernel, on the next of the sets of inputs each time."""
         addresses = itertools.cycle([[array.data.ptr for array in inputs] + self._written for inputs in input_sets])
         return lambda: self._launcher.launch(next(addresses), cupy.cuda.get_current_stream().ptr)

@@ -1,4 +1,7 @@
-"""The one timer, for our kernels and their rivals alike: device time, with host gaps excluded."""
+"""The timer for Loopwright's kernels and their baselines alike.
+
+It measures device time, without gaps left by the host.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +21,7 @@ _ATTEMPTS: Final = 8
 
 @contextmanager
 def nvtx_range(name: str) -> Iterator[None]:
-    """Names what is launched inside it, for Nsight."""
+    """Label the launches inside the block for Nsight."""
     cupy.cuda.nvtx.RangePush(name)
     try:
         yield
@@ -34,13 +37,13 @@ class Stopwatch:
         self._host_us = 40.0
 
     def once(self) -> tuple[float, bool]:
-        """One call, exactly, and whether the host was so slow to queue it that it may look slower than it is."""
+        """Time exactly one call. Also return whether the host queued it so late that the time may be too long."""
         return self._batch(1)
 
     def sample(self, calls: int) -> float:
-        """The mean over `calls` in a row, all of them queued before the first began.
+        """Return the mean time of `calls` consecutive calls, all of which were queued before the first began.
 
-        If that keeps failing, it takes fewer: calls of many launches each can fill the driver's queue.
+        If that keeps failing, fewer calls are made, because calls of many launches each can fill the driver's queue.
         """
         for attempt in range(_ATTEMPTS):
             microseconds, had_gaps = self._batch(calls)
@@ -50,6 +53,7 @@ class Stopwatch:
         raise DeviceError("a call cannot be timed without host gaps, because it waits for the device")
 
     def _batch(self, calls: int) -> tuple[float, bool]:
+        """Queue the calls behind a spin kernel. Return their mean time, and whether the spin ended too early."""
         start, stop = cupy.cuda.Event(), cupy.cuda.Event()
         spin(100 + 1.5 * self._host_us * calls)
         began = time.perf_counter()
@@ -65,5 +69,5 @@ class Stopwatch:
 
 
 def time_in_turns(calls: Sequence[Callable[[], object]], rounds: int, batch_us: float) -> list[list[float]]:
-    """Microseconds a call, one sample a round."""
+    """Return, for each of the calls, its microseconds in each round. See `take_turns`."""
     return take_turns([Stopwatch(call) for call in calls], rounds, batch_us, lambda: nvtx_range("time"))

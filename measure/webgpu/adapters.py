@@ -16,12 +16,13 @@ from loopwright.support.errors import DeviceError
 
 ADAPTER_VARIABLE: Final = "LOOPWRIGHT_ADAPTER"
 WGPU_NAMES: Final = {"subgroups": "subgroup"}
-"""Of features. wgpu takes the standard name too, but then leaves the feature off."""
+"""The features that wgpu names differently from WebGPU. It accepts the standard name, but leaves the feature off."""
 _LEAST_LANES: Final = {0x10DE: 32, 0x1002: 32, 0x8086: 8}
-"""The narrowest subgroup of NVIDIA, AMD and Intel, by PCI number. wgpu does not tell, and it varies between shaders."""
+"""The narrowest subgroup of NVIDIA, AMD and Intel, by PCI vendor ID. wgpu does not report the width, which can vary
+between shaders."""
 _LEAST_LANES_ANYWHERE: Final = 4
 _KINDS: Final = ("DiscreteGPU", "IntegratedGPU", "VirtualGPU", "Unknown", "CPU")
-"""In order of preference."""
+"""The kinds of adapter, in order of preference."""
 _BACKENDS: Final = ("Vulkan", "Metal", "D3D12")
 
 
@@ -32,20 +33,20 @@ class Adapter:
     kind: str
     driver: str
     features: frozenset[str]
-    """By WebGPU's names: "shader-f16", "subgroups"."""
+    """The features under WebGPU's names, such as "shader-f16" and "subgroups"."""
     limits: Mapping[str, int] = field(repr=False, compare=False)
-    """By wgpu's names: "max-buffer-size"."""
+    """The limits under wgpu's names, such as "max-buffer-size"."""
     subgroup_lanes: int
     """The fewest threads that a subgroup can have, or 0 without that feature."""
     handle: Any = field(repr=False)
 
     def limit(self, name: str) -> int:
-        """By WebGPU's name: "maxBufferSize"."""
+        """Return a limit, given WebGPU's name for it, such as "maxBufferSize"."""
         return self.limits[re.sub("[A-Z]", r"-\g<0>", name).lower()]
 
     @property
     def largest_binding(self) -> int:
-        """In bytes, and whole vectors."""
+        """The most bytes that one binding can have, rounded down to whole vectors."""
         most = min(self.limit("maxStorageBufferBindingSize"), self.limit("maxBufferSize"))
         return most - most % VECTOR_BYTES
 
@@ -59,7 +60,7 @@ class Adapter:
 
     @property
     def name(self) -> str:
-        """Records are kept under it, so it is never that of a CUDA card, nor the same for two backends."""
+        """The name that records are stored under. It differs from every CUDA GPU's, and between backends."""
         return f"{self.device} through wgpu on {self.backend}" + ", in software" * self.is_software
 
 
@@ -73,7 +74,7 @@ def import_wgpu() -> Any:
 
 @functools.cache
 def adapters() -> tuple[Adapter, ...]:
-    """The best first."""
+    """Return the adapters of this machine, best first."""
     is_unset = "XDG_RUNTIME_DIR" not in os.environ
     os.environ.setdefault("XDG_RUNTIME_DIR", tempfile.gettempdir())  # or Mesa prints errors as it looks for Wayland
     try:
@@ -85,7 +86,7 @@ def adapters() -> tuple[Adapter, ...]:
 
 
 def preference(adapter: Adapter) -> tuple[bool, bool, int]:
-    """Real GPUs go before software, and native backends before OpenGL."""
+    """Return a sort key that puts real GPUs before software, and native backends before OpenGL."""
     kind = adapter.kind if adapter.kind in _KINDS else "Unknown"
     return adapter.is_software, adapter.backend not in _BACKENDS, _KINDS.index(kind)
 
@@ -109,7 +110,7 @@ def require_adapters() -> tuple[Adapter, ...]:
 
 
 def choose_adapter(wanted: str | None = None) -> Adapter:
-    """`wanted`, or else LOOPWRIGHT_ADAPTER, is a digit that numbers `adapters()`, or a part of a name."""
+    """Return the adapter that `wanted`, or else LOOPWRIGHT_ADAPTER, selects by its number or a part of its name."""
     wanted = (os.environ.get(ADAPTER_VARIABLE, "") if wanted is None else wanted).strip()
     numbered = {str(number): adapter for number, adapter in enumerate(require_adapters())}
     named = (adapter for adapter in numbered.values() if wanted.lower() in adapter.name.lower())

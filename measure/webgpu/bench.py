@@ -27,8 +27,9 @@ from loopwright.measure.webgpu.loading import Loaded, unsuited
 from loopwright.support.errors import CompileError, Error
 
 LARGEST_CACHE_BYTES: Final = 64 << 20
-"""WebGPU does not tell the size of L2, so inputs are rotated as for a large one."""
+"""WebGPU does not report the size of L2, so inputs are rotated as if it were this large."""
 KEPT_COMPILED: Final = 256
+"""How many compiled shaders a bench keeps from earlier batches."""
 
 
 class ShaderBench(CheckingBench[ShaderBinary, "_LoadedKernel"]):
@@ -42,7 +43,7 @@ class ShaderBench(CheckingBench[ShaderBinary, "_LoadedKernel"]):
         dense = self._expectations[0]
         copies = rotations(sum(array.nbytes for array in dense.inputs), LARGEST_CACHE_BYTES) - 1
         self._timed_inputs = [self._inputs[dense], *(list(map(self._uploaded, dense.inputs)) for _ in range(copies))]
-        # A shader cannot reach below its binding, so only the margin after an output tells anything.
+        # A shader cannot reach below its binding, so only a margin after each output is needed.
         room = device.adapter.largest_binding
         self._outputs = [device.allocate(min(whole_vectors(spec.bytes) + MARGIN_BYTES, room)) for spec in self._specs]
         self._readers = list(map(device.reader, self._outputs))
@@ -54,10 +55,10 @@ class ShaderBench(CheckingBench[ShaderBinary, "_LoadedKernel"]):
         return region
 
     def compile_ahead(self, binaries: Sequence[ShaderBinary]) -> bool:
-        """On all cores, since the driver's compiler takes longer than the check and the timing together."""
+        """Compile shaders on all cores, since the driver's compiler takes longer than checking and timing them."""
 
         def attempt(binary: ShaderBinary) -> None:
-            with suppress(Error):  # it will fail again, when it is its turn
+            with suppress(Error):  # it will fail again, and be reported, when it is measured
                 self._loaded(binary)
 
         for code_hash in list(self._compiled)[:-KEPT_COMPILED]:
@@ -102,6 +103,7 @@ class ShaderBench(CheckingBench[ShaderBinary, "_LoadedKernel"]):
         return [self._device.read(region) for region in (*self._outputs, *trial.workspace)]
 
     def _alone(self) -> AbstractContextManager[None]:
+        """Return a context in which the idler leaves the GPU alone."""
         return self._idler.paused() if self._idler else nullcontext()
 
     def _fault(self, expectation: Expectation, written: Sequence[np.ndarray[Any, Any]], poison: int) -> str | None:

@@ -38,12 +38,13 @@ Bound = Sequence[tuple[Any, Any, tuple[int, ...]]]
 
 
 def _whole_words(size: int) -> int:
-    """Buffers are copied and bound in whole words, and no binding may be empty."""
+    """Round a size up to at least one whole word. Buffers are copied and bound in words, and may not be empty."""
     return max(1, math.ceil(size / WORD_BYTES)) * WORD_BYTES
 
 
 @contextmanager
 def _raising(kind: type[Error]) -> Iterator[None]:
+    """Turn wgpu's errors into errors of this kind."""
     try:
         yield
     except import_wgpu().GPUError as error:
@@ -57,7 +58,10 @@ class Device:
         features: Iterable[str] | None = None,
         limits: Mapping[str, int] | None = None,
     ) -> None:
-        """It has the adapter's own limits, but for `limits`, and by default f16 and subgroups where there are any."""
+        """Open a device with the adapter's own limits, overridden by `limits`.
+
+        By default it has f16 and subgroups if the adapter offers them.
+        """
         self.adapter = adapter = adapter or choose_adapter()
         wanted = set(adapter.features & {"shader-f16", "subgroups"} if features is None else features)
         if lacking := sorted(wanted - adapter.features):
@@ -70,7 +74,7 @@ class Device:
             )
 
     def allocate(self, size: int) -> Region:
-        """It starts as zeros."""
+        """Allocate a buffer, which starts as zeros."""
         size = _whole_words(size)
         with _raising(DeviceError):
             return Region(self._device.create_buffer(size=size, usage="STORAGE|COPY_SRC|COPY_DST"), 0, size)
@@ -88,7 +92,7 @@ class Device:
             self._device.queue.write_buffer(region.buffer, region.offset, data)
 
     def fill(self, regions: Sequence[Region], byte: int) -> None:
-        """On the device, by copies of one block."""
+        """Fill the regions with one byte, by copying a block on the device."""
         if byte not in self._blocks:
             self._blocks[byte] = self.upload(np.full(_BLOCK_BYTES, byte, np.uint8))
         with self._commands() as encoder:
@@ -98,12 +102,12 @@ class Device:
                     encoder.copy_buffer_to_buffer(self._blocks[byte].buffer, 0, buffer, offset + start, length)
 
     def read(self, region: Region) -> np.ndarray[Any, Any]:
-        """Its bytes, once all that was submitted has ended."""
+        """Return the bytes of a region, after all submitted work has ended."""
         with _raising(DeviceError):
             return np.frombuffer(self._device.queue.read_buffer(*region), np.uint8)
 
     def reader(self, region: Region) -> Callable[[], np.ndarray[Any, Any]]:
-        """For reading a large buffer often, with no allocation. Each array is valid only until the next call."""
+        """Return a function that reads a region without allocating. Each result is valid only until the next call."""
         with _raising(DeviceError):
             staging = self._device.create_buffer(size=region.size, usage="COPY_DST|MAP_READ")
 
@@ -133,7 +137,7 @@ class Device:
             _encode(encoder.begin_compute_pass(), [call])
 
     def time_us(self, calls: Sequence[Bound]) -> float:
-        """The mean over calls in a row. They are one compute pass, so the host leaves no gap between them."""
+        """Return the mean time of consecutive calls. They share one compute pass, so the host leaves no gaps."""
         queries, ticks, tick_ns = self._clock
         stamps = {"query_set": queries, "beginning_of_pass_write_index": 0, "end_of_pass_write_index": 1}
         with self._commands() as encoder:
@@ -142,12 +146,12 @@ class Device:
         start, stop = map(int, self.read(ticks).view(np.uint64))
         if stop < start:
             raise DeviceError(f"the clock of {self.adapter.name} ran backwards")
-        return max((stop - start) * tick_ns / len(calls), 1) / 1e3  # a time of 0 would pass for a failure
+        return max((stop - start) * tick_ns / len(calls), 1) / 1e3  # a time of 0 would be mistaken for a failure
 
     @functools.cached_property
     def _clock(self) -> tuple[Any, Region, float]:
         self.adapter.check_has_clock()
-        # Timestamps count ticks, which are 1 ns only on some GPUs. Only wgpu's C library tells their length.
+        # Timestamps count ticks, which are 1 ns only on some GPUs. Only wgpu's C library reports their length.
         from wgpu.backends.wgpu_native._ffi import lib
 
         tick_ns = float(lib.wgpuQueueGetTimestampPeriod(self._device.queue._internal))
@@ -161,6 +165,8 @@ def shared_device(adapter: Adapter) -> Device:
 
 
 class Compiled:
+    """The compute pipelines of a kernel's dispatches."""
+
     def __init__(self, device: Any, stages: Sequence[Stage]) -> None:
         modules = {code: device.create_shader_module(code=_for_wgpu(code)) for code in {x.code for x in stages}}
         self._device, self._stages = device, []
@@ -183,7 +189,7 @@ class Compiled:
 
 
 def _for_wgpu(code: str | bytes) -> str | bytes:
-    """Browsers require this line, and wgpu refuses it."""
+    """Remove the line that enables subgroups, which browsers require and wgpu refuses."""
     return code.replace("enable subgroups;", "") if isinstance(code, str) else code
 
 

@@ -20,10 +20,11 @@ from loopwright.measure.webgpu.device import Device, Stage
 from loopwright.support.errors import DeviceError
 
 WARM_UP_SECONDS: Final = 1.5
+"""How long the GPU spins before the first timing, for its clock to rise."""
 PATIENCE_SECONDS: Final = 15.0
-"""It stops if nothing has been timed for so long."""
+"""The idler stops if nothing has been timed for this long."""
 SPIN_US: Final = 8000.0
-"""The longest that a timing waits, and far longer than the host's gap between two spins."""
+"""The length of one spin. A timing waits at most this long, and the host's gap between spins is far shorter."""
 _MOST_TURNS: Final = 1 << 24
 _SPIN: Final = """
 @group(0) @binding(0) var<storage, read_write> state: array<u32>;
@@ -57,7 +58,7 @@ class Idler:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """Within this, the GPU is warm, and runs nothing else of ours."""
+        """Wait until the GPU's clock is up, and stop spinning for the length of the block."""
         self.start()
         time.sleep(max(0.0, self._warm_at - time.monotonic()))
         self._may_spin.clear()
@@ -85,5 +86,8 @@ class Idler:
 
 @functools.cache
 def idler_of(device: Device) -> Idler | None:
-    """One for all benches, so that none spins while another times. A CPU needs its cores for the check."""
+    """Return the device's idler, which all benches share so that none spins while another times.
+
+    A software adapter has none, because the check needs the CPU's cores.
+    """
     return None if device.adapter.is_software else Idler(device)

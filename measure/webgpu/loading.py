@@ -1,4 +1,4 @@
-"""Printed WGSL on a wgpu device."""
+"""Loading and running printed WGSL on a wgpu device."""
 
 from __future__ import annotations
 
@@ -16,11 +16,11 @@ from loopwright.measure.webgpu.device import Bound, Device, Region, Stage, share
 from loopwright.support.errors import DeviceError
 
 LLVMPIPE_LOOP_TURNS: Final = 65535
-"""Mesa's software driver then leaves every loop, with no error and a wrong result."""
+"""After this many iterations in one thread, Mesa's software driver silently exits every loop."""
 
 
 def unsuited(adapter: Adapter, shaders: Shaders) -> str | None:
-    """Why it cannot run them, if it cannot."""
+    """Return the reason why the adapter cannot run the shaders, or None if it can."""
     lacking = [f"the feature {name}" for name in shaders.features if name not in adapter.features]
     lacking += [
         f"{name} of {needed}, but has {adapter.limit(name)}"
@@ -36,7 +36,7 @@ def unsuited(adapter: Adapter, shaders: Shaders) -> str | None:
 
 
 class Loaded:
-    """Compiled for a device."""
+    """Shaders that are compiled for a device."""
 
     def __init__(self, device: Device, shaders: Shaders) -> None:
         if reason := unsuited(device.adapter, shaders):
@@ -45,7 +45,7 @@ class Loaded:
         self._compiled = device.compile([Stage(shaders.source, dispatch) for dispatch in shaders.dispatches])
 
     def allocate(self, memory: Memory) -> list[Region]:
-        """Tables come filled."""
+        """Allocate the buffers of one kind of memory, and fill those that are constant tables."""
         return [
             self._device.upload(np.frombuffer(b.contents, np.uint8)) if b.contents else self._device.allocate(b.bytes)
             for b in self.shaders.buffers
@@ -53,11 +53,11 @@ class Loaded:
         ]
 
     def bound(self, regions: Sequence[Region]) -> Bound:
-        """To the inputs, the outputs, the workspace and the tables."""
+        """Bind the shaders to `regions`: the inputs, the outputs, the workspace and the tables, in that order."""
         return self._compiled.bound(regions)
 
     def __call__(self, arrays: Sequence[np.ndarray[Any, Any]]) -> list[np.ndarray[Any, Any]]:
-        """The bytes of each output, and its padding."""
+        """Run the shaders, and return the bytes of each output, padding included."""
         inputs, outputs, workspace, tables = map(
             self.allocate, (Memory.INPUT, Memory.OUTPUT, Memory.WORKSPACE, Memory.TABLE)
         )

@@ -1,4 +1,4 @@
-"""A lab whose GPU is a wgpu adapter."""
+"""The resources of a search whose GPU is a wgpu adapter."""
 
 from __future__ import annotations
 
@@ -24,7 +24,10 @@ from loopwright.support.errors import DeviceError
 
 
 def fitted_target(asked: str | Target, adapter: Adapter) -> ShaderTarget:
-    """The name "webgpu" takes all that the adapter has. Any other keeps its own limits, where the adapter allows."""
+    """Fit a shader target to an adapter.
+
+    The name "webgpu" takes the adapter's limits. Any other target keeps its own, lowered where the adapter's are lower.
+    """
     target = as_target(asked)
     assert isinstance(target, ShaderTarget)
     buffers = adapter.limit("maxStorageBuffersPerShaderStage")
@@ -44,7 +47,7 @@ def fitted_target(asked: str | Target, adapter: Adapter) -> ShaderTarget:
 
 @dataclass(frozen=True)
 class AdapterCard(Card):
-    """WebGPU tells neither the memory nor the clock."""
+    """An adapter described as a GPU. WebGPU reports neither its memory size nor its clock rate."""
 
     @classmethod
     def of(cls, adapter: Adapter, target: ShaderTarget) -> AdapterCard:
@@ -87,7 +90,10 @@ class AdapterWorker(BenchWorker):
         super().prepare(pipeline)
 
     def compile_ahead(self, pipeline: Pipeline, binaries: Sequence[Executable]) -> None:
-        """If one crashes or hangs the driver's compiler, none is blamed until it is measured alone."""
+        """Compile the shaders in the worker.
+
+        If one crashes or hangs the driver's compiler, none is blamed until it is measured alone.
+        """
         self._ask(pipeline, 2, "compile_ahead", binaries)
 
 

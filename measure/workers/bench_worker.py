@@ -1,4 +1,4 @@
-"""For each GPU, one process that holds its benches, and that a kernel may crash or hang."""
+"""The worker process of a GPU, which holds its benches and is replaced if a kernel crashes or hangs it."""
 
 from __future__ import annotations
 
@@ -27,20 +27,23 @@ from loopwright.support.errors import DeviceError, Error
 KERNEL_SECONDS: Final = 20.0
 """How long the checks and timings of one candidate may take before it counts as hung."""
 REFERENCES_A_KERNEL: Final = 3
-"""A kernel gets so many times longer than its bench took to open, as checking its launches takes a reference too."""
+"""A kernel's time limit grows by this many times the time that its bench took to open, because checking its launches
+computes a reference too."""
 OPEN_BENCHES: Final = 12
+"""How many pipelines' benches a worker keeps open at once."""
 WAIT_SECONDS: Final = 0.5
+"""The length of each of the short waits that a time limit is counted in."""
 _NO_MEMORY: Final = re.compile(r"out.?of.?memory|not enough memory", re.IGNORECASE)
-"""As CUDA's runtime, its driver and wgpu say it, in errors of many classes."""
+"""Matches the out-of-memory messages of the CUDA runtime, the driver and wgpu, whose error classes vary."""
 
 BenchFactory = Callable[[Pipeline], Bench[Any]]
 
 _benches: Final[dict[bytes, Bench[Any]]] = {}
-"""In a GPU's worker: those that are open, by pickled pipeline, the last used last."""
+"""The benches that are open in this worker, by pickled pipeline, from least to most recently used."""
 
 
 def _open_bench(factory: BenchFactory, pickled: bytes) -> float:
-    """Return the seconds that it took."""
+    """Open a pipeline's bench unless it is open, and return the seconds that this took."""
     began = time.monotonic()
     if pickled not in _benches:
         _open_new_bench(factory, pickled)
@@ -62,7 +65,7 @@ def _open_new_bench(factory: BenchFactory, pickled: bytes) -> None:
 
 
 def _ask_bench(pickled: bytes, method: str, *arguments: Any) -> Any:
-    """None if it is not open."""
+    """Call a method of a pipeline's bench and return its result, or None if the bench is not open."""
     if pickled not in _benches:
         return None
     bench = _benches[pickled] = _benches.pop(pickled)
@@ -79,6 +82,7 @@ class _NoRoom(DeviceError):
 
 
 def _guarded(function: Callable[..., Value], *arguments: Any) -> Value:
+    """Call a function, and turn any error into a `DeviceError` that can be sent to the parent process."""
     try:
         return function(*arguments)
     except Exception as error:  # CuPy's errors do not all survive pickling
@@ -88,7 +92,10 @@ def _guarded(function: Callable[..., Value], *arguments: Any) -> Value:
 
 
 def _result_within(seconds: float, future: Future[Value]) -> Value:
-    """It counts short waits, so that a kernel does not pass for hung because its job was suspended, as by Ctrl-Z."""
+    """Wait for a result, for at most `seconds` of running time.
+
+    It counts short waits, so that a kernel does not seem hung because the job was suspended, as by Ctrl-Z.
+    """
     for _ in range(math.ceil(seconds / WAIT_SECONDS)):
         if wait([future], WAIT_SECONDS).done:
             break
@@ -114,7 +121,7 @@ class BenchWorker:
         self._opening: tuple[Pipeline, Future[float]] | None = None
         self._opening_seconds: dict[Pipeline, float] = {}
         self._pickled: dict[Pipeline, bytes] = {}
-        """Those that this process has been told to open."""
+        """The pipelines that the current process has been told to open, with their pickles."""
 
     def prepare(self, pipeline: Pipeline) -> None:
         with self._lock:
@@ -149,7 +156,10 @@ class BenchWorker:
             return self._process.submit(*task)
 
     def _finish_opening(self, asking_for: Pipeline) -> None:
-        """The reference takes as long as it takes. Its failure is reported only to those who need it."""
+        """Wait, with no time limit, for the bench that is being opened.
+
+        A failure is raised only if it is the bench of `asking_for`.
+        """
         if self._opening is None:
             return
         (pipeline, future), self._opening = self._opening, None
@@ -162,7 +172,7 @@ class BenchWorker:
                 raise error if isinstance(error, DeviceError) else died from None
 
     def _ask(self, pipeline: Pipeline, kernels: int, method: str, *arguments: Any) -> Any:
-        """It may take as long as measuring so many kernels."""
+        """Call a method of the pipeline's bench, opening it if need be, with the time limit of `kernels` kernels."""
         with self._lock:
             while True:
                 self._finish_opening(pipeline)
@@ -173,6 +183,7 @@ class BenchWorker:
                 self._begin_opening(pipeline)
 
     def _try(self, seconds: float, *request: Any) -> Any:
+        """Return the bench's answer. If it fails or hangs, restart the process and return the failure as an outcome."""
         try:
             return _result_within(seconds, self._submit(_ask_bench, *request))
         except TimeoutError:

@@ -16,6 +16,7 @@ from loopwright.measure.workers.processes import Processes, Role, withdraw
 
 MAX_COMPILERS: Final = 64
 TASK_SECONDS: Final = 300
+"""A task that takes longer than this counts as hung, and its process is ended."""
 
 Item = TypeVar("Item")
 Value = TypeVar("Value")
@@ -43,7 +44,7 @@ def _within_time(function: Callable[[Item], Value], item: Item) -> Value:
 
 
 class CompilerPool:
-    """Several threads may use it at once."""
+    """A pool of compiler processes, which several threads may use at once."""
 
     def __init__(self, processes: int | None = None, niceness: int = 0) -> None:
         self.processes = processes or min(MAX_COMPILERS, int(loky.cpu_count()))
@@ -52,10 +53,10 @@ class CompilerPool:
 
     @eager
     def map(self, function: Callable[[Item], Value], items: Iterable[Item], lost: Value) -> Generator[Value]:
-        """Start all at once, and yield their results in order. One that crashes or hangs its process gives `lost`."""
+        """Start all items at once, and yield the results in order. An item that crashes or hangs yields `lost`."""
         pending = deque((item, self._submit(function, item)) for item in items)
         try:
-            yield lost  # to `eager`
+            yield lost  # `eager` drops this value
             while pending:
                 item, future = pending.popleft()
                 try:
@@ -81,7 +82,7 @@ class CompilerPool:
 
     @staticmethod
     def _alone(function: Callable[[Item], Value], item: Item, lost: Value) -> Value:
-        """Any of the tasks in flight may have broken the pool."""
+        """Run an item again in a process of its own, since any task in flight may have broken the pool."""
         process = Processes(Role(1))
         try:
             result: Value = process.submit(_within_time, function, item).result()
@@ -92,7 +93,7 @@ class CompilerPool:
             process.kill()
 
     def stop(self) -> None:
-        """For good. Threads that wait for results get an error."""
+        """Stop the pool permanently. Threads that are waiting for results get an error."""
         with self._lock:
             self._pool.kill()
 

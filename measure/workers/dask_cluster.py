@@ -1,4 +1,4 @@
-"""A lab on a Dask cluster. Results come back to the client, which alone writes the store."""
+"""The resources of a search on a Dask cluster. Results come back to the client, which alone writes the store."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ PATIENCE_SECONDS: Final = 120.0
 """How long a cluster may lack the workers that are needed, as while a batch system starts new ones."""
 POLL_SECONDS: Final = 0.5
 _LOST_SCHEDULER: Final = (OSError, RuntimeError, AttributeError, CancelledError)
-"""What a client raises before it has noticed."""
+"""The errors that a client raises when its scheduler is gone but its status still says that it is running."""
 Probe = Callable[[], Card | None]
 
 
@@ -49,7 +49,7 @@ def dask_resources(
     probe: Probe = require_card,
     factory: BenchFactory = gpu_bench,
 ) -> Iterator[Resources]:
-    """One worker times on each GPU, and the others compile."""
+    """Connect to a Dask scheduler and yield its resources. One worker times on each GPU, and the others compile."""
     try:
         client = import_dask().Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError, TypeError) as error:
@@ -84,7 +84,7 @@ class _Cluster:
 
     @contextmanager
     def _reaching(self) -> Iterator[None]:
-        """What a closed client raises differs between Dask's releases."""
+        """Turn the errors of a lost scheduler, whose classes differ between Dask's releases, into `ClusterError`."""
         try:
             yield
         except Exception as error:
@@ -93,7 +93,7 @@ class _Cluster:
             raise ClusterError(f"the Dask scheduler no longer answers: {error}") from None
 
     def _threads(self) -> dict[str, int]:
-        """Of each worker that is there now."""
+        """Return the number of threads of each current worker, by its address."""
         with self._reaching():
             return dict(self._client.nthreads())
 
@@ -101,6 +101,7 @@ class _Cluster:
         self._deadline = -math.inf
 
     def wait_for(self, what: str, find: Callable[[], Value | None]) -> Value:
+        """Poll `find` until it returns something. `what` describes the missing worker in the warning and the error."""
         began = time.monotonic()
         if not (found := find()):
             logging.getLogger("loopwright").warning("waiting for a worker that %s", what)
@@ -114,7 +115,10 @@ class _Cluster:
         return found
 
     def cards(self) -> list[Card]:
-        """Take note of the workers that came and went. Of those that see one GPU, the smallest is taken to time."""
+        """Probe any new workers, and return the GPUs that are there now.
+
+        Of the workers that see one GPU, the one with the fewest threads times on it.
+        """
         with self._lock:
             threads = self._threads()
             if new := sorted(threads.keys() - self._seen_by.keys()):
@@ -127,7 +131,7 @@ class _Cluster:
             return [card for _, card in self._timers.values()]
 
     def timer_like(self, card: Card) -> tuple[str, Card]:
-        """The worker of this very GPU or, if that is gone, of another of its model and driver."""
+        """Return the worker that times on this GPU or, if it is gone, on another with the same model and driver."""
 
         def find() -> tuple[str, Card] | None:
             with self._lock:
@@ -146,7 +150,7 @@ class _Cluster:
             return self._client.submit(task, pure=False, **placement)
 
     def result(self, future: Any, worker: str | None = None) -> Any:
-        """Raises `_Lost` if the task's worker is gone."""
+        """Wait for the result of a task, or raise `_Lost` if its worker is gone."""
         from distributed import KilledWorker
 
         while True:
@@ -168,22 +172,26 @@ class _Cluster:
         placement = {"workers": compilers, "allow_other_workers": True} if compilers else {}
         pending = deque((item, self.submit(compute, function, item, lost, **placement)) for item in items)
         try:
-            yield lost  # to `eager`
+            yield lost  # `eager` drops this value
             while pending:
                 item, future = pending.popleft()
                 try:
                     yield self.result(future)
-                except _Lost:  # our own processes take the crashes, so the task is not to blame
+                except _Lost:  # tasks crash only child processes, so the task is not to blame
                     pending.appendleft((item, self.submit(compute, function, item, lost)))
         finally:
             pending.clear()  # Dask cancels a task when its future is dropped
 
 
 class _Lost(Exception):
+    """The worker that had a task is gone."""
+
     pass
 
 
 class _RemoteGpu:
+    """A GPU of the cluster. If its worker is lost, requests go to another GPU of the same model."""
+
     def __init__(self, cluster: _Cluster, card: Card, factory: BenchFactory) -> None:
         self._cluster, self._factory = cluster, factory
         self._worker, self.card = cluster.timer_like(card)

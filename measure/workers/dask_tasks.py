@@ -1,6 +1,6 @@
-"""What runs on a Dask worker.
+"""The tasks that run on a Dask worker.
 
-Each runs our own worker processes, so a kernel or compiler that crashes does not take it down.
+They run kernels and compilers in child processes, so that a crash does not end the Dask worker.
 """
 
 from __future__ import annotations

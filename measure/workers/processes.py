@@ -1,4 +1,4 @@
-"""Worker processes that leave nothing behind.
+"""Worker processes that end with their parent and leave no temporary files behind.
 
 loky starts them without importing the user's script again, so a script needs no `__main__` guard.
 """
@@ -44,14 +44,16 @@ _ENVIRONMENT: Final = {
 
 
 class Role(NamedTuple):
+    """The settings of a pool of processes. A pool is reused only for an equal role."""
+
     size: int
     niceness: int = 0
     device: str | None = None
-    """The only GPU that they see."""
+    """If set, the only GPU that the processes see."""
 
 
 def _serve(parent: int, niceness: int, folder: str) -> None:
-    """Do not outlive the parent, even if it is killed."""
+    """Set up a worker process, with a thread that ends it when its parent ends, even if the parent is killed."""
 
     def watch() -> None:
         while os.getppid() == parent:
@@ -66,10 +68,10 @@ def _serve(parent: int, niceness: int, folder: str) -> None:
 
 
 def _starting(start: Callable[[], Any]) -> Any:
-    """Call what starts processes, in a thread that blocks requests to stop.
+    """Call `start`, which starts processes, in a thread that blocks SIGINT, SIGTERM and SIGHUP.
 
-    They inherit that, and so leave a signal to the whole group to their parent, even while they import. Nor can
-    Ctrl-C, which only the main thread gets, leave a pool half started.
+    The processes inherit the mask, so only their parent handles a signal to the process group, even while they are
+    still importing. Ctrl-C goes to the main thread, so it cannot leave a pool half started either.
     """
 
     def sheltered() -> Any:
@@ -99,16 +101,18 @@ class Processes:
 
     @staticmethod
     def take(role: Role) -> Processes:
+        """Return the pool that `keeping_workers` has kept for this role, or else a new one."""
         return (_kept.get() or {}).pop(role, None) or Processes(role)
 
     def submit(self, function: Callable[..., Any], *arguments: Any) -> concurrent.futures.Future[Any]:
-        """The first task starts the processes."""
+        """Queue a task. The first task starts the processes."""
         submit = partial(self._executor.submit, function, *arguments)
         future: concurrent.futures.Future[Any] = submit() if self._has_started else _starting(submit)
         self._has_started = True
         return future
 
     def release(self) -> None:
+        """Keep the pool for the next search if `keeping_workers` is active, and otherwise kill it."""
         kept = _kept.get()
         if self._has_ended or kept is None or kept.setdefault(self._role, self) is not self:
             self.kill()
@@ -120,7 +124,10 @@ class Processes:
 
 
 def leaving_the_cores_to_workers() -> AbstractContextManager[object]:
-    """A model's matrices are small, and BLAS's threads would spin on the cores that the compilers need."""
+    """Return a context that limits BLAS to one thread.
+
+    A cost model's matrices are small, and more threads would only spin on the cores that the compilers need.
+    """
     limits: AbstractContextManager[object] = threadpool_limits(1, "blas")
     return limits
 
@@ -136,7 +143,7 @@ _kept: Final[ContextVar[dict[Role, Processes] | None]] = ContextVar("kept", defa
 
 @contextmanager
 def keeping_workers() -> Iterator[None]:
-    """Within this, one search hands its workers on to the next, which saves the seconds that they take to start."""
+    """Reuse worker processes from one search to the next within the block, since they take seconds to start."""
     kept: dict[Role, Processes] = {}
     token = _kept.set(kept)
     try:

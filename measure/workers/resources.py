@@ -1,4 +1,4 @@
-"""A lab: the cores that compile and the GPUs that time, on this machine or on a cluster."""
+"""The resources of a search: the cores that compile and the GPUs that time, on this machine or on a cluster."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from loopwright.measure.workers.compilers import CompilerPool, Item, Value
 from loopwright.support.errors import DeviceError
 
 COMPILER_NICENESS: Final = 10
-"""The process that feeds a GPU must not wait for a core."""
+"""Compilers run at a lower priority, so that the process that feeds a GPU never waits for a core."""
 
 
 class Cores(Protocol):
@@ -26,40 +26,43 @@ class Cores(Protocol):
     def processes(self) -> int: ...
 
     def map(self, function: Callable[[Item], Value], items: Iterable[Item], lost: Value) -> Generator[Value]:
-        """Start all at once, and yield their results in order. One that crashes or hangs its process gives `lost`."""
+        """Start all items at once, and yield the results in order. An item that crashes or hangs yields `lost`."""
 
 
 class Gpu(Protocol):
     card: Card
 
     def prepare(self, pipeline: Pipeline) -> None:
-        """Start on a pipeline's inputs and reference, so that its first kernel need not wait for them."""
+        """Start computing a pipeline's inputs and reference, so that its first kernel need not wait for them."""
 
     def measure(self, pipeline: Pipeline, binary: Executable, slow_us: float) -> Outcome:
-        """Check a kernel and time it. One that takes over `slow_us` is launched only once."""
+        """Check a kernel and time it.
+
+        A kernel that is slower than `slow_us` gets only a rough time, from one launch.
+        """
 
     def race(self, pipeline: Pipeline, binaries: Sequence[Executable]) -> list[Outcome]:
-        """Check kernels again and time them at length, in turns."""
+        """Check the kernels again and time them at length, interleaved so that they can be compared."""
 
     def release(self, pipeline: Pipeline) -> None:
-        """Give up a pipeline's memory."""
+        """Free the GPU memory that is held for a pipeline."""
 
 
 @runtime_checkable
 class CompilingGpu(Protocol):
-    """One whose driver finishes the compiling."""
+    """A GPU whose driver does the last step of compiling, as with shaders."""
 
     def compile_ahead(self, pipeline: Pipeline, binaries: Sequence[Executable]) -> None:
-        """Compile all at once what is about to be measured."""
+        """Compile, in parallel, the kernels that are about to be measured."""
 
 
 @dataclass(frozen=True)
 class Resources:
     cores: Cores
     gpus: Sequence[Gpu]
-    """All of one model."""
+    """The GPUs, which are all of one model."""
     look_for_gpus: Callable[[], None] = lambda: None
-    """Add those that have joined to `gpus`."""
+    """Adds to `gpus` any that have joined the cluster."""
     stop_waiting: Callable[[], None] = lambda: None
     """Make any thread that waits for a compiler, or for a missing worker, give up."""
 
@@ -69,7 +72,7 @@ class Resources:
 
 
 def of_one_model(cards: Sequence[Card], target: str | Target | None) -> list[Card]:
-    """Those like the first that answers to `target`. Times from different models of card are never pooled."""
+    """Return the GPUs of the first model that matches `target`. Times from different models are never pooled."""
     first = next((card for card in cards if answers_to(card, target)), None)
     if first is None:
         present = ", ".join(dict.fromkeys(f"{card.target.name} ({card.name})" for card in cards))

@@ -18,7 +18,7 @@ GOOD = _Borrowed(SimpleNamespace(data_ptr=lambda: 4096), "torch", 0, True, (8, 1
         ({"array": SimpleNamespace(data_ptr=lambda: 4100)}, "aligned to 16 bytes, but is a view that starts 4 bytes"),
     ],
 )
-def test_an_argument_that_lies_wrongly_is_named(change, cause):
+def test_an_argument_with_a_wrong_layout_or_device_is_named(change, cause):
     _check_layout("x", GOOD, 16, 0)
     with pytest.raises(lw.Error, match=cause):
         _check_layout("x", GOOD._replace(**change), 16, 0)

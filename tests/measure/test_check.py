@@ -13,7 +13,7 @@ from support.fused_cases import softmax
 
 
 def faults(function, specs, rival):
-    """What the check says of `rival`, a NumPy function that is given the inputs in float32."""
+    """Return the faults that the check finds in `rival`, a NumPy function that is given the inputs in float32."""
     pipeline, found = lw.trace(function, *specs), []
     dtype = pipeline.output_specs[0].dtype
     for expectation in expectations(pipeline):

@@ -1,3 +1,5 @@
+"""Measuring on a Dask cluster loses no record when workers come and go, and names the cause of a failure."""
+
 import functools
 import signal
 import socket

@@ -65,11 +65,11 @@ def test_any_card_gets_machine_code_or_else_ptx(target, start):
         ("GeForce RTX 4080", 89, 76, 2505, 97),
     ],
 )
-def test_the_floor_is_at_the_tensor_cores_peak(name, capability, sms, clock_mhz, teraflops):
+def test_the_roofline_is_at_the_tensor_cores_peak(name, capability, sms, clock_mhz, teraflops):
     target = card(name, capability, MULTIPROCESSOR_COUNT=sms, CLOCK_RATE=1000 * clock_mhz, MEMORY_CLOCK_RATE=9_000_000)
     assert 2 * 8192**3 / roofline_us(lw.workloads.get("bf16_8192"), target) / 1e6 == pytest.approx(teraflops, rel=0.01)
 
 
-def test_a_bandwidth_that_the_driver_does_not_tell_raises_no_false_floor():
+def test_an_unreported_bandwidth_does_not_raise_the_roofline():
     assert card("NVIDIA GB10", 121).bandwidth_gbs == 204
     assert card("NVIDIA GB10", 121, MEMORY_CLOCK_RATE=0).bandwidth_gbs == TARGETS["h100"].bandwidth_gbs

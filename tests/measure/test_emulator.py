@@ -1,4 +1,4 @@
-"""The emulator and the check can fail."""
+"""The emulator and the check each catch the faults that are put into a right kernel."""
 
 import re
 
@@ -32,7 +32,7 @@ def test_the_kernel_is_right_before_it_is_broken():
         ("endless loop", "did not end within 1 s"),
     ],
 )
-def test_the_emulator_catches(fault, cause):
+def test_the_emulator_names_races_stray_accesses_and_hangs(fault, cause):
     emulator = Emulator(*sabotaged(fault))
     for reverse in (False, True):
         with pytest.raises(lw.Error, match=cause):
@@ -40,7 +40,7 @@ def test_the_emulator_catches(fault, cause):
 
 
 @pytest.mark.parametrize(("fault", "count"), [("dropped tail", 5), ("unmasked tail", 5), ("missing write", 1)])
-def test_the_check_catches(fault, count):
+def test_the_check_counts_the_wrong_elements_of_a_faulty_kernel(fault, count):
     assert DENSE.fault(Emulator(*sabotaged(fault)).run(DENSE.inputs)).startswith(f"{count} of 5 elements of 'sum'")
 
 

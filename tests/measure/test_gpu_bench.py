@@ -54,7 +54,7 @@ def test_a_very_long_call_is_timed_once():
     assert (len(long), len(short)) == (1, 3)
 
 
-def test_tuning_measures_once(tmp_path):
+def test_tuning_again_reuses_the_stored_measurements(tmp_path):
     pipeline = lw.trace(lambda x: (x * x).sum(axis=0), lw.spec((3001, 517), "bf16"))
     first, second = (lw.tune(pipeline, budget=20, store=tmp_path / "records.sqlite") for _ in range(2))
     assert (first.measured, first.card) == (True, require_card().name)

@@ -55,7 +55,7 @@ def test_each_launch_reads_what_the_one_before_it_stored():
     assert all(sum(stage.reducer is not None for stage in part.pipeline.stages) <= 1 for part in parts)
 
 
-def test_a_pipeline_whose_outputs_say_nothing_is_checked_launch_by_launch():
+def test_a_pipeline_whose_outputs_are_decided_by_rounding_is_checked_launch_by_launch():
     sets = expectations(CHAOTIC)
     assert blind_spots(sets)
     bench, right = EmulatedBench(CHAOTIC, sets), Source.of(lw.Schedule(CHAOTIC))
@@ -113,7 +113,7 @@ class UncheckedBench(ToyBench):
 
 
 @pytest.fixture
-def lab_with_no_check(monkeypatch):
+def resources_with_no_check(monkeypatch):
     resources = Resources(InProcess(), [ToyGpu(UncheckedBench)])
     monkeypatch.setattr("loopwright.api.tuning.open_resources", lambda *_: resources)
     monkeypatch.setattr("loopwright.api.collecting._open_resources", contextmanager(lambda *_: (yield resources)))
@@ -121,14 +121,14 @@ def lab_with_no_check(monkeypatch):
 
 
 @pytest.mark.parametrize("call", ["tune", "tune briefly", "collect"])
-def test_what_cannot_be_checked_is_an_error_and_leaves_no_record(call, lab_with_no_check, tmp_path):
+def test_what_cannot_be_checked_is_an_error_and_leaves_no_record(call, resources_with_no_check, tmp_path):
     pipeline, path = lw.trace(lambda x: x.sum(axis=1), lw.spec((64, 512))), tmp_path / "records.sqlite"
     with pytest.raises(lw.Error, match="no check of it can fail"):
         if call == "collect":
             lw.collect(pipeline, each=20, store=path, model="analytic")
         else:
             lw.tune(pipeline, strategy="random", budget=2 if call == "tune briefly" else 64, store=path)
-    assert lab_with_no_check.gpus[0].measured[pipeline.name] <= 8
+    assert resources_with_no_check.gpus[0].measured[pipeline.name] <= 8
     with closing(Store(path)) as store:
         assert not store.records()
 

@@ -31,7 +31,7 @@ EMULATED = [*NAMED, *list(GENERATED)[len(NAMED) :: 5]]
 ALWAYS_ZERO = {"random 5", "random 46", "random 53", "random 69"}
 """These have an output such as the variance of one maximum. Zeros would pass, so they are reported as unchecked."""
 RELATIVE, ABSOLUTE = 1e-6, 1e-10
-"""A sabotage that changes an output by less, such as zeros for a sum of deviations from the mean, is none."""
+"""A sabotage that changes an output by less than this, such as zeros for a sum of deviations, does not count."""
 SABOTAGES = {
     "zeros": lambda x: np.zeros_like(x),
     "NaN": lambda x: x * np.nan if x.dtype.kind == "f" else x,
@@ -41,14 +41,14 @@ SABOTAGES = {
 
 
 def scaled_down(name):
-    """A catalogue case with each extent cut to about its 0.55th power, so that equal extents stay equal."""
+    """Trace a catalogue case with each extent cut to about its 0.55th power, so that equal extents stay equal."""
     case = CATALOGUE[name]
     specs = [replace(s, shape=tuple(min(8192, math.ceil(n**0.55)) for n in s.shape)) for s in case.inputs]
     return quietly_traced(case.function, *SMALL_INPUTS.get(name, specs), allow=case.allow)
 
 
 def as_raw(xp, values, dtype):
-    """As a kernel would store them."""
+    """Return the values as the raw array that a kernel would store."""
     if not dtype.is_float:
         return (xp.rint(values) if values.dtype.kind == "f" else values).astype(dtype.numpy).reshape(-1)
     rounded = round_to(xp, values, dtype).reshape(-1)
@@ -59,7 +59,7 @@ def as_raw(xp, values, dtype):
 
 @np.errstate(all="ignore")
 def passing_sabotages(pipeline, sets, xp=np):
-    """Those that change an output, on some set of inputs, and are rejected on none."""
+    """Return the sabotages that change an output but are never rejected, and those that are rejected."""
     specs, changing, rejected = pipeline.output_specs, set(), set()
     for expectation in sets:
         pairs = zip(expectation.inputs, pipeline.inputs.values(), strict=True)

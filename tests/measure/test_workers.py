@@ -1,3 +1,5 @@
+"""Worker processes survive crashes and hangs, blame the right task, and end with their parent."""
+
 import os
 import signal
 import subprocess
@@ -64,7 +66,7 @@ def test_a_pool_closes_quietly_on_tasks_that_were_given_up():
         assert next(results) is None
 
 
-def test_a_lab_that_stops_waiting_frees_the_threads_that_wait_for_its_compilers(monkeypatch):
+def test_stop_waiting_frees_the_threads_that_wait_for_compilers(monkeypatch):
     monkeypatch.setenv("LOKY_MAX_CPU_COUNT", "1")
     with keeping_workers():
         with local_resources([]) as resources, ThreadPoolExecutor(1) as threads:

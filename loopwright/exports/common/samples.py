@@ -1,4 +1,4 @@
-"""What an export checks itself against: inputs that any language can make again, and bounds on some of the outputs."""
+"""The self-check of an export: inputs that any language can generate, and bounds on a sample of the outputs."""
 
 from __future__ import annotations
 
@@ -23,19 +23,20 @@ from loopwright.support.errors import BadIndexError
 
 POOL_SIZE: Final = 1 << 20
 SAMPLES: Final = 128
-"""The most for each output."""
+"""The most elements that are sampled from each output."""
 MOST_ELEMENTS: Final = 1 << 28
 """An output gets no samples if each needs more values than this, which are 8 bytes or more on the host."""
 _INTEGERS: Final = 64
 """How many different values a dense input of integers has."""
 _WINDOWS: Final = 32
 _CHEAP_WORK: Final = 1 << 20
+"""An output whose whole reference takes at most this many elements and terms is not cropped."""
 _WORK: Final = 1 << 24
 """The elements and terms to spend on an output, unless its two corners need more."""
 
 _Array: TypeAlias = np.ndarray[Any, Any]
 _Fill: TypeAlias = Callable[[str, DType, _Array | None], tuple[_Array, _Array]]
-"""The values of an input's pool and their counts, given its name, its type and any indices that it must keep to."""
+"""Returns the values of an input's pool and their counts, given its name, its type and its valid indices, if any."""
 # Rare values at both ends keep the maxima of long rows apart.
 _EDGES: Final = np.unique(np.rint(POOL_SIZE / (1 + np.exp(np.linspace(15, -15, 97)))).astype(np.int64))
 _QUANTILES: Final = (_EDGES[1:] + _EDGES[:-1]) / (2 * POOL_SIZE)
@@ -44,7 +45,10 @@ _DENSE: Final = (np.log(_QUANTILES / (1 - _QUANTILES)) / 2, 0.1 + 0.8 * _QUANTIL
 
 
 class Filling(NamedTuple):
-    """An input. Its pool is each of `bits`, `counts` times. Element n is `pool[mixed(n + seed) % POOL_SIZE]`."""
+    """How to generate an input.
+
+    Its pool has each of `bits`, `counts` times, and element n is `pool[mixed(n + seed) % POOL_SIZE]`.
+    """
 
     seed: int
     bits: tuple[int, ...]
@@ -53,7 +57,7 @@ class Filling(NamedTuple):
 
 
 class Sample(NamedTuple):
-    """An element of a flat output, and its range. The ends are `int` for integers, and both NaN where it must be."""
+    """An element of a flat output, and its range. The ends are `int` for integers, and both NaN if it must be NaN."""
 
     position: int
     low: float
@@ -69,7 +73,7 @@ class Probe(NamedTuple):
 
 
 def mixed(numbers: _Array) -> _Array:
-    """Chris Wellons's `lowbias32` hash, of the low 32 bits."""
+    """Return Chris Wellons's `lowbias32` hash of the low 32 bits of each number."""
     x = numbers.astype(np.uint32)
     x = (x ^ x >> 16) * np.uint32(0x7FEB352D)
     x = (x ^ x >> 15) * np.uint32(0x846CA68B)
@@ -78,7 +82,7 @@ def mixed(numbers: _Array) -> _Array:
 
 
 def filled(filling: Filling, spec: Spec, box: Box | None = None) -> _Array:
-    """The input, or that part of it."""
+    """Generate an input, or only the part of it within `box`."""
     box = whole(spec.shape) if box is None else box
     pool = np.repeat(np.array(filling.bits, f"u{spec.dtype.bytes}"), filling.counts)
     values = np.empty(math.prod(map(len, box)), pool.dtype)
@@ -89,14 +93,14 @@ def filled(filling: Filling, spec: Spec, box: Box | None = None) -> _Array:
 
 
 def probes(pipeline: Pipeline) -> list[Probe]:
-    """Dense values, then sparse -1, 0 and 1, whose sums are exact and so show a single dropped term.
+    """Return a probe of dense values and one of sparse -1, 0 and 1, whose exact sums show a single dropped term.
 
     Dense values of several kinds are tried until the samples reject every sabotage. See `blind_outputs`.
     """
     windows, choices = [_windows(pipeline, output) for output in pipeline.outputs], list(index_choices(pipeline))
 
     def probe(fill: _Fill, *, simulated: bool = False) -> list[Probe]:
-        """One probe, or none if an index is out of range however the integers are drawn."""
+        """Return one probe, or none if an index is out of range however the integers are drawn."""
         for indices in choices:
             inputs = tuple(
                 _filling(number, spec.dtype, *fill(name, spec.dtype, indices.get(name)))
@@ -128,7 +132,7 @@ def probes(pipeline: Pipeline) -> list[Probe]:
 
 
 def blind_outputs(found: Sequence[Probe]) -> dict[int, str]:
-    """The numbers of the outputs whose samples would let a sabotage pass, each with that sabotage."""
+    """Return, by output number, a sabotage that the samples of that output would let pass."""
     return {attempt.output: attempt.sabotage for attempt in passing(combined(probe.proof for probe in found))}
 
 
@@ -161,7 +165,7 @@ def _filling(number: int, dtype: DType, values: _Array, counts: _Array) -> Filli
 
 
 def _windows(pipeline: Pipeline, output: Output) -> list[Window]:
-    """The whole output if that is cheap. Otherwise its last corner, its first, and places between."""
+    """Return the parts of an output to sample: all of it if that is cheap, or else two corners and places between."""
     shape = next(stage.shape for stage in pipeline.stages if stage.name == output.stage)
     if not math.prod(shape):
         return []
@@ -183,7 +187,10 @@ def _windows(pipeline: Pipeline, output: Output) -> list[Window]:
 def _samples(
     pipeline: Pipeline, inputs: Sequence[Filling], number: int, windows: Sequence[Window], *, simulated: bool
 ) -> tuple[tuple[Sample, ...], Proof]:
-    """Of the output with this number. If its rounding is `simulated`, no range is wider than the worst error allows."""
+    """Return the samples of one output, and their proof.
+
+    If `simulated` is set, ranges that are too wide are narrowed to the worst error of simulated rounding.
+    """
     fillings, found, proofs = dict(zip(pipeline.inputs, inputs, strict=True)), dict[int, Sample](), []
     for part in windows:
         (output,), (spec,) = part.pipeline.outputs, part.pipeline.output_specs
@@ -206,14 +213,14 @@ def _samples(
 
 
 def _picks(size: int, count: int) -> _Array:
-    """Both ends are among them, since tails go wrong first."""
+    """Return `count` positions to sample. Both ends are among them, since tails go wrong first."""
     if size <= count:
         return np.arange(size)
     return np.array([0, size - 1, *(1 + np.random.default_rng(0).choice(size - 2, count - 2, replace=False))])
 
 
 def _positions(numbers: _Array, box: Box, shape: Sequence[int]) -> _Array:
-    """From flat positions in a box to those in its array."""
+    """Convert flat positions within a box to flat positions in the whole array."""
     if box == whole(shape):
         return numbers
     places = np.unravel_index(numbers, [len(part) for part in box])
@@ -221,7 +228,7 @@ def _positions(numbers: _Array, box: Box, shape: Sequence[int]) -> _Array:
 
 
 def _bounded(positions: _Array, values: _Array, radii: _Array, dtype: DType) -> Iterator[Sample]:
-    """Elements that a correct kernel may give any value are left out."""
+    """Yield a sample for each element, except those to which a right kernel may give any value."""
     for position, value, radius in zip(positions.tolist(), values.tolist(), radii.tolist(), strict=True):
         if dtype.is_float and radius < math.inf:
             with np.errstate(all="ignore"):
@@ -234,7 +241,7 @@ def _bounded(positions: _Array, values: _Array, radii: _Array, dtype: DType) -> 
 
 
 def _sharpness(probe: Probe) -> float:
-    """Of the output that is checked least: the share of its samples that are held to a number."""
+    """Return the lowest share, over the outputs, of the samples whose range is finite and narrow."""
     shares = [
         sum(x.high - x.low <= abs(x.high + x.low) / 4 < math.inf for x in samples) / max(1, len(samples))
         for samples in probe.outputs

@@ -18,15 +18,18 @@ from loopwright.ir.pipeline.stage import Output, Spec, Stage
 Box: TypeAlias = tuple[range, ...]
 
 EDGE: Final = 2
-"""Of a window, along each axis. An axis of 1 would vanish, and with it what makes a stage a product."""
+"""The extent of a window along each axis. An axis of extent 1 would vanish, and a product would stop looking like
+one."""
 _TERMS_OF_BLAS: Final = 256
-"""About as many terms of a matrix product take the time of one other."""
+"""BLAS computes about this many terms of a matrix product in the time that NumPy takes for one other term."""
 
 
 @dataclass(frozen=True)
 class Window:
+    """A pipeline that is cropped to a box of one output."""
+
     pipeline: Pipeline
-    """With one output, and only what that needs."""
+    """The cropped pipeline, with that one output and only the stages that it needs."""
     boxes: Mapping[str, Box]
     """Where each of its arrays and stages lies in the original."""
 
@@ -36,6 +39,7 @@ class Window:
 
     @property
     def work(self) -> int:
+        """An estimate of the cost of the window's reference, in elements and terms."""
         return self.elements + sum(
             stage.points // (_TERMS_OF_BLAS if tensor_factors(stage, frozenset(["tf32"])) else 1)
             for stage in self.pipeline.stages
@@ -48,7 +52,7 @@ def whole(shape: Sequence[int]) -> Box:
 
 
 def window(pipeline: Pipeline, output: Output, box: Box) -> Window:
-    """It covers at least `box` of the output's stage."""
+    """Crop a pipeline to a window that covers at least `box` of the output's stage."""
     stages = stored_stages(pipeline)
     shapes = {name: spec.shape for name, spec in pipeline.arrays.items()} | {s.name: s.shape for s in stages}
     boxes = {output.stage: box}
@@ -81,18 +85,21 @@ def _add_needs(stage: Stage, boxes: dict[str, Box], shapes: Mapping[str, tuple[i
 
 
 def _widened(low: int, high: int, extent: int) -> range:
+    """Return a range within the axis that covers `low` to `high`, and has at least `EDGE` elements if possible."""
     start = max(0, min(low, extent - EDGE))
     return range(start, min(extent, max(high + 1, start + EDGE)))
 
 
 def _within(stage: Stage, box: Box) -> Stage:
-    """Only that part of the stage, which still reads its sources where they are."""
+    """Restrict a stage to a box. It still reads its sources at their original positions."""
     axes = {axis: Var(axis.name, len(part), axis.scope) for axis, part in zip(stage.axes, box, strict=True)}
     values = {axis: axes[axis].index + part.start for axis, part in zip(stage.axes, box, strict=True)}
     return replace(stage, axes=tuple(axes.values()), body=substitute(stage.body, values))
 
 
 def _cropped(stage: Stage, boxes: Mapping[str, Box]) -> Stage:
+    """Restrict a stage to its box, and make it read from the boxes of its sources."""
+
     def moved(node: Expr) -> Expr:
         if not isinstance(node, Load):
             return node
@@ -103,7 +110,7 @@ def _cropped(stage: Stage, boxes: Mapping[str, Box]) -> Stage:
 
 
 def _are_checked_alike(stages: Sequence[Stage], cropped: Sequence[Stage], allow: frozenset[str]) -> bool:
-    """The tolerance gives products and second passes more room, so cropping must not hide one."""
+    """Whether cropping keeps every product and second pass recognisable. The tolerance gives those more room."""
     return second_passes(stages) <= second_passes(cropped) and all(
         bool(tensor_factors(before, allow)) <= bool(tensor_factors(after, allow))
         for before, after in zip(stages, cropped, strict=True)
