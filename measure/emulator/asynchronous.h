@@ -1,4 +1,4 @@
-// Work that goes on while a thread does: cp.async, the TMA, and the signals (mbarriers) that say when it has ended.
+// Work that goes on while a thread does: cp.async, the TMA, and the mbarriers that say when it has ended.
 //
 // Memory that such work will write is poisoned until it does, so reading it too soon, or reusing it, spoils the result.
 #pragma once
@@ -50,21 +50,21 @@ bool land_a_tile() {
   return was_due || land_a_tile();
 }
 
-struct Signal { int bytes; short pending; unsigned short count : 15, phase : 1; };
+struct Mbarrier { int bytes; short pending; unsigned short count : 15, phase : 1; };
 
-Signal& signal_at(const void* at) {
-  Signal& signal = *(Signal*)at;
+Mbarrier& mbarrier_at(const void* at) {
+  Mbarrier& mbarrier = *(Mbarrier*)at;
   const int rank = ((unsigned char*)at - shared[0]) / sizeof shared[0];
-  if (signal.count == 0x7fff) fail("race: a signal is used before it is initialised");
-  if (has_ended(rank)) fail("race: block %d is signalled after it has ended", rank);
-  return signal;
+  if (mbarrier.count == 0x7fff) fail("race: an mbarrier is used before it is initialised");
+  if (has_ended(rank)) fail("race: an mbarrier of block %d is used after the block has ended", rank);
+  return mbarrier;
 }
 
-bool has_completed(const void* at, int phase) { return ((const Signal*)at)->phase != phase; }
+bool has_completed(const void* at, int phase) { return ((const Mbarrier*)at)->phase != phase; }
 
-void settle(Signal& signal) {
-  if (signal.pending < 0) fail("race: a signal gets more arrivals than its phase counts on");
-  if (!signal.pending && !signal.bytes) signal.phase ^= 1, signal.pending = signal.count;
+void settle(Mbarrier& mbarrier) {
+  if (mbarrier.pending < 0) fail("race: an mbarrier gets more arrivals than its phase counts on");
+  if (!mbarrier.pending && !mbarrier.bytes) mbarrier.phase ^= 1, mbarrier.pending = mbarrier.count;
 }
 
 unsigned swizzled(unsigned address, int row_bytes) { return address ^ (address >> 3 & (row_bytes - 16)); }
@@ -89,14 +89,14 @@ template <class Move> int each_element(const Work& work, Move move) {
 }
 
 void load_tile(const Work& work) {
-  Signal& signal = signal_at(work.from);
-  signal.bytes -= each_element(work, [&](unsigned char* near, char* far, int size) {
+  Mbarrier& mbarrier = mbarrier_at(work.from);
+  mbarrier.bytes -= each_element(work, [&](unsigned char* near, char* far, int size) {
     unsigned bits = 0;
     if (far) memcpy(&bits, far, size);
     if (work.tensor.rounds && ~bits & 0x7f800000) bits = (bits + 0xfff + (bits >> 13 & 1)) & ~0x1fffu;
     memcpy(near, &bits, size);
   });
-  settle(signal);
+  settle(mbarrier);
 }
 
 void store_tile(const Work& work) {
@@ -130,35 +130,35 @@ void lw_copy(void* at, const void* from, int bytes, bool exists) {
   queues[self][lw_copies].add({run, (unsigned char*)at, exists ? from : nullptr, {unsigned(bytes)}});
 }
 
-void lw_init(long long* at, int count) { check(at, sizeof *at, true), *(Signal*)at = {0, short(count), (unsigned short)count, 0}; }
+void lw_init(long long* at, int count) { check(at, sizeof *at, true), *(Mbarrier*)at = {0, short(count), (unsigned short)count, 0}; }
 void lw_publish_signals() {}
 void lw_fence_proxy() { ++threads[self].fences; }
 
 void lw_arrive(long long* at, int rank, int bytes) {
   check(at, sizeof *at, false);
-  Signal& signal = signal_at(rank < 0 ? at : lw_mapa(at, rank));
-  signal.bytes += bytes, --signal.pending;
-  settle(signal);
+  Mbarrier& mbarrier = mbarrier_at(rank < 0 ? at : lw_mapa(at, rank));
+  mbarrier.bytes += bytes, --mbarrier.pending;
+  settle(mbarrier);
 }
 
 void lw_await_signal(long long* at, int phase) {
-  check(at, sizeof *at, false), signal_at(at);
+  check(at, sizeof *at, false), mbarrier_at(at);
   threads[self].awaited = at, threads[self].awaited_phase = phase;
-  if (!has_completed(at, phase)) pause_as(State::at_signal);
+  if (!has_completed(at, phase)) pause_as(State::at_mbarrier);
 }
 
-void lw_move_tile(const void* at, const void* map, long long* signal, int blocks, const int* corner) {
-  Work work = {signal ? load_tile : store_tile, (unsigned char*)at, signal};
+void lw_move_tile(const void* at, const void* map, long long* mbarrier, int blocks, const int* corner) {
+  Work work = {mbarrier ? load_tile : store_tile, (unsigned char*)at, mbarrier};
   memcpy(&work.tensor, map, sizeof work.tensor), memcpy(work.corner, corner, work.tensor.rank * sizeof *corner);
   if (size_t(work.tensor.start) % 16) fail("a tensor map is misaligned");
   if (corner[0] * (long long)work.tensor.element_bytes % 16) fail("a box starts at column %d, off 16 bytes", corner[0]);
   each_element(work, [&](unsigned char* near, char* far, int size) {
-    if (far) check(far, size, !signal);
-    if (far && !signal) require_fenced(near);
+    if (far) check(far, size, !mbarrier);
+    if (far && !mbarrier) require_fenced(near);
   });
-  if (!signal) return queues[self][lw_stores].add(work);
+  if (!mbarrier) return queues[self][lw_stores].add(work);
   for (int rank = 0; rank < blocks; ++rank) {
-    if (blocks > 1) work.at = (unsigned char*)lw_mapa((void*)at, rank), work.from = lw_mapa(signal, rank);
+    if (blocks > 1) work.at = (unsigned char*)lw_mapa((void*)at, rank), work.from = lw_mapa(mbarrier, rank);
     each_element(work, [](unsigned char* near, char*, int size) { memset(near, POISON, size); });
     tiles_in_flight.add(work);
   }

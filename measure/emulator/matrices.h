@@ -89,7 +89,7 @@ extern "C" {
 void lw_matrices(int* to, const void* at, int count, bool transposed) {
   if (size_t(at) % 16) fail("a row of ldmatrix is misaligned");
   check(at, 16, false);
-  const Meeting lanes({0, {at}});
+  const WarpExchange lanes({0, {at}});
   for (int n = 0; n < 2 * count; ++n) {
     const int major = lanes.lane / 4, minor = lanes.lane % 4 * 2 + n % 2;
     const short* row = (const short*)lanes[n / 2 * 8 + (transposed ? minor : major)].at[0];
@@ -100,7 +100,7 @@ void lw_matrices(int* to, const void* at, int count, bool transposed) {
 
 // Each register holds 4 bytes of a row. Four lanes cover 16 of them, and the next registers the rest.
 void lw_warp_product(lw_product product, float* d, const int* a, const int* b) {
-  const Meeting lanes({0, {a, b}});
+  const WarpExchange lanes({0, {a, b}});
   multiply(product, d, lanes.lane, true, [&](int side, int row, int k) {
     const int byte = k * size_of(product.types[side]), half = byte / 16;
     const char* words = (const char*)lanes[row % 8 * 4 + byte % 16 / 4].at[side];

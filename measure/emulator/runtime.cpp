@@ -52,11 +52,11 @@ bool run_warp(Thread* lanes) {
       self = lanes + nth(n, WARP) - threads;
       threadIdx.x = self % call->threads;
       const Thread& thread = threads[self];
-      const bool is_signalled = thread.state == State::at_signal && has_completed(thread.awaited, thread.awaited_phase);
-      if (thread.state == State::running || thread.state == State::yielded || is_signalled)
+      const bool is_released = thread.state == State::at_mbarrier && has_completed(thread.awaited, thread.awaited_phase);
+      if (thread.state == State::running || thread.state == State::yielded || is_released)
         moved = true, run_thread();
     }
-    if (count_in(State::at_warp_meeting, lanes, WARP) < WARP) return moved;
+    if (count_in(State::at_warp_barrier, lanes, WARP) < WARP) return moved;
   }
 }
 
@@ -75,9 +75,9 @@ bool run_block(int rank) {
 
 [[noreturn]] void explain_hang(int count) {
   for (Thread* lanes = threads; lanes < threads + count; lanes += WARP)
-    if (const int n = count_in(State::at_warp_meeting, lanes, WARP); n && !count_in(State::at_signal, lanes, WARP))
-      fail("hang: only %d lanes of a warp reach a shuffle or a meeting", n);
-  if (const int n = count_in(State::at_signal, threads, count)) fail("hang: %d threads wait for a signal", n);
+    if (const int n = count_in(State::at_warp_barrier, lanes, WARP); n && !count_in(State::at_mbarrier, lanes, WARP))
+      fail("hang: only %d lanes of a warp reach a shuffle or a warp barrier", n);
+  if (const int n = count_in(State::at_mbarrier, threads, count)) fail("hang: %d threads wait for an mbarrier", n);
   for (Thread* own = threads; own < threads + count; own += call->threads)
     if (const int n = count_in(State::at_barrier, own, call->threads))
       fail("hang: only %d of %d threads reach a barrier", n, call->threads);
@@ -92,7 +92,7 @@ void run_cluster(long long first_block) {
     if (!thread.context.uc_stack.ss_sp) getcontext(&thread.context);
     thread.context.uc_stack = {stacks + t * STACK_BYTES, 0, STACK_BYTES};
     makecontext(&thread.context, thread_main, 0);
-    thread.arrivals = thread.waits = thread.meetings = 0;
+    thread.arrivals = thread.waits = thread.exchanges = 0;
     thread.has_started = thread.has_awaited_launch = thread.may_multiply = false;
   }
   ++cluster_epoch, resume(threads, count);
@@ -140,10 +140,10 @@ long long lw_overrun_extent;
 
 void lw_barrier(int count) { threads[self].barrier_threads = count, pause_as(State::at_barrier); }
 void __syncthreads() { lw_barrier(call->threads); }
-void lw_sync_warp() { Meeting({}); }
+void lw_sync_warp() { WarpExchange({}); }
 
 unsigned long long lw_exchange(unsigned long long bits, int lane_mask) {
-  const Meeting lanes({bits});
+  const WarpExchange lanes({bits});
   return lanes[(lanes.lane ^ lane_mask) % WARP].bits;
 }
 

@@ -27,14 +27,14 @@ constexpr int WARP = 32, MAX_CLUSTER = 8, MAX_THREADS = 1024 * MAX_CLUSTER, MAX_
 constexpr size_t STACK_BYTES = 128 << 10;
 constexpr unsigned char POISON = 0xff;  // a NaN in every float type
 
-enum class State { running, yielded, at_barrier, at_cluster_barrier, at_warp_meeting, at_signal, ended };
+enum class State { running, yielded, at_barrier, at_cluster_barrier, at_warp_barrier, at_mbarrier, ended };
 struct Offer { unsigned long long bits; const void* at[2]; };
 struct Thread {
   ucontext_t context;  // only used to start the thread: switching by `swapcontext` would cost a system call
   jmp_buf paused;
   State state;
   Offer offers[2];  // double-buffered, so that a lane that is ahead overwrites nothing that others still read
-  int meetings, barrier_threads, arrivals, waits, fences, awaited_phase;
+  int exchanges, barrier_threads, arrivals, waits, fences, awaited_phase;
   const void* awaited;
   bool has_started, releases, has_awaited_launch, may_multiply;
 };
@@ -72,9 +72,9 @@ void pause_as(State state) {
 }
 
 // Waits for the whole warp. The values that the lanes offer stay readable until the warp barrier after the next.
-struct Meeting {
-  const int turn = threads[self].meetings++ % 2, lane = self % WARP;
-  explicit Meeting(Offer offer) { threads[self].offers[turn] = offer, pause_as(State::at_warp_meeting); }
+struct WarpExchange {
+  const int turn = threads[self].exchanges++ % 2, lane = self % WARP;
+  explicit WarpExchange(Offer offer) { threads[self].offers[turn] = offer, pause_as(State::at_warp_barrier); }
   const Offer& operator[](int other) const { return threads[self - lane + other].offers[turn]; }
 };
 
