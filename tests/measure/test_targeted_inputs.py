@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import loopwright as lw
+from loopwright.exports.common.samples import blind_outputs, probes
 from loopwright.measure.check.arrays import raw_type
 from loopwright.measure.check.expectation import blind_spots, expectations
 from loopwright.measure.outcome import Status
@@ -52,6 +53,12 @@ RESTRICTED = {
     "kelvin": (lambda x: np.sqrt(x - 273.15).mean(1), X),
     "determinant": (lambda a, b, c: np.log(a * c - b * b).sum(), VECTOR, VECTOR, VECTOR),
     "opposite signs": (lambda x, y: (np.log(x) * np.log(-y)).sum(1), X, X),
+}
+RIGHT_KERNELS = {
+    **CONSTANT,
+    **RESTRICTED,
+    "product of finite values": (lambda x, w: np.where(np.isfinite(x), x, 0) @ w.T + x @ w.T, HALVES, HALVES),
+    "inner condition": (lambda x, mask: np.where(mask.any(1), x.sum(1), 5), X, BOOLS),
 }
 
 
@@ -135,16 +142,9 @@ def test_what_is_unspecified_at_a_nan_may_be_anything():
     assert is_rejected(sets, lambda x: function(x) + 1)
 
 
-@pytest.mark.parametrize(
-    "case",
-    [
-        CONSTANT["equal rows"],
-        RESTRICTED["barrier"],
-        (lambda x, w: np.where(np.isfinite(x), x, 0) @ w.T + x @ w.T, HALVES, HALVES),
-    ],
-)
-def test_right_kernels_pass_on_targeted_inputs(case):
-    outcome = outcome_of_the_default_kernel(quietly_traced(*case))
+@pytest.mark.parametrize("name", ["equal rows", "barrier", "product of finite values"])
+def test_right_kernels_pass_on_targeted_inputs(name):
+    outcome = outcome_of_the_default_kernel(quietly_traced(*RIGHT_KERNELS[name]))
     assert outcome.status is Status.OK, outcome.message
 
 
@@ -168,9 +168,14 @@ def test_an_output_that_is_zero_for_all_inputs_by_its_formula_is_checked(functio
     assert not blind_spots(expectations(lw.trace(function, lw.spec((4, 64)))))
 
 
+def test_the_self_check_of_an_export_reports_an_output_whose_samples_are_all_zero():
+    pipeline = lw.trace(lambda x: (x.sum(1), np.isnan(x).sum(1), 0 * x), lw.spec((4, 64)))
+    assert blind_outputs(probes(pipeline)) == {1: "zeros"}
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", [*CONSTANT, *RESTRICTED])
+@pytest.mark.parametrize("name", RIGHT_KERNELS)
 def test_targeted_inputs_are_drawn_on_the_gpu_and_right_kernels_pass(name, tmp_path):
-    pipeline = quietly_traced(*(CONSTANT | RESTRICTED)[name])
+    pipeline = quietly_traced(*RIGHT_KERNELS[name])
     result = lw.tune(pipeline, budget=4, early_stop=False, store=tmp_path / "records.sqlite")
     assert result.measured and {trial.status for trial in result.trials} == {Status.OK}

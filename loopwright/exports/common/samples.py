@@ -15,8 +15,19 @@ from loopwright.ir.pipeline.pipeline import Pipeline
 from loopwright.ir.pipeline.reference import HOST_CHUNK_ELEMENTS, Value
 from loopwright.ir.pipeline.stage import Output, Spec
 from loopwright.measure.check.arrays import decode, raw_type
+from loopwright.measure.check.dependence import Dependence, output_dependence
 from loopwright.measure.check.inputs import GAINS, PLAIN_INTEGERS, exact_density, index_choices, weight_scales
-from loopwright.measure.check.sabotage import Proof, Specimen, blunt, combined, passing, row_strides, sharp
+from loopwright.measure.check.sabotage import (
+    ZEROS,
+    Attempt,
+    Proof,
+    Specimen,
+    blunt,
+    combined,
+    passing,
+    row_strides,
+    sharp,
+)
 from loopwright.measure.check.sampled_errors import likely_errors
 from loopwright.measure.check.tolerance import TolerantEvaluator
 from loopwright.support.errors import BadIndexError
@@ -128,7 +139,17 @@ def probes(pipeline: Pipeline) -> list[Probe]:
         tried.append(dense)
         if not merit(dense)[0] and _sharpness(dense) >= 0.5:
             break
-    return [*sorted(tried, key=merit, reverse=True)[:1], *sparse]
+    return _with_zeros_missed(pipeline, [*sorted(tried, key=merit, reverse=True)[:1], *sparse])
+
+
+def _with_zeros_missed(pipeline: Pipeline, found: list[Probe]) -> list[Probe]:
+    """Record in the proofs that zeros pass for each output whose samples are all zero, though it need not be."""
+    missed = {}
+    for number, dependence in enumerate(output_dependence(pipeline)):
+        samples = [sample for probe in found for sample in probe.outputs[number]]
+        if dependence is Dependence.PIECEWISE and samples and not any(x.low or x.high for x in samples):
+            missed[Attempt(number, ZEROS)] = 0.0
+    return [probe._replace(proof=combined([probe.proof, missed])) for probe in found]
 
 
 def blind_outputs(found: Sequence[Probe]) -> dict[int, str]:
