@@ -27,6 +27,8 @@ GAINS: Final = (1.0, 4.0, 8.0, 2.0)
 sigmoids need more, or they forget their input and all rows come out equal."""
 FEW_TERMS: Final = 48
 """The nonzero terms in a sum of the sparsest set. With so few, each term outweighs the rounding error of all."""
+_NARROW_DEVIATION: Final = 32
+"""The standard deviation of a sparse sum of products. It keeps sums under 256, where bfloat16 holds every integer."""
 PLAIN_INTEGERS: Final = 100
 """Integer inputs that are not used as indices are drawn within this distance of 0."""
 LARGEST_CONSTANT: Final = 2**31
@@ -164,7 +166,7 @@ def exact_density(pipeline: Pipeline) -> float:
     depth = most_terms(pipeline)
     density = min(2 / 3, EXACT_INTEGERS / depth)
     if any(spec.dtype.is_narrow for spec in pipeline.output_specs):
-        return min(density, 32 / math.sqrt(depth))  # keeps sums under 256, where bfloat16 holds every integer
+        return min(density, _NARROW_DEVIATION / math.sqrt(depth))
     return density
 
 

@@ -17,6 +17,10 @@ from loopwright.measure.timing.turns import take_turns
 from loopwright.support.errors import DeviceError
 
 _ATTEMPTS: Final = 8
+_FIRST_HOST_US: Final = 40.0
+"""A first guess at the host's time to queue one call. Each batch corrects it."""
+_SPIN_US, _SPIN_MARGIN = 100, 1.5
+"""The spin before a batch lasts this long, plus this many times what the host is expected to need to queue it."""
 
 
 @contextmanager
@@ -34,7 +38,7 @@ class Stopwatch:
 
     def __init__(self, call: Callable[[], object]) -> None:
         self._call = call
-        self._host_us = 40.0
+        self._host_us = _FIRST_HOST_US
 
     def once(self) -> tuple[float, bool]:
         """Time exactly one call. Also return whether the host queued it so late that the time may be too long."""
@@ -55,7 +59,7 @@ class Stopwatch:
     def _batch(self, calls: int) -> tuple[float, bool]:
         """Queue the calls behind a spin kernel. Return their mean time, and whether the spin ended too early."""
         start, stop = cupy.cuda.Event(), cupy.cuda.Event()
-        spin(100 + 1.5 * self._host_us * calls)
+        spin(_SPIN_US + _SPIN_MARGIN * self._host_us * calls)
         began = time.perf_counter()
         start.record()
         for _ in range(calls):

@@ -61,7 +61,8 @@ class Adapter:
     @property
     def name(self) -> str:
         """The name that records are stored under. It differs from every CUDA GPU's, and between backends."""
-        return f"{self.device} through wgpu on {self.backend}" + ", in software" * self.is_software
+        name = f"{self.device} through wgpu on {self.backend}"
+        return f"{name}, in software" if self.is_software else name
 
 
 def import_wgpu() -> Any:

@@ -29,6 +29,8 @@ KERNEL_SECONDS: Final = 20.0
 REFERENCES_A_KERNEL: Final = 3
 """A kernel's time limit grows by this many times the time that its bench took to open, because checking its launches
 computes a reference too."""
+RACE_LENGTH: Final = 3
+"""Each kernel of a race gets this many times the time limit of a candidate, since it is timed for longer."""
 OPEN_BENCHES: Final = 12
 """How many pipelines' benches a worker keeps open at once."""
 WAIT_SECONDS: Final = 0.5
@@ -133,7 +135,7 @@ class BenchWorker:
         return outcome
 
     def race(self, pipeline: Pipeline, binaries: Sequence[Executable]) -> list[Outcome]:
-        outcomes: list[Outcome] | Outcome = self._ask(pipeline, 3 * max(1, len(binaries)), "race", binaries)
+        outcomes: list[Outcome] | Outcome = self._ask(pipeline, RACE_LENGTH * max(1, len(binaries)), "race", binaries)
         if isinstance(outcomes, list):
             return outcomes
         return [outcomes] if len(binaries) == 1 else [self.race(pipeline, [binary])[0] for binary in binaries]

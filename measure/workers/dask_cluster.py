@@ -186,8 +186,6 @@ class _Cluster:
 class _Lost(Exception):
     """The worker that had a task is gone."""
 
-    pass
-
 
 class _RemoteGpu:
     """A GPU of the cluster. If its worker is lost, requests go to another GPU of the same model."""

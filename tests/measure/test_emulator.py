@@ -63,7 +63,7 @@ def test_the_emulator_catches_missing_synchronisation_between_blocks(case, remov
     schedule = CASES[case].space().default.schedule
     source = lw.build(schedule).source
     assert removed in source
-    emulator = Emulator(source.replace(removed, "(&" * removed.endswith("&")), lower(schedule.plan).interface)
+    emulator = Emulator(source.replace(removed, "(&" if removed.endswith("&") else ""), lower(schedule.plan).interface)
     with pytest.raises(lw.Error, match=cause):
         emulator.run(expectations(schedule.pipeline)[0].inputs)
 
