@@ -50,7 +50,9 @@ def side_by_side(functions):
 def test_functions_of_one_float_match_numpy(dtype):
     names = "exp exp2 expm1 log log2 log10 log1p sqrt tanh sinh cosh arctan arcsin arccos arcsinh arccosh arctanh"
     names += " sign rint floor ceil trunc absolute negative isnan isinf signbit"
-    functions = [getattr(np, name) for name in names.split()] + [np.cbrt, lw.erf] * (dtype is np.float32)
+    functions = [getattr(np, name) for name in names.split()]
+    if dtype is np.float32:
+        functions += [np.cbrt, lw.erf]
     assert_as_numpy(side_by_side(functions), np.array(SPECIAL, dtype), rtol=40 * np.finfo(dtype).eps)
 
 

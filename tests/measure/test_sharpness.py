@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import loopwright as lw
-from loopwright.datasets.workloads.catalogue import CATALOGUE
+from loopwright.datasets.workloads.catalogue import CATALOGUE, YARDSTICK
 from loopwright.ir.algebra.dtypes import round_to
 from loopwright.ir.pipeline.reference import Value
 from loopwright.measure.check.arrays import decode, raw_type
@@ -114,7 +114,7 @@ def test_every_sabotage_of_a_scaled_down_case_is_rejected_and_its_default_kernel
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", CATALOGUE)
-def test_every_sabotage_of_a_full_size_case_is_rejected_with_no_bound_in_norm(name):
+def test_every_sabotage_of_a_full_size_case_is_rejected(name):
     import cupy
 
     from loopwright.measure.timing.helper_kernels import fill_on_device
@@ -122,7 +122,8 @@ def test_every_sabotage_of_a_full_size_case_is_rejected_with_no_bound_in_norm(na
     pipeline = lw.workloads.get(name)
     sets = expectations(pipeline, cupy, fill_on_device)
     assert len(assert_sharp(pipeline, sets, cupy)) >= len(SABOTAGES) - 1
-    assert not any(each.has_norms for each in sets)  # which would make tuning slower
+    if name in YARDSTICK:  # some of the layers are deep enough to need a bound in norm, which makes tuning slower
+        assert not any(each.has_norms for each in sets)
     del sets
     cupy.get_default_memory_pool().free_all_blocks()
 
