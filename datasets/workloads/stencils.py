@@ -44,7 +44,7 @@ def unsharp_mask(image: Any) -> Any:
     """Sharpen each colour plane by adding 1.5 times its difference from a separable 5 × 5 Gaussian blur."""
     taps = (1 / 16, 4 / 16, 6 / 16, 4 / 16, 1 / 16)
     height, width = image.shape[1] - 4, image.shape[2] - 4
-    rows = sum(tap * image[:, :, shift : shift + width] for shift, tap in enumerate(taps))
+    rows: Any = sum(tap * image[:, :, shift : shift + width] for shift, tap in enumerate(taps))
     blurred = sum(tap * rows[:, shift : shift + height] for shift, tap in enumerate(taps))
     centre = image[:, 2:-2, 2:-2]
     return centre + 1.5 * (centre - blurred)

@@ -35,7 +35,7 @@ def unchanged_since_now(array: Any) -> Callable[[Any], bool]:
 
 def _with_mask(array: Any) -> bytes:
     """Return the bytes of an array and of its mask, since a masked array's value depends on both."""
-    return np.ndarray.tobytes(array) + np.ma.getmask(array).tobytes()
+    return bytes(np.ndarray.tobytes(array) + np.ma.getmask(array).tobytes())
 
 
 def _of_tensor(tensor: Any) -> bytes:
