@@ -1,1 +1,4 @@
-"""From a plan to machine code: `lower` makes a `Program` of kernel IR, `cuda` prints it and `nvrtc` compiles it."""
+"""From a plan to source code. `lower` makes the kernel IR, which `cuda` and `shaders` print.
+
+`halide` and `triton` start from the scheduled nests, because their compilers plan threads and memory themselves.
+"""

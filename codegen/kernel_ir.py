@@ -29,7 +29,7 @@ class Local(Expr):
 
 @dataclass(frozen=True)
 class Let:
-    """`value` is one operation on locals, constants and registers, or one `Access` with no lookup in it.
+    """Name a value: one operation on locals, constants and registers, or one `Access` with no lookup in it.
 
     An integer `Access` to a buffer of narrow floats gives their bits, which a `Store` writes as they are.
     """
@@ -111,7 +111,7 @@ class Sync:
 
 @dataclass(frozen=True)
 class Issue:
-    """An access among the operands stands for its address, and for whether its guards hold."""
+    """Issue an instruction. An access among the operands stands for its address, and for whether its guards hold."""
 
     instruction: Instruction
     operands: tuple[Expr, ...]
@@ -121,7 +121,7 @@ Statement: TypeAlias = Let | LetIndex | LetLookup | Declare | Store | Copy | Rou
 
 
 def nested(statements: Sequence[Statement]) -> Iterator[Statement]:
-    """Each statement, and all those inside it."""
+    """Yield each statement, followed by all those inside it."""
     for statement in statements:
         yield statement
         if isinstance(statement, For | If):
@@ -138,7 +138,7 @@ class Function:
     min_blocks: int | None
     parameters: tuple[Buffer, ...]
     maps: tuple[TensorMap, ...]
-    """Parameters too, after the others."""
+    """Tensor maps, which are passed after the other parameters."""
     written: frozenset[Buffer]
     shared_offsets: Mapping[Buffer, int]
     """Buffers at one offset have one type, and are in use at different times. The first of them is the largest."""

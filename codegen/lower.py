@@ -33,7 +33,10 @@ from loopwright.ir.plan.nodes import (
 
 
 def lower(plan: Plan, *, reports_bad_indices: bool = False) -> Program:
-    """`reports_bad_indices` keeps the operation `in_bounds`, for a printer whose kernels can report its failure."""
+    """Return the kernel IR of a plan.
+
+    `reports_bad_indices` keeps the operation `in_bounds`, for a printer whose kernels can report its failure.
+    """
     names = Identifiers(())
     functions = tuple(
         _function(
@@ -92,7 +95,7 @@ def _function(launch: Launch, name: str, *, overlaps: bool, reports_bad_indices:
 
 
 def _with_roles(launch: Launch, producer: Producer, work: tuple[Statement, ...]) -> list[Statement]:
-    """One branch for each role, as `setmaxnreg` requires."""
+    """Put the computing warps' `work` and the producer's in the two arms of one branch, as `setmaxnreg` requires."""
     thread, consumers = Var(THREAD, launch.threads, HARDWARE).index, launch.warps * WARP_LANES
     setup, entry, fill = (
         _statements(part, {}, Assignments()) for part in (producer.setup, producer.entry, producer.body)
@@ -104,6 +107,8 @@ def _with_roles(launch: Launch, producer: Producer, work: tuple[Statement, ...])
 
 
 def _among(threads: int, statements: Sequence[Statement]) -> tuple[Statement, ...]:
+    """Restrict each barrier in `statements` to the block's first `threads` threads."""
+
     def narrowed(statement: Statement) -> Statement:
         match statement:
             case Sync():

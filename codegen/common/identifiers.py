@@ -13,7 +13,10 @@ _LONGEST: Final = 48
 
 
 def identifier(text: str) -> str:
-    """Lower-case ASCII, so never a macro; it starts with a letter and has no double underscore."""
+    """Return `text` as lower-case ASCII that starts with a letter and has no double underscore.
+
+    So it can be neither a macro nor a name that C++ reserves.
+    """
     plain = unicodedata.normalize("NFKD", text.casefold()).encode("ascii", "ignore").decode()
     joined = "_".join(re.findall(r"[a-z0-9]+", plain))[:_LONGEST].rstrip("_")
     return joined if joined[:1].isalpha() else f"n{joined}"

@@ -1,7 +1,8 @@
 """Avoiding a fault of NVIDIA's assembler: when it joins two integer maxima or minima, it drops an operand's minus sign.
 
-The optimiser finds both negations and maxima in many spellings. So if a pipeline could have both, all that could be
-either is followed by an OR with a zero that no compiler knows. Two XORs could cancel. Each printer has its own zero.
+The optimiser finds both negations and maxima in many spellings. So if a pipeline could have both, each value that could
+be either is shielded: it is ORed with a zero that the compiler cannot know. An XOR would not do, since two of them
+could cancel. Each printer has its own source of that zero.
 """
 
 from __future__ import annotations
@@ -16,13 +17,14 @@ _NEVER_NEGATING: Final = (*_CHOOSING, "add", "bitwise_and", "bitwise_or", "conve
 
 
 def is_at_risk(pipeline: Pipeline) -> bool:
+    """Return whether a pipeline could have both an integer negation and an integer maximum or minimum."""
     folding = (x for stage in pipeline.stages if stage.reducer for x in stage.reducer.combine + stage.reducer.finish)
     values = walk([*(x for stage in pipeline.stages for x in stage.body), *folding])
     return any(map(_may_be_a_negation, values)) and any(map(_may_be_an_extreme, values))
 
 
 def needs_shield(value: Expr) -> bool:
-    """In a pipeline that is at risk."""
+    """Return whether a value must be shielded, in a pipeline that is at risk."""
     return _may_be_a_negation(value) or _may_be_an_extreme(value)
 
 

@@ -13,11 +13,11 @@ INFIX: Final = {
     "bitwise_xor": "^", "less": "<", "less_equal": "<=", "greater": ">", "greater_equal": ">=", "equal": "==",
     "not_equal": "!=",
 }  # fmt: skip
-"""By NumPy's name."""
+"""The operator for each binary operation, by NumPy's name."""
 
 
 def grouped(text: str) -> str:
-    """In brackets, unless it is a name, a call or an element."""
+    """Return `text` in brackets, unless it is a name, a call or an element."""
     outside, count = text, 1
     while count:
         outside, count = re.subn(r"\([^()\[\]]*\)|\[[^()\[\]]*\]", "", outside)
@@ -25,16 +25,17 @@ def grouped(text: str) -> str:
 
 
 def division(atom: Div | Mod) -> str:
-    """What follows an operand that is never negative: a shift or a mask, if the divisor is a power of two."""
+    """Return the operator and divisor for an operand that is never negative. A power of two gets a shift or a mask."""
     if atom.divisor.bit_count() == 1:
         return f">> {atom.divisor.bit_length() - 1}" if isinstance(atom, Div) else f"& {atom.divisor - 1}"
     return f"{'/' if isinstance(atom, Div) else '%'} {atom.divisor}"
 
 
 def decoded(dtype: DType, stored: str) -> str:
-    """A narrow float lies in memory as its bits. CUDA's support and the shaders' library both convert them."""
+    """Return the value of a stored element. A narrow float is stored as its bits, which a helper converts."""
     return f"lw_from_{dtype.name}({stored})" if dtype.is_narrow else stored
 
 
 def encoded(dtype: DType, value: str) -> str:
+    """Return a value as it is stored: the inverse of `decoded`."""
     return f"lw_to_{dtype.name}({value})" if dtype.is_narrow else value

@@ -14,16 +14,16 @@ from loopwright.codegen.cuda.ptx import HEAD, effect, load, pure
 from loopwright.ir.hardware.target import Target
 
 INDEX_REPORT: Final = "lw_index_report"
-"""The global variable of a module whose kernels can meet a bad index."""
+"""The name of the global variable through which a module's kernels report a bad index."""
 INDEX_REPORT_DEFINITION: Final = f"__device__ unsigned long long {INDEX_REPORT}[2];"
 REPORT_TAG_SHIFT: Final = 48
-"""A report holds an axis's extent in its low bits, and from this one on the tag of the module."""
+"""A report holds an axis's extent in its low bits, and the module's tag from this bit up."""
 _FLOAT8_FORMS: Final = {"float8_e4m3fn": "3, 7, 127", "float8_e5m2": "2, 15, 124"}
 """Mantissa bits, exponent bias, and the code of an overflow."""
 
 
 def _streaming(words: int, *, loads: bool) -> str:
-    """The overload for this many 32-bit words. Smaller accesses have no hint."""
+    """Return the streaming load or store for this many 32-bit words. Smaller accesses have no cache hint."""
     kind, numbers = f"lw_words<{4 * words}>", ", ".join(f"%{n + (not loads)}" for n in range(words))
     suffix, registers = (f".v{words}.b32", f"{{{numbers}}}") if words > 1 else (".b32", numbers)
     parts = ", ".join(f'"{"=" * loads}r"(r.word[{n}])' for n in range(words))
@@ -248,7 +248,7 @@ _WITH_FP8_HARDWARE: Final = {
 
 
 def support_for(code: str, forms: Sequence[str], target: Target) -> str:
-    """The `forms` of instructions and all other definitions that `code` needs, each after those that it needs."""
+    """Return the `forms` of instructions and all other definitions that `code` needs, each after those that it uses."""
     needed, pending = set[str](), [code, *forms]
     helpers = FUNCTIONS | (_WITH_FP8_HARDWARE if target.converts_fp8 else {})
     definitions = {**TYPES, **INSTRUCTIONS, **helpers}

@@ -1,4 +1,7 @@
-"""The text of each instruction of `ir.instructions`. Those with many forms are written for the forms that are used."""
+"""The CUDA text of each primitive of `ir.hardware.instructions`.
+
+A primitive with many forms is defined only for the forms that a program uses.
+"""
 
 from __future__ import annotations
 
@@ -74,7 +77,10 @@ def template_arguments(instruction: Instruction) -> str:
 
 
 def forms(used: Iterable[tuple[Instruction, int]], target: Target) -> list[str]:
-    """The definitions of instructions that have many forms, given each with its number of operands."""
+    """Return the definitions of those `used` instructions that have many forms.
+
+    Each is given with its number of operands.
+    """
     writers: dict[Primitive, Callable[..., tuple[str, str, str]]] = {
         Primitive.COPY_ASYNC: _copy_async,
         Primitive.LOAD_TILE: functools.partial(_load_tile, target),
@@ -101,7 +107,7 @@ def _statement(ptx: str, outputs: Iterable[str], inputs: Iterable[str], clobbers
 
 
 def _copy_async(size: int, _: int) -> tuple[str, str, str]:
-    """Only 16 bytes can pass L1 by."""
+    """Write `cp.async`. Only a copy of 16 bytes can bypass L1."""
     ptx = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global [%0], [%1], {size}, %2;"
     body = _statement(ptx, [], [_AT, '"l"(from)', f'"r"(exists ? {size} : 0)'])
     return "int BYTES", "void* at, const void* from, bool exists", body
@@ -112,7 +118,11 @@ def _coordinates(rank: int) -> tuple[str, list[str]]:
 
 
 def _load_tile(target: Target, blocks: int, count: int) -> tuple[str, str, str]:
-    """For `sm_120`, the assembler makes a copy that may go to another block into a call to the driver."""
+    """Write a TMA load, which is multicast if `blocks` is over 1.
+
+    After Hopper, a load for one block names that block's own memory. For `sm_120`, the assembler turns a copy that
+    might go to another block into a call to the driver.
+    """
     parameters, coordinates = _coordinates(rank := count - 3)
     space = "cta" if blocks == 1 and target.capability > HOPPER else "cluster"
     ptx = f"cp.async.bulk.tensor.{rank}d.shared::{space}.global.mbarrier::complete_tx::bytes"

@@ -27,12 +27,12 @@ _OPTIONS: Final = (
 @dataclass(frozen=True)
 class Compiled:
     cubin: bytes
-    """For a card that is newer than NVRTC it is PTX, which the driver compiles as it loads it."""
+    """The machine code. For a card that is newer than NVRTC it is PTX, which the driver compiles as it loads it."""
     log: str
 
     @property
     def registers(self) -> int:
-        """The most that any of its kernels uses, for each thread."""
+        """The most registers that a thread of any of its kernels uses."""
         return max(map(int, re.findall(r"Used (\d+) registers", self.log)), default=0)
 
     @property
@@ -43,22 +43,23 @@ class Compiled:
 
 @functools.cache
 def compiler_version() -> str:
-    """With the patch number, which NVRTC gives only in the head of its PTX."""
+    """Return NVRTC's version with its patch number, which it gives only in the head of its PTX."""
     found = re.search(rb"V(\d+\.\d+\.\d+)", _run("", ["--gpu-architecture=compute_80", "--no-cache"], "PTX")[1])
     return "nvrtc " + (found.group(1).decode() if found else ".".join(map(str, load_nvrtc().release)))
 
 
 def _stand_in(architecture: str) -> str | None:
-    """If NVRTC does not know an architecture, return the newest before it that it knows.
+    """If NVRTC does not know an architecture, return the newest earlier one that it knows. Otherwise return None.
 
-    Only then is PTX loaded. A driver refuses the PTX of a later release than its own, but one that knows a card which
-    NVRTC does not is the later of the two. Machine code from any NVRTC 13 runs on any driver for CUDA 13.
+    Only in that case is PTX loaded. A driver refuses the PTX of a later release than its own, but a driver that knows a
+    card which NVRTC does not is the later of the two. Machine code from any NVRTC 13 runs on any driver for CUDA 13.
     """
     wanted, known = int(re.sub(r"\D", "", architecture)), load_nvrtc().capabilities
     return None if wanted in known or wanted < min(known) else f"sm_{max(n for n in known if n < wanted)}"
 
 
 def compile_cuda(source: str, architecture: str, *, reuse: bool = True) -> Compiled:
+    """Compile `source`, or with `reuse`, take the result from the cache if it is there."""
     stand_in = _stand_in(architecture)
     product = "PTX" if stand_in else "CUBIN"
     options = [f"--gpu-architecture={stand_in or architecture}", *_OPTIONS]
@@ -84,6 +85,9 @@ def _run(source: str, options: list[str], product: str) -> tuple[str, bytes]:
 
 @functools.cache
 def _let_signals_end_waits() -> None:
-    """NVRTC's first compilation borrows their handlers, and puts them back so that Ctrl-C would end no wait."""
+    """Make SIGINT and SIGTERM interrupt system calls again.
+
+    NVRTC's first compilation replaces their handlers, and restores them so that Ctrl-C would no longer end a wait.
+    """
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.siginterrupt(number, True)

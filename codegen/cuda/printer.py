@@ -61,7 +61,10 @@ _RESERVED: Final = (
 
 
 def print_cuda(program: Program, *, wide_indices: bool = False) -> str:
-    """An index is an `int` where its range allows. `wide_indices` makes all 64-bit, to test that at small sizes."""
+    """Return the program as one CUDA source.
+
+    An index is an `int` where its range allows. `wide_indices` makes all 64-bit, to test that at small sizes.
+    """
     reserved = [*_RESERVED, SHARED_ARRAY, INDEX_REPORT, *TYPES, *INSTRUCTIONS, *FUNCTIONS]
     reserved += [function.name for function in program.functions]
     reserved += [f"lw_{word}" for word in (*Primitive, *OPERAND_TYPES.values())]
@@ -82,7 +85,7 @@ class _Printer:
         self._cluster_blocks, self._shields_negations = 1, shields_negations
 
     def table(self, buffer: Buffer, data: bytes) -> str:
-        """As words, which hold any type's bits, NaNs too, with no initialiser to run."""
+        """Define a constant table as 32-bit words, which hold any type's bits, NaNs too, with no initialiser to run."""
         words = np.frombuffer(data.ljust(buffer.aligned_bytes, b"\0"), "<u4")
         text = textwrap.fill(
             ", ".join(f"{word:#x}" for word in words), 118, initial_indent="  ", subsequent_indent="  "
@@ -116,7 +119,10 @@ class _Printer:
         )
 
     def _parameter(self, buffer: Buffer, function: Function) -> str:
-        """Told that memory never changes, the compiler might read it before the wait for the launch that writes it."""
+        """Declare a pointer. It is not `__restrict__` if other blocks or an overlapping launch may write the memory.
+
+        Told that memory never changes, the compiler might read it before the wait for the launch that writes it.
+        """
         is_written, kind = buffer in function.written, scalars.storage_type(buffer.dtype)
         is_shared = buffer == function.tickets or (
             function.overlaps and not is_written and buffer.memory != Memory.INPUT
@@ -124,6 +130,7 @@ class _Printer:
         return f"{'const ' * (not is_written)}{kind}* {'__restrict__ ' * (not is_shared)}{self._buffer(buffer)}"
 
     def _position(self, function: Function) -> Iterator[str]:
+        """Yield the lines that wait for the previous launch and define `lane`, `warp`, `block` and `cluster`."""
         block = f"blockIdx.x / {function.cluster_blocks}" if function.cluster_blocks > 1 else "blockIdx.x"
         if function.overlaps:
             yield "lw_await_previous_launch();"

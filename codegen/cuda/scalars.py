@@ -77,7 +77,7 @@ def value_type(dtype: DType) -> str:
 
 
 def storage_type(dtype: DType) -> str:
-    """A narrow float lies in memory as its bits."""
+    """Return the C++ type of an element in memory. A narrow float is stored as its bits."""
     return {1: "unsigned char", 2: "unsigned short"}[dtype.bytes] if dtype.is_narrow else _TYPES[dtype]
 
 
@@ -99,7 +99,7 @@ def literal(value: float, dtype: DType) -> str:
 
 
 def operation(node: Op, operands: Sequence[str]) -> str:
-    """`operands` are names or literals, so they need no brackets and may be repeated."""
+    """Return an operation as C++. `operands` are names or literals, so they need no brackets and may be repeated."""
     if node.name in ("convert", "cast"):
         return _conversion(node, operands[0])
     if node.name == UNSEAL:

@@ -22,7 +22,7 @@ from loopwright.support.errors import ExportError
 
 @dataclass
 class Funcs:
-    """What a stage is called in Halide."""
+    """The names that a stage has in Halide."""
 
     value: str
     axes: dict[Var, str]
@@ -30,12 +30,12 @@ class Funcs:
     domain: dict[Var, str] = field(default_factory=dict)
     """The RVar of each axis along which terms combine."""
     terms: str | None = None
-    """The Func of the terms, where they are more than the update itself should hold."""
+    """The Func of the terms, if they are too complex to stand in the update itself."""
 
 
 class Algorithm:
     def __init__(self, pipeline: Pipeline, clamp: str | None = None) -> None:
-        """`clamp` is a function of Halide's with which to restate the range of each RVar that may be factored."""
+        """Translate `pipeline`. `clamp` names the Halide function that restates the range of each factorable RVar."""
         _require_arrays(pipeline)
         self._clamp = clamp
         self.names, self.lines = Names(), list[str]()
@@ -47,7 +47,7 @@ class Algorithm:
         self.funcs: list[str] = []
         self.domains: list[str] = []
         self.tables: dict[str, tuple[int, list[int]]] = {}
-        """Flat constant buffers: how many bits an element has, and each element's."""
+        """For each flat constant buffer: the bits in an element, and each element as an unsigned integer."""
         for name, table in pipeline.tables.items():
             self._table(name, table)
         for stage in pipeline.stages:
@@ -59,7 +59,10 @@ class Algorithm:
 
     @property
     def layouts(self) -> list[str]:
-        """Halide checks these at each call. Without them, it loads one element at a time."""
+        """The constraints on each buffer's shape, strides and alignment, which Halide checks at each call.
+
+        Without them, it loads one element at a time.
+        """
         inputs = [(self.arrays[name], spec) for name, spec in self._pipeline.inputs.items()]
         outputs = [
             (f"{name}.output_buffer()", spec) for name, spec in zip(self.results, self.result_specs, strict=True)
@@ -115,7 +118,10 @@ class Algorithm:
         self._define(funcs.value, funcs.axes, self._scalars.write(stage.reducer.finish, {}, state))
 
     def _terms(self, stage: Stage, funcs: Funcs) -> list[str]:
-        """Halide must find the RDom in an update, and the form that it can prove associative."""
+        """Return the terms for a stage's update. All but plain ones go into a Func of their own.
+
+        Halide must find the RDom in an update, and a form that it can prove associative.
+        """
         axes = {**funcs.axes, **funcs.domain}
         for axis, variable in funcs.domain.items() if self._clamp and can_factor(stage) else ():
             axes[axis] = self._scalars.named(f"hl.{self._clamp}({variable}, 0, {axis.extent - 1})", axis.name)
@@ -135,7 +141,10 @@ class Algorithm:
         return fold.state(state)
 
     def _ordered_update(self, stage: Stage, funcs: Funcs, name: str, terms: Sequence[str]) -> Sequence[str]:
-        """The reducer as it stands. A scan's first element follows the identity, which its own place still holds."""
+        """Define an update that applies the reducer as it is written, in order. Return the state's fields.
+
+        A scan's first element is combined with the identity, which its own place still holds.
+        """
         assert stage.reducer is not None
         count, here, before = len(terms), dict(funcs.axes), dict(funcs.axes)
         if along := stage.scan_axis:
@@ -165,7 +174,7 @@ def _fields(func: str, at: Sequence[str], count: int) -> list[str]:
 
 
 def _is_plain(term: Expr) -> bool:
-    """A load, a position, or a product of two loads."""
+    """Return whether a term is a load, a position, or a product of two loads."""
     term = unconverted(term)
     if isinstance(term, Op) and term.name == "multiply":
         return all(isinstance(unconverted(operand), Load) for operand in term.operands)

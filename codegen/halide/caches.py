@@ -15,7 +15,10 @@ from loopwright.ir.pipeline.stage import Stage
 
 
 def wrapped(cache: Nest, nests: LoopForest, history: History, algorithm: Algorithm, reader: str) -> str:
-    """The expression that makes the wrapper, whose Vars go into its shaping. `reader` takes the host's terms."""
+    """Return the expression that makes a cache's wrapper, and note the wrapper's Vars in its shaping.
+
+    `reader` is the Func that takes the parent's terms.
+    """
     load, shaping = cache.stage.body[0], history.shapings[cache.name]
     assert isinstance(load, Load) and cache.place is not None and shaping.placing is not None
     step, parent = shaping.placing, history.shapings[cache.place.parent].origin
@@ -42,7 +45,7 @@ def wrapped(cache: Nest, nests: LoopForest, history: History, algorithm: Algorit
 
 
 def sole_caller(pipeline: Pipeline, parent: str, tensor: str, inlined: Collection[str]) -> Stage | None:
-    """Of `parent` and the stages inlined into it, the one that reads `tensor`, if it serves no other."""
+    """Return the one stage that reads `tensor`, of `parent` and those inlined into it, if it serves no other."""
     within, private = {parent}, {parent}
     for stage in reversed(pipeline.stages):
         readers = {other.name for other in pipeline.stages if stage.name in other.sources}

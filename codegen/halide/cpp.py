@@ -18,7 +18,7 @@ _CASTS: Final = {
 
 
 class CppPrinter:
-    """The `domains` are RDoms, which are members of the generator and keep their square brackets."""
+    """Prints Halide's Python as C++. `domains` are the RDoms, which are members and keep their square brackets."""
 
     def __init__(self, domains: Collection[str] = ()) -> None:
         self._domains = domains
@@ -52,7 +52,7 @@ class CppPrinter:
         return ", ".join(map(self._expression, nodes))
 
     def _operand(self, node: ast.expr) -> str:
-        """The two languages rank their operators differently."""
+        """Return an operand, in brackets if it has an operator, since the languages' precedences differ."""
         return f"({self._expression(node)})" if isinstance(node, ast.BinOp | ast.Compare) else self._expression(node)
 
     def _expression(self, node: ast.expr) -> str:

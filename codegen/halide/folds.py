@@ -1,7 +1,7 @@
 """Reducers in forms that Halide's `rfactor` takes.
 
-It must prove an update associative, and can for a sum, a product, `max` and `min`, but not for a `select` that minds
-NaN and ties. So floats are compared by an integer rank, and an argmax packs rank and position into one integer.
+Halide must prove an update associative. It can for a sum, a product, `max` and `min`, but not for a `select` that
+handles NaN and ties. So floats are compared by an integer rank, and an argmax packs rank and position into one integer.
 """
 
 from __future__ import annotations
@@ -24,18 +24,18 @@ _ALL: Final = ("prod", "min", "fmin", "and")
 class Field(NamedTuple):
     identity: str
     combine: str
-    """With `{0}` for the state and `{1}` for the term."""
+    """A template, with `{0}` for the state and `{1}` for the term."""
     term: str
 
 
 class Fold(NamedTuple):
     fields: Sequence[Field]
     state: Callable[[Sequence[str]], Sequence[str]]
-    """From these fields, those of the reducer's own state that its `finish` reads."""
+    """Converts these fields to those of the reducer's own state, which its `finish` reads."""
 
 
 def can_factor(stage: Stage) -> bool:
-    """Whether Halide will regroup and reorder the stage's terms."""
+    """Return whether Halide lets a schedule regroup and reorder the stage's terms."""
     reducer = stage.reducer
     if reducer is None or stage.scan_axis:
         return False
@@ -45,7 +45,7 @@ def can_factor(stage: Stage) -> bool:
 
 
 def state_widths(stage: Stage) -> list[int]:
-    """The bytes of each field of its state in Halide."""
+    """Return the bytes of each field of a stage's state in Halide."""
     if stage.reducer is None:
         return []
     if can_factor(stage) and stage.reducer.kind in ARG_KINDS:
@@ -82,7 +82,7 @@ def factorable(stage: Stage, terms: Sequence[str], scalars: Scalars) -> Fold:
 
 
 def _ends(kind: str, bits: int) -> tuple[str, str, str]:
-    """The integer that always loses, the one that always wins, and the contest."""
+    """Return the integer that always loses a maximum or minimum, the one that always wins, and the operation."""
     low, high = f"hl.Int({bits}).min()", f"hl.Int({bits}).max()"
     return (low, high, _MAX) if kind.endswith("max") else (high, low, _MIN)
 
@@ -96,7 +96,7 @@ def _extreme(kind: str, dtype: DType, term: str, scalars: Scalars) -> Fold:
 
 
 def _position(kind: str, dtype: DType, terms: Sequence[str], scalars: Scalars) -> Fold:
-    """The low half settles ties in favour of the first."""
+    """Return an argmax or argmin over one 64-bit key. Its low half is the position, so that the first wins a tie."""
     (value, at), (worst, _, combine) = terms, _ends(kind, 64)
     if dtype.is_float:  # -0.0 ties with 0.0
         rank = scalars.helped("rank", dtype, value, _ends(kind, 32)[1])

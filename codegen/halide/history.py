@@ -18,7 +18,7 @@ from loopwright.ir.schedule.schedule import Schedule
 from loopwright.support.errors import ExportError
 
 _HINTS: Final = (steps.Stream, steps.Prefix, steps.Occupy, steps.Snake)
-"""They change only the speed of Loopwright's own code."""
+"""The steps that are dropped, since they change only the speed of Loopwright's own code."""
 _TRANSLATED: Final = (
     steps.Split, steps.Fuse, steps.Reorder, steps.Bind, steps.Unroll, steps.Vectorize, steps.Rfactor, steps.Inline,
     steps.ComputeAt, steps.Cache,
@@ -41,16 +41,16 @@ class Shaping:
     domain: dict[str, str] = field(default_factory=dict)
     """The RVar of each loop that combines terms."""
     script: Script = field(default_factory=Script)
-    """The directives so far. They cut those loops, and must come before any others."""
+    """The directives so far. They split and fuse the loops in `domain`, and must come before any others."""
     first_loops: dict[str, str] = field(default_factory=dict)
-    """The Var of each other loop, before the `cuts`."""
+    """The Var of each loop that does not combine terms, before the `cuts`."""
     cuts: list[Cut] = field(default_factory=list)
     placing: Step | None = None
     shaped_by: dict[str, Step] = field(default_factory=dict)
     """The last step to name each loop, for errors."""
 
     def culprit(self, loops: Collection[str], stage: str) -> Step | str:
-        """The step to name when something about these loops cannot be expressed."""
+        """Return the step to name in an error when something about these loops cannot be expressed."""
         found = [step for loop, step in self.shaped_by.items() if loop in loops]
         return found[-1] if found else self.placing or f"the order of the loops of {stage!r}"
 
@@ -62,7 +62,10 @@ class History(NamedTuple):
 
 
 def tail_clamp(schedule: Schedule) -> str | None:
-    """After `rfactor`, Halide can lose sight of a tail's guard, and it computes producers outside that guard."""
+    """Return the Halide function with which to clamp RVars, or None if no reduction has a tail.
+
+    After `rfactor`, Halide can lose sight of a tail's guard, and it computes producers outside that guard.
+    """
     nests = schedule.nests
     if not any(nest.guards(reduces=True) for nest in nests):
         return None
@@ -72,6 +75,7 @@ def tail_clamp(schedule: Schedule) -> str | None:
 
 
 def replay(schedule: Schedule, algorithm: Algorithm) -> History:
+    """Apply the steps one by one and record what each does to its nest. Raise at the first that Halide lacks."""
     history, nests = History({}, [], []), LoopForest.of(schedule.pipeline)
     for name, funcs in algorithm.stages.items():
         axes, domain = ({axis.name: text for axis, text in named.items()} for named in (funcs.axes, funcs.domain))
@@ -90,6 +94,7 @@ def replay(schedule: Schedule, algorithm: Algorithm) -> History:
 
 
 def _obstacle(step: Step, before: LoopForest, after: LoopForest) -> str | None:
+    """Return why Halide cannot express a step, or None if it can."""
     nest = before[step.stage]
     unproved = f"it cannot prove that the reducer of {nest.name!r} may take its terms in any order"
     match step:
@@ -175,7 +180,10 @@ def _cut(step: steps.Split | steps.Fuse, before: Nest, after: Nest, shaping: Sha
 
 
 def _partial(loop: str, partial: Nest, final: Nest, shaping: Shaping, algorithm: Algorithm) -> Shaping:
-    """The loops move to Halide's intermediate, and the stage starts afresh with the one RVar that is left."""
+    """Record an `rfactor` across blocks, and return the shaping of the partial results.
+
+    The loops move to Halide's intermediate Func, and the stage starts afresh with the one RVar that is left.
+    """
     func = algorithm.names.new(partial.name)
     part, factored = algorithm.names.variable("part", shaping.axes.values()), shaping.domain.pop(loop)
     shaping.script.define(func, f"{shaping.state}.update().rfactor({factored}, {part})")

@@ -11,17 +11,17 @@ from loopwright.ir.loops.layout import Digit, Owner
 from loopwright.ir.loops.nest import Nest
 
 _MOST_OUTER_BLOCKS: Final = 65535
-"""In the second and third dimensions of a grid."""
+"""The most blocks in the second and third dimensions of a grid."""
 _GRID_DIMENSIONS: Final = 3
 _LONGEST_CHAIN: Final = 100
-"""In characters."""
+"""The most characters in a line of chained directives."""
 GUARD: Final = "guard"
 SHIFT: Final = "shift"
 """The files' names for two of Halide's tail strategies."""
 
 
 class Script:
-    """Statements. Directives in a row for the same Func or update are chained."""
+    """A list of statements. Consecutive directives for the same Func or update are chained."""
 
     def __init__(self) -> None:
         self.lines: list[str] = []
@@ -65,11 +65,11 @@ class Writer(NamedTuple):
     names: Names
     script: Script
     gpu: Script
-    """The marks that a CPU refuses. They come last, and change no loop's shape."""
+    """The directives that only a GPU target takes. They come last, and change no loop's shape."""
 
 
 class Loops:
-    """`variables` maps the nest's name for each loop to Halide's. If `is_exact`, Halide's extents are the nest's."""
+    """The loops of one definition of a Func. `variables` maps the nest's name for each loop to Halide's."""
 
     def __init__(
         self,
@@ -81,7 +81,11 @@ class Loops:
         update: bool = False,
         whole: str | None = None,
     ) -> None:
-        """The loop `whole` is known to divide the region, whatever Halide can prove."""
+        """Start from one loop for each of `arguments`.
+
+        If `is_exact`, Halide's extents are the nest's. The loop `whole` is known to divide the region, whatever Halide
+        can prove.
+        """
         self.func, self.variables = func, dict[str, str]()
         self._writer, self._is_exact, self._subject = writer, is_exact, func + ".update()" * update
         self._taken, self._present = set(arguments), list(arguments)
@@ -107,7 +111,7 @@ class Loops:
         return inner
 
     def _fused(self, variables: Sequence[str], loop: str) -> str:
-        """They are listed outermost first."""
+        """Fuse `variables`, which are listed outermost first, and return the new Var."""
         *outers, inner = variables
         fused = self._new(loop) if outers else inner
         self._present[self._present.index(inner)] = fused
@@ -120,7 +124,7 @@ class Loops:
         return fused
 
     def _unit(self, loop: str) -> str:
-        """A loop that runs once. Halide cannot reorder after a split of `outermost`, so that is the last resort."""
+        """Add a loop that runs once. Halide cannot reorder after a split of `outermost`, so that is the last resort."""
         if pure := [each for each in self._present if each not in self._reducing]:
             return self._split(pure[0], loop, 1)
         variable = self._new(loop)
@@ -129,7 +133,10 @@ class Loops:
         return variable
 
     def reserve(self, variables: Iterable[str]) -> None:
-        """Keep new loops from these names, so that a loop of an update is not taken for one of the first definition."""
+        """Keep new loops from taking these names.
+
+        A loop of an update could otherwise be mistaken for one of the first definition.
+        """
         self._taken.update(variables)
 
     def take(self, variables: Mapping[str, str]) -> None:
@@ -158,7 +165,7 @@ class Loops:
             self.variables.update({digit.name: variable for digit in digits[-1:]})
 
     def fix(self, loops: Sequence[Digit]) -> None:
-        """Give constant extents to those that need them, whatever region Halide infers."""
+        """Give constant extents to the loops that are not serial, whatever region Halide infers."""
         for loop in () if self._is_exact else loops:
             if loop.owner is not Owner.SERIAL and self.variables[loop.name] in self._open:
                 self.variables[loop.name] = self._split(self.variables[loop.name], loop.name, loop.extent)
@@ -173,13 +180,19 @@ class Loops:
         return grid
 
     def threads(self, loops: Sequence[Digit]) -> str:
-        """As one dimension: Halide sizes a block by the largest extent that any of its Funcs has in each."""
+        """Fuse `loops` into one loop over threads, and return its Var.
+
+        Halide sizes each dimension of a block by the largest extent that any Func has in it, so only one is used.
+        """
         thread = self._fused(self.of(loops), "thread") if loops else self._unit("thread")
         self._writer.gpu.add(self._subject, "gpu_threads", thread)
         return thread
 
     def order(self, variables: Sequence[str], *, grid: int = 0, always: bool = False) -> None:
-        """Outermost first. Loops that are left out, which run once, go just inside the `grid` first."""
+        """Put `variables` in this order, outermost first.
+
+        Loops that are left out run once, and go just inside the first `grid` loops.
+        """
         others = [variable for variable in self._present if variable not in variables]
         wanted = [*variables[:grid], *others, *variables[grid:]]
         if always or wanted != self._present:
@@ -192,7 +205,7 @@ class Loops:
                 self.do("vectorize" if loop.name == vector else "unroll", self.variables[loop.name])
 
     def spread_evenly(self, threads: int) -> None:
-        """One point a thread, for a copy of which the schedule knows nothing."""
+        """Give each thread one point. This is for a copy of which the schedule knows nothing."""
         self.variables["point"] = self._fused(list(self._present), "point") if self._present else self._unit("point")
         self.replay(self.variables, [Cut(("point",), "thread", threads, divides=False)])
         self.blocks([Digit("point", "", 1)])
@@ -200,7 +213,10 @@ class Loops:
 
 
 def dense_box(nest: Nest, axes: Mapping[str, str], loops: Sequence[Digit]) -> dict[str, list[Digit]] | None:
-    """For each Var, the `loops` that run along it, innermost first. None unless they visit a box, each point once."""
+    """Return for each Var the `loops` that run along it, innermost first.
+
+    Return None unless they visit each point of a box once.
+    """
     box, placed = dict[str, list[Digit]](), list[Digit]()
     for axis in nest.stage.axes:
         strides = {loop: nest.point[axis].stride(nest.var(loop)) for loop in loops}

@@ -32,12 +32,12 @@ acos acosh asin asinh atan atan2 atanh ceil cos cosh erf exp floor inf is_finite
 sinh sqrt tan tanh trunc
 """
 _CALLED: Final = (*_INTRINSICS.split(), *(f"{name}_f{bits}" for name in _MATH.split() for bits in (32, 64)))
-"""Halide takes a call of one of its own functions for a call of a Func of the same name."""
+"""Halide's own functions. It would take a call of one for a call of a Func of the same name."""
 RESERVED: Final = frozenset({*keyword.kwlist, *_CPP.split(), *_OURS.split(), *_CALLED, *HELPER_NAMES})
 
 
 class Names:
-    """Funcs each get their own name. A loop's name serves in every Func, as Halide's Vars do."""
+    """Gives out names. Each Func gets its own, but a loop's name serves in every Func, as Halide's Vars do."""
 
     def __init__(self) -> None:
         self._identifiers = Identifiers(RESERVED)

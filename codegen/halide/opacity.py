@@ -47,7 +47,7 @@ class Opacity:
         return found
 
     def _reads_product(self, node: Expr) -> bool:
-        """Halide may inline such a stage, and all its readers must see the same value."""
+        """Return whether `node` loads a product. Halide may inline that stage, and all readers must see one value."""
         if not isinstance(node, Load) or node.tensor not in self._maps:
             return False
         return is_float_product(self._maps[node.tensor][node.field])

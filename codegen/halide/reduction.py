@@ -21,7 +21,7 @@ from loopwright.ir.loops.layout import Digit, Owner
 class _State(NamedTuple):
     func: str
     factored: Mapping[str, str]
-    """The Var of each reduction loop for whose turns it keeps separate states."""
+    """The Var of each reduction loop for whose iterations it keeps separate states."""
 
 
 class Reduction:
@@ -32,7 +32,7 @@ class Reduction:
         """The loops over the results that a thread accumulates side by side."""
 
     def schedule(self, func: str, together: Site) -> None:
-        """`together` is the last place that a whole block reaches."""
+        """Schedule the state `func`. `together` is the innermost site that a whole block reaches together."""
         done, whole = self._done, _State(func, {})
         site, shared = done.sites[-1][1], [loop for loop in done.tiers.threads if self._nest.reduces(loop)]
         if not shared:
@@ -62,14 +62,14 @@ class Reduction:
         return _State(func, variables)
 
     def _bound(self, state: _State, loops: Sequence[Digit]) -> None:
-        """Halide would cut a tail off these loops, whose extents must stay constant."""
+        """Bound those of `loops` that have a tail. Halide would cut it off, and their extents must stay constant."""
         tails = {var for guard in self._nest.guards(reduces=True) for var in guard.value.variables}
         for loop in loops:
             if self._nest.var(loop) in tails:
                 self._writer.script.add(state.func, "bound", state.factored[loop.name], 0, loop.extent)
 
     def _boxed(self, state: _State, pure: Sequence[Digit], *, update: bool = False, whole: str | None = None) -> Loops:
-        """The loops of a Func that is computed over the results which the loops `pure` visit."""
+        """Return the loops of a Func that is computed over the results which the loops `pure` visit."""
         nest, shaping = self._nest, self._done.shaping
         box = dense_box(nest, shaping.axes, pure)
         if box is None:
@@ -84,7 +84,10 @@ class Reduction:
         return loops
 
     def _staged(self, state: _State, together: Site) -> tuple[Loops, str]:
-        """A wrapper in shared memory, so that the states themselves stay in registers, and its loop over threads."""
+        """Wrap a state in a Func in shared memory, so that the state itself stays in registers.
+
+        Return the wrapper's loops, and the Var of its loop over threads.
+        """
         done, nest, script, last = self._done, self._nest, self._writer.script, self._own + self._tile
         threads = [loop for loop in done.tiers.threads if loop.name in state.factored or not nest.reduces(loop)]
         func = script.define(self._writer.names.new(state.func, "shared"), f"{state.func}.in_()")
@@ -98,7 +101,7 @@ class Reduction:
         return loops, thread
 
     def _accumulate(self, state: _State, site: Site) -> None:
-        """One thread's terms. Each element of a vector of them gets a state of its own."""
+        """Schedule the sum of one thread's terms. Each element of a vector of terms gets a state of its own."""
         done, nest = self._done, self._nest
         inner = [loop for loop in done.tiers.inner if loop.extent > 1 or nest.reduces(loop)]
         if apart := [x for x in inner if x.name in nest.factored or (x.name == done.vector and nest.reduces(x))]:

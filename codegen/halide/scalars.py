@@ -27,7 +27,7 @@ STORED_TYPES: Final = {
     FLOAT64: "hl.Float(64)", FLOAT32: "hl.Float(32)", FLOAT16: "hl.Float(16)", BFLOAT16: "hl.UInt(16)",
     INT32: "hl.Int(32)", INT64: "hl.Int(64)", BOOL: "hl.Bool()",
 }  # fmt: skip
-"""Halide cannot compile its own bfloat16 for CUDA, so such an array holds the bits."""
+"""Halide's type for each array. It cannot compile its own bfloat16 for CUDA, so such an array holds the bits."""
 _LONGEST_OPERAND: Final = 64
 
 _INVERTIBLE: Final = ("sin", "cos", "tan", "sinh", "cosh", "tanh")
@@ -107,7 +107,7 @@ def literal(value: float, dtype: DType) -> str:
 
 
 def element(func: str, at: Sequence[str]) -> str:
-    """`at` is in NumPy's order. Halide lists the contiguous axis first."""
+    """Return an element of a Func. `at` is in NumPy's order, and Halide lists the contiguous axis first."""
     return f"{func}[{', '.join(reversed(at)) or '()'}]"
 
 
@@ -132,6 +132,7 @@ class Scalars:
         return f"{self.zero}[hl.i32(0)]"
 
     def helped(self, helper: str, dtype: DType, *arguments: str) -> str:
+        """Return a call of a function of `helpers`, and note that its definition is needed."""
         name = f"{helper}_{type_names(dtype)['T']}"
         self.helpers[name] = HELPERS[helper].format(**type_names(dtype))
         return f"{name}({', '.join(arguments)})"
@@ -176,7 +177,10 @@ class Scalars:
         return [text[root] for root in roots]
 
     def _position(self, node: IndexValue, axes: Mapping[Var, str], values: Mapping[Expr, str]) -> str:
-        """Halide would move a plain offset out of a `select`, and overflow if its other side is an extreme."""
+        """Return an index as a value, with its offset added in wrapping arithmetic.
+
+        Halide would move a plain offset out of a `select`, and overflow if the other side is an extreme.
+        """
         offset = node.index.constant
         value = cast(node.dtype, self._index(node.index - offset, axes, values))
         added = _BY_KIND["int"]["add"].format(value, literal(offset, node.dtype), **type_names(node.dtype))

@@ -21,7 +21,7 @@ from loopwright.ir.loops.nest import Nest
 from loopwright.ir.schedule.schedule import Schedule
 
 MOST_SHARED_BYTES: Final = 48 * 1024
-"""Halide's runtime never asks the driver for more."""
+"""The shared memory that a block may use. Halide's runtime never asks the driver for more."""
 COPY_THREADS: Final = 256
 
 
@@ -40,7 +40,10 @@ class Directives:
         self.dropped = self._history.dropped
 
     def _assign_results(self) -> dict[str, str]:
-        """An output takes its stage's loops. Where others need the stage too, it is a copy with a kernel of its own."""
+        """Return the output Func that takes each stage's loops.
+
+        Where other stages or outputs need the stage too, the output is instead a copy with a kernel of its own.
+        """
         uses, results = Counter(output.stage for output in self._nests.outputs), {}
         for result, output in zip(self._algorithm.results, self._nests.outputs, strict=True):
             stage, axes = self._nests[output.stage].stage, self._algorithm.stages[output.stage].axes
@@ -56,7 +59,10 @@ class Directives:
                 self._writer.script.add(f"{funcs.state}.update()", "unroll", variable)
 
     def _require_shared_memory(self) -> None:
-        """Halide 21 allocates too little for elements of mixed widths, and may then drop the kernel without a word."""
+        """Refuse a kernel whose shared memory is too large, or has elements of mixed widths.
+
+        Halide 21 allocates too little for mixed widths, and may then drop the kernel silently.
+        """
         kernels = defaultdict[str, list[tuple[int, int]]](list)
         for name, done in self._done.items():
             buffers = kernels[self._nests.root(done.nest).name]
@@ -68,7 +74,7 @@ class Directives:
                 raise refusal(step, "the elements in a block's shared memory must all be of one width")
 
     def _schedule(self, nest: Nest) -> None:
-        """Hosts first: their `rfactor`s make the Funcs in which others are placed."""
+        """Write a nest's directives, after its parent's, whose `rfactor`s make the Funcs in which it is placed."""
         if nest.name in self._done:
             return
         if nest.place:
@@ -96,7 +102,7 @@ class Directives:
         raise refusal(self._history.shapings[nest.name].culprit((), nest.name), reason)
 
     def _within_thread(self, nest: Nest) -> list[Digit]:
-        """A stage in registers follows its host's threads, and cannot have others."""
+        """Return the sequential loops of a stage in registers. Its threads must be its parent's."""
         assert nest.place is not None
         shaping = self._history.shapings[nest.name]
         inherited = [] if nest.place.region else [loop.name for loop in self._nests[nest.place.parent].loops]
@@ -106,7 +112,7 @@ class Directives:
         return [loop for loop in nest.loops if not loop.owner.is_parallel]
 
     def _holder(self, done: Scheduled) -> str:
-        """The Func that holds the nest's results."""
+        """Return the Func that holds the nest's results, and define it if it is a wrapper."""
         nest, shaping, names = done.nest, done.shaping, self._algorithm.names
         if shaping.origin == nest.name:
             return self._results.get(nest.name, self._algorithm.stages[nest.name].value)
@@ -132,7 +138,10 @@ class Directives:
             done.shared += [] if site.in_thread else [(width, region.memory.size) for width in result_widths(stage)]
 
     def _loops(self, done: Scheduled, func: str) -> Loops:
-        """The holder's, cut as the steps say. In registers they are the host's, which no step of this stage cut."""
+        """Return the loops of the Func that holds the results, split and fused as the steps say.
+
+        A stage in registers has its parent's loops, which no step of its own has cut.
+        """
         nest, shaping = done.nest, done.shaping
         loops = Loops(self._writer, func, list(shaping.axes.values()), is_exact=nest.place is None)
         pure = [loop for tier in done.tiers for loop in tier if not nest.reduces(loop)]
@@ -150,7 +159,10 @@ class Directives:
         return loops
 
     def _hold(self, done: Scheduled, loops: Loops, site: Site | None) -> Site:
-        """Order and mark the holder's loops. Returns the last place that a whole block reaches together."""
+        """Order and mark the loops of the Func that holds the results.
+
+        Return the innermost site that a whole block reaches together.
+        """
         nest, tiers = done.nest, done.tiers
         grid = [] if site else loops.blocks(tiers.blocks)
         if grid:
@@ -166,9 +178,10 @@ class Directives:
         return together
 
     def _goes_without_threads(self, done: Scheduled, loops: Loops) -> bool:
-        """A loop over one thread would hide a tail's guard from what the block computes, as `Tiers.of` says.
+        """Return whether a Func must have no loop over threads, and if so count the shared memory that it then takes.
 
-        With none, Halide picks a thread itself, and keeps all its values in shared memory.
+        A loop over one thread would hide a tail's guard from what the block computes, as `Tiers.of` says. With no such
+        loop, Halide picks a thread itself, and keeps all its values in shared memory.
         """
         nest, threads, children = done.nest, done.tiers.threads, self._nests.children(done.nest.name)
         if not (loops.has_tail and (threads or children) and all(map(nest.reduces, threads))):
@@ -180,7 +193,10 @@ class Directives:
         return True
 
     def _scan(self, done: Scheduled) -> None:
-        """Its update is a kernel, after one that fills in the identity. Readers take the state where it lies."""
+        """Schedule a scan as two kernels: one fills in the identity, and one runs the update.
+
+        Readers take the state where it lies.
+        """
         shaping, state = done.shaping, done.shaping.state
         assert state is not None
         self._place(done, state, None)

@@ -15,17 +15,20 @@ from loopwright.ir.loops.nest import Nest
 
 
 class Tiers(NamedTuple):
+    """A nest's loops in five groups, outermost first."""
+
     blocks: list[Digit]
     outer: list[Digit]
-    """The whole block runs these together."""
+    """The serial loops that the whole block runs together."""
     threads: list[Digit]
     own: list[Digit]
-    """Each thread's, outside any reduction."""
+    """Each thread's own loops, outside any reduction."""
     inner: list[Digit]
+    """Each thread's loops from the first that reduces."""
 
     @staticmethod
     def of(nest: Nest, loops: Sequence[Digit], in_thread: bool) -> Tiers:
-        """Loops that run once go outside. Inside a producer's place, they would hide a tail's guard from it."""
+        """Group `loops`. Those that run once go outside, or they would hide a tail's guard from a placed producer."""
         once = [x for x in loops if x.extent == 1 and x.owner is not Owner.BLOCK and not nest.folds(x)]
         loops = [*(x._replace(owner=Owner.SERIAL) for x in once), *(x for x in loops if x not in once)]
         blocks, warps, lanes = ([x for x in loops if x.owner is o] for o in (Owner.BLOCK, Owner.WARP, Owner.LANE))
@@ -46,7 +49,7 @@ class Scheduled:
     tiers: Tiers
     vector: str | None
     sites: list[tuple[frozenset[Digit], Site]] = field(default_factory=list)
-    """Outermost first, each with the loops around it."""
+    """The places where other Funcs can be computed, outermost first, each with the loops around it."""
     reader: str = ""
     """The Func whose update takes the terms."""
     shared: list[tuple[int, int]] = field(default_factory=list)
@@ -66,7 +69,7 @@ class Scheduled:
         self.sites = [(loops, site) for loops, site in self.sites if not site.in_thread]
 
     def site_of(self, depth: int, memory: str | None) -> Site | None:
-        """The place that has the first `depth` loops around it, and for registers those over threads too."""
+        """Return the site inside the first `depth` loops, and for registers inside those over threads too."""
         around = {*self.nest.loops[:depth], *self.tiers.blocks, *self.tiers.threads * (memory == "register")}
         wanted = {loop for tier in self.tiers for loop in moving(tier) if loop in around}
         kinds = {"register": [True], "shared": [False]}.get(memory or "", [False, True])
@@ -79,11 +82,14 @@ def moving(loops: Sequence[Digit]) -> list[Digit]:
 
 
 def safe_vector(nests: LoopForest, nest: Nest) -> str | None:
-    """Any other is only unrolled. Halide's CUDA back end can fail on a pair, an odd width, or a tail."""
+    """Return the nest's vector loop if Halide can vectorize it. Otherwise the loop is only unrolled.
+
+    Halide's CUDA back end can fail on a pair, an odd width, or a tail.
+    """
     if nest.vector is None:
         return None
     loop, tails, inner = nest.loop(nest.vector), _loops_with_tails(nest), nest
-    while inner.place and not nest.reduces(loop):  # a host's tail cuts the region that Halide computes
+    while inner.place and not nest.reduces(loop):  # a parent's tail cuts the region that Halide computes
         parent = nests[inner.place.parent]
         tails |= {loop.name} if inner.place.region and _loops_with_tails(parent) else _loops_with_tails(parent)
         inner = parent

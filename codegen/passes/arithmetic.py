@@ -1,4 +1,4 @@
-"""Fixing how a statement rounds. The text says which products fuse, so no compiler can choose otherwise."""
+"""Fixing how a statement rounds. The emitted code says which products fuse, so no compiler can choose otherwise."""
 
 from __future__ import annotations
 
@@ -14,7 +14,10 @@ FMA: Final = "fma"
 
 
 def with_fused_products(roots: Sequence[Expr]) -> list[Expr]:
-    """Fuse a product into the addition that is its only reader. With two readers, each must see the same value."""
+    """Fuse each product into the addition that is its only reader.
+
+    A product with two readers stays apart, so that both see the same value.
+    """
     nodes = walk(roots)
     uses = Counter([*roots, *(child for node in nodes for child in node.children)])
     new: dict[Expr, Expr] = {}
@@ -56,7 +59,10 @@ def _signed(operation: Op, operand: Expr) -> Expr:
 
 
 def as_stored(value: Expr, dtype: DType) -> Expr:
-    """A narrow value on its way to memory of its own type is rounded once, or if only copied, moved as bits."""
+    """Return what to store for a narrow value in memory of its own type.
+
+    The store rounds, so a cast just before it is dropped. A value that is only copied moves as bits.
+    """
     if not dtype.is_narrow or value.dtype is not dtype:
         return value
     if isinstance(value, Access):

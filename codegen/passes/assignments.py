@@ -19,11 +19,13 @@ NodeT = TypeVar("NodeT", bound=Expr)
 
 
 class Assignments:
+    """Lowers the statements of one kernel, and numbers their locals."""
+
     def __init__(self, *, reports_bad_indices: bool = False) -> None:
         self._numbers, self._reports_bad_indices = itertools.count(), reports_bad_indices
 
     def lower(self, assign: Assign, iteration: Mapping[Var, Index], vector: Var | None) -> list[Statement]:
-        """Wide loads, then the statement for each element of the vector, then wide stores."""
+        """Return the statement's vector loads, then its work for each element, then its vector stores."""
         moved = substitute([*assign.targets, *assign.values], iteration)
         if not self._reports_bad_indices:
             moved = with_plain_bounds_tests(moved)
@@ -74,12 +76,14 @@ class Assignments:
         return [*before, *guarded(needed, work)]
 
     def _staging(self, access: Access, vector: Var, statements: list[Statement], *, zeroed: bool) -> Buffer:
+        """Declare the registers through which a vector is loaded or stored."""
         source = access.buffer
         staging = Buffer(source.tensor, Memory.REGISTER, source.dtype, vector.extent, role=f"v{next(self._numbers)}")
         statements.append(Declare(staging, zeroed))
         return staging
 
     def _name(self, nodes: Sequence[Expr], named: dict[Expr, Expr], statements: list[Statement]) -> None:
+        """Give each of `nodes` a local, unless it is a constant or already has one."""
         for node in nodes:
             if node in named:
                 continue
@@ -96,7 +100,7 @@ class Assignments:
         return local
 
     def _resolved(self, node: NodeT, named: Mapping[Expr, Expr], statements: list[Statement]) -> NodeT:
-        """Give each index that comes from data a variable."""
+        """Give each index that comes from data a variable, and return `node` in terms of those."""
         variables: dict[Var | Lookup, Index] = {}
         for lookup in dict.fromkeys(lookup for index in node.indices for lookup in index.lookups):
             var = Var(f"at{next(self._numbers)}", lookup.extent, "\0gather")
@@ -110,7 +114,10 @@ def _is_register(node: Expr) -> bool:
 
 
 def _for_each(vector: Var | None, mask: tuple[Guard, ...], body: Sequence[Statement]) -> list[Statement]:
-    """Where a row can end inside a vector, whole vectors get a version with no test for each element."""
+    """Repeat `body` under `mask` for each element of a vector.
+
+    Where a row can end inside a vector, whole vectors get a version with no test for each element.
+    """
     if vector is None:
         return guarded(mask, body)
     masked = looped(vector, True, guarded(mask, body))
@@ -122,7 +129,7 @@ def _for_each(vector: Var | None, mask: tuple[Guard, ...], body: Sequence[Statem
 
 
 def _asynchronous_copies(target: Access, source: Access, vector: Var | None) -> list[Statement]:
-    """Where the source's guards fail, the instruction writes zeros."""
+    """Return the `cp.async` instructions for one vector. Where the source's guards fail, they write zeros."""
     instruction, statements = Instruction(Primitive.COPY_ASYNC, (target.width * target.buffer.dtype.bytes,)), []
     for start in range(0, vector.extent if vector else 1, target.width):
         here = {vector: ZERO + start} if vector else {}
@@ -131,6 +138,8 @@ def _asynchronous_copies(target: Access, source: Access, vector: Var | None) -> 
 
 
 def _copies(access: Access, staging: Buffer, vector: Var, *, loads: bool) -> list[Statement]:
+    """Move a vector between memory and `staging`. Where a guard cuts through it, its elements move one by one."""
+
     def copy(element: Index, width: int) -> Copy:
         far, near = (access.buffer, access.address.substitute({vector: element})), (staging, element)
         return Copy(*near, *far, width, access.mode) if loads else Copy(*far, *near, width, access.mode)

@@ -15,10 +15,14 @@ from loopwright.ir.algebra.index import Guard, Index, Var, below
 from loopwright.support.integers import ceil_div
 
 LEAST_SHARE_INSIDE: Final = 0.75
+"""The share of blocks that must take the version with no branch for it to be worth having."""
 
 
 def with_edge_blocks_apart(statements: Sequence[Statement], uniform: frozenset[Var]) -> tuple[Statement, ...]:
-    """The variables in `uniform` have one value in all threads of a block, so either version may hold a barrier."""
+    """Give each unrolled loop that branches around a load a second version, for blocks that need no branch.
+
+    The variables in `uniform` have one value in all threads of a block, so either version may hold a barrier.
+    """
     result: list[Statement] = []
     for statement in statements:
         match statement:
@@ -46,12 +50,12 @@ def _versioned(loop: For, uniform: frozenset[Var]) -> Statement:
 
 
 def _branches_around_load(test: If) -> bool:
-    """A load with no alternative is only predicated."""
+    """Return whether a test chooses between two ways to load. A load with no alternative is only predicated."""
     return bool(test.otherwise) and any(isinstance(x, Copy) and x.source.memory.is_global for x in test.body)
 
 
 def _for_whole_block(guard: Guard, uniform: frozenset[Var]) -> Guard | None:
-    """A test under which no thread's guard fails, if most blocks pass it."""
+    """Return a test under which no thread of a block fails `guard`, if most blocks pass it."""
     common = Index({atom: c for atom, c in guard.value.terms.items() if atom.variables <= uniform})
     limit = guard.limit - (guard.value - common).high
     if limit - common.low < LEAST_SHARE_INSIDE * (common.high - common.low + 1):

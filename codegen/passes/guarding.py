@@ -9,18 +9,24 @@ from loopwright.ir.algebra.index import ZERO, Guard, Index, Var, below
 
 
 def at_values(guards: Sequence[Guard], values: Mapping[Var, Index]) -> tuple[Guard, ...]:
-    """The guards at other values of their variables, less those that then cannot fail."""
+    """Return the guards at other values of their variables, without those that then cannot fail."""
     simple = (new for guard in guards for new in below(guard.value.substitute(values), guard.limit))
     return tuple(dict.fromkeys(simple))
 
 
 def every_element(guards: Sequence[Guard], var: Var) -> tuple[Guard, ...]:
-    """Guards that are linear in `var` hold for all of its values if each holds at its worse end."""
+    """Return the condition that `guards` hold for all values of `var`, in which they must be linear.
+
+    Each is tested at the end of the range where it is most likely to fail.
+    """
     return _at_ends(guards, var, worse=True)
 
 
 def some_element(guards: Sequence[Guard], var: Var) -> tuple[Guard, ...]:
-    """Where one of them fails even at its better end, they hold for no value of `var`."""
+    """Return a condition that is false only if `guards` hold for no value of `var`.
+
+    Each guard that is linear in `var` is tested at the end of the range where it is most likely to hold.
+    """
     return _at_ends([guard for guard in guards if guard.value.stride(var) is not None], var, worse=False)
 
 
@@ -30,13 +36,14 @@ def _at_ends(guards: Sequence[Guard], var: Var, *, worse: bool) -> tuple[Guard, 
 
 
 def guarded(guards: tuple[Guard, ...], body: Sequence[Statement]) -> list[Statement]:
+    """Return `body` under `guards`, with no test if there are none, and nothing if one can never hold."""
     if not body or any(guard.value.low >= guard.limit for guard in guards):
         return []
     return [If(guards, tuple(body))] if guards else list(body)
 
 
 def looped(var: Var, unrolled: bool, body: Sequence[Statement]) -> list[Statement]:
-    """A guard on the whole body that the loop does not change goes outside, where it is one branch and not many."""
+    """Wrap `body` in a loop. A guard on the whole body that the loop does not change is tested once, outside it."""
     if var.extent == 1 or not body:
         return list(body)
     match body:

@@ -31,6 +31,7 @@ from loopwright.ir.plan.nodes import Access, Buffer, Memory, Mode
 
 
 def hoisted(statements: Sequence[Statement]) -> tuple[Statement, ...]:
+    """Return the statements with each loop's invariant values computed before it."""
     result: list[Statement] = []
     for statement in statements:
         match statement:
@@ -92,7 +93,7 @@ class _Hoister:
         return value not in self._changing and self._changing.isdisjoint(value.variables)
 
     def _hoist(self, local: Local, value: Expr) -> None:
-        """Two versions of a body name the same values, and these are computed once."""
+        """Move a value out of the loop. If two versions of the body both name it, it is computed once."""
         value = value.with_children({child: self._same_as.get(child, child) for child in value.children})
         first = self._same_as[local] = self._names.setdefault(value, local)
         self._before[local] = Let(local, value if first is local else first)

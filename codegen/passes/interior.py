@@ -14,11 +14,14 @@ from loopwright.ir.loops.layout import Owner
 from loopwright.ir.plan.nodes import Access, Assign, Loop, Node, assigns
 
 FEWEST_ITERATIONS: Final = 3
-"""A shorter loop is mostly edge."""
+"""A shorter loop is not versioned, since most of its iterations would be at the edge."""
 
 
 def interior(loop: Loop) -> tuple[tuple[Guard, ...], tuple[Node, ...]] | None:
-    """A condition under which no guard of an iteration can fail, and the body without them, if that is worth having."""
+    """Return a condition under which an iteration's guards cannot fail, and the body without those guards.
+
+    Return None if such a version is not worth having.
+    """
     unrolled: set[Var] = set()
     if loop.owner.is_parallel or loop.var.extent < FEWEST_ITERATIONS or not _is_straight(loop.body, unrolled):
         return None
@@ -40,7 +43,7 @@ def interior(loop: Loop) -> tuple[tuple[Guard, ...], tuple[Node, ...]] | None:
 
 
 def _for_whole_step(guard: Guard, unrolled: set[Var]) -> tuple[Guard, ...] | None:
-    """One test, at run time, for all the unrolled copies of a guard."""
+    """Return one test, made at run time, that covers all the unrolled copies of a guard."""
     moving = sorted(guard.value.variables & unrolled)
     if not moving or any(guard.value.stride(var) is None for var in moving):
         return None
@@ -51,7 +54,10 @@ def _for_whole_step(guard: Guard, unrolled: set[Var]) -> tuple[Guard, ...] | Non
 
 
 def _for_all_threads(guard: Guard, var: Var) -> tuple[Guard, ...] | None:
-    """A test of an unrolled loop's variable alone, which the compiler settles for each copy, if most pass it."""
+    """Return a test on the unrolled loop's variable alone that implies `guard`, if most iterations pass it.
+
+    The compiler settles such a test for each copy.
+    """
     stride = guard.value.stride(var)
     if not stride:
         return None
@@ -63,7 +69,10 @@ def _for_all_threads(guard: Guard, var: Var) -> tuple[Guard, ...] | None:
 
 
 def _is_straight(nodes: Sequence[Node], unrolled: set[Var]) -> bool:
-    """Whether threads may part ways here, and the code has no loop left. It notes the unrolled loops that it meets."""
+    """Return whether `nodes` have only unrolled loops, and nothing that all threads must reach together.
+
+    It adds the variables of those loops to `unrolled`.
+    """
     for node in nodes:
         if isinstance(node, Assign):
             if node.instruction or any(isinstance(part, Op) and part.name == SHUFFLE for part in node.nodes):

@@ -48,7 +48,7 @@ class Code:
         return var.name if var.scope == HARDWARE else self._names.of(var, "i", var.scope, var.name)
 
     def index(self, index: Index) -> str:
-        """The unrolled copies of an access differ by a constant, and share a name for the rest."""
+        """Return an index as text. Unrolled copies of an access differ by a constant, and share a name for the rest."""
         moving = Index(index.terms)
         if not index.terms or moving.as_var:
             return self.sum(index)
@@ -58,7 +58,7 @@ class Code:
         return self._sums[moving] + (f" {'+-'[index.constant < 0]} {abs(index.constant)}u" if index.constant else "")
 
     def zero_unless(self, test: str, index: Index, extent: int) -> Index:
-        """For an index that is in `0..extent` only where `test` holds."""
+        """Return `index` where `test` holds and 0 elsewhere, for an index that is in `0..extent` only there."""
         return Var(self.let("u32", f"select(0u, {self.index(index)}, {test})"), extent, HARDWARE).index
 
     def sum(self, index: Index) -> str:
@@ -75,12 +75,12 @@ class Code:
         return f"({operand} {division(atom)}u)"
 
     def condition(self, guards: Sequence[Guard]) -> str:
-        """Both sides are raised until neither can be negative."""
+        """Return the test of `guards`. Both sides of each are raised until neither can be negative."""
         raised = ((value - value.low, limit - value.low) for value, limit in guards)
         return " && ".join(f"{self.index(value)} < {max(limit, 0)}u" for value, limit in raised)
 
     def number(self, index: Index, dtype: DType) -> str:
-        """An index as a value."""
+        """Return an index as a value of type `dtype`."""
         if index.low >= 0 and dtype is not INT32:
             return scalars.converted(f"vec2<u32>({self.index(index)}, 0u)", INT64, dtype)
         _require_word(index * 2 if dtype is not INT32 else index)

@@ -1,6 +1,7 @@
-"""Which branches all threads of a workgroup go through: those with a barrier or a shuffle, and short ones.
+"""Removing branches: those with a barrier or a shuffle, which all threads must reach, and short ones.
 
-CUDA lets one warp shuffle while the others skip ahead. Shader compilers must be able to prove that all take part.
+CUDA lets one warp shuffle while the others skip ahead. A shader compiler must be able to prove that all threads take
+part.
 """
 
 from __future__ import annotations
@@ -16,11 +17,11 @@ from loopwright.ir.plan.nodes import HARDWARE, Access, Memory
 from loopwright.ir.plan.workgroups import shuffle_distance
 
 LONGEST_PREDICATED: Final = 16
-"""In statements."""
+"""The most statements in a branch that is turned into selects."""
 
 
 def is_predicable(branch: If) -> bool:
-    """Whether it is better as selects. Loads then need not wait for each other, and compilers take far less time."""
+    """Return whether a branch is better as selects. Its loads can then overlap, and it compiles far faster."""
     inside = list(nested(branch.body))
     return not branch.otherwise and len(inside) <= LONGEST_PREDICATED and all(map(_only_sets_registers, inside))
 
@@ -35,7 +36,7 @@ def _only_sets_registers(statement: Statement) -> bool:
 
 
 def converged(statements: Sequence[Statement]) -> tuple[Statement, ...]:
-    """All threads go through such a branch, and its guards move to the loads and stores inside."""
+    """Let all threads enter each branch with a barrier or shuffle, and move its guards to its loads and stores."""
     everything = list(nested(statements))
     uniform = {statement.var for statement in everything if isinstance(statement, For)}
     uniform |= {x.var for x in everything if isinstance(x, LetIndex) and all(map(_is_block, x.value.variables))}

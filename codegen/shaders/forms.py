@@ -66,7 +66,7 @@ class Form:
     is_split: bool
     """Whether a thread writes a part of a unit."""
     is_atomic: bool
-    """Whether a thread writes a part of a word, which it must do without undoing its neighbour's."""
+    """Whether a thread writes a part of a word, which must be atomic so as not to undo its neighbour's write."""
 
     @staticmethod
     def of(buffer: Buffer, name: str, uses: Sequence[Use], *, has_f16: bool) -> Form:
@@ -90,13 +90,13 @@ class Form:
         return padded_bytes(self.buffer) // WORD_BYTES
 
     def word(self, address: Index) -> Index:
-        """The first one that holds an element."""
+        """Return the index of the first word that holds the element at `address`."""
         size = element_bytes(self.buffer)
         return address * (size // WORD_BYTES) if size >= WORD_BYTES else address // (WORD_BYTES // size)
 
 
 def dimensions(length: int, reads: Collection[Index]) -> list[int]:
-    """The pitches, largest first, that nest an array so that `reads` have the fewest subscripts to clamp.
+    """Return the pitches, largest first, that nest an array so that `reads` have the fewest subscripts to clamp.
 
     WebGPU clamps each subscript that is not a constant. In `tile[row][8]` that is one instruction for all the unrolled
     reads of a tile, where `tile[row + 8]` takes three for each.

@@ -30,14 +30,14 @@ _REWRITES: Final = (
 
 
 def respelled(wgsl: str) -> str:
-    """For the part of WGSL that `Printer` and the library write, where the two languages differ only in their words."""
+    """Translate the subset of WGSL that `Printer` and the library write. There, the languages differ only in words."""
     for pattern, replacement in _REWRITES:
         wgsl = re.sub(pattern, replacement, wgsl)
     return wgsl
 
 
 def _is_in_vectors(form: Form) -> bool:
-    """FXC cannot write to a component that a variable picks."""
+    """Return whether a shared array is declared as vectors. FXC cannot write to a component that a variable picks."""
     return form.unit > 1 and not form.is_split
 
 
@@ -60,7 +60,10 @@ class HlslPrinter(Printer):
         )
 
     def _offset(self, word: Index) -> str:
-        """From an unsigned one, glslang makes a sum of mixed signs that wgpu refuses."""
+        """Return a word's byte offset, signed if it fits.
+
+        From an unsigned one, glslang makes a sum of mixed signs that wgpu refuses.
+        """
         text = self.code.index(word * WORD_BYTES)
         return f"i32({text})" if (word * WORD_BYTES).high < 2**31 else text
 

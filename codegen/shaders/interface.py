@@ -11,20 +11,20 @@ from loopwright.support.integers import round_up
 
 
 def whole_vectors(size: int) -> int:
-    """The bytes that a shader needs for an array of `size` bytes. No binding may be empty."""
+    """Return the bytes that a shader needs for an array of `size` bytes. No binding may be empty."""
     return round_up(max(1, size), VECTOR_BYTES)
 
 
 @dataclass(frozen=True)
 class ShaderBuffer:
-    """It holds the bytes of a contiguous NumPy array, whatever the type: two float16 to a word, or four bools."""
+    """A buffer that holds the bytes of a contiguous NumPy array: two float16 to a word, say, or four bools."""
 
     memory: Memory
     """An input, an output, workspace or a table. Only inputs and tables need filling."""
     bytes: int
-    """To allocate and bind. It is rounded up to whole vectors, and never 0. The padding may hold anything."""
+    """The size to allocate and bind. It is a whole number of vectors, and never 0. The padding may hold anything."""
     contents: builtins.bytes | None = None
-    """A table's, as long as the buffer."""
+    """A table's data, padded to the buffer's size."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Dispatch:
     workgroup_bytes: int
     bindings: tuple[Binding, ...]
     loop_turns: int = 0
-    """The most turns that one thread takes in all its loops, but for the short ones of scalar functions."""
+    """The most iterations that one thread runs in all its loops, not counting the short ones in scalar functions."""
 
 
 @dataclass(frozen=True)
@@ -53,8 +53,9 @@ class Shaders:
     buffers: tuple[ShaderBuffer, ...]
     """The inputs, then the outputs, then the workspace, then the tables."""
     dispatches: tuple[Dispatch, ...]
-    """To run in this order."""
+    """The dispatches, in the order in which they must run."""
     features: tuple[str, ...] = ()
-    """By WebGPU's names: "subgroups" and "shader-f16". The source starts with an `enable` line for each."""
+    """The features that it needs, of WebGPU's "subgroups" and "shader-f16". The source has an `enable` line for each.
+    """
     subgroup_lanes: int = 0
     """With "subgroups", the results are right only where the adapter's `subgroupMinSize` is at least this."""

@@ -24,7 +24,7 @@ from loopwright.support.errors import ExportError
 from loopwright.support.integers import ceil_div
 
 MAX_BUFFER_BYTES: Final = 2**32
-"""Offsets and lengths have 32 bits."""
+"""A buffer must be smaller than this, because a shader's offsets and lengths have 32 bits."""
 
 
 @dataclass(frozen=True)
@@ -38,12 +38,12 @@ class Shader:
 
     @cached_property
     def bound(self) -> list[Buffer]:
-        """By slot. Those that are written come first, as Shader Model 5.0 has only `u0` to `u7`."""
+        """The storage buffers by slot. Written ones come first, as Shader Model 5.0 has only `u0` to `u7` for them."""
         stored = (buffer for buffer in self.uses if buffer.memory.is_global)
         return sorted(stored, key=lambda buffer: buffer not in self.workgroup.written)
 
     def slot(self, buffer: Buffer) -> int:
-        """Workgroup memory counts as after the last."""
+        """Return a buffer's slot. Workgroup memory sorts after the last slot."""
         return self.bound.index(buffer) if buffer.memory.is_global else len(self.bound)
 
     @property
@@ -54,6 +54,7 @@ class Shader:
 
 
 def loop_turns(statements: Sequence[Statement]) -> int:
+    """Return the most loop iterations that one thread runs in these statements."""
     loops = sum(x.var.extent * (1 + loop_turns(x.body)) for x in statements if isinstance(x, For))
     return loops + sum(loop_turns(x.body + x.otherwise) for x in statements if isinstance(x, If))
 
@@ -107,7 +108,10 @@ def _no_float64(language: str, where: str) -> ExportError:
 
 
 def check_schedule(schedule: Schedule, language: str) -> None:
-    """Name the first step that "wgsl" or "hlsl" cannot express. The printers see only what came of it."""
+    """Raise an error that names the first step that "wgsl" or "hlsl" cannot express, if any.
+
+    The printers see only the kernel IR, so they could not name the step.
+    """
     so_far = Schedule(schedule.pipeline, schedule.target)
     for step in schedule.steps:
         if lacking := _lacking(step, so_far):

@@ -25,9 +25,9 @@ from loopwright.ir.algebra.ops import DIVIDE_BY_INVARIANT, QUICK_DIVIDE, ROUNDED
 from loopwright.ir.plan.nodes import Access, Buffer, Memory
 
 OPAQUE: Final = "opaque"
-"""Its operand, of which the compiler then knows nothing."""
+"""The operation that returns its operand in a way that the compiler cannot see through."""
 DISTINCT: Final = "distinct"
-"""The same by another integer operation, so that the compiler cannot tell that it equals an opaque value either."""
+"""Like `OPAQUE`, but by another integer operation, so that the compiler cannot tell that the two are equal."""
 
 _DIVISIONS: Final = ("divide", DIVIDE_BY_INVARIANT, QUICK_DIVIDE, TIMES_RECIPROCAL)
 _CORRECTLY_ROUNDED: Final = {**dict.fromkeys(_DIVISIONS, "nearest_quotient"), "sqrt": "nearest_root"}
@@ -125,6 +125,9 @@ class _Rewriter:
         return Op(value.dtype, name, tuple(operands))
 
     def _needs_last_bit(self, value: Op) -> bool:
-        """It does under `rounded`, and in the division that ends `np.round(x, 2)`, which should give just 0.27."""
+        """Return whether an operation must be correctly rounded.
+
+        It must under `rounded`, and in the division that ends `np.round(x, 2)`, which should give exactly 0.27.
+        """
         first = self._source(value.operands[0])
         return value in self._rounded or (isinstance(first, Op) and first.name in _MAKING_WHOLE)

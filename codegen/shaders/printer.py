@@ -32,7 +32,7 @@ _BARRIER: Final = "workgroupBarrier();"
 
 
 class Printer(ABC):
-    """A language adds how it declares, loads and stores memory, and the head of an entry point."""
+    """Prints one launch. A subclass adds how its language declares, loads and stores memory, and the entry point."""
 
     def __init__(self, shader: Shader, names: Identifiers, shields_negations: bool) -> None:
         self.shader, self.code, self._names = shader, Code(names), names
@@ -44,9 +44,9 @@ class Printer(ABC):
         }
         self._exchange = names.of((shader.name, "exchange"), "smem", "exchange")
         self._registers: dict[Buffer, list[str] | str] = {}
-        """A name for each element, or where a loop picks the element, that of an array."""
+        """For each array of registers: a name for each element, or one array's name if a loop picks the element."""
         self._slot = 0
-        """Of the next shuffle through workgroup memory."""
+        """Counts the shuffles through workgroup memory, which take its slots in turn."""
         self._predicate: str | None = None
 
     @abstractmethod
@@ -54,23 +54,23 @@ class Printer(ABC):
 
     @abstractmethod
     def array(self, name: str, kind: str, length: int, zero: str | None = None) -> str:
-        """In workgroup memory; or given a `zero` to start from, a thread's own."""
+        """Declare an array in workgroup memory, or if given a `zero` to start from, one of a thread's own."""
 
     @abstractmethod
     def head(self) -> str:
-        """Up to the brace. The function takes `thread` and `group`."""
+        """Return the entry point up to its opening brace. It takes `thread` and `group`."""
 
     @abstractmethod
     def load(self, form: Form, word: Index, count: int) -> list[str]:
-        """One word, or a whole unit."""
+        """Return the words that a load of one word, or of a whole unit, gives."""
 
     @abstractmethod
     def store(self, form: Form, word: Index, words: Sequence[str]) -> None:
-        """One word, or a whole unit."""
+        """Store one word, or a whole unit."""
 
     @abstractmethod
     def merge(self, form: Form, word: Index, mask: str, bits: str) -> None:
-        """Replace some bits of a word, of which other threads replace others."""
+        """Replace the `mask` bits of a word, while other threads may replace its other bits."""
 
     def _name(self, buffer: Buffer) -> str:
         return self._names.of((self.shader.name, buffer), _PREFIXES[buffer.memory], buffer.label)
@@ -132,7 +132,10 @@ class Printer(ABC):
 
     @contextmanager
     def _branch(self, head: str) -> Iterator[None]:
-        """However often its body runs, the next shuffle must find its slot free."""
+        """Open a branch or a loop. It may end with a barrier, so that the next shuffle finds its slot free.
+
+        That must hold however often the body runs.
+        """
         before = self._slot
         with self.code.block(head):
             yield
@@ -142,7 +145,7 @@ class Printer(ABC):
 
     @contextmanager
     def _predicated(self, guards: Sequence[Guard]) -> Iterator[str]:
-        """Within this, registers change only where the guards hold."""
+        """Within this context, registers change only where the guards hold."""
         outer, condition = self._predicate, self.code.condition(guards)
         self._predicate = self.code.let("bool", f"{outer} && {condition}" if outer else condition)
         yield self._predicate
@@ -180,7 +183,7 @@ class Printer(ABC):
         return encoded(dtype, self._as(value, dtype))
 
     def _value(self, value: Expr) -> str:
-        """An int64 is two words, of which no maximum is taken."""
+        """Return a value as text, shielded if need be. An int64 is two words, of which no maximum is taken."""
         is_shielded = self._shields_negations and value.dtype is INT32 and negations.needs_shield(value)
         return self.code.let("i32", f"({self._spelt(value)}) | i32(lw_zero)") if is_shielded else self._spelt(value)
 
@@ -208,7 +211,7 @@ class Printer(ABC):
         return f"select({scalars.stored_zero(access.buffer.dtype)}, {read}, {test})"
 
     def _read(self, buffer: Buffer, address: Index, width: int) -> list[str]:
-        """Elements, as registers hold them."""
+        """Return `width` elements in the form in which registers hold them."""
         if self._predicate and (address.low < 0 or address.high + width > buffer.size):
             address = self.code.zero_unless(self._predicate, address // width, ceil_div(buffer.size, width)) * width
         if buffer.memory is Memory.REGISTER:

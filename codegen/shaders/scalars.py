@@ -15,7 +15,7 @@ from loopwright.ir.algebra.ops import DIVIDE_BY_INVARIANT, FAST_WHEN_NARROW, QUI
 
 _TYPES: Final = {FLOAT32: "f32", INT32: "i32", INT64: "vec2<u32>", BOOL: "bool"}
 _PLAIN_FLOATS: Final = (1e-37, 1e38)
-"""Compilers differ over decimal literals beyond these sizes."""
+"""Floats outside this range are written as bits, because compilers differ over their decimal literals."""
 
 
 def _infix(**operators: str) -> dict[str, str]:
@@ -31,7 +31,7 @@ _FLOAT_ORDER: Final = {
     **{name: f"(({test}) && lw_is_ordered({{0}}, {{1}}))" for name, test in _ORDER.items()},
     "not_equal": "!(({0} == {1}) && lw_is_ordered({0}, {1}))",
 }
-"""A compiler that assumes no NaN may turn `!(a < b)` into `a >= b`, and `a == a` into true."""
+"""Comparisons that test for NaN themselves. A compiler may turn `!(a < b)` into `a >= b`, and `a == a` into true."""
 _RING: Final = _infix(add="+", subtract="-", multiply="*")
 _BITS: Final = _infix(bitwise_and="&", bitwise_or="|", bitwise_xor="^") | {"invert": "~{0}"}
 _ANY_TYPE: Final = {"where": "select({2}, {1}, {0})", "not_equal": "!({0} == {1})"}
@@ -81,7 +81,7 @@ def value_type(dtype: DType) -> str:
 
 
 def stored_type(dtype: DType) -> str:
-    """Even in a register, an array of narrow floats holds their bits."""
+    """Return the type of an element of an array. Even in registers, an array of narrow floats holds their bits."""
     return "u32" if dtype.is_narrow else _TYPES[dtype]
 
 
@@ -109,7 +109,10 @@ def converted(text: str, source: DType, wanted: DType) -> str:
 
 
 def operation(node: Op, operands: Sequence[str]) -> str:
-    """`operands` need no brackets and may be repeated. Not all are literals, or WGSL might refuse the result."""
+    """Return an operation as WGSL. `operands` need no brackets and may be repeated.
+
+    They must not all be literals, or WGSL might refuse the constant that results.
+    """
     dtype = node.operands[0].dtype
     if node.name == "cast" and node.dtype.is_narrow:
         to_odd = {INT32: "lw_long_to_odd(lw_widened({0}))", INT64: "lw_long_to_odd({0})"}.get(dtype)

@@ -20,7 +20,7 @@ def _definitions() -> dict[str, str]:
 
 
 def support_for(code: str) -> list[str]:
-    """Each after those that it calls, as HLSL requires."""
+    """Return the library functions that `code` needs, each after those that it calls, as HLSL requires."""
     definitions, needed = _definitions(), dict[str, str]()
 
     def visit(text: str) -> None:

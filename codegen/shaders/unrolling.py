@@ -29,7 +29,7 @@ from loopwright.ir.plan.workgroups import shuffle_distance
 
 
 def values(statement: Statement) -> list[Expr]:
-    """Every part of the value that a statement names or stores."""
+    """Return every part of the value that a statement names or stores."""
     if not isinstance(statement, Let | LetLookup | Store):
         return []
     value = statement.value
@@ -37,7 +37,7 @@ def values(statement: Statement) -> list[Expr]:
 
 
 def unrolled(statements: Sequence[Statement]) -> tuple[Statement, ...]:
-    """Each copy of a body gets names of its own, and loses the guards that its place settles."""
+    """Unroll the register loops. Each copy of a body gets its own names, and loses the guards that are then settled."""
     return tuple(_Unroller(statements).body(statements, _Scope()))
 
 
@@ -89,12 +89,15 @@ def _never_hold(guards: Sequence[Guard]) -> bool:
 
 
 def _is_outside(buffer: Buffer, address: Index) -> bool:
-    """Such an access is under a test that always fails, but WGSL would refuse it all the same."""
+    """Return whether an access always misses its buffer. It is never executed, but WGSL would still refuse it."""
     return address.high < 0 or address.low >= buffer.size
 
 
 def _has_special_last_turn(loop: For) -> bool:
-    """As where it prefetches. With that turn apart, the others have no branch, and a product is faster."""
+    """Return whether an innermost loop tests for its last iteration, as one that prefetches does.
+
+    With that iteration peeled off, the others have no branch, and a product is faster.
+    """
     inside, test = list(nested(loop.body)), Guard(loop.var.index, loop.var.extent - 1)
     is_innermost = not any(isinstance(x, For) and not x.unrolled for x in inside)
     return loop.var.extent > 2 and is_innermost and any(isinstance(x, If) and test in x.guards for x in inside)
@@ -117,7 +120,7 @@ class _Unroller:
         return result
 
     def _goes_straight_to(self, let: Let, following: Statement | None) -> bool:
-        """An operation that is only put in a register needs no name, which halves the text of a product."""
+        """Return whether a value is only put in a register. It then needs no name, which halves a product's text."""
         if not (isinstance(following, Store) and following.value is let.local and let.local in self._used_once):
             return False
         is_plain = following.buffer.memory is Memory.REGISTER and following.buffer.dtype is let.local.dtype.held

@@ -16,7 +16,10 @@ PRELUDE: Final = (
 
 
 def _unit_type(form: Form) -> str:
-    """A write to one component of a vector may rewrite all of it, and so race with a neighbour. An array's does not."""
+    """Return the type of a buffer's units. Those that are written in parts are arrays and not vectors.
+
+    A write to one component of a vector may rewrite all of it, and so race with a neighbour.
+    """
     if form.unit == 1:
         return "atomic<u32>" if form.is_atomic else form.scalar
     return f"array<{form.scalar}, {form.unit}>" if form.is_split else f"vec{form.unit}<{form.scalar}>"

@@ -32,7 +32,7 @@ _INT32_MAX: Final = extremes(INT32)[1]
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Tile(Expr):
-    """Python text, with the dimensions of its value. With none, it is a scalar."""
+    """A value as Python text, with its dimensions. With none, it is a scalar."""
 
     text: str
     dims: tuple[Var, ...]
@@ -42,14 +42,14 @@ class Tile(Expr):
         return grouped(self.text)
 
     def along(self, dims: Sequence[Var]) -> str:
-        """As an operand beside values of these dimensions."""
+        """Return it as an operand that broadcasts against values of these dimensions."""
         if not self.dims or self.dims == tuple(dims):
             return self.operand
         return f"{self.operand}[{', '.join(':' if dim in self.dims else 'None' for dim in dims)}]"
 
 
 def rounded(value: Expr) -> Expr:
-    """A product that several statements read must not fuse into an addition in one of them."""
+    """Mark a product as rounded. If several statements read it, it must not fuse into an addition in one of them."""
     return Op(value.dtype, ROUNDED, (value,)) if is_float_product(value) else value
 
 
@@ -65,7 +65,7 @@ class Body:
         self._order, self._names = tuple(dims), Identifiers(RESERVED)
         self._loops: list[Var] = []
         self._known = ChainMap[Hashable, Tile]()
-        """What has a name in the loops that are open."""
+        """The values that have a name in the loops that are open."""
 
     def say(self, line: str) -> None:
         self.lines.append("    " * len(self._loops) + line)
@@ -108,7 +108,7 @@ class Body:
         return Tile(value.dtype, f"tl.full({shape(dims)}, {_ready_to_spread(value).text}, {held})", dims)
 
     def values(self, roots: Sequence[Expr]) -> list[Tile]:
-        """Loads, and whatever is long or is used twice, get lines of their own."""
+        """Return `roots` as text. Loads, and values that are long or are used twice, get lines of their own."""
         roots = with_fused_products(with_plain_bounds_tests(roots))
         nodes, done = walk(roots), dict[Expr, Tile]()
         uses = Counter([*roots, *(child for node in nodes for child in _reads(node))])
@@ -148,7 +148,7 @@ class Body:
         return Tile(node.dtype, template.format(*texts), dims)
 
     def index(self, index: Index) -> Tile:
-        """In 64 bits only if it needs them. What no loop changes comes first, for the compiler to hoist."""
+        """Return an index, in 64 bits only if it needs them. Invariant terms come first, for the compiler to hoist."""
         dtype = INT64 if index.reach > _INT32_MAX else INT32
         terms = sorted(index.ordered_terms(), key=lambda term: sum(loop in term[0].variables for loop in self._loops))
         atoms = [self._atom(atom) for atom, _ in terms]
@@ -187,7 +187,7 @@ class Body:
         return self.named(Tile(BOOL, f"{value.text} < {guard.limit}", value.dims), "inside", guard)
 
     def _place(self, access: Access, more: Collection[Var] = ()) -> tuple[Tile, str]:
-        """The pointers, with these dimensions too, and the mask as an argument."""
+        """Return an access's pointers, broadcast along `more` dimensions too, and its mask as an argument."""
         base = self.parameters[access.buffer] = self._names.of(access.buffer, access.buffer.label, "ptr")
         offset, mask = self.index(access.address), self.mask(access.guards)
         dims = self.dims_of([offset, mask] if mask else [offset], more)
@@ -197,7 +197,7 @@ class Body:
         return Tile(INT64, text, dims), argument
 
     def load(self, access: Access) -> Tile:
-        """In the buffer's own type, and 0 where a guard fails."""
+        """Return a load in the buffer's own type, which gives 0 where a guard fails."""
         pointers, options = self._place(access)
         options += f", other={0.0 if access.buffer.dtype.is_float else 0}" * bool(options)
         options += ', eviction_policy="evict_first"' * (access.mode is Mode.STREAMING)
@@ -220,7 +220,7 @@ class Body:
         return self.parameters[descriptor], f"[{', '.join(self.index(index).text for index in box.corner)}]"
 
     def load_box(self, box: Box) -> Tile:
-        """A box has two dimensions, so its order is either that of all values or the reverse."""
+        """Return a load by the TMA. A box has two dimensions, so at most a transpose puts them in the usual order."""
         (name, corner), dims = self._corner(box), self.dims_of([], box.dims)
         text = f"{name}.load({corner})" + f".reshape{shape(box.dims)}" * (len(box.corner) > len(dims))
         return Tile(box.descriptor.buffer.dtype, text + ".trans()" * (dims != box.dims), dims)
@@ -233,18 +233,18 @@ class Body:
 
 
 def _cast(value: Tile, dtype: DType) -> Tile:
-    """A loop's counter may be a Python number, which has no `to`."""
+    """Convert a value. A scalar goes through `tl.cast`, since a loop's counter may be a Python number with no `to`."""
     name = scalars.type_name(dtype)
     return Tile(dtype, f"{value.operand}.to({name})" if value.dims else f"tl.cast({value.text}, {name})", value.dims)
 
 
 def _ready_to_spread(value: Tile) -> Tile:
-    """Triton's interpreter would broadcast a scalar comparison in the type of what it compared."""
+    """Make a scalar comparison safe to broadcast. Triton's interpreter would give it the type of what it compared."""
     return Tile(BOOL, f"tl.where({value.text}, True, False)", ()) if value.dtype is BOOL and not value.dims else value
 
 
 def _reads(node: Expr) -> list[Expr]:
-    """Its children, each as often as its text has it."""
+    """Return a node's children, each as often as it appears in the node's text."""
     if not isinstance(node, Op):
         return list(node.children)
     template = scalars.template(node)

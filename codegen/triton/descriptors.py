@@ -25,13 +25,16 @@ class Box(NamedTuple):
     descriptor: Descriptor
     corner: tuple[Index, ...]
     dims: tuple[Var, ...]
-    """Those of the tile, as they lie in memory."""
+    """The tile's dimensions, in the order in which they lie in memory."""
 
 
 def as_box(
     buffer: Buffer, address: Index, point: Mapping[Var, Index], dims: Sequence[Var], guards: Sequence[Guard]
 ) -> Box | None:
-    """The tile at `address`, in terms of the axes of `point`, if the view's own edges can stand for `guards`."""
+    """Return the tile at `address` as a box for the TMA, or None if it cannot be one.
+
+    `address` is in terms of the axes of `point`. The edges of the descriptor's view must be able to stand for `guards`.
+    """
     axes = sorted((axis for axis in point if axis.extent > 1), key=lambda axis: -(address.stride(axis) or 0))
     if len(axes) < 2 or obstacle(address, axes, buffer.dtype.bytes):
         return None

@@ -1,4 +1,7 @@
-"""Reducers over tiles: a fold starts before its loops, takes a tile of terms in each turn, and finishes after them."""
+"""Reductions and scans over tiles.
+
+Each is a fold: it starts before its loops, takes a tile of terms in each iteration, and finishes after them.
+"""
 
 from __future__ import annotations
 
@@ -61,13 +64,19 @@ class Fold:
         self._dims = body.dims_of([], {*tiled.dims} - {*self._across} | {*self._late})
 
     def _deferred(self) -> list[Var]:
-        """The dimensions along which each place keeps a partial state, so that threads meet only once, at the end."""
+        """Return the dimensions along which each element keeps a partial state until the loops end.
+
+        Threads then combine their states only once.
+        """
         if self._reducer.commutative:
             return [] if self._batch or self._tiled.start_depth < self._tiled.shared else self._across
         return self._outside_loops()
 
     def _outside_loops(self) -> list[Var]:
-        """The dimensions that count in longer steps than the loops do. No other may come between the loops."""
+        """Return the dimensions that move further through the terms than the loops do.
+
+        No dimension may lie between the loops.
+        """
         ordered = self._by_significance([*self._across, *self._loops])[::-1]
         first = ordered.index(self._loops[0]) if self._loops else 0
         if tuple(ordered[first : first + len(self._loops)]) != self._loops:
@@ -90,7 +99,7 @@ class Fold:
             self._state = [self._body.named(field, f"{self._name}_acc") for field in zeros]
 
     def take(self, terms: Sequence[Expr]) -> Sequence[Expr] | None:
-        """A scan returns its results."""
+        """Add a tile of terms. A scan returns its results here, and a reduction returns None."""
         if self._batch:
             self._update(self._batched(self._batch, terms))
         else:
@@ -100,7 +109,7 @@ class Fold:
         return None
 
     def finish(self) -> Sequence[Expr] | None:
-        """A reduction returns its results."""
+        """Return a reduction's results. A scan returns None."""
         return apply(self._reducer.finish, self._reduced(self._state, self._late))
 
     def _combined(self, later: Sequence[Expr]) -> Sequence[Expr]:
@@ -115,7 +124,7 @@ class Fold:
         self._body.say(f"{', '.join(names)} = {', '.join(values)}")
 
     def _masked(self, terms: Sequence[Expr], fills: Sequence[Const]) -> list[Expr]:
-        """A tail adds the identity, and never what the map makes of a zero."""
+        """Replace the terms in a tail by `fills`, so that it adds the identity and not what the map makes of a zero."""
         guards = self._tiled.term_guards
         return [self._filled(term, guards, fill) for term, fill in zip(terms, fills, strict=True)]
 
@@ -127,7 +136,10 @@ class Fold:
         return term if mask is None else Op(term.dtype, "where", (mask, term, fill))
 
     def _batched(self, batch: Batch, terms: Sequence[Expr]) -> Sequence[Expr]:
-        """Each pass is a plain sum or extreme, so an online softmax rescales once a tile."""
+        """Return the state after a tile of terms, by the reducer's batch form.
+
+        Each pass is a plain sum or extreme, so an online softmax rescales once a tile.
+        """
         arguments = [*self._state, *map(rounded, terms)]
         for each in batch.passes:
             steps = [step for step in each.step if isinstance(step, Op)]
@@ -155,7 +167,7 @@ class Fold:
         return self._call(("tl.cumsum", "tl.associative_scan"), reducer.combine, reducer.kind, states, dim, keeps=True)
 
     def _last(self, states: Sequence[Expr], dim: Var) -> list[Expr]:
-        """A tile cannot be indexed, so the others are zeroed and added to it."""
+        """Return the last state along `dim`. A tile cannot be indexed, so the others are zeroed and all are summed."""
         is_last, found = below(dim.index * -1, 2 - dim.extent), list[Expr]()
         for field in states:
             dtype = INT32 if field.dtype is BOOL else field.dtype
@@ -167,7 +179,7 @@ class Fold:
         self, functions: tuple[str, str], combine: tuple[Expr, ...], kind: str, states: Sequence[Expr], dim: Var, *,
         keeps: bool,
     ) -> Sequence[Expr]:  # fmt: skip
-        """Of `functions`, the first is for a plain sum and the second for any other."""
+        """Reduce or scan along `dim`. The first of `functions` is for a plain sum, and the second for the rest."""
         body, values = self._body, self._body.values(states)
         dims = body.dims_of(values, [dim])
         texts = [body.broadcast(value, dims).text for value in values]
@@ -182,7 +194,7 @@ class Fold:
 
 
 class Scan(Fold):
-    """A scan of one tile at a time, after the carry of those before."""
+    """A scan that takes one tile at a time, starting from the carry of the tiles before."""
 
     def _deferred(self) -> list[Var]:
         if self._outside_loops():
@@ -235,7 +247,10 @@ class Product(Fold):
         self._update(sums if self._loops else [self._body.named(total, self._name) for total in sums])
 
     def _factor(self, factor: Expr, dims: tuple[Var, Var]) -> Tile:
-        """Both factors are zero in a tail, since 0 × NaN is NaN. One that is already a tile came by TMA, and is so."""
+        """Return a factor for `tl.dot`, with zeros in a tail. Both factors need them, since 0 × NaN is NaN.
+
+        A factor that is already a tile came by TMA, which has filled in the zeros.
+        """
         body, on_tensor_cores = self._body, self._tiled.nest.matrix is not None
         dtype = factor.dtype if on_tensor_cores else FLOAT32
         if not isinstance(factor, Tile):
@@ -255,7 +270,7 @@ def _moves_with(value: Expr, dim: Var) -> bool:
 
 
 def _plainly(operation: str, dtype: DType) -> tuple[Expr, ...]:
-    """The combine of a reducer that is one operation on one field."""
+    """Return the `combine` of a reducer that is one operation on one field."""
     return (Op(dtype, operation, (Param(dtype, 0), Param(dtype, 1))),)
 
 
@@ -265,7 +280,7 @@ def _is_sum(combine: Sequence[Expr]) -> bool:
 
 
 def _in_simple_passes(batch: Batch | None) -> Batch | None:
-    """The batch, if each of its results is one operation repeated over values that earlier passes give."""
+    """Return the batch if each of its results repeats one operation over values that earlier passes give."""
     if batch is None:
         return None
     first = 2 * len(batch.update)

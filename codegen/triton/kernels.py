@@ -46,7 +46,7 @@ def kernels(schedule: Schedule) -> tuple[list[Kernel], Combiners]:
 
 
 class _Writer:
-    """Caches and placed maps have no loops here: their expressions stand wherever they are read."""
+    """Writes one kernel. Caches and placed elementwise stages get no loops: they are inlined where they are read."""
 
     def __init__(self, schedule: Schedule, launch: Launch, buffers: GlobalBuffers, combiners: Combiners) -> None:
         self._nests, self._launch, self._buffers = schedule.nests, launch, buffers
@@ -63,7 +63,7 @@ class _Writer:
         self._folds = {x.nest.name: self._fold(x, combiners) for x in self._stages if x.nest.stage.reducer}
         self._spare_bytes = schedule.target.block_shared_bytes - launch.shared_bytes
         self._slots: dict[Var, int] = {}
-        """For each loop that has a ring, its buffers."""
+        """For each loop that has a ring buffer, its number of slots."""
         for nest in self._members.values():
             if nest.ring and nest.place:
                 loop = self._nests.around(nest.place.parent, nest.place.depth)[-1][0]
@@ -95,7 +95,7 @@ class _Writer:
             body.named(body.index(value), loop.name, loop)
 
     def _loop(self, tiled: Tiled, depth: int) -> AbstractContextManager[None]:
-        """The launch's `num_stages` reaches only the loops that feed `tl.dot`."""
+        """Open a loop. The launch's `num_stages` reaches only loops that feed `tl.dot`, so others get their own."""
         var = tiled.loops[depth]
         if var in map(self._root.nest.var, self._root.nest.persistent) and self._root.dot:
             return self._body.loop(var, f"tl.range({var.extent}, flatten=True)")
@@ -140,7 +140,7 @@ class _Writer:
         return [found[factor] for factor in placed]
 
     def _with_quick_divisions(self, nest: Nest) -> Sequence[Expr]:
-        """The stage's body. The plan knows whether the last bits of its narrow quotients are lost anyway."""
+        """Return the stage's body, with fast narrow divisions if the plan finds that their last bits are lost."""
         nodes = (node for each in self._launch.statements if each.stage == nest.name for node in each.nodes)
         if not any(isinstance(node, Op) and node.name in (QUICK_DIVIDE, TIMES_RECIPROCAL) for node in nodes):
             return nest.stage.body
@@ -156,7 +156,7 @@ class _Writer:
         return rewrite(nest.stage.body, quick)
 
     def _by_tma(self, tiled: Tiled, factor: Expr) -> Tile | None:
-        """None where the schedule does not ask for it, or the tile needs a mask."""
+        """Load a factor by the TMA. Return None if the schedule does not ask for that, or the tile needs a mask."""
         copy = self._members.get(factor.tensor) if isinstance(factor, Load) else None
         if not (isinstance(factor, Load) and copy and copy.comes_by_tma and tiled.nest.matrix):
             return None
@@ -169,7 +169,7 @@ class _Writer:
         return box and self._body.named(self._body.load_box(box), buffer.label)
 
     def _resolved(self, nest: Nest, roots: Sequence[Expr]) -> tuple[Expr, ...]:
-        """With each load as an access to memory, a result that is at hand, or the expression of a map."""
+        """Replace each load by an access to memory, a reduction's result in this kernel, or an inlined expression."""
 
         def resolve(node: Expr) -> Expr:
             if not isinstance(node, Load):

@@ -14,13 +14,13 @@ from loopwright.support.errors import ExportError
 
 
 class Inexpressible(Exception):
-    """What is wrong with a stage's loops. `blamed` makes an error of it."""
+    """Says why Triton cannot express a stage's loops. `blamed` turns it into an error for the user."""
 
     def __init__(self, stage: str, reason: str, *kinds: type[Step]) -> None:
         self.stage, self.reason, self.kinds = stage, reason, kinds
 
     def blamed(self, schedule: Schedule) -> ExportError:
-        """Name the stage's last step of the kinds that cause this."""
+        """Return an error that names the stage's last step of the kinds that can cause this."""
         steps = [step for step in schedule.steps if step.stage == self.stage and isinstance(step, self.kinds)]
         return _refusal(steps[-1] if steps else f"the loops of stage {self.stage!r}", self.reason)
 
@@ -73,7 +73,10 @@ def _obstacle(step: Step, nests: LoopForest) -> str | None:
 
 
 def _step_to_odd_warps(schedule: Schedule, root: str) -> Step:
-    """A loop keeps its name when `rfactor` moves it to another stage, so the step may name one outside the kernel."""
+    """Return the step that made a kernel's number of warps no power of two.
+
+    A loop keeps its name when `rfactor` moves it to another stage, so the step may name a stage outside the kernel.
+    """
     members = {nest.name: nest for nest in schedule.nests if schedule.nests.root(nest).name == root}
     loops = (loop for nest in members.values() for loop in nest.loops if loop.owner is Owner.WARP)
     odd = {loop.name for loop in loops if loop.extent.bit_count() > 1}

@@ -69,7 +69,10 @@ def type_name(dtype: DType) -> str:
 
 
 def encoding(dtype: DType) -> str:
-    """A template that rounds a float32 to a narrow type. The hardware's FP8 saturates, and NumPy's overflows."""
+    """Return a template that rounds a float32 to a narrow type.
+
+    FP8 needs a helper, because the hardware's conversion saturates and NumPy's overflows.
+    """
     return f"_to_{dtype.name}({{0}})" if dtype.is_fp8 else f"{{0}}.to({type_name(dtype)})"
 
 
@@ -84,13 +87,13 @@ def number(value: Const) -> str:
 
 
 def filled(value: Const, shape: str = "()") -> str:
-    """A tensor of a constant. Triton would make -0.0 positive."""
+    """Return a tensor of a constant. -0.0 is made by a product, since Triton would make it positive."""
     text, held = number(value), type_name(value.dtype.held)
     return f"(tl.full({shape}, 0.0, {held}) * -1.0)" if text == "-0.0" else f"tl.full({shape}, {text}, {held})"
 
 
 def literal(value: Const, reader: Op) -> str:
-    """A bare number where Triton would give it the right type and value."""
+    """Return a bare number where Triton would give it the right type and value, and otherwise a tensor."""
     peers = reader.operands[1:] if reader.name == "where" else reader.operands
     text, (lowest, highest) = number(value), extremes(INT32)
     if value.dtype.held is FLOAT32:
@@ -103,7 +106,7 @@ def literal(value: Const, reader: Op) -> str:
 
 
 def template(node: Op) -> str:
-    """The operation, with `{0}`, `{1}` and `{2}` for its operands."""
+    """Return the operation as text, with `{0}`, `{1}` and `{2}` for its operands."""
     if node.name in ("convert", "cast"):
         return _conversion(node)
     dtype = node.operands[-1].dtype

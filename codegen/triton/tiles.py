@@ -1,7 +1,7 @@
 """A kernel's stages as tile programs see them.
 
 Block loops become program ids, and serial loops stay loops. The loops of warps, lanes and registers that lie side by
-side along an axis become one dimension of a tile. A consumer works on its host's tile, and adds its own dimensions.
+side along an axis become one dimension of a tile. A consumer works on its parent's tile, and adds its own dimensions.
 """
 
 from __future__ import annotations
@@ -38,10 +38,10 @@ class Tiled:
     nest: Nest
     point: dict[Var, Index]
     loops: tuple[Var, ...]
-    """Outermost first. The first `shared` are those of the whole kernel."""
+    """The serial loops, outermost first. The first `shared` are those of the whole kernel."""
     shared: int
     dims: tuple[Var, ...]
-    """Each has a power of two for its extent."""
+    """The tile's dimensions. Each has a power of two for its extent."""
     folded: frozenset[Var]
     """The loops and dimensions along which terms combine."""
     term_guards: tuple[Guard, ...]
@@ -58,7 +58,7 @@ class Tiled:
         return next((depth for depth, loop in enumerate(self.loops) if loop in self.folded), len(self.loops))
 
     def significance(self, var: Var) -> int | None:
-        """How far one step of a loop or a dimension moves in the order of the terms."""
+        """Return how far one step of a loop or a dimension moves in the order of the terms."""
         axes = self.nest.stage.folded_axes
         return flatten([self.point[axis] for axis in axes], [axis.extent for axis in axes]).stride(var)
 
@@ -74,7 +74,10 @@ def tiled_root(nest: Nest) -> Tiled:
 
 
 def tiled_consumer(nest: Nest, parent: Tiled, spare: Sequence[Var]) -> Tiled:
-    """It takes its own dimensions from `spare` where they fit, so that what other stages have loaded serves it too."""
+    """Return a consumer that works on its parent's tile.
+
+    It takes its own dimensions from `spare` where they fit, so that what other stages have loaded serves it too.
+    """
     assert nest.place is not None and nest.place.frame is not None
     stage, frame = nest.stage, nest.place.frame
     axes = {axis.name: axis for axis in stage.axes + stage.reduce_axes}
@@ -83,7 +86,7 @@ def tiled_consumer(nest: Nest, parent: Tiled, spare: Sequence[Var]) -> Tiled:
     kept = _variables(value for axis, value in framed.items() if axis in stage.axes)
     guards = parent.result_guards
     if crossed & kept or any(guard.value.variables & crossed and guard.value.variables & kept for guard in guards):
-        raise Inexpressible(nest.name, "it reduces over a part of one dimension of its host's tile", ConsumeAt)
+        raise Inexpressible(nest.name, "it reduces over a part of one dimension of its parent's tile", ConsumeAt)
     outer = parent.loops[: parent.shared]
     own = _tiled(_own_part(nest, framed), is_held=not crossed.isdisjoint(outer))
     own = _renamed(own, spare)
@@ -107,13 +110,13 @@ def _variables(indices: Iterable[Index]) -> frozenset[Var]:
 
 
 def _own_part(nest: Nest, framed: Iterable[Var]) -> Nest:
-    """A consumer's nest, less the loops that it took over from its host."""
+    """Return a consumer's nest without the loops that it took over from its parent."""
     coordinates = {axis: value for axis, value in nest.coordinates.items() if axis not in framed}
     inherited = _variables(nest.coordinates[axis] for axis in framed)
     own = _variables(coordinates.values()).intersection(nest.layout.axes)
     limits = tuple(limit for limit in nest.limits if limit.value.variables & own)
     if own & inherited or not _variables(limit.value for limit in limits) <= own:
-        raise Inexpressible(nest.name, "one loop runs both along its host's tile and along an axis of its own", Fuse)
+        raise Inexpressible(nest.name, "one loop runs both along its parent's tile and along an axis of its own", Fuse)
     axes = tuple(axis for axis in nest.layout.axes if axis in own)
     digits = tuple(loop for loop in nest.loops if any(loop.axis == axis.name for axis in axes))
     return replace(nest, layout=Layout(axes, digits), coordinates=coordinates, limits=limits)
@@ -139,7 +142,10 @@ def _renamed(tiled: Tiled, spare: Sequence[Var]) -> Tiled:
 
 
 def _tiled(nest: Nest, *, is_held: bool = False, loops_over_terms: bool = False, fewest_terms: int = 1) -> Tiled:
-    """`is_held` says that the whole nest lies inside a loop that it folds."""
+    """Sort a nest's loops into blocks, loops and dimensions.
+
+    `is_held` says that the whole nest lies inside a loop that it folds.
+    """
     blocks, loops, in_tile = list[Digit](), list[Digit](), list[Digit]()
     for digit in (digit for digit in nest.loops if digit.extent > 1 and digit.stride):
         is_term = nest.folds(digit)
@@ -185,7 +191,7 @@ def _runs(digits: Sequence[Digit]) -> list[Digit]:
 
 
 def _as_dot(nest: Nest) -> Tiled | None:
-    """A float32 sum of products whose tile has just the three dimensions of one."""
+    """Return the nest as a `tl.dot`, if it is a float32 sum of products whose tile has only a product's dimensions."""
     stage, found = nest.stage, factors(nest.stage)
     axes = (nest.matrix.rows, nest.matrix.columns) if nest.matrix else product_axes(stage)
     if not (found and axes and has_a_factor_for_each(stage, *axes)) or any(x.dtype is not FLOAT32 for x in stage.body):

@@ -24,16 +24,18 @@ VECTOR_BYTES: Final = 16
 """The widest load or store of one thread."""
 WORD_BYTES: Final = 4
 EXCHANGE_SLOTS: Final = 2
-"""A shuffle through workgroup memory takes these in turn, and so needs one barrier and not two."""
+"""A shuffle through workgroup memory alternates between this many slots, so it needs one barrier and not two."""
 RESERVED_SHARED_BYTES: Final = 1024
 """The shared memory that the driver takes for each block."""
 _DATA_CENTRE_CAPABILITIES: Final = (80, HOPPER, 100, 103)
-"""The driver reports the highest clock that these cards reach."""
+"""For these cards, the clock that the driver reports is the highest that they reach."""
 _GEFORCE_NAMES: Final = ("geforce", "rtx3090", "rtx4090", "rtx5090")
 
 
 @dataclass(frozen=True)
 class Target:
+    """A model of card, with the limits that a plan must keep to and the speeds from which times are predicted."""
+
     name: str
     capability: int
     """The compute capability times ten: 90 for Hopper."""
@@ -51,7 +53,7 @@ class Target:
 
     @property
     def architecture(self) -> str:
-        """Only code for `sm_90a` may use `wgmma`."""
+        """The name that NVRTC takes. Hopper's is `sm_90a`, because only code for that may use `wgmma`."""
         return f"sm_{self.capability}" + "a" * (self.capability == HOPPER)
 
     @property
@@ -62,7 +64,8 @@ class Target:
     def tensor_lanes(self) -> int:
         """The 16-bit multiply-adds, into float32, that one SM's tensor cores start in a cycle.
 
-        No driver tells it. Too low a figure would end a search at a false floor, so Hopper's stands for the unknown.
+        No driver reports it. An unknown card gets Hopper's figure: too low a one would raise the roofline's least time,
+        and so end a search too early.
         """
         if self.name.startswith(_GEFORCE_NAMES) or not self.is_cuda:
             return 256
@@ -100,11 +103,11 @@ class Target:
         return self.is_cuda
 
     def shared_room(self, threads: int) -> int:
-        """The bytes that a block of this many threads has for its buffers, even if its lanes shuffle."""
+        """Return the bytes that a block of this many threads has for buffers, beside any that its shuffles need."""
         return self.block_shared_bytes
 
     def shared_width(self, element_bytes: int) -> int:
-        """The bytes that an element takes in shared memory."""
+        """Return the bytes that an element takes in shared memory."""
         return element_bytes
 
     @property
@@ -129,7 +132,7 @@ class Target:
         return self.capability >= HOPPER
 
     def resident_blocks(self, threads: int, shared_bytes: int, registers: int) -> int:
-        """How many such blocks fit on one SM at once."""
+        """Return how many blocks with these needs fit on one SM at once."""
         return min(
             self.sm_blocks,
             self.sm_threads // threads,
@@ -154,9 +157,9 @@ class SmallClusterTarget(Target):
 
 @dataclass(frozen=True)
 class ShaderTarget(Target):
-    """An interface for compute shaders, with its limits. A block is a workgroup, and a warp any 32 threads in a row.
+    """An API for compute shaders, with its limits. A block is a workgroup, and a warp is 32 consecutive threads.
 
-    The interfaces do not tell how large a card is. So the inherited fields are a guess, which sets only the rules'
+    These APIs do not report how large a card is. So the inherited fields are a guess, which sets only the rules'
     defaults and the cost model's scale.
     """
 
@@ -193,11 +196,11 @@ class ShaderTarget(Target):
         return self.workgroup_bytes - self.exchange_bytes(threads, WARP_LANES // 2)
 
     def shared_width(self, element_bytes: int) -> int:
-        """Two threads cannot write to halves of one word."""
+        """Return at least a word, because two threads cannot safely write to the halves of one word."""
         return max(WORD_BYTES, element_bytes)
 
     def exchange_bytes(self, threads: int, distance: int) -> int:
-        """The workgroup memory through which lanes this far apart shuffle, unless they share a subgroup."""
+        """Return the workgroup memory that a shuffle between lanes this far apart needs: none within a subgroup."""
         return EXCHANGE_SLOTS * WORD_BYTES * threads if distance >= max(1, self.subgroup_lanes) else 0
 
 
@@ -209,11 +212,11 @@ WEBGPU: Final = ShaderTarget(
     workgroup_bytes=16 * _KIB, bound_buffers=8, written_buffers=8, dimension_workgroups=65535, subgroup_lanes=0,
     has_f16=False,
 )  # fmt: skip
-"""The specification's default limits, and no optional feature."""
+"""WebGPU with the specification's default limits, and no optional feature."""
 D3D11: Final = replace(
     WEBGPU, name="d3d11", language="hlsl", workgroup_threads=1024, workgroup_bytes=32 * _KIB, bound_buffers=128
 )
-"""Shader Model 5.0."""
+"""Direct3D 11, with the limits of Shader Model 5.0."""
 TARGETS: Final[dict[str, Target]] = {
     "h100": _H100,
     "h200": replace(_H100, name="h200", bandwidth_gbs=4814, l2_bytes=60 * _MIB),
@@ -228,10 +231,11 @@ TARGETS: Final[dict[str, Target]] = {
 }
 DEFAULT_TARGET: Final = "h100"
 LOWEST_CAPABILITY: Final = 80
-"""Emitted code uses `max.NaN` and bfloat16 conversions, which came with Ampere."""
+"""The oldest cards supported. Emitted code uses `max.NaN` and bfloat16 conversions, which came with Ampere."""
 
 
 def plain_name(name: object) -> str:
+    """Return a card's name in lower case, with no spaces, underscores or hyphens."""
     return re.sub(r"[\s_-]", "", str(name).lower())
 
 

@@ -10,6 +10,8 @@ from loopwright.ir.plan.nodes import Ahead, Assign, Barrier, BarrierKind, Buffer
 
 
 class _Effects(NamedTuple):
+    """The shared buffers that some statements read, and those that they write."""
+
     reads: frozenset[Buffer] = frozenset()
     writes: frozenset[Buffer] = frozenset()
 
@@ -28,6 +30,7 @@ def _effects(node: Node, aliases: Mapping[Buffer, Buffer]) -> _Effects:
 
 
 def _is_common(buffer: Buffer) -> bool:
+    """Return whether a buffer is shared between threads, so that barriers must order its accesses."""
     return buffer.memory is Memory.SHARED and not buffer.is_private
 
 
@@ -44,7 +47,10 @@ def _writes_to_cluster(node: Node) -> bool:
 
 
 def _awaiting_start(nodes: tuple[Node, ...]) -> tuple[Node, ...]:
-    """A block's shared memory exists only once it has started. Wait for that once, as late as possible."""
+    """Insert one wait for the cluster's other blocks to start, as late as possible before the first write to them.
+
+    A block's shared memory does not exist until the block has started.
+    """
     first, node = next((n, node) for n, node in enumerate(nodes) if _writes_to_cluster(node))
     if isinstance(node, Loop) and (node.owner.is_parallel or node.var.extent == 1):
         return (*nodes[:first], replace(node, body=_awaiting_start(node.body)), *nodes[first + 1 :])

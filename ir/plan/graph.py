@@ -23,7 +23,10 @@ EDGE_ATTRIBUTES: Final = ("contains", "reads", "writes", "width", "guards")
 
 
 def plan_graph(plan: Plan) -> nx.DiGraph[str]:
-    """Edges run from a launch or loop to what it contains, and along the flow of data through buffers."""
+    """Return the plan as a graph of launches, loops, statements and buffers.
+
+    Edges run from a launch or loop to what it contains, and along the flow of data through buffers.
+    """
     graph: nx.DiGraph[str] = nx.DiGraph()
     buffers: dict[Buffer, str] = {}
 

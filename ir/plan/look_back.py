@@ -1,9 +1,9 @@
-"""Carrying a scan across blocks, in one pass.
+"""Carrying a scan across blocks in one pass, by decoupled look-back.
 
-Blocks publish their totals in a mailbox and read those of earlier blocks, through a fixed tree: at each level a block
-folds the entries before its own in their group, and a group's last block publishes the group's total one level up. So
-the order of every operation is fixed, and so are the bits. A block waits only for lower numbers, and numbers are handed
-out as blocks start, so the wait always ends.
+Blocks publish their totals in a buffer in global memory, the mailbox, and read those of earlier blocks through a fixed
+tree. At each level a block combines the entries before its own in their group, and a group's last block publishes the
+group's total one level up. So the order of every operation is fixed, and so are the result's bits. A block waits only
+for blocks with lower numbers, and numbers are handed out as blocks start, so the wait always ends.
 """
 
 from __future__ import annotations
@@ -25,14 +25,17 @@ from loopwright.ir.plan.storage import ThreadTile, access
 from loopwright.support.integers import ceil_div, round_up
 
 LINE_WORDS: Final = 16
-"""Each entry has 128-byte lines of its own, or polling one would slow the writing of its neighbours."""
+"""The 64-bit words in a cache line. Each entry has its own lines, or polling it would slow writes to its neighbours."""
 SMALLEST_RADIX: Final = 8
+"""The fewest entries in a group of the tree. Where more lanes take part, a group has one entry for each."""
 MOST_WORDS_PEEKED: Final = 12
-"""Up to this many, a thread asks for the words of all levels at once, before it waits for any."""
+"""If a thread needs at most this many words over all levels, it requests them all before it waits for any."""
 _CLEARING_WARPS: Final = 16
 
 
 class LookBack:
+    """The statements by which a block publishes its total, and finds the total of all blocks before it."""
+
     def __init__(self, scan: Folding, block: Digit, lane: Digit | None, held: Sequence[Digit]) -> None:
         self._scan, self._held, nest = scan, held, scan.nest
         self._tile, self._lane = nest.var(block).index, nest.var(lane).index if lane else Index({})
@@ -62,7 +65,7 @@ class LookBack:
         return [access(self._mailbox, first + n, guards, mode=mode) for n in range(len(self._pieces))]
 
     def _earlier(self, level: int) -> tuple[Index, tuple[Guard, ...]]:
-        """The entry that this lane reads, and whether it is before the block's own."""
+        """Return the entry that this lane reads at a level, and the condition that it is before the block's own."""
         own, source = (
             self._tile // self._radix**level,
             self._lane * self._each.extent + self._scan.nest.var(self._each).index,
@@ -70,7 +73,7 @@ class LookBack:
         return own // self._radix * self._radix + source, below(source - own % self._radix, 0)
 
     def nodes(self, total: ThreadTile, prefix: ThreadTile) -> tuple[Node, ...]:
-        """Publish the block's `total`, and make `prefix`, which is the identity, that of all blocks before it."""
+        """Publish the block's `total`, and change `prefix` from the identity to the total of all earlier blocks."""
         scan, nest, levels = self._scan, self._scan.nest, range(len(self._counts))
         loops, note = [*self._held, self._each], "look back at earlier blocks"
         peeked = [ThreadTile.of(nest, loops, [INT64] * len(self._pieces), f"peek{level}") for level in levels]
@@ -105,6 +108,7 @@ class LookBack:
 
 
 def _unless_seen(word: Expr, seen: Access) -> Expr:
+    """Return the word that an early read has `seen`, or wait for it if it had not been published then."""
     assert isinstance(word, Access)
     has_arrived = Lookup(Op(BOOL, "not_equal", (seen, constant(0, INT64))), 2)
     awaited = access(word.buffer, word.address, (*word.guards, Guard(Index({has_arrived: 1}), 1)), mode=word.mode)
@@ -112,11 +116,12 @@ def _unless_seen(word: Expr, seen: Access) -> Expr:
 
 
 def mailbox_of(nodes: Sequence[Node]) -> Buffer | None:
+    """Return the mailbox that these statements publish to, if any."""
     return next((t.buffer for assign in assigns(nodes) for t in assign.targets if t.mode is Mode.VOLATILE), None)
 
 
 def clearing(mailbox: Buffer) -> Launch:
-    """Each call zeroes its own mailbox, so that none is left dirty or is shared between streams."""
+    """Return a launch that zeroes the mailbox. Each call runs it, so none is left dirty or shared between streams."""
     shape = [ceil_div(mailbox.size, _CLEARING_WARPS * WARP_LANES), _CLEARING_WARPS, WARP_LANES]
     owners = (Owner.BLOCK, Owner.WARP, Owner.LANE)
     at = flatten([Var(owner.value, n, HARDWARE).index for owner, n in zip(owners, shape, strict=True)], shape)

@@ -1,4 +1,8 @@
-"""The statements of a tensorized sum of products. Only its terms differ from those of any other reduction."""
+"""The statements of a tensorized sum of products.
+
+It starts, combines and finishes like any other reduction. Only the statement that adds its terms is replaced, by a
+matrix instruction whose layouts come from its row in `ir.hardware.instructions`.
+"""
 
 from __future__ import annotations
 
@@ -45,6 +49,8 @@ def instruction_columns(nest: Nest) -> int:
 
 
 class _Factor(NamedTuple):
+    """One factor of a product, with the tile in shared memory that holds it."""
+
     load: Load
     operand: Operand
     tile: SharedTile
@@ -81,6 +87,7 @@ class MatrixProduct(Reduction):
         return self._unit.is_asynchronous and not self._promotes
 
     def _factor(self, factor: Expr) -> _Factor:
+        """Find a factor's tile, and check that the instruction can read it."""
         matrix, name = self._matrix, self._unit.primitive
         tile = self.storage.on_chip.get(factor.tensor) if isinstance(factor, Load) else None
         if not isinstance(factor, Load) or not isinstance(tile, SharedTile) or not tile.region.memory.swizzle:
@@ -100,7 +107,7 @@ class MatrixProduct(Reduction):
         return _Factor(factor, operand, tile, side, is_transposed)
 
     def _address(self, factor: _Factor, shifts: Mapping[Var, Index]) -> Access:
-        """The element that lies `shifts` from the first that the instruction reads."""
+        """Return the element of a factor's tile that lies `shifts` from the first that the instruction reads."""
         point = {axis: value.substitute(self._first) + shifts.get(axis, 0) for axis, value in self.nest.point.items()}
         address, guards = factor.tile.element([index.substitute(point) for index in factor.load.at])
         if guards or address.alignment * factor.load.dtype.bytes % VECTOR_BYTES:
@@ -108,9 +115,10 @@ class MatrixProduct(Reduction):
         return access(factor.tile.buffers[0], address)
 
     def start(self) -> tuple[Node, ...]:
-        """An asynchronous instruction is told to overwrite its result the first time, which costs nothing.
+        """Zero the accumulators, unless `wgmma` can be told to overwrite them the first time, which costs nothing.
 
-        But the assembler then takes the last tile's results to be live, and a reduction over them would spill.
+        They are zeroed all the same if a consumer reduces them. Otherwise the assembler would take the previous tile's
+        results to be live, and the reduction would spill.
         """
         is_reduced = any(consumer.stage.reducer for consumer in self.nests.consumers(self.nest.name))
         return () if self.is_in_flight and not is_reduced else super().start()
@@ -144,7 +152,11 @@ class MatrixProduct(Reduction):
         return self._completion(self._partial) if self.is_in_flight else ()
 
     def finish(self) -> tuple[Node, ...]:
-        """The assembler lifts a lone conversion above the wait, and must then serialise. Adding -0 first stops it."""
+        """Wait for the tensor cores, and then finish as any reduction does.
+
+        The assembler can lift a lone conversion of a result above the wait, and must then serialise the instructions.
+        Where that may happen, the results are pinned by adding -0 to them.
+        """
         kernel = (self.nest, *self.nests.consumers(self.nest.name))
         whole = [nest for nest in kernel if not (nest.place and nest.stage.reducer)]
         if len(whole) < len(kernel):
@@ -155,6 +167,7 @@ class MatrixProduct(Reduction):
         return (*waits, *super().finish())
 
     def _completion(self, results: ThreadTile, *, firmly: bool = False) -> tuple[Node, ...]:
+        """Wait for all `wgmma`s in flight, and keep the compiler from moving a use of `results` above the wait."""
         name, wait = self.nest.name, "wait for the tensor cores"
         pins = (
             issue(name, Primitive.PIN_REGISTERS, access(buffer, ZERO), constants=(buffer.size, int(firmly)))
@@ -163,7 +176,10 @@ class MatrixProduct(Reduction):
         return issue(name, Primitive.AWAIT_WGMMA, constants=(0,), note=wait), *pins
 
     def _chain(self, loops: Sequence[Digit], results: ThreadTile, summing: Sequence[Digit]) -> tuple[Node, ...]:
-        """The instructions of `loops`. Terms have been added before, unless all of `summing` are at their start."""
+        """Return `loops` around the instructions that add to `results`.
+
+        `wgmma` overwrites the results where all the loops `summing` are in their first iteration.
+        """
         nest, firsts = self.nest, results.at(results.slot.substitute(self._first))
         warps = self._matrix.thread_loops
         if not self._unit.is_asynchronous:

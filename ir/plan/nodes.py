@@ -20,9 +20,9 @@ from loopwright.ir.pipeline.pipeline import Pipeline
 from loopwright.support.integers import round_up
 
 HARDWARE: Final = "\0hardware"
-"""The scope of the variables `lane`, `warp`, `cluster` (a block's rank in its own) and `block`."""
+"""The scope of the variables `lane`, `warp`, `cluster` (a block's rank in its cluster) and `block`."""
 THREAD: Final = "threadIdx.x"
-"""One more of them, which also counts a producer's threads."""
+"""The name of one more variable in that scope: a thread's number, which counts a producer's threads too."""
 
 
 class Memory(StrEnum):
@@ -39,6 +39,8 @@ class Memory(StrEnum):
 
 
 class Buffer(NamedTuple):
+    """An array in one memory, with `size` elements."""
+
     tensor: str
     memory: Memory
     dtype: DType
@@ -47,7 +49,7 @@ class Buffer(NamedTuple):
     role: str = ""
     """What it holds, if not the tensor's values: an accumulator, say."""
     is_private: bool = False
-    """In shared memory: each thread touches only its own part, or signals order them, so no barrier is needed."""
+    """Whether it is in shared memory but needs no barrier: each thread has its own part, or mbarriers order its use."""
     swizzle: Swizzle | None = None
 
     @property
@@ -64,13 +66,15 @@ class Buffer(NamedTuple):
 
 
 TICKET: Final = Buffer("", Memory.SHARED, INT32, 1, role="ticket")
-"""Where the thread that took a block's number leaves it for the others."""
+"""Where the thread that drew a block's number from the counter in global memory leaves it for the others."""
 
 
 class Mode(StrEnum):
+    """How an access reaches memory."""
+
     PLAIN = "plain"
     STREAMING = "streaming"
-    """The caches need not keep it."""
+    """With a hint that the caches need not keep the data."""
     TO_CLUSTER = "to_cluster"
     """A write to the same place in the shared memory of every block of the cluster."""
     ASYNC = "async"
@@ -106,7 +110,10 @@ class Access(Expr):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class TensorMap(Expr):
-    """A global buffer as the TMA sees it, in elements, from the contiguous dimension outwards. Its box is swizzled."""
+    """A global buffer as the TMA sees it. Sizes are in elements, from the contiguous dimension outwards.
+
+    Its box is swizzled in shared memory.
+    """
 
     buffer: Buffer
     offset: int
@@ -126,7 +133,7 @@ class TensorMap(Expr):
 
     @property
     def stride_bytes(self) -> tuple[int, ...]:
-        """Of all but the contiguous dimension."""
+        """The strides of all dimensions but the contiguous one."""
         return tuple(stride * self.dtype.bytes for stride in self.strides[1:])
 
     @property
@@ -135,7 +142,7 @@ class TensorMap(Expr):
 
     @property
     def element_type(self) -> str:
-        """As the driver names it. Elements that are not rounded move as bits."""
+        """The type as the driver names it. Elements that are not rounded move as unsigned integers."""
         return "TFLOAT32" if self.rounds else f"UINT{8 * self.dtype.bytes}"
 
     def __repr__(self) -> str:
@@ -146,6 +153,8 @@ class TensorMap(Expr):
 
 
 class Action(StrEnum):
+    """What a statement does for its stage."""
+
     MAP = "map"
     START = "start"
     REDUCE = "reduce"
@@ -169,9 +178,9 @@ class Assign:
     note: str = ""
     """What it does, in words, where the stage's definition does not say."""
     ordered: bool = False
-    """Whether barriers that are already in the plan protect its writes."""
+    """Whether barriers that are already in the plan protect its writes, so that `barriers` need add none."""
     instruction: Instruction | None = None
-    """If set, it does all the work. `values` are its operands, and an access among them stands for its address."""
+    """If set, the statement only issues this. `values` are its operands, and an access stands for its address."""
 
     @property
     def is_matrix(self) -> bool:
@@ -192,7 +201,7 @@ class Loop:
     owner: Owner
     body: tuple[Node, ...]
     vector: bool = False
-    """If set, the body is one `Assign`."""
+    """Whether its iterations are the elements of a vector. The body is then one `Assign`."""
 
 
 @dataclass(frozen=True)
@@ -206,7 +215,10 @@ class Ahead:
 
 @dataclass(frozen=True)
 class When:
-    """Run `body` only where `guards` hold. If it shuffles or has a barrier, they are the same for all who take part."""
+    """Run `body` only where `guards` hold.
+
+    If the body has a shuffle or a barrier, the guards must have one value in all threads that take part in it.
+    """
 
     guards: tuple[Guard, ...]
     body: tuple[Node, ...]
@@ -237,24 +249,29 @@ def assigns(nodes: Sequence[Node]) -> Iterator[Assign]:
 
 
 class Producer(NamedTuple):
-    """Warps after the others, of which one thread runs `body`. Barriers in the others' code are among those alone."""
+    """Extra warps, after those that compute. One of their threads runs `body`, which drives the TMA.
+
+    The barriers in the computing warps' code are among those warps alone.
+    """
 
     warps: int
     setup: tuple[Node, ...]
-    """Run by one thread, before all come to `barrier`. If that is the cluster's, they meet again at the end."""
+    """Run by one thread before all reach `barrier`. If that is a cluster barrier, it is repeated at the end."""
     barrier: Barrier
     entry: tuple[Node, ...]
-    """Run by all its threads."""
+    """Run by all the producer's threads."""
     body: tuple[Node, ...]
     registers_left: int
-    """For each thread of the other warps."""
+    """The registers that each thread of the computing warps may use."""
 
 
 @dataclass(frozen=True)
 class Launch:
+    """One kernel and its grid."""
+
     stage: str
     blocks: int
-    """In the whole grid, however they are clustered."""
+    """The blocks in the whole grid, however they are clustered."""
     warps: int
     min_blocks: int | None
     thread_loops: Mapping[Var, Index]
@@ -262,7 +279,7 @@ class Launch:
     body: tuple[Node, ...]
     cluster_blocks: int = 1
     tickets: Buffer | None = None
-    """If set, blocks take their numbers from its first word as they start. Any lower number has then started too."""
+    """If set, blocks draw their numbers from a counter in its first word, so all lower numbers have started."""
     producer: Producer | None = None
     prefix: str = ""
     rounds: int = 1
@@ -276,7 +293,7 @@ class Launch:
 
     @property
     def nodes(self) -> tuple[Node, ...]:
-        """The producer's, and then the others'."""
+        """The producer's statements, and then those of the computing warps."""
         return (*self.producer.body, *self.body) if self.producer else self.body
 
     @cached_property

@@ -30,7 +30,11 @@ from loopwright.support.errors import ScheduleError
 
 
 def make_plan(nests: LoopForest, target: Target) -> Plan:
-    """A variance's correction needs room for one more field, and is left out of a schedule that has none to spare."""
+    """Plan each kernel of a schedule, or raise a `ScheduleError` that says why it is not legal.
+
+    Two-pass variances are corrected for the rounding of their means. That needs room for one more field, so it is left
+    out of a schedule that has none to spare.
+    """
     if (corrected := with_corrected_variances(nests)) is not nests:
         with suppress(ScheduleError):
             return _plan(corrected, target)
@@ -56,6 +60,7 @@ def _plan(nests: LoopForest, target: Target) -> Plan:
 
 
 def _launch_order(nests: LoopForest, kernels: dict[str, list[Nest]]) -> list[str]:
+    """Return the kernels' names, each after the kernels whose results it reads."""
     kernel_of = {nest.name: name for name, members in kernels.items() for nest in members}
     needs = {
         name: [kernel_of[s] for nest in members for s in nest.stage.sources if kernel_of.get(s, name) != name]
@@ -69,6 +74,7 @@ def _launch_order(nests: LoopForest, kernels: dict[str, list[Nest]]) -> list[str
 
 
 def _launch(nests: LoopForest, root: Nest, members: Sequence[Nest], buffers: GlobalBuffers, target: Target) -> Launch:
+    """Plan one kernel, and check it against the target's limits."""
     for nest in members:
         limits.PLACES.check(f"stage {nest.name!r}", len(nests.places(nest)), ScheduleError)
     for nest in members:
@@ -103,6 +109,7 @@ def _launch(nests: LoopForest, root: Nest, members: Sequence[Nest], buffers: Glo
 def _built(
     nests: LoopForest, root: Nest, members: Sequence[Nest], buffers: GlobalBuffers, target: Target, *, in_rounds: bool
 ) -> Launch:
+    """Build a kernel's statements. With `in_rounds`, warps exchange their states in two rounds and half the space."""
     threads = ThreadMap(nests, root)
     storage = Storage(nests, members, threads, buffers, in_rounds)
     builder = TreeBuilder(nests, threads, storage)
@@ -155,7 +162,11 @@ def _check_loops(nests: LoopForest, nest: Nest) -> None:
 
 
 def _check_order(nest: Nest) -> None:
-    """Partial states combine within a thread, then across registers, lanes, warps and the cluster: the terms' order."""
+    """Check that the loops of a reducer that does not commute combine its terms in order.
+
+    Partial states combine within a thread first, then across registers, lanes, warps and the cluster. So the loops'
+    strides must grow in that same order.
+    """
     if nest.stage.reducer is None or nest.stage.reducer.commutative or nest.stage.scan_axis:
         return
     ranks = {Owner.CLUSTER: 0, Owner.WARP: 1, Owner.LANE: 2, Owner.REGISTER: 3}

@@ -1,4 +1,13 @@
-"""Loops whose placed stages run ahead, through spare registers or through `cp.async`."""
+"""Software pipelining: loops whose placed stages run ahead, through spare registers or through `cp.async`.
+
+Through spare registers, a loop becomes:
+
+    fetch(0), commit(0)
+    for k in 0..n:
+        fetch(k + 1)      # into spare registers
+        body(k)
+        commit(k + 1)     # to where the body reads it
+"""
 
 from __future__ import annotations
 
@@ -18,21 +27,28 @@ from loopwright.support.errors import ScheduleError
 
 @dataclass
 class _Parts:
-    """Stages that run ahead, cut in two: `fetch` computes into spare registers, and `commit` hands the values over."""
+    """The statements of the stages that run ahead in one loop.
+
+    `fetch` computes into spare registers, and the commits move the values to where their readers look. Those named
+    `first_` run before the loop.
+    """
 
     fetch: list[Node] = field(default_factory=list)
     first_commit: list[Node] = field(default_factory=list)
     commit_shared: list[Node] = field(default_factory=list)
-    """Ends with its own barrier. The ring's next slot is free, so none is needed before it."""
+    """It ends with its own barrier. None is needed before it, because the ring buffer's next slot is free."""
     commit_registers: list[Node] = field(default_factory=list)
     first_copies: list[Node] = field(default_factory=list)
     copies: list[Node] = field(default_factory=list)
-    """Asynchronous ones, which start `lead` iterations early."""
+    """Asynchronous copies, which start `lead` iterations early."""
     lead: int = 0
 
 
 class AwaitedCopy(Statements):
-    """With one slot, an asynchronous copy is not ahead. But all its loads are in flight at once, in no register."""
+    """An asynchronous copy with one slot, which is waited for at once.
+
+    It does not run ahead, but all its loads are in flight together and need no registers.
+    """
 
     def core(self, deepest_child: int) -> tuple[int, tuple[Node, ...]]:
         return len(self.nest.loops), (self.copy_asynchronously(ordered=False),)
@@ -43,7 +59,7 @@ class AwaitedCopy(Statements):
 
 
 class Prefetching:
-    """The loops of one nest that have such stages."""
+    """Builds the loops of one nest in which placed stages run ahead."""
 
     def __init__(
         self,
@@ -62,6 +78,7 @@ class Prefetching:
         return depth in self._parts
 
     def _cut(self, depth: int, stages: Sequence[Nest]) -> _Parts:
+        """Cut the stages that run ahead at `depth` into their fetches, copies and commits."""
         parts, loop = _Parts(), self._parent.loops[depth - 1]
         for nest in stages:
             assert nest.ring is not None
@@ -94,12 +111,13 @@ class Prefetching:
         return parts
 
     def _arrival(self, parts: _Parts) -> Node:
+        """Return the wait for the oldest group of asynchronous copies that is still in flight."""
         return issue(self._parent.name, Primitive.AWAIT_COPIES, constants=(parts.lead - 1,), note="wait for a copy")
 
     def _chains(self, children: Mapping[int, Sequence[Nest]]) -> dict[int, int]:
-        """Pair each depth of prefetched registers with the depth of the shared rings that they alone read.
+        """Map each depth of prefetched registers to the depth of the ring buffers that only they read.
 
-        The inner stages then run on across the outer loop's iterations, and never wait at the start of one.
+        The inner stages then prefetch across the outer loop's iterations, and never wait at the start of one.
         """
         chains, loops, on_chip = {}, self._parent.loops, self._storage.on_chip
         for outer, rings in children.items():
@@ -119,7 +137,7 @@ class Prefetching:
         return chains
 
     def loop(self, depth: int, body: tuple[Node, ...]) -> tuple[Node, ...]:
-        """The loop that ends at `depth`, around `body`, and what must run before it."""
+        """Return the loop that ends at `depth`, with its prefetches around `body` and its prologue before it."""
         parent, own, chained = self._parent, self._parts[depth], self._chained
         var = parent.var(parent.loops[depth - 1])
         head: list[Node] = [_ahead(var, own.fetch)] if own.fetch else []

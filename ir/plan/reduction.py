@@ -24,9 +24,9 @@ from loopwright.support.errors import ScheduleError
 from loopwright.support.integers import ceil_div
 
 SMALLEST_BATCH: Final = 4
-"""With fewer terms, the passes of a batch cost more than they save."""
+"""The fewest terms that are taken as a batch. With fewer, a batch's passes cost more than they save."""
 MOST_GATHERED_ALONE: Final = 4
-"""The states of more warps than this are shared out among the lanes."""
+"""Each lane combines the states of up to this many warps itself. More are shared out among the lanes."""
 EXCHANGE_ROLE: Final = "warps"
 """The role of the shared buffers in which warps post their states."""
 
@@ -42,6 +42,7 @@ class Reduction(Folding):
         self._distances = threads.lane_distances(nest, self._factored(Owner.LANE))
 
     def _factored(self, owner: Owner) -> list[Digit]:
+        """Return the loops of `owner` whose iterations each keep a partial state."""
         nest = self.nest
         return [loop for loop in nest.loops if loop.name in nest.factored and loop.owner is owner and loop.extent > 1]
 
@@ -59,6 +60,7 @@ class Reduction(Folding):
         return len(nest.loops), (self._snaking(term, nest.snake, deepest_child) if nest.snake else term,)
 
     def _snaking(self, term: Assign, name: str, deepest_child: int) -> Assign:
+        """Return `term` with the loops inside loop `name` running backwards in its odd iterations."""
         nest = self.nest
         turn, *inner = map(nest.var, snaking_loops(nest, name))
         if max(deepest_child, self.start_depth) >= nest.depth_inside(name):
@@ -75,6 +77,7 @@ class Reduction(Folding):
         return replace(term, targets=self._partial.at(self._partial.slot.substitute(flipped)), values=values, mask=mask)
 
     def _batched(self, batch: Batch, loops: Sequence[Digit]) -> tuple[Node, ...]:
+        """Take all terms of the unrolled `loops` by the reducer's batch form, and update the state once."""
         nest, held = self.nest, [loop for loop in loops if not self.nest.reduces(loop)]
         arguments: list[Expr] = [*self._total.current, *self.terms()]
         nodes: list[Node] = []
@@ -89,7 +92,7 @@ class Reduction(Folding):
         return (*nodes, *looped(nest, held, self.set(self._total, apply(batch.update, arguments), "add the batch")))
 
     def finish(self) -> tuple[Node, ...]:
-        """Combine the partial states from the nearest to the furthest, which keeps their order, and store."""
+        """Combine the partial states across registers, lanes and warps, which keeps their order, and store."""
         nest = self.nest
         result = self.store(Action.FINISH, apply(self.reducer.finish, self._total.current), "finish")
         rounds = self.across_lanes(self._total, self._distances)
@@ -109,7 +112,11 @@ class Reduction(Folding):
         return (*self.reset(total), *looped(self.nest, self._partial.loops, fold))
 
     def _across_warps(self) -> tuple[Node, ...]:
-        """Each warp posts its state in shared memory, in every block of the cluster if the terms span one."""
+        """Combine the warps' states through shared memory.
+
+        Each warp posts its state there, in every block of the cluster if the terms span one, and then reads the
+        others'.
+        """
         nest, threads, total = self.nest, self.threads, self._total
         blocks = self._factored(Owner.CLUSTER)
         spread = blocks + self._factored(Owner.WARP)
@@ -155,6 +162,7 @@ class Reduction(Folding):
     def _post(
         self, scratch: Sequence[Buffer], address: Index, guards: Sequence[Guard], to_cluster: bool, is_reused: bool
     ) -> tuple[Node, ...]:
+        """Write this warp's state to `scratch`. If a cluster reuses the space, first wait for its earlier reads."""
         nest, mode = self.nest, Mode.TO_CLUSTER if to_cluster else Mode.PLAIN
         writer = (*self.threads.one_writer(nest, [Owner.LANE]), *guards)
         posted = tuple(access(buffer, address, writer, mode=mode) for buffer in scratch)
@@ -166,7 +174,7 @@ class Reduction(Folding):
         return (*([barrier] if is_reused else []), *looped(nest, self._held, post), barrier)
 
     def _repeats(self) -> bool:
-        """Whether a block finishes more than once, so that it might post again while others still read."""
+        """Return whether a block finishes more than once, so that it might post again while others still read."""
         nest, place = self.nest, self.nest.place
         around = self.nests.around(place.parent, place.depth) if place else []
         around += [(nest.var(loop), loop.owner) for loop in nest.loops[: self.start_depth]]

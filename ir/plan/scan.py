@@ -60,14 +60,16 @@ class Scan(Folding):
         return self.reset(self._carry)
 
     def _each(self, *body: Node) -> tuple[Node, ...]:
-        """For each of the scans that one thread runs side by side."""
+        """Repeat `body` for each of the scans that one thread runs side by side."""
         return looped(self.nest, self._held, *body) if body else ()
 
     def _total_of_lanes(self, tile: ThreadTile, loops: Sequence[Digit], *, combine: bool) -> tuple[Node, ...]:
+        """Total each lane's terms over `loops` in `tile`, and with `combine`, those of all lanes."""
         terms = looped(self.nest, loops, self.take_term(tile, "total the terms"))
         return (*self.reset(tile), *terms, *self._each(*self.across_lanes(tile, self._distances if combine else [])))
 
     def _results(self, running: ThreadTile, loops: Sequence[Digit]) -> tuple[Node, ...]:
+        """Add each term of `loops` to the `running` state, and store the result after each."""
         step = self.take_term(running)
         stored = self.store(Action.SCAN, apply(self.reducer.finish, step.values))
         both = replace(
@@ -76,6 +78,7 @@ class Scan(Folding):
         return looped(self.nest, loops, both)
 
     def _within_warp(self) -> tuple[Node, ...]:
+        """Scan one warp's terms, starting from the carry."""
         carry = self._carry
         if self._lane is None:
             return self._results(carry, self._own)
@@ -95,6 +98,7 @@ class Scan(Folding):
         )
 
     def _across_warps(self) -> tuple[Node, ...]:
+        """Total each warp's terms, add the totals of earlier warps and blocks to the carry, and then scan."""
         nest, carry = self.nest, self._carry
         total, before = self.states(self._held, "total"), self.states(self._held, "earlier_warps")
         if self.reducer.commutative or not (self._lane and self._middle):
@@ -119,7 +123,7 @@ class Scan(Folding):
         return (*nodes, *self._each(self.set(carry, total.current, "carry on"))) if self._outer else tuple(nodes)
 
     def _post(self, tile: ThreadTile, role: str) -> tuple[tuple[Node, ...], list[Access]]:
-        """Put each warp's state in shared memory. Also return the reads of that of the first warp of its scan."""
+        """Put each warp's state in shared memory. Return those statements, and the reads of the first warp's state."""
         nest, threads = self.nest, self.threads
         lanes = [lane for lane in threads.distinct(nest, Owner.LANE) if not self._lane or lane != nest.var(self._lane)]
         shape = [math.prod(loop.extent for loop in self._held), *(lane.extent for lane in lanes), threads.warps]
@@ -134,6 +138,7 @@ class Scan(Folding):
         return self._each(post), [access(buffer, first) for buffer in buffers]
 
     def _scan_warps(self, warp: Digit, total: ThreadTile, before: ThreadTile) -> tuple[Node, ...]:
+        """Make `total` that of all warps, and `before` that of the warps before this one."""
         nest, each = self.nest, self.counter("each_warp", warp.extent)
         post, first = self._post(total, "warps")
         step: Index = nest.var(each).index * self.threads.strides[nest.var(warp)]
@@ -146,7 +151,7 @@ class Scan(Folding):
         return (*post, *self.reset(total), *self._each(*looped(nest, [each], fold)))
 
     def _after_earlier_blocks(self, block: Digit, total: ThreadTile) -> tuple[Node, ...]:
-        """One warp finds the carry, and hands it to the others."""
+        """Set the carry to the total of all earlier blocks. One warp finds it, and hands it to the others."""
         look_back = LookBack(self, block, self._lane, self._held).nodes(total, self._carry)
         if self._warp is None:
             return look_back
@@ -159,6 +164,7 @@ class Scan(Folding):
 
 
 def _by_significance(nest: Nest) -> list[Digit]:
+    """Return a scan's loops from the longest stride to the shortest, and check that they keep the terms' order."""
     position, loops = nest.term_position(), [loop for loop in nest.loops if nest.folds(loop) and loop.extent > 1]
     strides = {loop: position.stride(nest.var(loop)) or 0 for loop in loops}
     ordered = sorted(loops, key=lambda loop: -strides[loop])

@@ -31,9 +31,11 @@ from loopwright.ir.plan.threads import ThreadMap
 from loopwright.support.errors import ScheduleError
 
 SMALLEST_ASYNC_BYTES: Final = 4
+"""The least that one `cp.async` moves."""
 
 
 def looped(nest: Nest, loops: Sequence[Digit], *body: Node) -> tuple[Node, ...]:
+    """Wrap `body` in these loops of `nest`, which are given outermost first."""
     for loop in reversed(loops):
         vector = loop.name == nest.vector and len(body) == 1 and isinstance(body[0], Assign) and not body[0].instruction
         body = (Loop(nest.var(loop), loop.owner, body, vector),)
@@ -54,7 +56,10 @@ def issue(
 
 
 class Statements:
-    """The tree puts `core` inside the nest's loops, and `start` and `finish` around them at `start_depth`."""
+    """The statements of one stage. This class serves elementwise stages, and its subclasses the others.
+
+    The tree puts `core` inside the nest's loops, and `start` and `finish` around them at `start_depth`.
+    """
 
     start_depth = 0
 
@@ -63,7 +68,7 @@ class Statements:
         self._vector = nest.var(nest.loop(nest.vector)) if nest.vector else None
 
     def core(self, deepest_child: int) -> tuple[int, tuple[Node, ...]]:
-        """A depth, not less than that of any guest, and all that runs there."""
+        """Return a depth, at least that of the deepest child, and the statements that run there."""
         return len(self.nest.loops), (self.store(Action.MAP, self.terms()),)
 
     def start(self) -> tuple[Node, ...]:
@@ -81,7 +86,7 @@ class Statements:
         return ()
 
     def terms(self) -> tuple[Expr, ...]:
-        """The stage's body at the current iteration."""
+        """Return the stage's body at the current iteration, with its loads as accesses and its divisions chosen."""
         nest = self.nest
         repeated = [nest.var(loop) for loop in nest.loops if not loop.owner.is_parallel and loop.extent > 1][-1:]
 
@@ -109,7 +114,10 @@ class Statements:
         return _zero_where_any_fails(guards, value)
 
     def _checked_only_where_it_exists(self, check: Expr) -> Expr:
-        """In a loop's tail, an index is made of padding or of stray values. It must not be reported as a bad one."""
+        """Return the bounds check with its index replaced by 0 in a loop's tail.
+
+        There an index is made of padding or of stray values, and must not be reported as a bad one.
+        """
         nest, (index, extent) = self.nest, check.children
         guards = [*nest.guards(reduces=False), *nest.guards(reduces=True)]
         guards += [guard for axis, at in nest.point.items() for guard in within(at, axis.extent)]
@@ -117,6 +125,7 @@ class Statements:
         return Op(BOOL, IN_BOUNDS, (_zero_where_any_fails(list(dict.fromkeys(guards)), index), extent))
 
     def copy_asynchronously(self, *, ordered: bool) -> Assign:
+        """Return the stage as a `cp.async` copy, or raise if it is not a plain copy that is wide enough."""
         copy = self.store(Action.MAP, self.terms(), ordered=ordered)
         (target, *others), source = copy.targets, copy.values[0]
         is_copy = isinstance(source, Access) and source.buffer.memory.is_global and not source.children
@@ -128,7 +137,10 @@ class Statements:
         return replace(copy, targets=(target.moved(width, Mode.ASYNC),), values=(source.moved(width, Mode.PLAIN),))
 
     def _may_be_rough(self, quotient: Op) -> bool:
-        """The last bits of a float32 are lost on a narrow result that goes nowhere but to memory."""
+        """Return whether a quotient may be off in float32's last bits.
+
+        It may if it is rounded to a narrow type, reaches no discontinuous operation, and goes nowhere but to memory.
+        """
         stage = self.nest.stage
         if not (quotient.dtype.is_narrow and stage.dtypes[0].is_narrow) or stage.reducer:
             return False
@@ -137,6 +149,7 @@ class Statements:
         return is_smooth and not self.nests.readers(stage.name)
 
     def store(self, action: Action, values: Sequence[Expr], note: str = "", *, ordered: bool = False) -> Assign:
+        """Return the statement that writes `values`, one for each field, wherever the stage's results go."""
         targets = self.storage.writes(self.nest, self._vector)
         chosen = tuple(values[target.buffer.field] for target in targets)
         return Assign(self.nest.name, action, tuple(targets), chosen, note=note, ordered=ordered)
@@ -150,13 +163,13 @@ def _zero_where_any_fails(guards: Sequence[Guard], value: Expr) -> Expr:
 
 
 def _divided_exactly(value: Expr) -> Expr:
-    """A quotient that goes through a reciprocal can be off in its last bit, which `rounded` forbids."""
+    """Turn a fast division back into an exact one. A fast one can be off in its last bit, which `rounded` forbids."""
     is_quick = isinstance(value, Op) and value.name in (DIVIDE_BY_INVARIANT, QUICK_DIVIDE, TIMES_RECIPROCAL)
     return Op(value.dtype, "divide", value.children) if is_quick else value
 
 
 def simplified(roots: Sequence[Expr]) -> tuple[Expr, ...]:
-    """Drop the operations that a term's constant fields, such as a count of 1, make idle."""
+    """Drop the operations that constants make idle, such as a product with a term's count of 1."""
 
     def shorter(node: Expr) -> Expr:
         match node:

@@ -21,12 +21,15 @@ State = Sequence[Expr]
 
 
 class Folding(Statements):
+    """The base of the statements of reductions and scans."""
+
     def __init__(self, nests: LoopForest, nest: Nest, threads: ThreadMap, storage: Storage) -> None:
         super().__init__(nests, nest, threads, storage)
         assert nest.stage.reducer is not None
         self.reducer = nest.stage.reducer
 
     def states(self, loops: Sequence[Digit], role: str) -> ThreadTile:
+        """Return registers for one state in each iteration of `loops`."""
         return ThreadTile.of(self.nest, loops, (field.dtype for field in self.reducer.identity), role)
 
     def combined(self, earlier: State, later: State) -> tuple[Expr, ...]:
@@ -36,10 +39,12 @@ class Folding(Statements):
         return Assign(self.nest.name, Action.COMBINE, tile.current, tuple(values), mask, note)
 
     def reset(self, tile: ThreadTile, loops: Sequence[Digit] | None = None) -> tuple[Node, ...]:
+        """Set every state of `tile` to the stage's first state."""
         start = Assign(self.nest.name, Action.START, tile.current, self.nest.stage.first_state, note="start")
         return looped(self.nest, tile.loops if loops is None else loops, start)
 
     def take_term(self, tile: ThreadTile, note: str = "") -> Assign:
+        """Combine the current term into `tile`. A tail's terms are masked, unless they are known to be zeros."""
         state = self.combined(tile.current, self.terms())
         mask = () if self.nest.name in self.storage.unmasked else self.nest.guards(reduces=True)
         return Assign(self.nest.name, Action.REDUCE, tile.current, state, mask, note)
@@ -48,7 +53,10 @@ class Folding(Statements):
         return self.threads.hardware[Owner.LANE].index // distance % 2
 
     def exchanged(self, state: State, distance: int) -> tuple[Expr, list[Expr], tuple[Expr, ...]]:
-        """Whether this lane is the later of the two at `distance`, the other's state, and both combined in order."""
+        """Shuffle `state` with the lane at `distance`.
+
+        Return whether this lane is the later of the two, the other's state, and both combined in order.
+        """
         is_later = Op(BOOL, "equal", (IndexValue(INT32, self.lane_bit(distance)), constant(1, INT32)))
         other: list[Expr] = [Op(field.dtype, SHUFFLE, (field, constant(distance, INT32))) for field in state]
         if self.reducer.commutative:
@@ -58,11 +66,11 @@ class Folding(Statements):
     def across_lanes(
         self, tile: ThreadTile, distances: Sequence[int], note: str = "combine across lanes"
     ) -> list[Assign]:
-        """Leave in each lane the fold over all lanes at these distances."""
+        """Combine the states of all lanes at these distances by shuffles, and leave the result in each."""
         return [self.set(tile, self.exchanged(tile.current, distance)[2], note) for distance in distances]
 
     def counter(self, name: str, extent: int) -> Digit:
-        """An unrolled loop that is not one of the nest's own."""
+        """Return a new unrolled loop, which is not one of the nest's own."""
         return Digit(fresh(name, {loop.name for loop in self.nest.loops}), "", extent, owner=Owner.REGISTER)
 
 

@@ -22,6 +22,7 @@ from loopwright.ir.plan.zero_fill import bounds, tiles_to_zero
 from loopwright.support.errors import ScheduleError
 
 LONGEST_TRIED: Final = 32
+"""The longest loop whose values are tried one by one to prove that two indices are equal."""
 
 
 class GlobalBuffers:
@@ -52,12 +53,13 @@ class GlobalBuffers:
                     self.read[key] = output if output and output.dtype is dtype else kept
 
     def written(self, nest: Nest) -> list[Buffer]:
+        """Return the global buffers to which a stage writes."""
         keys = [(nest.name, field) for field in range(len(nest.stage.dtypes))]
         return list(dict.fromkeys(table[key] for table in (self.outputs, self.read) for key in keys if key in table))
 
 
 def exact_types(nests: LoopForest, nest: Nest) -> list[DType]:
-    """The narrowest type that holds each field of a stage with no rounding."""
+    """Return the narrowest type that holds each field of a stage with no rounding."""
 
     def of(value: Expr) -> DType:
         value = unchecked(value)
@@ -72,7 +74,7 @@ def exact_types(nests: LoopForest, nest: Nest) -> list[DType]:
 def access(
     buffer: Buffer, address: Index, guards: Sequence[Guard] = (), vector: Var | None = None, mode: Mode = Mode.PLAIN
 ) -> Access:
-    """An access that is as wide along `vector` as contiguity and alignment prove safe."""
+    """Return an access that is as wide along `vector` as contiguity and alignment prove safe."""
     width = 1
     is_contiguous = vector and buffer.memory is not Memory.REGISTER and address.stride(vector) == 1
     if vector and is_contiguous and all(guard.value.stride(vector) is not None for guard in guards):
@@ -97,6 +99,7 @@ class ThreadTile:
         return ThreadTile(nest, tuple(loops), tuple(buffers))
 
     def parked(self, thread: Index) -> ThreadTile:
+        """Return the tile as it is in shared memory, with a private part for each thread."""
         threads = thread.high + 1
         buffers = (b._replace(memory=Memory.SHARED, size=b.size * threads, is_private=True) for b in self.buffers)
         return replace(self, buffers=tuple(buffers), parked_by=thread)
@@ -120,7 +123,10 @@ class ThreadTile:
 
 @dataclass(frozen=True)
 class SharedTile:
-    """A region in shared memory, once for each value of `copies`: the ring slot and the threads around it."""
+    """A region in shared memory. There is a copy for each ring slot, and for each warp or lane around it.
+
+    `copies` is the number of the current one.
+    """
 
     nest: Nest
     region: Region
@@ -128,18 +134,19 @@ class SharedTile:
     buffers: tuple[Buffer, ...]
 
     def element(self, at: Sequence[Index]) -> tuple[Index, tuple[Guard, ...]]:
+        """Return the address of the stage's element `at`, and the conditions that it lies in the region."""
         offset, guards = self.region.locate(self.nest.stage.axes, at)
         return self.copies * self.region.memory.size + offset, guards
 
 
 def iteration_number(around: Sequence[tuple[Var, Owner]]) -> Index:
-    """How often one thread has been here before."""
+    """Return how many iterations of the sequential loops in `around` have come before the current one."""
     sequential = [var for var, owner in around if not owner.is_parallel]
     return flatten([var.index for var in sequential], [var.extent for var in sequential])
 
 
 def narrowed(read: Access, vector: Var | None, guards: Sequence[Guard] = ()) -> Access:
-    """The read with more guards, and so narrow that none of its guards cuts a vector."""
+    """Return the read with more guards, narrowed so that no guard cuts through a vector."""
     guards, width = tuple(dict.fromkeys((*read.guards, *guards))), read.width
     for value, limit in guards:
         if vector and vector in value.variables:
@@ -148,7 +155,7 @@ def narrowed(read: Access, vector: Var | None, guards: Sequence[Guard] = ()) -> 
 
 
 def held_loops(nest: Nest, depth: int) -> list[Digit]:
-    """The loops from `depth` inwards over which one thread makes different results."""
+    """Return the loops from `depth` inwards over which one thread makes different results."""
     return [loop for loop in nest.loops[depth:] if not loop.owner.is_parallel and not nest.reduces(loop)]
 
 
@@ -169,7 +176,7 @@ class OnChipTiles:
                 self.by_stage[nest.name] = self._choose(nest, reads[nest.name])
 
     def _choose(self, nest: Nest, reads: Sequence[tuple[Nest, Load]]) -> ThreadTile | SharedTile:
-        """Registers where every thread reads only what it made itself; otherwise a trip through shared memory."""
+        """Choose registers if every thread reads only what it made itself, and otherwise shared memory."""
         place = nest.place or next((consumer.place for consumer in self._nests.consumers(nest.name)), None)
         for reader, _ in reads:
             if place is None or nest.is_spanning or not self._nests.is_inside(reader, place.parent, place.depth):
@@ -207,7 +214,10 @@ class OnChipTiles:
         return SharedTile(nest, region, copy, tuple(buffers))
 
     def _consumer_region(self, nest: Nest, readers: Sequence[Nest], fixed: frozenset[Var]) -> Region:
-        """The box that a host or consumer makes. Only readers that line up with it are sure to stay inside."""
+        """Return the box that a parent or consumer makes while the loops `fixed` stand still.
+
+        Only readers whose frames line up with it are sure to stay inside, so others are refused.
+        """
         members = self._nests.frames(self._nests.root(nest))
         for reader in readers:
             if not (reader.place and reader.place.frame == find_frame(reader.stage, members)):
@@ -216,7 +226,7 @@ class OnChipTiles:
         return Region.dense(base, box)
 
     def _locate(self, tile: ThreadTile, reader: Nest, at: Sequence[Index]) -> Index | None:
-        """The slot in which the reading thread holds the element `at`, if it provably does.
+        """Return the slot in which the reading thread holds the element `at`, or None if that cannot be proved.
 
         The slot is guessed, from the loops' names or else from their strides, and the guess is then verified.
         """
@@ -263,16 +273,16 @@ class Storage:
         tiles = OnChipTiles(nests, members, threads)
         self.on_chip, self._slots = tiles.by_stage, tiles.slots
         self.unmasked: set[str] = set()
-        """The sums whose tails read zeros."""
+        """The sums whose tails need no mask, because they read zeros."""
         self.zeroed: dict[str, tuple[Guard, ...]] = {}
-        """The tiles that hold those zeros, each with the conditions under which it does not."""
+        """The tiles that hold those zeros, each with the conditions under which it holds real values."""
         for nest in members:
             for tile in tiles_to_zero(nests, nest):
                 self.unmasked.add(nest.name)
                 self.zeroed[tile.name] = bounds(tile, [a for a in nest.stage.reduce_axes if a in tile.stage.axes])
 
     def read(self, reader: Nest, load: Load, vector: Var | None) -> Access:
-        """`load` with its indices already in terms of loops, and any gathers in them already resolved."""
+        """Return the access for `load`, whose indices must be in terms of loops and whose gathers must be resolved."""
         tile = self.on_chip.get(load.tensor)
         if isinstance(tile, ThreadTile):
             return tile.at(self._slots[load.tensor, reader.name, load.at], vector)[load.field]
@@ -294,7 +304,7 @@ class Storage:
         return bool(self._global.written(nest))
 
     def writes(self, nest: Nest, vector: Var | None) -> list[Access]:
-        """Every place that the current result of `nest` goes to. The buffer says which field."""
+        """Return every place that the current result of `nest` goes to. Each buffer says which field it takes."""
         tile, stage, stored = self.on_chip.get(nest.name), nest.stage, self._global.written(nest)
         targets = list(tile.at(tile.slot, vector)) if isinstance(tile, ThreadTile) else []
         if stored or isinstance(tile, SharedTile):
@@ -310,7 +320,10 @@ class Storage:
 
 
 def _is_always_zero(index: Index) -> bool:
-    """Equal remainders can simplify to different forms. They look alike again once their short loops have values."""
+    """Return whether an index is 0 for all values of its variables, by trying those of its short loops.
+
+    Equal remainders can simplify to different forms, so their difference need not simplify to 0.
+    """
     short = min(index.variables, key=lambda var: (var.extent, var), default=None)
     if short is None or short.extent > LONGEST_TRIED or index.lookups:
         return index == ZERO
@@ -318,6 +331,6 @@ def _is_always_zero(index: Index) -> bool:
 
 
 def access_mode(nest: Nest, buffer: Buffer) -> Mode:
-    """A workspace is about to be read, so it is never streamed."""
+    """Return whether `nest` streams a buffer. A workspace is about to be read again, so it is never streamed."""
     is_streamed = buffer.tensor in nest.streamed and buffer.memory is not Memory.WORKSPACE
     return Mode.STREAMING if is_streamed else Mode.PLAIN

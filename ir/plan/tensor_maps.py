@@ -13,13 +13,13 @@ from loopwright.support.errors import ScheduleError
 MAX_RANK: Final = 5
 MAX_BOX_EXTENT: Final = 256
 FAST_PITCH_BYTES: Final = 64
-"""Rows that start between such addresses come from L2 far more slowly."""
+"""Rows that do not start at a multiple of this come from L2 far more slowly."""
 _MAX_EXTENT: Final = 2**31 - 2**16
-"""Coordinates are 32-bit, and a box may start beyond the edge."""
+"""The longest axis. Coordinates are 32-bit, and a box may start beyond the edge."""
 
 
 def obstacle(address: Index, axes: Sequence[Var], element_bytes: int) -> str | None:
-    """Why the TMA cannot move the elements at `address`, where the last of `axes` runs along the rows of a box."""
+    """Return why the TMA cannot move the elements at `address`, or None. The last of `axes` is a box's inner one."""
     strides = [address.stride(axis) or 0 for axis in axes]
     if address.lookups or address.variables != set(axes) or min(strides) < 1:
         return "each axis must take equal steps forwards"
@@ -35,7 +35,7 @@ def obstacle(address: Index, axes: Sequence[Var], element_bytes: int) -> str | N
 def tensor_map(
     buffer: Buffer, address: Index, axes: Sequence[Var], box: Mapping[Var, int], *, rounds: bool = False
 ) -> tuple[TensorMap, list[Var]]:
-    """The map, and the axis along each of its dimensions. `box` has the rows' extent and then the columns'."""
+    """Return the tensor map, and the axis of each of its dimensions. `box` has the extents of a box's two axes."""
     problem = obstacle(address, axes, buffer.dtype.bytes)
     if problem or buffer.memory is Memory.TABLE:
         raise ScheduleError(f"the TMA cannot move {buffer.tensor!r}: {problem or 'it is a constant'}; pack it first")
@@ -46,7 +46,10 @@ def tensor_map(
 
 
 def corner_of(described: TensorMap, order: Sequence[Var], base: Mapping[Var, Index]) -> list[Index]:
-    """A box's coordinates. The card takes a box that starts between two vectors for an illegal instruction."""
+    """Return the coordinates of the box that starts at `base`.
+
+    The start must be aligned to 16 bytes, or the card reports an illegal instruction.
+    """
     if base[order[0]].alignment * described.dtype.bytes % VECTOR_BYTES:
         raise ScheduleError(
             f"the TMA cannot move {described.buffer.tensor!r}: along {order[0].name!r}, each tile must start at a "

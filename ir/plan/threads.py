@@ -1,7 +1,7 @@
 """Which lane, warp and block runs each iteration of a kernel's parallel loops.
 
 An owner's loops form a mixed-radix number, outermost first. A stage placed in a loop shares that iteration's threads
-with the host's inner loops. Whoever needs fewer of them than the other is replicated on the rest.
+with its parent's inner loops. Whichever of them needs fewer threads is replicated on the rest.
 """
 
 from __future__ import annotations
@@ -18,6 +18,8 @@ from loopwright.support.errors import ScheduleError
 
 
 class ThreadMap:
+    """A kernel's numbers of warps and blocks, and the value of each parallel loop in terms of the hardware's."""
+
     def __init__(self, nests: LoopForest, root: Nest) -> None:
         self._nests = nests
         self.strides: dict[Var, int] = {}
@@ -39,6 +41,7 @@ class ThreadMap:
         }
 
     def _need(self, nest: Nest, owner: Owner) -> int:
+        """Return how many lanes, warps or blocks a nest takes with its children, and note its loops' strides."""
         children: dict[int, list[Nest]] = {}
         for child in self._nests.children(nest.name):
             assert child.place is not None
@@ -62,12 +65,12 @@ class ThreadMap:
         return self.hardware[Owner.WARP].index * WARP_LANES + self.hardware[Owner.LANE].index
 
     def lane_distances(self, nest: Nest, loops: Sequence[Digit]) -> list[int]:
-        """The masks by which the lanes of these loops differ, from the nearest neighbours to the furthest."""
+        """Return the XOR masks by which the lanes of these loops differ, from the nearest to the furthest."""
         bits = ((loop, bit) for loop in reversed(loops) for bit in range(loop.extent.bit_length() - 1))
         return [self.strides[nest.var(loop)] << bit for loop, bit in bits]
 
     def distinct(self, nest: Nest, owner: Owner) -> list[Var]:
-        """The loops of `owner`, in and around `nest`, whose iterations hold different results."""
+        """Return the loops of `owner`, in and around `nest`, whose iterations hold different results."""
         around = self._nests.around(nest.place.parent, nest.place.depth) if nest.place else []
         own = [nest.var(loop) for loop in nest.loops if loop.owner is owner and loop.stride and not nest.reduces(loop)]
         return [var for var, its_owner in around if its_owner is owner] + own
@@ -75,7 +78,7 @@ class ThreadMap:
     def one_writer(
         self, nest: Nest, owners: Collection[Owner] = (Owner.CLUSTER, Owner.WARP, Owner.LANE)
     ) -> tuple[Guard, ...]:
-        """Guards that pick one of each set of threads that hold the same result."""
+        """Return guards that pick one from each set of threads that hold the same result."""
         guards: list[Guard] = []
         for owner in owners:
             number, low = self.hardware[owner], 1

@@ -23,7 +23,9 @@ from loopwright.support.errors import ScheduleError
 from loopwright.support.names import fresh
 
 STAGING_SLOTS: Final = 2
+"""Each warp has this many boxes in shared memory, so that it can fill one while the TMA reads another."""
 MAX_BOX_BYTES: Final = 2048
+"""The largest box that a warp stages."""
 
 
 class _Box(NamedTuple):
@@ -36,6 +38,8 @@ class _Box(NamedTuple):
 
 
 class TiledMap(Statements):
+    """An elementwise stage whose results the TMA stores."""
+
     def core(self, deepest_child: int) -> tuple[int, tuple[Node, ...]]:
         nest = self.nest
         depth = max([deepest_child, *(n for n, loop in enumerate(nest.loops, 1) if loop.owner is not Owner.REGISTER)])
@@ -46,7 +50,10 @@ class TiledMap(Statements):
 def through_tiles(
     nests: LoopForest, nest: Nest, threads: ThreadMap, depth: int, loops: Sequence[Digit], store: Assign
 ) -> tuple[Node, ...]:
-    """What stands for `loops` around `store`. They lie within the first `depth` loops of `nest`."""
+    """Return statements that replace `loops` around `store`: they stage each box, and have the TMA store it.
+
+    The loops lie within the first `depth` loops of `nest`.
+    """
     stored = [target for target in store.targets if target.buffer.memory.is_global]
     if len(stored) != 1:
         raise ScheduleError(f"to be stored in tiles, {nest.name!r} must write one array, not {len(stored)}")
@@ -81,21 +88,21 @@ def through_tiles(
     corner = corner_of(described, order, {axis: base[axis.name] for axis in order})
     send = issue(nest.name, Primitive.STORE_TILE, described, access(staging, start), *corner, note="store by TMA")
     writer = threads.one_writer(nest, (Owner.CLUSTER, Owner.WARP)) + tuple(others)
-    first_lane, meet = below(threads.hardware[Owner.LANE].index, 1), issue(nest.name, Primitive.SYNC_WARP)
+    first_lane, sync = below(threads.hardware[Owner.LANE].index, 1), issue(nest.name, Primitive.SYNC_WARP)
     return looped(
         nest,
         outer,
         When(first_lane, (issue(nest.name, Primitive.AWAIT_STORES, constants=(STAGING_SLOTS - 1,)),)),
-        meet,
+        sync,
         *looped(nest, inner, gather),
         issue(nest.name, Primitive.FENCE_PROXY),
-        meet,
+        sync,
         When(first_lane, (When(writer, (send,)) if writer else send, issue(nest.name, Primitive.COMMIT_STORES))),
     )
 
 
 def last_stores(nest: Nest, threads: ThreadMap) -> Node:
-    """A block's shared memory goes when it ends, so it must first have been read."""
+    """Return the wait for a warp's last stores. The TMA must read them before the block ends and loses its memory."""
     wait = issue(nest.name, Primitive.AWAIT_STORES, constants=(0,))
     return When(below(threads.hardware[Owner.LANE].index, 1), (wait,))
 
@@ -115,7 +122,7 @@ def _largest_box(nest: Nest, lanes: Sequence[Var], loops: Sequence[Digit], eleme
 
 
 def _cuts(nest: Nest, loops: Sequence[Digit]) -> Iterator[tuple[list[Digit], list[Digit], dict[Var, Index]]]:
-    """Each way to part the loops into those around a box and those within it, the largest box first."""
+    """Yield each way to divide the loops into those around a box and those within it, the largest box first."""
     first = max((n + 1 for n, loop in enumerate(loops) if loop.owner is not Owner.REGISTER), default=0)
     for position, loop in enumerate(loops[first:], first):
         yield list(loops[:position]), list(loops[position:]), {}

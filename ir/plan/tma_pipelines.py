@@ -1,7 +1,7 @@
-"""Tiles that the TMA brings: a producer warp fills a ring of slots, and the other warps empty it.
+"""Tiles that the TMA loads: a producer warp fills a ring buffer, and the computing warps empty it.
 
-Each slot has two signals, full and empty. Both ends count the iterations of all loops around the ring, so they agree on
-the slot and its phase from one persistent tile to the next.
+Each slot has two mbarriers, "full" and "empty". Both sides count the iterations of all loops around the ring buffer, so
+they agree on the slot and its phase from one persistent tile to the next.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ _FULL, _EMPTY = 0, 1
 
 
 class TileRing:
-    """The tiles that one loop of a kernel's own stage takes from the TMA."""
+    """The ring buffer of the tiles that the TMA loads in one loop of a kernel's root stage."""
 
     def __init__(self, nests: LoopForest, tiles: Sequence[Nest], threads: ThreadMap, storage: Storage) -> None:
         self._nests, self._tiles, self._threads, self._storage = nests, tiles, threads, storage
@@ -39,7 +39,7 @@ class TileRing:
             raise ScheduleError(f"the tiles that the TMA brings beside {self._name!r} must have as many slots as it")
         number = iteration_number(around)
         self._slot, self._round = number % self.slots, number // self.slots
-        self._signals = Buffer(self._name, Memory.SHARED, INT64, 2 * self.slots, role="signals", is_private=True)
+        self._mbarriers = Buffer(self._name, Memory.SHARED, INT64, 2 * self.slots, role="signals", is_private=True)
         ranks = [var for var, owner in around if owner is Owner.CLUSTER and var.extent == threads.cluster_blocks > 1]
         self._rank = ranks[0] if ranks else None
         readers = [reader for tile in tiles for reader in nests.readers(tile.name)]
@@ -47,11 +47,11 @@ class TileRing:
         self._loads = [self._load(tile) for tile in tiles]
 
     def _mbarrier(self, kind: int, slot: Index) -> Access:
-        return access(self._signals, slot + kind * self.slots)
+        return access(self._mbarriers, slot + kind * self.slots)
 
     @property
     def _blocks(self) -> int:
-        """How many blocks write to each slot, and so must hear that it is empty."""
+        """How many blocks write to each slot, and so must be told when it is empty."""
         return self._rank.extent if self._rank and any(is_shared for _, is_shared in self._loads) else 1
 
     @property
@@ -59,6 +59,7 @@ class TileRing:
         return self._blocks > 1
 
     def setup(self) -> Node:
+        """Return the statements that initialise the mbarriers."""
         slot = Var("slot", self.slots, self._name)
         arrivals = {_FULL: 1, _EMPTY: self._threads.warps * self._blocks}
         starts = (
@@ -68,7 +69,10 @@ class TileRing:
         return Loop(slot, Owner.REGISTER, tuple(starts))
 
     def fill(self) -> tuple[Node, ...]:
-        """The producer's part of an iteration. In the first round, the phase before the first counts as complete."""
+        """Return the producer's part of an iteration: wait for an empty slot, and load the tiles into it.
+
+        In the first round it does not wait, because a new mbarrier counts the phase before its first as complete.
+        """
         slot, phase = self._slot, (self._round + 1) % 2
         size = sum(self._shared(tile).buffers[0].bytes for tile in self._tiles) // self.slots
         return (
@@ -80,10 +84,12 @@ class TileRing:
         )
 
     def acquire(self) -> Node:
+        """Return the wait for the current slot to be full."""
         mbarrier, phase = self._mbarrier(_FULL, self._slot), self._round % 2
         return issue(self._name, Primitive.AWAIT_MBARRIER, mbarrier, phase, note="wait for a full slot")
 
     def release(self) -> tuple[Node, ...]:
+        """Return the statements by which a warp marks the current slot as empty."""
         lane, mbarrier = self._threads.hardware[Owner.LANE].index, self._mbarrier(_EMPTY, self._slot)
         if self.spans_cluster:
             tell = issue(
@@ -106,7 +112,7 @@ class TileRing:
         return shared
 
     def _load(self, tile: Nest) -> tuple[Node, bool]:
-        """The boxes of one tile, and whether the blocks of the cluster each bring a part of it for all."""
+        """Return the loads of one tile's boxes, and whether each block of the cluster multicasts a part of them."""
         shared, source = self._shared(tile), tile.stage.body[0]
         if not isinstance(source, Load) or source.tensor in self._storage.on_chip:
             raise ScheduleError(f"the TMA makes only plain copies from global memory, and {tile.name!r} is not one")
@@ -144,6 +150,9 @@ class TileRing:
 
 
 def _boxes(panels: int, rows: int, blocks: int) -> tuple[int, int]:
-    """Into how few strips of rows to cut each panel, and among how many `blocks` those can be shared out evenly."""
+    """Return the fewest strips of rows into which to cut each panel, and how many blocks share them out.
+
+    That is `blocks` if some cut divides evenly among them, and otherwise 1.
+    """
     cuts = [n for n in range(1, rows + 1) if rows % (n * SWIZZLE_ROWS) == 0 and rows <= n * MAX_BOX_EXTENT]
     return next(((strips, blocks) for strips in cuts if panels * strips % blocks == 0), (cuts[0], 1))

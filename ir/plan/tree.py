@@ -24,9 +24,10 @@ class TreeBuilder:
         self._nests, self._threads, self._storage = nests, threads, storage
         self._position = {name: position for position, name in enumerate(nests.by_name)}
         self.rings: dict[int, TileRing] = {}
-        """Those of the kernel's own stage, by depth, once it is built."""
+        """The TMA's ring buffers in the kernel's root stage, by depth. `build` fills this in."""
 
     def build(self, nest: Nest) -> tuple[Node, ...]:
+        """Return the loops of `nest`, with its own statements and those of its children inside them."""
         children, tiles = (self._children_by_depth(nest, by_tma=by_tma) for by_tma in (False, True))
         rings = {depth: TileRing(self._nests, here, self._threads, self._storage) for depth, here in tiles.items()}
         self.rings |= rings
@@ -59,7 +60,7 @@ class TreeBuilder:
         return body
 
     def producer(self, root: Nest) -> tuple[Node, ...]:
-        """The same loops, as the thread that fills the rings runs them."""
+        """Return the root's loops as the producer runs them, with only the filling of ring buffers inside."""
         body: tuple[Node, ...] = ()
         for depth in range(max(self.rings), -1, -1):
             body = (*self.rings[depth].fill(), *body) if depth in self.rings else body
@@ -85,9 +86,9 @@ class TreeBuilder:
 def _holding(
     ring: TileRing, nest: Nest, loop: Digit, body: tuple[Node, ...], in_flight: Statements | None
 ) -> tuple[tuple[Node, ...], list[Node]]:
-    """`body` between taking a slot and freeing it, and what follows its loop.
+    """Return `body` between the wait for a slot and its release, and the statements that must follow its loop.
 
-    Where the tensor cores still read the slot, it is freed one iteration later, so that they never run dry.
+    Where the tensor cores still read the slot, it is released one iteration later, so that they are never idle.
     """
     if in_flight is None or loop.extent == 1 or loop.owner.is_parallel or ring.slots == 1:
         return (ring.acquire(), *body, *(in_flight.drain() if in_flight else ()), *ring.release()), []
@@ -96,7 +97,7 @@ def _holding(
 
 
 def _if_dealt(nest: Nest, depth: int, body: tuple[Node, ...]) -> tuple[Node, ...]:
-    """In the last round, some persistent blocks get no tile."""
+    """Guard the body of a persistent loop, because in the last round some blocks get no tile."""
     if not nest.persistent or depth != len(nest.persistent):
         return body
     tile = Index.sum((nest.var(loop).index, loop.stride) for loop in nest.persistent)

@@ -35,7 +35,7 @@ def with_corrected_variances(nests: LoopForest) -> LoopForest:
 
 @functools.lru_cache(maxsize=64)
 def _variances(pipeline: Pipeline) -> dict[str, int]:
-    """The sums of squared deviations from a mean, each with its number of terms."""
+    """Return the stages that sum squared deviations from a mean, each with its number of terms."""
     stages, found = {stage.name: stage for stage in pipeline.stages}, {}
     for stage in (stage for stage in pipeline.stages if _deviation(stage) is not None):
         maps = {name: stages[name] for name in stage.sources if name in stages and not stages[name].reducer}
@@ -57,7 +57,10 @@ def _squares_signed_deviations(first: Stage, second: Stage) -> bool:
 
 
 def _deviation(stage: Stage) -> Expr | None:
-    """What a sum of squares squares. Narrow floats are left out: the float32 sum of those is accurate enough."""
+    """Return what a sum of squares squares, or None for any other stage.
+
+    Narrow floats are left out, because their sum in float32 is accurate enough.
+    """
     term = unrounded(stage.body[0])
     is_sum = stage.reducer is not None and stage.reducer.kind == "sum" and bool(stage.reduce_axes)
     if not (is_sum and isinstance(term, Op) and term.name == "multiply" and term.dtype.is_float):
@@ -66,7 +69,7 @@ def _deviation(stage: Stage) -> Expr | None:
 
 
 def _with_partial_sums(nests: LoopForest, name: str) -> list[Nest]:
-    """The nest that finishes this sum, and then each stage of partial sums, or copy of them, that the last reads."""
+    """Return the nest that finishes this sum, followed by the chain of partial sums and copies that it reads."""
     traced, chain = {stage.name for stage in nests.pipeline.stages}, []
     nest = nests.by_name.get(name)
     while nest and len(nest.stage.body) == 1 and not (nest.ring and nest.ring.engine is not Engine.REGISTERS):
@@ -77,6 +80,7 @@ def _with_partial_sums(nests: LoopForest, name: str) -> list[Nest]:
 
 
 def _corrected(nest: Nest, is_total: bool, deviation: Expr, count: int) -> Nest:
+    """Give a nest a second field for the sum of deviations. The nest that `is_total` applies the correction."""
     stage, term = nest.stage, nest.stage.body[0]
     second = Load(term.dtype, term.tensor, 1, term.at) if isinstance(term, Load) else deviation
     if stage.reducer is None:

@@ -1,4 +1,4 @@
-"""Parting a block's warps into those that compute and one that drives the TMA, and sharing out their registers."""
+"""Warp specialisation: dividing a block's warps and registers between computing and driving the TMA."""
 
 from __future__ import annotations
 
@@ -15,16 +15,22 @@ from loopwright.support.errors import ScheduleError
 from loopwright.support.integers import ceil_div
 
 FEWEST_REGISTERS: Final = 24
+"""The fewest registers that `setmaxnreg` can leave a thread."""
 MOST_REGISTERS: Final = 232
+"""The most registers that a computing thread is given."""
 
 
 def producer_warps(warps: int) -> int:
-    """Registers pass between whole warpgroups, so the producer is one of those where the others are."""
+    """Return how many warps the producer has.
+
+    Registers pass only between whole warpgroups, so it is a warpgroup if the computing warps are. Otherwise it is one
+    warp.
+    """
     return 1 if warps % WARPGROUP_WARPS else WARPGROUP_WARPS
 
 
 def register_shares(warps: int, blocks: int) -> tuple[int, int, int]:
-    """The registers of every thread at the start, and then those of the producer's and of the others."""
+    """Return a thread's registers at the start, and after `setmaxnreg` the producer's and the computing warps'."""
     groups = ceil_div(warps + producer_warps(warps), WARPGROUP_WARPS)
     start = SM_REGISTERS // (groups * WARPGROUP_WARPS * WARP_LANES * blocks) // 8 * 8
     if warps % WARPGROUP_WARPS or not FEWEST_REGISTERS < start < MOST_REGISTERS:
@@ -34,6 +40,7 @@ def register_shares(warps: int, blocks: int) -> tuple[int, int, int]:
 
 
 def with_producer(launch: Launch, rings: Collection[TileRing], body: tuple[Node, ...], target: Target) -> Launch:
+    """Add a producer that runs `body`. On Hopper it hands its registers to warps that use the tensor cores."""
     if launch.tickets or any(x.mode is Mode.TO_CLUSTER for assign in assigns(launch.body) for x in assign.targets):
         raise ScheduleError("a kernel that loads by TMA cannot also combine partial states across blocks")
     warps, blocks = producer_warps(launch.warps), launch.min_blocks or 1

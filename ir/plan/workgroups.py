@@ -14,7 +14,7 @@ from loopwright.support.integers import round_up
 
 
 def shuffle_distance(node: Expr) -> int:
-    """0 for anything but a shuffle."""
+    """Return how many lanes apart a shuffle exchanges values, or 0 for any other expression."""
     match node:
         case Op(name=name, operands=(_, Const(value=distance))) if name == SHUFFLE:
             return int(distance)
@@ -47,7 +47,7 @@ class Workgroup:
         return [buffer for buffer in self.buffers if buffer.memory is Memory.SHARED]
 
     def excess(self) -> str | None:
-        """Say which limit it passes, if any."""
+        """Return a message that names the first limit that it exceeds, or None."""
         target = self.target
         sizes = [f"{buffer.label} {shared_bytes(buffer, target)}" for buffer in self._shared]
         sizes += [f"shuffles {self.exchange_bytes}"] * bool(self.exchange_bytes)

@@ -12,14 +12,15 @@ from loopwright.ir.pipeline.products import factors
 
 
 def bounds(nest: Nest, axes: Sequence[Var]) -> tuple[Guard, ...]:
-    """The conditions that the current iteration lies within these axes of the stage."""
+    """Return the conditions that the current iteration lies within these axes of the stage."""
     return tuple(guard for axis in axes for guard in within(nest.point[axis], axis.extent))
 
 
 def tiles_to_zero(nests: LoopForest, nest: Nest) -> list[Nest]:
-    """One copy for each factor of a sum of products, if its tail is just what lies beyond the summed axes.
+    """Return a copy of each factor of a sum of products, whose zeros can stand for the mask on the sum's tail.
 
-    Both factors must be zero there, because 0 times whatever else is in memory may be NaN.
+    The list is empty unless each factor has such a copy, and the tail is just what lies beyond the summed axes. Both
+    factors must be zero there, because 0 times whatever else is in memory may be NaN.
     """
     stage, tail = nest.stage, nest.guards(reduces=True)
     if not tail or not set(tail) <= set(bounds(nest, stage.reduce_axes)):
@@ -29,7 +30,7 @@ def tiles_to_zero(nests: LoopForest, nest: Nest) -> list[Nest]:
 
 
 def _first_copy(nests: LoopForest, reader: Nest, value: Expr) -> Nest | None:
-    """The placed stage over the reader's axes from which `value` comes unchanged, and that is nearest to memory."""
+    """Return the placed copy, nearest to global memory, from which `value` comes unchanged over the reader's axes."""
     found = None
     while isinstance(value, Load) and (copy := nests.by_name.get(value.tensor)):
         place, stage = copy.place, copy.stage
