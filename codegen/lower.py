@@ -103,7 +103,10 @@ def _with_roles(launch: Launch, producer: Producer, work: tuple[Statement, ...])
     producing = (*entry, *guarded(below(thread, consumers + 1), fill))
     barrier = Sync(producer.barrier.kind)
     roles = If(below(thread, consumers), _among(consumers, work), producing)
-    return [*guarded(below(thread, 1), setup), barrier, roles, *[barrier] * (barrier.kind is BarrierKind.CLUSTER)]
+    statements = [*guarded(below(thread, 1), setup), barrier, roles]
+    if barrier.kind is BarrierKind.CLUSTER:  # no block may end while another can still reach its mbarriers
+        statements.append(barrier)
+    return statements
 
 
 def _among(threads: int, statements: Sequence[Statement]) -> tuple[Statement, ...]:

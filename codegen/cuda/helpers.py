@@ -26,7 +26,8 @@ def _streaming(words: int, *, loads: bool) -> str:
     """Return the streaming load or store for this many 32-bit words. Smaller accesses have no cache hint."""
     kind, numbers = f"lw_words<{4 * words}>", ", ".join(f"%{n + (not loads)}" for n in range(words))
     suffix, registers = (f".v{words}.b32", f"{{{numbers}}}") if words > 1 else (".b32", numbers)
-    parts = ", ".join(f'"{"=" * loads}r"(r.word[{n}])' for n in range(words))
+    constraint = "=r" if loads else "r"
+    parts = ", ".join(f'"{constraint}"(r.word[{n}])' for n in range(words))
     if loads:
         ptx = f"ld.global.nc.L1::evict_first{suffix} {registers}, [%{words}]"
         return load(f"{kind} lw_ld_evict_first(const {kind}* at)", kind, ptx, f'{parts} : "l"(at)')

@@ -126,10 +126,12 @@ def _load_tile(target: Target, blocks: int, count: int) -> tuple[str, str, str]:
     parameters, coordinates = _coordinates(rank := count - 3)
     space = "cta" if blocks == 1 and target.capability > HOPPER else "cluster"
     ptx = f"cp.async.bulk.tensor.{rank}d.shared::{space}.global.mbarrier::complete_tx::bytes"
-    ptx += ".multicast::cluster" * (blocks > 1) + f" [%0], [%1, {numbered(3, rank)}], [%2]"
-    mask = [f'"h"((unsigned short){(1 << blocks) - 1})'] * (blocks > 1)
-    inputs = [_AT, '"l"(&map)', '"r"(lw_shared_address(signal))', *coordinates, *mask]
-    body = _statement(ptx + f", %{count}" * (blocks > 1) + ";", [], inputs)
+    operands = f"[%0], [%1, {numbered(3, rank)}], [%2]"
+    inputs = [_AT, '"l"(&map)', '"r"(lw_shared_address(signal))', *coordinates]
+    if blocks > 1:
+        ptx, operands = f"{ptx}.multicast::cluster", f"{operands}, %{count}"
+        inputs.append(f'"h"((unsigned short){(1 << blocks) - 1})')  # a mask of all blocks in the cluster
+    body = _statement(f"{ptx} {operands};", [], inputs)
     return "int BLOCKS", f"void* at, const lw_tensor_map& map, long long* signal{parameters}", body
 
 
@@ -144,7 +146,8 @@ def _store_tile(count: int) -> tuple[str, str, str]:
 
 
 def _load_matrices(count: int, transposed: int, _: int) -> tuple[str, str, str]:
-    ptx = f"ldmatrix.sync.aligned.m8n8.x{count}{'.trans' * transposed}.shared.b16 {numbered(0, count)}, [%{count}];"
+    transpose = ".trans" if transposed else ""
+    ptx = f"ldmatrix.sync.aligned.m8n8.x{count}{transpose}.shared.b16 {numbered(0, count)}, [%{count}];"
     body = _statement(ptx, (f'"=r"(to[{n}])' for n in range(count)), [_AT])
     return "int COUNT, int TRANSPOSED", "int* to, const void* at", body
 

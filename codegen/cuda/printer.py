@@ -41,6 +41,8 @@ from loopwright.ir.plan.nodes import HARDWARE, THREAD, TICKET, Access, BarrierKi
 
 SHARED_ARRAY: Final = "lw_shared"
 _LARGEST_INT: Final = 2**31 - 1
+_TABLE_COLUMNS: Final = 118
+"""The width to which the words of a constant table are wrapped."""
 _BARRIERS: Final = {
     BarrierKind.BLOCK: "__syncthreads();",
     BarrierKind.CLUSTER: "lw_cluster_arrive(), lw_cluster_wait();",
@@ -88,7 +90,7 @@ class _Printer:
         """Define a constant table as 32-bit words, which hold any type's bits, NaNs too, with no initialiser to run."""
         words = np.frombuffer(data.ljust(buffer.aligned_bytes, b"\0"), "<u4")
         text = textwrap.fill(
-            ", ".join(f"{word:#x}" for word in words), 118, initial_indent="  ", subsequent_indent="  "
+            ", ".join(f"{word:#x}" for word in words), _TABLE_COLUMNS, initial_indent="  ", subsequent_indent="  "
         )
         return f"__device__ __align__(16) const unsigned {self._table(buffer)}[] = {{\n{text}}};\n"
 
@@ -127,7 +129,8 @@ class _Printer:
         is_shared = buffer == function.tickets or (
             function.overlaps and not is_written and buffer.memory != Memory.INPUT
         )
-        return f"{'const ' * (not is_written)}{kind}* {'__restrict__ ' * (not is_shared)}{self._buffer(buffer)}"
+        const, restrict = "" if is_written else "const ", "" if is_shared else "__restrict__ "
+        return f"{const}{kind}* {restrict}{self._buffer(buffer)}"
 
     def _position(self, function: Function) -> Iterator[str]:
         """Yield the lines that wait for the previous launch and define `lane`, `warp`, `block` and `cluster`."""
@@ -183,7 +186,8 @@ class _Printer:
             period = buffer.swizzle.period // buffer.dtype.bytes
             whole, rest = address.split(period)
             inside = f"lw_swizzled<{buffer.swizzle.row_bytes}, {buffer.dtype.bytes}>({self._index(rest)})"
-            return f"{self._buffer(buffer)}[{self._index(whole * period)}{f' + {inside}' * (rest != ZERO)}]"
+            within_period = "" if rest == ZERO else f" + {inside}"
+            return f"{self._buffer(buffer)}[{self._index(whole * period)}{within_period}]"
         return f"{self._buffer(buffer)}[{self._index(address)}]"
 
     def _map(self, described: TensorMap) -> str:
@@ -200,7 +204,8 @@ class _Printer:
                     arguments.append(f"lw_descriptor<{row_bytes}, {rows}>({self._buffer(operand.buffer)}, {offset})")
                 case Access():
                     arguments.append(f"&{self._element(operand.buffer, operand.address)}")
-                    arguments += [self._condition(operand.guards)] * operand.buffer.memory.is_global
+                    if operand.buffer.memory.is_global:
+                        arguments.append(self._condition(operand.guards))
                 case _:
                     arguments.append(self._value(operand))
         return f"lw_{primitive}{template_arguments(statement.instruction)}({', '.join(arguments)});"
@@ -283,4 +288,5 @@ class _Printer:
         if copy.width == 1:
             return f"{target} = {source};"
         verb = "load" if copy.target.memory is Memory.REGISTER else "store"
-        return f"lw_{verb}{'_once' * (copy.mode is Mode.STREAMING)}<{copy.width}>(&{target}, &{source});"
+        suffix = "_once" if copy.mode is Mode.STREAMING else ""
+        return f"lw_{verb}{suffix}<{copy.width}>(&{target}, &{source});"

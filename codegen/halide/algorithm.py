@@ -170,7 +170,8 @@ def _parameters(roots: Sequence[Expr]) -> list[Param]:
 
 
 def _fields(func: str, at: Sequence[str], count: int) -> list[str]:
-    return [element(func, at) + f"[{number}]" * (count > 1) for number in range(count)]
+    whole = element(func, at)
+    return [whole] if count == 1 else [f"{whole}[{number}]" for number in range(count)]
 
 
 def _is_plain(term: Expr) -> bool:

@@ -87,7 +87,7 @@ class Loops:
         can prove.
         """
         self.func, self.variables = func, dict[str, str]()
-        self._writer, self._is_exact, self._subject = writer, is_exact, func + ".update()" * update
+        self._writer, self._is_exact, self._subject = writer, is_exact, f"{func}.update()" if update else func
         self._taken, self._present = set(arguments), list(arguments)
         self._open = set(arguments)
         """The loops whose extents Halide infers."""

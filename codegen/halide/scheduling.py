@@ -83,7 +83,8 @@ class Directives:
         in_thread = site is not None and site.in_thread
         tiers = Tiers.of(nest, self._within_thread(nest) if in_thread else nest.loops, in_thread)
         done = self._done[nest.name] = Scheduled(nest, shaping, tiers, safe_vector(self._nests, nest))
-        self._writer.script.extend([""] * bool(self._writer.script.lines) + shaping.script.lines)
+        separator = [""] if self._writer.script.lines else []
+        self._writer.script.extend(separator + shaping.script.lines)
         if nest.stage.scan_axis:
             self._scan(done)
             return

@@ -70,7 +70,9 @@ class Scheduled:
 
     def site_of(self, depth: int, memory: str | None) -> Site | None:
         """Return the site inside the first `depth` loops, and for registers inside those over threads too."""
-        around = {*self.nest.loops[:depth], *self.tiers.blocks, *self.tiers.threads * (memory == "register")}
+        around = {*self.nest.loops[:depth], *self.tiers.blocks}
+        if memory == "register":
+            around.update(self.tiers.threads)
         wanted = {loop for tier in self.tiers for loop in moving(tier) if loop in around}
         kinds = {"register": [True], "shared": [False]}.get(memory or "", [False, True])
         found = (s for kind in kinds for loops, s in self.sites[::-1] if loops == wanted and s.in_thread == kind)

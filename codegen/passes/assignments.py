@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import TypeVar, cast
+from typing import Final, TypeVar, cast
 
 from loopwright.codegen.kernel_ir import Copy, Declare, If, Issue, Let, LetLookup, Local, Round, Statement, Store
 from loopwright.codegen.passes.arithmetic import as_stored, with_fused_products, with_plain_bounds_tests
@@ -16,6 +16,8 @@ from loopwright.ir.hardware.instructions import Instruction, Primitive
 from loopwright.ir.plan.nodes import Access, Assign, Buffer, Memory, Mode
 
 NodeT = TypeVar("NodeT", bound=Expr)
+SHORTEST_VERSIONED: Final = 4
+"""A shorter vector is tested element by element, since a second version of it would save next to nothing."""
 
 
 class Assignments:
@@ -122,7 +124,7 @@ def _for_each(vector: Var | None, mask: tuple[Guard, ...], body: Sequence[Statem
         return guarded(mask, body)
     masked = looped(vector, True, guarded(mask, body))
     strides = [guard.value.stride(vector) for guard in mask]
-    if None in strides or not any(strides) or vector.extent < 4:
+    if None in strides or not any(strides) or vector.extent < SHORTEST_VERSIONED:
         return masked
     rare = guarded(some_element(mask, vector), masked)
     return [If(every_element(mask, vector), tuple(looped(vector, True, body)), tuple(rare))]

@@ -31,8 +31,11 @@ def some_element(guards: Sequence[Guard], var: Var) -> tuple[Guard, ...]:
 
 
 def _at_ends(guards: Sequence[Guard], var: Var, *, worse: bool) -> tuple[Guard, ...]:
-    ends = ((g, ZERO + (var.extent - 1) * ((g.value.terms.get(var, 0) > 0) == worse)) for g in guards)
-    return tuple(dict.fromkeys(new for guard, end in ends for new in at_values([guard], {var: end})))
+    def end(guard: Guard) -> Index:
+        grows = guard.value.terms.get(var, 0) > 0
+        return ZERO + (var.extent - 1) if grows == worse else ZERO
+
+    return tuple(dict.fromkeys(new for guard in guards for new in at_values([guard], {var: end(guard)})))
 
 
 def guarded(guards: tuple[Guard, ...], body: Sequence[Statement]) -> list[Statement]:

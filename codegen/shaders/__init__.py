@@ -34,7 +34,7 @@ def print_wgsl(program: Program) -> Shaders:
     enabled |= {"shader-f16": "f16"} if "<f16>" in code else {}
     source = "\n".join([*(f"enable {extension};" for extension in enabled.values()), _HEADING, wgsl.PRELUDE, code])
     return Shaders(
-        source, *_interface(program, shaders), tuple(enabled), target.subgroup_lanes * ("subgroups" in enabled)
+        source, *_interface(program, shaders), tuple(enabled), target.subgroup_lanes if "subgroups" in enabled else 0
     )
 
 

@@ -64,7 +64,8 @@ class Code:
     def sum(self, index: Index) -> str:
         _require_word(index)
         parts = [(c, self._atom(atom) + (f" * {abs(c)}u" if abs(c) > 1 else "")) for atom, c in index.ordered_terms()]
-        parts += [(index.constant, f"{abs(index.constant)}u")] * bool(index.constant)
+        if index.constant:
+            parts.append((index.constant, f"{abs(index.constant)}u"))
         return " - ".join([" + ".join(x for c, x in parts if c > 0) or "0u", *(x for c, x in parts if c < 0)])
 
     def _atom(self, atom: Atom) -> str:

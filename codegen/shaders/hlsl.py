@@ -21,9 +21,10 @@ _WORDS: Final = {
     "select": "lw_select", "fma": "mad", "firstLeadingBit": "firstbithigh", "unpack2x16float": "f16tof32",
     "workgroupBarrier": "GroupMemoryBarrierWithGroupSync", "for": "[loop] for",
 }  # fmt: skip
+_ANY_WORD: Final = "|".join(rf"{word}\b" if word[-1].isalnum() else word for word in _WORDS)
 _REWRITES: Final = (
     (r" *//.*\n", ""),
-    (r"\b(?:" + "|".join(word + r"\b" * word[-1].isalnum() for word in _WORDS) + ")", lambda found: _WORDS[found[0]]),
+    (rf"\b(?:{_ANY_WORD})", lambda found: _WORDS[found[0]]),
     (r"\bfn (\w+\(.*\)) -> (\w+)", r"\2 \1"),
     (r"(?:\b(?:let|var) |(?<=\()|(?<=, ))(\w+): (\w+)", r"\2 \1"),
 )

@@ -88,7 +88,8 @@ class Printer(ABC):
             warps = (1 << (shader.workgroup.threads // WARP_LANES - 1).bit_length()) - 1
             code.add(f"let lane: u32 = thread & {WARP_LANES - 1}u;")
             code.add(f"let warp: u32 = (thread >> {WARP_LANES.bit_length() - 1}u) & {warps}u;")
-            code.add(f"let block: u32 = group.x{f' + group.y * {across}u' * (down > 1)};")
+            block = f"group.x + group.y * {across}u" if down > 1 else "group.x"
+            code.add(f"let block: u32 = {block};")
             code.add("lw_zero = group.z;")
             if across * down > shader.workgroup.count:
                 with code.block(f"if (block < {shader.workgroup.count}u)"):

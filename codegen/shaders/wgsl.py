@@ -46,7 +46,8 @@ class WgslPrinter(Printer):
         return f"var<workgroup> {form.name}: {kind};"
 
     def array(self, name: str, kind: str, length: int, zero: str | None = None) -> str:
-        return f"var{'<workgroup>' * (zero is None)} {name}: array<{kind}, {length}>;"
+        keyword = "var<workgroup>" if zero is None else "var"
+        return f"{keyword} {name}: array<{kind}, {length}>;"
 
     def head(self) -> str:
         return (
@@ -55,10 +56,9 @@ class WgslPrinter(Printer):
         )
 
     def _place(self, form: Form, word: Index, count: int) -> str:
-        at = [
-            *subscripts(word // form.unit, self._pitches.get(form.name, [])),
-            *[word % form.unit] * (count < form.unit),
-        ]
+        at = list(subscripts(word // form.unit, self._pitches.get(form.name, [])))
+        if count < form.unit:
+            at.append(word % form.unit)
         return form.name + "".join(f"[{self.code.index(index)}]" for index in at)
 
     def load(self, form: Form, word: Index, count: int) -> list[str]:

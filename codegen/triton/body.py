@@ -154,8 +154,10 @@ class Body:
         atoms = [self._atom(atom) for atom, _ in terms]
         atoms = [_cast(atom, INT64) if dtype is INT64 and atom.dtype is INT32 else atom for atom in atoms]
         dims = self.dims_of(atoms)
-        parts = [atom.along(dims) + f" * {c}" * (c != 1) for atom, (_, c) in zip(atoms, terms, strict=True)]
-        text = " + ".join(parts + [str(index.constant)] * bool(index.constant or not parts))
+        parts = [atom.along(dims) + ("" if c == 1 else f" * {c}") for atom, (_, c) in zip(atoms, terms, strict=True)]
+        if index.constant or not parts:
+            parts.append(str(index.constant))
+        text = " + ".join(parts)
         text = atoms[0].text if atoms and text == atoms[0].operand else text
         return Tile(INT64 if any(atom.dtype is INT64 for atom in atoms) else dtype, text, dims)
 
@@ -192,20 +194,23 @@ class Body:
         offset, mask = self.index(access.address), self.mask(access.guards)
         dims = self.dims_of([offset, mask] if mask else [offset], more)
         offset = self.broadcast(offset, dims)
-        text = base + f" + {offset.operand}" * (offset.text != "0")
+        text = base if offset.text == "0" else f"{base} + {offset.operand}"
         argument = "" if mask is None else f", mask={mask.text if mask.dims in ((), dims) else mask.along(dims)}"
         return Tile(INT64, text, dims), argument
 
     def load(self, access: Access) -> Tile:
         """Return a load in the buffer's own type, which gives 0 where a guard fails."""
         pointers, options = self._place(access)
-        options += f", other={0.0 if access.buffer.dtype.is_float else 0}" * bool(options)
-        options += ', eviction_policy="evict_first"' * (access.mode is Mode.STREAMING)
+        if options:  # it has a mask
+            options += f", other={0.0 if access.buffer.dtype.is_float else 0}"
+        if access.mode is Mode.STREAMING:
+            options += ', eviction_policy="evict_first"'
         return Tile(access.buffer.dtype, f"tl.load({pointers.text}{options})", pointers.dims)
 
     def store(self, access: Access, value: Tile) -> None:
         pointers, options = self._place(access, value.dims)
-        options += ', cache_modifier=".cs"' * (access.mode is Mode.STREAMING)
+        if access.mode is Mode.STREAMING:
+            options += ', cache_modifier=".cs"'
         stored = self._encoded(value, access.buffer)
         self.say(f"tl.store({pointers.text}, {stored.along(pointers.dims)}{options})")
 
@@ -222,13 +227,20 @@ class Body:
     def load_box(self, box: Box) -> Tile:
         """Return a load by the TMA. A box has two dimensions, so at most a transpose puts them in the usual order."""
         (name, corner), dims = self._corner(box), self.dims_of([], box.dims)
-        text = f"{name}.load({corner})" + f".reshape{shape(box.dims)}" * (len(box.corner) > len(dims))
-        return Tile(box.descriptor.buffer.dtype, text + ".trans()" * (dims != box.dims), dims)
+        text = f"{name}.load({corner})"
+        if len(box.corner) > len(dims):
+            text += f".reshape{shape(box.dims)}"
+        if dims != box.dims:
+            text += ".trans()"
+        return Tile(box.descriptor.buffer.dtype, text, dims)
 
     def store_box(self, box: Box, value: Tile) -> None:
         (name, corner), dims = self._corner(box), self.dims_of([], box.dims)
         text = self._encoded(self.broadcast(value, dims), box.descriptor.buffer).operand
-        text += ".trans()" * (dims != box.dims) + f".reshape{box.descriptor.box}" * (len(box.corner) > len(dims))
+        if dims != box.dims:
+            text += ".trans()"
+        if len(box.corner) > len(dims):
+            text += f".reshape{box.descriptor.box}"
         self.say(f"{name}.store({corner}, {text})")
 
 

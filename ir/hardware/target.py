@@ -54,7 +54,7 @@ class Target:
     @property
     def architecture(self) -> str:
         """The name that NVRTC takes. Hopper's is `sm_90a`, because only code for that may use `wgmma`."""
-        return f"sm_{self.capability}" + "a" * (self.capability == HOPPER)
+        return f"sm_{HOPPER}a" if self.capability == HOPPER else f"sm_{self.capability}"
 
     @property
     def has_tma(self) -> bool:
@@ -232,6 +232,11 @@ TARGETS: Final[dict[str, Target]] = {
 DEFAULT_TARGET: Final = "h100"
 LOWEST_CAPABILITY: Final = 80
 """The oldest cards supported. Emitted code uses `max.NaN` and bfloat16 conversions, which came with Ampere."""
+
+
+def grantable(registers: int) -> int:
+    """Round a thread's registers down to a number that the card can give."""
+    return registers // REGISTER_GRANULE * REGISTER_GRANULE
 
 
 def plain_name(name: object) -> str:

@@ -54,7 +54,8 @@ def _awaiting_start(nodes: tuple[Node, ...]) -> tuple[Node, ...]:
     first, node = next((n, node) for n, node in enumerate(nodes) if _writes_to_cluster(node))
     if isinstance(node, Loop) and (node.owner.is_parallel or node.var.extent == 1):
         return (*nodes[:first], replace(node, body=_awaiting_start(node.body)), *nodes[first + 1 :])
-    first -= first > 0 and nodes[first - 1] == Barrier(BarrierKind.CLUSTER)
+    if first > 0 and nodes[first - 1] == Barrier(BarrierKind.CLUSTER):
+        first -= 1
     return (*nodes[:first], Barrier(BarrierKind.AWAIT_START), *nodes[first:])
 
 

@@ -27,13 +27,13 @@ from loopwright.ir.algebra.expr import Load
 from loopwright.ir.hardware.target import (
     HOPPER,
     MAX_THREAD_REGISTERS,
-    REGISTER_GRANULE,
     RESERVED_SHARED_BYTES,
     SM_REGISTERS,
     VECTOR_BYTES,
     WARP_LANES,
     WORD_BYTES,
     Target,
+    grantable,
 )
 from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.loops.layout import Digit, Owner
@@ -94,7 +94,7 @@ class Budget(NamedTuple):
         if taken.has_producer and target.capability == HOPPER:
             registers = register_shares(taken.warps, blocks)[-1]
         else:
-            registers = SM_REGISTERS // (taken.threads * blocks) // REGISTER_GRANULE * REGISTER_GRANULE
+            registers = grantable(SM_REGISTERS // (taken.threads * blocks))
         room = min(target.shared_room(taken.threads), target.sm_shared_bytes // blocks - RESERVED_SHARED_BYTES)
         return Budget(min(registers, MAX_THREAD_REGISTERS) - taken.registers, room - taken.shared_bytes)
 

@@ -16,7 +16,7 @@ from loopwright.ir.algebra.dtypes import BOOL, INT32, INT64
 from loopwright.ir.algebra.expr import Expr, Op, constant
 from loopwright.ir.algebra.index import Guard, Index, Lookup, Var, below, flatten
 from loopwright.ir.algebra.ops import SEAL, UNSEAL
-from loopwright.ir.hardware.target import WARP_LANES
+from loopwright.ir.hardware.target import WARP_LANES, WORD_BYTES
 from loopwright.ir.loops.layout import Digit, Owner
 from loopwright.ir.plan.nodes import HARDWARE, Access, Action, Assign, Buffer, Launch, Memory, Mode, Node, assigns
 from loopwright.ir.plan.statements import looped
@@ -46,7 +46,7 @@ class LookBack:
         self._counts = [block.extent]
         while self._counts[-1] > self._radix:
             self._counts.append(ceil_div(self._counts[-1], self._radix))
-        self._pieces = [(n, p) for n, f in enumerate(scan.reducer.identity) for p in range(1 + (f.dtype.bytes > 4))]
+        self._pieces = [(n, p) for n, f in enumerate(scan.reducer.identity) for p in range(ceil_div(f.dtype.bytes, WORD_BYTES))]
 
         def number(loops: Sequence[Digit]) -> tuple[Index, int]:
             extents = [loop.extent for loop in loops]

@@ -84,7 +84,7 @@ class Reduction(Folding):
         for number, each in enumerate(batch.passes, 1):
             results = ThreadTile.of(nest, held, (field.dtype for field in each.identity), f"pass{number}").current
             arguments += results
-            step, note = simplified(apply(each.step, arguments)), f"pass {number} over a batch" * (number > 1)
+            step, note = simplified(apply(each.step, arguments)), f"pass {number} over a batch" if number > 1 else ""
             nodes += looped(nest, held, Assign(nest.name, Action.START, results, each.identity, note="start a batch"))
             nodes += looped(
                 nest, loops, Assign(nest.name, Action.REDUCE, results, step, nest.guards(reduces=True), note)
@@ -135,7 +135,9 @@ class Reduction(Folding):
                 return warp * (size // warps) + result // rounds
             return flatten([total.slot, warp, *(lane.index for lane in lanes)], shape)
 
-        own = threads.hardware[Owner.WARP].index + threads.hardware[Owner.CLUSTER].index * threads.warps * bool(blocks)
+        own = threads.hardware[Owner.WARP].index
+        if blocks:
+            own += threads.hardware[Owner.CLUSTER].index * threads.warps
         count = math.prod(loop.extent for loop in spread)
         helpers = self._distances[: (count - 1).bit_length()] if count > MOST_GATHERED_ALONE else []
         each = self.counter("each_warp", ceil_div(count, 1 << len(helpers)))

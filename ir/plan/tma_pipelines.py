@@ -97,7 +97,7 @@ class TileRing:
             )
         else:
             tell = issue(self._name, Primitive.ARRIVE, mbarrier, note="free the slot")
-        fence = [issue(self._name, Primitive.FENCE_PROXY)] * self._is_read_by_threads
+        fence = [issue(self._name, Primitive.FENCE_PROXY)] if self._is_read_by_threads else []
         return *fence, issue(self._name, Primitive.SYNC_WARP), When(below(lane, self._blocks), (tell,))
 
     def release_previous(self, var: Var) -> Node:
@@ -142,7 +142,7 @@ class TileRing:
         )
         target = access(shared.buffers[0], shared.copies * shared.region.memory.size + box * (height * columns.extent))
         mbarrier, corner = self._mbarrier(_FULL, self._slot), corner_of(described, order, base)
-        note = "load by TMA" + ", for the whole cluster" * (blocks > 1)
+        note = "load by TMA, for the whole cluster" if blocks > 1 else "load by TMA"
         load = issue(
             tile.name, Primitive.LOAD_TILE, target, described, mbarrier, *corner, constants=(blocks,), note=note
         )

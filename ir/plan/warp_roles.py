@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Final
 
 from loopwright.ir.hardware.instructions import WARPGROUP_WARPS, Primitive
-from loopwright.ir.hardware.target import HOPPER, MAX_BLOCK_THREADS, SM_REGISTERS, WARP_LANES, Target
+from loopwright.ir.hardware.target import HOPPER, MAX_BLOCK_THREADS, SM_REGISTERS, WARP_LANES, Target, grantable
 from loopwright.ir.plan.nodes import Barrier, BarrierKind, Launch, Mode, Node, Producer, assigns
 from loopwright.ir.plan.statements import issue
 from loopwright.ir.plan.tma_pipelines import TileRing
@@ -32,10 +32,10 @@ def producer_warps(warps: int) -> int:
 def register_shares(warps: int, blocks: int) -> tuple[int, int, int]:
     """Return a thread's registers at the start, and after `setmaxnreg` the producer's and the computing warps'."""
     groups = ceil_div(warps + producer_warps(warps), WARPGROUP_WARPS)
-    start = SM_REGISTERS // (groups * WARPGROUP_WARPS * WARP_LANES * blocks) // 8 * 8
+    start = grantable(SM_REGISTERS // (groups * WARPGROUP_WARPS * WARP_LANES * blocks))
     if warps % WARPGROUP_WARPS or not FEWEST_REGISTERS < start < MOST_REGISTERS:
         return start, start, start
-    most = min(MOST_REGISTERS, (start * groups - FEWEST_REGISTERS) // (groups - 1) // 8 * 8)
+    most = min(MOST_REGISTERS, grantable((start * groups - FEWEST_REGISTERS) // (groups - 1)))
     return start, min(start, start * groups - most * (groups - 1)), most
 
 
@@ -48,8 +48,8 @@ def with_producer(launch: Launch, rings: Collection[TileRing], body: tuple[Node,
         raise ScheduleError(f"with its producer, a block would have over {MAX_BLOCK_THREADS} threads")
     start, fewer, more = register_shares(launch.warps, blocks)
     shifts = more > start and target.capability == HOPPER and any(a.is_matrix for a in assigns(launch.body))
-    shrink = (issue(launch.stage, Primitive.SHRINK_REGISTERS, constants=(fewer,)),) * shifts
-    grow = (issue(launch.stage, Primitive.GROW_REGISTERS, constants=(more,)),) * shifts
+    shrink = (issue(launch.stage, Primitive.SHRINK_REGISTERS, constants=(fewer,)),) if shifts else ()
+    grow = (issue(launch.stage, Primitive.GROW_REGISTERS, constants=(more,)),) if shifts else ()
     setup = (*(ring.setup() for ring in rings), issue(launch.stage, Primitive.PUBLISH_MBARRIERS))
     barrier = Barrier(BarrierKind.CLUSTER if any(ring.spans_cluster for ring in rings) else BarrierKind.BLOCK)
     producer = Producer(warps, setup, barrier, shrink, body, more if shifts else start)

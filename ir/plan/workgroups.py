@@ -50,7 +50,8 @@ class Workgroup:
         """Return a message that names the first limit that it exceeds, or None."""
         target = self.target
         sizes = [f"{buffer.label} {shared_bytes(buffer, target)}" for buffer in self._shared]
-        sizes += [f"shuffles {self.exchange_bytes}"] * bool(self.exchange_bytes)
+        if self.exchange_bytes:
+            sizes.append(f"shuffles {self.exchange_bytes}")
         demands = (
             ("threads in a workgroup", self.threads, target.workgroup_threads),
             (f"bytes of workgroup memory ({', '.join(sizes)})", self.bytes, target.workgroup_bytes),
