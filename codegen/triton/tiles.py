@@ -160,7 +160,8 @@ def _tiled(nest: Nest, *, is_held: bool = False, loops_over_terms: bool = False,
             in_tile.append(digit)
     runs = _runs(in_tile)
     dims = [
-        run._replace(extent=max(1 << (run.extent - 1).bit_length(), fewest_terms if nest.folds(run) else 1)) for run in runs
+        run._replace(extent=max(1 << (run.extent - 1).bit_length(), fewest_terms if nest.folds(run) else 1))
+        for run in runs
     ]
     whole = replace(nest, layout=Layout(nest.layout.axes, (*blocks, *loops, *dims)))
     term_guards, result_guards = list(whole.guards(reduces=True)), list(whole.guards(reduces=False))

@@ -46,7 +46,9 @@ class LookBack:
         self._counts = [block.extent]
         while self._counts[-1] > self._radix:
             self._counts.append(ceil_div(self._counts[-1], self._radix))
-        self._pieces = [(n, p) for n, f in enumerate(scan.reducer.identity) for p in range(ceil_div(f.dtype.bytes, WORD_BYTES))]
+        self._pieces = [
+            (n, p) for n, f in enumerate(scan.reducer.identity) for p in range(ceil_div(f.dtype.bytes, WORD_BYTES))
+        ]
 
         def number(loops: Sequence[Digit]) -> tuple[Index, int]:
             extents = [loop.extent for loop in loops]

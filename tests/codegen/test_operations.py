@@ -15,7 +15,7 @@ def run(machine, function, *arrays):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_float_operations(machine, dtype):
+def test_float_operations_match_numpy(machine, dtype):
     functions, arrays = operations({"any", "number", "float"}), all_pairs(FLOATS, dtype)
     with np.errstate(all="ignore"):
         expected = applying(functions)(*arrays)
@@ -24,7 +24,7 @@ def test_float_operations(machine, dtype):
 
 
 @pytest.mark.parametrize("dtype", [np.int32, np.int64])
-def test_integer_operations(machine, dtype):
+def test_integer_operations_match_numpy(machine, dtype):
     functions = operations({"any", "number", "integer", "bits"}) | {"power": lambda a, b: a ** (b & 63)}
     arrays = all_pairs([*INTEGERS, np.iinfo(dtype).min, np.iinfo(dtype).max], dtype)
     with np.errstate(all="ignore"):
@@ -33,7 +33,7 @@ def test_integer_operations(machine, dtype):
         assert_array_equal(ours, right, err_msg=name, strict=True)
 
 
-def test_bool_operations(machine):
+def test_bool_operations_match_numpy(machine):
     functions, arrays = operations({"any", "bits"}), all_pairs([False, True], bool)
     assert_array_equal(run(machine, applying(functions), *arrays), applying(functions)(*arrays))
 

@@ -62,7 +62,7 @@ def crossed(steps, unit, engine, across="block"):
 
 
 @pytest.mark.parametrize("steps", [*itertools.combinations(STEPS, 2), STEPS], ids="+".join)
-def test_steps_in_pairs(machine, steps):
+def test_each_pair_of_steps_around_mma_gives_the_right_product(machine, steps):
     schedule = crossed(steps, "mma", "async")
     assert {step.kind for step in schedule.steps} >= set(steps)
     assert lw.Schedule.from_json(schedule.to_json()) == schedule
@@ -70,7 +70,7 @@ def test_steps_in_pairs(machine, steps):
 
 
 @pytest.mark.parametrize("more", [*itertools.combinations(["persist", "rfactor", "consume_at"], 2), ()], ids="+".join)
-def test_wgmma_with_other_steps_in_pairs(machine, more):
+def test_each_pair_of_steps_around_wgmma_gives_the_right_product(machine, more):
     machine.check(crossed(("tensorize", "prefetch", *more), "wgmma", "tma"), KNOWN)
 
 
@@ -130,7 +130,7 @@ def wgmma(*arguments, **options):
         (lambda: lw.Schedule(PIPELINE).unscale("matmul"), "no factor that stays the same"),
     ],
 )
-def test_what_cannot_be_is_explained(make, cause):
+def test_an_illegal_tensorized_schedule_is_refused_with_its_cause(make, cause):
     with pytest.raises(lw.Error, match=cause):
         lw.build(make())
 

@@ -68,5 +68,5 @@ def around_an_instruction(rng):
 
 
 @pytest.mark.parametrize("seed", range(SEEDS // 8))
-def test_steps_in_any_order(machine, seed):
+def test_random_steps_around_an_instruction_give_the_right_product(machine, seed):
     machine.check(drawn_and_disturbed(around_an_instruction, seed, [0, 20, 60]))
