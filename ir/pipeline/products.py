@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Final
 
 from loopwright.ir.algebra.dtypes import FLOAT32, DType
 from loopwright.ir.algebra.expr import Expr, Load, Op, unchecked, unconverted, walk
@@ -13,18 +16,91 @@ from loopwright.ir.algebra.ops import ROUNDED
 from loopwright.ir.hardware.instructions import types_fit
 from loopwright.ir.pipeline.stage import Stage
 
+SHORTEST_REUSED_AXIS: Final = 4
+"""Along a shorter axis, an operand is reused too little for a tile to pay."""
+LONGEST_TILE_SIDE: Final = 128
+"""About the side of a block's tile. Any two axes that are this long are equally good to tile."""
 
-def product_axes(stage: Stage) -> tuple[Var, Var] | None:
-    """Rows and columns, if along each an operand is reused: it varies with the reduction and the other axis only."""
-    reduced = set(stage.reduce_axes)
-    operands = [load.variables for load in stage.loads if load.variables & reduced]
+
+@dataclass(frozen=True)
+class Contraction:
+    """A reduction whose operands are each reused, with its axes in four groups. Each group is in the stage's order.
+
+        out[batch, rows, columns] = fold over depth of combine(left[batch, rows, depth], right[batch, columns, depth])
+
+    The fold and the combination can be anything, as in a min-plus product or a table of distances. In a convolution,
+    `out[n, h, w, f] += x[n, h + r, w + s, c] * k[r, s, c, f]`, the rows are (n, h, w), the columns are (f,), and the
+    depth is (r, s, c). Axes of length 1 are in no group.
+    """
+
+    batch: tuple[Var, ...]
+    rows: tuple[Var, ...]
+    columns: tuple[Var, ...]
+    depth: tuple[Var, ...]
+    row_axis: Var
+    column_axis: Var
+    """The row axis and the column axis that make the largest tile, for tilers that take one axis of each group."""
+    depth_axis: Var
+    """The axis to take steps along: the longest of the depth, or the last if the terms must keep their order."""
+    factors: tuple[tuple[Expr, Expr], ...]
+    """For a sum of products, each field's factor that moves with the rows, and its factor that moves with the columns.
+
+    It is empty for any other reduction, and if some factor moves with both.
+    """
+
+    def is_reused(self, operand: Expr) -> bool:
+        """Whether `operand` moves with the depth axis and with only one of the row axis and the column axis."""
+        used = operand.variables
+        return self.depth_axis in used and (self.row_axis in used) != (self.column_axis in used)
+
+
+@functools.lru_cache(maxsize=1024)
+def as_contraction(stage: Stage) -> Contraction | None:
+    """Describe `stage` as a contraction, if it reads one operand that lacks its columns and one that lacks its rows."""
+    walked = [load.variables for load in stage.loads if not load.variables.isdisjoint(stage.reduce_axes)]
+    tiled = _tiled_axes(stage, walked)
+    if tiled is None or stage.reducer is None:
+        return None
+    row, column = tiled
+    pairs = products(stage) if has_a_factor_for_each(stage, row, column) else ()
+    pairs = tuple((a, b) if row in a.variables else (b, a) for a, b in pairs)
+    # A scale that moves with neither axis still belongs to one factor, so whole factors tell more than their loads.
+    sides = [factor.variables for pair in pairs for factor in pair] or walked
+    left = frozenset().union(*(used for used in sides if row in used and column not in used))
+    right = frozenset().union(*(used for used in sides if column in used and row not in used))
+    long_axes = [axis for axis in stage.axes if axis.extent > 1]
+    return Contraction(
+        batch=tuple(axis for axis in long_axes if (axis in left) == (axis in right)),
+        rows=tuple(axis for axis in long_axes if axis in left - right),
+        columns=tuple(axis for axis in long_axes if axis in right - left),
+        depth=tuple(axis for axis in stage.reduce_axes if axis.extent > 1),
+        row_axis=row,
+        column_axis=column,
+        depth_axis=_depth_axis(stage.reduce_axes, keeps_order=not stage.reducer.commutative),
+        factors=pairs,
+    )
+
+
+def _tiled_axes(stage: Stage, walked: Sequence[frozenset[Var]]) -> tuple[Var, Var] | None:
+    """Find the two axes with the largest tile, such that for each, some load in `walked` has it and lacks the other."""
+    candidates = [axis for axis in stage.axes if axis.extent >= SHORTEST_REUSED_AXIS]
     pairs = [
         (rows, columns)
-        for rows, columns in itertools.combinations([axis for axis in stage.axes if axis.extent >= 4], 2)
-        if any(rows in used and columns not in used for used in operands)
-        and any(columns in used and rows not in used for used in operands)
+        for rows, columns in itertools.combinations(candidates, 2)
+        if any(rows in used and columns not in used for used in walked)
+        and any(columns in used and rows not in used for used in walked)
     ]
-    return max(reversed(pairs), key=lambda pair: min(pair[0].extent, 128) * min(pair[1].extent, 128), default=None)
+    return max(reversed(pairs), key=lambda x: math.prod(min(a.extent, LONGEST_TILE_SIDE) for a in x), default=None)
+
+
+def _depth_axis(axes: Sequence[Var], *, keeps_order: bool) -> Var:
+    return axes[-1] if keeps_order else max(reversed(axes), key=lambda axis: axis.extent)
+
+
+def product_axes(stage: Stage) -> tuple[Var, Var] | None:
+    """Return the row axis and the column axis of `stage`, if it is a contraction."""
+    contraction = as_contraction(stage)
+    return (contraction.row_axis, contraction.column_axis) if contraction else None
 
 
 def unwidened(node: Expr) -> Expr:

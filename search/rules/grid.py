@@ -74,11 +74,6 @@ class Loops(NamedTuple):
     step: str
 
 
-def depth_axis(stage: Stage) -> Var:
-    assert stage.reducer is not None
-    return max(stage.reduce_axes[::-1], key=lambda a: a.extent) if stage.reducer.commutative else stage.reduce_axes[-1]
-
-
 def possible_consumers(nests: LoopForest, stage: Stage, target: Target | None = None) -> list[Consumer]:
     """Reductions over the product's results follow it only if those then never reach memory."""
     found = fusable_consumers(nests, stage, 1, crossing=True, target=target)

@@ -12,7 +12,7 @@ from loopwright.ir.hardware.instructions import MATRIX_UNITS, MatrixUnit, types_
 from loopwright.ir.hardware.target import VECTOR_BYTES
 from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.pipeline.products import (
-    has_a_factor_for_each,
+    as_contraction,
     is_matrix_product,
     operands,
     product_axes,
@@ -21,10 +21,9 @@ from loopwright.ir.pipeline.products import (
     without_scales,
 )
 from loopwright.ir.pipeline.stage import Stage
-from loopwright.ir.plan.tensor_maps import FAST_PITCH_BYTES, obstacle
+from loopwright.ir.plan.tensor_maps import FAST_PITCH_BYTES, MAX_RANK, obstacle
 from loopwright.ir.schedule.schedule import Schedule
-from loopwright.search.rules.grid import depth_axis
-from loopwright.search.rules.memory import LINE_VECTORS, is_stored_exactly
+from loopwright.search.rules.memory import LINE_VECTORS, asynchronous_width, is_stored_exactly
 from loopwright.search.rules.structure import axes_as_read
 from loopwright.search.tree.decisions import Choose
 
@@ -46,12 +45,12 @@ class Sides(NamedTuple):
 
 def tensor_sides(schedule: Schedule, stage: Stage) -> Sides | None:
     """The axes of a sum of products that some tensor core of the target can take, once its operands are ready."""
-    axes = product_axes(stage)
-    if not (axes and has_a_factor_for_each(stage, *axes)) or stage.body[0].dtype is not FLOAT32 or stage.depth <= 1:
+    contraction = as_contraction(stage)
+    if not (contraction and contraction.factors) or stage.body[0].dtype is not FLOAT32 or stage.depth <= 1:
         return None
     dtypes = [factor.dtype for factor in tensor_factors(stage, schedule.pipeline.allow)]
     units = [unit for unit in MATRIX_UNITS.values() if dtypes and unit.runs_on(schedule.target, dtypes)]
-    return Sides(*axes, depth_axis(stage), units) if units else None
+    return Sides(contraction.row_axis, contraction.column_axis, contraction.depth_axis, units) if units else None
 
 
 def tile_order(nests: LoopForest, stage: Stage, sides: Sides, operand: Expr) -> list[Var]:
@@ -100,6 +99,7 @@ def packing_rule(schedule: Schedule, name: str, choose: Choose) -> Schedule:
         if least_reuse is None:
             continue
         pays = terms >= max(LEAST_TERMS_TO_PACK, least_reuse * math.prod(axis.extent for axis in order))
+        pays = pays and (not is_exact or _is_faster_packed(nests, stage, sides, operand))
         if choose(f"pack{number}", [True, False], pays):
             vector = VECTOR_BYTES // operand.dtype.bytes
             multiple = vector * (LINE_VECTORS if order[-1].extent >= 4 * LINE_VECTORS * vector else 1)
@@ -119,6 +119,19 @@ def _least_reuse_to_pack(nests: LoopForest, stage: Stage, sides: Sides, operand:
     address, order = flatten(operand.at, nests.shape(operand.tensor)), tile_order(nests, stage, sides, operand)
     pitch = address.terms[order[-2]] * operand.dtype.bytes
     return LEAST_REUSE_TO_ALIGN if pitch % FAST_PITCH_BYTES and pitch > 8 * FAST_PITCH_BYTES else None
+
+
+def _is_faster_packed(nests: LoopForest, stage: Stage, sides: Sides, operand: Expr) -> bool:
+    """Whether a packed copy of a stored operand would reach shared memory in a better way than the operand does.
+
+    A copy keeps all of the operand's axes. If any operand has more than the TMA takes, the product is left to `mma`,
+    which gains only if it could not already copy whole vectors.
+    """
+    assert isinstance(operand, Load)
+    if all(len(tile_order(nests, stage, sides, each)) <= MAX_RANK for each in operands(stage)):
+        return True
+    width = asynchronous_width(nests, stage, operand, tile_order(nests, stage, sides, operand)[-1])
+    return width * operand.dtype.bytes < VECTOR_BYTES
 
 
 def _with_sources_inlined(schedule: Schedule, packed: Expr) -> Schedule:

@@ -10,12 +10,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Final, NamedTuple
 
-from loopwright.ir.algebra.expr import Expr, Load, Op
+from loopwright.ir.algebra.expr import Load, Op
 from loopwright.ir.algebra.index import Var
 from loopwright.ir.hardware.target import MAX_THREAD_REGISTERS, SM_REGISTERS, VECTOR_BYTES, WARP_LANES, Target
 from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.loops.steps.placement import axes_by_stride
-from loopwright.ir.pipeline.products import operands, product_axes, products
+from loopwright.ir.pipeline.products import Contraction, as_contraction, operands, products
 from loopwright.ir.pipeline.stage import Stage
 from loopwright.ir.schedule.schedule import Schedule
 from loopwright.search.rules.grid import (
@@ -24,7 +24,6 @@ from loopwright.search.rules.grid import (
     Tiles,
     choose_grid,
     deal,
-    depth_axis,
     followed,
     named,
     possible_consumers,
@@ -87,13 +86,13 @@ class _Room(NamedTuple):
 
 def product_rule(schedule: Schedule, name: str, choose: Choose) -> Schedule | None:
     stage, target = schedule.nests[name].stage, schedule.target
-    axes = product_axes(stage)
-    if axes is None or stage.reducer is None:
+    contraction = as_contraction(stage)
+    if contraction is None:
         return None
-    depth = depth_axis(stage)
-    schedule, produced = _with_producers_apart(schedule, name, depth, axes)
+    axes, depth = (contraction.row_axis, contraction.column_axis), contraction.depth_axis
+    schedule, produced = _with_producers_apart(schedule, name, contraction)
     stage = schedule.nests[name].stage
-    nests, reused = schedule.nests, [load for load in reversed(stage.loads) if _is_reused(load, depth, axes)]
+    nests, reused = schedule.nests, [load for load in reversed(stage.loads) if contraction.is_reused(load)]
     staged = reused[:MAX_OPERANDS]
     spannable = [axis for axis in reversed(axes) if axis.extent <= MAX_TILE and target.is_cuda]
     whole = choose_whole_rows(schedule, stage, spannable, possible_consumers(nests, stage, target), choose)
@@ -174,20 +173,16 @@ def _pad(nests: LoopForest, stage: Stage, load: Load, side: _Side) -> int:
     return VECTOR_BYTES // max(4, load.dtype.bytes) * is_transposed
 
 
-def _with_producers_apart(schedule: Schedule, name: str, depth: Var, axes: Sequence[Var]) -> tuple[Schedule, list[str]]:
+def _with_producers_apart(schedule: Schedule, name: str, contraction: Contraction) -> tuple[Schedule, list[str]]:
     """Make stages of computed operands. Inlined into their tiles' copies, they run once a block and not once a lane."""
     stage, produced = schedule.nests[name].stage, list[str]()
     for operand in operands(stage):
         current = operands(schedule.nests[name].stage)
-        if isinstance(operand, Op) and operand in current and _is_reused(operand, depth, axes):
+        if isinstance(operand, Op) and operand in current and contraction.is_reused(operand):
             produced.append(schedule.nests.new_name(None, f"{name}_operand"))
             order = [axis.name for axis in axes_as_read(schedule.nests, stage, operand)]
             schedule = schedule.pack(name, current.index(operand), name=produced[-1], order=order)
     return schedule, produced
-
-
-def _is_reused(operand: Expr, depth: Var, axes: Sequence[Var]) -> bool:
-    return depth in operand.variables and len(operand.variables.intersection(axes)) == 1
 
 
 def _side_of(load: Load, rows: _Side, columns: _Side) -> _Side:
