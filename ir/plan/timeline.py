@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Final
 
 from loopwright.ir.loops.forest import LoopForest
@@ -11,7 +12,7 @@ from loopwright.ir.loops.nest import Nest
 from loopwright.ir.plan.shared_space import Lifetime, Position
 
 _SPACING: Final = 4
-"""Siblings are numbered this far apart, which leaves room for a reduction's start before one and its finish after."""
+"""Siblings are numbered this far apart, which leaves room after each for a finish and the birth of its results."""
 
 
 class Timeline:
@@ -19,20 +20,30 @@ class Timeline:
 
     def __init__(self, nests: LoopForest, members: Sequence[Nest]) -> None:
         self._nests = nests
-        self._number = {nest.name: _SPACING * n for n, nest in enumerate(members)}
+        self._number = {nest.name: n for n, nest in enumerate(members)}
         self._inside: dict[str, list[Position]] = {}
         """For each stage and each depth, the position of the stage's own code within that many of its loops."""
-        self._visit(nests.root(members[0]), ())
+        self._visit(nests.root(members[0]), 0, _siblings(()))
 
-    def _visit(self, nest: Nest, outer: Position) -> None:
-        """At each depth, the inner loops run in the turn of the latest stage that they hold."""
+    def _visit(self, nest: Nest, depth: int, places: Iterator[Position]) -> None:
+        """Give positions, from `places`, to all that runs within the first `depth` loops of `nest`.
+
+        A child runs before the inner loops unless it comes after every stage that they hold. What lies outside all of
+        a child's own loops stands directly among its parent's statements.
+        """
         placed = [(child, child.place.depth) for child in self._nests.children(nest.name) if child.place]
-        position, self._inside[nest.name] = outer, []
-        for depth in range(len(nest.loops) + 1):
-            position += (max([self._number[nest.name], *(self._number[c.name] for c, at in placed if at > depth)]),)
-            self._inside[nest.name].append(position)
-        for child, depth in placed:
-            self._visit(child, (*self._inside[nest.name][depth][:-1], self._number[child.name]))
+        last = max([self._number[nest.name], *(self._number[child.name] for child, at in placed if at > depth)])
+        here = [child for child, at in placed if at == depth]
+        for child in here:
+            if self._number[child.name] < last:
+                self._visit(child, 0, places)
+        position = next(places)
+        self._inside.setdefault(nest.name, []).append(position)
+        if depth < len(nest.loops):
+            self._visit(nest, depth + 1, _siblings(position))
+        for child in here:
+            if self._number[child.name] > last:
+                self._visit(child, 0, places)
 
     def result(self, nest: Nest) -> Lifetime:
         """Return the time from the writing of a stage's results to their last read in the kernel."""
@@ -52,6 +63,10 @@ class Timeline:
         """Return the whole run of the loop in which `nest` is placed."""
         assert nest.place is not None
         return _throughout(self._inside[nest.place.parent][nest.place.depth][:-1])
+
+
+def _siblings(outer: Position) -> Iterator[Position]:
+    return ((*outer, number) for number in itertools.count(0, _SPACING))
 
 
 def _shifted(position: Position, by: int) -> Position:

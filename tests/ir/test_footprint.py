@@ -64,6 +64,16 @@ def test_tiles_share_space_as_in_the_plan(function, across):
     assert estimate.shared_bytes == launch.shared_bytes > 0
 
 
+@pytest.mark.parametrize(("loop", "spaces"), [(None, 2), ("i", 3)])
+def test_tiles_that_are_placed_in_each_other_share_space_as_in_the_plan(loop, spaces):
+    schedule = lw.Schedule(lw.trace(chain(5), lw.spec((12, 40)))).bind("s4", "i", "block")
+    schedule = schedule.compute_at("s3", "s4", "i", "shared").compute_at("s2", "s3", loop, "shared")
+    schedule = schedule.compute_at("s1", "s2", None, "shared").compute_at("s0", "s1", None, "shared")
+    ((launch, estimate),) = estimates(schedule)
+    assert len(set(launch.shared_offsets.values())) == spaces
+    assert estimate.shared_bytes == launch.shared_bytes
+
+
 def test_a_shader_pays_a_whole_word_for_a_narrow_element():
     schedule = lw.Schedule(lw.trace(lambda x: x.T + 1, lw.spec((8, 32), "float16")), "webgpu").bind("add", "i", "lane")
     ((launch, estimate),) = estimates(schedule.cache("add", "x", None))
