@@ -6,6 +6,7 @@ import re
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Final
 
+from loopwright.ir.hardware.product_traits import CUDA_PRODUCTS, SHADER_PRODUCTS, ProductTraits
 from loopwright.support.errors import ArgumentError, unknown
 from loopwright.support.integers import round_up
 
@@ -87,6 +88,10 @@ class Target:
     @property
     def is_cuda(self) -> bool:
         return True
+
+    @property
+    def product_traits(self) -> ProductTraits:
+        return CUDA_PRODUCTS if self.is_cuda else SHADER_PRODUCTS
 
     @property
     def copies_asynchronously(self) -> bool:

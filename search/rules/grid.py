@@ -23,6 +23,11 @@ GROUP_ROWS: Final = 2048
 CLUSTER_BLOCKS: Final = 2
 """Larger clusters leave SMs idle."""
 FEWEST_STEPS_A_PART: Final = 8
+"""By default, each part of a split sum has at least this many steps, so that its software pipeline fills."""
+MAX_SPLIT_WAVES: Final = 8
+"""A sum is not split into more blocks than this for each SM."""
+MOST_PADDING_SHARE: Final = 32
+"""A ragged last group may add one empty tile in this many."""
 
 
 @dataclass(frozen=True)
@@ -105,7 +110,9 @@ def choose_grid(
     """`resident` blocks of such tiles would fill an SM."""
     count, steps = tiles.count, tiles.steps
     filling = {target.sms * blocks // count for blocks in (1, 2, 3, 4)}
-    splits = [n for n in {*powers(steps), *filling} if 1 < n <= steps // 2 and n * count <= 8 * target.sms]
+    splits = [
+        n for n in {*powers(steps), *filling} if 1 < n <= steps // 2 and n * count <= MAX_SPLIT_WAVES * target.sms
+    ]
     wanted = max(1, min(target.sms * resident // count, steps // FEWEST_STEPS_A_PART))
     split = choose("split", [1] if whole else [fewest_parts, *sorted(n for n in splits if n > fewest_parts)], wanted)
     if whole:
@@ -127,7 +134,9 @@ def choose_grid(
     down = ceil_div(tiles.down, pair)
     groups = [n for n in range(1, min(down, MAX_GROUP if tiles.across > 1 else 1) + 1) if down % n == 0]
     if len(groups) < 3:  # a ragged last group multiplies zeros
-        groups += [n for n in range(2, MAX_GROUP // 2 + 1) if 0 < -down % n <= down // 32 and tiles.across > 1]
+        groups += [
+            n for n in range(2, MAX_GROUP // 2 + 1) if 0 < -down % n <= down // MOST_PADDING_SHARE and tiles.across > 1
+        ]
     is_one_wave = sweeps or count * split <= target.sms * resident
     group = 1 if is_one_wave else choose("group", sorted(groups), max(1, GROUP_ROWS // (tiles.height * pair)))
     return Grid(following, split, sweeps, cluster, group, whole is not None)
@@ -140,8 +149,12 @@ def deal(schedule: Schedule, tiles: Tiles, grid: Grid, inner: Sequence[str]) -> 
         schedule = schedule.split(name, rows if grid.cluster == "rows" else columns, CLUSTER_BLOCKS, "rank")
     schedule = carve(schedule, name, rows, [("in_group", grid.group)])
     batch = [axis.name for axis in stage.axes if axis not in (tiles.rows, tiles.columns)]
-    blocks = [*batch, rows, *[columns] * (not grid.sweeps), *["in_group"] * (grid.group > 1)]
-    picking = [*blocks, *["rank"] * (grid.cluster != "none"), *[columns] * grid.sweeps]
+    blocks = [*batch, rows] if grid.sweeps else [*batch, rows, columns]
+    if grid.group > 1:
+        blocks.append("in_group")
+    picking = blocks if grid.cluster == "none" else [*blocks, "rank"]
+    if grid.sweeps:
+        picking = [*picking, columns]
     summing = [*(axis.name for axis in stage.reduce_axes if axis != tiles.depth), tiles.depth.name]
     schedule, step = fused(ordered(schedule, name, [*picking, *summing, *inner]), name, summing, "k_outer")
     assert step is not None

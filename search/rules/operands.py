@@ -30,7 +30,13 @@ from loopwright.search.tree.decisions import Choose
 LEAST_TERMS_TO_PACK: Final = 1 << 26
 """A smaller product takes less time than one more launch."""
 LEAST_REUSE_TO_PACK: Final = 64
+"""How often each element must be used to repay a copy that lets the TMA fetch it."""
 LEAST_REUSE_TO_ALIGN: Final = 6000
+"""The same for a copy that only aligns the rows, which gains far less."""
+SHORTEST_PITCH_TO_ALIGN: Final = 8 * FAST_PITCH_BYTES
+"""Rows of up to this many bytes are not copied just to align them."""
+FEWEST_LINES_TO_PAD: Final = 4
+"""A packed row of at least this many cache lines is padded to whole lines, and a shorter one to whole vectors."""
 
 
 class Sides(NamedTuple):
@@ -102,7 +108,7 @@ def packing_rule(schedule: Schedule, name: str, choose: Choose) -> Schedule:
         pays = pays and (not is_exact or _is_faster_packed(nests, stage, sides, operand))
         if choose(f"pack{number}", [True, False], pays):
             vector = VECTOR_BYTES // operand.dtype.bytes
-            multiple = vector * (LINE_VECTORS if order[-1].extent >= 4 * LINE_VECTORS * vector else 1)
+            multiple = vector * (LINE_VECTORS if order[-1].extent >= FEWEST_LINES_TO_PAD * LINE_VECTORS * vector else 1)
             names = [axis.name for axis in order]
             schedule = schedule.pack(name, number, order=names, multiple=multiple, rounded=not is_exact)
             schedule = _with_sources_inlined(schedule, operands(schedule.nests[name].stage)[number])
@@ -118,7 +124,7 @@ def _least_reuse_to_pack(nests: LoopForest, stage: Stage, sides: Sides, operand:
         return LEAST_REUSE_TO_PACK
     address, order = flatten(operand.at, nests.shape(operand.tensor)), tile_order(nests, stage, sides, operand)
     pitch = address.terms[order[-2]] * operand.dtype.bytes
-    return LEAST_REUSE_TO_ALIGN if pitch % FAST_PITCH_BYTES and pitch > 8 * FAST_PITCH_BYTES else None
+    return LEAST_REUSE_TO_ALIGN if pitch % FAST_PITCH_BYTES and pitch > SHORTEST_PITCH_TO_ALIGN else None
 
 
 def _is_faster_packed(nests: LoopForest, stage: Stage, sides: Sides, operand: Expr) -> bool:

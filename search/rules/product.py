@@ -7,15 +7,21 @@ at a time. Operands pass through shared memory, reduced axis outermost, and then
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Final, NamedTuple
 
 from loopwright.ir.algebra.expr import Load, Op
 from loopwright.ir.algebra.index import Var
-from loopwright.ir.hardware.target import MAX_THREAD_REGISTERS, SM_REGISTERS, VECTOR_BYTES, WARP_LANES, Target
+from loopwright.ir.hardware.target import (
+    MAX_THREAD_REGISTERS,
+    SM_REGISTERS,
+    VECTOR_BYTES,
+    WARP_LANES,
+    WORD_BYTES,
+    Target,
+)
 from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.loops.steps.placement import axes_by_stride
-from loopwright.ir.pipeline.products import Contraction, as_contraction, operands, products
+from loopwright.ir.pipeline.products import Contraction, as_contraction, operands
 from loopwright.ir.pipeline.stage import Stage
 from loopwright.ir.schedule.schedule import Schedule
 from loopwright.search.rules.grid import (
@@ -30,42 +36,28 @@ from loopwright.search.rules.grid import (
 )
 from loopwright.search.rules.memory import asynchronous_width, cached, copied_by_all, copy_width
 from loopwright.search.rules.structure import axes_as_read, carve, ordered, powers, spread, state_bytes
+from loopwright.search.rules.thread_tiles import SPARE_REGISTERS, AxisTiles, choose_thread_tiles, widest_thread_tile
 from loopwright.search.rules.tiling import SPARE_SHARED_BYTES
-from loopwright.search.rules.whole_rows import WholeRows, choose_whole_rows
+from loopwright.search.rules.whole_rows import choose_whole_rows
 from loopwright.search.tree.decisions import Choose
-from loopwright.support.integers import ceil_div
 
-MAX_TILE: Final = 256
 MAX_STEP: Final = 32
-MAX_WARPS: Final = 16
-MAX_ACCUMULATOR_BYTES: Final = 512
+"""The most terms that a block takes at a time. The loop over them is unrolled."""
 MAX_OPERANDS: Final = 4
-"""Further operands are read from global memory."""
-MAX_COPY_WORDS: Final = 64
-"""What one thread holds of the next tiles."""
-MAX_SHADER_COPY_WORDS: Final = 20
-"""On an H100 through Vulkan, products that held more were the slower ones."""
+"""The most operands that pass through shared memory. Further ones are read from global memory."""
 MAX_STREAMED_WORDS: Final = 64
+"""The most of one step that a thread may read straight from global memory into registers."""
 MAX_ASYNC_SLOT_BYTES: Final = 20 * 1024
-SQUARE_TILE_BYTES: Final = 2 * 8 * (132 + 128) * 4
-"""Two steps of 8 terms for a 128×128 tile: just too much for WebGPU's default limit."""
-SPARE_REGISTERS: Final = 32
-EXCHANGE_SHARE: Final = 8
-"""Warps that share whole rows may use one part in this many of shared memory. The operands need the rest."""
-
-
-@dataclass(frozen=True)
-class _Side:
-    """The tiles along the rows, or along the columns."""
-
-    axis: Var
-    thread: int
-    lanes: int
-    block: int
-
-    @property
-    def warps(self) -> int:
-        return self.block // (self.thread * self.lanes)
+"""The largest step that is copied by `cp.async`, so that four slots fit in the shared memory of any card."""
+TILES_SHARE: Final = 3
+"""One step's tiles may take one part in this many of shared memory, which leaves room for a second slot."""
+BUSY_THREADS: Final = 512
+"""About this many threads keep an SM's arithmetic busy."""
+BUSY_RESULTS: Final = 64
+"""A thread with this many results has enough work to hide the latency of shared memory, without prefetching from it."""
+ROW_PADDING_BYTES: Final = 64
+"""The most padding that the operands' tiles have for each term: one vector for each operand."""
+MAX_OCCUPANCY: Final = 8
 
 
 class _Copying(NamedTuple):
@@ -94,29 +86,33 @@ def product_rule(schedule: Schedule, name: str, choose: Choose) -> Schedule | No
     stage = schedule.nests[name].stage
     nests, reused = schedule.nests, [load for load in reversed(stage.loads) if contraction.is_reused(load)]
     staged = reused[:MAX_OPERANDS]
-    spannable = [axis for axis in reversed(axes) if axis.extent <= MAX_TILE and target.is_cuda]
+    spannable = [axis for axis in reversed(axes) if axis.extent <= widest_thread_tile(stage, target)]
     whole = choose_whole_rows(schedule, stage, spannable, possible_consumers(nests, stage, target), choose)
-    rows, columns = _choose_tiles(stage, axes[::-1] if whole and whole.axis == axes[0] else axes, target, whole, choose)
+    axes = axes[::-1] if whole and whole.axis == axes[0] else axes
+    rows, columns = choose_thread_tiles(stage, axes, target, whole, choose)
     threads = rows.warps * columns.warps * WARP_LANES
     slice_bytes = sum(_side_of(load, rows, columns).block * load.dtype.held.bytes for load in staged)
 
     room = _room(schedule, stage, staged, rows, columns)
     bk = _choose_step(target, depth, slice_bytes, threads, room, choose)
     tiles = Tiles(stage, rows.axis, columns.axis, depth, rows.block, columns.block, bk)
-    grid = choose_grid(
-        nests, tiles, target, max(1, 512 // threads), choose, may_reduce_across=room.may_reduce_across, whole=whole
-    )
+    resident = max(1, BUSY_THREADS // threads)
+    grid = choose_grid(nests, tiles, target, resident, choose, may_reduce_across=room.may_reduce_across, whole=whole)
     sides = {"rows": rows, "columns": columns}
     few = [side for side, own in sides.items() if staged and bk > 1 and own.thread * bk <= MAX_STREAMED_WORDS]
     streamed = sides.get(choose("streamed", ["none", *few], "none"))
     direct = {x: asynchronous_width(nests, stage, x, _side_of(x, rows, columns).axis) for x in staged}
     may_skip_registers = all(direct.values()) and not produced and bk * slice_bytes <= MAX_ASYNC_SLOT_BYTES
-    ways = ["none", "shared", "both", *["async"] * (may_skip_registers and target.copies_asynchronously)]
-    ways = ways if staged and 2 * bk <= room.terms else ["none"]
-    prefetch = choose("prefetch", ways, "shared" if rows.thread * columns.thread >= 64 else "both")
+    ways = ["none"]
+    if staged and 2 * bk <= room.terms:
+        ways += ["shared", "both"]
+        if may_skip_registers and target.copies_asynchronously:
+            ways.append("async")
+    prefetch = choose("prefetch", ways, "shared" if rows.thread * columns.thread >= BUSY_RESULTS else "both")
     slots = choose("slots", range(2, 5), 3) if prefetch == "async" else 2
-    crosswise = not target.is_cuda and any(_pad(nests, stage, x, _side_of(x, rows, columns)) for x in staged)
-    by_loads = crosswise and choose("transpose", ["stores", "loads"], "loads") == "loads"
+    transposes = any(_pad(nests, stage, x, _side_of(x, rows, columns)) for x in staged)
+    offers_loads = transposes and target.product_traits.may_transpose_by_loads
+    by_loads = offers_loads and choose("transpose", ["stores", "loads"], "loads") == "loads"
 
     schedule, loops = _tile(schedule, tiles, grid, rows, columns, choose)
     name = loops.stage
@@ -134,20 +130,20 @@ def product_rule(schedule: Schedule, name: str, choose: Choose) -> Schedule | No
     if not target.takes_hints:
         return schedule
 
-    needed = rows.thread * columns.thread * state_bytes(stage) // 4 + SPARE_REGISTERS
+    needed = rows.thread * columns.thread * state_bytes(stage) // WORD_BYTES + SPARE_REGISTERS
     posted = sum(
         threads * max(rows.thread, columns.thread) * state_bytes(f.stage) for f in grid.following if f.reduces_across
     )
-    fitting = target.resident_blocks(threads, slots * (bk + 1) * (slice_bytes + 64) + posted, needed)
+    fitting = target.resident_blocks(threads, slots * (bk + 1) * (slice_bytes + ROW_PADDING_BYTES) + posted, needed)
     comfortable = SM_REGISTERS // (threads * min(MAX_THREAD_REGISTERS, needed + SPARE_REGISTERS))
-    occupancy = choose("occupancy", range(1, max(1, min(fitting, 8)) + 1), max(1, comfortable))
+    occupancy = choose("occupancy", range(1, max(1, min(fitting, MAX_OCCUPANCY)) + 1), max(1, comfortable))
     return named(schedule.occupy(name, occupancy), name, choose, "cutlass")
 
 
-def _room(schedule: Schedule, stage: Stage, staged: Sequence[Load], rows: _Side, columns: _Side) -> _Room:
-    """A workgroup's memory is counted exactly. A CUDA block runs out of registers first."""
+def _room(schedule: Schedule, stage: Stage, staged: Sequence[Load], rows: AxisTiles, columns: AxisTiles) -> _Room:
+    """Count what fits in shared memory, on a target that is short of it. Elsewhere, registers run out first."""
     nests, target, threads = schedule.nests, schedule.target, rows.warps * columns.warps * WARP_LANES
-    if target.is_cuda:
+    if not target.product_traits.is_short_of_shared_memory:
         return _Room(2 * MAX_STEP, may_reduce_across=True)
     states = sum(state_bytes(f.stage) for f in possible_consumers(nests, stage, target) if f.reduces_across)
     posted = max(rows.block * columns.warps, columns.block * rows.warps) * states
@@ -159,18 +155,21 @@ def _room(schedule: Schedule, stage: Stage, staged: Sequence[Load], rows: _Side,
 
 
 def _choose_step(target: Target, depth: Var, slice_bytes: int, threads: int, room: _Room, choose: Choose) -> int:
-    steps = powers(min(MAX_STEP, depth.extent), 4)
-    if target.is_cuda:
-        most = min(target.block_shared_bytes // 3, MAX_COPY_WORDS * 4 * threads)
-        return choose("BK", [k for k in steps if k * slice_bytes <= most] or [1], 16)
-    light = [k for k in steps if k == steps[0] or k * slice_bytes <= MAX_SHADER_COPY_WORDS * 4 * threads]
-    return choose("BK", [k for k in light if k <= room.terms] or [1], 8 if room.terms >= 16 else 4)
+    """Pose `BK`. One term of all the operands' tiles takes `slice_bytes`."""
+    traits, steps = target.product_traits, powers(min(MAX_STEP, depth.extent), 4)
+    most = traits.copy_words * WORD_BYTES * threads // slice_bytes if slice_bytes else MAX_STEP
+    if traits.is_short_of_shared_memory:
+        most = min(max(most, steps[0]), room.terms)
+    elif slice_bytes:
+        most = min(most, target.block_shared_bytes // TILES_SHARE // slice_bytes)
+    default = traits.step if 2 * traits.step <= room.terms else traits.step // 2
+    return choose("BK", [k for k in steps if k <= most] or [1], default)
 
 
-def _pad(nests: LoopForest, stage: Stage, load: Load, side: _Side) -> int:
+def _pad(nests: LoopForest, stage: Stage, load: Load, side: AxisTiles) -> int:
     """Storing a tile transposed sends a warp's writes to few banks, unless rows are padded."""
     is_transposed = axes_by_stride(stage, load, nests.shape(load.tensor))[-1] != side.axis
-    return VECTOR_BYTES // max(4, load.dtype.bytes) * is_transposed
+    return VECTOR_BYTES // max(WORD_BYTES, load.dtype.bytes) if is_transposed else 0
 
 
 def _with_producers_apart(schedule: Schedule, name: str, contraction: Contraction) -> tuple[Schedule, list[str]]:
@@ -185,60 +184,24 @@ def _with_producers_apart(schedule: Schedule, name: str, contraction: Contractio
     return schedule, produced
 
 
-def _side_of(load: Load, rows: _Side, columns: _Side) -> _Side:
+def _side_of(load: Load, rows: AxisTiles, columns: AxisTiles) -> AxisTiles:
     return rows if rows.axis in load.variables else columns
 
 
-def _choose_tiles(
-    stage: Stage, axes: Sequence[Var], target: Target, whole: WholeRows | None, choose: Choose
-) -> tuple[_Side, _Side]:
-    (m, n), most = axes, max(1, MAX_ACCUMULATOR_BYTES // state_bytes(stage))
-    # A deep sum can be split, so it fills the card with few tiles.
-    filling = stage.size * ceil_div(stage.depth, 256) // (target.sms * 128 * 128)
-    is_large, is_huge = filling >= 1, filling >= 4 and bool(products(stage)) and most >= 128
-    is_cramped = target.block_shared_bytes < SQUARE_TILE_BYTES
-    widths = [t for t in powers(min(16, ceil_div(n.extent, 2)), 4) if t <= most] or [1]
-    tn = choose("TN", widths, 16 if is_huge and not is_cramped else 8 if is_large else 4)
-    tm = choose(
-        "TM", [t for t in powers(min(16, ceil_div(m.extent, 2)), 2) if t * tn <= most] or [1], 8 if is_large else 4
-    )
-    warps = min(MAX_WARPS, SM_REGISTERS // WARP_LANES // (tm * tn * state_bytes(stage) // 4 + SPARE_REGISTERS))
-    warps = min(warps, target.block_threads // WARP_LANES)
-    lane_counts, wanted_lanes = [lanes for lanes in (2, 4, 8, 16) if lanes * tn <= MAX_TILE], 8
-    if whole:
-        # Warps that share rows post a state for each in shared memory. By default, one warp spans the row if it can.
-        spanning_lanes = powers(ceil_div(n.extent, tn))[-1]
-        posted_rows = target.block_shared_bytes // EXCHANGE_SHARE // whole.state_bytes
-
-        def most_warps(lanes: int) -> int:
-            return warps if lanes >= spanning_lanes else min(warps, posted_rows // (tm * WARP_LANES // lanes))
-
-        lane_counts = [lanes for lanes in lane_counts if lanes * most_warps(lanes) >= spanning_lanes]
-        wanted_lanes = max(wanted_lanes, spanning_lanes)
-    lanes = choose("lanes", lane_counts, wanted_lanes)
-    wm, wn, warps = tm * WARP_LANES // lanes, tn * lanes, most_warps(lanes) if whole else warps
-
-    def sizes(axis: Var, warp_tile: int, most_warps: int) -> list[int]:
-        choices = powers(max(warp_tile, min(MAX_TILE, axis.extent)), warp_tile)
-        return [size for size in choices if size == warp_tile or size <= warp_tile * most_warps]
-
-    bn = choose("BN", sizes(n, wn, warps)[-1:] if whole else sizes(n, wn, warps), 128 if is_large else 64)
-    bm = choose("BM", sizes(m, wm, warps // (bn // wn)), 128 if is_large and not is_cramped else 64)
-    return _Side(m, tm, WARP_LANES // lanes, bm), _Side(n, tn, lanes, bn)
-
-
 def _tile(
-    schedule: Schedule, tiles: Tiles, grid: Grid, rows: _Side, columns: _Side, choose: Choose
+    schedule: Schedule, tiles: Tiles, grid: Grid, rows: AxisTiles, columns: AxisTiles, choose: Choose
 ) -> tuple[Schedule, Loops]:
-    name, run = tiles.stage.name, VECTOR_BYTES // max(4, tiles.stage.body[0].dtype.bytes)
+    name, run = tiles.stage.name, VECTOR_BYTES // max(WORD_BYTES, tiles.stage.body[0].dtype.bytes)
     for side, prefix in ((rows, "m"), (columns, "n")):
         # A thread's elements come in runs of 16 bytes, so that neighbouring lanes read neighbouring vectors.
         vector = min(run, side.thread)
         parts = {"vector": vector, "lane": side.lanes, "run": side.thread // vector, "warp": side.warps}
         schedule = carve(schedule, name, side.axis.name, [(f"{prefix}_{part}", n) for part, n in parts.items()])
     schedule = schedule.split(name, tiles.depth.name, tiles.step, "k_inner")
-    orders = ["rows", *["snake"] * (rows.thread > 1), *["columns"] * (columns.thread > run and rows.thread > 1)]
-    order = choose("order", orders, "rows" if schedule.target.is_cuda else "snake")
+    orders = ["rows"]
+    if rows.thread > 1:
+        orders += ["snake", "columns"] if columns.thread > run else ["snake"]
+    order = choose("order", orders, schedule.target.product_traits.order)
     tile = ["n_run", "m_run", "m_vector"] if order == "columns" else ["m_run", "m_vector", "n_run"]
     schedule, loops = deal(
         schedule, tiles, grid, ["m_warp", "n_warp", "m_lane", "n_lane", "k_inner", *tile, "n_vector"]
@@ -260,7 +223,7 @@ def _stream(schedule: Schedule, name: str, load: Load) -> Schedule:
     return schedule.vectorize(copy, last)
 
 
-def _stage(schedule: Schedule, loops: Loops, load: Load, side: _Side, threads: int, copying: _Copying) -> Schedule:
+def _stage(schedule: Schedule, loops: Loops, load: Load, side: AxisTiles, threads: int, copying: _Copying) -> Schedule:
     """Copy an operand's tile to shared memory with every thread, and each thread's part of a row on to registers."""
     name, nests, stage = loops.stage, schedule.nests, schedule.nests[loops.stage].stage
     axes = axes_by_stride(stage, load, nests.shape(load.tensor))

@@ -13,7 +13,8 @@ from loopwright.search.rules.grid import folded_axes, possible_consumers
 from loopwright.search.rules.memory import is_stored_exactly
 from loopwright.search.rules.operands import suits_tma, tensor_sides, tile_order
 from loopwright.search.rules.tensor_tiles import TensorProduct
-from loopwright.search.rules.warpgroups import by_warpgroups, widest_warpgroup_tile
+from loopwright.search.rules.warpgroup_tiles import widest_warpgroup_tile
+from loopwright.search.rules.warpgroups import by_warpgroups
 from loopwright.search.rules.warps import by_warps, widest_warp_tile
 from loopwright.search.rules.whole_rows import choose_whole_rows
 from loopwright.search.tree.decisions import Choose

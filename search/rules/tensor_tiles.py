@@ -23,6 +23,9 @@ from loopwright.support.integers import ceil_div
 from loopwright.support.limits import LONGEST_CHAIN
 
 MAX_SLOTS: Final = 8
+"""The most steps that a software pipeline holds at once."""
+MOST_CHAINED_INSTRUCTIONS: Final = LONGEST_CHAIN // 4
+"""The tensor cores truncate each running sum, so their errors all lean one way and grow faster than rounding errors."""
 MBARRIER_BYTES: Final = 512
 """Room for the mbarriers of every software pipeline in a kernel."""
 MOST_POSTED_STATES: Final = 256
@@ -53,7 +56,7 @@ class TensorProduct:
     def fewest_parts(self) -> int:
         """The tensor cores cut each running sum short, so their errors all lean one way and grow with its length."""
         instructions = self.stage.depth * self.element_bytes // DEPTH_BYTES
-        return 1 if self.promotes else max(1, ceil_div(instructions, LONGEST_CHAIN // 4))
+        return 1 if self.promotes else max(1, ceil_div(instructions, MOST_CHAINED_INSTRUCTIONS))
 
     def is_transposed(self, side: Var) -> bool:
         return any(order[-1] == side for order in self.orders.values())

@@ -16,9 +16,17 @@ from loopwright.search.tree.decisions import Choose
 from loopwright.support.integers import ceil_div
 
 SPARE_REGISTERS: Final = 72
-"""Fragments pass through registers too."""
-MAX_COLUMN_WARPS: Final = 4
-MAX_WARP_WIDTH: Final = 64
+"""What a thread needs beside its results. It is large because the operands' fragments pass through registers too."""
+COMFORT_REGISTERS: Final = 32
+"""The default occupancy leaves each thread this many more, so that the assembler need not spill."""
+SCRATCH_BYTES_A_THREAD: Final = 128
+"""The shared memory that the operands' tiles leave free, for the states that reducing consumers exchange."""
+LARGE_TILE_RESULTS: Final = 64 * 128
+"""A product with this many results for each SM gets the largest warp tiles by default."""
+MAX_OCCUPANCY: Final = 4
+MAX_WARPS: Final = 8
+MAX_WARPS_A_SIDE: Final = 4
+MAX_WARP_SIDE: Final = 64
 """A square of results needs the fewest fragments, and 64 × 64 of them take half of a thread's registers."""
 MAX_ROW_ACCUMULATORS: Final = 128
 """The most accumulators that a warp has along one row. A warp that holds whole rows may be this wide."""
@@ -26,40 +34,46 @@ MAX_ROW_ACCUMULATORS: Final = 128
 
 def widest_warp_tile(product: TensorProduct) -> int:
     """Return the most columns whose results the warps of one block can hold."""
-    return MAX_COLUMN_WARPS * min(MAX_WARP_WIDTH, MAX_ROW_ACCUMULATORS // product.accumulators)
+    return MAX_WARPS_A_SIDE * min(MAX_WARP_SIDE, MAX_ROW_ACCUMULATORS // product.accumulators)
 
 
 def _choose_warp_width(product: TensorProduct, default: int, choose: Choose) -> int:
     """Choose a warp's columns. For whole rows the default is the widest, so that few warps share a row, or none."""
     columns = product.sides.columns
     finest = 2 * COLUMN_GROUP if product.is_transposed(columns) else COLUMN_GROUP
-    widest = min(columns.extent, MAX_ROW_ACCUMULATORS if product.whole else MAX_WARP_WIDTH)
+    widest = min(columns.extent, MAX_ROW_ACCUMULATORS if product.whole else MAX_WARP_SIDE)
     widths = [n for n in powers(max(finest, widest), finest) if n * product.accumulators <= MAX_ROW_ACCUMULATORS]
     if product.whole:
-        return choose("WN", [n for n in widths if n * MAX_COLUMN_WARPS >= columns.extent], widths[-1])
+        return choose("WN", [n for n in widths if n * MAX_WARPS_A_SIDE >= columns.extent], widths[-1])
     return choose("WN", widths, default)
 
 
 def by_warps(schedule: Schedule, product: TensorProduct, choose: Choose) -> Schedule:
     stage, sides, target, unit = product.stage, product.sides, schedule.target, product.unit
-    is_large, fields = stage.size >= target.sms * 64 * 128, product.accumulators
-    warp_width = _choose_warp_width(product, 64 if is_large else 32, choose)
-    heights = powers(max(unit.rows, min(64, sides.rows.extent)), unit.rows)
-    warp_height = choose("WM", [n for n in heights if n * warp_width * fields <= 4096], 64 if is_large else 32)
-    counts = powers(min(MAX_COLUMN_WARPS, ceil_div(sides.columns.extent, warp_width)))
+    is_large, fields = stage.size >= target.sms * LARGE_TILE_RESULTS, product.accumulators
+    side = MAX_WARP_SIDE if is_large else MAX_WARP_SIDE // 2
+    warp_width = _choose_warp_width(product, side, choose)
+    heights = powers(max(unit.rows, min(MAX_WARP_SIDE, sides.rows.extent)), unit.rows)
+    warp_height = choose("WM", [n for n in heights if n * warp_width * fields <= MAX_WARP_SIDE**2], side)
+    counts = powers(min(MAX_WARPS_A_SIDE, ceil_div(sides.columns.extent, warp_width)))
     column_warps = choose("column_warps", counts[-1:] if product.whole else counts, 2)
-    counts = powers(min(8 // column_warps, 4, ceil_div(sides.rows.extent, warp_height)))
-    row_warps = choose("row_warps", counts, 4 // column_warps if product.whole else 2)
+    counts = powers(min(MAX_WARPS // column_warps, MAX_WARPS_A_SIDE, ceil_div(sides.rows.extent, warp_height)))
+    row_warps = choose("row_warps", counts, MAX_WARPS_A_SIDE // column_warps if product.whole else 2)
     height, width, threads = row_warps * warp_height, column_warps * warp_width, row_warps * column_warps * WARP_LANES
 
-    nests, spare = schedule.nests, RESERVED_SHARED_BYTES + 2 * threads * 64
+    nests, spare = schedule.nests, RESERVED_SHARED_BYTES + threads * SCRATCH_BYTES_A_THREAD
     row_bytes = product.tile_bytes(height, width, 1) // product.element_bytes
-    step = product.choose_step(
-        [n for n in SWIZZLE_BYTES if n == 32 or spare + 2 * n * row_bytes <= target.sm_shared_bytes], 128, choose
-    )
+    longer = [n for n in SWIZZLE_BYTES[1:] if spare + 2 * n * row_bytes <= target.sm_shared_bytes]
+    step = product.choose_step([SWIZZLE_BYTES[0], *longer], SWIZZLE_BYTES[-1], choose)
     tiles = Tiles(stage, sides.rows, sides.columns, sides.depth, height, width, step)
     grid = choose_grid(
-        nests, tiles, target, max(1, 256 // threads), choose, fewest_parts=product.fewest_parts, whole=product.whole
+        nests,
+        tiles,
+        target,
+        max(1, MAX_WARPS * WARP_LANES // threads),
+        choose,
+        fewest_parts=product.fewest_parts,
+        whole=product.whole,
     )
     columns = min(warp_width, unit.most_columns)
     row_parts = [("m_repeat", warp_height // unit.rows), ("m_group", row_warps)]
@@ -67,7 +81,7 @@ def by_warps(schedule: Schedule, product: TensorProduct, choose: Choose) -> Sche
     schedule, loops = tensorized(schedule, product, tiles, grid, row_parts, column_parts, columns)
 
     direct = {load: asynchronous_width(nests, stage, load, order[-1]) for load, order in product.orders.items()}
-    engine = choose("engine", ["async"] * any(direct.values()) + ["registers"], "async")
+    engine = choose("engine", ["async", "registers"] if any(direct.values()) else ["registers"], "async")
     slot_bytes, spare = (
         product.tile_bytes(height, width, step),
         RESERVED_SHARED_BYTES + scratch_bytes(grid, threads // WARP_LANES, warp_height if column_warps > 1 else 0),
@@ -83,6 +97,6 @@ def by_warps(schedule: Schedule, product: TensorProduct, choose: Choose) -> Sche
     schedule = followed(schedule, grid, loops)
 
     needed = warp_height * warp_width * fields // WARP_LANES + SPARE_REGISTERS
-    fitting = max(1, min(4, target.resident_blocks(threads, spare + slots * slot_bytes, needed)))
-    occupancy = choose("occupancy", range(1, fitting + 1), SM_REGISTERS // (threads * (needed + 32)))
+    fitting = max(1, min(MAX_OCCUPANCY, target.resident_blocks(threads, spare + slots * slot_bytes, needed)))
+    occupancy = choose("occupancy", range(1, fitting + 1), SM_REGISTERS // (threads * (needed + COMFORT_REGISTERS)))
     return named(schedule.occupy(loops.stage, occupancy), loops.stage, choose)
