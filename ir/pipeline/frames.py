@@ -13,11 +13,12 @@ from loopwright.ir.pipeline.stage import Stage
 from loopwright.support.errors import ScheduleError
 
 _MAX_MATCHES_TRIED: Final = 720
+"""Every order of six axes that are alike."""
 
 
 @functools.lru_cache(maxsize=1024)
 def same_elements(ours: Load, theirs: Load) -> Mapping[Var, Var] | None:
-    """If two loads differ only in the names of their axes: which of theirs stands for each of ours."""
+    """If two loads differ only in the names of their axes, return the axis of `theirs` for each axis of `ours`."""
     if (ours.tensor, ours.field) != (theirs.tensor, theirs.field):
         return None
     own, others = _alike_axes(ours), _alike_axes(theirs)
@@ -32,7 +33,7 @@ def same_elements(ours: Load, theirs: Load) -> Mapping[Var, Var] | None:
 
 
 def _alike_axes(load: Load) -> dict[tuple[int | None, ...], list[Var]]:
-    """Its axes by their extent and their stride in each index. Only those that agree can stand for each other."""
+    """Group a load's axes by their extent and their stride in each index. Only those of one group can match."""
     groups: dict[tuple[int | None, ...], list[Var]] = {}
     for var in sorted(load.variables, key=lambda var: (var.extent, var.name)):
         groups.setdefault((var.extent, *(index.stride(var) for index in load.at)), []).append(var)
@@ -40,12 +41,12 @@ def _alike_axes(load: Load) -> dict[tuple[int | None, ...], list[Var]]:
 
 
 def find_frame(consumer: Stage, members: Sequence[tuple[Stage, Mapping[str, str]]]) -> dict[str, str]:
-    """Map each axis of the host to the axis of `consumer` that runs along it.
+    """Map each axis of the parent to the axis of `consumer` that runs along it.
 
-    `members` are the host, then the consumers that already share its loops, each with its own frame. Every read of
-    a member must be at the host's current point, since that is all that exists there. A stage that reads no member
-    is a sibling, which lines up so that it reads the same elements as the host. A stage that reads only reductions
-    over some of the host's axes lacks those axes, and so does its frame.
+    `members` are the parent, then the consumers that already share its loops, each with its own frame. Every read of
+    a member must be at the parent's current point, since that is all that exists there. A stage that reads no member
+    is a sibling, which lines up so that it reads the same elements as the parent. A stage that reads only reductions
+    over some of the parent's axes lacks those axes, and so does its frame.
     """
     parent = members[0][0]
     if not any(member.name in consumer.sources for member, _ in members):

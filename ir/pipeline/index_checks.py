@@ -14,7 +14,7 @@ from loopwright.ir.pipeline.stage import Output, Stage
 
 @functools.lru_cache(maxsize=64)
 def index_checks(pipeline: Pipeline) -> Pipeline | None:
-    """The part of a pipeline that computes and tests its indices, if it has any. Its reference raises at a bad one."""
+    """Return the part of a pipeline that computes and tests its indices, if any. Its reference raises at a bad one."""
     checks: list[Stage] = []
     for stage in pipeline.stages:
         for check in filter(is_bounds_check, walk(stage.body)):

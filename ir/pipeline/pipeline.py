@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 def check_unmasked(what: str, kind: type) -> None:
-    """NumPy hands over a masked array's hidden values as if they counted."""
+    """Refuse a masked array, because converting it would expose its hidden values as if they counted."""
     if issubclass(kind, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):
         raise ArgumentError(
             f"{what} is a masked array, whose mask would be lost; use its `filled` values, or pass the mask as an "
@@ -35,7 +35,7 @@ class Pipeline(StageGraph):
     """What a traced function computes, with nothing said of how. Made by `trace`."""
 
     def graph(self) -> nx.DiGraph[str]:
-        """The arrays and stages as nodes, with an edge from each to the stages that read it."""
+        """Return the arrays and stages as nodes, with an edge from each to the stages that read it."""
         import networkx as nx
 
         graph: nx.DiGraph[str] = nx.DiGraph(name=self.name)
@@ -107,7 +107,7 @@ def pipeline_from_json(text: str) -> Pipeline:
 
 
 def definition(stage: Stage) -> str:
-    """One line that says what a stage does at a point."""
+    """Return one line that says what a stage does at a point."""
     kind = stage.reducer.kind if stage.reducer else ""
     operator = {"": "=", "sum": "+=", "prod": "*="}.get(kind, f"{kind}=")
     if stage.scan_axis:

@@ -1,4 +1,4 @@
-"""Reading a stage as a product of two operands."""
+"""Reading a stage as a product of two operands: the groups of its axes, and the factors of its terms."""
 
 from __future__ import annotations
 
@@ -104,7 +104,7 @@ def product_axes(stage: Stage) -> tuple[Var, Var] | None:
 
 
 def unwidened(node: Expr) -> Expr:
-    """A value as it was before `astype` or promotion made a float32 of it."""
+    """Return a value as it was before `astype` or promotion made a float32 of it."""
     while isinstance(node := unconverted(node), Op) and node.name == "cast" and node.dtype is FLOAT32:
         narrow = node.operands[0]
         if not (narrow.dtype.is_narrow and (isinstance(unchecked(narrow), Load) or _is(narrow, "cast"))):
@@ -115,7 +115,7 @@ def unwidened(node: Expr) -> Expr:
 
 @functools.lru_cache(maxsize=1024)
 def products(stage: Stage) -> tuple[tuple[Expr, Expr], ...]:
-    """The two factors of each field, if all fields are sums in which both factors move with every summed axis."""
+    """Return the two factors of each field, if all fields are sums whose factors both move with every summed axis."""
     terms = [unconverted(term) for term in stage.body]
     if not (stage.reducer and stage.reduce_axes and set(stage.reducer.kind.split(",")) == {"sum"}):
         return ()
@@ -127,12 +127,12 @@ def products(stage: Stage) -> tuple[tuple[Expr, Expr], ...]:
 
 
 def factors(stage: Stage) -> list[Expr]:
-    """Those of all its products, in order."""
+    """Return the factors of all the stage's products, in order."""
     return [factor for pair in products(stage) for factor in pair]
 
 
 def tensor_factors(stage: Stage, allow: frozenset[str]) -> list[Expr]:
-    """The factors of its matrix products, if tensor cores take their types."""
+    """Return the factors of the stage's matrix products, if tensor cores take their types."""
     found = [factor for pair in products(stage) if is_matrix_product(pair) for factor in pair]
     return found if types_fit([factor.dtype for factor in found], allow) else []
 
@@ -144,13 +144,13 @@ def has_a_factor_for_each(stage: Stage, rows: Var, columns: Var) -> bool:
 
 
 def operands(stage: Stage) -> list[Expr]:
-    """What the outermost operation of each term combines, with no repeats: the factors of a product, say."""
+    """Return the two operands of each term's outermost operation, such as a product's factors, with no repeats."""
     terms = [term for term in map(unconverted, stage.body) if isinstance(term, Op) and len(term.operands) == 2]
     return list(dict.fromkeys(operand for term in terms for operand in _narrowest(term)))
 
 
 def _narrowest(term: Expr) -> tuple[Expr, Expr]:
-    """Both operands before any widening, but that of FP8 to the 16-bit type of the other."""
+    """Return both operands as they were before widening. FP8 beside a 16-bit operand stays widened to that type."""
 
     def beside(operand: Expr, other: DType) -> Expr:
         narrow = unwidened(operand)
@@ -169,7 +169,10 @@ def is_matrix_product(pair: Sequence[Expr]) -> bool:
 
 
 def contracted_operands(stage: Stage) -> tuple[Expr, ...] | None:
-    """The two operands, if `matmul` can do the stage. Unlike `products`, each may lack some of the summed axes."""
+    """Return the two operands, if the reference can compute the stage by `matmul`.
+
+    Unlike the factors of `products`, each may lack some of the summed axes.
+    """
     term = stage.body[0]
     while _is(term, "convert") and term.children[0].dtype.is_float:
         term = term.children[0]
@@ -180,7 +183,7 @@ def contracted_operands(stage: Stage) -> tuple[Expr, ...] | None:
 
 
 def without_scales(term: Expr, summed: frozenset[Var]) -> tuple[list[Expr], list[tuple[str, Expr]]]:
-    """The factors of a term that move with the `summed` axes, and the scales that "multiply" or "divide" them."""
+    """Split a term into the factors that move with the `summed` axes, and scales that "multiply" or "divide" them."""
     moving, scales, pending = list[Expr](), list[tuple[str, Expr]](), [term]
     while pending:
         node = unwidened(pending.pop())

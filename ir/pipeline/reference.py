@@ -71,7 +71,7 @@ class Evaluator:
         return [_reshaped(value, output.shape) for value, output in zip(results, pipeline.outputs, strict=True)]
 
     def last_stage(self, stages: Sequence[Stage], tables: Mapping[str, Table]) -> Any:
-        """The values of the last of some stages that read no input."""
+        """Evaluate stages that read no input, and return the values of the last."""
         self._add_tables(tables)
         with np.errstate(all="ignore"):
             for stage in stages:
@@ -109,7 +109,7 @@ class Evaluator:
         return [Value(*pair) for pair in zip(data, radii, strict=True)]
 
     def each_chunk(self, work: Callable[[Evaluator, Box], list[Value]], boxes: Iterable[Box]) -> Iterator[list[Value]]:
-        """In order. They do not depend on each other."""
+        """Apply `work` to each box, and yield the results in order. A subclass may run them in parallel."""
         return (work(self, box) for box in boxes)
 
     def _chunk(self, stage: Stage, factors: Sequence[Expr] | None, steps: Mapping[Var, int], outer: Box) -> list[Value]:
@@ -131,7 +131,7 @@ class Evaluator:
 
     @cached_property
     def _has_matmul(self) -> bool:
-        """CuPy's `matmul` needs cuBLAS, which is a large download that we do not require."""
+        """Whether `matmul` works. CuPy's needs cuBLAS, which is a large download that we do not require."""
         try:
             self.xp.matmul(self.xp.ones((2, 2)), self.xp.ones((2, 2)))
         except (ImportError, RuntimeError, OSError):
@@ -145,7 +145,7 @@ class Evaluator:
         return self.call(reducer.combine, states)
 
     def evaluate(self, roots: Sequence[Expr], box: Mapping[Var, Any], arguments: Sequence[Value] = ()) -> list[Value]:
-        """Evaluate where each variable is a range, along a dimension of its own, or an array of positions."""
+        """Evaluate expressions over a box. Each variable is a range along its own dimension, or holds positions."""
         nodes = walk(roots)
         uses = Counter([*roots, *(child for node in nodes for child in node.children)])
         values: dict[Expr, Value] = {}
@@ -202,7 +202,7 @@ class Evaluator:
         return Value(self.xp.asarray(node.value, dtype=wide_type(node.dtype)))
 
     def looked_up(self, value: Value, positions: Sequence[Value]) -> Value:
-        """The value that was read at `positions`, which came from data."""
+        """Return the value that a gather read at `positions`. A subclass allows for their uncertainty."""
         return value
 
     def operate(self, node: Op, operands: Sequence[Value]) -> Value:
@@ -232,7 +232,7 @@ class Evaluator:
         return xp.asarray(result).astype(wide_type(node.dtype), copy=False)
 
     def in_bounds(self, index: Any, extent: Any) -> Any:
-        """Which of the indices can index an axis of this extent. Like NumPy, it raises unless all can."""
+        """Return which indices fit an axis of this extent. Like NumPy, raise unless all of them do."""
         is_inside = (index >= -extent) & (index < extent)
         if not is_inside.all():
             first = index.reshape(-1)[is_inside.reshape(-1).argmin()]
@@ -275,7 +275,7 @@ class Evaluator:
         return state
 
     def scan(self, stage: Stage, terms: Sequence[Value], shape: tuple[int, ...]) -> list[Value]:
-        """The state after each term of a chunk of `shape`, which holds the whole scan axis."""
+        """Return the state after each term of a chunk of `shape`, which holds the whole scan axis."""
         assert stage.reducer is not None and stage.scan_axis is not None
         xp, along = self.xp, stage.axes.index(stage.scan_axis)
         rows = [self._spread(term, shape).map(lambda array: xp.moveaxis(array, along, -1)) for term in terms]
@@ -289,7 +289,7 @@ class Evaluator:
         return self.scan_pairwise(reducer, terms)
 
     def scan_pairwise(self, reducer: Monoid, terms: Sequence[Value]) -> list[Value]:
-        """Scan the totals of neighbouring pairs, which gives the odd places, and go one term on for the even ones."""
+        """Scan recursively: the totals of pairs give the odd positions, and one more term gives the even ones."""
         xp, shape = self.xp, terms[0].data.shape
         if shape[-1] < 2:
             return list(terms)
@@ -338,7 +338,7 @@ class Evaluator:
 
 
 def stored_stages(pipeline: StageGraph) -> list[Stage]:
-    """The stages, with those that are too large to keep inlined into their readers."""
+    """Return the stages, with those that are too large to keep inlined into their readers."""
     stored, inlined = [], dict[str, Stage]()
     for stage in pipeline.stages:
         whole, is_large = stage.inlining(inlined), stage.size > HOST_CHUNK_ELEMENTS and pipeline.is_oversized(stage)

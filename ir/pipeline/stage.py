@@ -29,11 +29,16 @@ from loopwright.support import limits
 from loopwright.support.errors import ArgumentError
 
 MOST_FOLDED_OPERATIONS: Final = 16
-"""An index with more divisions and gathers than this ends a stage, because another view of it would multiply them."""
+"""A value with more divisions and gathers in an index becomes a stage, because another view would multiply them."""
 MOST_PERIODIC_CALLS: Final = 64
-"""So do more sines, cosines and tangents. Each has a slow path, and NVRTC's time grows with the square of those."""
+"""A value with more sines, cosines and tangents becomes a stage too.
+
+Each has a slow path, and NVRTC's time grows with the square of their number.
+"""
 _MOST_COMPOSED_OPERATIONS: Final = 64
+"""Inlining multiplies the index operations of a stage by those of its reader. This limits the product."""
 _MOST_REPEATED_NODES: Final = 4096
+"""The most nodes that inlining may make in all by copying a stage that is read several times."""
 
 
 @dataclass(frozen=True)
@@ -83,7 +88,7 @@ class Table:
 
 @dataclass(frozen=True)
 class Stage:
-    """`body` at every point of `axes`; with a reducer, folded over `reduce_axes` in row-major order.
+    """An array that holds `body` at every point of `axes`. A reducer folds it over `reduce_axes` in row-major order.
 
     A scan has no `reduce_axes`. Each of its elements folds the terms along `scan_axis`, one of `axes`, up to its own.
     """
@@ -161,7 +166,7 @@ class Stage:
         return index_operations(self.body)
 
     def inlines_in_proportion(self, readers: Sequence[Stage]) -> bool:
-        """Whether it can go into its readers, level after level, and leave them of a size that compiles."""
+        """Whether inlining this stage keeps its readers small enough to compile, even if they are inlined in turn."""
         reads = sum(load.tensor == self.name for reader in readers for load in reader.loads)
         if self.periodic_calls > MOST_PERIODIC_CALLS or (reads > 1 and reads * self.nodes > _MOST_REPEATED_NODES):
             return False

@@ -12,6 +12,8 @@ from loopwright.support import limits
 from loopwright.support.errors import ArgumentError, unknown
 
 ALLOWANCES: Final = ("atomics", "extra_precision", "fast_fp8", "tf32")
+OVERSIZED_FACTOR: Final = 4
+"""A stage that is this many times larger than any array that must exist is never stored."""
 
 
 def as_allowances(allow: Iterable[str]) -> frozenset[str]:
@@ -41,7 +43,7 @@ class StageGraph:
         returned = {output.stage for output in self.outputs}
         for stage in self.stages:
             stage.check_size()
-            if stage.reducer or stage.name in returned:  # a schedule need store no other
+            if stage.reducer or stage.name in returned:  # any other stage can be inlined, and so need not fit in memory
                 limits.ELEMENTS.check(f"stage {stage.name!r}", stage.size)
 
     @cached_property
@@ -61,4 +63,4 @@ class StageGraph:
 
     def is_oversized(self, stage: Stage) -> bool:
         """Whether a stage dwarfs everything that has to be in memory, as the M×N×K terms of a product do."""
-        return stage.size > 4 * self._largest_needed
+        return stage.size > OVERSIZED_FACTOR * self._largest_needed

@@ -1,4 +1,13 @@
-"""What the rules for products share: dealing tiles out to blocks, and what follows each tile."""
+"""What the rules for products share: assigning tiles to blocks, and placing the consumers of each tile.
+
+for each part of the depth, in a block:                  # if `split` > 1; a second launch adds the parts
+    for each batch, group of row tiles, column tile and row tile in the group, in a block:
+        for each block of a cluster:                     # if `cluster` is not "none"
+            for each column tile:                        # here instead, if one block is to `sweep` the columns
+                for each step along the depth:
+                    ...                                  # the tiler's own loops
+                the consumers of this tile
+"""
 
 from __future__ import annotations
 
@@ -18,10 +27,11 @@ from loopwright.search.tree.decisions import Choose
 from loopwright.support.integers import ceil_div
 
 MAX_GROUP: Final = 32
+"""The most row tiles that consecutive blocks take before they move to the next column tile."""
 GROUP_ROWS: Final = 2048
 """About this many rows at a time make the tiles that run together a square, which asks least of L2."""
 CLUSTER_BLOCKS: Final = 2
-"""Larger clusters leave SMs idle."""
+"""The blocks of a cluster, which share one operand's tiles. Larger clusters leave SMs idle."""
 FEWEST_STEPS_A_PART: Final = 8
 """By default, each part of a split sum has at least this many steps, so that its software pipeline fills."""
 MAX_SPLIT_WAVES: Final = 8
@@ -44,43 +54,58 @@ class Tiles:
 
     @property
     def down(self) -> int:
+        """The number of tiles along the rows."""
         return ceil_div(self.rows.extent, self.height)
 
     @property
     def across(self) -> int:
+        """The number of tiles along the columns."""
         return ceil_div(self.columns.extent, self.width)
 
     @property
     def count(self) -> int:
+        """The number of tiles in the whole product."""
         return self.stage.size // (self.rows.extent * self.columns.extent) * self.down * self.across
 
     @property
     def steps(self) -> int:
+        """The number of steps in one tile's whole sum."""
         return self.stage.depth // self.depth.extent * ceil_div(self.depth.extent, self.step)
 
 
 class Grid(NamedTuple):
+    """How a product's tiles are assigned to blocks."""
+
     following: Sequence[Consumer]
+    """The consumers that run in the product's kernel."""
     split: int
+    """The number of blocks that share each tile's sum."""
     sweeps: bool
-    """Whether one block goes through all the columns, because a follower reduces over them."""
+    """Whether one block goes through all the columns, because a consumer reduces over them."""
     cluster: str
-    """Along which the blocks of a cluster lie: "rows", "columns" or "none"."""
+    """The side along which the blocks of a cluster lie: "rows", "columns" or "none"."""
     group: int
+    """How many row tiles run together, and so share the columns' operand in L2."""
     has_whole_rows: bool
     """Whether a tile spans the axis that the consumers reduce over, so that each reduction ends within its tile."""
 
 
 class Loops(NamedTuple):
+    """The names by which a tiler finds the loops that `deal` made."""
+
     stage: str
-    """The one that has the loops, which under a split is that of the partial sums."""
+    """The stage that has the loops. If the sum is split, it is the stage of the partial sums."""
     tile: str
-    """The last of those that pick a tile."""
+    """The innermost of the loops that pick a tile."""
     step: str
+    """The loop over the steps along the depth."""
 
 
 def possible_consumers(nests: LoopForest, stage: Stage, target: Target | None = None) -> list[Consumer]:
-    """Reductions over the product's results follow it only if those then never reach memory."""
+    """Return the stages that can run in the product's kernel, whatever its tiles.
+
+    Reductions over the product's results are among them only if those results then never reach memory.
+    """
     found = fusable_consumers(nests, stage, 1, crossing=True, target=target)
     inside = {consumer.stage.name for consumer in found}
     whole = [stage.name, *(consumer.stage.name for consumer in found if not consumer.reduces_across)]
@@ -90,7 +115,7 @@ def possible_consumers(nests: LoopForest, stage: Stage, target: Target | None = 
 
 
 def folded_axes(following: Sequence[Consumer]) -> set[str]:
-    """The product's axes that a follower reduces over."""
+    """Return the names of the product's axes that some consumer reduces over."""
     reducing = ((f.frame, {axis.name for axis in f.stage.reduce_axes}) for f in following if f.reduces_across)
     return {axis for frame, folded in reducing for axis, own in frame.items() if own in folded}
 
@@ -107,7 +132,11 @@ def choose_grid(
     fewest_parts: int = 1,
     whole: WholeRows | None = None,
 ) -> Grid:
-    """`resident` blocks of such tiles would fill an SM."""
+    """Pose `split`, `fuse`, `sweep`, `cluster` and `group`.
+
+    `resident` blocks of such tiles would fill an SM. The sum is split into at least `fewest_parts`. With `whole`, it
+    is not split, and those consumers are fused.
+    """
     count, steps = tiles.count, tiles.steps
     filling = {target.sms * blocks // count for blocks in (1, 2, 3, 4)}
     splits = [
@@ -143,7 +172,7 @@ def choose_grid(
 
 
 def deal(schedule: Schedule, tiles: Tiles, grid: Grid, inner: Sequence[str]) -> tuple[Schedule, Loops]:
-    """Order and bind the loops around a tile. Those `inner` to one step have been split off."""
+    """Order the loops around a tile, and bind them to blocks. `inner` names the loops within one step, in order."""
     stage, name, rows, columns = tiles.stage, tiles.stage.name, tiles.rows.name, tiles.columns.name
     if grid.cluster != "none":
         schedule = schedule.split(name, rows if grid.cluster == "rows" else columns, CLUSTER_BLOCKS, "rank")
@@ -167,12 +196,16 @@ def deal(schedule: Schedule, tiles: Tiles, grid: Grid, inner: Sequence[str]) -> 
 
 
 def followed(schedule: Schedule, grid: Grid, loops: Loops) -> Schedule:
+    """Place the fused consumers after each tile's sum."""
     for consumer in grid.following:
         schedule = schedule.consume_at(consumer.stage.name, loops.stage, loops.tile)
     return schedule
 
 
 def named(schedule: Schedule, stage: str, choose: Choose, default: str = "none") -> Schedule:
-    """NVIDIA's assembler orders a kernel's instructions differently if its name has "cutlass" in it."""
+    """Pose `prefix`, the start of the kernel's name.
+
+    NVIDIA's assembler orders a kernel's instructions differently if its name has "cutlass" in it.
+    """
     prefix = choose("prefix", ["none", "cutlass"], default) if schedule.target.takes_hints else "none"
     return schedule if prefix == "none" else schedule.prefix(stage, prefix)

@@ -1,4 +1,8 @@
-"""Making a product's operands fit for the tensor cores, before any kernel is decided."""
+"""Preparing a product's operands for the tensor cores, before any kernel is decided.
+
+unscale:  out[i, j] = sum(a[i, k] * s[i] * b[k, j])   becomes   out[i, j] = sum(a[i, k] * b[k, j]) * s[i]
+pack:     out[i, j] = sum(f(a[i, k]) * b[k, j])       becomes   p[i, k] = f(a[i, k]), then sum(p[i, k] * b[k, j])
+"""
 
 from __future__ import annotations
 
@@ -40,17 +44,20 @@ FEWEST_LINES_TO_PAD: Final = 4
 
 
 class Sides(NamedTuple):
+    """The three axes of a matrix instruction, and the instructions that the target has for the product's types."""
+
     rows: Var
     columns: Var
     depth: Var
     units: list[MatrixUnit]
 
     def of(self, operand: Expr) -> Var:
+        """Return the axis, the rows or the columns, that `operand` moves with."""
         return self.rows if self.rows in operand.variables else self.columns
 
 
 def tensor_sides(schedule: Schedule, stage: Stage) -> Sides | None:
-    """The axes of a sum of products that some tensor core of the target can take, once its operands are ready."""
+    """Return the axes of a sum of products, if the target's tensor cores can take it once its operands are ready."""
     contraction = as_contraction(stage)
     if not (contraction and contraction.factors) or stage.body[0].dtype is not FLOAT32 or stage.depth <= 1:
         return None
@@ -60,13 +67,17 @@ def tensor_sides(schedule: Schedule, stage: Stage) -> Sides | None:
 
 
 def tile_order(nests: LoopForest, stage: Stage, sides: Sides, operand: Expr) -> list[Var]:
-    """Its axes, ending with the two of a tile. Only 16-bit operands may have their terms apart in memory."""
+    """Return the operand's axes in the order of its tile in shared memory, which has the last two.
+
+    The depth comes last, unless the operand has 16 bits and lies the other way. The hardware transposes only those.
+    """
     lying, own = axes_as_read(nests, stage, operand), [sides.of(operand), sides.depth]
     own = own[::-1] if lying[-1] == own[0] and operand.dtype.bytes == 2 else own
     return [axis for axis in lying if axis not in own] + own
 
 
 def suits_tma(nests: LoopForest, stage: Stage, sides: Sides, operand: Expr) -> bool:
+    """Whether the TMA can fetch tiles of `operand` from where it lies."""
     if not isinstance(operand, Load) or operand.tensor in nests.pipeline.tables:
         return False
     address = flatten(operand.at, nests.shape(operand.tensor))
@@ -76,7 +87,7 @@ def suits_tma(nests: LoopForest, stage: Stage, sides: Sides, operand: Expr) -> b
 def unscaling_rule(schedule: Schedule, name: str, choose: Choose) -> Schedule:
     """Offer to apply scales after the sum, where that leaves factors that the tensor cores take as they are.
 
-    Unscaled products of bfloat16 or float32 values could leave float32's range.
+    It is not offered for bfloat16 or float32 factors, whose unscaled products could leave float32's range.
     """
     stage = schedule.nests[name].stage
     if not schedule.target.is_cuda:
@@ -116,7 +127,7 @@ def packing_rule(schedule: Schedule, name: str, choose: Choose) -> Schedule:
 
 
 def _least_reuse_to_pack(nests: LoopForest, stage: Stage, sides: Sides, operand: Expr) -> int | None:
-    """How often each element of a stored operand must be used for a better copy to pay, if there is one."""
+    """Return how often each element of a stored operand must be used to repay packing, or None if it lies well."""
     assert isinstance(operand, Load)
     if not sides.units[0].is_asynchronous:
         return None
@@ -141,7 +152,7 @@ def _is_faster_packed(nests: LoopForest, stage: Stage, sides: Sides, operand: Ex
 
 
 def _with_sources_inlined(schedule: Schedule, packed: Expr) -> Schedule:
-    """A map that only the packing reads need not be stored first."""
+    """Inline the elementwise stages that only the packing reads, so that they are not stored first."""
     assert isinstance(packed, Load)
     for source in schedule.nests[packed.tensor].stage.sources:
         nests, made = schedule.nests, schedule.nests.by_name.get(source)

@@ -1,7 +1,16 @@
 """The rule for reductions whose operands are reused: matrix products over any semiring, distances, convolutions.
 
-A block computes a BM×BN tile and each of its threads TM×TN of that. The reduction runs outside the register tile, BK
-at a time. Operands pass through shared memory, reduced axis outermost, and then through registers.
+It uses no tensor cores. A block computes a BM × BN tile, and each of its threads TM × TN of that:
+
+    for each tile, in a block:
+        for each step of BK terms:
+            all threads copy the operands' tiles to shared memory, with the depth outermost
+            for each warp and lane:
+                for each of the BK terms, unrolled:
+                    copy this thread's TM and TN operand values to registers
+                    for each of its TM × TN results, unrolled:
+                        fold one term into the result
+        the consumers of this tile
 """
 
 from __future__ import annotations
@@ -61,19 +70,21 @@ MAX_OCCUPANCY: Final = 8
 
 
 class _Copying(NamedTuple):
+    """How an operand's tiles reach shared memory."""
+
     prefetch: str
     slots: int
     direct: int
-    """The width of an asynchronous copy."""
+    """The elements that one `cp.async` can move, or 0 if it cannot be used."""
     by_loads: bool
     """Whether a transposed tile is read by single elements and written by vectors, and not the other way round."""
 
 
 class _Room(NamedTuple):
     terms: int
-    """For how many the tiles fit in shared memory."""
+    """How many terms of the operands' tiles fit in shared memory."""
     may_reduce_across: bool
-    """Whether reductions over the results fit beside them."""
+    """Whether reductions over the results fit beside those tiles."""
 
 
 def product_rule(schedule: Schedule, name: str, choose: Choose) -> Schedule | None:
@@ -167,13 +178,19 @@ def _choose_step(target: Target, depth: Var, slice_bytes: int, threads: int, roo
 
 
 def _pad(nests: LoopForest, stage: Stage, load: Load, side: AxisTiles) -> int:
-    """Storing a tile transposed sends a warp's writes to few banks, unless rows are padded."""
+    """Return the elements of padding after each row of an operand's tile, which is 0 unless the tile is transposed.
+
+    Without padding, a transposing copy would send a warp's writes to only a few banks.
+    """
     is_transposed = axes_by_stride(stage, load, nests.shape(load.tensor))[-1] != side.axis
     return VECTOR_BYTES // max(WORD_BYTES, load.dtype.bytes) if is_transposed else 0
 
 
 def _with_producers_apart(schedule: Schedule, name: str, contraction: Contraction) -> tuple[Schedule, list[str]]:
-    """Make stages of computed operands. Inlined into their tiles' copies, they run once a block and not once a lane."""
+    """Make a stage of each computed operand, and return the new stages' names.
+
+    They are later inlined into the copies to shared memory, so that a block computes each value once and not per lane.
+    """
     stage, produced = schedule.nests[name].stage, list[str]()
     for operand in operands(stage):
         current = operands(schedule.nests[name].stage)
@@ -191,6 +208,7 @@ def _side_of(load: Load, rows: AxisTiles, columns: AxisTiles) -> AxisTiles:
 def _tile(
     schedule: Schedule, tiles: Tiles, grid: Grid, rows: AxisTiles, columns: AxisTiles, choose: Choose
 ) -> tuple[Schedule, Loops]:
+    """Split the product's loops into blocks, warps, lanes and a thread's own results, and pose `order`."""
     name, run = tiles.stage.name, VECTOR_BYTES // max(WORD_BYTES, tiles.stage.body[0].dtype.bytes)
     for side, prefix in ((rows, "m"), (columns, "n")):
         # A thread's elements come in runs of 16 bytes, so that neighbouring lanes read neighbouring vectors.

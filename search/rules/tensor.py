@@ -1,4 +1,8 @@
-"""The rule for sums of products on the tensor cores."""
+"""The rule for sums of products on the tensor cores.
+
+It chooses the instruction, and which of the product's axes are the instruction's rows. `warps` then makes the loops for
+`mma`, and `warpgroups` those for `wgmma`.
+"""
 
 from __future__ import annotations
 
@@ -20,6 +24,7 @@ from loopwright.search.rules.whole_rows import choose_whole_rows
 from loopwright.search.tree.decisions import Choose
 
 LEAST_TERMS: Final = 1 << 18
+"""By default, a product with fewer terms in all does not use the tensor cores."""
 
 
 def tensor_rule(schedule: Schedule, name: str, choose: Choose) -> Schedule | None:

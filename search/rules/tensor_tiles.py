@@ -34,12 +34,15 @@ MOST_POSTED_STATES: Final = 256
 
 @dataclass(frozen=True)
 class TensorProduct:
+    """A sum of products, with the matrix instruction that was chosen for it."""
+
     stage: Stage
     sides: Sides
     unit: MatrixUnit
     orders: dict[Load, list[Var]]
     """Each operand, with its axes as they lie in its tile."""
     promotes: bool
+    """Whether short sums are added to float32 totals outside the tensor cores, as FP8 needs."""
     whole: WholeRows | None = None
     """The consumers that need each tile to span all the columns, if the search chose to fuse them."""
 
@@ -54,20 +57,22 @@ class TensorProduct:
 
     @property
     def fewest_parts(self) -> int:
-        """The tensor cores cut each running sum short, so their errors all lean one way and grow with its length."""
+        """The fewest parts into which the sum must be split to stay accurate."""
         instructions = self.stage.depth * self.element_bytes // DEPTH_BYTES
         return 1 if self.promotes else max(1, ceil_div(instructions, MOST_CHAINED_INSTRUCTIONS))
 
     def is_transposed(self, side: Var) -> bool:
+        """Whether some operand's tile is contiguous along `side`, and not along the depth."""
         return any(order[-1] == side for order in self.orders.values())
 
     def tile_bytes(self, height: int, width: int, step: int, only: Var | None = None) -> int:
+        """Return the bytes of one step's tiles: of all operands, or of those that move with the axis `only`."""
         sizes = {self.sides.rows: height, self.sides.columns: width}
         sides = (side for side in map(self.sides.of, self.orders) if only in (None, side))
         return sum(sizes[side] for side in sides) * step * self.element_bytes
 
     def choose_step(self, widths: Sequence[int], default: int, choose: Choose) -> int:
-        """Among these `widths` in bytes."""
+        """Pose `BK`, the terms of one step. `widths` and `default` are in bytes, and the result is in terms."""
         needed = self.sides.depth.extent * self.element_bytes
         fitting = [n for n in widths if n < 2 * needed and not (self.promotes and n > PROMOTED_TERMS)] or widths[:1]
         return choose("BK", [n // self.element_bytes for n in fitting], default // self.element_bytes)
@@ -82,7 +87,10 @@ def tensorized(
     column_parts: Sequence[tuple[str, int]],
     columns: int,
 ) -> tuple[Schedule, Loops]:
-    """Shape the loops. The parts lie between a tile and an instruction of `columns`, innermost first."""
+    """Split the product's loops into tiles, warps and matrix instructions of `columns` columns.
+
+    `row_parts` and `column_parts` name the loops between one instruction and the block's tile, innermost first.
+    """
     name, terms = product.stage.name, DEPTH_BYTES // product.element_bytes
     schedule = carve(schedule, name, tiles.rows.name, [("m_tile", product.unit.rows), *row_parts])
     schedule = carve(schedule, name, tiles.columns.name, [("n_tile", columns), *column_parts])
@@ -98,6 +106,7 @@ def tensorized(
 def in_tile(
     schedule: Schedule, product: TensorProduct, tiles: Tiles, stage: str, load: Load, loop: str
 ) -> tuple[Schedule, str]:
+    """Cache an operand in a swizzled tile of shared memory inside `loop`, and return the name of the copy."""
     order, sizes = product.orders[load], {tiles.rows: tiles.height, tiles.columns: tiles.width, tiles.depth: tiles.step}
     swizzle = math.gcd(sizes[order[-1]] * product.element_bytes, SWIZZLE_BYTES[-1])
     return cached(schedule, stage, load, loop, "shared", order=[axis.name for axis in order], swizzle=swizzle)

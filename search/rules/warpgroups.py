@@ -1,4 +1,15 @@
-"""Products by `wgmma`: a producer warp has the TMA fill a ring of tiles, and each warpgroup multiplies some rows."""
+"""Products by `wgmma`: a producer warp has the TMA fill a software pipeline, and each warpgroup multiplies some rows.
+
+for each tile, in a block, or in turn in a persistent block:
+    for each step of BK terms:
+        producer:  wait for a free slot, and have the TMA load the operands' tiles into it
+        for each warpgroup:
+            wait for the slot to fill
+            multiply `repeats` × 64 rows by BN columns, by `wgmma`
+            free the slot of the step before
+    the consumers of this tile
+    store the results, by the TMA or directly
+"""
 
 from __future__ import annotations
 
@@ -35,6 +46,7 @@ MAX_OCCUPANCY: Final = 3
 
 
 def by_warpgroups(schedule: Schedule, product: TensorProduct, choose: Choose) -> Schedule:
+    """Pose the decisions of a product by `wgmma`, and return the schedule with its kernel."""
     stage, sides, target = product.stage, product.sides, schedule.target
     groups, repeats, width = shape = choose_warpgroup_tile(schedule, product, choose)
     warps, height = groups * WARPGROUP_WARPS, groups * repeats * product.unit.rows
@@ -107,7 +119,7 @@ def by_warpgroups(schedule: Schedule, product: TensorProduct, choose: Choose) ->
 
 
 def _storable_in_tiles(schedule: Schedule, root: str, tiles: Tiles) -> list[str]:
-    """The stages of the kernel that write one array, along whose rows the columns run."""
+    """Return the kernel's stages that the TMA can store: each writes one array, contiguous along the columns."""
     nests, found = schedule.nests, []
     buffers = GlobalBuffers(nests)
     for stage, frame in nests.frames(nests[root]):

@@ -1,4 +1,14 @@
-"""Products by `mma`: all warps copy the tiles, and each multiplies some of their rows by some of their columns."""
+"""Products by `mma`: all warps copy the tiles, and each multiplies some of their rows by some of their columns.
+
+for each tile, in a block:
+    for each step of BK terms:
+        all threads copy a later step's tiles to shared memory, by `cp.async` or through registers
+        for each of row_warps × column_warps warps:
+            for each instruction's terms in the step, unrolled:
+                load the fragments of WM rows and WN columns
+                multiply them by `mma`
+    the consumers of this tile
+"""
 
 from __future__ import annotations
 
@@ -49,6 +59,7 @@ def _choose_warp_width(product: TensorProduct, default: int, choose: Choose) -> 
 
 
 def by_warps(schedule: Schedule, product: TensorProduct, choose: Choose) -> Schedule:
+    """Pose the decisions of a product by `mma`, and return the schedule with its kernel."""
     stage, sides, target, unit = product.stage, product.sides, schedule.target, product.unit
     is_large, fields = stage.size >= target.sms * LARGE_TILE_RESULTS, product.accumulators
     side = MAX_WARP_SIDE if is_large else MAX_WARP_SIDE // 2

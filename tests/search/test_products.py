@@ -13,7 +13,7 @@ from support.product_cases import PRODUCTS, linear, matmul
 
 
 @pytest.mark.parametrize("name", PRODUCTS)
-def test_a_path(machine, name):
+def test_each_path_shows_in_the_plan_and_gives_the_right_result(machine, name):
     space = PRODUCTS[name].space()
     default, known = space.default.schedule, expectations(space.pipeline)
     assert PRODUCTS[name].shows in str(default)
@@ -71,7 +71,7 @@ def test_the_prefix_is_a_decision_that_the_model_sees_and_a_pin_turns_off(name):
         ("instruction", ("mma", "wgmma"), "is_asynchronous"),
     ],
 )
-def test_the_features_see(decision, values, feature):
+def test_a_decision_changes_the_feature_that_describes_it(decision, values, feature):
     space, column = lw.Space(lw.workloads.get("bf16_8192"), "h100"), FEATURE_NAMES.index(feature)
     first, second = (features(space.complete({f"matmul.{decision}": value}).schedule)[0, column] for value in values)
     assert first != second
