@@ -167,7 +167,9 @@ def _reducer(extreme: Monoid, total: Monoid, function: _Exponential, lifted: _St
     update = with_batch, op("add", rescaled(state, with_batch), batch.total), *others(state, batch)
 
     # NumPy's sum is NaN where its extreme term takes infinity from infinity, and where a scale is NaN.
-    is_nan = [Op(BOOL, "equal", (state.extreme, identity[0])), *(Op(BOOL, "isnan", (x,)) for x in state.scales[:1])]
+    is_nan: list[Expr] = [Op(BOOL, "equal", (state.extreme, identity[0]))]
+    if state.scales:
+        is_nan.append(Op(BOOL, "isnan", (state.scales[0],)))
     if function.distributed:
         is_nan.append(Op(BOOL, "isinf", (function.scaled(state.extreme, state, function.distributed),)))
     result = op("where", functools.reduce(functools.partial(op, "bitwise_or"), is_nan), math.nan, state.total)

@@ -139,9 +139,8 @@ def choose_grid(
     """
     count, steps = tiles.count, tiles.steps
     filling = {target.sms * blocks // count for blocks in (1, 2, 3, 4)}
-    splits = [
-        n for n in {*powers(steps), *filling} if 1 < n <= steps // 2 and n * count <= MAX_SPLIT_WAVES * target.sms
-    ]
+    most = min(steps // 2, MAX_SPLIT_WAVES * target.sms // count)
+    splits = [n for n in {*powers(steps), *filling} if 1 < n <= most]
     wanted = max(1, min(target.sms * resident // count, steps // FEWEST_STEPS_A_PART))
     split = choose("split", [1] if whole else [fewest_parts, *sorted(n for n in splits if n > fewest_parts)], wanted)
     if whole:
@@ -162,10 +161,8 @@ def choose_grid(
     pair = CLUSTER_BLOCKS if cluster == "rows" else 1
     down = ceil_div(tiles.down, pair)
     groups = [n for n in range(1, min(down, MAX_GROUP if tiles.across > 1 else 1) + 1) if down % n == 0]
-    if len(groups) < 3:  # a ragged last group multiplies zeros
-        groups += [
-            n for n in range(2, MAX_GROUP // 2 + 1) if 0 < -down % n <= down // MOST_PADDING_SHARE and tiles.across > 1
-        ]
+    if len(groups) < 3 and tiles.across > 1:  # with so few divisors, also offer groups that end in empty tiles
+        groups += [n for n in range(2, MAX_GROUP // 2 + 1) if 0 < -down % n <= down // MOST_PADDING_SHARE]
     is_one_wave = sweeps or count * split <= target.sms * resident
     group = 1 if is_one_wave else choose("group", sorted(groups), max(1, GROUP_ROWS // (tiles.height * pair)))
     return Grid(following, split, sweeps, cluster, group, whole is not None)

@@ -50,13 +50,9 @@ def by_warpgroups(schedule: Schedule, product: TensorProduct, choose: Choose) ->
     stage, sides, target = product.stage, product.sides, schedule.target
     groups, repeats, width = shape = choose_warpgroup_tile(schedule, product, choose)
     warps, height = groups * WARPGROUP_WARPS, groups * repeats * product.unit.rows
-    fitting = [
-        n
-        for n in STEP_BYTES
-        if n == STEP_BYTES[0]
-        or FEWEST_SLOTS * product.tile_bytes(height, width, n // product.element_bytes) <= target.block_shared_bytes
-    ]
-    step = product.choose_step(fitting, SWIZZLE_BYTES[-1], choose)
+    most_terms = target.block_shared_bytes // (FEWEST_SLOTS * product.tile_bytes(height, width, 1))
+    longer = [n for n in STEP_BYTES[1:] if n // product.element_bytes <= most_terms]
+    step = product.choose_step([STEP_BYTES[0], *longer], SWIZZLE_BYTES[-1], choose)
     tiles = Tiles(stage, sides.rows, sides.columns, sides.depth, height, width, step)
     grid = choose_grid(
         schedule.nests,

@@ -77,15 +77,8 @@ def by_warps(schedule: Schedule, product: TensorProduct, choose: Choose) -> Sche
     longer = [n for n in SWIZZLE_BYTES[1:] if spare + 2 * n * row_bytes <= target.sm_shared_bytes]
     step = product.choose_step([SWIZZLE_BYTES[0], *longer], SWIZZLE_BYTES[-1], choose)
     tiles = Tiles(stage, sides.rows, sides.columns, sides.depth, height, width, step)
-    grid = choose_grid(
-        nests,
-        tiles,
-        target,
-        max(1, MAX_WARPS * WARP_LANES // threads),
-        choose,
-        fewest_parts=product.fewest_parts,
-        whole=product.whole,
-    )
+    resident = max(1, MAX_WARPS * WARP_LANES // threads)
+    grid = choose_grid(nests, tiles, target, resident, choose, fewest_parts=product.fewest_parts, whole=product.whole)
     columns = min(warp_width, unit.most_columns)
     row_parts = [("m_repeat", warp_height // unit.rows), ("m_group", row_warps)]
     column_parts = [("n_repeat", warp_width // columns), ("n_group", column_warps)]

@@ -130,3 +130,8 @@ def test_a_reader_of_a_reduction_that_spans_tiles_is_refused():
     schedule = schedule.split("matmul", "j", 4, "inner").consume_at("max", "matmul", "j")
     with pytest.raises(ScheduleError, match="complete only after the loops of 'matmul'"):
         schedule.consume_at("subtract", "matmul", "j")
+
+
+def test_the_rules_for_triton_leave_it_off_because_their_tiles_are_powers_of_two():
+    space = lw.Space(space_of(softmax, "wgmma", 4096, 64, 40).pipeline, "h100", rules="triton")
+    assert space.default.answers["matmul.whole_rows"] is False
