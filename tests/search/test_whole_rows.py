@@ -1,9 +1,12 @@
 """A product's kernel runs the reductions and normalisations over columns that fit its tile."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 import loopwright as lw
+from loopwright.ir.hardware.target import TARGETS
 from loopwright.ir.plan.nodes import Memory
 from loopwright.measure.check.expectation import expectations
 from loopwright.support.errors import ScheduleError
@@ -118,6 +121,13 @@ def test_every_sampled_schedule_can_be_planned(tiler):
 def test_results_are_right_with_ragged_rows_and_columns(machine, function, tiler, columns, pin):
     space = space_of(function, tiler, 70, 48, columns, whole_rows=True, **pin)
     machine.check(space.default.schedule, expectations(space.pipeline))
+
+
+def test_persistent_clusters_start_each_tile_with_fresh_statistics(machine):
+    pipeline = space_of(log_softmax, "wgmma", 600, 72, 40).pipeline
+    answers = {"instruction": "wgmma", "whole_rows": True, "warpgroups": 1, "repeats": 1, "occupancy": 1}
+    pin = {f"matmul.{name}": x for name, x in {**answers, "cluster": "rows", "persist": True}.items()}
+    machine.check(lw.Space(pipeline, replace(TARGETS["h100"], sms=4), pin=pin).default.schedule)
 
 
 def test_results_that_are_both_stored_singly_and_reduced_do_not_serialise_wgmma():
