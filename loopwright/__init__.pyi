@@ -27,6 +27,7 @@ from .ir.tracing import trace as trace
 from .jitted import jit as jit
 from .measure.runtime.device import present_card as present_card
 from .reports.page import report as report
+from .search.rules.tilers import tiler as tiler
 from .search.space import Space as Space
 from .search.strategies.optuna_search import optuna_search as optuna_search
 from .support.errors import Error as Error

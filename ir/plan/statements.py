@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Final
@@ -30,6 +31,8 @@ from loopwright.ir.plan.storage import Storage, narrowed
 from loopwright.ir.plan.threads import ThreadMap
 from loopwright.support.errors import ScheduleError
 
+_LARGEST_EXACT_EXPONENT: Final = 125
+"""Up to it, a power of two and its reciprocal are both normal numbers in float32."""
 SMALLEST_ASYNC_BYTES: Final = 4
 """The least that one `cp.async` moves."""
 
@@ -101,7 +104,8 @@ class Statements:
                 dividend, divisor = node.operands
                 is_rough = self._may_be_rough(node)
                 if repeated and repeated[0] in dividend.variables - divisor.variables:
-                    return Op(node.dtype, TIMES_RECIPROCAL if is_rough else DIVIDE_BY_INVARIANT, node.operands)
+                    shared = Op(node.dtype, TIMES_RECIPROCAL if is_rough else DIVIDE_BY_INVARIANT, node.operands)
+                    return _as_exact_product(dividend, divisor) or shared
                 return Op(node.dtype, QUICK_DIVIDE, node.operands) if is_rough else node
             return node
 
@@ -160,6 +164,16 @@ def _zero_where_any_fails(guards: Sequence[Guard], value: Expr) -> Expr:
         holds = Op(BOOL, "less", (IndexValue(INT64, guard.value), constant(guard.limit, INT64)))
         value = Op(value.dtype, "where", (holds, value, constant(0, value.dtype)))
     return value
+
+
+def _as_exact_product(dividend: Expr, divisor: Expr) -> Expr | None:
+    """Return a quotient by a constant power of two as a product, which has the same bits."""
+    if not isinstance(divisor, Const) or dividend.dtype is not FLOAT32:
+        return None
+    fraction, exponent = math.frexp(divisor.value)
+    if abs(fraction) != 0.5 or abs(exponent) > _LARGEST_EXACT_EXPONENT:
+        return None
+    return Op(FLOAT32, ROUNDED, (Op(FLOAT32, "multiply", (dividend, constant(1 / divisor.value, FLOAT32))),))
 
 
 def _divided_exactly(value: Expr) -> Expr:

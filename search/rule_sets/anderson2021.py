@@ -17,7 +17,7 @@ from loopwright.ir.loops.layout import Owner
 from loopwright.ir.loops.nest import Nest
 from loopwright.ir.schedule.schedule import Schedule
 from loopwright.search.rule_sets.tilings import Tiling, tilings
-from loopwright.search.rules.rewriting import MAX_INLINED_NODES
+from loopwright.search.rules.inlining import MAX_INLINED_NODES
 from loopwright.search.rules.structure import carve, fused, ordered, spread, state_bytes
 from loopwright.search.tree.decisions import Choose, Chooser
 from loopwright.support.errors import ScheduleError

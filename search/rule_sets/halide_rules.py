@@ -22,7 +22,7 @@ from loopwright.ir.pipeline.pipeline import Pipeline
 from loopwright.ir.pipeline.products import product_axes
 from loopwright.ir.pipeline.stage import Stage
 from loopwright.ir.schedule.schedule import Schedule
-from loopwright.search.rules.rewriting import inlining_rule
+from loopwright.search.rules.inlining import inlining_rule
 from loopwright.search.rules.structure import (
     carve,
     fused,

@@ -9,7 +9,7 @@ from typing import Final, TypeAlias
 from loopwright.ir.schedule.schedule import Schedule
 from loopwright.search import rules as default_rules
 from loopwright.search.rule_sets import anderson2021, halide_rules, li2018, triton_rules
-from loopwright.search.tree.decisions import Choose, Chooser, Rule
+from loopwright.search.tree.decisions import Chooser, Rule
 from loopwright.support.errors import ArgumentError, unknown
 
 RuleSet: TypeAlias = Callable[[Schedule, Chooser], Schedule]
@@ -34,11 +34,4 @@ def as_rule_set(rules: RulesLike) -> RuleSet:
     own = tuple(rules) if isinstance(rules, list | tuple) else None
     if own is None or not all(map(callable, own)):
         raise ArgumentError(f"rules must be the name of a set, or a list of functions, not {rules!r}")
-    return functools.partial(default_rules.derive, own=[functools.partial(_checked, rule) for rule in own])
-
-
-def _checked(rule: Rule, schedule: Schedule, stage: str, choose: Choose) -> Schedule | None:
-    result = rule(schedule, stage, choose)
-    if not isinstance(result, Schedule | None):
-        raise ArgumentError(f"a rule must return a schedule or None, not {type(result).__name__}")
-    return result
+    return functools.partial(default_rules.derive, own=own)

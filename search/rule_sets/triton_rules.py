@@ -24,7 +24,7 @@ from loopwright.search.rules.scan import scan_rule
 from loopwright.search.rules.stream import stream_rule
 from loopwright.search.rules.structure import is_along_rows, is_read_once, powers, state_bytes
 from loopwright.search.rules.tensor import tensor_rule
-from loopwright.search.rules.tile import transpose_rule
+from loopwright.search.rules.transpose import transpose_rule
 from loopwright.search.tree.decisions import C, Choose, Chooser, nearest
 from loopwright.support.errors import ExportError
 from loopwright.support.limits import LONGEST_CHAIN
@@ -57,14 +57,14 @@ def derive(schedule: Schedule, chooser: Chooser) -> Schedule:
     require_target(schedule.pipeline, schedule.target)
     # The rules then offer no row that only a cluster could hold.
     target = schedule.target.with_clusters_up_to(1)
-    derived = rules.derive(Schedule(schedule.pipeline, target), chooser, own=[_rule])
+    derived = rules.derive(Schedule(schedule.pipeline, target), chooser, own=[_rule], groups_stencils=False)
     return functools.reduce(Schedule.then, derived.steps, schedule)
 
 
 def _rule(schedule: Schedule, name: str, choose: Choose) -> Schedule | None:
     """Apply the first default rule that takes the stage, with narrowed choices.
 
-    The rules for packed rows and for a stencil's producer are left out, since they manage shared memory themselves.
+    The rules for packed rows and for stencils are left out, since they manage shared memory themselves.
     """
     nests, stage = schedule.nests, schedule.nests[name].stage
     kinds = (

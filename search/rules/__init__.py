@@ -1,43 +1,65 @@
-"""The rules that derive a space from a pipeline's structure and a target's limits.
+"""The rules that derive a space from a pipeline's structure and a target's limits, in four phases.
 
-`rewriting` and `operands` run first, and inline, merge and add stages. Then each stage goes to the first rule that
-takes it: `scan`; `tensor` or `product` where two operands are each reused; `tile` for transposes and stencils; `packed`
-for short odd rows; and `stream` for all else. Each lets `fusion` bring later stages into its kernel.
-
-For a shader target, a stage that reads too many arrays is first cut up, and so is a long scan.
+1. Rewrite: `inlining`, `operands` and `rewriting` inline, unscale, merge and pack stages. For a shader target, `bindings`
+   cuts up a stage that reads too many arrays, and `scan` a long scan.
+2. Group: `grouping` decides which producers are computed in their readers' tiles, and in which memory.
+3. Tile: each kernel's first stage goes to the first rule that takes it. That is `stencil` for a group or a sliding
+   window; `scan`; `tensor` or `product` where two operands are each reused; `transpose`; `packed` for short odd rows;
+   and `stream` for all else.
+4. Place: `placing` fits a group's producers into its anchor's loops, and `fusion` finds the later stages that can run in
+   the same kernel.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Final
 
+from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.loops.nest import Nest
 from loopwright.ir.pipeline.stage import Stage
 from loopwright.ir.schedule.schedule import Schedule
 from loopwright.search.rules.bindings import outlining_rule
+from loopwright.search.rules.grouping import Group, better_in_tiles, choose_groups
+from loopwright.search.rules.inlining import inlining_rule
 from loopwright.search.rules.operands import packing_rule, unscaling_rule
 from loopwright.search.rules.packed import packed_rule
 from loopwright.search.rules.product import product_rule
-from loopwright.search.rules.rewriting import inlining_rule, merging_rule, rolling_rule
+from loopwright.search.rules.rewriting import merging_rule, rolling_rule
 from loopwright.search.rules.scan import chunking_rule, scan_rule
+from loopwright.search.rules.stencil import stencil_rule
 from loopwright.search.rules.stream import stream_rule
 from loopwright.search.rules.structure import is_along_rows, is_long
 from loopwright.search.rules.tensor import tensor_rule
-from loopwright.search.rules.tile import producer_tile_rule, transpose_rule
+from loopwright.search.rules.tilers import Tiler
+from loopwright.search.rules.transpose import transpose_rule
 from loopwright.search.tree.decisions import C, Choose, Chooser, Rule
+from loopwright.support.errors import ArgumentError
 
-RULES: Final[tuple[Rule, ...]] = (
-    scan_rule, tensor_rule, product_rule, producer_tile_rule, transpose_rule, packed_rule, stream_rule,
-)  # fmt: skip
+RULES: Final[tuple[Rule, ...]] = (scan_rule, tensor_rule, product_rule, transpose_rule, packed_rule, stream_rule)
 _UNROLLING: Final = ("vector", "unroll", "rows")
 """The decisions that copy a stage's expression. Each lists its choices from the fewest copies up."""
 
 
-def derive(schedule: Schedule, chooser: Chooser, own: Sequence[Rule] = ()) -> Schedule:
+def derive(schedule: Schedule, chooser: Chooser, own: Sequence[Rule] = (), *, groups_stencils: bool = True) -> Schedule:
     """Loopwright's own space: fusion, vectors, cross-thread reductions, shared tiles and tensor cores."""
+    in_tiles = better_in_tiles(schedule.pipeline, schedule.target) if groups_stencils else frozenset()
+    schedule = _rewritten(schedule, chooser, in_tiles)
+    groups = choose_groups(schedule.nests, schedule.target, chooser) if groups_stencils else {}
+    # A stage that was spread over blocks comes back, with another body, to combine their partial states.
+    visited: dict[str, Stage] = {}
+    while nest := _next_nest(schedule, visited):
+        choose = chooser(f"{nest.name}.combine." if nest.name in visited else f"{nest.name}.")
+        visited[nest.name] = nest.stage
+        group = _still_open(schedule.nests, groups.get(nest.name), visited.keys() - {nest.name})
+        schedule = _with_kernel(schedule, nest.name, group, choose, own)
+    return schedule
+
+
+def _rewritten(schedule: Schedule, chooser: Chooser, in_tiles: frozenset[str]) -> Schedule:
     for stage in schedule.pipeline.stages:
-        schedule = inlining_rule(schedule, stage.name, chooser(f"{stage.name}."))
+        choose = chooser(f"{stage.name}.")
+        schedule = inlining_rule(schedule, stage.name, choose, is_better_in_tiles=stage.name in in_tiles)
     for name in list(schedule.nests.by_name):
         schedule = unscaling_rule(schedule, name, chooser(f"{name}."))
     schedule = rolling_rule(merging_rule(schedule, chooser), chooser)
@@ -45,15 +67,35 @@ def derive(schedule: Schedule, chooser: Chooser, own: Sequence[Rule] = ()) -> Sc
         schedule = packing_rule(schedule, name, chooser(f"{name}."))
     for name in list(schedule.nests.by_name):
         schedule = chunking_rule(outlining_rule(schedule, name), name, chooser)
-    # A stage that was spread over blocks comes back, with another body, to combine their partial states.
-    visited: dict[str, Stage] = {}
-    while nest := _next_nest(schedule, visited):
-        choose = chooser(f"{nest.name}.combine." if nest.name in visited else f"{nest.name}.")
-        visited[nest.name] = nest.stage
-        ours = _least_unrolled(choose) if is_long(nest.stage) else choose
-        tried = (*((rule, choose) for rule in own), *((rule, ours) for rule in RULES))
-        schedule = next(filter(None, (rule(schedule, nest.name, chosen) for rule, chosen in tried)))
     return schedule
+
+
+def _still_open(nests: LoopForest, group: Group | None, visited: Container[str]) -> Group | None:
+    """Return the group without the stages that earlier kernels took, or None if it has no producer left."""
+
+    def is_open(name: str) -> bool:
+        return name in nests.by_name and name not in visited and not (nests[name].place or nests[name].is_shaped)
+
+    if group is None or not is_open(group.anchor):
+        return None
+    inside, producers = {group.anchor}, []
+    for producer in group.producers:
+        if is_open(producer.name) and inside.issuperset(reader.name for reader in nests.readers(producer.name)):
+            inside.add(producer.name)
+            producers.append(producer)
+    return group._replace(producers=tuple(producers)) if producers else None
+
+
+def _with_kernel(schedule: Schedule, name: str, group: Group | None, choose: Choose, own: Sequence[Rule]) -> Schedule:
+    """Return the result of the first rule that takes the stage `name`. The user's own are asked first."""
+    for rule in own:
+        result = rule(schedule, name, choose, group) if isinstance(rule, Tiler) else rule(schedule, name, choose)
+        if isinstance(result, Schedule):
+            return result
+        if result is not None:
+            raise ArgumentError(f"a rule must return a schedule or None, not {type(result).__name__}")
+    choose = _least_unrolled(choose) if is_long(schedule.stage(name)) else choose
+    return stencil_rule(schedule, name, choose, group) or next(filter(None, (r(schedule, name, choose) for r in RULES)))
 
 
 def _least_unrolled(choose: Choose) -> Choose:

@@ -1,4 +1,4 @@
-"""The decisions that change which stages there are: to compute a stage again or store it, and to merge reductions."""
+"""The rewrite phase for reductions: merging two into one pass, and making a coarse one from a finer one."""
 
 from __future__ import annotations
 
@@ -6,70 +6,21 @@ import itertools
 from collections.abc import Iterable
 from typing import Final
 
-from loopwright.ir.algebra.expr import Load
 from loopwright.ir.loops.forest import LoopForest
-from loopwright.ir.loops.steps.placement import MAX_INLINED_TERMS
-from loopwright.ir.pipeline.products import factors, product_axes, products, without_scales
+from loopwright.ir.pipeline.products import factors, product_axes, products
 from loopwright.ir.pipeline.rewrites import one_pass, rolled_up
 from loopwright.ir.pipeline.stage import Stage
 from loopwright.ir.schedule.schedule import Schedule
 from loopwright.search.rules.bindings import can_bind, can_combine
-from loopwright.search.rules.structure import is_along_rows, state_bytes
-from loopwright.search.tree.decisions import Choose, Chooser
+from loopwright.search.rules.structure import state_bytes
+from loopwright.search.tree.decisions import Chooser
 from loopwright.support.errors import ScheduleError
 
-MAX_INLINED_NODES: Final = 400
-"""A chain of stencils doubles in size with each stage that is inlined."""
-MAX_SHARED_NODES: Final = 64
-"""For a stage with several readers. In a chain of normalisations, each would compute all those before it again."""
 MAX_MERGED_BYTES: Final = 64
 FEWEST_TERMS_ROLLED_UP: Final = 4
 """With fewer, the states are hardly less to write and read than the terms are to read again."""
 LONGEST_ROW_READ_TWICE: Final = 16384
 """A row up to this long stays in one block's registers, where a second pass over it is cheap."""
-
-
-def inlining_rule(schedule: Schedule, name: str, choose: Choose) -> Schedule:
-    nests = schedule.nests
-    stage, readers = nests[name].stage, [reader.stage for reader in nests.readers(name)]
-    if not readers or not stage.size or stage.scan_axis or stage.depth > MAX_INLINED_TERMS:
-        return schedule
-    if stage.reducer and (nests.is_output(name) or any(r.points > 4 * stage.size for r in readers)):
-        return schedule
-    if not _can_bind_inlined(schedule, stage, readers):
-        return schedule
-    copies = max(sum(load.tensor == name for load in reader.loads) for reader in readers)
-    most = MAX_INLINED_NODES if len(readers) == 1 else MAX_SHARED_NODES
-    if not stage.inlines_in_proportion(readers):
-        choices = [False]
-    elif schedule.pipeline.is_oversized(stage):
-        choices = [True]
-    else:
-        choices = [True, False] if copies * stage.depth * stage.nodes <= most else [False]
-    # A product would evaluate it again for every tile.
-    default = all(not product_axes(reader) or _only_scales(stage, reader) for reader in readers)
-    if stage.reducer and is_along_rows(nests, stage):  # lanes that share a row read it better than one thread does
-        default = default and stage.size > max((spec.size for spec in schedule.pipeline.arrays.values()), default=0)
-    return schedule.inline(name) if choose("inline", choices, default) else schedule
-
-
-def _can_bind_inlined(schedule: Schedule, stage: Stage, readers: list[Stage]) -> bool:
-    """A stage too large to store is inlined even so, and its readers are then cut up in other places."""
-    if schedule.target.is_cuda or schedule.pipeline.is_oversized(stage):
-        return True
-    after = schedule.inline(stage.name).nests
-    return all(can_bind(after, schedule.target, [after[reader.name].stage]) for reader in readers)
-
-
-def _only_scales(stage: Stage, product: Stage) -> bool:
-    """Whether a map only widens or scales a narrow array, which the tensor cores could take as it is."""
-    if stage.reducer or not products(product):
-        return False
-    before, after = (
-        without_scales(x.body[0], frozenset(x.reduce_axes))[0] for x in (product, product.inlining({stage.name: stage}))
-    )
-    new = [factor for factor in after if factor not in before]
-    return len(before) == len(after) and all(isinstance(x, Load) and x.dtype.is_narrow for x in new)
 
 
 def merging_rule(schedule: Schedule, chooser: Chooser) -> Schedule:

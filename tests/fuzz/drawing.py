@@ -14,6 +14,8 @@ LONG_EXTENTS = (1000, 1024, 2049, 4096, 4099, 20_000, 65_537)
 MOST_ELEMENTS = {12_000: 0.8, 150_000: 0.2}
 """The bound on a program's arrays, with its share of the programs."""
 MOST_CONSTANT_ELEMENTS = 4096
+FILTER_EVERY = 6
+"""One program in so many is a chain of stencils, which the other moves would seldom make."""
 TYPES = ["float32"] * 6 + ["float16", "bfloat16"] * 2 + list(DTYPES)
 FACTOR_TYPES = ["float16", "bfloat16"] * 5 + ["float32"] * 3 + ["float8_e4m3fn", "float8_e5m2", *DTYPES]
 
@@ -92,12 +94,14 @@ class Drawing:
         self.random, self.lines = random.Random(seed), []
         (self.most_elements,) = self.random.choices(list(MOST_ELEMENTS), list(MOST_ELEMENTS.values()))
         self.pick = self.random.choice
+        self.is_filter = seed % FILTER_EVERY == FILTER_EVERY - 1
 
     def program(self):
         allow = tuple(name for name in ("tf32", "fast_fp8") if self.chance(0.25))
-        x = self.matrices() if self.chance(0.35) else self.input(self.shape(), self.pick(TYPES))
-        for _ in range(self.random.randint(0 if x.text else 1, 5)):
-            x = self.moved(self.pick(self.MOVES), x)
+        is_product = not self.is_filter and self.chance(0.35)
+        x = self.matrices() if is_product else self.input(self.shape(), self.pick(TYPES))
+        for _ in range(self.random.randint(3, 9) if self.is_filter else self.random.randint(0 if x.text else 1, 5)):
+            x = self.moved(self.pick(self.FILTER_MOVES if self.is_filter else self.MOVES), x)
         returned = [x] + [self.pick(self.lines)] * self.chance(0.2)
         if self.chance(0.25):
             returned.append(self.moved(Drawing.reduce, self.pick(self.lines)))
@@ -242,6 +246,27 @@ class Drawing:
         ]  # fmt: skip
         return self.emit(self.pick(choices), x)
 
+    def stencil(self, x):
+        long = [axis for axis, extent in enumerate(x.shape) if extent > 6]
+        if not long or not math.prod(x.shape):
+            raise _Unfit
+        axes = self.random.sample(long, min(len(long), self.pick([1, 1, 2, 2, 3])))
+        reach, step = self.pick([1, 2, 2, 2, 4]), self.pick([1] * 6 + [2])
+        if self.chance(0.25):
+            sides, over = (reach + 1,) * len(axes), tuple(range(-len(axes), 0))
+            return self.emit(f"windows({{0}}, {sides}, {tuple(axes)}).{self.pick(['sum', 'max'])}({over})", x)
+
+        def shifted(operand):
+            starts = {axis: self.random.randint(0, reach) for axis in axes}
+            cuts = (f"{starts[a]}:{n - reach + starts[a]}:{step}" if a in axes else ":" for a, n in enumerate(x.shape))
+            return f"{{{operand}}}[{', '.join(cuts)}]"
+
+        # An earlier value as a second operand gives stages several readers, as in an unsharp mask.
+        other = self.pick([line for line in self.lines if line.shape == x.shape and kind(line) == kind(x)])
+        terms = [shifted(0), shifted(0), shifted(1), *(shifted(self.pick([0, 1])) for _ in range(self.pick([0, 2])))]
+        text = self.pick(["({}) / 4", "{}", "{}"]).format(" + ".join(terms))
+        return self.emit(self.pick([text, text, f"np.maximum({terms[0]}, {terms[1]}) * {terms[2]}"]), x, other)
+
     def gather(self, x):
         axis = self.axis(x) % len(x.shape)
         extent, count, index_type = x.shape[axis], self.pick(EXTENTS[:12]), self.pick(["int32", "int64"])
@@ -289,6 +314,7 @@ class Drawing:
 
     MOVES = (map, map, combine, combine, cast, reduce, reduce, reduce, normalise, normalise, scan, view, view, gather)
     MOVES += (product,)
+    FILTER_MOVES = (stencil,) * 12 + (map, map, map, combine, combine, cast, view, gather, reduce)
 
 
 def random_program(seed):

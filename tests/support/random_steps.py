@@ -86,5 +86,7 @@ def random_step(rng, schedule, nest):
             lambda: schedule.outline(name, rng.randrange(6)),
             lambda: schedule.rfactor(name, loop, "serial"),
             lambda: schedule.occupy(name, rng.choice([1, 2, 8])),
+            lambda: schedule.wrap(name, loop, rng.choice([2, 4, 32])),
+            lambda: schedule.cache_input(name, tensor, others=[other.name][: rng.randrange(2)]),
         ])(),
     ])()  # fmt: skip

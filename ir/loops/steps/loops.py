@@ -10,7 +10,7 @@ from loopwright.ir.algebra.index import ZERO, Index, flatten, unflatten
 from loopwright.ir.hardware.target import WARP_LANES
 from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.loops.layout import Digit, Owner
-from loopwright.ir.loops.nest import Nest
+from loopwright.ir.loops.nest import Limit, Nest
 from loopwright.ir.loops.steps.base import Step, chosen_read, require_no_children, require_serial
 from loopwright.support.errors import ScheduleError, unknown
 from loopwright.support.integers import ceil_div, round_up
@@ -177,6 +177,41 @@ class Peel(Step):
         axis = nest.new_axis(loop.name, round_up(old.extent + own_shift.high, self.multiple))
         shifted, digit = nest.without({loop: axis.index - shift}), Digit(loop.name, axis.name, axis.extent)
         return nests.updated(shifted.with_axis(axis, nest.loops.index(loop), digit, reduces=nest.folds(loop)))
+
+
+@dataclass(frozen=True)
+class Wrap(Step):
+    """Lengthen a tile's loop to a `multiple`. The added iterations repeat the first ones, and store nothing.
+
+    Before and after:
+
+        for j in 0..6:   ->  for j in 0..8:
+            t[j] = f(j)          v = f(j % 6)
+                                 if j < 6: t[j] = v
+
+    The tail of a split reads beyond the tile, so the boxes of the stage's producers grow to cover it. After `wrap`, a
+    split by a divisor of `multiple` has no tail, and they do not.
+    """
+
+    kind = "wrap"
+    loop: str
+    multiple: int
+
+    def change(self, nests: LoopForest, nest: Nest) -> LoopForest:
+        loop = nest.loop(self.loop)
+        if self.multiple < 1:
+            raise ScheduleError("the multiple must be at least 1")
+        if nest.place is None or nest.place.region is None:
+            raise ScheduleError("only a tile that compute_at or cache placed can repeat its work")
+        if nest.folds(loop):
+            raise ScheduleError(f"loop {loop.name!r} is a reduction, so it would count some terms twice")
+        require_serial(loop)
+        require_no_children(nests, nest, nest.loops)
+        axis = nest.new_axis(loop.name, round_up(loop.extent, self.multiple))
+        wrapped = nest.without({loop: axis.index % loop.extent})
+        wrapped = replace(wrapped, limits=(*wrapped.limits, Limit(axis.index, loop.extent, reduces=False)))
+        digit = Digit(loop.name, axis.name, axis.extent)
+        return nests.updated(wrapped.with_axis(axis, nest.loops.index(loop), digit, reduces=False))
 
 
 @dataclass(frozen=True)

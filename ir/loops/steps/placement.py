@@ -164,6 +164,45 @@ class Cache(Step):
 
 
 @dataclass(frozen=True)
+class CacheInput(Step):
+    """Add a stage, `name` or `<tensor>_window`, that copies `tensor`. All of `stage`'s reads of it then read the copy.
+
+    Before and after:
+
+        for i: y[i] = x[i] + x[i+1]  ->  for i: x_window[i] = x[i]
+                                         for i: y[i] = x_window[i] + x_window[i+1]
+
+    `compute_at` then gives a block or a thread the window that those reads cover, so that it loads each element once.
+    `cache` copies for one read only. The stages in `others` read the same copy.
+    """
+
+    kind = "cache_input"
+    tensor: str
+    _: KW_ONLY
+    name: str | None = None
+    others: Sequence[str] = ()
+
+    def change(self, nests: LoopForest, nest: Nest) -> LoopForest:
+        names = {nest.name, *(nests[other].name for other in self.others)}
+        readers = [reader for reader in nests if reader.name in names]
+        for reader in readers:
+            chosen_read(reader.stage, self.tensor, 0)
+        reads = [load for reader in readers for load in reader.stage.loads if load.tensor == self.tensor]
+        fields = sorted({(load.field, load.dtype) for load in reads}, key=lambda each: each[0])
+        axes = tuple(Var(f"i{number}", extent) for number, extent in enumerate(nests.shape(self.tensor)))
+        body = tuple(Load(dtype, self.tensor, field, tuple(axis.index for axis in axes)) for field, dtype in fields)
+        copy = Stage(nests.new_name(self.name, f"{self.tensor}_window"), axes, body)
+
+        def redirected(node: Expr) -> Expr:
+            if isinstance(node, Load) and node.tensor == self.tensor:
+                return Load(node.dtype, copy.name, fields.index((node.field, node.dtype)), node.at)
+            return node
+
+        readers = [replace(r, stage=replace(r.stage, body=rewrite(r.stage.body, redirected))) for r in readers]
+        return nests.with_producer(Nest.of(copy), readers[0]).updated(*readers)
+
+
+@dataclass(frozen=True)
 class CacheOutput(Step):
     """Move a stage's work to a new stage, `name` or `<stage>_local`, and leave `stage` to copy its results out.
 

@@ -1,9 +1,8 @@
-"""The rules that work on two-dimensional tiles through shared memory: for transposes, and for a stencil's producer."""
+"""The rule for transposes: a two-dimensional tile is read along one axis and, through shared memory, used along the other."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import Final, NamedTuple
 
 from loopwright.ir.algebra.expr import Load
@@ -14,7 +13,6 @@ from loopwright.ir.loops.layout import Owner
 from loopwright.ir.loops.steps.placement import axes_by_stride
 from loopwright.ir.pipeline.stage import Stage
 from loopwright.ir.schedule.schedule import Schedule
-from loopwright.search.rules.bindings import can_bind
 from loopwright.search.rules.fusion import fusable_consumers
 from loopwright.search.rules.memory import cached, copied_by_all, with_streaming
 from loopwright.search.rules.structure import (
@@ -38,7 +36,6 @@ SHORTEST_SIDE: Final = 8
 """Along a shorter axis, neighbouring threads share their cache lines anyway."""
 MAX_TILE_BYTES: Final = 64 * 1024
 MAX_CROSSWISE_LOADS: Final = 2
-MAX_STENCIL_POINTS: Final = 25
 _WIDEST_PAD: Final = 4
 
 
@@ -47,9 +44,6 @@ class _Tile(NamedTuple):
 
     rough_bytes: int
     point_bytes: int
-    rows: int = 0
-    columns: int = 0
-    """These two are beyond the points that the threads cover."""
 
 
 def transpose_rule(schedule: Schedule, name: str, choose: Choose) -> Schedule | None:
@@ -73,7 +67,7 @@ def transpose_rule(schedule: Schedule, name: str, choose: Choose) -> Schedule | 
     following = fusable_consumers(nests, stage, 1, target=schedule.target)
     element_bytes = sum(load.dtype.held.bytes for load in crosswise)
     words = sum(schedule.target.shared_width(load.dtype.bytes) for load in crosswise)
-    tile = _Tile(element_bytes, words, rows=_WIDEST_PAD)
+    tile = _Tile(element_bytes, words)
     schedule, name, loop, threads = _tiled(schedule, stage, along[0], other, tile, choose)
     blocks = [x.name for x in schedule.nests[name].loops if x.owner is Owner.BLOCK]
     for consumer in following if name == stage.name else ():
@@ -84,46 +78,6 @@ def transpose_rule(schedule: Schedule, name: str, choose: Choose) -> Schedule | 
             schedule, copy = cached(schedule, name, load, loop, "shared", pad=max(1, 4 // load.dtype.bytes))
             schedule = copied_by_all(schedule, copy, aligned_width(nests, load, [other]), threads)
     return with_streaming(schedule, name, choose)
-
-
-def producer_tile_rule(schedule: Schedule, name: str, choose: Choose) -> Schedule | None:
-    """For an elementwise stage that one map reads at several neighbouring places: compute a tile of it in that map."""
-    nests, stage = schedule.nests, schedule.nests[name].stage
-    readers = nests.readers(name)
-    if stage.reducer or nests.is_output(name) or len(readers) != 1 or readers[0].stage.reducer:
-        return None
-    reader, axes = readers[0].stage, _last_axes(readers[0].stage)
-    reads = [load for load in reader.loads if load.tensor == name]
-    others = [nests[source] for source in reader.sources if source != name and source in nests.by_name]
-    if len(reads) < 2 or len(axes) < 2 or not all(other.place or other.is_shaped for other in others):
-        return None
-    if not _is_stencil(reads) or not can_bind(nests, schedule.target, [stage, reader]):
-        return None
-    if not choose("in_reader", [True, False], True):
-        return None
-    halo = {index.variables: span - 1 for index, span in zip(reads[0].at, _spans(reads), strict=True)}
-    rows, columns = (halo.pop(axis.variables, 0) for axis in axes)
-    layers = math.prod(_spans(reads)) // (rows + 1) // (columns + 1)
-    tile = _Tile(4 * state_bytes(stage), layers * state_bytes(stage), rows, columns)
-    schedule, _, loop, threads = _tiled(schedule, reader, axes[-1], axes[-2], tile, choose)
-    schedule = schedule.compute_at(name, reader.name, loop, "shared")
-    return with_streaming(copied_by_all(schedule, name, 1, threads), reader.name, choose)
-
-
-def _is_stencil(reads: Sequence[Load]) -> bool:
-    """Whether the reads are of one small box, each index an axis of its own plus a constant."""
-    first = [index - index.constant for index in reads[0].at]
-    moving = [index for index in first if index.terms]
-    if len({index.as_var for index in moving} - {None}) != len(moving):
-        return False
-    if any([index - index.constant for index in load.at] != first for load in reads):
-        return False
-    return math.prod(_spans(reads)) <= MAX_STENCIL_POINTS
-
-
-def _spans(reads: Sequence[Load]) -> list[int]:
-    offsets = zip(*([index.constant for index in load.at] for load in reads), strict=True)
-    return [1 + max(each) - min(each) for each in offsets]
 
 
 def _last_axes(stage: Stage) -> list[Var]:
@@ -150,7 +104,7 @@ def _tiled(
         if target.is_cuda or warps * unroll == 1:
             return warps * unroll <= most
         posted = columns * warps * state_bytes(stage) if stage.reducer else 0
-        needed = (rows + tile.rows) * (columns + tile.columns) * tile.point_bytes + posted + SPARE_SHARED_BYTES
+        needed = (rows + _WIDEST_PAD) * columns * tile.point_bytes + posted + SPARE_SHARED_BYTES
         return threads <= target.block_threads and needed <= target.shared_room(threads)
 
     warps = choose("warps", [n for n in powers(min(16, ceil_div(across.extent, height))) if fits(n, 1)], 8)

@@ -1,0 +1,221 @@
+"""The group phase: which producers are computed in the tiles of their readers, and where their values are kept.
+
+Every stage that is not an output has one of four homes. It is inlined. Or each thread of its reader computes the box that
+it needs, in registers. Or each block does, in shared memory. Or it is stored, by a kernel of its own. Boxes overlap where
+the reader is a stencil, so each home trades work that is done twice against traffic, and the defaults weigh just that.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Final, Literal, NamedTuple, TypeAlias
+
+from loopwright.ir.algebra.index import Var
+from loopwright.ir.hardware.target import WARP_LANES, WORD_BYTES, Target
+from loopwright.ir.loops.forest import LoopForest
+from loopwright.ir.pipeline.pipeline import Pipeline
+from loopwright.ir.pipeline.stage import Stage
+from loopwright.search.rules.bindings import can_bind
+from loopwright.search.rules.inlining import MAX_INLINED_NODES
+from loopwright.search.rules.structure import is_long, state_bytes
+from loopwright.search.rules.windows import Box, Needs, TileAxes, is_local, sliding_axes
+from loopwright.search.tree.decisions import C, Choose, Chooser
+
+Memory: TypeAlias = Literal["register", "shared"]
+
+USUAL_BLOCK_TILE: Final = (4, 64, 128)
+USUAL_THREAD_TILE: Final = (2, 8, 4)
+SMALLEST_BLOCK_TILE: Final = (1, 8, 32)
+"""Layers, rows and columns. The last covers every tile of one warp whose threads each have one result."""
+MOST_REDUNDANCY: Final = 32
+USUAL_REDUNDANCY: Final = 2.0
+"""How many times blocks may compute a stage over, for it to be offered in their tiles, and for that to be the default."""
+USUAL_THREAD_REDUNDANCY: Final = 2.3
+"""The same for threads, for registers to be the default. Beyond it, a trip through shared memory costs less."""
+LEAST_SAVING: Final = 1.3
+"""How many times less work a tile must be than inlining, for it to be the default."""
+MAX_PRODUCERS: Final = 32
+MAX_POINT_WORDS: Final = 512
+MAX_POINT_NODES: Final = 8192
+"""The most registers and operations that the threads' boxes may take for a single result, over a whole kernel."""
+
+
+class Producer(NamedTuple):
+    name: str
+    memory: Memory
+    reader: str
+    """The stage in whose loops it runs: the anchor or, if it is in registers, perhaps a producer in shared memory."""
+
+
+class Group(NamedTuple):
+    """The stages of one kernel. The anchor's loops are the kernel's, and the producers stand after their readers."""
+
+    anchor: str
+    producers: tuple[Producer, ...] = ()
+
+
+def choose_groups(nests: LoopForest, target: Target, chooser: Chooser) -> dict[str, Group]:
+    """Decide which stages are computed in others' tiles. Return the group of every stage that is in one."""
+    stages = [nest.stage for nest in nests]
+    if not any(is_local(stage) and sliding_axes(stage).keys() & nests.by_name.keys() for stage in stages):
+        return {}
+    growing: dict[str, _GrowingGroup] = {}
+    for stage in filter(is_local, reversed(stages)):
+        homes = [growing.get(reader.name) for reader in nests.readers(stage.name)]
+        home = homes[0] if homes and all(other is homes[0] for other in homes) else None
+        if home and not nests.is_output(stage.name) and home.offer(stage, chooser(f"{stage.name}.")):
+            growing[stage.name] = home
+        else:
+            growing[stage.name] = _GrowingGroup(nests, target, stage)
+    return {name: Group(g.anchor.name, tuple(g.producers)) for name, g in growing.items() if g.producers}
+
+
+@functools.lru_cache(maxsize=64)
+def better_in_tiles(pipeline: Pipeline, target: Target) -> frozenset[str]:
+    """Return the stages that should not be inlined by default, since a tile of them would be much less work.
+
+    A short chain that ends in another kind of kernel, such as a sum, is left out: inlined, it needs no kernel at all.
+    """
+    nests = LoopForest.of(pipeline)
+    groups, names = choose_groups(nests, target, lambda _: _default), set[str]()
+    for group in set(groups.values()):
+        anchor = nests[group.anchor].stage
+        needs = Needs(anchor, tile_axes(nests, group).tile(*USUAL_THREAD_TILE))
+        copies, worthwhile, nodes = {anchor.name: 1}, set[str](), anchor.nodes * anchor.depth
+        for stage in (nests[producer.name].stage for producer in group.producers):
+            readers = [reader.stage for reader in nests.readers(stage.name)]
+            reads = {r.name: r.depth * sum(load.tensor == stage.name for load in r.loads) for r in readers}
+            before = max(needs.points_of(reader.name) for reader in readers)
+            needs.add(stage, box := needs.box(stage.name, stage.shape))
+            if max(reads.values()) * before > LEAST_SAVING * box.points:
+                worthwhile.add(stage.name)
+            copies[stage.name] = sum(copies[name] * count for name, count in reads.items())
+            nodes += copies[stage.name] * stage.nodes * stage.depth
+        if nests.is_output(anchor.name) or nodes > MAX_INLINED_NODES:
+            names |= worthwhile
+    return frozenset(names)
+
+
+def _default(name: str, choices: Iterable[C], default: C) -> C:
+    offered = list(choices)
+    return default if default in offered else offered[0]
+
+
+def tile_axes(nests: LoopForest, group: Group) -> TileAxes:
+    """Return the axes that the anchor's tile cuts, given the windows of all stages in its kernel."""
+    anchor = nests[group.anchor].stage
+    return _tile_axes(anchor, [anchor, *(nests[producer.name].stage for producer in group.producers)])
+
+
+def _tile_axes(stage: Stage, members: Iterable[Stage]) -> TileAxes:
+    """Axes of other stages are matched with those of `stage` by their position."""
+    sliding = {
+        member.axes.index(axis)
+        for member in members
+        if len(member.axes) == len(stage.axes)
+        for axes in sliding_axes(member).values()
+        for axis in axes
+    }
+    return TileAxes.of(stage, (stage.axes[position] for position in sliding))
+
+
+class _ThreadNeeds(NamedTuple):
+    """What a thread of one stage needs of its producers in registers, for one result and for a usual tile."""
+
+    point: Needs
+    tile: Needs
+
+
+@dataclass
+class _GrowingGroup:
+    nests: LoopForest
+    target: Target
+    anchor: Stage
+    producers: list[Producer] = field(default_factory=list)
+    _threads: dict[str, _ThreadNeeds] = field(default_factory=dict)
+    """For the anchor and each producer in shared memory."""
+    _overlapping: set[str] = field(default_factory=set)
+    _shared_bytes: int = 0
+    _point_words: int = 0
+    _point_nodes: int = 0
+
+    @functools.cached_property
+    def _axes(self) -> TileAxes:
+        upstream = (self.nests.by_name.get(name) for name in self.nests.upstream([self.anchor.name]))
+        return _tile_axes(self.anchor, [self.anchor, *(nest.stage for nest in upstream if nest)])
+
+    @functools.cached_property
+    def _blocks(self) -> tuple[Needs, Needs]:
+        """What a block needs, for a usual tile and for the smallest."""
+        usual, smallest = (self._axes.tile(*tile) for tile in (USUAL_BLOCK_TILE, SMALLEST_BLOCK_TILE))
+        if self._axes.rows is None:
+            usual[self._axes.columns] = min(self._axes.columns.extent, USUAL_BLOCK_TILE[-1] * 8)
+        return Needs(self.anchor, usual), Needs(self.anchor, smallest)
+
+    def offer(self, stage: Stage, choose: Choose) -> bool:
+        """Pose the decisions for a stage whose readers are all in the group. Return whether it joins."""
+        readers = [reader.stage for reader in self.nests.readers(stage.name)]
+        has_halo = any(r.name in self._overlapping or stage.name in sliding_axes(r) for r in readers)
+        members = [stage, self.anchor, *(self.nests[producer.name].stage for producer in self.producers)]
+        if not has_halo or len(self.producers) == MAX_PRODUCERS or any(map(is_long, (stage, self.anchor))):
+            return False
+        usual, smallest = boxes = [needs.box(stage.name, stage.shape) for needs in self._blocks]
+        redundancy = self._blocks[0].redundancy(usual, stage.size)
+        if not usual.is_bounded or redundancy > MOST_REDUNDANCY or not can_bind(self.nests, self.target, members):
+            return False
+        reader, memories, is_cheap = self._memories(stage, smallest)
+        if not memories or not choose("in_reader", [True, False], redundancy <= USUAL_REDUNDANCY):
+            return False
+        memory = choose("memory", memories, "register" if is_cheap else "shared")
+        for needs, box in zip(self._blocks, boxes, strict=True):
+            needs.add(stage, box)
+        self._overlapping.add(stage.name)
+        if memory == "shared":
+            self._shared_bytes += smallest.points * state_bytes(stage)
+            self.producers.append(Producer(stage.name, "shared", self.anchor.name))
+            return True
+        point, _ = (self._added(needs, stage) for needs in self._thread_needs(reader))
+        self._point_words += point.points * state_bytes(stage) // WORD_BYTES
+        self._point_nodes += point.points * stage.depth * stage.nodes
+        self.producers.append(Producer(stage.name, "register", reader))
+        return True
+
+    def _memories(self, stage: Stage, smallest: Box) -> tuple[str, list[Memory], bool]:
+        """Return the stage whose threads could hold `stage`, the memories that fit, and whether registers are cheap."""
+        in_registers = {p.name: p.reader for p in self.producers if p.memory == "register"}
+        reader, *others = {in_registers.get(r.name, r.name) for r in self.nests.readers(stage.name)}
+        memories: list[Memory] = []
+        is_cheap = False
+        if not others:
+            needs = self._thread_needs(reader)
+            point, tile = (each.box(stage.name, stage.shape) for each in needs)
+            words = self._point_words + point.points * state_bytes(stage) // WORD_BYTES
+            if (
+                words <= MAX_POINT_WORDS
+                and self._point_nodes + point.points * stage.depth * stage.nodes <= MAX_POINT_NODES
+            ):
+                memories.append("register")
+                is_cheap = needs.tile.redundancy(tile, stage.size) <= USUAL_THREAD_REDUNDANCY
+        # Half of the room is left for what the threads' tiles add to each box.
+        if 2 * (self._shared_bytes + smallest.points * state_bytes(stage)) <= self.target.shared_room(WARP_LANES):
+            memories.append("shared")
+        return reader, memories, is_cheap
+
+    def _thread_needs(self, name: str) -> _ThreadNeeds:
+        if name not in self._threads:
+            stage = self.nests[name].stage
+            axes = self._axes if stage is self.anchor else TileAxes.of(stage, self._matching(stage))
+            self._threads[name] = _ThreadNeeds(*(Needs(stage, axes.tile(*t)) for t in ((1, 1, 1), USUAL_THREAD_TILE)))
+        return self._threads[name]
+
+    def _matching(self, stage: Stage) -> list[Var]:
+        """The axes of a producer at the positions of the anchor's layers and rows."""
+        pairs = zip(stage.axes, self.anchor.axes, strict=False)
+        return [own for own, anchors in pairs if anchors in (self._axes.layers, self._axes.rows)]
+
+    @staticmethod
+    def _added(needs: Needs, stage: Stage) -> Box:
+        needs.add(stage, box := needs.box(stage.name, stage.shape))
+        return box

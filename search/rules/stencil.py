@@ -1,0 +1,141 @@
+"""The tiler for stencils. Each thread takes a small box of results, so that it loads and computes what they share once."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Final, NamedTuple
+
+from loopwright.ir.hardware.target import VECTOR_BYTES, WARP_LANES
+from loopwright.ir.loops.layout import Owner
+from loopwright.ir.loops.steps.placement import axes_by_stride
+from loopwright.ir.pipeline.stage import Stage
+from loopwright.ir.plan.footprint import Footprint, footprint
+from loopwright.ir.schedule.schedule import Schedule
+from loopwright.search.rules.grouping import USUAL_THREAD_TILE, Group, tile_axes
+from loopwright.search.rules.memory import with_streaming
+from loopwright.search.rules.structure import carve, is_long, ordered, powers, spread, state_bytes
+from loopwright.search.rules.tilers import with_group
+from loopwright.search.rules.windows import Needs, TileAxes, is_local, sliding_axes
+from loopwright.search.tree.decisions import Choose
+from loopwright.support import limits
+from loopwright.support.integers import ceil_div
+
+MAX_UNROLLED_NODES: Final = 24_000
+"""Over all stages of a kernel. With more, the compiler takes many seconds and the code outgrows the instruction cache."""
+LEAST_REUSE: Final = 2
+"""How many times a thread must use what it loads, for a stencil with no producers to be tiled by default."""
+
+
+class _Shape(NamedTuple):
+    """A thread has `layers` × `rows` × `vector` results, and `lanes` of a warp go along the columns."""
+
+    vector: int = 1
+    lanes: int = WARP_LANES
+    warps: int = 1
+    rows: int = 1
+    layers: int = 1
+
+
+def stencil_rule(schedule: Schedule, name: str, choose: Choose, group: Group | None = None) -> Schedule | None:
+    """For a group with producers, or for a map that reads an array through a sliding window."""
+    nests, group = schedule.nests, group or Group(name)
+    anchor = nests[group.anchor].stage
+    if not group.producers and not _choose_alone(schedule, anchor, choose):
+        return None
+    axes = tile_axes(nests, group)
+
+    @functools.cache
+    def built(shape: _Shape) -> tuple[Schedule, Footprint]:
+        placed = with_group(schedule, _tiled(schedule, anchor, axes, shape), group)
+        return placed, footprint(placed.nests, anchor.name, schedule.target)
+
+    def decide(shape: _Shape, field: str, choices: Sequence[int], default: int) -> _Shape:
+        """Larger choices take more of everything, so only those from the top down to the first that fits are tried."""
+        choices = list(choices)
+        while len(choices) > 1 and not _fits(*built(shape._replace(**{field: choices[-1]})), anchor):
+            choices.pop()
+        return shape._replace(**{field: choose(field, choices, default)})
+
+    columns, height = axes.columns.extent, axes.rows.extent if axes.rows else 1
+    widest = min(VECTOR_BYTES // max(dtype.bytes for dtype in anchor.dtypes), columns, 8)
+    usual_layers, usual_rows, usual_vector = USUAL_THREAD_TILE
+    shape = decide(_Shape(), "vector", powers(widest), 1 if axes.channels else math.gcd(columns, usual_vector))
+    lanes = powers(min(WARP_LANES, ceil_div(columns, shape.vector)), 4)
+    shape = shape._replace(lanes=choose("lanes", lanes if axes.rows else [WARP_LANES], WARP_LANES))
+    along_warps = (
+        ceil_div(height * shape.lanes, WARP_LANES) if axes.rows else ceil_div(columns, shape.vector * WARP_LANES)
+    )
+    has_shared = any(producer.memory == "shared" for producer in group.producers)
+    shape = decide(shape, "warps", powers(min(16, along_warps)), 8 if has_shared else 4)
+    if axes.rows:
+        # A small array gets short tiles, so that there are blocks for every SM.
+        filling = anchor.size // (shape.vector * shape.warps * WARP_LANES * 2 * schedule.target.sms)
+        default = max(1, min(usual_rows // (usual_layers if axes.layers else 1), filling))
+        shape = decide(shape, "rows", powers(min(16, ceil_div(along_warps, shape.warps))), default)
+    if axes.layers:
+        shape = decide(shape, "layers", powers(min(8, axes.layers.extent)), 2 * usual_layers)
+    return with_streaming(_with_occupancy(*built(shape), anchor, choose), anchor.name, choose)
+
+
+def _choose_alone(schedule: Schedule, stage: Stage, choose: Choose) -> bool:
+    """Decide whether to tile a stencil that has no producers. Its windows must lie along its columns in memory."""
+    nests, sliding = schedule.nests, sliding_axes(stage) if is_local(stage) and not is_long(stage) else {}
+    if not sliding:
+        return False
+    axes = tile_axes(nests, Group(stage.name))
+    reads = [load for load in stage.loads if load.tensor in sliding]
+    for load in reads:
+        lying = [axis for axis in axes_by_stride(stage, load, nests.shape(load.tensor)) if axis in stage.axes]
+        if lying[-1:] != [(axes.columns, *axes.channels)[-1]]:
+            return False
+    needs = Needs(stage, axes.tile(*USUAL_THREAD_TILE))
+    loaded = sum(needs.box(tensor, nests.shape(tensor)).points for tensor in sliding)
+    return choose("stencil", [True, False], len(reads) * stage.depth * needs.points >= LEAST_REUSE * loaded)
+
+
+def _tiled(schedule: Schedule, stage: Stage, axes: TileAxes, shape: _Shape) -> Schedule:
+    name, columns = stage.name, [("vector", shape.vector), ("lane", shape.lanes)]
+    if axes.rows:
+        rows = [("row", shape.rows), ("row_lane", WARP_LANES // shape.lanes), ("warp", shape.warps)]
+        schedule = carve(schedule, name, axes.rows.name, rows)
+    else:
+        columns.append(("warp", shape.warps))
+    schedule = carve(schedule, name, axes.columns.name, columns)
+    if axes.layers:
+        schedule = carve(schedule, name, axes.layers.name, [("layer", shape.layers)])
+    blocks = [axis.name for axis in stage.axes if axis not in axes.channels]
+    unrolled = [*(axis.name for axis in stage.reduce_axes), "layer", "row", *(axis.name for axis in axes.channels)]
+    schedule = ordered(schedule, name, [*blocks, "warp", "row_lane", "lane", *unrolled, "vector"])
+    owners = [*((loop, "block") for loop in blocks), ("warp", "warp"), ("row_lane", "lane"), ("lane", "lane")]
+    return spread(schedule, name, [*owners, *((loop, "unroll") for loop in unrolled), ("vector", "vector")])
+
+
+def _fits(schedule: Schedule, taken: Footprint, anchor: Stage) -> bool:
+    nests, target = schedule.nests, schedule.target
+    nodes = held_bytes = 0
+    for nest in (nests[name] for name in nests.kernel(nests[anchor.name])):
+        unrolled = [loop for loop in nest.loops if loop.owner is Owner.REGISTER]
+        copies = math.prod(loop.extent for loop in unrolled)
+        if copies > limits.UNROLLED_COPIES.most:
+            return False
+        nodes += copies * nest.stage.nodes
+        results = math.prod(loop.extent for loop in unrolled if not nest.reduces(loop))
+        held_bytes += results * state_bytes(nest.stage) * (2 if nest.stage.reducer else 1)
+    return (
+        nodes <= MAX_UNROLLED_NODES
+        and held_bytes <= limits.THREAD_BYTES.most
+        and taken.threads <= target.block_threads
+        and taken.shared_bytes <= target.shared_room(taken.threads)
+    )
+
+
+def _with_occupancy(schedule: Schedule, taken: Footprint, anchor: Stage, choose: Choose) -> Schedule:
+    """Decide how many blocks share an SM. Left alone, the compiler loads a whole window ahead, and few blocks fit."""
+    target = schedule.target
+    if not target.takes_hints:
+        return schedule
+    counts = [target.resident_blocks(taken.threads, taken.shared_bytes, words) for words in (128, 80, 64)]
+    blocks = choose("occupancy", sorted({0, *counts}), counts[0])
+    return schedule.occupy(anchor.name, blocks) if blocks else schedule
