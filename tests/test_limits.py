@@ -76,7 +76,8 @@ def test_a_deep_pipeline_goes_the_whole_way(name):
     function, *arrays = DEEP[name]
     pipeline = lw.trace(function, *arrays)
     expected = function(*(array.astype(np.float64) if array.dtype.kind == "f" else array for array in arrays))
-    np.testing.assert_allclose(pipeline.reference(*arrays), expected, rtol=1e-9, atol=1e-12)
+    unrounded = lw.trace(function, *arrays, allow={"extra_precision"})  # NumPy ran in float64
+    np.testing.assert_allclose(unrounded.reference(*arrays), expected, rtol=1e-9, atol=1e-12)
     schedule = pickle.loads(pickle.dumps(lw.Space(pipeline, "h100").default.schedule))
     assert schedule.pipeline == pipeline
     assert np.isfinite(features(schedule)).all()

@@ -51,7 +51,7 @@ def inputs(run, small, monkeypatch):
 
 @pytest.mark.parametrize(("command", "name"), COMMANDS.values(), ids=COMMANDS)
 def test_a_users_file_is_refused_before_the_long_work(run, inputs, monkeypatch, command, name):
-    for slow in ("tuning.tune", "training.train", "comparing._run_all"):
+    for slow in ("api.tuning.tune", "api.training.train", "comparing._run_all"):
         monkeypatch.setattr(f"loopwright.{slow}", lambda *_, **__: pytest.fail("the work was started"))
     Path("out", name).write_bytes(MINE)
     status, _, errors = run(*command)

@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from loopwright.jitted import function, signature
+from loopwright.jitted import case, signature
 from support.consumers import need_module
 
 
@@ -24,5 +24,5 @@ def traces(monkeypatch):
         return SimpleNamespace(run=lambda arrays: (pipeline.reference(*arrays).astype(spec.dtype.numpy),))
 
     monkeypatch.setattr(signature, "trace", lambda f, *x, **given: names.append(f.__name__) or trace(f, *x, **given))
-    monkeypatch.setattr(function, "Runner", reference_runner)
+    monkeypatch.setattr(case, "Runner", reference_runner)
     return names

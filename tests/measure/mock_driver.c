@@ -1,7 +1,7 @@
 /* The recording driver, with a card to ask about, graphs that own user objects, and maps whose bits are all set. */
 #define cuTensorMapEncodeTiled recorded_encode
 #define cuTensorMapReplaceAddress recorded_replace
-#include "../bridge/recording_driver.c"
+#include "../jitted/recording_driver.c"
 #undef cuTensorMapEncodeTiled
 #undef cuTensorMapReplaceAddress
 
