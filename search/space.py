@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import random
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from numbers import Integral
 
 from loopwright.datasets.records.record import Choice
@@ -89,15 +89,28 @@ class Space(Tree):
             raise ArgumentError(f"seed must be a whole number, not {seed!r}")
         return self.draw(random.Random(int(seed))).schedule
 
+    def _paths_from_the_default(self) -> Iterator[Candidate | None]:
+        """The default path, then each that turns one of its switches the other way, then random ones."""
+        switches: dict[str, bool] = {}
+
+        def noting(name: str, choices: Sequence[Choice], default: Choice) -> Choice:
+            if isinstance(default, bool):
+                switches[name] = not default
+            return default
+
+        yield self.walk(noting)
+        for name, value in list(switches.items())[:PIN_ATTEMPTS]:
+            yield self.complete({name: value})
+        generator = random.Random(0)
+        for _ in range(PIN_ATTEMPTS - 1):
+            yield self.walk(lambda _, choices, default: generator.choice(choices))
+
     def _first_candidate(self) -> Candidate:
-        """The default, or under pins that it does not allow, the first random path that poses them all."""
-        generator, names = random.Random(0), set[str]()
-        for attempt in range(PIN_ATTEMPTS):
-            candidate = (
-                self.walk(lambda _, choices, default: generator.choice(choices)) if attempt else self.complete({})
-            )
-            names.update(candidate.answers if candidate else ())
-            if candidate and self._pins.keys() <= candidate.answers.keys():
+        """The default or, under pins that it does not allow, the nearest path found that poses them all."""
+        names = set[str]()
+        for candidate in filter(None, self._paths_from_the_default()):
+            names.update(candidate.answers)
+            if self._pins.keys() <= candidate.answers.keys():
                 return candidate
         for name, value in self._pins.items():
             if name in self._offered and value not in self._offered[name]:

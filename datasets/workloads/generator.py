@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -10,9 +11,9 @@ from typing import Any, Final, NamedTuple
 
 import numpy as np
 
-from loopwright.datasets.workloads import layers
+from loopwright.datasets.workloads import layers, stencils
 from loopwright.datasets.workloads.catalogue import LAYERS, YARDSTICK
-from loopwright.datasets.workloads.sizes import IMAGE_SIDES, Sizes
+from loopwright.datasets.workloads.sizes import HIDDEN_WIDTHS, IMAGE_SIDES, Sizes
 from loopwright.ir.pipeline.pipeline import Pipeline
 from loopwright.ir.pipeline.stage import Spec, spec
 from loopwright.ir.tracing import trace
@@ -21,6 +22,7 @@ from loopwright.support.errors import ArgumentError, unknown
 FLOATS: Final = {"f32": 10, "bf16": 9, "f16": 3}
 """The relative frequency of each element type."""
 NUMBERS: Final = {**FLOATS, "f32": 16, "f64": 2, "int32": 2, "int64": 1}
+PIXELS: Final = {"f32": 6, "bf16": 1, "f16": 1}
 NARROW: Final = {"bf16": 3, "f16": 1}
 FLOAT32_TERMS, TENSOR_TERMS, SEMIRING_TERMS = 2**36.5, 2**39.2, 2**33
 """The most terms (M × N × K) in a generated product.
@@ -123,6 +125,44 @@ def _attention(sizes: Sizes) -> Pipeline:
     return _traced(layers.attention, sizes.dtype(NARROW), shape, shape, shape)
 
 
+def _on_planes(function: Function, *others: Sequence[int]) -> Draw:
+    return lambda sizes: _traced(function, dtype := sizes.dtype(PIXELS), sizes.plane(dtype), *others)
+
+
+def _filter_chain(sizes: Sizes) -> Pipeline:
+    """Draw several passes of a separable blur or of a five-point stencil, over a plane or a few."""
+    passes, step = sizes.random.randint(1, 6), sizes.random.choice([stencils.blur_once, stencils.diffuse_once])
+    dtype, planes = sizes.dtype(PIXELS), sizes.random.choice([1, 1, 3, 16])
+    height, width = sizes.plane(dtype)
+    shape = (height, width) if planes == 1 else (planes, max(32, sizes.rounded(height / planes)), width)
+
+    def filter_chain(image: Any) -> Any:
+        return functools.reduce(lambda last, _: step(last), range(passes), image)
+
+    return _traced(filter_chain, dtype, shape)
+
+
+def _window_filter(sizes: Sizes) -> Pipeline:
+    side = sizes.random.choice([3, 3, 5, 7])
+    return _on_planes(stencils.window_filter, (side, side))(sizes)
+
+
+def _on_narrow_product(function: Function, *, has_gain: bool = False) -> Draw:
+    """Draw a tall product with so few columns that one tile can span them."""
+
+    def draw(sizes: Sizes) -> Pipeline:
+        dtype, depth = sizes.dtype({**NARROW, "f32": 1}), sizes.random.choice(HIDDEN_WIDTHS[:7])
+        rows, columns = sizes.rounded(sizes.elements(dtype) / depth), sizes.random.choice([16, 40, 64, 96, 128, 256])
+        return _traced(function, dtype, (rows, depth), (depth, columns), *([(columns,)] if has_gain else []))
+
+    return draw
+
+
+def _kernel_sum(sizes: Sizes) -> Pipeline:
+    targets, sources, width = sizes.side(2048, 24576), sizes.side(2048, 16384), sizes.random.choice([2, 3, 4])
+    return _traced(layers.gaussian_kernel_sum, "f32", (targets, width), (sources, width), (sources,))
+
+
 class Kind(NamedTuple):
     share: int
     """How many workloads of this kind each round through all the kinds has."""
@@ -170,6 +210,12 @@ KINDS: Final = {
     "swiglu": Kind(2, _on_weights(layers.swiglu, NARROW, "ww", TENSOR_TERMS / 4)),
     "nearest_centroid": Kind(2, _nearest_centroid),
     "attention": Kind(1, _attention),
+    "product_softmax": Kind(1, _on_narrow_product(layers.matmul_softmax)),
+    "product_rmsnorm": Kind(1, _on_narrow_product(layers.matmul_rmsnorm, has_gain=True)),
+    "kernel_sum": Kind(1, _kernel_sum),
+    "filter_chain": Kind(3, _filter_chain),
+    "corner_response": Kind(1, _on_planes(stencils.harris)),
+    "window_filter": Kind(1, _window_filter),
 }
 
 

@@ -56,6 +56,12 @@ class Sizes:
         channels, pixels = self.random.choice(CHANNELS), self.random.choice(IMAGE_SIDES[:-1]) ** 2
         return max(2, self.rounded(self.elements(dtype) / channels / pixels)), channels, pixels
 
+    def plane(self, dtype: str) -> tuple[int, int]:
+        """Draw the height and width of one image."""
+        elements = self.elements(dtype)
+        width = self.side(elements**0.5 / 2, elements**0.5 * 2)
+        return self.rounded(elements / width), width
+
     def product(self, most_terms: float) -> tuple[int, int, int]:
         """Draw M, N and K of a product that is a layer of a model, near a cube, thin, or deep."""
         terms = most_terms / 2 ** self.random.triangular(0, 10, 1)

@@ -32,12 +32,27 @@ def harris(image: Any) -> Any:
     return determinant - 0.04 * trace**2
 
 
+def blur_once(image: Any) -> Any:
+    """Apply a separable 1-2-1 blur to the last two axes."""
+    rows = (image[..., :-2] + 2 * image[..., 1:-1] + image[..., 2:]) / 4
+    return (rows[..., :-2, :] + 2 * rows[..., 1:-1, :] + rows[..., 2:, :]) / 4
+
+
 def blur_chain(image: Any) -> Any:
-    """Apply a separable 1-2-1 blur eight times, which makes sixteen stages."""
+    """Blur eight times, which makes sixteen stages."""
     for _ in range(8):
-        rows = (image[:, :-2] + 2 * image[:, 1:-1] + image[:, 2:]) / 4
-        image = (rows[:-2] + 2 * rows[1:-1] + rows[2:]) / 4
+        image = blur_once(image)
     return image
+
+
+def diffuse_once(image: Any) -> Any:
+    """Take one step of heat diffusion, with the five-point stencil on the last two axes."""
+    neighbours = image[..., 2:, 1:-1] + image[..., :-2, 1:-1] + image[..., 1:-1, 2:] + image[..., 1:-1, :-2]
+    return 0.2 * (image[..., 1:-1, 1:-1] + neighbours)
+
+
+def window_filter(image: Any, weights: Any) -> Any:
+    return (sliding_window_view(image, weights.shape) * weights).sum(axis=(2, 3))
 
 
 def unsharp_mask(image: Any) -> Any:

@@ -1,13 +1,13 @@
 """The rules that derive a space from a pipeline's structure and a target's limits, in four phases.
 
-1. Rewrite: `inlining`, `operands` and `rewriting` inline, unscale, merge and pack stages. For a shader target, `bindings`
-   cuts up a stage that reads too many arrays, and `scan` a long scan.
+1. Rewrite: `inlining`, `operands` and `rewriting` inline, unscale, merge and pack stages. For a shader target,
+   `bindings` cuts up a stage that reads too many arrays, and `scan` a long scan.
 2. Group: `grouping` decides which producers are computed in their readers' tiles, and in which memory.
 3. Tile: each kernel's first stage goes to the first rule that takes it. That is `stencil` for a group or a sliding
    window; `scan`; `tensor` or `product` where two operands are each reused; `transpose`; `packed` for short odd rows;
    and `stream` for all else.
-4. Place: `placing` fits a group's producers into its anchor's loops, and `fusion` finds the later stages that can run in
-   the same kernel.
+4. Place: `placing` fits a group's producers into its anchor's loops, and `fusion` finds the later stages that can run
+   in the same kernel.
 """
 
 from __future__ import annotations

@@ -1,8 +1,8 @@
 """The group phase: which producers are computed in the tiles of their readers, and where their values are kept.
 
-Every stage that is not an output has one of four homes. It is inlined. Or each thread of its reader computes the box that
-it needs, in registers. Or each block does, in shared memory. Or it is stored, by a kernel of its own. Boxes overlap where
-the reader is a stencil, so each home trades work that is done twice against traffic, and the defaults weigh just that.
+Every stage that is not an output has one of four homes. It is inlined. Or each thread of its reader computes the box
+that it needs, in registers. Or each block does, in shared memory. Or it is stored, by a kernel of its own. Boxes
+overlap where the reader is a stencil, so the homes trade repeated work against traffic, and the defaults weigh that.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ SMALLEST_BLOCK_TILE: Final = (1, 8, 32)
 """Layers, rows and columns. The last covers every tile of one warp whose threads each have one result."""
 MOST_REDUNDANCY: Final = 32
 USUAL_REDUNDANCY: Final = 2.0
-"""How many times blocks may compute a stage over, for it to be offered in their tiles, and for that to be the default."""
+"""How many times over blocks may compute a stage, for their tiles to be offered, and for them to be the default."""
 USUAL_THREAD_REDUNDANCY: Final = 2.3
 """The same for threads, for registers to be the default. Beyond it, a trip through shared memory costs less."""
 LEAST_SAVING: Final = 1.3

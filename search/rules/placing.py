@@ -109,7 +109,7 @@ def _rows_a_thread(rows: int, tiles_a_row: int, threads: int, usual: int) -> int
 
 
 def _with_thread_boxes(schedule: Schedule, group: Group, reader: str) -> Schedule:
-    """Have each thread of `reader` compute its boxes of producers in registers, and load each element of a window once."""
+    """Have each thread of `reader` compute its boxes of producers in registers, and load each window once."""
     loop = _thread_loop(schedule.nests[reader])
     names = [
         producer.name for producer in group.producers if producer.memory == "register" and producer.reader == reader

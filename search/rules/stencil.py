@@ -1,4 +1,4 @@
-"""The tiler for stencils. Each thread takes a small box of results, so that it loads and computes what they share once."""
+"""The tiler for stencils. Each thread takes a small box of results, and loads and computes what they share once."""
 
 from __future__ import annotations
 
@@ -23,7 +23,9 @@ from loopwright.support import limits
 from loopwright.support.integers import ceil_div
 
 MAX_UNROLLED_NODES: Final = 24_000
-"""Over all stages of a kernel. With more, the compiler takes many seconds and the code outgrows the instruction cache."""
+"""Over all stages of a kernel. With more, compiling takes many seconds and the code outgrows its cache."""
+USUAL_REGISTERS, FEWEST_REGISTERS = 128, 80
+"""A thread may have boxes of about twice as many words, since the compiler interleaves the stages."""
 LEAST_REUSE: Final = 2
 """How many times a thread must use what it loads, for a stencil with no producers to be tiled by default."""
 
@@ -61,7 +63,7 @@ def stencil_rule(schedule: Schedule, name: str, choose: Choose, group: Group | N
     columns, height = axes.columns.extent, axes.rows.extent if axes.rows else 1
     widest = min(VECTOR_BYTES // max(dtype.bytes for dtype in anchor.dtypes), columns, 8)
     usual_layers, usual_rows, usual_vector = USUAL_THREAD_TILE
-    shape = decide(_Shape(), "vector", powers(widest), 1 if axes.channels else math.gcd(columns, usual_vector))
+    shape = decide(_Shape(), "vector", powers(widest), 1 if axes.channels else max(2, math.gcd(columns, usual_vector)))
     lanes = powers(min(WARP_LANES, ceil_div(columns, shape.vector)), 4)
     shape = shape._replace(lanes=choose("lanes", lanes if axes.rows else [WARP_LANES], WARP_LANES))
     along_warps = (
@@ -75,7 +77,7 @@ def stencil_rule(schedule: Schedule, name: str, choose: Choose, group: Group | N
         default = max(1, min(usual_rows // (usual_layers if axes.layers else 1), filling))
         shape = decide(shape, "rows", powers(min(16, ceil_div(along_warps, shape.warps))), default)
     if axes.layers:
-        shape = decide(shape, "layers", powers(min(8, axes.layers.extent)), 2 * usual_layers)
+        shape = decide(shape, "layers", powers(min(8, axes.layers.extent)), usual_layers)
     return with_streaming(_with_occupancy(*built(shape), anchor, choose), anchor.name, choose)
 
 
@@ -136,6 +138,7 @@ def _with_occupancy(schedule: Schedule, taken: Footprint, anchor: Stage, choose:
     target = schedule.target
     if not target.takes_hints:
         return schedule
-    counts = [target.resident_blocks(taken.threads, taken.shared_bytes, words) for words in (128, 80, 64)]
+    registers = (USUAL_REGISTERS, FEWEST_REGISTERS) if taken.held_words <= 2 * FEWEST_REGISTERS else (USUAL_REGISTERS,)
+    counts = [target.resident_blocks(taken.threads, taken.shared_bytes, words) for words in registers]
     blocks = choose("occupancy", sorted({0, *counts}), counts[0])
     return schedule.occupy(anchor.name, blocks) if blocks else schedule

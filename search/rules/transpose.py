@@ -1,4 +1,4 @@
-"""The rule for transposes: a two-dimensional tile is read along one axis and, through shared memory, used along the other."""
+"""The rule for transposes: a tile is read along one axis and, through shared memory, used along the other."""
 
 from __future__ import annotations
 

@@ -67,8 +67,8 @@ FUNCTIONS = (
 TILERS = {"wgmma": ("bfloat16", "h100"), "mma": ("float16", "a100"), "threads": ("float32", "h100")}
 
 
-def space_of(function, tiler, rows, depth, columns, **pin):
-    dtype, target = TILERS[tiler]
+def space_of(function, tiler, rows, depth, columns, target=None, **pin):
+    dtype, target = TILERS[tiler][0], target or TILERS[tiler][1]
     specs = (lw.spec(shape, dtype) for shape in ((rows, depth), (depth, columns), (columns,)))
     return lw.Space(lw.trace(function, *specs), target, pin={f"matmul.{name}": x for name, x in pin.items()})
 
@@ -119,7 +119,7 @@ def test_every_sampled_schedule_can_be_planned(tiler):
     ],
 )
 def test_results_are_right_with_ragged_rows_and_columns(machine, function, tiler, columns, pin):
-    space = space_of(function, tiler, 70, 48, columns, whole_rows=True, **pin)
+    space = space_of(function, tiler, 70, 48, columns, "h100", whole_rows=True, **pin)
     machine.check(space.default.schedule, expectations(space.pipeline))
 
 
