@@ -93,7 +93,9 @@ def better_in_tiles(pipeline: Pipeline, target: Target) -> frozenset[str]:
                 worthwhile.add(stage.name)
             copies[stage.name] = sum(copies[name] * count for name, count in reads.items())
             nodes += copies[stage.name] * stage.nodes * stage.depth
-        if nests.is_output(anchor.name) or nodes > MAX_INLINED_NODES:
+        if nests.is_output(anchor.name) and worthwhile:
+            names |= {anchor.name, *worthwhile}  # the anchor's readers would otherwise need its producers too
+        elif nodes > MAX_INLINED_NODES:
             names |= worthwhile
     return frozenset(names)
 

@@ -63,7 +63,9 @@ def stencil_rule(schedule: Schedule, name: str, choose: Choose, group: Group | N
     columns, height = axes.columns.extent, axes.rows.extent if axes.rows else 1
     widest = min(VECTOR_BYTES // max(dtype.bytes for dtype in anchor.dtypes), columns, 8)
     usual_layers, usual_rows, usual_vector = USUAL_THREAD_TILE
-    shape = decide(_Shape(), "vector", powers(widest), 1 if axes.channels else max(2, math.gcd(columns, usual_vector)))
+    # Rows of an odd width take short vectors, unless their elements are so narrow that long ones still share sectors.
+    aligned = usual_vector if anchor.dtypes[0].bytes <= 2 else max(2, math.gcd(columns, usual_vector))
+    shape = decide(_Shape(), "vector", powers(widest), 1 if axes.channels else aligned)
     lanes = powers(min(WARP_LANES, ceil_div(columns, shape.vector)), 4)
     shape = shape._replace(lanes=choose("lanes", lanes if axes.rows else [WARP_LANES], WARP_LANES))
     along_warps = (

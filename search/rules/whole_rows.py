@@ -30,8 +30,8 @@ MAX_ROW_STATE_BYTES: Final = 64
 """The most that the reductions of one row may hold together. The tilers keep shared memory free to exchange this."""
 FEWEST_ROWS_AN_SM: Final = 32
 """With fewer rows, tiles that span whole rows leave most SMs idle, because their sum cannot be split across blocks."""
-LONGEST_SHORT_SUM: Final = 1024
-"""A sum of up to this many terms takes one block about as long as the launch that fusing saves."""
+LONGEST_SHORT_SUM, LONGEST_SHORT_WIDE_SUM = 1024, 128
+"""With narrow factors and with wide ones, such a sum takes one block about as long as the launch that fusing saves."""
 
 
 class WholeRows(NamedTuple):
@@ -58,9 +58,14 @@ def choose_whole_rows(
         totals = itertools.accumulate(map(_row_state_bytes, found))
         found = [consumer for consumer, total in zip(found, totals, strict=True) if total <= MAX_ROW_STATE_BYTES]
         if any(x.reduces_across for x in found) and any(x.stage.name not in fused_anyway for x in found):
-            pays = stage.size // axis.extent >= target.sms * FEWEST_ROWS_AN_SM or stage.depth <= LONGEST_SHORT_SUM
+            pays = stage.size // axis.extent >= target.sms * FEWEST_ROWS_AN_SM or _is_short(stage)
             return WholeRows(axis, found) if choose("whole_rows", [True, False], pays) else None
     return None
+
+
+def _is_short(stage: Stage) -> bool:
+    is_narrow = all(load.dtype.is_narrow for load in stage.loads)
+    return stage.depth <= (LONGEST_SHORT_SUM if is_narrow else LONGEST_SHORT_WIDE_SUM)
 
 
 def _row_state_bytes(consumer: Consumer) -> int:

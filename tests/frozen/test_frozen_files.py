@@ -87,6 +87,7 @@ MEANINGS = {
     "matmul": np.matmul,
     "scaled_product": lambda a, scale, b: (a * scale) @ b,
     "several": _several,
+    "stencil": lambda x: np.diff(np.diff(x * x, axis=1), axis=0),
     "running": lambda x: (x * x + 1).cumsum(),
 }
 
