@@ -17,10 +17,12 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from loopwright.cost_model.features.description import Floats
+from loopwright.cost_model.features.description import FEATURE_NAMES, Floats
 from loopwright.cost_model.models.protocol import CostModel, checked_predictions, reads_decisions
 from loopwright.datasets.records.record import Choice
+from loopwright.ir.schedule.schedule import Schedule
 from loopwright.measure.workers.resources import Cores
+from loopwright.search.kernels import KernelTime, stages_by_launch, times_by_stage
 from loopwright.search.space import Space
 from loopwright.search.tree.decision_tree import Candidate, Key, Tree
 from loopwright.search.tree.decisions import Decision
@@ -35,6 +37,8 @@ class Point:
 
     decisions: tuple[Decision, ...]
     description: Any
+    launches: tuple[frozenset[str], ...] = ()
+    """The stages of each launch, if the description is the built-in one, which has a row for each."""
 
     @cached_property
     def key(self) -> Key:
@@ -95,7 +99,7 @@ class Scorer:
 
     def point(self, candidate: Candidate) -> Point:
         if candidate.key not in self.points:
-            self.points[candidate.key] = Point(candidate.decisions, self._describe_one(candidate))
+            self.points[candidate.key] = _point(candidate, self._describe_one)
         return self.points[candidate.key]
 
     def complete(self, partial_answers: Sequence[Mapping[str, Choice]]) -> list[Point | None]:
@@ -118,7 +122,9 @@ class Scorer:
             points = list(self._cores.map(functools.partial(_describe_shipped, self._shipped), requests, None))
         else:
             points = [_describe(self.space, self._describe_one, request, self.points) for request in requests]
-        return [point and self.points.setdefault(point.key, point) for point in points]
+        points = [point and self.points.setdefault(point.key, point) for point in points]
+        self._completions.update((frozenset(point.key), point) for point in points if point)
+        return points
 
     def predict(self, points: Sequence[Point], optimism: float = 0.0) -> list[float]:
         """Return the predicted times in microseconds, lowered by `optimism` standard deviations."""
@@ -128,6 +134,12 @@ class Scorer:
         if optimism:
             times = times * np.exp(-optimism * self.uncertainty(points))
         return list(map(float, times))
+
+    def kernel_times(self, point: Point) -> dict[str, KernelTime]:
+        """Return the predicted time of each stage's kernel, or nothing if the model does not read single launches."""
+        if len(point.launches) < 2 or len(point.launches) != len(point.description):
+            return {}
+        return times_by_stage(point.launches, list(checked_predictions(self._model, list(point.description[:, None]))))
 
     def uncertainty(self, points: Sequence[Point]) -> Floats:
         """Return the standard deviation of the logarithm of each predicted time."""
@@ -163,7 +175,15 @@ def _describe(space: Tree, describe: Describe, request: Request, known: Mapping[
     candidate = space.draw(random.Random(request)) if isinstance(request, int) else space.complete(request)
     if candidate is None:
         return None
-    return known.get(candidate.key) or Point(candidate.decisions, describe(candidate))
+    return known.get(candidate.key) or _point(candidate, describe)
+
+
+def _point(candidate: Candidate, describe: Describe) -> Point:
+    description, source = describe(candidate), candidate.source
+    has_rows = isinstance(description, np.ndarray) and description.shape[1:] == (len(FEATURE_NAMES),)
+    if has_rows and isinstance(source, Schedule) and len(description) > 1:
+        return Point(candidate.decisions, description, stages_by_launch(source))
+    return Point(candidate.decisions, description)
 
 
 def _load_shipped(shipped: bytes) -> None:

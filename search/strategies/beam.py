@@ -10,18 +10,17 @@ from typing import Final
 from loopwright.datasets.records.record import Choice
 from loopwright.search.scoring import Point, Scorer
 from loopwright.search.strategies.drawing import filled_up
+from loopwright.search.strategies.kernel_descent import descend
 from loopwright.search.tree.decision_tree import Candidate, Key
-from loopwright.search.tree.decisions import Decision
 from loopwright.search.tree.trial import Trial, fastest_first
 
 BEAM_WIDTH: Final = 6
 EXPANSIONS_A_PASS: Final = 80
 """The most that the beam's width times the number of decisions may be.
 
-So a pipeline with many decisions gets a narrower beam, and one with more decisions than this gets none.
+So a pipeline with many decisions gets a narrower beam, and one with more decisions than this gets none: its kernels
+are searched side by side, by `kernel_descent`.
 """
-SINGLE_CHANGES: Final = 8
-"""How many decisions a pass tries one by one, where there are too many for any beam."""
 LEADERS: Final = 8
 """How many of the fastest schedules can serve to complete partial ones."""
 RANDOM_SHARE: Final = 1 / 16
@@ -53,7 +52,8 @@ class BeamSearch:
         else:
             completions = [scorer.space.default.answers, scorer.space.draw(generator).answers]
         if len(scorer.space.default.decisions) > EXPANSIONS_A_PASS:
-            self._search_by_kind(completions[0])
+            for start in filter(None, scorer.complete(completions[:1])):
+                descend(scorer, start)
         else:
             self._search(completions)
 
@@ -87,24 +87,6 @@ class BeamSearch:
                     p: depth for p, (beam, _, depth) in zip(points, children, strict=True) if p and beam == number
                 }
                 beams[number] = [(point, depths[point]) for point in scorer.ranked(list(depths))[:width]]
-
-    def _search_by_kind(self, answers: Mapping[str, Choice]) -> None:
-        """Greedily change each kind of decision, such as `vector`, in all stages at once, and then a few singly.
-
-        The cost of one try grows with the pipeline's length, so trying every decision alone would be quadratic.
-        """
-        scorer, kinds = self._scorer, dict[str, list[Decision]]()
-        (best,) = scorer.complete([answers])
-        if best is None:
-            return
-        undecided = [decision for decision in best.decisions if len(decision.choices) > 1]
-        for decision in undecided:
-            kinds.setdefault(decision.name.rpartition(".")[2], []).append(decision)
-        singles = self._generator.sample(undecided, min(SINGLE_CHANGES, len(undecided)))
-        for group in (*kinds.values(), *([decision] for decision in singles)):
-            choices = max((decision.choices for decision in group), key=len)
-            changed = [dict(best.key) | {decision.name: choice for decision in group} for choice in choices]
-            best = scorer.ranked([best, *filter(None, scorer.complete(changed))])[0]
 
 
 def _next_prefixes(point: Point, depth: int) -> list[dict[str, Choice]]:
