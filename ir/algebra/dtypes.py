@@ -15,7 +15,7 @@ from loopwright.support.errors import ArgumentError, unknown
 
 
 def _ml_dtypes() -> Any:
-    """It takes a second to import, which most commands and workers can be spared."""
+    """Import `ml_dtypes` on first use. That takes a second, which most commands and workers can be spared."""
     import ml_dtypes
 
     return ml_dtypes

@@ -115,7 +115,7 @@ class Index:
 
     @property
     def reach(self) -> int:
-        """No partial sum of its terms, in any order, is larger in size."""
+        """A bound on the magnitude of every partial sum of its terms, in any order."""
         return abs(self.constant) + sum(abs(c) * max(map(abs, atom.span)) for atom, c in self.terms.items())
 
     @cached_property
@@ -145,7 +145,7 @@ class Index:
 
     @cached_property
     def operations(self) -> int:
-        """Its divisions, remainders and lookups, as often as they stand in its text."""
+        """The number of divisions, remainders and lookups in its text, with repeats."""
         return sum(1 + a.operand.operations if isinstance(a, Div | Mod) else isinstance(a, Lookup) for a in self.terms)
 
     @cached_property

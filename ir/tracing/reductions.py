@@ -249,7 +249,7 @@ BY_NAME: Final[dict[str, Callable[..., Any]]] = {
 
 
 def _over_one_axis(kind: str) -> Callable[..., Any]:
-    """NumPy's own takes one axis or all. `lw.reduce` may number the terms of several."""
+    """Allow only one axis or all, as NumPy does. `lw.reduce` may number the terms of several."""
 
     def handler(a: Any, axis: int | None = None, *, keepdims: bool = False) -> Any:
         return BY_NAME[kind](a, None if axis is None else operator.index(axis), keepdims=keepdims)

@@ -96,7 +96,7 @@ def _with_rounded_constant(node: Expr) -> Expr:
 
 
 def _rounded(value: Expr) -> Expr:
-    """As NumPy does it: to float32 or float64, and from there to a narrow type."""
+    """Round a value as NumPy does: to float32 or float64, and from there to a narrow type."""
     if isinstance(value, Op) or not value.dtype.is_narrow:
         value = Op(value.dtype, ROUNDED, (value,))
     return Op(value.dtype, "cast", (value,)) if value.dtype.is_narrow else value

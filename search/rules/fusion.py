@@ -24,12 +24,12 @@ class Consumer(NamedTuple):
     stage: Stage
     frame: Mapping[str, str]
     own_axes: tuple[Var, ...]
-    """The axes that the host lacks: none for an epilogue, the row for softmax's later passes."""
+    """The axes that its parent lacks: none for an epilogue, the row for softmax's later passes."""
     reduces_across: bool
-    """Whether it reduces over the host's results, as a column sum does beside a row sum, or a maximum after a scan."""
+    """Whether it reduces over its parent's results, like a column sum beside a row sum, or a maximum after a scan."""
 
     def reading(self, load: Load) -> tuple[Load, Mapping[Var, Var]] | None:
-        """Its own read of the elements that the host reads at `load` in the same row, and its axis for each."""
+        """Return its read of the row that the parent reads at `load`, and its axis for each of the parent's."""
         for own in self.stage.loads:
             names = same_elements(load, own)
             if names and all(self._lines_up(*pair) for pair in names.items()):
@@ -53,9 +53,9 @@ def fusable_consumers(
     whole: Var | None = None,
     target: Target | None = None,
 ) -> list[Consumer]:
-    """The stages that need nothing but the host's results, each other's, and what earlier kernels made.
+    """Return the stages that need only the parent's results, each other's, and what earlier kernels made.
 
-    For each of the host's results, one may reduce or write up to `widest` elements. A `target` limits their buffers.
+    Each may reduce or write up to `widest` elements for one result of the parent. A `target` limits their buffers.
     If one tile spans the parent's axis `whole`, reductions over that axis alone are fused, and so are their readers.
     """
     members: list[tuple[Stage, Mapping[str, str]]] = [(parent, {axis.name: axis.name for axis in parent.axes})]
@@ -100,9 +100,10 @@ def fusable_consumers(
 
 
 def _can_reduce_across(consumer: Consumer, parent: Stage) -> bool:
-    """Beside a reduction, it must fold all rows and keep each term. After a scan, it folds that axis, or all.
+    """Return whether a consumer that reduces over its parent's results can do so in the parent's kernel.
 
-    After a product, it may fold any of its axes.
+    Beside a reduction, it must fold all rows and keep each term, as a column sum beside a row sum does. After a scan,
+    it must fold the scan's axis, or all axes. After a product, it may fold any.
     """
     stage = consumer.stage
     if stage.scan_axis or not (stage.reducer and stage.reducer.commutative):

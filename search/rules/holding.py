@@ -20,7 +20,7 @@ from loopwright.search.tree.decisions import Choose
 MAX_HELD_LOADS: Final = 4
 LONGEST_ROW_IN_REGISTERS: Final = 32768
 SMALL_POINTS: Final = 1 << 20
-"""Below this, a launch saved is worth more than a card kept busy."""
+"""Below this size, saving a launch gains more than keeping every SM busy does."""
 
 
 Reads: TypeAlias = list[tuple[str, Load]]
@@ -36,7 +36,7 @@ class Row:
     peel: Peel | None
 
     def own_axes(self, nests: LoopForest, consumer: Consumer) -> tuple[list[Var], Peel | None, bool]:
-        """The order and the peel of a follower's own axes, and whether they give it the very loops of this row."""
+        """Return the order and the peel of a consumer's own axes, and whether its loops then equal this row's."""
         may_match = not (keeps_order(self.stage) or keeps_order(consumer.stage))
         for load in [self.peel.load] if self.peel else self.stage.loads:
             found = consumer.reading(load) if may_match and is_read_once(self.stage, load) else None
@@ -55,7 +55,7 @@ class Row:
         return [axis for axis in self.axes if axis.extent > 1]
 
     def repeated_reads(self, nests: LoopForest, following: Sequence[Consumer]) -> list[Reads]:
-        """The elements that one thread would read more than once, in this row's pass and those of its followers."""
+        """Return the elements that one thread would read more than once, in this pass and its consumers'."""
         parent, by_elements = self.stage, defaultdict[Expr, Reads](list)
         for load in parent.loads:
             by_elements[load].append((parent.name, load))
@@ -78,7 +78,7 @@ class Row:
 
 @dataclass(frozen=True)
 class Fusion:
-    """The followers that share a kernel, and the loads that they repeat."""
+    """The consumers that share a kernel, and the loads that they repeat."""
 
     demand: Demand
     following: Sequence[Consumer] = ()
@@ -111,7 +111,7 @@ def _is_unambiguous(load: Load) -> bool:
 
 
 def _ways(nests: LoopForest, row: Row, alone: Demand, following: Sequence[Consumer]) -> dict[str, Fusion]:
-    """Each place for the row in which it fits under some tiling."""
+    """Return each memory in which the row fits under some tiling."""
     wide = [consumer for consumer in following if consumer.own_axes]
     if not wide:
         return {}

@@ -14,9 +14,9 @@ from loopwright.search.rules.structure import is_along_rows
 from loopwright.search.tree.decisions import Choose
 
 MAX_INLINED_NODES: Final = 400
-"""A chain of stencils doubles in size with each stage that is inlined."""
+"""The most operations that inlining may add to a reader. A chain of stencils doubles with each inlined stage."""
 MAX_SHARED_NODES: Final = 64
-"""For a stage with several readers. In a chain of normalisations, each would compute all those before it again."""
+"""The same for a stage with several readers. In a chain of norms, each would compute all those before it again."""
 
 
 def inlining_rule(schedule: Schedule, name: str, choose: Choose, *, is_better_in_tiles: bool = False) -> Schedule:
@@ -47,7 +47,10 @@ def inlining_rule(schedule: Schedule, name: str, choose: Choose, *, is_better_in
 
 
 def _can_bind_inlined(schedule: Schedule, stage: Stage, readers: list[Stage]) -> bool:
-    """A stage too large to store is inlined even so, and its readers are then cut up in other places."""
+    """Return whether a shader could still bind each reader's arrays.
+
+    A stage that is too large to store is inlined even if not, and its readers are then cut up in other places.
+    """
     if schedule.target.is_cuda or schedule.pipeline.is_oversized(stage):
         return True
     after = schedule.inline(stage.name).nests

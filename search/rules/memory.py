@@ -102,7 +102,7 @@ def copy_width(nests: LoopForest, stage: Stage, load: Load) -> int:
 
 
 def asynchronous_width(nests: LoopForest, stage: Stage, load: Load, last: Var) -> int:
-    """The same for `cp.async`, into a tile whose rows run along `last`. It is 0 where that would move too little."""
+    """Return the widest vector in which `cp.async` can fill a tile whose rows run along `last`, or 0 if none."""
     if is_gather(load) or not is_stored_exactly(nests, load):
         return 0
     is_along = axes_by_stride(stage, load, nests.shape(load.tensor))[-1] == last

@@ -114,7 +114,7 @@ def _is_run(nests: LoopForest, stage: Stage, load: Load) -> bool:
 
 
 def _sink(nests: LoopForest, stage: Stage, following: Sequence[Consumer]) -> Consumer | None:
-    """The one map over whole rows, if it is all that reads the stage and the other followers."""
+    """Return the one map over whole rows, if nothing else reads the stage or its other consumers."""
     maps = [consumer for consumer in following if consumer.own_axes and not consumer.stage.reducer]
     others = [stage, *(consumer.stage for consumer in following if consumer not in maps)]
     names = {member.name for member in others} | {consumer.stage.name for consumer in maps}

@@ -18,13 +18,13 @@ from loopwright.support.errors import ScheduleError
 
 MAX_MERGED_BYTES: Final = 64
 FEWEST_TERMS_ROLLED_UP: Final = 4
-"""With fewer, the states are hardly less to write and read than the terms are to read again."""
+"""With fewer terms, writing and reading the states costs about as much as reading the terms again."""
 LONGEST_ROW_READ_TWICE: Final = 16384
 """A row up to this long stays in one block's registers, where a second pass over it is cheap."""
 
 
 def merging_rule(schedule: Schedule, chooser: Chooser) -> Schedule:
-    """First each reduction with the one that it is centred on, and then siblings that read the same elements."""
+    """Offer to merge each reduction with the one that it is centred on, and then siblings that read alike."""
     for is_centred in (True, False):
         for name in list(schedule.nests.by_name):
             nests = schedule.nests

@@ -1,7 +1,7 @@
 """The rule for stages that read each element once: inner, outer, mixed and full reductions, and elementwise maps.
 
 The output axes become one loop, the rows, and the reduced axes another, the terms. Vectors and neighbouring lanes go
-along whichever of the two is contiguous in memory. Followers that go over the terms again, such as softmax's later
+along whichever of the two is contiguous in memory. Consumers that go over the terms again, such as softmax's later
 passes, get the same threads, which keep their part of the row in registers, park it in shared memory, or read it again.
 """
 
@@ -51,7 +51,7 @@ from loopwright.support.integers import ceil_div
 from loopwright.support.limits import LONGEST_CHAIN
 
 _SECOND_PASS_DECISIONS: Final = ("vector", "reduce_warps")
-"""Its others change the time too little to be worth measuring."""
+"""What the launch that combines partial states decides. Other decisions hardly change its time."""
 MAX_STAGED_BYTES: Final = limits.THREAD_BYTES.most * 3 // 4
 """The rest of what a thread may hold is for its states."""
 _INNER_ORDER: Final = ("row_warp", "row_lane", "cluster", "warp", "lane", "rest", "step", "row", "unroll", "vector")
@@ -114,7 +114,7 @@ def _posing_only(names: Collection[str], choose: Choose) -> Choose:
 
 
 def _choose_vector(nests: LoopForest, row: Row, axes: Sequence[Var], choose: Choose) -> int:
-    """Up to four elements are worth having side by side even where they cannot be loaded at once."""
+    """Decide the vector width. Up to four elements are offered even where they cannot be loaded at once."""
     lead = lead_load(nests, row.stage)
     widest = VECTOR_BYTES // (lead.dtype if lead else row.stage.dtypes[0]).bytes
     aligned = aligned_width(nests, lead, axes) if lead and not row.peel else widest
@@ -123,7 +123,7 @@ def _choose_vector(nests: LoopForest, row: Row, axes: Sequence[Var], choose: Cho
 
 
 def _choose_split(demand: Demand, tiling: Tiling, choose: Choose) -> int:
-    """Over how many separate blocks, or clusters, one result's terms are spread."""
+    """Decide over how many separate blocks, or clusters, one result's terms are spread."""
     target, steps, blocks = demand.target, demand.steps(tiling), demand.row_tiles(tiling) * tiling.terms.cluster
     fewest = powers(ceil_div(steps * tiling.terms.vector, LONGEST_CHAIN))[-1]
     useful = max(fewest, min(steps // 2, 128 * target.sms // blocks))
@@ -135,7 +135,7 @@ def _choose_split(demand: Demand, tiling: Tiling, choose: Choose) -> int:
 def _choose_steps(
     stage: Stage, fusion: Fusion, tiling: Tiling, split: int, passes: int, choose: Choose
 ) -> tuple[Tiling, str]:
-    """How far a thread's steps along the row are unrolled, and how early it issues their loads."""
+    """Decide how far a thread's steps along the row are unrolled, and how early it issues their loads."""
     steps = ceil_div(fusion.demand.steps(tiling), split)
     if fusion.hold == "register":
         return tiling.with_terms(unroll=steps), choose("loads", ["staged", "prefetched"][: 1 + (passes > 1)], "staged")
@@ -150,7 +150,7 @@ def _choose_steps(
 
 
 def _staged_bytes(stage: Stage, fusion: Fusion, tiling: Tiling) -> int:
-    """Return the most that a thread holds if the stage and its followers along the row issue their loads early."""
+    """Return the most that a thread holds if the stage and its consumers along the row issue their loads early."""
     stages = [stage, *(consumer.stage for consumer in fusion.following if consumer.own_axes)]
     sizes = [sorted(load.dtype.held.bytes for load in each.loads)[-MAX_STAGED_LOADS:] for each in stages]
     elements = tiling.rows.vector * tiling.rows.unroll * tiling.terms.vector * tiling.terms.unroll
@@ -158,10 +158,10 @@ def _staged_bytes(stage: Stage, fusion: Fusion, tiling: Tiling) -> int:
 
 
 def _choose_unroll(stage: Stage, demand: Demand, tiling: Tiling, steps: int, choose: Choose) -> int:
-    """How many steps along the reduction a thread takes at once."""
+    """Decide how many steps along the reduction a thread takes at once."""
     elements = tiling.rows.vector * tiling.rows.unroll * tiling.terms.vector * max(1, min(len(stage.loads), 4))
     most = min(steps, 16, max(1, 2 * MAX_ELEMENTS_IN_FLIGHT // elements))
-    # Others would leave much of the last round idle.
+    # Other counts would leave much of the last round idle.
     choices = [n for n in range(1, most + 1) if n.bit_count() == 1 or (-steps % n * 16 <= steps and steps <= 64)]
     choices = [n for n in choices if n == 1 or not demand.parked_bytes or demand.fits(tiling.with_terms(unroll=n))]
     if demand.is_all_pairs:  # arithmetic bounds it, so the loop's own instructions should be spread over many terms
@@ -171,7 +171,7 @@ def _choose_unroll(stage: Stage, demand: Demand, tiling: Tiling, steps: int, cho
 
 
 def _choose_passes(demand: Demand, tiling: Tiling, choose: Choose) -> int:
-    """How many tiles of rows a block takes in turn. The more, the fewer partial states cross the rows."""
+    """Decide how many tiles of rows a block takes in turn. More leave fewer partial states to combine."""
     clusters = demand.target.sms // tiling.terms.cluster
     fitting = demand.target.resident_blocks(tiling.threads, 0, demand.words(tiling) + SPARE_REGISTERS)
     waves = choose("blocks_per_sm", [n for n in (1, 2, 3, 4, 6, 8, 16) if n <= max(2, fitting)], fitting)
@@ -220,7 +220,7 @@ def _with_consumers(
 
 
 def _follow(schedule: Schedule, name: str, consumer: Consumer, row: Row, tiling: Tiling) -> Schedule:
-    """Give a follower's own axes the threads that the host's terms have."""
+    """Give a consumer's own axes the threads that its parent's terms have."""
     loop_of = dict(zip(consumer.own_axes, schedule.nests[name].loops[-len(consumer.own_axes) :], strict=True))
     axes, peel, _ = row.own_axes(schedule.nests, consumer)
     own = [loop_of[axis].name for axis in axes]

@@ -20,12 +20,12 @@ MAX_UNROLLED_PERIODIC_CALLS: Final = 16
 
 
 def powers(high: int, low: int = 1) -> list[int]:
-    """The powers of two from `low` to the first that reaches `high`. Never none."""
+    """Return the powers of two from `low` to the first that reaches `high`. There is always at least one."""
     return [1 << bit for bit in range(min(low.bit_length() - 1, (high - 1).bit_length()), (high - 1).bit_length() + 1)]
 
 
 def least_idle(widths: Sequence[int], work: int) -> int:
-    """The widest of those that, in whole rounds, cover `work` with hardly more to spare than the best."""
+    """Return the largest of `widths` whose whole rounds over `work` leave hardly more idle than the best's do."""
     covered = {width: ceil_div(work, width) * width for width in widths}
     return max(width for width in widths if 16 * covered[width] <= 17 * min(covered.values()))
 
@@ -36,7 +36,7 @@ def bytes_read(nests: LoopForest, load: Load) -> int:
 
 
 def lead_load(nests: LoopForest, stage: Stage) -> Load | None:
-    """The read that moves the most bytes, whose layout the threads should follow."""
+    """Return the read that moves the most bytes. The threads should follow its layout."""
     return max(stage.loads, key=lambda load: bytes_read(nests, load), default=None)
 
 
@@ -56,7 +56,10 @@ def is_along_rows(nests: LoopForest, stage: Stage) -> bool:
 
 
 def in_memory_order(nests: LoopForest, stage: Stage, axes: Sequence[Var]) -> list[Var]:
-    """A map follows its output, and a reducer that does not commute keeps the order of its terms."""
+    """Return `axes` in the order in which the largest input lies along them.
+
+    A map keeps its output's order instead, and a reducer that does not commute keeps the order of its terms.
+    """
     lead = lead_load(nests, stage)
     if lead is None or stage.reducer is None or (keeps_order(stage) and set(axes) & set(stage.reduce_axes)):
         return list(axes)
@@ -136,7 +139,7 @@ def carve(schedule: Schedule, stage: str, loop: str, parts: Sequence[tuple[str, 
 
 
 def spread(schedule: Schedule, stage: str, owners: Sequence[tuple[str | None, str]]) -> Schedule:
-    """Give each loop that exists to an owner such as "warp", or have it be an "unroll" or a "vector"."""
+    """Bind each loop to an owner such as "warp", or "unroll" it, or make it a "vector". Absent loops are skipped."""
     nest = schedule.nests[stage]
     loops = {loop.name: loop for loop in nest.loops}
     for name, owner in owners:
@@ -154,5 +157,5 @@ def spread(schedule: Schedule, stage: str, owners: Sequence[tuple[str | None, st
 
 
 def read_number(stage: Stage, load: Load) -> int:
-    """Which of the stage's reads of its tensor `load` is, as `cache` counts them."""
+    """Return the position of `load` among the stage's reads of its tensor, as `cache` counts them."""
     return [other for other in stage.loads if other.tensor == load.tensor].index(load)

@@ -137,12 +137,12 @@ class Demand:
 
 @functools.lru_cache(maxsize=1024)
 def _lane_choices(demand: Demand) -> tuple[int, ...]:
-    """This tries hundreds of tilings, and every path through a space asks it again."""
+    """Return the lane counts that fit. It is cached, since it tries hundreds of tilings and every path asks again."""
     return tuple(n for n in demand.lane_counts() if demand.cluster_choices(demand.with_lanes(n)))
 
 
 def choose_tiling(demand: Demand, choose: Choose) -> Tiling:
-    """All but the unrolling of terms."""
+    """Decide a tiling, all but how far the terms are unrolled."""
     sms, vectors = demand.target.sms, ceil_div(demand.terms, demand.vector)
     lanes = min(WARP_LANES, max(2, vectors // 2)) if demand.is_whole and demand.is_inner else WARP_LANES
     tiling = demand.with_lanes(choose("lanes", demand.lane_choices(), lanes))

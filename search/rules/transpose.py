@@ -40,7 +40,7 @@ _WIDEST_PAD: Final = 4
 
 
 class _Tile(NamedTuple):
-    """What a tile takes of shared memory. CUDA has so much that a rough size for each point will do."""
+    """The shared memory that one point of a tile takes: roughly for CUDA, which has plenty, and exactly."""
 
     rough_bytes: int
     point_bytes: int
