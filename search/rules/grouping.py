@@ -160,8 +160,12 @@ class _GrowingGroup:
         """Pose the decisions for a stage whose readers are all in the group. Return whether it joins."""
         readers = [reader.stage for reader in self.nests.readers(stage.name)]
         has_halo = any(r.name in self._overlapping or stage.name in sliding_axes(r) for r in readers)
+        # A window's reduction that is read at one place still joins, or the chain would break at it.
+        continues_chain = bool(sliding_axes(stage).keys() & self.nests.by_name.keys())
         members = [stage, self.anchor, *(self.nests[producer.name].stage for producer in self.producers)]
-        if not has_halo or len(self.producers) == MAX_PRODUCERS or any(map(is_long, (stage, self.anchor))):
+        if not (has_halo or continues_chain) or len(self.producers) == MAX_PRODUCERS:
+            return False
+        if is_long(stage) or is_long(self.anchor):
             return False
         usual, smallest = boxes = [needs.box(stage.name, stage.shape) for needs in self._blocks]
         redundancy = self._blocks[0].redundancy(usual, stage.size)

@@ -19,13 +19,13 @@ PIPELINE = lw.trace(lambda x: x.sum(axis=1), lw.spec((256, 2048)))
 
 
 def test_lost_workers_lose_no_record_and_store_none_twice(tmp_path, monkeypatch):
-    toy_lab = functools.partial(cluster.dask_resources, probe=card_of_this_worker, factory=ToyBench)
+    toy_resources = functools.partial(cluster.dask_resources, probe=card_of_this_worker, factory=ToyBench)
     for module in ("api.collecting", "api.tuning"):
-        monkeypatch.setattr(f"loopwright.{module}.cluster_lab", toy_lab)
+        monkeypatch.setattr(f"loopwright.{module}.dask_resources", toy_resources)
     # Two workers see one card, and only the first of them may time on it. The other card is of another model.
     cards = [{"TOY_CARD": "0 h100"}, {"TOY_CARD": "0 h100"}, {"TOY_CARD": "1 a100"}, {}]
     with running_cluster(tmp_path, *cards) as (address, workers):
-        with toy_lab(address, "h100") as resources:
+        with toy_resources(address, "h100") as resources:
             (gpu,) = resources.gpus
         processes, store = list(workers.values()), tmp_path / "records.sqlite"
         victims = {5: workers[gpu._worker], 20: max(processes, key=lambda process: process.args[-1])}
@@ -45,9 +45,12 @@ def test_lost_workers_lose_no_record_and_store_none_twice(tmp_path, monkeypatch)
         assert not any(trial.reused for trial in result.trials)
 
         monkeypatch.setattr(cluster, "PATIENCE_SECONDS", 0)
-        with pytest.raises(lw.Error, match="sees a GPU; division by zero"), toy_lab(address, None, probe=lambda: 1 / 0):
+        with (
+            pytest.raises(lw.Error, match="sees a GPU; division by zero"),
+            toy_resources(address, None, probe=lambda: 1 / 0),
+        ):
             pass
-        with toy_lab(address, "h100") as resources:
+        with toy_resources(address, "h100") as resources:
             resources.cores._versions = "Loopwright 0.0"
             with pytest.raises(lw.Error, match=r"this machine Loopwright 0\.0; install the same"):
                 next(resources.cores.map(abs, [1], None))

@@ -43,6 +43,13 @@ def box_of_boxes(x):
     return sliding_window_view(sliding_window_view(x * x, (5, 5)).mean((2, 3)), (3, 3)).max((2, 3))
 
 
+def smoothed_twice(x):
+    """Each window's sum is read at one place only, and each step's input both by that sum and by the next step."""
+    for _ in range(2):
+        x = np.tanh(sliding_window_view(x, (3, 3)).sum((2, 3)) - 4 * x[1:-1, 1:-1])
+    return x
+
+
 def differences(x):
     grown = np.exp(x)
     return grown[1:] - grown[:-1]
@@ -61,6 +68,7 @@ FILTERS = {
     "three dimensions": (volume, (9, 14, 24)),
     "downsampling": (pyramid, (39, 70)),
     "windows": (box_of_boxes, (30, 45)),
+    "windows read at one place": (smoothed_twice, (30, 45)),
     "one dimension": (differences, (1001,)),
     "epilogue": (with_epilogue, (30, 48)),
 }

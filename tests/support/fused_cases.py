@@ -88,7 +88,9 @@ CASES = {
     "gathered rows": Case(lambda table, at: table[at].sum(1), "50x64 30x20:i32", {}, "table["),
     "transpose": Case(lambda x: x.T * 2, "70x45:f16", {"multiply.tiled": True}, "to shared"),
     "crosswise reduction": Case(lambda x: (x * x.T).sum(1), "70x70", {"sum.tiled": True}, "to shared"),
-    "stencil's producer": Case(blurred_exponential, "40x70", {"exp.inline": False, "exp.in_reader": True}, "to shared"),
+    "stencil's producer": Case(
+        blurred_exponential, "40x70", {"exp.in_reader": True, "exp.memory": "shared"}, "to shared"
+    ),
     "scan in a block": Case(
         lambda x: np.sqrt((x * x).cumsum(1)), "5x3001", {"cumsum.across": "loop", "cumsum.fuse": True}, "sqrt"
     ),
