@@ -14,7 +14,7 @@ from loopwright.ir.schedule.schedule import Schedule
 from loopwright.measure.runtime.device import resolve_target
 from loopwright.search.rule_sets.named import DEFAULT_RULES, RulesLike, as_rule_set
 from loopwright.search.tree.decision_tree import PIN_ATTEMPTS, Answer, Candidate, Tree
-from loopwright.search.tree.decisions import C, Choose, Decision, nearest
+from loopwright.search.tree.decisions import C, Choose, Decision, default_among, nearest
 from loopwright.support.errors import ArgumentError, ScheduleError, unknown
 
 
@@ -66,8 +66,7 @@ class Space(Tree):
                     if not offered:
                         raise _PinNotOffered
                 fallback = nearest(offered, self._like[name]) if name in self._like else None
-                fallback = nearest(offered, default) if fallback is None else fallback
-                fallback = offered[0] if fallback is None else fallback
+                fallback = default_among(name, offered, default) if fallback is None else fallback
                 value = offered[offered.index(answer(name, offered, fallback))] if len(offered) > 1 else fallback
                 decisions.append(Decision(name, offered, value))
                 return value

@@ -139,7 +139,7 @@ def promote_scalar(dtype: DType, scalar: float) -> DType:
 def product_type(a: DType, b: DType) -> DType:
     """The type of a product: as `promote`, but FP8 operands give float32."""
     result = promote(a, b)
-    return FLOAT32 if a.is_float and b.is_float and result.bytes == 1 else result
+    return FLOAT32 if a.is_float and b.is_float and result.is_fp8 else result
 
 
 def extremes(dtype: DType) -> tuple[float, float]:

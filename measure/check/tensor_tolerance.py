@@ -73,7 +73,7 @@ def fp8_scales(xp: Any, pipeline: StageGraph, stage: Stage, magnitudes: list[Any
     It goes by their exponent fields, so a subnormal counts as the smallest normal value.
     """
     found = tensor_factors(stage, pipeline.allow)
-    if not (found and all(factor.dtype.bytes == 1 for factor in found)):
+    if not (found and all(factor.dtype.is_fp8 for factor in found)):
         return None
     pairs = zip(magnitudes, found, strict=True)
     return [xp.where(size > 0, xp.maximum(size, float(factor.dtype.limits.tiny)), size) for size, factor in pairs]
@@ -84,7 +84,7 @@ def _comes_from_fp8(pipeline: StageGraph, factor: Expr) -> bool:
     maps, pending = {stage.name: stage for stage in pipeline.stages if not stage.reducer}, [factor]
     while pending:
         for node in walk([pending.pop()]):
-            if node.dtype.is_narrow and node.dtype.bytes == 1:
+            if node.dtype.is_fp8:
                 return True
             pending += maps.pop(node.tensor).body if isinstance(node, Load) and node.tensor in maps else ()
     return False

@@ -25,7 +25,7 @@ from loopwright.search.rules.stream import stream_rule
 from loopwright.search.rules.structure import is_along_rows, is_read_once, powers, state_bytes
 from loopwright.search.rules.tensor import tensor_rule
 from loopwright.search.rules.transpose import transpose_rule
-from loopwright.search.tree.decisions import C, Choose, Chooser, nearest
+from loopwright.search.tree.decisions import C, Choose, Chooser, default_among, nearest
 from loopwright.support.errors import ExportError
 from loopwright.support.limits import LONGEST_CHAIN
 
@@ -88,8 +88,7 @@ class _Narrowed:
         if name in _FIXED:
             offered = [choice for choice in offered if choice == _FIXED[name]]
         elif name in _IGNORED:
-            found = nearest(offered, default)
-            offered = offered[:1] if found is None else [found]
+            offered = [default_among(name, offered, default)] if offered else []
         elif name in _POWERS_OF_TWO:
             offered = [choice for choice in offered if int(choice).bit_count() == 1]
         if not offered:

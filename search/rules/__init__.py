@@ -51,7 +51,11 @@ def derive(schedule: Schedule, chooser: Chooser, own: Sequence[Rule] = (), *, gr
     while nest := _next_nest(schedule, visited):
         choose = chooser(f"{nest.name}.combine." if nest.name in visited else f"{nest.name}.")
         visited[nest.name] = nest.stage
-        group = _still_open(schedule.nests, groups.get(nest.name), visited.keys() - {nest.name})
+        group = (
+            _still_open(schedule.nests, groups[nest.name], visited.keys() - {nest.name})
+            if nest.name in groups
+            else None
+        )
         schedule = _with_kernel(schedule, nest.name, group, choose, own)
     return schedule
 
@@ -70,13 +74,13 @@ def _rewritten(schedule: Schedule, chooser: Chooser, in_tiles: frozenset[str]) -
     return schedule
 
 
-def _still_open(nests: LoopForest, group: Group | None, visited: Container[str]) -> Group | None:
+def _still_open(nests: LoopForest, group: Group, visited: Container[str]) -> Group | None:
     """Return the group without the stages that earlier kernels took, or None if it has no producer left."""
 
     def is_open(name: str) -> bool:
         return name in nests.by_name and name not in visited and not (nests[name].place or nests[name].is_shaped)
 
-    if group is None or not is_open(group.anchor):
+    if not is_open(group.anchor):
         return None
     inside, producers = {group.anchor}, []
     for producer in group.producers:

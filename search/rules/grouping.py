@@ -21,21 +21,25 @@ from loopwright.search.rules.bindings import can_bind
 from loopwright.search.rules.inlining import MAX_INLINED_NODES
 from loopwright.search.rules.structure import is_long, state_bytes
 from loopwright.search.rules.windows import Box, Needs, TileAxes, is_local, sliding_axes
-from loopwright.search.tree.decisions import C, Choose, Chooser
+from loopwright.search.tree.decisions import Choose, Chooser, default_among
 
 Memory: TypeAlias = Literal["register", "shared"]
 
 USUAL_BLOCK_TILE: Final = (4, 64, 128)
 USUAL_THREAD_TILE: Final = (2, 8, 4)
 SMALLEST_BLOCK_TILE: Final = (1, 8, 32)
-"""Layers, rows and columns. The last covers every tile of one warp whose threads each have one result."""
+"""Tiles, as layers, rows and columns, by which groups are judged before the real tile is chosen.
+
+The smallest covers every tile of one warp whose threads each have one result.
+"""
 MOST_REDUNDANCY: Final = 32
+"""Redundancy is how many times, on average, overlapping boxes compute each element. Above this, none is offered."""
 USUAL_REDUNDANCY: Final = 2.0
-"""How many times over blocks may compute a stage, for their tiles to be offered, and for them to be the default."""
+"""Up to this redundancy among blocks, a producer joins its readers' group by default."""
 USUAL_THREAD_REDUNDANCY: Final = 2.3
-"""The same for threads, for registers to be the default. Beyond it, a trip through shared memory costs less."""
+"""Up to this redundancy among threads, it stays in registers by default. Beyond it, shared memory costs less."""
 LEAST_SAVING: Final = 1.3
-"""How many times less work a tile must be than inlining, for it to be the default."""
+"""A producer is kept from being inlined by default if inlining would be this many times as much work as a tile."""
 MAX_PRODUCERS: Final = 32
 MAX_POINT_WORDS: Final = 512
 MAX_POINT_NODES: Final = 8192
@@ -59,7 +63,7 @@ class Group(NamedTuple):
 def choose_groups(nests: LoopForest, target: Target, chooser: Chooser) -> dict[str, Group]:
     """Decide which stages are computed in others' tiles. Return the group of every stage that is in one."""
     stages = [nest.stage for nest in nests]
-    if not any(is_local(stage) and sliding_axes(stage).keys() & nests.by_name.keys() for stage in stages):
+    if not any(is_local(stage) and _reads_windows_of_stages(nests, stage) for stage in stages):
         return {}
     growing: dict[str, _GrowingGroup] = {}
     for stage in filter(is_local, reversed(stages)):
@@ -72,6 +76,10 @@ def choose_groups(nests: LoopForest, target: Target, chooser: Chooser) -> dict[s
     return {name: Group(g.anchor.name, tuple(g.producers)) for name, g in growing.items() if g.producers}
 
 
+def _reads_windows_of_stages(nests: LoopForest, stage: Stage) -> bool:
+    return not nests.by_name.keys().isdisjoint(sliding_axes(stage))
+
+
 @functools.lru_cache(maxsize=64)
 def better_in_tiles(pipeline: Pipeline, target: Target) -> frozenset[str]:
     """Return the stages that should not be inlined by default, since a tile of them would be much less work.
@@ -79,7 +87,7 @@ def better_in_tiles(pipeline: Pipeline, target: Target) -> frozenset[str]:
     A short chain that ends in another kind of kernel, such as a sum, is left out: inlined, it needs no kernel at all.
     """
     nests = LoopForest.of(pipeline)
-    groups, names = choose_groups(nests, target, lambda _: _default), set[str]()
+    groups, names = choose_groups(nests, target, lambda _: default_among), set[str]()
     for group in set(groups.values()):
         anchor = nests[group.anchor].stage
         needs = Needs(anchor, tile_axes(nests, group).tile(*USUAL_THREAD_TILE))
@@ -98,11 +106,6 @@ def better_in_tiles(pipeline: Pipeline, target: Target) -> frozenset[str]:
         elif nodes > MAX_INLINED_NODES:
             names |= worthwhile
     return frozenset(names)
-
-
-def _default(name: str, choices: Iterable[C], default: C) -> C:
-    offered = list(choices)
-    return default if default in offered else offered[0]
 
 
 def tile_axes(nests: LoopForest, group: Group) -> TileAxes:
@@ -130,15 +133,26 @@ class _ThreadNeeds(NamedTuple):
     tile: Needs
 
 
+class _InRegisters(NamedTuple):
+    """What a producer takes if the threads of `reader` compute it. The counts include the group's earlier producers."""
+
+    reader: str
+    boxes: tuple[Box, Box]
+    point_words: int
+    point_nodes: int
+    is_cheap: bool
+
+
 @dataclass
 class _GrowingGroup:
+    """A group that is offered its producers one by one, readers first, with what they have taken so far."""
+
     nests: LoopForest
     target: Target
     anchor: Stage
     producers: list[Producer] = field(default_factory=list)
     _threads: dict[str, _ThreadNeeds] = field(default_factory=dict)
     """For the anchor and each producer in shared memory."""
-    _overlapping: set[str] = field(default_factory=set)
     _shared_bytes: int = 0
     _point_words: int = 0
     _point_nodes: int = 0
@@ -158,56 +172,59 @@ class _GrowingGroup:
 
     def offer(self, stage: Stage, choose: Choose) -> bool:
         """Pose the decisions for a stage whose readers are all in the group. Return whether it joins."""
-        readers = [reader.stage for reader in self.nests.readers(stage.name)]
-        has_halo = any(r.name in self._overlapping or stage.name in sliding_axes(r) for r in readers)
-        # A window's reduction that is read at one place still joins, or the chain would break at it.
-        continues_chain = bool(sliding_axes(stage).keys() & self.nests.by_name.keys())
-        members = [stage, self.anchor, *(self.nests[producer.name].stage for producer in self.producers)]
-        if not (has_halo or continues_chain) or len(self.producers) == MAX_PRODUCERS:
-            return False
-        if is_long(stage) or is_long(self.anchor):
+        if not self._may_join(stage):
             return False
         usual, smallest = boxes = [needs.box(stage.name, stage.shape) for needs in self._blocks]
         redundancy = self._blocks[0].redundancy(usual, stage.size)
-        if not usual.is_bounded or redundancy > MOST_REDUNDANCY or not can_bind(self.nests, self.target, members):
+        if usual.is_gathered or redundancy > MOST_REDUNDANCY:
             return False
-        reader, memories, is_cheap = self._memories(stage, smallest)
+        held, shared_bytes = self._in_registers(stage), self._shared_bytes + smallest.points * state_bytes(stage)
+        memories: list[Memory] = ["register"] if held else []
+        # Half of the room is left for what the threads' tiles add to each box.
+        if 2 * shared_bytes <= self.target.shared_room(WARP_LANES):
+            memories.append("shared")
         if not memories or not choose("in_reader", [True, False], redundancy <= USUAL_REDUNDANCY):
             return False
-        memory = choose("memory", memories, "register" if is_cheap else "shared")
+        memory = choose("memory", memories, "register" if held and held.is_cheap else "shared")
         for needs, box in zip(self._blocks, boxes, strict=True):
             needs.add(stage, box)
-        self._overlapping.add(stage.name)
-        if memory == "shared":
-            self._shared_bytes += smallest.points * state_bytes(stage)
+        if held and memory == "register":
+            for needs, box in zip(self._thread_needs(held.reader), held.boxes, strict=True):
+                needs.add(stage, box)
+            self._point_words, self._point_nodes = held.point_words, held.point_nodes
+            self.producers.append(Producer(stage.name, "register", held.reader))
+        else:
+            self._shared_bytes = shared_bytes
             self.producers.append(Producer(stage.name, "shared", self.anchor.name))
-            return True
-        point, _ = (self._added(needs, stage) for needs in self._thread_needs(reader))
-        self._point_words += point.points * state_bytes(stage) // WORD_BYTES
-        self._point_nodes += point.points * stage.depth * stage.nodes
-        self.producers.append(Producer(stage.name, "register", reader))
         return True
 
-    def _memories(self, stage: Stage, smallest: Box) -> tuple[str, list[Memory], bool]:
-        """Return the stage whose threads could hold `stage`, the memories that fit, and whether registers are cheap."""
-        in_registers = {p.name: p.reader for p in self.producers if p.memory == "register"}
-        reader, *others = {in_registers.get(r.name, r.name) for r in self.nests.readers(stage.name)}
-        memories: list[Memory] = []
-        is_cheap = False
-        if not others:
-            needs = self._thread_needs(reader)
-            point, tile = (each.box(stage.name, stage.shape) for each in needs)
-            words = self._point_words + point.points * state_bytes(stage) // WORD_BYTES
-            if (
-                words <= MAX_POINT_WORDS
-                and self._point_nodes + point.points * stage.depth * stage.nodes <= MAX_POINT_NODES
-            ):
-                memories.append("register")
-                is_cheap = needs.tile.redundancy(tile, stage.size) <= USUAL_THREAD_REDUNDANCY
-        # Half of the room is left for what the threads' tiles add to each box.
-        if 2 * (self._shared_bytes + smallest.points * state_bytes(stage)) <= self.target.shared_room(WARP_LANES):
-            memories.append("shared")
-        return reader, memories, is_cheap
+    def _may_join(self, stage: Stage) -> bool:
+        """Return whether the stage is part of a chain of stencils, and the kernel can take one more."""
+        joined = [self.nests[producer.name].stage for producer in self.producers]
+        readers = [reader.stage for reader in self.nests.readers(stage.name)]
+        has_halo = any(reader is not self.anchor or stage.name in sliding_axes(reader) for reader in readers)
+        # A window's reduction that is read at one place still joins, or the chain would break at it.
+        return (
+            (has_halo or _reads_windows_of_stages(self.nests, stage))
+            and len(joined) < MAX_PRODUCERS
+            and not (is_long(stage) or is_long(self.anchor))
+            and can_bind(self.nests, self.target, [stage, self.anchor, *joined])
+        )
+
+    def _in_registers(self, stage: Stage) -> _InRegisters | None:
+        """Return what the stage would take in registers, or None if its readers' threads differ or it does not fit."""
+        parents = {p.name: p.reader for p in self.producers if p.memory == "register"}
+        reader, *others = {parents.get(r.name, r.name) for r in self.nests.readers(stage.name)}
+        if others:
+            return None
+        needs = self._thread_needs(reader)
+        point, tile = (each.box(stage.name, stage.shape) for each in needs)
+        words = self._point_words + point.points * state_bytes(stage) // WORD_BYTES
+        nodes = self._point_nodes + point.points * stage.depth * stage.nodes
+        if words > MAX_POINT_WORDS or nodes > MAX_POINT_NODES:
+            return None
+        is_cheap = needs.tile.redundancy(tile, stage.size) <= USUAL_THREAD_REDUNDANCY
+        return _InRegisters(reader, (point, tile), words, nodes, is_cheap)
 
     def _thread_needs(self, name: str) -> _ThreadNeeds:
         if name not in self._threads:
@@ -220,8 +237,3 @@ class _GrowingGroup:
         """The axes of a producer at the positions of the anchor's layers and rows."""
         pairs = zip(stage.axes, self.anchor.axes, strict=False)
         return [own for own, anchors in pairs if anchors in (self._axes.layers, self._axes.rows)]
-
-    @staticmethod
-    def _added(needs: Needs, stage: Stage) -> Box:
-        needs.add(stage, box := needs.box(stage.name, stage.shape))
-        return box

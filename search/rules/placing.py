@@ -17,7 +17,7 @@ from loopwright.ir.loops.nest import Nest
 from loopwright.ir.schedule.schedule import Schedule
 from loopwright.search.rules.fusion import Consumer
 from loopwright.search.rules.grouping import Group
-from loopwright.search.rules.structure import carve, fused, is_gather, ordered, spread
+from loopwright.search.rules.structure import carve, fused, is_gather, ordered, spread, trips
 from loopwright.search.rules.windows import TileAxes, sliding_axes
 from loopwright.support.errors import ScheduleError
 from loopwright.support.integers import ceil_div
@@ -25,6 +25,7 @@ from loopwright.support.integers import ceil_div
 MAX_WINDOW_ELEMENTS: Final = 256
 """The most elements of one tensor that a thread loads into registers ahead of their use."""
 _USUAL_HALO: Final = 2
+"""The rows that a thread is assumed to load beyond its own."""
 
 
 def place(schedule: Schedule, group: Group, epilogues: Sequence[Consumer]) -> Schedule:
@@ -61,14 +62,10 @@ def _thread_loop(nest: Nest) -> str | None:
     return next((loop.name for loop in reversed(nest.loops) if loop.owner is not Owner.REGISTER), None)
 
 
-def _trips(nest: Nest, owner: Owner) -> int:
-    return math.prod(loop.extent for loop in nest.loops if loop.owner is owner)
-
-
 def _over_threads(schedule: Schedule, name: str, anchor: Nest) -> Schedule:
     """Cut a box in shared memory into tiles about as large as the anchor's threads have, and deal them out."""
     nest = schedule.nests[name]
-    warps, threads = _trips(anchor, Owner.WARP), _trips(anchor, Owner.WARP) * WARP_LANES
+    warps, threads = trips(anchor, Owner.WARP), trips(anchor, Owner.WARP) * WARP_LANES
     terms = [loop.name for loop in nest.loops if nest.reduces(loop)]
     long = [loop for loop in nest.loops if loop.extent > 1 and not nest.reduces(loop)]
     short = {axis.name for axis in TileAxes.of(nest.stage).channels}
@@ -87,10 +84,10 @@ def _over_threads(schedule: Schedule, name: str, anchor: Nest) -> Schedule:
     tiles = [loop.name for loop in nest.loops if loop.name not in (*terms, *own)]
     schedule = ordered(schedule, name, [*tiles, *terms, "row", *own, "vector"])
     schedule, loop = fused(schedule, name, tiles, "tiles")
-    if loop:
-        if schedule.nests[name].loop(loop).extent % threads:
-            schedule = schedule.wrap(name, loop, threads)
-        schedule = carve(schedule, name, loop, [("lane", WARP_LANES), ("warp", warps)])
+    assert loop is not None  # the columns are always among the tiles' loops
+    if schedule.nests[name].loop(loop).extent % threads:
+        schedule = schedule.wrap(name, loop, threads)
+    schedule = carve(schedule, name, loop, [("lane", WARP_LANES), ("warp", warps)])
     unrolled = [(each, "unroll") for each in (*terms, "row", *own)]
     return spread(schedule, name, [("warp", "warp"), ("lane", "lane"), *unrolled, ("vector", "vector")])
 
@@ -132,7 +129,7 @@ def _with_window(
 ) -> Schedule:
     """Copy the box of `tensor` that a thread reads to its registers, unless that takes more loads than the reads do."""
     readers = [schedule.nests[name] for name in (first, *others)]
-    direct = sum(_trips(r, Owner.REGISTER) for r in readers for load in r.stage.loads if load.tensor == tensor)
+    direct = sum(trips(r, Owner.REGISTER) for r in readers for load in r.stage.loads if load.tensor == tensor)
     name = schedule.nests.new_name(None, f"{tensor}_window")
     copied = schedule.cache_input(first, tensor, name=name, others=others).compute_at(name, reader, loop)
     window, thread = copied.nests[name], copied.nests[reader]

@@ -15,7 +15,7 @@ from loopwright.ir.plan.footprint import Footprint, footprint
 from loopwright.ir.schedule.schedule import Schedule
 from loopwright.search.rules.grouping import USUAL_THREAD_TILE, Group, tile_axes
 from loopwright.search.rules.memory import with_streaming
-from loopwright.search.rules.structure import carve, is_long, ordered, powers, spread, state_bytes
+from loopwright.search.rules.structure import carve, is_long, ordered, powers, spread, state_bytes, trips
 from loopwright.search.rules.tilers import with_group
 from loopwright.search.rules.windows import Needs, TileAxes, is_local, sliding_axes
 from loopwright.search.tree.decisions import Choose
@@ -25,7 +25,7 @@ from loopwright.support.integers import ceil_div
 MAX_UNROLLED_NODES: Final = 24_000
 """Over all stages of a kernel. With more, compiling takes many seconds and the code outgrows its cache."""
 USUAL_REGISTERS, FEWEST_REGISTERS = 128, 80
-"""A thread may have boxes of about twice as many words, since the compiler interleaves the stages."""
+"""The register caps that `occupancy` offers. Boxes of twice a cap can fit, since the compiler interleaves stages."""
 LEAST_REUSE: Final = 2
 """How many times a thread must use what it loads, for a stencil with no producers to be tiled by default."""
 
@@ -54,7 +54,7 @@ def stencil_rule(schedule: Schedule, name: str, choose: Choose, group: Group | N
         return placed, footprint(placed.nests, anchor.name, schedule.target)
 
     def decide(shape: _Shape, field: str, choices: Sequence[int], default: int) -> _Shape:
-        """Larger choices take more of everything, so only those from the top down to the first that fits are tried."""
+        """Pose one size, without the choices that do not fit. If one fits, all smaller ones do too."""
         choices = list(choices)
         while len(choices) > 1 and not _fits(*built(shape._replace(**{field: choices[-1]})), anchor):
             choices.pop()
@@ -120,12 +120,11 @@ def _fits(schedule: Schedule, taken: Footprint, anchor: Stage) -> bool:
     nests, target = schedule.nests, schedule.target
     nodes = held_bytes = 0
     for nest in (nests[name] for name in nests.kernel(nests[anchor.name])):
-        unrolled = [loop for loop in nest.loops if loop.owner is Owner.REGISTER]
-        copies = math.prod(loop.extent for loop in unrolled)
+        copies = trips(nest, Owner.REGISTER)
         if copies > limits.UNROLLED_COPIES.most:
             return False
         nodes += copies * nest.stage.nodes
-        results = math.prod(loop.extent for loop in unrolled if not nest.reduces(loop))
+        results = math.prod(x.extent for x in nest.loops if x.owner is Owner.REGISTER and not nest.reduces(x))
         held_bytes += results * state_bytes(nest.stage) * (2 if nest.stage.reducer else 1)
     return (
         nodes <= MAX_UNROLLED_NODES

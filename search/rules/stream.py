@@ -45,7 +45,7 @@ from loopwright.search.rules.structure import (
     state_bytes,
 )
 from loopwright.search.rules.tiling import MAX_ELEMENTS_IN_FLIGHT, SPARE_REGISTERS, Demand, Tiling, choose_tiling
-from loopwright.search.tree.decisions import C, Choose, nearest
+from loopwright.search.tree.decisions import C, Choose, default_among
 from loopwright.support import limits
 from loopwright.support.integers import ceil_div
 from loopwright.support.limits import LONGEST_CHAIN
@@ -104,11 +104,7 @@ def stream_rule(schedule: Schedule, name: str, choose: Choose) -> Schedule:
 
 def _posing_only(names: Collection[str], choose: Choose) -> Choose:
     def chosen(name: str, choices: Iterable[C], default: C) -> C:
-        if name in names:
-            return choose(name, choices, default)
-        offered = list(choices)
-        found = nearest(offered, default)
-        return offered[0] if found is None else found
+        return (choose if name in names else default_among)(name, choices, default)
 
     return chosen
 

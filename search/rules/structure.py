@@ -10,6 +10,8 @@ from loopwright.ir.algebra.expr import Expr, Load, loads
 from loopwright.ir.algebra.index import Var, flatten
 from loopwright.ir.hardware.target import VECTOR_BYTES
 from loopwright.ir.loops.forest import LoopForest
+from loopwright.ir.loops.layout import Owner
+from loopwright.ir.loops.nest import Nest
 from loopwright.ir.loops.steps.placement import axes_by_stride
 from loopwright.ir.pipeline.stage import Stage
 from loopwright.ir.schedule.schedule import Schedule
@@ -115,6 +117,11 @@ def aligned_width(nests: LoopForest, load: Load, axes: Sequence[Var]) -> int:
 def state_bytes(stage: Stage) -> int:
     fields = stage.reducer.identity if stage.reducer else stage.body
     return sum(max(4, field.dtype.bytes) for field in fields)
+
+
+def trips(nest: Nest, owner: Owner) -> int:
+    """Return the product of the extents of a nest's loops that have this owner."""
+    return math.prod(loop.extent for loop in nest.loops if loop.owner is owner)
 
 
 def fused(schedule: Schedule, stage: str, loops: Sequence[str], name: str) -> tuple[Schedule, str | None]:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from typing import Final, NamedTuple
+from collections.abc import Sequence
+from typing import Final
 
 from loopwright.ir.algebra.expr import Load
 from loopwright.ir.algebra.index import Var
@@ -39,20 +40,17 @@ MAX_CROSSWISE_LOADS: Final = 2
 _WIDEST_PAD: Final = 4
 
 
-class _Tile(NamedTuple):
-    """The shared memory that one point of a tile takes: roughly for CUDA, which has plenty, and exactly."""
-
-    rough_bytes: int
-    point_bytes: int
-
-
 def transpose_rule(schedule: Schedule, name: str, choose: Choose) -> Schedule | None:
     """For a stage that reads an array across the axis that is contiguous in its output, or in another array."""
     nests, stage = schedule.nests, schedule.nests[name].stage
     if stage.reducer and (not stage.reducer.commutative or state_bytes(stage) > 16):
         return None
     lead = lead_load(nests, stage)
-    along = _fastest(nests, stage, lead) if stage.reducer and lead else _last_axes(stage)[-1:]
+    along = (
+        _fastest(nests, stage, lead)
+        if stage.reducer and lead
+        else [axis for axis in stage.axes if axis.extent > 1][-1:]
+    )
     if not along or along[0].extent < SHORTEST_SIDE:
         return None
     across = {
@@ -65,10 +63,7 @@ def transpose_rule(schedule: Schedule, name: str, choose: Choose) -> Schedule | 
         return None
     crosswise = [load for load, axis in across.items() if axis == other][:MAX_CROSSWISE_LOADS]
     following = fusable_consumers(nests, stage, 1, target=schedule.target)
-    element_bytes = sum(load.dtype.held.bytes for load in crosswise)
-    words = sum(schedule.target.shared_width(load.dtype.bytes) for load in crosswise)
-    tile = _Tile(element_bytes, words)
-    schedule, name, loop, threads = _tiled(schedule, stage, along[0], other, tile, choose)
+    schedule, name, loop, threads = _tiled(schedule, stage, along[0], other, crosswise, choose)
     blocks = [x.name for x in schedule.nests[name].loops if x.owner is Owner.BLOCK]
     for consumer in following if name == stage.name else ():
         schedule = schedule.consume_at(consumer.stage.name, name, blocks[-1] if blocks else None)
@@ -80,16 +75,12 @@ def transpose_rule(schedule: Schedule, name: str, choose: Choose) -> Schedule | 
     return with_streaming(schedule, name, choose)
 
 
-def _last_axes(stage: Stage) -> list[Var]:
-    return [axis for axis in stage.axes if axis.extent > 1][-2:]
-
-
 def _fastest(nests: LoopForest, stage: Stage, load: Load) -> list[Var]:
     return [] if is_gather(load) else list(axes_by_stride(stage, load, nests.shape(load.tensor))[-1:])
 
 
 def _tiled(
-    schedule: Schedule, stage: Stage, along: Var, across: Var, tile: _Tile, choose: Choose
+    schedule: Schedule, stage: Stage, along: Var, across: Var, crosswise: Sequence[Load], choose: Choose
 ) -> tuple[Schedule, str, str, int]:
     """Tile two axes, with vectors `along` one. Return also the stage, the loop that takes a tile, and its threads."""
     name, moved = stage.name, stage.loads if stage.reducer else stage.body
@@ -97,14 +88,16 @@ def _tiled(
     vector = choose("vector", powers(min(widest, along.extent, 8)), along.extent & -along.extent)
     lanes = choose("lanes", powers(min(WARP_LANES, ceil_div(along.extent, vector)), 4), 8)
     height = WARP_LANES // lanes
-    most = max(1, MAX_TILE_BYTES // (vector * WARP_LANES * tile.rough_bytes))
+    # CUDA has so much shared memory that a rough size will do. A shader's is counted exactly.
+    most = max(1, MAX_TILE_BYTES // (vector * WARP_LANES * sum(load.dtype.held.bytes for load in crosswise)))
+    point_bytes = sum(schedule.target.shared_width(load.dtype.bytes) for load in crosswise)
 
     def fits(warps: int, unroll: int) -> bool:
         target, threads, rows, columns = schedule.target, warps * WARP_LANES, height * warps * unroll, vector * lanes
         if target.is_cuda or warps * unroll == 1:
             return warps * unroll <= most
         posted = columns * warps * state_bytes(stage) if stage.reducer else 0
-        needed = (rows + _WIDEST_PAD) * columns * tile.point_bytes + posted + SPARE_SHARED_BYTES
+        needed = (rows + _WIDEST_PAD) * columns * point_bytes + posted + SPARE_SHARED_BYTES
         return threads <= target.block_threads and needed <= target.shared_room(threads)
 
     warps = choose("warps", [n for n in powers(min(16, ceil_div(across.extent, height))) if fits(n, 1)], 8)

@@ -56,7 +56,7 @@ class TileAxes(NamedTuple):
 
     @staticmethod
     def of(stage: Stage, overlapping: Iterable[Var] = ()) -> TileAxes:
-        """Rows and layers go along the axes on which windows overlap, since a thread can reuse what it loads there."""
+        """Choose the axes. Rows and layers take the `overlapping` ones, along which a thread can reuse its loads."""
         axes = [axis for axis in stage.axes if axis.extent > 1]
         last = max(number for number, axis in enumerate(axes) if axis.extent > MAX_CHANNELS)
         wanted = set(overlapping)
@@ -72,10 +72,10 @@ class TileAxes(NamedTuple):
 
 class Box(NamedTuple):
     at: tuple[Index, ...]
-    """Any one of its elements, in terms of which tile it is and of the position in the box."""
+    """The index of an element: the box's origin, which moves with the tile, plus a position within the box."""
     points: int
-    is_bounded: bool
-    """False if no small box holds the reads along some axis, as with a gather, so that it takes the whole axis."""
+    is_gathered: bool = False
+    """Whether an index is read from another array, so that the box must take that whole axis."""
 
 
 class Needs:
@@ -88,7 +88,7 @@ class Needs:
         inner = [Var(axis.name, tile.get(axis, 1), f"{_TILE_SCOPE} {root.name}") for axis in root.axes]
         at = tuple(counter.index * var.extent + var.index for counter, var in zip(counters, inner, strict=True))
         self.points = math.prod(var.extent for var in inner)
-        self._boxes = {root.name: (root, Box(at, self.points, is_bounded=True))}
+        self._boxes = {root.name: (root, Box(at, self.points))}
 
     def box(self, tensor: str, shape: Sequence[int]) -> Box:
         """Return the box of `tensor` that the stages so far read."""
@@ -101,8 +101,8 @@ class Needs:
         axes = [Var(str(number), extent) for number, extent in enumerate(shape)]
         base, box = bounding_box(axes, accesses, self._fixed)
         at = tuple(base[var.name] + var._replace(scope=f"{_TILE_SCOPE} {tensor}").index for var in box)
-        is_bounded = not any(index.lookups for access in accesses for index in access)
-        return Box(at, math.prod(var.extent for var in box), is_bounded)
+        is_gathered = any(index.lookups for access in accesses for index in access)
+        return Box(at, math.prod(var.extent for var in box), is_gathered)
 
     def points_of(self, stage: str) -> int:
         return self._boxes[stage][1].points

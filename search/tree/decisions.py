@@ -38,3 +38,10 @@ def nearest(choices: Sequence[C], wanted: Choice) -> C | None:
     if type(wanted) is not int or not numbers:
         return None
     return min(numbers, key=lambda choice: abs(math.log((abs(int(choice)) + 0.5) / (abs(int(wanted)) + 0.5))))
+
+
+def default_among(name: str, choices: Iterable[C], default: C) -> C:
+    """Return the choice that is nearest to `default`, or else the first. It is a `Choose` that poses no decision."""
+    offered = list(choices)
+    found = nearest(offered, default)
+    return offered[0] if found is None else found
