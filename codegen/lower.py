@@ -42,7 +42,7 @@ def lower(plan: Plan, *, reports_bad_indices: bool = False) -> Program:
         _function(
             launch,
             names.of(n, *filter(None, (launch.prefix, "kernel")), launch.stage),
-            overlaps=n > 0 and plan.target.overlaps_launches,
+            overlaps=(n > 0 or bool(plan.pipeline.intermediates)) and plan.target.overlaps_launches,
             reports_bad_indices=reports_bad_indices,
         )
         for n, launch in enumerate(plan.launches)

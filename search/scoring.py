@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Final
 
 import cloudpickle
 import numpy as np
@@ -20,12 +20,16 @@ import numpy as np
 from loopwright.cost_model.features.description import FEATURE_NAMES, Floats
 from loopwright.cost_model.models.protocol import CostModel, checked_predictions, reads_decisions
 from loopwright.datasets.records.record import Choice
+from loopwright.ir.schedule.kernels import Members, kernels_of
 from loopwright.ir.schedule.schedule import Schedule
 from loopwright.measure.workers.resources import Cores
-from loopwright.search.kernels import KernelTime, stages_by_launch, times_by_stage
 from loopwright.search.space import Space
 from loopwright.search.tree.decision_tree import Candidate, Key, Tree
 from loopwright.search.tree.decisions import Decision
+from loopwright.search.tree.trial import KernelTime
+
+CAUTION: Final = 1.0
+"""How many standard deviations are added to a predicted time when a winner is chosen with no measurement."""
 
 Request = Mapping[str, Choice] | int
 """Answers to complete, or the seed of a random path."""
@@ -37,8 +41,8 @@ class Point:
 
     decisions: tuple[Decision, ...]
     description: Any
-    launches: tuple[frozenset[str], ...] = ()
-    """The stages of each launch, if the description is the built-in one, which has a row for each."""
+    kernels: Sequence[Members] = ()
+    """Its kernels, if the description is the built-in one, which has a row for each launch."""
 
     @cached_property
     def key(self) -> Key:
@@ -70,8 +74,12 @@ class Scorer:
         cores: Cores | None = None,
         deadline: float = math.inf,
         describe: Describe | None = None,
+        *,
+        by_kernel: bool = False,
     ) -> None:
         """`describe` replaces the model's own function, for a caller that already has the descriptions."""
+        self.by_kernel = by_kernel
+        """Whether kernels may be searched apart, because their times are measured alone or only predicted."""
         self._describe_one = describe or describer(model)
         self.space, self._trained, self._model, self._deadline = space, model, model, deadline
         self.points: dict[Key, Point] = {}
@@ -84,6 +92,10 @@ class Scorer:
             self._shipped = cloudpickle.dumps((space, self._describe_one)) if self._cores else b""
         except (pickle.PicklingError, TypeError):  # a user's model or rule that must stay in this process
             self._cores = None
+
+    def over(self, space: Tree) -> Scorer:
+        """Return a scorer of another space, with the same cores and the model as it was trained."""
+        return Scorer(space, self._trained, self._cores, self._deadline)
 
     @contextmanager
     def warming_up(self) -> Iterator[None]:
@@ -135,11 +147,10 @@ class Scorer:
             times = times * np.exp(-optimism * self.uncertainty(points))
         return list(map(float, times))
 
-    def kernel_times(self, point: Point) -> dict[str, KernelTime]:
-        """Return the predicted time of each stage's kernel, or nothing if the model does not read single launches."""
-        if len(point.launches) < 2 or len(point.launches) != len(point.description):
-            return {}
-        return times_by_stage(point.launches, list(checked_predictions(self._model, list(point.description[:, None]))))
+    def kernel_times(self, point: Point) -> list[KernelTime]:
+        """Return the predicted time of each kernel, or nothing if the model does not read single launches."""
+        rows = [point.description[list(kernel.launches)] for kernel in point.kernels]
+        return list(map(KernelTime, point.kernels, map(float, checked_predictions(self._model, rows) if rows else ())))
 
     def uncertainty(self, points: Sequence[Point]) -> Floats:
         """Return the standard deviation of the logarithm of each predicted time."""
@@ -181,9 +192,9 @@ def _describe(space: Tree, describe: Describe, request: Request, known: Mapping[
 def _point(candidate: Candidate, describe: Describe) -> Point:
     description, source = describe(candidate), candidate.source
     has_rows = isinstance(description, np.ndarray) and description.shape[1:] == (len(FEATURE_NAMES),)
-    if has_rows and isinstance(source, Schedule) and len(description) > 1:
-        return Point(candidate.decisions, description, stages_by_launch(source))
-    return Point(candidate.decisions, description)
+    return Point(
+        candidate.decisions, description, kernels_of(source) if has_rows and isinstance(source, Schedule) else ()
+    )
 
 
 def _load_shipped(shipped: bytes) -> None:

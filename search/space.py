@@ -48,7 +48,8 @@ class Space(Tree):
     ) -> None:
         self._start = Schedule(pipeline, resolve_target(target))
         self.pipeline, self.target = pipeline, self._start.target
-        self._pins, self._like, self._derive = _answers("pin", pin), _answers("like", like), as_rule_set(rules)
+        self.pins, self._like, self._derive = _answers("pin", pin), _answers("like", like), as_rule_set(rules)
+        self.has_default_rules = rules == DEFAULT_RULES
         self._offered: dict[str, dict[Choice, None]] = {}
         self.default = self._first_candidate()
 
@@ -60,9 +61,9 @@ class Space(Tree):
                 name, offered = prefix + name, tuple(choices)
                 if not offered:
                     raise ScheduleError(f"a rule offered no choices for {name!r}")
-                if name in self._pins:
+                if name in self.pins:
                     self._offered.setdefault(name, {}).update(dict.fromkeys(offered))
-                    offered = tuple(choice for choice in offered if choice == self._pins[name])
+                    offered = tuple(choice for choice in offered if choice == self.pins[name])
                     if not offered:
                         raise _PinNotOffered
                 fallback = nearest(offered, self._like[name]) if name in self._like else None
@@ -81,6 +82,12 @@ class Space(Tree):
             name = Counter(decision.name for decision in decisions).most_common(1)[0][0]
             raise ArgumentError(f"the rules pose the decision {name!r} twice; give each its own name")
         return Candidate(tuple(decisions), schedule)
+
+    def for_kernel(self, pipeline: Pipeline, pins: Mapping[str, Choice], like: Mapping[str, Choice]) -> Space:
+        """Return the space of a kernel that was cut out of this pipeline, under those of the pins that it poses."""
+        free = Space(pipeline, self.target, like=like)
+        posed = dict(pins.items() & free.default.answers.items())
+        return Space(pipeline, self.target, pin=posed, like=like) if posed else free
 
     def sample(self, seed: int = 0) -> Schedule:
         """A random schedule, the same one for the same seed."""
@@ -109,17 +116,17 @@ class Space(Tree):
         names = set[str]()
         for candidate in filter(None, self._paths_from_the_default()):
             names.update(candidate.answers)
-            if self._pins.keys() <= candidate.answers.keys():
+            if self.pins.keys() <= candidate.answers.keys():
                 return candidate
-        for name, value in self._pins.items():
+        for name, value in self.pins.items():
             if name in self._offered and value not in self._offered[name]:
                 choices = ", ".join(
                     map(repr, sorted(self._offered[name], key=lambda choice: (len(str(choice)), str(choice))))
                 )
                 raise ArgumentError(f"cannot pin {name!r} to {value!r}: its choices are {choices}")
-        for name in self._pins.keys() - self._offered.keys() if names else ():
+        for name in self.pins.keys() - self._offered.keys() if names else ():
             raise ArgumentError(f"cannot pin: {unknown('decision', name, sorted(names))}")
-        raise ArgumentError(f"no schedule has all of these pinned values at once: {self._pins}")
+        raise ArgumentError(f"no schedule has all of these pinned values at once: {self.pins}")
 
     def __str__(self) -> str:
         lines = (f"{d.name} = {d.value!r}  of {', '.join(map(repr, d.choices))}" for d in self.default.decisions)

@@ -37,6 +37,7 @@ from loopwright.ir.algebra.index import ZERO, Atom, Guard, Index, Lookup, Var
 from loopwright.ir.hardware.instructions import OPERAND_TYPES, Primitive
 from loopwright.ir.hardware.target import VECTOR_BYTES
 from loopwright.ir.loops.layout import Swizzle
+from loopwright.ir.pipeline.pipeline import Pipeline
 from loopwright.ir.plan.nodes import HARDWARE, THREAD, TICKET, Access, BarrierKind, Buffer, Memory, Mode, TensorMap
 
 SHARED_ARRAY: Final = "lw_shared"
@@ -72,7 +73,7 @@ def print_cuda(program: Program, *, wide_indices: bool = False) -> str:
     reserved += [f"lw_{word}" for word in (*Primitive, *OPERAND_TYPES.values())]
     periods = [b.swizzle.period for function in program.functions for b in function.shared_offsets if b.swizzle]
     alignment = max(periods, default=VECTOR_BYTES)
-    printer = _Printer(Identifiers(reserved), wide_indices, alignment, negations.is_at_risk(program.pipeline))
+    printer = _Printer(Identifiers(reserved), wide_indices, alignment, program.pipeline)
     parts = [printer.table(buffer, data) for buffer, data in program.tables.items()]
     code = "\n".join([*parts, *map(printer.function, program.functions)])
     issued = (x for function in program.functions for x in nested(function.body) if isinstance(x, Issue))
@@ -82,9 +83,10 @@ def print_cuda(program: Program, *, wide_indices: bool = False) -> str:
 
 
 class _Printer:
-    def __init__(self, names: Identifiers, wide_indices: bool, shared_alignment: int, shields_negations: bool) -> None:
+    def __init__(self, names: Identifiers, wide_indices: bool, shared_alignment: int, pipeline: Pipeline) -> None:
         self._names, self._always_wide, self._shared_alignment = names, wide_indices, shared_alignment
-        self._cluster_blocks, self._shields_negations = 1, shields_negations
+        self._cluster_blocks, self._shields_negations = 1, negations.is_at_risk(pipeline)
+        self._intermediates = pipeline.intermediates
 
     def table(self, buffer: Buffer, data: bytes) -> str:
         """Define a constant table as 32-bit words, which hold any type's bits, NaNs too, with no initialiser to run."""
@@ -126,9 +128,8 @@ class _Printer:
         Told that memory never changes, the compiler might read it before the wait for the launch that writes it.
         """
         is_written, kind = buffer in function.written, scalars.storage_type(buffer.dtype)
-        is_shared = buffer == function.tickets or (
-            function.overlaps and not is_written and buffer.memory != Memory.INPUT
-        )
+        is_argument = buffer.memory is Memory.INPUT and buffer.tensor not in self._intermediates
+        is_shared = buffer == function.tickets or (function.overlaps and not is_written and not is_argument)
         const, restrict = "" if is_written else "const ", "" if is_shared else "__restrict__ "
         return f"{const}{kind}* {restrict}{self._buffer(buffer)}"
 

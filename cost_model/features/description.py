@@ -11,8 +11,10 @@ from numpy.typing import NDArray
 from loopwright.cost_model.features.counting import count
 from loopwright.cost_model.features.counts import Counts
 from loopwright.cost_model.features.nominal import nominal_us
-from loopwright.cost_model.features.terms import Terms, terms
+from loopwright.cost_model.features.terms import BANDWIDTH_REACHED, WGMMA_REACHED, Terms, terms
 from loopwright.ir.hardware.target import WARP_LANES, Target
+from loopwright.ir.pipeline.pipeline import Pipeline
+from loopwright.ir.plan.nodes import Launch, Memory
 from loopwright.ir.schedule.schedule import Schedule
 
 Floats: TypeAlias = NDArray[np.float64]
@@ -71,6 +73,7 @@ FEATURE_NAMES: Final = (
     *Counts.__match_args__,
     *Ratios._fields,
     *LIMITS,
+    "cached_read_share",
 )
 """The columns of a description.
 
@@ -83,6 +86,7 @@ def features(schedule: Schedule) -> Floats:
     """Return a schedule's description: a row of `FEATURE_NAMES` for each launch."""
     target = schedule.target
     launches = [count(launch, target) for launch in schedule.plan.launches] or [_EMPTY_LAUNCH]
+    shares = [_cached_share(launch, schedule.pipeline) for launch in schedule.plan.launches] or [0.0]
     roofline = nominal_us(schedule.pipeline, target)
     times = [terms(counts, target) for counts in launches]
     total_us, limits = sum(time.total_us for time in times), [getattr(target, name) for name in LIMITS]
@@ -91,11 +95,26 @@ def features(schedule: Schedule) -> Floats:
             [
                 *(time.total_us, *time, *(term / time.total_us for term in time)),
                 *(roofline, total_us / (roofline + 1), time.total_us / total_us, len(launches), position),
-                *(*vars(counts).values(), *_ratios(counts, target), *limits),
+                *(*vars(counts).values(), *_ratios(counts, target), *limits, cached),
             ]
-            for position, (counts, time) in enumerate(zip(launches, times, strict=True))
+            for position, (counts, time, cached) in enumerate(zip(launches, times, shares, strict=True))
         ]
     )
+
+
+def _cached_share(launch: Launch, pipeline: Pipeline) -> float:
+    """Return the share of the bytes of a launch's inputs that an earlier kernel has left in L2."""
+    inputs = [buffer for buffer in launch.buffers if buffer.memory is Memory.INPUT]
+    return sum(x.bytes for x in inputs if x.tensor in pipeline.cached) / max(1, sum(x.bytes for x in inputs))
+
+
+def launches_alone(description: Floats) -> Floats:
+    """Return a description of each launch as if it were a whole schedule, whose roofline its own counts give."""
+    rows, column = description.copy(), FEATURE_NAMES.index
+    roofline = np.maximum(rows[:, column("dram_us")] * BANDWIDTH_REACHED, rows[:, column("tensor_us")] * WGMMA_REACHED)
+    rows[:, column("roofline_us")], rows[:, column("over_roofline")] = roofline, rows[:, 0] / (roofline + 1)
+    rows[:, [column("share_of_launches"), column("launches"), column("position")]] = 1, 1, 0
+    return rows[:, None]
 
 
 def analytic_us(description: Floats) -> float:

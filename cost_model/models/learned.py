@@ -8,7 +8,7 @@ from typing import ClassVar, Final, Self
 
 import numpy as np
 
-from loopwright.cost_model.features.description import FEATURE_NAMES, Floats, features
+from loopwright.cost_model.features.description import FEATURE_NAMES, Floats, features, launches_alone
 from loopwright.cost_model.models import network, trees
 from loopwright.cost_model.models.adaptation import AdaptingModel, Prior
 from loopwright.cost_model.models.batches import Batch, Lessons
@@ -19,6 +19,11 @@ from loopwright.support.errors import ArgumentError, FormatError
 PARTS: Final = {"trees": trees, "network": network}
 SECOND_LAUNCH_WEIGHT: Final = 0.1
 """How much the second slowest launch counts in the distance between two schedules. The slowest counts 1."""
+MOST_LAUNCHES_TOGETHER: Final = 4
+"""A schedule with more launches is predicted as the sum of its launches, each alone.
+
+The trees scale the whole time by what they make of the slowest launch, and 99% of the shipped schedules have no more.
+"""
 MOST_REMEMBERED: Final = 30_000
 """The cache of predictions is emptied when it has more schedules than this, to bound its memory."""
 
@@ -55,9 +60,17 @@ class LearnedModel(AdaptingModel):
         """Run the ensemble on these schedules, without the cache."""
         self._check_fitted()
         batch = Batch(descriptions, self._names, self._arrays["scaling"])
-        log_us = np.vstack([PARTS[part].predict(self._arrays[part], batch) for part in self.parts]).T
+        log_us = self._members(batch)
+        for number, description in enumerate(descriptions):
+            if description[0, FEATURE_NAMES.index("launches")] > MOST_LAUNCHES_TOGETHER:
+                alone = Batch(list(launches_alone(description)), self._names, self._arrays["scaling"])
+                log_us[number] = np.logaddexp.reduce(self._members(alone))
         first, second = (batch.scaled[batch.launch(n)] for n in (0, 1))
         return Prior(log_us, np.hstack([first, SECOND_LAUNCH_WEIGHT * second]) / len(self._names))
+
+    def _members(self, batch: Batch) -> Floats:
+        """Return the logarithm of each schedule's time, with a column for each member of the ensemble."""
+        return np.vstack([PARTS[part].predict(self._arrays[part], batch) for part in self.parts]).T
 
     def _check_fitted(self) -> None:
         if not self._arrays:

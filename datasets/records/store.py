@@ -128,6 +128,13 @@ class Store:
         """Return the records of one pipeline that were measured in exactly this setting."""
         return self._select(" AND ".join(f"{key} = ?" for key in ("digest", *Setting._fields)), digest, *setting)
 
+    def pipelines_containing(self, text: str) -> dict[str, str]:
+        """Return the JSON of each pipeline that has `text` in it, by digest."""
+        with self._using("read"):
+            return dict(
+                self._database.execute("SELECT digest, pipeline FROM pipelines WHERE instr(pipeline, ?)", [text])
+            )
+
     def records(self, origin: Origin | None = None) -> list[Record]:
         """Return all records, or those of one origin, oldest first."""
         return self._select("origin = ?", origin.value) if origin else self._select("TRUE")

@@ -1,9 +1,9 @@
 """Making one reduction of two, so that their terms are read once.
 
-Two that do not depend on each other become a tuple (`paired_reducers`). If the second is centred on the result of the
-first, it may be able to follow a running centre: a sum of exponentials below a maximum (`online_exponentials`), or of
-squared deviations from a mean (`moments`). If one folds the other's terms over more axes, it can fold the other's
-states instead.
+Two that do not depend on each other become a tuple (`paired_reducers`), and so do two maps. If the second is
+centred on the result of the first, it may be able to follow a running centre: a sum of exponentials below a maximum
+(`online_exponentials`), or of squared deviations from a mean (`moments`). If one folds the other's terms over more
+axes, it can fold the other's states instead.
 """
 
 from __future__ import annotations
@@ -26,10 +26,11 @@ from loopwright.ir.pipeline.stage import Stage
 @functools.lru_cache(maxsize=256)
 def one_pass(first: Stage, second: Stage) -> Stage | None:
     """Return a stage with the results of `first` and then those of `second`, if one pass can find them all."""
-    if not (first.reducer and second.reducer) or first.scan_axis or second.scan_axis:
+    if (first.axes, first.reduce_axes) != (second.axes, second.reduce_axes) or first.scan_axis or second.scan_axis:
         return None
-    if (first.axes, first.reduce_axes) != (second.axes, second.reduce_axes):
-        return None
+    if first.reducer is None or second.reducer is None:
+        are_siblings = first.reducer is second.reducer and first.name not in second.sources
+        return replace(first, body=first.body + second.body) if are_siblings else None
     if first.name not in second.sources:
         return replace(first, body=first.body + second.body, reducer=paired(first.reducer, second.reducer))
     dtype = first.body[0].dtype

@@ -38,6 +38,7 @@ class _StoredOutput(msgspec.Struct):
     stage: str
     field: int
     shape: list[int]
+    unrounded: bool = False
 
 
 class _StoredReducer(msgspec.Struct):
@@ -68,6 +69,8 @@ class _StoredPipeline(msgspec.Struct):
     outputs: list[_StoredOutput]
     returns_tuple: bool
     allow: list[str]
+    intermediates: tuple[str, ...] = ()
+    cached: tuple[str, ...] = ()
 
 
 def compact_json(value: Any) -> str:
@@ -98,6 +101,10 @@ def encode_pipeline(pipeline: StageGraph) -> dict[str, Any]:
     def array(name: str, spec: Spec) -> dict[str, Any]:
         return {"name": name, "shape": list(spec.shape), "dtype": spec.dtype.name}
 
+    def output(each: Output) -> dict[str, Any]:
+        data = {"stage": each.stage, "field": each.field, "shape": list(each.shape)}
+        return {**data, "unrounded": True} if each.unrounded else data
+
     data = {
         "name": pipeline.name,
         "inputs": [array(name, spec) for name, spec in pipeline.inputs.items()],
@@ -106,9 +113,10 @@ def encode_pipeline(pipeline: StageGraph) -> dict[str, Any]:
             for name, table in pipeline.tables.items()
         ],
         "stages": [_encode_stage(stage) for stage in pipeline.stages],
-        "outputs": [{"stage": o.stage, "field": o.field, "shape": list(o.shape)} for o in pipeline.outputs],
+        "outputs": list(map(output, pipeline.outputs)),
         "returns_tuple": pipeline.returns_tuple,
         "allow": sorted(pipeline.allow),
+        **{key: sorted(names) for key in ("intermediates", "cached") if (names := getattr(pipeline, key))},
     }
     return {**data, "digest": _digest(data)}
 
@@ -124,9 +132,11 @@ def decode_graph(kind: type[Graph], data: Mapping[str, Any]) -> Graph:
             {array.name: spec(array.shape, array.dtype) for array in stored.inputs},
             {table.name: Table(spec(table.shape, table.dtype), table.data) for table in stored.tables},
             tuple(map(_decode_stage, stored.stages)),
-            tuple(Output(output.stage, output.field, as_shape(output.shape)) for output in stored.outputs),
+            tuple(Output(x.stage, x.field, as_shape(x.shape), x.unrounded) for x in stored.outputs),
             stored.returns_tuple,
             as_allowances(stored.allow),
+            frozenset(stored.intermediates),
+            frozenset(stored.cached),
         )
     except Mismatch as error:
         raise FormatError(f"the pipeline is damaged: its {error}") from None

@@ -198,3 +198,5 @@ class Output:
     stage: str
     field: int
     shape: tuple[int, ...]
+    unrounded: bool = False
+    """Whether a narrow float is returned as the float32 that was computed, which is how kernels hand one on."""

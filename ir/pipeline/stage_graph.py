@@ -36,6 +36,13 @@ class StageGraph:
     outputs: tuple[Output, ...]
     returns_tuple: bool
     allow: frozenset[str]
+    intermediates: frozenset[str] = frozenset()
+    """In a kernel that was cut out of a longer pipeline, the inputs that earlier kernels wrote.
+
+    One that is float32 may be loaded as a narrow float: it holds such values, unrounded.
+    """
+    cached: frozenset[str] = frozenset()
+    """In such a kernel, the inputs that earlier kernels leave in L2. It is timed with them there."""
 
     def __post_init__(self) -> None:
         limits.INPUTS.check(self.name, len(self.inputs))
@@ -47,6 +54,11 @@ class StageGraph:
                 limits.ELEMENTS.check(f"stage {stage.name!r}", stage.size)
 
     @cached_property
+    def arguments(self) -> dict[str, Spec]:
+        """The inputs that come from the caller, and not from earlier kernels."""
+        return {name: spec for name, spec in self.inputs.items() if name not in self.intermediates}
+
+    @cached_property
     def arrays(self) -> dict[str, Spec]:
         """Everything that is read but not computed."""
         return {**self.inputs, **{name: table.spec for name, table in self.tables.items()}}
@@ -54,7 +66,8 @@ class StageGraph:
     @cached_property
     def output_specs(self) -> tuple[Spec, ...]:
         stages = {stage.name: stage for stage in self.stages}
-        return tuple(Spec(output.shape, stages[output.stage].dtypes[output.field]) for output in self.outputs)
+        dtypes = ((output, stages[output.stage].dtypes[output.field]) for output in self.outputs)
+        return tuple(Spec(output.shape, dtype.held if output.unrounded else dtype) for output, dtype in dtypes)
 
     @cached_property
     def _largest_needed(self) -> int:

@@ -56,7 +56,7 @@ def _plan(nests: LoopForest, target: Target) -> Plan:
             raise ScheduleError(f"the kernel of stage {name!r} is not legal: {error}") from None
     pipeline = nests.pipeline
     inputs = tuple(buffers.read[name, 0] for name in pipeline.inputs)
-    return Plan(pipeline, target, inputs, tuple(buffers.outputs.values()), tuple(launches))
+    return Plan(pipeline, target, inputs, buffers.outputs, tuple(launches))
 
 
 def _launch_order(nests: LoopForest, kernels: dict[str, list[Nest]]) -> list[str]:

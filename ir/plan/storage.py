@@ -34,10 +34,10 @@ class GlobalBuffers:
             (name, 0): Buffer(name, Memory.INPUT if name in pipeline.inputs else Memory.TABLE, spec.dtype, spec.size)
             for name, spec in pipeline.arrays.items()
         }
-        self.outputs = {
-            (output.stage, output.field): Buffer(output.stage, Memory.OUTPUT, spec.dtype, spec.size, output.field)
+        self.outputs = tuple(
+            Buffer(output.stage, Memory.OUTPUT, spec.dtype, spec.size, output.field)
             for output, spec in zip(nests.outputs, pipeline.output_specs, strict=True)
-        }
+        )
         for reader in nests:
             for load in reader.stage.loads:
                 key, made = (load.tensor, load.field), nests.by_name.get(load.tensor)
@@ -48,14 +48,16 @@ class GlobalBuffers:
                         )
                     # Read back from a narrow output, a value would differ from the same one computed again.
                     dtype = exact_types(nests, made)[load.field]
-                    output = self.outputs.get(key)
-                    kept = Buffer(load.tensor, Memory.WORKSPACE, dtype, made.stage.size, load.field)
-                    self.read[key] = output if output and output.dtype is dtype else kept
+                    kept = Buffer(load.tensor, Memory.OUTPUT, dtype, made.stage.size, load.field)
+                    self.read[key] = kept if kept in self.outputs else kept._replace(memory=Memory.WORKSPACE)
 
     def written(self, nest: Nest) -> list[Buffer]:
         """Return the global buffers to which a stage writes."""
-        keys = [(nest.name, field) for field in range(len(nest.stage.dtypes))]
-        return list(dict.fromkeys(table[key] for table in (self.outputs, self.read) for key in keys if key in table))
+        fields = range(len(nest.stage.dtypes))
+        outputs = sorted((buffer for buffer in self.outputs if buffer.tensor == nest.name), key=lambda x: x.field)
+        return list(
+            dict.fromkeys([*outputs, *(self.read[nest.name, n] for n in fields if (nest.name, n) in self.read)])
+        )
 
 
 def exact_types(nests: LoopForest, nest: Nest) -> list[DType]:
@@ -65,7 +67,7 @@ def exact_types(nests: LoopForest, nest: Nest) -> list[DType]:
         value = unchecked(value)
         if value.dtype.is_narrow and isinstance(value, Load):
             source = nests.by_name.get(value.tensor)
-            return exact_types(nests, source)[value.field] if source else value.dtype
+            return exact_types(nests, source)[value.field] if source else nests.pipeline.arrays[value.tensor].dtype
         return value.dtype if isinstance(value, Op) and value.name == "cast" else value.dtype.held
 
     return [dtype.held for dtype in nest.stage.dtypes] if nest.stage.reducer else list(map(of, nest.stage.body))

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+from collections.abc import Mapping
 from dataclasses import replace
 
 from loopwright.ir.algebra import reducers
@@ -19,6 +20,7 @@ from loopwright.ir.pipeline.centred_terms import unrounded
 from loopwright.ir.pipeline.moments import about_the_mean, as_square
 from loopwright.ir.pipeline.paired_reducers import paired
 from loopwright.ir.pipeline.pipeline import Pipeline
+from loopwright.ir.pipeline.products import unwidened
 from loopwright.ir.pipeline.rewrites import one_pass
 from loopwright.ir.pipeline.stage import Stage
 
@@ -43,9 +45,23 @@ def _variances(pipeline: Pipeline) -> dict[str, int]:
         for second in (stage, stage.inlining(maps)):
             sources = [stages[name] for name in second.sources if name in stages]
             second = second.inlining({x.name: x for x in sources if not x.reducer and x.size == stage.size})
-            if any(_squares_signed_deviations(stages[name], second) for name in second.sources if name in stages):
+            means = (stages[name] for name in second.sources if name in stages)
+            if any(_squares_signed_deviations(mean, second) and not _sums_exactly(mean, stages) for mean in means):
                 found[stage.name] = stage.depth
     return found
+
+
+def _sums_exactly(total: Stage, stages: Mapping[str, Stage]) -> bool:
+    """Whether a sum adds so few widened narrow floats that, where they lie close together, it never rounds."""
+    maps = {name: stages[name] for name in total.sources if name in stages and not stages[name].reducer}
+    term, wide = unwidened(unrounded(total.inlining(maps).body[0])), total.body[0].dtype
+    source = stages.get(term.tensor) if isinstance(term, Load) else None
+    value = source.body[term.field] if source and not source.reducer and isinstance(term, Load) else term
+    is_rounded = (isinstance(value, Load) and value.tensor not in stages) or (
+        isinstance(value, Op) and value.name == "cast"
+    )
+    spare_bits = wide.limits.nmant - term.dtype.limits.nmant - 1
+    return term.dtype.is_narrow and is_rounded and total.depth <= 2**spare_bits
 
 
 def _squares_signed_deviations(first: Stage, second: Stage) -> bool:

@@ -31,9 +31,10 @@ from loopwright.search.scoring import Scorer
 from loopwright.search.space import Space
 from loopwright.search.strategies import DEFAULT_STRATEGY, StrategyFactory
 from loopwright.search.strategies.default_first import DefaultFirst
-from loopwright.search.tree.trial import Trial
+from loopwright.search.tree.trial import Trial, time_label
+from loopwright.search.tuning.kernel_runner import KernelRunner, kernels_to_time
 from loopwright.search.tuning.recording import Recorder
-from loopwright.search.tuning.runners import DeviceRunner, ModelRunner, TrialRunner
+from loopwright.search.tuning.runners import FINALISTS, DeviceRunner, ModelRunner, TrialRunner
 from loopwright.search.tuning.tuner import search
 from loopwright.support.errors import ArgumentError, DeviceError
 
@@ -49,7 +50,7 @@ class Result:
     kernel: Kernel
     time_us: float
     measured: bool
-    """Whether `time_us` was measured. If not, it is a prediction, and the kernel was compiled but not run."""
+    """Whether `time_us` was measured. If it is not `composed` either, it is a prediction, and nothing was run."""
     decisions: Mapping[str, Choice]
     trials: tuple[Trial, ...] = field(repr=False)
     card: str | None
@@ -58,6 +59,12 @@ class Result:
     """Whether Ctrl-C ended the search, so that this is the best so far."""
     stopped_early: str | None
     """Why the search ended before its limits, if it did."""
+    composed: bool = False
+    """Whether `time_us` is the sum of the kernels' times, because Ctrl-C came before whole pipelines were timed."""
+
+    @property
+    def label(self) -> str:
+        return time_label(measured=self.measured, composed=self.composed)
 
 
 def tune(
@@ -77,6 +84,7 @@ def tune(
     like: Result | Mapping[str, Choice] | None = None,
     scheduler: str | None = None,
     progress: Callable[[Trial], None] | None = None,
+    by_kernel: bool | None = None,
 ) -> Result:
     """Search a pipeline's space and return the fastest kernel that passed the check.
 
@@ -103,6 +111,8 @@ def tune(
             the search.
         scheduler: The address of a Dask scheduler, whose workers then compile and measure.
         progress: A function that is called with each trial.
+        by_kernel: Whether a pipeline of several kernels has each timed alone, so that a trial's time is composed. The
+            finalists are always timed whole. By default it has, unless the strategy is a baseline or your own.
 
     Raises:
         lw.Error: If no candidate works, or if no check of the pipeline could fail because rounding decides its result.
@@ -131,15 +141,18 @@ def tune(
             build(space.default.schedule)  # a type that shaders lack is refused before the search
         stands_in = bool(answers) and budget == 0
         cores = resources.cores if resources else stack.enter_context(closing(CompilerPool(1 if stands_in else None)))
-        scorer = Scorer(space, cost_model, cores, deadline)
+        limit = budget or (_UNBOUNDED if resources and seconds is not None else DEFAULT_BUDGET)
+        by_kernel = (recipe.by_kernel if by_kernel is None else by_kernel) and _can_cut(space, resources, limit)
+        scorer = Scorer(space, cost_model, cores, deadline, by_kernel=by_kernel)
         runner: TrialRunner = ModelRunner(scorer)
         if resources:
-            recorder = Recorder(pipeline, resources.gpus[0], stack.enter_context(closing(Store(store))))
-            runner = DeviceRunner(stack.enter_context(closing(recorder)), resources.cores)
-            resources.gpus[0].prepare(pipeline)
+            gpu, records = resources.gpus[0], stack.enter_context(closing(Store(store)))
+            runner = whole = DeviceRunner(stack.enter_context(closing(Recorder(pipeline, gpu, records))), cores)
+            if by_kernel:
+                runner = stack.enter_context(closing(KernelRunner(space, whole, gpu, records, cores, deadline)))
+            gpu.prepare(pipeline)
             stack.enter_context(scorer.warming_up())
             importlib.import_module("scipy.spatial")  # models adapt with it; later, the GPU would wait for it
-        limit = budget or (_UNBOUNDED if resources and seconds is not None else DEFAULT_BUDGET)
         proposer = recipe.strategy(scorer, seed)
         if answers:
             proposer, limit = DefaultFirst(space, proposer), 1 if stands_in else limit
@@ -148,8 +161,18 @@ def tune(
     assert best.time_us is not None
     return Result(
         best.schedule, build(best.schedule), best.time_us, best.measured, best.decisions, found.trials, card,
-        found.interrupted, found.stopped_early,
+        found.interrupted, found.stopped_early, best.composed,
     )  # fmt: skip
+
+
+def _can_cut(space: Space, resources: Resources | None, budget: int) -> bool:
+    """Return whether kernels can be searched apart: nothing is measured, or the default's can be timed alone.
+
+    With so small a budget that every candidate would be a finalist, and so be timed whole anyway, that gains nothing.
+    """
+    if resources is None or not space.target.is_cuda:
+        return space.target.is_cuda
+    return budget > FINALISTS and bool(kernels_to_time(resources.card.memory_bytes, space.default.schedule))
 
 
 def open_resources(

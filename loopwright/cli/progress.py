@@ -27,9 +27,9 @@ def known_roofline_us(schedule: Schedule) -> float | None:
     return roofline_us(schedule.pipeline, schedule.target) if schedule.target.is_cuda else None
 
 
-def describe_time(time_us: float, measured: bool, roofline: float | None) -> str:
+def describe_time(time_us: float, label: str, roofline: float | None) -> str:
     share = "" if roofline is None else f", {roofline / time_us:.0%} of the roofline"
-    return f"{time_us:.1f} µs {'measured' if measured else 'predicted'}{share}"
+    return f"{time_us:.1f} µs {label}{share}"
 
 
 @contextmanager
@@ -60,7 +60,7 @@ def tuning_progress(name: str, budget: int | None) -> Iterator[Callable[[Trial],
             if trial.time_us and trial.time_us < best_us:
                 best_us, shown = trial.time_us, best
                 roofline = known_roofline_us(trial.schedule)
-                best = f"best {describe_time(best_us, trial.measured, roofline)}"
+                best = f"best {describe_time(best_us, trial.label, roofline)}"
                 bar.update(task, note=best)
                 if not bar.console.is_terminal and best != shown:
                     bar.console.out(f"trial {count}: {best}", highlight=False)

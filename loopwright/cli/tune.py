@@ -44,6 +44,12 @@ def tune(
     like: Annotated[
         Path | None, flags.path_option("Start from the winner in this --out folder, of another size.")
     ] = None,
+    by_kernel: Annotated[
+        bool | None,
+        typer.Option(
+            help="Time each kernel of a longer pipeline alone. On, but for baselines and your own strategies."
+        ),
+    ] = None,
     store: flags.Store = None,
     study: Annotated[str | None, typer.Option(help="Keep Optuna's study in this SQLite file or storage URL.")] = None,
     scheduler: flags.Scheduler = None,
@@ -53,6 +59,7 @@ def tune(
 ) -> None:
     """Search for a workload's fastest kernel. With no GPU, its time is predicted."""
     began = time.monotonic()
+    from loopwright import plugins
     from loopwright.api import tuning
     from loopwright.cli.earlier_runs import load_decisions
     from loopwright.cli.parsing import load_workload, parse_pins
@@ -69,6 +76,7 @@ def tune(
             pipeline, strategy=_kept_in(study, strategy), budget=budget, seconds=seconds, early_stop=early_stop,
             seed=seed, model=model, rules=rules, target=target, store=store, pin=pins,
             for_format=for_format, like=decisions, scheduler=scheduler, progress=progress,
+            by_kernel=plugins.strategy(strategy).by_kernel if study and by_kernel is None else by_kernel,
         )  # fmt: skip
     try:
         if destination:
@@ -88,7 +96,8 @@ def _summary(result: Result, strategy: str, seed: int, seconds: float) -> dict[s
 
     return {
         "workload": result.schedule.pipeline.name, "time_us": result.time_us, "measured": result.measured,
-        "trials": len(result.trials), "reused": sum(trial.reused for trial in result.trials),
+        "composed": result.composed, "trials": len(result.trials),
+        "reused": sum(trial.reused for trial in result.trials),
         "failures": Counter(str(trial.status) for trial in result.trials if trial.time_us is None),
         "roofline_us": known_roofline_us(result.schedule), "target": result.schedule.target.name, "card": result.card,
         "strategy": strategy, "seed": seed, "seconds": seconds, "interrupted": result.interrupted,
@@ -107,7 +116,7 @@ def _print(result: Result, summary: dict[str, Any]) -> None:
     print(f"{result.schedule}\n")
     print("decisions:", *(f"{name}={value}" for name, value in result.decisions.items()))
     print(f"{summary['trials']} trials in {summary['seconds']:.1f} s", *notes, sep=", ")
-    print(f"{summary['workload']}: {describe_time(result.time_us, result.measured, summary['roofline_us'])}, {where}")
+    print(f"{summary['workload']}: {describe_time(result.time_us, result.label, summary['roofline_us'])}, {where}")
 
 
 def _kept_in(study: str | None, strategy: str) -> str | StrategyFactory:

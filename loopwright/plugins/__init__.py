@@ -53,7 +53,7 @@ def strategy(given: str | StrategyFactory) -> Recipe:
     if not isinstance(given, str):
         raise ArgumentError(f"a strategy is a name, or a class that takes a scorer and a seed, not {given!r}")
     if given in OPTUNA_NAMES:
-        return Recipe(optuna_search(OPTUNA_NAMES[given]))
+        return Recipe(optuna_search(OPTUNA_NAMES[given]), by_kernel=True)
     return STRATEGIES.get(given) or Recipe(_found("strategy", given, [*STRATEGIES, *OPTUNA_NAMES]))
 
 

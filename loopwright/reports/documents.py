@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Final
 
+from loopwright.search.tree.trial import Trial, time_label
 from loopwright.support.errors import FormatError
 from loopwright.support.formats import check_version, header
 
@@ -24,11 +26,30 @@ def headed(kind: str, **content: Any) -> dict[str, Any]:
 def of_result(result: Result) -> dict[str, Any]:
     trials = [
         {"decisions": dict(t.decisions), "status": t.status.value, "time_us": t.time_us, "predicted_us": t.predicted_us}
+        | _if_composed(t)
         for t in result.trials
     ]
-    facts = {key: getattr(result, key) for key in ("time_us", "measured", "card", "stopped_early")}
+    facts = {key: getattr(result, key) for key in ("time_us", "measured", "card", "stopped_early")} | _if_composed(
+        result
+    )
     schedule = json.loads(result.schedule.to_json())
     return headed(RUN, **facts, decisions=dict(result.decisions), trials=trials, schedule=schedule)
+
+
+def _if_composed(timed: Result | Trial) -> dict[str, bool]:
+    return {"composed": True} if timed.composed else {}
+
+
+def label_of(run: Mapping[str, Any]) -> str:
+    """Return whether a run's result is "measured", "composed" or "predicted"."""
+    return time_label(measured=run["measured"], composed=run.get("composed", False))
+
+
+def label_of_trials(run: Mapping[str, Any]) -> str:
+    """Return the same of the times of its trials, which may be of two kinds."""
+    if label_of(run) == "predicted":
+        return "predicted"
+    return " or ".join(sorted({"composed" if trial.get("composed") else "measured" for trial in run["trials"]}))
 
 
 def find(path: Path) -> Path:

@@ -105,8 +105,8 @@ def convergence_of_methods(comparison: Mapping[str, Any], along: str, only: str 
     return figure
 
 
-def convergence(times_us: Sequence[float | None], *, measured: bool) -> Figure:
-    figure, axes = _panel("trial", f"{'measured' if measured else 'predicted'} µs")
+def convergence(times_us: Sequence[float | None], label: str) -> Figure:
+    figure, axes = _panel("trial", f"{label} µs")
     times, numbers = np.array(times_us, float), np.arange(1, len(times_us) + 1)
     axes.scatter(numbers, times, 12, COLOURS[5], label="a trial")
     axes.step(numbers, np.fmin.accumulate(times), where="post", color=COLOURS[0], label="the best so far")
@@ -119,9 +119,11 @@ def convergence(times_us: Sequence[float | None], *, measured: bool) -> Figure:
     return figure
 
 
-def predictions(pairs: Mapping[str, Sequence[Sequence[float]]], labels: Sequence[str] = ()) -> Figure:
+def predictions(
+    pairs: Mapping[str, Sequence[Sequence[float]]], labels: Sequence[str] = (), times: str = "measured"
+) -> Figure:
     """Plot predicted against measured times. `labels` lists all of a comparison's methods, to keep their colours."""
-    figure, axes = _panel("measured µs", "predicted µs, beforehand")
+    figure, axes = _panel(f"{times} µs", "predicted µs, beforehand")
     styles = _styles(labels or list(pairs))
     for label, each in pairs.items():
         predicted, measured = np.array(each).T
@@ -134,14 +136,14 @@ def predictions(pairs: Mapping[str, Sequence[Sequence[float]]], labels: Sequence
     return figure
 
 
-def roofline(schedule: Schedule, time_us: float, *, measured: bool) -> Figure:
+def roofline(schedule: Schedule, time_us: float, label: str) -> Figure:
     """Plot a kernel under the roofline. Both axes are relative to the card's peaks, so they suit any element type."""
     figure, axes = _panel("arithmetic intensity (ridge point = 1)", "share of peak arithmetic")
     memory_us, arithmetic_us = (max(bound, 1e-9) for bound in bounds_us(schedule.pipeline, schedule.target))
     balance = max(arithmetic_us / memory_us, 1e-4)
     across = np.array([min(0.01, balance / 4), 1, max(100, balance * 4)])
     axes.plot(across, np.minimum(across, 1), color="#444444", label=f"the roofline of {literal(schedule.target.name)}")
-    label = f"{'measured' if measured else 'predicted'}: {max(memory_us, arithmetic_us) / time_us:.0%} of it"
+    label = f"{label}: {max(memory_us, arithmetic_us) / time_us:.0%} of it"
     axes.scatter([balance], [balance * memory_us / time_us], 40, COLOURS[1], zorder=3, label=label)
     _logarithmic(axes, "xy")
     axes.legend(fontsize="small", loc="lower right")

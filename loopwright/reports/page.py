@@ -70,15 +70,16 @@ def _page(document: Document) -> str:
 
 
 def _run(run: Document) -> dict[str, Any]:
-    trials, measured = run["trials"], run["measured"]
+    trials, label = run["trials"], documents.label_of_trials(run)
+    was_run = label != "predicted"
     times = [trial["time_us"] for trial in trials]
-    pairs = [[trial["predicted_us"], trial["time_us"]] for trial in trials if trial["time_us"] and measured]
+    pairs = [[trial["predicted_us"], trial["time_us"]] for trial in trials if trial["time_us"] and was_run]
     shares = importance([trial["decisions"] for trial in trials], times)
-    kernel = _kernel(run["schedule"], run["time_us"], run["decisions"], measured=measured)
-    mattered = "Which decisions mattered" if measured else "Which decisions mattered to the model"
+    kernel = _kernel(run["schedule"], run["time_us"], run["decisions"], documents.label_of(run))
+    mattered = "Which decisions mattered" if was_run else "Which decisions mattered to the model"
     shown = {
-        "Convergence": figures.convergence(times, measured=measured),
-        "Predicted against measured": figures.predictions({"": pairs}) if pairs else None,
+        "Convergence": figures.convergence(times, label),
+        f"Predicted against {label}": figures.predictions({"": pairs}, times=label) if pairs else None,
         mattered: figures.importance(shares) if shares else None,
     }
     return {"kernel": kernel, "figures": _images(shown) | kernel["figures"], "trials": tables.trials_table(run)}
@@ -104,11 +105,11 @@ def _space(comparison: Document, space: Document) -> dict[str, Any]:
     }
 
 
-def _kernel(stored: Document, time_us: float, decisions: Document, *, measured: bool = True) -> dict[str, Any]:
+def _kernel(stored: Document, time_us: float, decisions: Document, label: str = "measured") -> dict[str, Any]:
     schedule = Schedule.from_json(json.dumps(stored))
     target = schedule.target
     # A WebGPU adapter does not report its peak rates, so there is no roofline for it.
-    roofline = figures.roofline(schedule, time_us, measured=measured) if target.is_cuda else None
+    roofline = figures.roofline(schedule, time_us, label) if target.is_cuda else None
     return {
         "schedule": schedule,
         "decisions": decisions,

@@ -6,6 +6,8 @@ import statistics
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from loopwright.reports.documents import label_of_trials
+
 
 class Table(NamedTuple):
     title: str
@@ -45,12 +47,13 @@ def tests_table(comparison: Mapping[str, Any], space: Mapping[str, Any], *, firs
 
 
 def trials_table(run: Mapping[str, Any]) -> Table:
-    rows = []
+    rows, label = [], label_of_trials(run)
+    was_run = label != "predicted"
     for number, trial in enumerate(run["trials"], 1):
         changes = (f"{name}={v}" for name, v in trial["decisions"].items() if run["decisions"].get(name) != v)
         outcome = f"{trial['time_us']:,.1f}" if trial["time_us"] else trial["status"]
-        rows.append(
-            [str(number), *([outcome] if run["measured"] else []), f"{trial['predicted_us']:,.1f}", " ".join(changes)]
-        )
-    times = ["measured µs", "predicted µs"] if run["measured"] else ["predicted µs"]
+        if trial["time_us"] and label not in ("measured", "composed"):
+            outcome += " composed" if trial.get("composed") else " measured"
+        rows.append([str(number), *([outcome] if was_run else []), f"{trial['predicted_us']:,.1f}", " ".join(changes)])
+    times = [f"{label} µs", "predicted µs"] if was_run else ["predicted µs"]
     return Table("", ["trial", *times, "where it differs from the best"], rows)

@@ -34,7 +34,8 @@ def may_round_a_factor(pipeline: StageGraph, stage: Stage) -> bool:
 
 
 def _is_given(pipeline: StageGraph, factor: Expr) -> bool:
-    return isinstance(factor, Load) and factor.tensor in pipeline.arrays
+    array = pipeline.arrays.get(factor.tensor) if isinstance(factor, Load) else None
+    return array is not None and array.dtype is factor.dtype
 
 
 def _rounded(xp: Any, pipeline: StageGraph, factor: Expr, value: Value) -> Value:

@@ -32,13 +32,16 @@ class GpuBench(CheckingBench[Binary, "_LoadedKernel"]):
     def __init__(self, pipeline: Pipeline, seed: int = 0) -> None:
         card = require_card()
         self._context = Context(cupy.cuda.runtime.getDevice())
-        input_bytes = sum(spec.bytes for spec in pipeline.inputs.values())
+        uncached_bytes = sum(spec.bytes for name, spec in pipeline.inputs.items() if name not in pipeline.cached)
         try:
             with nvtx_range("reference"):
                 super().__init__(expectations(pipeline, cupy, fill_on_device, seed))
             dense = self._expectations[0].inputs
-            copies = rotations(input_bytes, card.target.l2_bytes) - 1
-            self._timed_inputs = [dense, *([array.copy() for array in dense] for _ in range(copies))]
+            named = list(zip(pipeline.inputs, dense, strict=True))
+            self._timed_inputs = [dense] + [
+                [array if name in pipeline.cached else array.copy() for name, array in named]
+                for _ in range(rotations(uncached_bytes, card.target.l2_bytes) - 1)
+            ]
             self._padded = [cupy.empty(spec.bytes + 2 * MARGIN_BYTES, "uint8") for spec in pipeline.output_specs]
         except cupy.cuda.memory.OutOfMemoryError as error:
             raise DeviceError(

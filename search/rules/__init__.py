@@ -25,7 +25,7 @@ from loopwright.search.rules.inlining import inlining_rule
 from loopwright.search.rules.operands import packing_rule, unscaling_rule
 from loopwright.search.rules.packed import packed_rule
 from loopwright.search.rules.product import product_rule
-from loopwright.search.rules.rewriting import merging_rule, rolling_rule
+from loopwright.search.rules.rewriting import filter_merging_rule, merging_rule, rolling_rule
 from loopwright.search.rules.scan import chunking_rule, scan_rule
 from loopwright.search.rules.stencil import stencil_rule
 from loopwright.search.rules.stream import stream_rule
@@ -44,6 +44,7 @@ _UNROLLING: Final = ("vector", "unroll", "rows")
 def derive(schedule: Schedule, chooser: Chooser, own: Sequence[Rule] = (), *, groups_stencils: bool = True) -> Schedule:
     """Loopwright's own space: fusion, vectors, cross-thread reductions, shared tiles and tensor cores."""
     in_tiles = better_in_tiles(schedule.pipeline, schedule.target) if groups_stencils else frozenset()
+    schedule = filter_merging_rule(schedule, chooser) if groups_stencils else schedule
     schedule = _rewritten(schedule, chooser, in_tiles)
     groups = choose_groups(schedule.nests, schedule.target, chooser) if groups_stencils else {}
     # A stage that was spread over blocks comes back, with another body, to combine their partial states.
@@ -61,9 +62,8 @@ def derive(schedule: Schedule, chooser: Chooser, own: Sequence[Rule] = (), *, gr
 
 
 def _rewritten(schedule: Schedule, chooser: Chooser, in_tiles: frozenset[str]) -> Schedule:
-    for stage in schedule.pipeline.stages:
-        choose = chooser(f"{stage.name}.")
-        schedule = inlining_rule(schedule, stage.name, choose, is_better_in_tiles=stage.name in in_tiles)
+    for name in list(schedule.nests.by_name):
+        schedule = inlining_rule(schedule, name, chooser(f"{name}."), is_better_in_tiles=name in in_tiles)
     for name in list(schedule.nests.by_name):
         schedule = unscaling_rule(schedule, name, chooser(f"{name}."))
     schedule = rolling_rule(merging_rule(schedule, chooser), chooser)

@@ -52,11 +52,13 @@ def fusable_consumers(
     crossing: bool = False,
     whole: Var | None = None,
     target: Target | None = None,
+    keeps_rows: bool = False,
 ) -> list[Consumer]:
     """Return the stages that need only the parent's results, each other's, and what earlier kernels made.
 
     Each may reduce or write up to `widest` elements for one result of the parent. A `target` limits their buffers.
     If one tile spans the parent's axis `whole`, reductions over that axis alone are fused, and so are their readers.
+    With `keeps_rows`, the readers of a map that writes a whole row are fused too, and read that row from registers.
     """
     members: list[tuple[Stage, Mapping[str, str]]] = [(parent, {axis.name: axis.name for axis in parent.axes})]
     found: list[Consumer] = []
@@ -92,7 +94,7 @@ def fusable_consumers(
             continue
         found.append(consumer)
         is_complete = folds_whole or not consumer.reduces_across
-        if is_complete and (not own or stage.reduce_axes):  # a whole row of results is not kept
+        if is_complete and (not own or stage.reduce_axes or (keeps_rows and not stage.reducer)):
             held.add(stage.name)
             members.append((stage, frame))
             near.update(reader.name for reader in nests.readers(stage.name))

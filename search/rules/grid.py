@@ -16,9 +16,10 @@ from dataclasses import dataclass
 from typing import Final, NamedTuple
 
 from loopwright.ir.algebra.index import Var
-from loopwright.ir.hardware.target import Target
+from loopwright.ir.hardware.target import MAX_THREAD_REGISTERS, SM_REGISTERS, Target
 from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.pipeline.stage import Stage
+from loopwright.ir.plan.footprint import footprint
 from loopwright.ir.schedule.schedule import Schedule
 from loopwright.search.rules.fusion import Consumer, fusable_consumers
 from loopwright.search.rules.structure import carve, fused, ordered, powers, spread
@@ -38,6 +39,8 @@ MAX_SPLIT_WAVES: Final = 8
 """A sum is not split into more blocks than this for each SM."""
 MOST_PADDING_SHARE: Final = 32
 """A ragged last group may add one empty tile in this many."""
+OVERESTIMATED_REGISTERS: Final = 24
+"""The compiler can often do with this many fewer registers than the estimate, so such occupancies are offered too."""
 
 
 @dataclass(frozen=True)
@@ -197,6 +200,15 @@ def followed(schedule: Schedule, grid: Grid, loops: Loops) -> Schedule:
     for consumer in grid.following:
         schedule = schedule.consume_at(consumer.stage.name, loops.stage, loops.tile)
     return schedule
+
+
+def occupied(schedule: Schedule, stage: str, most: int, comfort: int, choose: Choose) -> Schedule:
+    """Pose `occupancy`, among the numbers of blocks that fit on an SM. By default, `comfort` registers stay free."""
+    target = schedule.target
+    taken = footprint(schedule.nests, stage, target)
+    fitting = target.resident_blocks(taken.threads, taken.shared_bytes, taken.registers - OVERESTIMATED_REGISTERS)
+    comfortable = SM_REGISTERS // (taken.threads * min(MAX_THREAD_REGISTERS, taken.registers + comfort))
+    return schedule.occupy(stage, choose("occupancy", range(1, max(1, min(fitting, most)) + 1), max(1, comfortable)))
 
 
 def named(schedule: Schedule, stage: str, choose: Choose, default: str = "none") -> Schedule:

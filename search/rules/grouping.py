@@ -17,8 +17,10 @@ from loopwright.ir.hardware.target import WARP_LANES, WORD_BYTES, Target
 from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.pipeline.pipeline import Pipeline
 from loopwright.ir.pipeline.stage import Stage
+from loopwright.ir.schedule.schedule import Schedule
 from loopwright.search.rules.bindings import can_bind
 from loopwright.search.rules.inlining import MAX_INLINED_NODES
+from loopwright.search.rules.rewriting import filter_merging_rule
 from loopwright.search.rules.structure import is_long, state_bytes
 from loopwright.search.rules.windows import Box, Needs, TileAxes, is_local, sliding_axes
 from loopwright.search.tree.decisions import Choose, Chooser, default_among
@@ -86,8 +88,9 @@ def better_in_tiles(pipeline: Pipeline, target: Target) -> frozenset[str]:
 
     A short chain that ends in another kind of kernel, such as a sum, is left out: inlined, it needs no kernel at all.
     """
-    nests = LoopForest.of(pipeline)
-    groups, names = choose_groups(nests, target, lambda _: default_among), set[str]()
+    nests = filter_merging_rule(Schedule(pipeline, target), lambda _: default_among).nests
+    groups = choose_groups(nests, target, lambda _: default_among)
+    names = {nest.name for nest in nests if _is_totalled_filter(nests, nest.stage)}
     for group in set(groups.values()):
         anchor = nests[group.anchor].stage
         needs = Needs(anchor, tile_axes(nests, group).tile(*USUAL_THREAD_TILE))
@@ -106,6 +109,13 @@ def better_in_tiles(pipeline: Pipeline, target: Target) -> frozenset[str]:
         elif nodes > MAX_INLINED_NODES:
             names |= worthwhile
     return frozenset(names)
+
+
+def _is_totalled_filter(nests: LoopForest, stage: Stage) -> bool:
+    """Whether an output is a stencil that only reductions of all its elements read. They can run in its tiles."""
+    readers = [reader.stage for reader in nests.readers(stage.name)]
+    are_totals = all(reader.size == 1 and reader.points == stage.size for reader in readers)
+    return nests.is_output(stage.name) and are_totals and is_local(stage) and bool(sliding_axes(stage))
 
 
 def tile_axes(nests: LoopForest, group: Group) -> TileAxes:

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Final, TypeAlias
 
 from loopwright.ir.algebra.expr import Expr, Load
-from loopwright.ir.algebra.index import Var
+from loopwright.ir.algebra.index import ZERO, Index, Var
 from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.pipeline.stage import Stage
-from loopwright.search.rules.fusion import Consumer, fusable_consumers
+from loopwright.search.rules.fusion import MAX_CONSUMERS, Consumer, fusable_consumers
 from loopwright.search.rules.memory import Peel
 from loopwright.search.rules.structure import in_memory_order, is_gather, is_read_once, keeps_order, state_bytes
 from loopwright.search.rules.tiling import Demand
@@ -54,19 +55,52 @@ class Row:
     def _long_axes(self) -> list[Var]:
         return [axis for axis in self.axes if axis.extent > 1]
 
+    def _as_parents(self, nests: LoopForest, consumer: Consumer) -> dict[Var, Index] | None:
+        """Return this stage's axis for each of a consumer's, or None unless the two have the same loops."""
+        own, _, is_same = self.own_axes(nests, consumer)
+        names = {axis.name: axis for axis in consumer.stage.axes + consumer.stage.reduce_axes}
+        rows = {names[consumer.frame[axis.name]]: axis.index for axis in self.stage.axes if axis.extent > 1}
+        return rows | {a: theirs.index for a, theirs in zip(own, self._long_axes, strict=False)} if is_same else None
+
+    def chains(self, nests: LoopForest, following: Sequence[Consumer]) -> list[list[Consumer]]:
+        """Return the consumers that can be fused if threads keep one of the rows that maps write, or two, and so on.
+
+        A row can be kept if each thread reads only the elements that it wrote.
+        """
+        points: dict[str, tuple[Index, ...] | None] = {}
+        levels: dict[str, int] = {}
+        """For each consumer, how many rows must be kept before it can run."""
+        rows: list[str] = []
+        fusable = {consumer.stage.name for consumer in following}
+        for consumer in following:
+            stage, as_parents = consumer.stage, self._as_parents(nests, consumer)
+            reads = [load for load in stage.loads if load.tensor in points]
+            is_own = all(as_parents and load.substitute(as_parents).indices == points[load.tensor] for load in reads)
+            if not is_own or consumer.reduces_across or not fusable.intersection(stage.sources) <= levels.keys():
+                continue
+            rows += [name for name in dict.fromkeys(load.tensor for load in reads) if name not in rows]
+            needed = [*(rows.index(load.tensor) + 1 for load in reads), *(levels.get(x, 0) for x in stage.sources)]
+            levels[stage.name] = max(needed, default=0)
+            if consumer.own_axes and not stage.reducer:
+                at = (
+                    (axis.index.substitute(as_parents) if axis.extent > 1 else ZERO for axis in stage.axes)
+                    if as_parents
+                    else None
+                )
+                points[stage.name] = None if at is None else tuple(at)
+        chains = [[c for c in following if levels.get(c.stage.name, math.inf) <= n] for n in range(1, len(rows) + 1)]
+        is_cut_short = len(following) == MAX_CONSUMERS
+        return chains[:-1] if is_cut_short else chains
+
     def repeated_reads(self, nests: LoopForest, following: Sequence[Consumer]) -> list[Reads]:
         """Return the elements that one thread would read more than once, in this pass and its consumers'."""
         parent, by_elements = self.stage, defaultdict[Expr, Reads](list)
         for load in parent.loads:
             by_elements[load].append((parent.name, load))
         for consumer in following:
-            own, _, is_same = self.own_axes(nests, consumer)
-            stage = consumer.stage
-            names = {axis.name: axis for axis in stage.axes + stage.reduce_axes}
-            as_parents = {names[consumer.frame[axis.name]]: axis.index for axis in parent.axes if axis.extent > 1}
-            as_parents.update((axis, theirs.index) for axis, theirs in zip(own, self._long_axes, strict=False))
-            for load in stage.loads if is_same else ():
-                by_elements[load.substitute(as_parents)].append((stage.name, load))
+            as_parents = self._as_parents(nests, consumer)
+            for load in consumer.stage.loads if as_parents is not None else ():
+                by_elements[load.substitute(as_parents or {})].append((consumer.stage.name, load))
         return [
             reads
             for load, reads in by_elements.items()
@@ -99,9 +133,34 @@ def choose_fusion(nests: LoopForest, row: Row, alone: Demand, possible: Sequence
     fills_card = stage.size * target.cluster_blocks >= target.sms * (1 if alone.is_inner else 16)
     if options and choose("fuse", [True, False], fills_card or stage.points < SMALL_POINTS):
         is_long = stage.depth > LONGEST_ROW_IN_REGISTERS and "parked" in options
-        return options[choose("hold", list(options), "parked" if is_long else next(iter(options)))]
+        fusion = options[choose("hold", list(options), "parked" if is_long else next(iter(options)))]
+        return _choose_kept_rows(nests, row, alone, fusion, choose)
     epilogues = fusable_consumers(nests, stage, 1, target=target)
     return Fusion(alone, epilogues if options or not epilogues or choose("fuse", [True, False], True) else ())
+
+
+def _choose_kept_rows(nests: LoopForest, row: Row, alone: Demand, fusion: Fusion, choose: Choose) -> Fusion:
+    """Decide how many of the rows that fused maps write stay in registers, so that their readers are fused too.
+
+    In a chain of norms, that is how many more layers the kernel takes.
+    """
+    written = [consumer.stage for consumer in fusion.following if consumer.own_axes and not consumer.stage.reducer]
+    if (
+        fusion.hold != "register"
+        or fusion.reduces_across
+        or row.peel
+        or not any(nests.readers(x.name) for x in written)
+    ):
+        return fusion
+    options = [fusion]
+    for chain in row.chains(
+        nests, fusable_consumers(nests, row.stage, row.stage.depth, target=alone.target, keeps_rows=True)
+    ):
+        longer = _ways(nests, row, alone, chain).get("register")
+        if longer is None:
+            break
+        options.append(longer)
+    return options[choose("kept_rows", range(len(options)), len(options) - 1)] if len(options) > 1 else fusion
 
 
 def _is_unambiguous(load: Load) -> bool:
@@ -124,9 +183,12 @@ def _ways(nests: LoopForest, row: Row, alone: Demand, following: Sequence[Consum
         across_words=sum(state_bytes(consumer.stage) // 4 for consumer in wide if consumer.reduces_across),
         may_cluster=alone.may_cluster and not any(consumer.stage.scan_axis for consumer in wide),
     )
-    stored = [load.dtype if load.tensor in nests.pipeline.arrays else load.dtype.held for (_, load), *_ in held]
+    arrays = nests.pipeline.arrays
+    stored = [arrays[load.tensor].dtype if load.tensor in arrays else load.dtype.held for (_, load), *_ in held]
+    read = {source for consumer in following for source in consumer.stage.sources}
+    kept = [dtype for f in wide if not f.stage.reducer and f.stage.name in read for dtype in f.stage.dtypes]
     demands = {
-        "register": replace(whole, held_words=sum(max(1, dtype.bytes // 4) for dtype in stored)),
+        "register": replace(whole, held_words=sum(max(1, dtype.bytes // 4) for dtype in (*stored, *kept))),
         "parked": replace(whole, parked_bytes=sum(alone.target.shared_width(dtype.bytes) for dtype in stored)),
         "again": whole,
     }

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Final
 
 from loopwright.ir.algebra.expr import Load
+from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.loops.steps.placement import MAX_INLINED_TERMS
 from loopwright.ir.pipeline.products import product_axes, products, without_scales
 from loopwright.ir.pipeline.stage import Stage
@@ -38,12 +39,26 @@ def inlining_rule(schedule: Schedule, name: str, choose: Choose, *, is_better_in
     else:
         choices = [True, False] if copies * stage.depth * stage.nodes <= most else [False]
     # A product would evaluate it again for every tile.
-    default = not is_better_in_tiles and all(
+    default = not (is_better_in_tiles or _ends_a_layer(nests, stage, readers)) and all(
         not product_axes(reader) or _only_scales(stage, reader) for reader in readers
     )
     if stage.reducer and is_along_rows(nests, stage):  # lanes that share a row read it better than one thread does
         default = default and stage.size > max((spec.size for spec in schedule.pipeline.arrays.values()), default=0)
     return schedule.inline(name) if choose("inline", choices, default) else schedule
+
+
+def _ends_a_layer(nests: LoopForest, stage: Stage, readers: list[Stage]) -> bool:
+    """Whether a map is made of two or more reductions along its rows, and is itself reduced along them and read again.
+
+    Inlined, each layer of a chain of norms would compute all those before it. Its rows can stay in registers instead.
+    """
+    if stage.reducer or len(readers) < 2:
+        return False
+    folds = [reader for reader in readers if reader.reduce_axes]
+    rows = {(fold.axes, fold.reduce_axes) for fold in folds}
+    made_of = [nests[name].stage for name in stage.sources if name in nests.by_name]
+    statistics = sum((source.axes, source.reduce_axes) in rows for source in made_of)
+    return len(rows) == 1 and statistics >= 2 and folds[0].points == stage.size and is_along_rows(nests, folds[0])
 
 
 def _can_bind_inlined(schedule: Schedule, stage: Stage, readers: list[Stage]) -> bool:

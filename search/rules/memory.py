@@ -93,7 +93,8 @@ def is_stored_exactly(nests: LoopForest, operand: Expr) -> bool:
     if not isinstance(operand, Load):
         return False
     made = nests.by_name.get(operand.tensor)
-    return made is None or exact_types(nests, made)[operand.field] is operand.dtype
+    stored = exact_types(nests, made)[operand.field] if made else nests.pipeline.arrays[operand.tensor].dtype
+    return stored is operand.dtype
 
 
 def copy_width(nests: LoopForest, stage: Stage, load: Load) -> int:
@@ -113,7 +114,7 @@ def asynchronous_width(nests: LoopForest, stage: Stage, load: Load, last: Var) -
 def is_in_whole_vectors(nests: LoopForest, load: Load, axes: Sequence[Var], vector: int) -> bool:
     """Whether `cp.async` can bring an input along `axes` in such vectors, and they are the widest."""
     is_widest = vector * load.dtype.bytes == VECTOR_BYTES
-    return load.tensor in nests.pipeline.inputs and is_widest and _uncut_width(nests, load, axes) == vector
+    return load.tensor in nests.pipeline.arguments and is_widest and _uncut_width(nests, load, axes) == vector
 
 
 def _uncut_width(nests: LoopForest, load: Load, axes: Sequence[Var]) -> int:
@@ -176,7 +177,7 @@ def with_occupancy(schedule: Schedule, root: str, threads: int, shared: int, wor
 
 def with_streaming(schedule: Schedule, root: str, choose: Choose) -> Schedule:
     """Decide whether a kernel's large inputs, at their last read, and its outputs give way to others in the caches."""
-    nests, inputs = schedule.nests, schedule.pipeline.inputs
+    nests, inputs = schedule.nests, schedule.pipeline.arguments
     in_kernel = nests.kernel(nests[root])
     members = [nest for name, nest in nests.by_name.items() if name in in_kernel]
     last_reader = {

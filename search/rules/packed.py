@@ -51,7 +51,7 @@ class _Team(NamedTuple):
 def packed_rule(schedule: Schedule, name: str, choose: Choose) -> Schedule | None:
     nests, stage, target = schedule.nests, schedule.nests[name].stage, schedule.target
     lead = lead_load(nests, stage)
-    if lead is None or not _has_packed_rows(nests, stage) or lead.tensor not in schedule.pipeline.inputs:
+    if lead is None or not _has_packed_rows(nests, stage) or lead.tensor not in schedule.pipeline.arguments:
         return None
     widest = VECTOR_BYTES // lead.dtype.bytes
     following = fusable_consumers(nests, stage, stage.depth, target=target)
@@ -110,7 +110,7 @@ def _has_packed_rows(nests: LoopForest, stage: Stage) -> bool:
 def _is_run(nests: LoopForest, stage: Stage, load: Load) -> bool:
     """Whether one row of `load` starts where the one before it ends."""
     axes = [axis for axis in stage.axes + stage.reduce_axes if axis.extent > 1][-2:]
-    return load.tensor in nests.pipeline.inputs and len(contiguous_axes(nests, load, axes)) == len(axes) == 2
+    return load.tensor in nests.pipeline.arguments and len(contiguous_axes(nests, load, axes)) == len(axes) == 2
 
 
 def _sink(nests: LoopForest, stage: Stage, following: Sequence[Consumer]) -> Consumer | None:

@@ -21,8 +21,6 @@ from typing import Final, NamedTuple
 from loopwright.ir.algebra.expr import Load, Op
 from loopwright.ir.algebra.index import Var
 from loopwright.ir.hardware.target import (
-    MAX_THREAD_REGISTERS,
-    SM_REGISTERS,
     VECTOR_BYTES,
     WARP_LANES,
     WORD_BYTES,
@@ -41,11 +39,12 @@ from loopwright.search.rules.grid import (
     deal,
     followed,
     named,
+    occupied,
     possible_consumers,
 )
 from loopwright.search.rules.memory import asynchronous_width, cached, copied_by_all, copy_width
 from loopwright.search.rules.structure import axes_as_read, carve, ordered, powers, spread, state_bytes
-from loopwright.search.rules.thread_tiles import SPARE_REGISTERS, AxisTiles, choose_thread_tiles, widest_thread_tile
+from loopwright.search.rules.thread_tiles import AxisTiles, choose_thread_tiles, widest_thread_tile
 from loopwright.search.rules.tiling import SPARE_SHARED_BYTES
 from loopwright.search.rules.whole_rows import choose_whole_rows
 from loopwright.search.tree.decisions import Choose
@@ -64,8 +63,8 @@ BUSY_THREADS: Final = 512
 """About this many threads keep an SM's arithmetic busy."""
 BUSY_RESULTS: Final = 64
 """A thread with this many results has enough work to hide the latency of shared memory, without prefetching from it."""
-ROW_PADDING_BYTES: Final = 64
-"""The most padding that the operands' tiles have for each term: one vector for each operand."""
+COMFORT_REGISTERS: Final = 8
+"""The default occupancy leaves each thread this many registers beyond the estimate, to load its operands early."""
 MAX_OCCUPANCY: Final = 8
 
 
@@ -141,14 +140,7 @@ def product_rule(schedule: Schedule, name: str, choose: Choose) -> Schedule | No
     if not target.takes_hints:
         return schedule
 
-    needed = rows.thread * columns.thread * state_bytes(stage) // WORD_BYTES + SPARE_REGISTERS
-    posted = sum(
-        threads * max(rows.thread, columns.thread) * state_bytes(f.stage) for f in grid.following if f.reduces_across
-    )
-    fitting = target.resident_blocks(threads, slots * (bk + 1) * (slice_bytes + ROW_PADDING_BYTES) + posted, needed)
-    comfortable = SM_REGISTERS // (threads * min(MAX_THREAD_REGISTERS, needed + SPARE_REGISTERS))
-    occupancy = choose("occupancy", range(1, max(1, min(fitting, MAX_OCCUPANCY)) + 1), max(1, comfortable))
-    return named(schedule.occupy(name, occupancy), name, choose, "cutlass")
+    return named(occupied(schedule, name, MAX_OCCUPANCY, COMFORT_REGISTERS, choose), name, choose, "cutlass")
 
 
 def _room(schedule: Schedule, stage: Stage, staged: Sequence[Load], rows: AxisTiles, columns: AxisTiles) -> _Room:

@@ -1,18 +1,21 @@
-"""The rewrite phase for reductions: merging two into one pass, and making a coarse one from a finer one."""
+"""The rewrite phase: merging two stages into one pass, and making a coarse reduction from a finer one."""
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Iterable
 from typing import Final
 
 from loopwright.ir.loops.forest import LoopForest
+from loopwright.ir.pipeline.pipeline import Pipeline
 from loopwright.ir.pipeline.products import factors, product_axes, products
 from loopwright.ir.pipeline.rewrites import one_pass, rolled_up
 from loopwright.ir.pipeline.stage import Stage
 from loopwright.ir.schedule.schedule import Schedule
 from loopwright.search.rules.bindings import can_bind, can_combine
-from loopwright.search.rules.structure import state_bytes
+from loopwright.search.rules.structure import is_long, state_bytes
+from loopwright.search.rules.windows import is_local, sliding_axes
 from loopwright.search.tree.decisions import Chooser
 from loopwright.support.errors import ScheduleError
 
@@ -42,6 +45,35 @@ def merging_rule(schedule: Schedule, chooser: Chooser) -> Schedule:
                     schedule = merged
                 break
     return schedule
+
+
+def filter_merging_rule(schedule: Schedule, chooser: Chooser) -> Schedule:
+    """Offer to merge outputs of one shape that need windows of the same tensor, such as both gradients of an image.
+
+    They then have one tile, so the stages that feed both can be computed in it.
+    """
+    merged: list[tuple[str, set[str]]] = []
+    for name, windowed in _filter_outputs(schedule.pipeline).items():
+        nests = schedule.nests
+        for first, theirs in merged:
+            both = one_pass(nests[first].stage, nests[name].stage) if windowed & theirs else None
+            if both and not is_long(both) and can_bind(nests, schedule.target, [nests[first].stage, nests[name].stage]):
+                if chooser(f"{name}.")("merge", [True, False], True):
+                    schedule = schedule.merge(name, first)
+                    theirs |= windowed
+                break
+        if name in schedule.nests.by_name:
+            merged.append((name, set(windowed)))
+    return schedule
+
+
+@functools.lru_cache(maxsize=64)
+def _filter_outputs(pipeline: Pipeline) -> dict[str, frozenset[str]]:
+    """Return the maps that no stage reads, each with the tensors that it needs through sliding windows."""
+    nests, windowed = LoopForest.of(pipeline), dict[str, frozenset[str]]()
+    for stage in filter(is_local, pipeline.stages) if len(pipeline.outputs) > 1 else ():
+        windowed[stage.name] = frozenset(sliding_axes(stage)).union(*(windowed.get(x, ()) for x in stage.sources))
+    return {x: tensors for x, tensors in windowed.items() if not (nests[x].stage.reducer or nests.readers(x))}
 
 
 def rolling_rule(schedule: Schedule, chooser: Chooser) -> Schedule:

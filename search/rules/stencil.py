@@ -16,7 +16,7 @@ from loopwright.ir.schedule.schedule import Schedule
 from loopwright.search.rules.grouping import USUAL_THREAD_TILE, Group, tile_axes
 from loopwright.search.rules.memory import with_streaming
 from loopwright.search.rules.structure import carve, is_long, ordered, powers, spread, state_bytes, trips
-from loopwright.search.rules.tilers import with_group
+from loopwright.search.rules.tilers import choose_totals, with_group
 from loopwright.search.rules.windows import Needs, TileAxes, is_local, sliding_axes
 from loopwright.search.tree.decisions import Choose
 from loopwright.support import limits
@@ -46,11 +46,11 @@ def stencil_rule(schedule: Schedule, name: str, choose: Choose, group: Group | N
     anchor = nests[group.anchor].stage
     if not group.producers and not _choose_alone(schedule, anchor, choose):
         return None
-    axes = tile_axes(nests, group)
+    axes, with_totals = tile_axes(nests, group), choose_totals(schedule, anchor.name, choose)
 
     @functools.cache
     def built(shape: _Shape) -> tuple[Schedule, Footprint]:
-        placed = with_group(schedule, _tiled(schedule, anchor, axes, shape), group)
+        placed = with_group(schedule, _tiled(schedule, anchor, axes, shape), group, with_totals=with_totals)
         return placed, footprint(placed.nests, anchor.name, schedule.target)
 
     def decide(shape: _Shape, field: str, choices: Sequence[int], default: int) -> _Shape:

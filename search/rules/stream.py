@@ -16,6 +16,7 @@ from loopwright.ir.algebra.index import Var
 from loopwright.ir.hardware.target import VECTOR_BYTES
 from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.pipeline.stage import Stage
+from loopwright.ir.plan.footprint import WORKING_REGISTERS
 from loopwright.ir.schedule.schedule import Schedule
 from loopwright.search.rules.fusion import Consumer, fusable_consumers
 from loopwright.search.rules.holding import Fusion, Row, choose_fusion
@@ -44,7 +45,7 @@ from loopwright.search.rules.structure import (
     spread,
     state_bytes,
 )
-from loopwright.search.rules.tiling import MAX_ELEMENTS_IN_FLIGHT, SPARE_REGISTERS, Demand, Tiling, choose_tiling
+from loopwright.search.rules.tiling import MAX_ELEMENTS_IN_FLIGHT, Demand, Tiling, choose_tiling
 from loopwright.search.tree.decisions import C, Choose, default_among
 from loopwright.support import limits
 from loopwright.support.integers import ceil_div
@@ -169,7 +170,7 @@ def _choose_unroll(stage: Stage, demand: Demand, tiling: Tiling, steps: int, cho
 def _choose_passes(demand: Demand, tiling: Tiling, choose: Choose) -> int:
     """Decide how many tiles of rows a block takes in turn. More leave fewer partial states to combine."""
     clusters = demand.target.sms // tiling.terms.cluster
-    fitting = demand.target.resident_blocks(tiling.threads, 0, demand.words(tiling) + SPARE_REGISTERS)
+    fitting = demand.target.resident_blocks(tiling.threads, 0, demand.words(tiling) + WORKING_REGISTERS)
     waves = choose("blocks_per_sm", [n for n in (1, 2, 3, 4, 6, 8, 16) if n <= max(2, fitting)], fitting)
     most = LONGEST_CHAIN // (tiling.rows.unroll * tiling.rows.vector)
     return min(ceil_div(demand.row_tiles(tiling), clusters * waves), most)

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from typing import Final
 
 from loopwright.ir.algebra.index import Var
-from loopwright.ir.hardware.target import SM_REGISTERS, WARP_LANES, WORD_BYTES, Target
+from loopwright.ir.hardware.target import WARP_LANES, WORD_BYTES, Target
 from loopwright.ir.pipeline.products import products
 from loopwright.ir.pipeline.stage import Stage
+from loopwright.ir.plan.footprint import Budget
 from loopwright.search.rules.structure import powers, state_bytes
 from loopwright.search.rules.whole_rows import WholeRows
 from loopwright.search.tree.decisions import Choose
@@ -26,8 +27,8 @@ FEWEST_THREAD_COLUMNS: Final = 4
 MAX_WARPS: Final = 16
 MAX_ACCUMULATOR_BYTES: Final = 512
 """A thread's results may take 128 of its 255 registers."""
-SPARE_REGISTERS: Final = 32
-"""What a thread needs beside its results, for operands and addresses."""
+OPERAND_WORDS: Final = 8
+"""The least that a thread holds of its operands beside its results: one vector of each."""
 FEWEST_TERMS_A_PART: Final = 256
 """In judging whether a product fills the card, a deep sum counts as split into parts of this many terms."""
 SQUARE_TILE_BYTES: Final = 2 * 8 * (132 + 128) * 4
@@ -73,8 +74,9 @@ def choose_thread_tiles(
     heights = powers(min(MAX_THREAD_TILE, ceil_div(m.extent, 2)), 2)
     tm = choose("TM", [t for t in heights if t * tn <= most] or [1], side)
 
-    registers = tm * tn * state_bytes(stage) // WORD_BYTES + SPARE_REGISTERS
-    warps = min(MAX_WARPS, SM_REGISTERS // WARP_LANES // registers, target.block_threads // WARP_LANES)
+    words = tm * tn * state_bytes(stage) // WORD_BYTES + OPERAND_WORDS
+    counts = range(1, min(MAX_WARPS, target.block_threads // WARP_LANES) + 1)
+    warps = max((n for n in counts if words <= Budget.of(target, n).registers), default=1)
     most_warps, wanted_lanes = {lanes: warps for lanes in (2, 4, 8, 16) if lanes * tn <= MAX_TILE}, 8
     if whole:
         # One warp spans the row if it can. Warps that share rows each post a state for every row in shared memory.

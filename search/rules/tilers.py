@@ -6,7 +6,7 @@ import functools
 from dataclasses import dataclass
 
 from loopwright.ir.schedule.schedule import Schedule
-from loopwright.search.rules.fusion import fusable_consumers
+from loopwright.search.rules.fusion import Consumer, fusable_consumers
 from loopwright.search.rules.grouping import Group
 from loopwright.search.rules.placing import place
 from loopwright.search.tree.decisions import Choose, Rule
@@ -37,7 +37,7 @@ def tiler(function: Rule) -> Tiler:
     return made
 
 
-def with_group(before: Schedule, tiled: Schedule, group: Group) -> Schedule:
+def with_group(before: Schedule, tiled: Schedule, group: Group, *, with_totals: bool = False) -> Schedule:
     """Place the group, and the anchor's epilogues, in the loops that the anchor has in `tiled`.
 
     A tiler may have placed some of them itself, or moved the anchor's work to a new stage. Then nothing more is placed.
@@ -48,4 +48,17 @@ def with_group(before: Schedule, tiled: Schedule, group: Group) -> Schedule:
         return tiled
     if after[anchor.name].stage.reduce_axes != anchor.reduce_axes:
         return tiled
-    return place(tiled, group, fusable_consumers(after, after[anchor.name].stage, 1, target=tiled.target))
+    return place(tiled, group, epilogues_of(tiled, anchor.name, with_totals=with_totals))
+
+
+def epilogues_of(schedule: Schedule, anchor: str, *, with_totals: bool) -> list[Consumer]:
+    """Return the maps that can follow the anchor and, `with_totals`, the reductions of all of its results."""
+    stage = schedule.stage(anchor)
+    found = fusable_consumers(schedule.nests, stage, 1, crossing=with_totals, target=schedule.target)
+    return [consumer for consumer in found if not consumer.reduces_across or consumer.stage.size == 1]
+
+
+def choose_totals(schedule: Schedule, anchor: str, choose: Choose) -> bool:
+    """Decide whether reductions of all of the anchor's results, such as a solver's residual, run in its kernel."""
+    has_totals = any(consumer.reduces_across for consumer in epilogues_of(schedule, anchor, with_totals=True))
+    return has_totals and choose("totals", [True, False], True)

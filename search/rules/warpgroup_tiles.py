@@ -8,6 +8,7 @@ from typing import Final, NamedTuple
 from loopwright.ir.hardware.instructions import COLUMN_GROUP, WARPGROUP_WARPS
 from loopwright.ir.hardware.target import Target
 from loopwright.ir.loops.layout import SWIZZLE_BYTES
+from loopwright.ir.plan.footprint import WORKING_REGISTERS
 from loopwright.ir.plan.warp_roles import register_shares
 from loopwright.ir.schedule.schedule import Schedule
 from loopwright.search.rules.grid import FEWEST_STEPS_A_PART, Tiles, folded_axes, possible_consumers
@@ -15,8 +16,8 @@ from loopwright.search.rules.tensor_tiles import TensorProduct
 from loopwright.search.tree.decisions import Choose
 from loopwright.support.integers import ceil_div
 
-SPARE_REGISTERS: Final = 30
-"""What a thread needs beside its results, for addresses and counters. Operands stay in shared memory."""
+PIPELINE_WORDS: Final = 6
+"""What a thread holds of its software pipeline: slots, phases and the operands' descriptors."""
 WIDTH_STEP: Final = 16
 """Tile widths are offered in steps of this many columns, and more finely below 32."""
 
@@ -89,10 +90,11 @@ def has_registers(product: TensorProduct, shape: WarpgroupTile, blocks: int) -> 
     instruction to fit even in those that it starts with.
     """
     start, _, grown = register_shares(shape.groups * WARPGROUP_WARPS, blocks)
+    spare = WORKING_REGISTERS + PIPELINE_WORDS
     instruction = shape.width // 2  # 64 rows of results are spread over 128 threads
     held = shape.repeats + 1 if product.promotes else shape.repeats
     results = held * instruction * len(product.stage.body)
-    return results + SPARE_REGISTERS <= grown and instruction + SPARE_REGISTERS <= start
+    return results + spare <= grown and instruction + spare <= start
 
 
 def _estimated_cycles(product: TensorProduct, shape: WarpgroupTile, best_groups: int, target: Target) -> float:

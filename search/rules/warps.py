@@ -15,20 +15,18 @@ from __future__ import annotations
 from typing import Final
 
 from loopwright.ir.hardware.instructions import COLUMN_GROUP
-from loopwright.ir.hardware.target import RESERVED_SHARED_BYTES, SM_REGISTERS, WARP_LANES
+from loopwright.ir.hardware.target import RESERVED_SHARED_BYTES, WARP_LANES
 from loopwright.ir.loops.layout import SWIZZLE_BYTES
 from loopwright.ir.schedule.schedule import Schedule
-from loopwright.search.rules.grid import Tiles, choose_grid, followed, named
+from loopwright.search.rules.grid import Tiles, choose_grid, followed, named, occupied
 from loopwright.search.rules.memory import asynchronous_width, copied_by_all, copy_width
 from loopwright.search.rules.structure import powers
 from loopwright.search.rules.tensor_tiles import MAX_SLOTS, TensorProduct, in_tile, scratch_bytes, tensorized
 from loopwright.search.tree.decisions import Choose
 from loopwright.support.integers import ceil_div
 
-SPARE_REGISTERS: Final = 72
-"""What a thread needs beside its results. It is large because the operands' fragments pass through registers too."""
-COMFORT_REGISTERS: Final = 32
-"""The default occupancy leaves each thread this many more, so that the assembler need not spill."""
+COMFORT_REGISTERS: Final = 48
+"""The default occupancy leaves each thread this many registers beyond the estimate, for a second set of fragments."""
 SCRATCH_BYTES_A_THREAD: Final = 128
 """The shared memory that the operands' tiles leave free, for the states that reducing consumers exchange."""
 LARGE_TILE_RESULTS: Final = 64 * 128
@@ -100,7 +98,4 @@ def by_warps(schedule: Schedule, product: TensorProduct, choose: Choose) -> Sche
             schedule = copied_by_all(schedule, copy, copy_width(nests, stage, load), threads).prefetch(copy)
     schedule = followed(schedule, grid, loops)
 
-    needed = warp_height * warp_width * fields // WARP_LANES + SPARE_REGISTERS
-    fitting = max(1, min(MAX_OCCUPANCY, target.resident_blocks(threads, spare + slots * slot_bytes, needed)))
-    occupancy = choose("occupancy", range(1, fitting + 1), SM_REGISTERS // (threads * (needed + COMFORT_REGISTERS)))
-    return named(schedule.occupy(loops.stage, occupancy), loops.stage, choose)
+    return named(occupied(schedule, loops.stage, MAX_OCCUPANCY, COMFORT_REGISTERS, choose), loops.stage, choose)

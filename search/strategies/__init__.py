@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Final, NamedTuple, Protocol
+from typing import Final, NamedTuple, Protocol, runtime_checkable
 
 from loopwright.cost_model.models.named import DEFAULT_MODEL
 from loopwright.search.rule_sets.named import DEFAULT_RULES
 from loopwright.search.scoring import Scorer
 from loopwright.search.strategies.bayes import BayesianSearch
-from loopwright.search.strategies.beam import BeamSearch
 from loopwright.search.strategies.blind import DefaultOnly, ExhaustiveSearch, RandomSearch
+from loopwright.search.strategies.by_kernel import beam_search
 from loopwright.search.strategies.coarse_to_fine import CoarseToFineSearch, OneShot, TopFive
 from loopwright.search.strategies.descent import CoordinateDescent
 from loopwright.search.strategies.evolution import EvolutionarySearch
@@ -27,6 +27,13 @@ class Strategy(Protocol):
         """Learn from finished trials, failed ones included. The model has already adapted to them."""
 
 
+@runtime_checkable
+class Stopping(Protocol):
+    """A strategy that knows better than the tuner when more of a search is not worth its time."""
+
+    def reason_to_stop(self) -> str | None: ...
+
+
 StrategyFactory = Callable[[Scorer, int], Strategy]
 """Makes a strategy from a scored space and a seed."""
 
@@ -38,17 +45,19 @@ class Recipe(NamedTuple):
     rules: str = DEFAULT_RULES
     model: str = DEFAULT_MODEL
     asks_the_model: bool = True
+    by_kernel: bool = False
+    """Whether `tune` gives it composed times by default. The baselines and users' strategies get whole pipelines'."""
 
 
 DEFAULT_STRATEGY: Final = "beam"
 STRATEGIES: Final = {
-    DEFAULT_STRATEGY: Recipe(BeamSearch),
-    "optuna": Recipe(OptunaSearch),
-    "evolution": Recipe(EvolutionarySearch),
-    "bayes": Recipe(BayesianSearch),
-    "descent": Recipe(CoordinateDescent, asks_the_model=False),
-    "random": Recipe(RandomSearch, asks_the_model=False),
-    "exhaustive": Recipe(ExhaustiveSearch, asks_the_model=False),
+    DEFAULT_STRATEGY: Recipe(beam_search, by_kernel=True),
+    "optuna": Recipe(OptunaSearch, by_kernel=True),
+    "evolution": Recipe(EvolutionarySearch, by_kernel=True),
+    "bayes": Recipe(BayesianSearch, by_kernel=True),
+    "descent": Recipe(CoordinateDescent, asks_the_model=False, by_kernel=True),
+    "random": Recipe(RandomSearch, asks_the_model=False, by_kernel=True),
+    "exhaustive": Recipe(ExhaustiveSearch, asks_the_model=False, by_kernel=True),
     "li2018": Recipe(DefaultOnly, "li2018", asks_the_model=False),
     "anderson2021": Recipe(CoarseToFineSearch, "anderson2021", "network"),
     "anderson2021-one-shot": Recipe(OneShot, "anderson2021", "network"),

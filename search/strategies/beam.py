@@ -45,18 +45,10 @@ class BeamSearch:
         self._proposed: set[Key] = set()
         self._leaders: list[Trial] = []
 
-    def ask(self, count: int) -> Sequence[Candidate]:
+    def ask(self, count: int, share: float = 1.0) -> Sequence[Candidate]:
+        """`share` is the part of the usual effort to spend, for the search of one kernel among several."""
         scorer, generator = self._scorer, self._generator
-        if self._leaders:
-            completions = [self._leaders[0].decisions, generator.choice(self._leaders).decisions]
-        else:
-            completions = [scorer.space.default.answers, scorer.space.draw(generator).answers]
-        if len(scorer.space.default.decisions) > EXPANSIONS_A_PASS:
-            for start in filter(None, scorer.complete(completions[:1])):
-                descend(scorer, start)
-        else:
-            self._search(completions)
-
+        self.explore(self._leaders[0].decisions if self._leaders else scorer.space.default.answers, share)
         chosen = [] if self._proposed else [scorer.space.default.key]
         left = [point for key, point in scorer.points.items() if key not in self._proposed and key not in chosen]
         chosen += [point.key for point in scorer.ranked(left)[: math.ceil(count * GREEDY_SHARE) - len(chosen)]]
@@ -67,13 +59,26 @@ class BeamSearch:
         return filled_up(scorer.space, chosen, generator, count, self._proposed)
 
     def tell(self, trials: Sequence[Trial]) -> None:
+        self._proposed.update(trial.key for trial in trials)
         self._leaders = fastest_first([*self._leaders, *trials])[:LEADERS]
 
-    def _search(self, completions: Sequence[Mapping[str, Choice]]) -> None:
-        """Run a beam for each completion, side by side. What they find is left in the scorer."""
+    def explore(self, best: Mapping[str, Choice], share: float) -> None:
+        """Run one beam that completes with the answers `best`, and one with others. What they find is in the scorer."""
+        scorer, generator = self._scorer, self._generator
+        other = generator.choice(self._leaders).decisions if self._leaders else scorer.space.draw(generator).answers
+        decisions = max(1, len(scorer.space.default.decisions))
+        if decisions > EXPANSIONS_A_PASS:
+            for start in filter(None, scorer.complete([best])):
+                descend(scorer, start)
+        elif width := int(share * min(BEAM_WIDTH, EXPANSIONS_A_PASS / decisions)):
+            self._search([best, other], width)
+        else:
+            self._search([best], 1)
+
+    def _search(self, completions: Sequence[Mapping[str, Choice]], width: int) -> None:
+        """Run a beam for each completion, side by side."""
         scorer = self._scorer
         beams = [[(point, 0)] if point else [] for point in scorer.complete(completions)]
-        width = max(1, min(BEAM_WIDTH, EXPANSIONS_A_PASS // max(1, len(scorer.space.default.decisions))))
         while any(beams):
             children = [
                 (number, {**completions[number], **prefix}, len(prefix))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from loopwright.search.strategies import Strategy
+from loopwright.search.strategies import Stopping, Strategy
 from loopwright.search.tree.decision_tree import Candidate, Tree
 from loopwright.search.tree.trial import Trial
 
@@ -31,3 +31,6 @@ class DefaultFirst:
             (self._first,) = trials
         else:
             self._strategy.tell(trials)
+
+    def reason_to_stop(self) -> str | None:
+        return self._strategy.reason_to_stop() if isinstance(self._strategy, Stopping) else None

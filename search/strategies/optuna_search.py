@@ -123,6 +123,8 @@ class OptunaSearch:
                 asked.set_user_attr("decisions", dict(trial.decisions))
                 asked.set_user_attr("time_us", trial.time_us)
                 asked.set_user_attr("measured", trial.measured)
+                if trial.composed:
+                    asked.set_user_attr("composed", True)
                 self.study.tell(asked, math.log(trial.time_us) if trial.time_us else math.inf)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import datetime
+import functools
 import logging
 import math
 import uuid
@@ -15,11 +16,12 @@ from loopwright.datasets.records.record import Choice, Origin, Record, Setting
 from loopwright.datasets.records.store import Store
 from loopwright.ir.pipeline.pipeline import Pipeline
 from loopwright.ir.pipeline.serialization import compact_json, encode_pipeline
-from loopwright.ir.schedule.schedule import steps_to_json
+from loopwright.ir.schedule.schedule import schedule_from_parts, steps_to_json
 from loopwright.measure.binaries.binary import Built, compile_schedule
 from loopwright.measure.outcome import Outcome, Status, UncheckedError
 from loopwright.measure.workers.resources import CompilingGpu, Gpu
 from loopwright.search.tree.decision_tree import Candidate
+from loopwright.search.tuning.twins import Twins
 from loopwright.support.errors import DeviceError
 from loopwright.support.file_cache import digest
 
@@ -78,6 +80,17 @@ class Recorder:
 
     def knows(self, entry: Entry) -> bool:
         return (entry.code_hash, "") in self._known
+
+    def adopt_from_twin(self, entry: Entry) -> None:
+        """If the store has the entry's kernel under other names, take that outcome as its own."""
+        if not self.knows(entry) and self._gpu.card.target.is_cuda:
+            schedule = functools.partial(schedule_from_parts, *self._subject[1:], entry.steps)
+            if outcome := self._twins.outcome(entry.decisions, schedule):
+                self._known[entry.code_hash, ""] = outcome
+
+    @cached_property
+    def _twins(self) -> Twins:
+        return Twins(self._pipeline, self._store, self._setting)
 
     def ahead(self, entries: Iterable[Entry]) -> Iterable[Entry]:
         """Return the entries.

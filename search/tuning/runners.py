@@ -11,15 +11,13 @@ from loopwright.datasets.records.record import Origin
 from loopwright.measure.binaries.binary import CRASHED, compile_schedule
 from loopwright.measure.outcome import Outcome, Status
 from loopwright.measure.workers.resources import Cores
-from loopwright.search.scoring import Scorer
+from loopwright.search.scoring import CAUTION, Scorer
 from loopwright.search.tree.decision_tree import Candidate, Key
 from loopwright.search.tree.trial import Trial
 from loopwright.search.tuning.recording import Entry, Recorder
 
 FINALISTS: Final = 6
 """How many of the fastest candidates are timed again to choose the winner."""
-CAUTION: Final = 1.0
-"""How many standard deviations are added to a predicted time when a winner is chosen with no measurement."""
 
 
 class TrialRunner(Protocol):
@@ -75,8 +73,8 @@ class DeviceRunner:
         entries = self._recorder.ahead(Entry.of(*pair) for pair in zip(candidates, compiled, strict=True))
         for candidate, predicted_us, entry in zip(candidates, predictions, entries, strict=True):
             self._entries[candidate.key] = entry
-            trial = Trial(candidate, Status.OK, None, True, predicted_us)
-            trial = replace(trial, reused=self._recorder.knows(entry))
+            self._recorder.adopt_from_twin(entry)
+            trial = Trial(candidate, Status.OK, None, True, predicted_us, reused=self._recorder.knows(entry))
             yield _with_outcome(trial, self._recorder.measure(entry, Origin.TUNING))
 
     def finalists(self, leaders: Sequence[Trial]) -> list[Trial]:
@@ -84,14 +82,32 @@ class DeviceRunner:
         by_code: dict[str, Trial] = {}
         for trial in leaders:
             by_code.setdefault(self._entries[trial.key].code_hash, trial)
-        distinct = list(by_code.values())
+        return self.races(list(by_code.values()))
+
+    def races(self, trials: Sequence[Trial]) -> list[Trial]:
+        """Race the first few trials, and the next few for as long as all fail."""
         results: list[Trial] = []
-        for first in range(0, len(distinct), FINALISTS):
-            group = distinct[first : first + FINALISTS]
-            results += map(_with_outcome, group, self._recorder.race([self._entries[trial.key] for trial in group]))
+        for first in range(0, len(trials), FINALISTS):
+            results += self._race(trials[first : first + FINALISTS])
             if any(trial.time_us for trial in results):
                 break
         return results
+
+    def _race(self, trials: Sequence[Trial]) -> list[Trial]:
+        """Check the trials' whole schedules and time them in turns, once for each distinct machine code."""
+        new = [trial.candidate for trial in trials if trial.key not in self._entries]
+        compiled = self._cores.map(self._compile, [candidate.schedule for candidate in new], CRASHED)
+        self._entries.update((each.key, Entry.of(each, built)) for each, built in zip(new, compiled, strict=True))
+        by_code: dict[str, Trial] = {}
+        failures = []
+        for trial in (replace(trial, measured=True, kernels=()) for trial in trials):
+            entry = self._entries[trial.key]
+            if entry.built.binary:
+                by_code.setdefault(entry.code_hash, trial)
+            else:
+                failures.append(_with_outcome(trial, self._recorder.measure(entry, Origin.TUNING)))
+        outcomes = self._recorder.race([self._entries[trial.key] for trial in by_code.values()])
+        return [*map(_with_outcome, by_code.values(), outcomes), *failures]
 
 
 def _with_outcome(trial: Trial, outcome: Outcome) -> Trial:

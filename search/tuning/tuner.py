@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from typing import Any, Final
 
 from loopwright.search.scoring import Scorer
-from loopwright.search.strategies import Strategy
+from loopwright.search.stopping import reason_to_stop
+from loopwright.search.strategies import Stopping, Strategy
 from loopwright.search.tree.decision_tree import Candidate
 from loopwright.search.tree.trial import Trial, fastest_first
 from loopwright.search.tuning.runners import TrialRunner
-from loopwright.search.tuning.stopping import reason_to_stop
 from loopwright.support.errors import ArgumentError, TuningError
 
 BATCH: Final = 16
@@ -63,8 +63,10 @@ def search(
             if runner.measures:
                 scorer.adapt({trial.key: trial.time_us for trial in trials})
             strategy.tell(trials[first:])
-            if early_stop and len(trials) < budget and (reason := reason_to_stop(scorer, trials, first)):
-                break
+            if early_stop and len(trials) < budget:
+                own_reason = strategy.reason_to_stop() if isinstance(strategy, Stopping) else None
+                if reason := reason_to_stop(scorer, trials, first) or own_reason:
+                    break
         if len({trial.key for trial in trials}) < len(trials):
             warnings.warn(f"{type(strategy).__name__} repeats candidates, and each time costs budget", stacklevel=1)
         finalists = runner.finalists(fastest_first(trials))

@@ -14,7 +14,7 @@ from loopwright.cost_model.roofline.footprint import footprint
 from loopwright.datasets.records import files
 from loopwright.ir.hardware.target import TARGETS
 from loopwright.ir.pipeline.pipeline import pipeline_from_json
-from loopwright.search.tuning.stopping import is_at_the_floor
+from loopwright.search.stopping import is_at_the_floor
 from support.running import SEEDS
 
 H200 = TARGETS["h200"]

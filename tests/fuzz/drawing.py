@@ -16,6 +16,8 @@ MOST_ELEMENTS = {12_000: 0.8, 150_000: 0.2}
 MOST_CONSTANT_ELEMENTS = 4096
 FILTER_EVERY = 6
 """One program in so many is a chain of stencils, which the other moves would seldom make."""
+NORMS_EVERY = 12
+"""The same for a chain of norms along one axis."""
 TYPES = ["float32"] * 6 + ["float16", "bfloat16"] * 2 + list(DTYPES)
 FACTOR_TYPES = ["float16", "bfloat16"] * 5 + ["float32"] * 3 + ["float8_e4m3fn", "float8_e5m2", *DTYPES]
 
@@ -95,17 +97,48 @@ class Drawing:
         (self.most_elements,) = self.random.choices(list(MOST_ELEMENTS), list(MOST_ELEMENTS.values()))
         self.pick = self.random.choice
         self.is_filter = seed % FILTER_EVERY == FILTER_EVERY - 1
+        self.is_norms = seed % NORMS_EVERY == 2
 
     def program(self):
+        if self.is_norms:
+            return self.norms()
         allow = tuple(name for name in ("tf32", "fast_fp8") if self.chance(0.25))
         is_product = not self.is_filter and self.chance(0.35)
         x = self.matrices() if is_product else self.input(self.shape(), self.pick(TYPES))
         for _ in range(self.random.randint(3, 9) if self.is_filter else self.random.randint(0 if x.text else 1, 5)):
             x = self.moved(self.pick(self.FILTER_MOVES if self.is_filter else self.MOVES), x)
         returned = [x] + [self.pick(self.lines)] * self.chance(0.2)
+        if self.is_filter and self.chance(0.5):
+            returned.append(self.moved(self.pick([Drawing.sibling, Drawing.total]), x))
         if self.chance(0.25):
             returned.append(self.moved(Drawing.reduce, self.pick(self.lines)))
         return Program(tuple(self.lines), tuple(line.name for line in returned), allow).pruned()
+
+    def norms(self):
+        shape = (*self.pick([(3,), (9,), (2, 5), (12,)]), self.pick([33, 64, 200, 256, 1000]))
+        layers = [self.input(shape, self.pick(TYPES[:10]))]
+        weight, over = self.input(shape[-1:], layers[0].dtype), "axis=-1, keepdims=True"
+        for _ in range(self.random.randint(2, 5)):
+            text = self.pick([
+                f"({{0}} - np.mean({{0}}, {over})) / np.sqrt(np.var({{0}}, {over}) + 0.125) * {{1}}",
+                f"{{0}} / np.sqrt(np.mean({{0}} * {{0}}, {over}) + 0.125) * {{1}} + {{2}}",
+                f"({{0}} - np.min({{0}}, {over})) / (np.ptp({{0}}, {over}) + 1)",
+                f"np.exp({{0}} - np.max({{0}}, {over})) / np.sum(np.exp({{0}} - np.max({{0}}, {over})), {over})",
+                f"np.flip({{0}}, -1) - np.mean({{0}}, {over})",
+            ])  # fmt: skip
+            layers.append(self.emit(text, layers[-1], weight, self.pick(layers)))
+        returned = [layers[-1]] + [self.pick(layers)] * self.chance(0.3)
+        return Program(tuple(self.lines), tuple(line.name for line in returned)).pruned()
+
+    def sibling(self, x):
+        """Another map of the same operands, which a second output of a filter would be."""
+        if not x.operands:
+            raise _Unfit
+        operands = (next(line for line in self.lines if line.name == name) for name in x.operands)
+        return self.emit(x.text.replace(" + ", " * ", 1).replace(".sum(", ".min("), *operands)
+
+    def total(self, x):
+        return self.emit(self.pick(["np.sum({0})", "np.max({0})", "np.sum({0} * {0})", "np.argmax({0})"]), x)
 
     def moved(self, move, x):
         try:

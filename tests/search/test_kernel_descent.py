@@ -5,7 +5,6 @@ import pytest
 
 import loopwright as lw
 from loopwright.cost_model.models.named import as_model
-from loopwright.search.kernels import stages_by_launch
 from loopwright.search.scoring import Scorer
 from loopwright.search.strategies.kernel_descent import descend
 
@@ -35,11 +34,6 @@ def test_the_number_of_tries_does_not_grow_with_the_pipeline():
     few, many = (scorer_of(sums(*[(4096, 3000 + 8 * n) for n in range(count)])) for count in (2, 12))
     descended(few), descended(many)
     assert len(many.points) <= 1.25 * len(few.points)
-
-
-def test_a_launch_of_partial_sums_is_credited_to_its_stage():
-    schedule = lw.Space(sums((2, 1 << 22), (4096, 64)), "h100").default.schedule
-    assert sorted(map(sorted, stages_by_launch(schedule))) == [["sum"], ["sum"], ["sum_2"]]
 
 
 def test_a_model_that_reads_no_launches_still_descends():

@@ -60,6 +60,18 @@ def with_epilogue(x):
     return edges, np.maximum(edges, 0) + 1
 
 
+def gradients(x):
+    smooth = blur_once(x)
+    return smooth[1:-1, 2:] - smooth[1:-1, :-2], smooth[2:, 1:-1] - smooth[:-2, 1:-1]
+
+
+def two_fields(x):
+    u, v = x, x * x
+    for _ in range(2):
+        u, v = diffuse_once(u) - v[1:-1, 1:-1] / 8, diffuse_once(v) + u[1:-1, 1:-1] / 8
+    return u, v
+
+
 FILTERS = {
     "harris": (harris, (41, 150)),
     "blur_chain": (blur_chain, (50, 61)),
@@ -71,6 +83,8 @@ FILTERS = {
     "windows read at one place": (smoothed_twice, (30, 45)),
     "one dimension": (differences, (1001,)),
     "epilogue": (with_epilogue, (30, 48)),
+    "two outputs": (gradients, (30, 48)),
+    "two fields": (two_fields, (30, 48)),
 }
 
 
@@ -147,6 +161,17 @@ def test_a_producer_that_is_also_read_elsewhere_is_stored_once():
     launches = default(function, (2048, 2048)).schedule.plan.launches
     assert sum(launch.shared_bytes > 4096 for launch in launches) == 2
     assert len(launches) == 3
+
+
+def test_a_solvers_residual_is_summed_in_its_tiles(machine):
+    def step(u):
+        new = diffuse_once(u)
+        return new, ((new - u[1:-1, 1:-1]) ** 2).sum()
+
+    x, schedule = normal(45, 300), default(step, (45, 300)).schedule
+    assert [any(b.tensor == "u" for b in launch.buffers) for launch in schedule.plan.launches] == [True, False]
+    for result, expected in zip(machine.run(lw.build(schedule), x), step(x.astype(float)), strict=True):
+        assert_allclose(result, expected, rtol=1e-4, atol=1e-5)
 
 
 def test_a_lookup_in_a_tiles_halo_is_not_reported_as_a_bad_index(machine):

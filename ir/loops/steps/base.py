@@ -31,6 +31,8 @@ class Step(ABC):
     """
 
     kind: ClassVar[str]
+    stage_fields: ClassVar[tuple[str, ...]] = ()
+    """The fields, other than `stage`, that name stages or arrays. One called `name` names a new stage."""
     stage: str
 
     def __post_init__(self) -> None:

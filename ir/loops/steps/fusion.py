@@ -31,10 +31,11 @@ class Merge(Step):
                                            s = s*exp(old - m) + exp(x[k] - m)
 
     If `stage` reads `into`, it must sum `exp(x - max)`, with or without a weight, or `(x - mean) ** 2`. The two then
-    become the online softmax's reducer, or Welford's.
+    become the online softmax's reducer, or Welford's. Two maps of one shape merge too, if neither needs the other.
     """
 
     kind = "merge"
+    stage_fields = ("into",)
     into: str
 
     def change(self, nests: LoopForest, nest: Nest) -> LoopForest:
@@ -48,7 +49,7 @@ class Merge(Step):
         merged = one_pass(first.stage, nest.stage)
         if merged is None:
             raise ScheduleError(
-                "both must be reductions over the same axes, and one that reads the other must be "
+                "both must be maps or reductions over the same axes, and one that reads the other must be "
                 "a sum of exp(x - max) or of (x - mean) ** 2"
             )
         fields = len(first.stage.dtypes)
@@ -79,6 +80,7 @@ class RollUp(Step):
     """
 
     kind = "roll_up"
+    stage_fields = ("finer",)
     finer: str
 
     def change(self, nests: LoopForest, nest: Nest) -> LoopForest:
@@ -110,6 +112,7 @@ class ConsumeAt(Step):
     """
 
     kind = "consume_at"
+    stage_fields = ("producer",)
     producer: str
     loop: str | None
 

@@ -144,6 +144,7 @@ class Peel(Step):
     """
 
     kind = "peel"
+    stage_fields = ("tensor",)
     loop: str
     tensor: str
     multiple: int
@@ -316,6 +317,7 @@ class Stream(Step):
     """
 
     kind = "stream"
+    stage_fields = ("tensor",)
     tensor: str
 
     def change(self, nests: LoopForest, nest: Nest) -> LoopForest:

@@ -79,6 +79,7 @@ class ComputeAt(Step):
     """
 
     kind = "compute_at"
+    stage_fields = ("consumer",)
     consumer: str
     loop: str | None
     memory: str | None = None
@@ -129,6 +130,7 @@ class Cache(Step):
     """
 
     kind = "cache"
+    stage_fields = ("tensor", "name")
     tensor: str
     loop: str | None
     memory: str = "shared"
@@ -177,6 +179,7 @@ class CacheInput(Step):
     """
 
     kind = "cache_input"
+    stage_fields = ("tensor", "name", "others")
     tensor: str
     _: KW_ONLY
     name: str | None = None
@@ -215,6 +218,7 @@ class CacheOutput(Step):
     """
 
     kind = "cache_output"
+    stage_fields = ("name",)
     name: str | None = None
 
     def change(self, nests: LoopForest, nest: Nest) -> LoopForest:
@@ -239,6 +243,7 @@ class Reuse(Step):
     """
 
     kind = "reuse"
+    stage_fields = ("copy",)
     copy: str
     _: KW_ONLY
     read: int = 0

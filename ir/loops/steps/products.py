@@ -38,6 +38,7 @@ class Pack(Step):
     """
 
     kind = "pack"
+    stage_fields = ("name",)
     operand: int
     _: KW_ONLY
     name: str | None = None
@@ -89,6 +90,7 @@ class Unscale(Step):
     """
 
     kind = "unscale"
+    stage_fields = ("name",)
     name: str | None = None
 
     def change(self, nests: LoopForest, nest: Nest) -> LoopForest:

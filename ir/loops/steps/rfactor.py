@@ -34,6 +34,7 @@ class Rfactor(Step):
     """
 
     kind = "rfactor"
+    stage_fields = ("name",)
     loop: str
     across: str
     name: str | None = None

@@ -32,9 +32,9 @@ def reason_to_stop(scorer: Scorer, trials: Sequence[Trial], last_batch: int) -> 
         min((t.time_us for t in some if t.time_us), default=math.inf) for some in (trials, trials[:last_batch])
     )
     assert isinstance(scorer.space, Space)
-    if trials[0].measured and not scorer.space.target.is_cuda:
+    measured = trials[0].measured or trials[0].composed
+    if measured and not scorer.space.target.is_cuda:
         return None  # a WebGPU adapter reports no peak rates, and the model's uncertainty was fitted to CUDA
-    measured = trials[0].measured
     if measured and is_at_the_floor(best_us, scorer.space.pipeline, scorer.space.target):
         return "the floor is reached"
     has_settled = best_us < math.inf and earlier_us <= best_us * (
@@ -60,10 +60,11 @@ def _uncached_bytes(pipeline: Pipeline, target: Target) -> int:
     """Return the bytes that each timed call must move to or from device memory, because L2 cannot keep them.
 
     The timer rotates copies of whole inputs, so a small part of a large input can stay in L2 from call to call.
-    So can small outputs, which are not rotated.
+    So can small outputs and `cached` inputs, which are not rotated.
     """
-    read, written = footprint(pipeline).read_bytes, sum(spec.bytes for spec in pipeline.output_specs)
-    whole = max(1, sum(spec.bytes for spec in pipeline.inputs.values()))
+    cached = sum(pipeline.inputs[name].bytes for name in pipeline.cached)
+    read, written = max(0, footprint(pipeline).read_bytes - cached), sum(spec.bytes for spec in pipeline.output_specs)
+    whole = max(1, sum(spec.bytes for spec in pipeline.inputs.values()) - cached)
     rotated = read * math.ceil(ROTATED_L2_SIZES * target.l2_bytes / whole)
     cacheable = CACHEABLE_L2_SIZES * target.l2_bytes
     return (read if rotated > cacheable else 0) + (written if written > target.l2_bytes else 0)

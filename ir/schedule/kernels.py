@@ -1,0 +1,59 @@
+"""Which stages and launches belong to each kernel of a schedule.
+
+A kernel is a launch that computes traced stages, together with the launches that only help it, such as one that packs
+an operand or combines partial sums.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from loopwright.ir.loops.steps import Inline, Merge, RollUp
+from loopwright.ir.schedule.schedule import Schedule
+from loopwright.support.graphs import connected
+
+
+class Members(NamedTuple):
+    """The stages of one kernel."""
+
+    own: frozenset[str]
+    """Those that it computes in loops: traced ones, merged ones, and those that steps made."""
+    inlined: frozenset[str]
+    """Those that it computes wherever they are read. Other kernels may have them too."""
+    launches: tuple[int, ...]
+    """The positions of its launches in the plan."""
+
+
+def kernels_of(schedule: Schedule) -> list[Members]:
+    """Return the kernels of a schedule, in the order of their first launches."""
+    groups, launches = _groups(schedule), dict[frozenset[str], list[int]]()
+    group = frozenset[str]()
+    # A launch that only clears a scan's counters has no stage, and belongs to the launch after it.
+    for position, launch in reversed(list(enumerate(schedule.plan.launches))):
+        group = groups.get(launch.stage, group)
+        launches.setdefault(group, []).insert(0, position)
+    inlined = {step.stage for step in schedule.steps if isinstance(step, Inline)}
+    sources = {stage.name: inlined.intersection(stage.sources) for stage in schedule.pipeline.stages}
+
+    def inlined_into(own: frozenset[str]) -> frozenset[str]:
+        found, pending = set[str](), list(own)
+        while pending:
+            new = sources.get(pending.pop(), set()) - found
+            found |= new
+            pending += new
+        return frozenset(found - own)
+
+    kernels = [Members(own, inlined_into(own), tuple(positions)) for own, positions in launches.items()]
+    return sorted(kernels, key=lambda kernel: kernel.launches)
+
+
+def _groups(schedule: Schedule) -> dict[str, frozenset[str]]:
+    """Return, for each stage that is not merely inlined, all the stages of its kernel."""
+    nests, traced = schedule.nests, {stage.name for stage in schedule.pipeline.stages}
+    links = [(nest.name, nests.root(nest).name) for nest in nests]
+    links += [
+        (nest.name, reader.name) for nest in nests if nest.name not in traced for reader in nests.readers(nest.name)
+    ]
+    links += [(step.stage, step.into) for step in schedule.steps if isinstance(step, Merge)]
+    links += [(step.stage, step.finer) for step in schedule.steps if isinstance(step, RollUp)]
+    return {name: group for group in connected(links) for name in group}

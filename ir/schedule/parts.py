@@ -1,0 +1,158 @@
+"""Cutting a schedule into its kernels, each as the schedule of a pipeline of its own.
+
+A part has no name from the whole pipeline, so a kernel that recurs, there or in another pipeline, gives an equal part.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from loopwright.ir.algebra.dtypes import DType
+from loopwright.ir.loops.forest import LoopForest
+from loopwright.ir.loops.steps import Inline, Reuse, Step
+from loopwright.ir.loops.steps.base import chosen_read
+from loopwright.ir.pipeline.extraction import Extract, Field, extract, extract_all
+from loopwright.ir.plan.nodes import Launch, Memory
+from loopwright.ir.plan.storage import exact_types
+from loopwright.ir.schedule.kernels import Members, kernels_of
+from loopwright.ir.schedule.schedule import Schedule
+from loopwright.support.errors import ScheduleError
+
+
+@dataclass
+class Part:
+    """One kernel of a schedule, alone."""
+
+    members: Members
+    schedule: Schedule
+    names: dict[str, str]
+    """The name here of each stage that the kernel has in the whole schedule."""
+
+    def runs_as_in(self, whole: Schedule) -> bool:
+        """Return whether its launches have the grids and the global buffers that they have in the whole schedule."""
+        theirs = [whole.plan.launches[position] for position in self.members.launches]
+        return sorted(map(_outline, self.schedule.plan.launches)) == sorted(map(_outline, theirs))
+
+
+def cut(schedule: Schedule) -> list[Part]:
+    """Return a part for each kernel, or raise a `ScheduleError` if some step has no meaning in its kernel alone."""
+    kernels = kernels_of(schedule)
+    stored = _stored_types(schedule, kernels)
+    extracts = [extract(schedule.pipeline, k.own | k.inlined, k.own, stored) for k in kernels]
+    return _scheduled(schedule, kernels, _with_cached_inputs(extracts, kernels, schedule.target.l2_bytes))
+
+
+def without_names(schedule: Schedule) -> Schedule:
+    """Return the whole schedule under names that depend only on its structure."""
+    everything = frozenset(schedule.nests.by_name).union(stage.name for stage in schedule.pipeline.stages)
+    (part,) = _scheduled(schedule, [Members(everything, frozenset(), ())], [extract_all(schedule.pipeline)])
+    return part.schedule
+
+
+def _stored_types(schedule: Schedule, kernels: Sequence[Members]) -> dict[Field, DType]:
+    """Return the type in memory of each field that one kernel writes and another reads."""
+    nests, stages, stored = schedule.nests, {stage.name: stage for stage in schedule.pipeline.stages}, {}
+    for kernel in kernels:
+        inside = kernel.own | kernel.inlined
+        for load in (load for name in inside & stages.keys() for load in stages[name].loads):
+            if load.tensor in stages and load.tensor not in inside:
+                made = nests.by_name.get(load.tensor)  # a merged reduction has no nest
+                stored[Field(load.tensor, load.field)] = (
+                    exact_types(nests, made)[load.field] if made else load.dtype.held
+                )
+    return stored
+
+
+def _with_cached_inputs(extracts: Sequence[Extract], kernels: Sequence[Members], l2_bytes: int) -> list[Extract]:
+    """Mark the inputs that each kernel finds in L2.
+
+    They are those that an earlier kernel read or wrote, if it and the kernels since moved no more than L2 holds.
+    """
+    moved, moved_before, results = 0, dict[str, int](), []
+    for each, kernel in zip(extracts, kernels, strict=True):
+        pipeline = each.pipeline
+        touched = {name: moved_before[x.tensor] for x, name in each.inputs.items() if x.tensor in moved_before}
+        cached = frozenset(name for name, before in touched.items() if moved - before <= l2_bytes)
+        results.append(each._replace(pipeline=replace(pipeline, cached=pipeline.cached | cached)))
+        moved_before.update(dict.fromkeys([*kernel.own, *(field.tensor for field in each.inputs)], moved))
+        moved += sum(spec.bytes for spec in (*pipeline.inputs.values(), *pipeline.output_specs))
+    return results
+
+
+def _scheduled(whole: Schedule, kernels: Sequence[Members], extracts: Sequence[Extract]) -> list[Part]:
+    """Replay the whole schedule, and give each step to the parts that have its stage."""
+    parts = [
+        Part(kernel, Schedule(each.pipeline, whole.target), dict(each.stages))
+        for kernel, each in zip(kernels, extracts, strict=True)
+    ]
+    holders: dict[str, list[Part]] = {}
+    for part in parts:
+        for name in part.names:
+            holders.setdefault(name, []).append(part)
+    nests = LoopForest.of(whole.pipeline)
+    for step in whole.steps:
+        after = step.apply(nests)
+        made = _new_stages(nests, after)
+        for part in holders.get(step.stage, ()):
+            if _is_for(part, step):
+                before, part.schedule = part.schedule.nests, part.schedule.then(_translated(step, nests, part))
+                part.names.update(zip(made, _new_stages(before, part.schedule.nests), strict=False))
+                holders |= {name: [part] for name in made}
+        nests = after
+    return parts
+
+
+def _is_for(part: Part, step: Step) -> bool:
+    """An output that is inlined has loops in one part, and may have its readers in others."""
+    if isinstance(step, Inline):
+        return bool(part.schedule.nests.readers(part.names[step.stage]))
+    return step.stage not in part.members.inlined
+
+
+def _new_stages(before: LoopForest, after: LoopForest) -> list[str]:
+    is_longer = len(after.by_name) > len(before.by_name)
+    return [name for name in after.by_name if name not in before.by_name] if is_longer else []
+
+
+def _translated(step: Step, nests: LoopForest, part: Part) -> Step:
+    """Return the step with the part's names. A stage that it makes gets its default name."""
+    changes: dict[str, Any] = {"stage": _named(step.stage, part.names)}
+    for field in step.stage_fields:
+        value = getattr(step, field)
+        if field == "name":
+            changes[field] = None
+        elif field == "tensor" and value != step.stage:
+            changes[field], read = _same_read(step, value, nests, part)
+            changes |= {"read": read} if hasattr(step, "read") else {}
+        else:
+            changes[field] = (
+                _named(value, part.names) if isinstance(value, str) else [_named(x, part.names) for x in value]
+            )
+    if isinstance(step, Reuse):
+        changes["read"] = _same_read(step, nests[step.copy].stage.loads[-1].tensor, nests, part)[1]
+    return replace(step, **changes)
+
+
+def _named(name: str, names: Mapping[str, str]) -> str:
+    if name not in names:
+        raise ScheduleError(f"stage {name!r} is in another kernel")
+    return names[name]
+
+
+def _same_read(step: Step, tensor: str, nests: LoopForest, part: Part) -> tuple[str, int]:
+    """Return the tensor and the number of the read that, in the part, is the step's read of `tensor`.
+
+    Loads are matched by position, because the fields of one tensor become separate inputs.
+    """
+    theirs, ours = nests[step.stage].stage, part.schedule.stage(part.names[step.stage])
+    if len(theirs.loads) != len(ours.loads):
+        raise ScheduleError(f"stage {step.stage!r} has other loads in its kernel alone")
+    load = ours.loads[theirs.loads.index(chosen_read(theirs, tensor, getattr(step, "read", 0)))]
+    return load.tensor, [other for other in ours.loads if other.tensor == load.tensor].index(load)
+
+
+def _outline(launch: Launch) -> tuple[int, int, int, list[int]]:
+    arrays = [b.bytes for b in launch.buffers if b.memory in (Memory.INPUT, Memory.WORKSPACE, Memory.OUTPUT)]
+    return launch.blocks, launch.threads, launch.cluster_blocks, sorted(arrays)

@@ -1,0 +1,151 @@
+"""The default search of a pipeline with several kernels: each distinct kernel is searched alone, all side by side.
+
+One candidate tries a new schedule for many kernels at once, since each is timed alone. So the number of candidates need
+not grow with the pipeline. The decisions that no kernel takes alone, because they move a boundary between kernels, are
+searched in the whole pipeline.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Final
+
+from loopwright.datasets.records.record import Choice
+from loopwright.ir.pipeline.pipeline import Pipeline
+from loopwright.ir.schedule.parts import Part, cut
+from loopwright.ir.schedule.schedule import Schedule
+from loopwright.search.recombination import Timed, recombined
+from loopwright.search.scoring import Point, Scorer
+from loopwright.search.space import Space
+from loopwright.search.strategies.beam import BeamSearch
+from loopwright.search.strategies.kernel_descent import descend
+from loopwright.search.strategies.tasks import Task
+from loopwright.search.tree.decision_tree import Candidate, Key
+from loopwright.search.tree.trial import KernelTime, Trial
+from loopwright.support.errors import ScheduleError
+
+BOUNDARY_SHARE: Final = 1 / 4
+"""The most of a batch that goes to other boundaries between kernels."""
+MOST_BOUNDARY_SLOWDOWN: Final = 1.3
+"""Other boundaries are measured only if the model finds them at most this much slower. Each costs new references."""
+
+
+def beam_search(scorer: Scorer, seed: int) -> BeamSearch | SearchByKernel:
+    """Return a beam for each kernel if they are timed alone, and otherwise one beam for the whole pipeline.
+
+    A user's own rules or model may depend on names, which a kernel loses when it is cut out, so they get one beam.
+    """
+    space = scorer.space
+    can_cut = scorer.by_kernel and isinstance(space, Space) and space.has_default_rules
+    has_several = can_cut and len(scorer.point(space.default).kernels) > 1
+    return (
+        SearchByKernel(scorer, seed)
+        if has_several and _occurrences(space.default.schedule)
+        else BeamSearch(scorer, seed)
+    )
+
+
+def _occurrences(schedule: Schedule) -> dict[Pipeline, list[Part]]:
+    """Return the places where a schedule has each distinct kernel, or nothing if it cannot be cut."""
+    found: dict[Pipeline, list[Part]] = {}
+    with suppress(ScheduleError):
+        for part in cut(schedule):
+            found.setdefault(part.schedule.pipeline, []).append(part)
+    return found
+
+
+class SearchByKernel:
+    """Keeps the best kernels so far as a base, and proposes changes to them. Slower kernels get more of a batch."""
+
+    def __init__(self, scorer: Scorer, seed: int) -> None:
+        self._scorer, self._seed = scorer, seed
+        self._proposed: set[Key] = set()
+        self._trials: list[Trial] = []
+        self._known: dict[Pipeline, Task] = {}
+        self._tasks: list[Task] = []
+        """Those of the present base."""
+        self._base: Key | None = None
+        self._waiting: list[Point] = []
+
+    def ask(self, count: int) -> Sequence[Candidate]:
+        if not self._proposed:
+            self._waiting = self._first_points()
+        elif not self._waiting and any(trial.kernels for trial in self._trials):
+            self._waiting = self._next_points(count)
+        new = [point for point in dict.fromkeys(self._waiting) if point.key not in self._proposed]
+        asked, self._waiting = new[:count], new[count:]
+        self._proposed.update(point.key for point in asked)
+        return [self._scorer.space.at(point.key) for point in asked]
+
+    def tell(self, trials: Sequence[Trial]) -> None:
+        self._trials += trials
+        for task in self._tasks:
+            task.tell(trials)
+
+    def reason_to_stop(self) -> str | None:
+        """Return why the search should end now: when that of every kernel should."""
+        reasons = {task.reason_to_stop for task in self._tasks}
+        return None if None in reasons else reasons.pop() if len(reasons) == 1 else "no gain is likely"
+
+    def _first_points(self) -> list[Point]:
+        """Return the default, and the model's favourite. With nothing measured, the search ends with these two."""
+        scorer = self._scorer
+        default = scorer.point(scorer.space.default)
+        base = self._with_best_boundaries(default)
+        self._find_tasks(base)
+        answers = dict(base.key)
+        for task, share in self._shares(scorer.kernel_times(base)).items():
+            answers |= task.favourite(share)
+        return [default, *filter(None, scorer.complete([answers]))]
+
+    def _next_points(self, count: int) -> list[Point]:
+        """Return the best kernels so far together, other boundaries, and then the tasks' proposals, side by side."""
+        scorer = self._scorer
+        best = recombined([Timed(trial.decisions, trial.kernels) for trial in self._trials if trial.kernels])
+        (base,) = scorer.complete([best.answers])
+        if base is None:
+            return []
+        seen = len(scorer.points)
+        self._with_best_boundaries(base)
+        others = scorer.ranked(list(scorer.points.values())[seen:])[: int(count * BOUNDARY_SHARE)]
+        base_us, *others_us = scorer.predict([base, *others])
+        others = [point for point, us in zip(others, others_us, strict=True) if us <= MOST_BOUNDARY_SLOWDOWN * base_us]
+        points = [point for point in (base, *others) if point.key not in self._proposed][:count]
+        proposals = self._proposals(self._shares(best.kernels), count - len(points))
+        return [*points, *filter(None, scorer.complete([dict(base.key) | changes for changes in proposals]))]
+
+    def _proposals(self, shares: Mapping[Task, float], count: int) -> list[dict[str, Choice]]:
+        """Return `count` sets of changes. The slowest task is in all of them, and the others in proportion to time."""
+        open_tasks = [task for task in shares if not task.reason_to_stop] or list(shares)
+        largest = max(shares[task] for task in open_tasks)
+        counts = {task: math.ceil(count * shares[task] / largest) for task in open_tasks}
+        asked = [task.ask(each, shares[task]) for task, each in counts.items() if each]
+        rows = itertools.zip_longest(*asked, fillvalue=dict[str, Choice]())
+        return [{name: value for changes in row for name, value in changes.items()} for row in rows]
+
+    def _shares(self, kernels: Sequence[KernelTime]) -> dict[Task, float]:
+        """Return each task's share of the time. A task whose kernel has only failed counts as one microsecond."""
+        times = {task: task.time_us(kernels) or 1.0 for task in self._tasks}
+        return {task: time_us / sum(times.values()) for task, time_us in times.items()}
+
+    def _with_best_boundaries(self, base: Point) -> Point:
+        """Find the tasks of `base`, and descend on the decisions that none of them takes."""
+        self._find_tasks(base)
+        taken = set[str]().union(*(task.decisions() for task in self._tasks))
+        return descend(self._scorer, base, only={decision.name for decision in base.decisions} - taken)
+
+    def _find_tasks(self, base: Point) -> None:
+        """Make the kernels of `base` the tasks. If it cannot be cut, they stay as they were."""
+        if base.key == self._base or not (occurrences := _occurrences(self._scorer.space.at(base.key).schedule)):
+            return
+        self._base = base.key
+        for pipeline, parts in occurrences.items():
+            if pipeline not in self._known:
+                self._known[pipeline] = Task(self._scorer, parts, dict(base.key), self._seed + len(self._known))
+            self._known[pipeline].parts = parts
+        before, self._tasks = self._tasks, [self._known[pipeline] for pipeline in occurrences]
+        for task in (task for task in self._tasks if task not in before):
+            task.tell(self._trials)
