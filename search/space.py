@@ -83,12 +83,6 @@ class Space(Tree):
             raise ArgumentError(f"the rules pose the decision {name!r} twice; give each its own name")
         return Candidate(tuple(decisions), schedule)
 
-    def for_kernel(self, pipeline: Pipeline, pins: Mapping[str, Choice], like: Mapping[str, Choice]) -> Space:
-        """Return the space of a kernel that was cut out of this pipeline, under those of the pins that it poses."""
-        free = Space(pipeline, self.target, like=like)
-        posed = dict(pins.items() & free.default.answers.items())
-        return Space(pipeline, self.target, pin=posed, like=like) if posed else free
-
     def sample(self, seed: int = 0) -> Schedule:
         """A random schedule, the same one for the same seed."""
         if not isinstance(seed, Integral):

@@ -9,6 +9,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from loopwright.ir.loops.steps import Inline, Merge, RollUp
+from loopwright.ir.schedule.handovers import with_handovers
 from loopwright.ir.schedule.schedule import Schedule
 from loopwright.support.graphs import connected
 
@@ -26,14 +27,15 @@ class Members(NamedTuple):
 
 def kernels_of(schedule: Schedule) -> list[Members]:
     """Return the kernels of a schedule, in the order of their first launches."""
-    groups, launches = _groups(schedule), dict[frozenset[str], list[int]]()
+    pipeline, _ = with_handovers(schedule)
+    groups, launches = _groups(schedule, {stage.name for stage in pipeline.stages}), dict[frozenset[str], list[int]]()
     group = frozenset[str]()
     # A launch that only clears a scan's counters has no stage, and belongs to the launch after it.
     for position, launch in reversed(list(enumerate(schedule.plan.launches))):
         group = groups.get(launch.stage, group)
         launches.setdefault(group, []).insert(0, position)
     inlined = {step.stage for step in schedule.steps if isinstance(step, Inline)}
-    sources = {stage.name: inlined.intersection(stage.sources) for stage in schedule.pipeline.stages}
+    sources = {stage.name: inlined.intersection(stage.sources) for stage in pipeline.stages}
 
     def inlined_into(own: frozenset[str]) -> frozenset[str]:
         found, pending = set[str](), list(own)
@@ -47,9 +49,9 @@ def kernels_of(schedule: Schedule) -> list[Members]:
     return sorted(kernels, key=lambda kernel: kernel.launches)
 
 
-def _groups(schedule: Schedule) -> dict[str, frozenset[str]]:
+def _groups(schedule: Schedule, traced: set[str]) -> dict[str, frozenset[str]]:
     """Return, for each stage that is not merely inlined, all the stages of its kernel."""
-    nests, traced = schedule.nests, {stage.name for stage in schedule.pipeline.stages}
+    nests = schedule.nests
     links = [(nest.name, nests.root(nest).name) for nest in nests]
     links += [
         (nest.name, reader.name) for nest in nests if nest.name not in traced for reader in nests.readers(nest.name)

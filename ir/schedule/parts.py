@@ -10,12 +10,15 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from loopwright.ir.algebra.dtypes import DType
+from loopwright.ir.hardware.target import Target
 from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.loops.steps import Inline, Reuse, Step
 from loopwright.ir.loops.steps.base import chosen_read
 from loopwright.ir.pipeline.extraction import Extract, Field, extract, extract_all
+from loopwright.ir.pipeline.pipeline import Pipeline
 from loopwright.ir.plan.nodes import Launch, Memory
 from loopwright.ir.plan.storage import exact_types
+from loopwright.ir.schedule.handovers import with_handovers
 from loopwright.ir.schedule.kernels import Members, kernels_of
 from loopwright.ir.schedule.schedule import Schedule
 from loopwright.support.errors import ScheduleError
@@ -31,29 +34,37 @@ class Part:
     """The name here of each stage that the kernel has in the whole schedule."""
 
     def runs_as_in(self, whole: Schedule) -> bool:
-        """Return whether its launches have the grids and the global buffers that they have in the whole schedule."""
+        """Return whether its launches have the grids and the sizes of array that they have in the whole schedule."""
         theirs = [whole.plan.launches[position] for position in self.members.launches]
         return sorted(map(_outline, self.schedule.plan.launches)) == sorted(map(_outline, theirs))
 
 
 def cut(schedule: Schedule) -> list[Part]:
     """Return a part for each kernel, or raise a `ScheduleError` if some step has no meaning in its kernel alone."""
-    kernels = kernels_of(schedule)
-    stored = _stored_types(schedule, kernels)
-    extracts = [extract(schedule.pipeline, k.own | k.inlined, k.own, stored) for k in kernels]
-    return _scheduled(schedule, kernels, _with_cached_inputs(extracts, kernels, schedule.target.l2_bytes))
+    kernels, (pipeline, steps) = kernels_of(schedule), with_handovers(schedule)
+    stored = _stored_types(pipeline, schedule.nests, kernels)
+    extracts = [extract(pipeline, kernel.own | kernel.inlined, kernel.own, stored) for kernel in kernels]
+    extracts = _with_cached_inputs(extracts, kernels, schedule.target.l2_bytes)
+    parts = [_unscheduled(*pair, schedule.target) for pair in zip(kernels, extracts, strict=True)]
+    _deal_out(pipeline, steps, parts)
+    return parts
 
 
 def without_names(schedule: Schedule) -> Schedule:
     """Return the whole schedule under names that depend only on its structure."""
     everything = frozenset(schedule.nests.by_name).union(stage.name for stage in schedule.pipeline.stages)
-    (part,) = _scheduled(schedule, [Members(everything, frozenset(), ())], [extract_all(schedule.pipeline)])
+    part = _unscheduled(Members(everything, frozenset(), ()), extract_all(schedule.pipeline), schedule.target)
+    _deal_out(schedule.pipeline, schedule.steps, [part])
     return part.schedule
 
 
-def _stored_types(schedule: Schedule, kernels: Sequence[Members]) -> dict[Field, DType]:
+def _unscheduled(members: Members, extracted: Extract, target: Target) -> Part:
+    return Part(members, Schedule(extracted.pipeline, target), dict(extracted.stages))
+
+
+def _stored_types(pipeline: Pipeline, nests: LoopForest, kernels: Sequence[Members]) -> dict[Field, DType]:
     """Return the type in memory of each field that one kernel writes and another reads."""
-    nests, stages, stored = schedule.nests, {stage.name: stage for stage in schedule.pipeline.stages}, {}
+    stages, stored = {stage.name: stage for stage in pipeline.stages}, {}
     for kernel in kernels:
         inside = kernel.own | kernel.inlined
         for load in (load for name in inside & stages.keys() for load in stages[name].loads):
@@ -81,18 +92,14 @@ def _with_cached_inputs(extracts: Sequence[Extract], kernels: Sequence[Members],
     return results
 
 
-def _scheduled(whole: Schedule, kernels: Sequence[Members], extracts: Sequence[Extract]) -> list[Part]:
-    """Replay the whole schedule, and give each step to the parts that have its stage."""
-    parts = [
-        Part(kernel, Schedule(each.pipeline, whole.target), dict(each.stages))
-        for kernel, each in zip(kernels, extracts, strict=True)
-    ]
+def _deal_out(pipeline: Pipeline, steps: Sequence[Step], parts: Sequence[Part]) -> None:
+    """Replay the whole schedule, and add each step to the parts that have its stage."""
     holders: dict[str, list[Part]] = {}
     for part in parts:
         for name in part.names:
             holders.setdefault(name, []).append(part)
-    nests = LoopForest.of(whole.pipeline)
-    for step in whole.steps:
+    nests = LoopForest.of(pipeline)
+    for step in steps:
         after = step.apply(nests)
         made = _new_stages(nests, after)
         for part in holders.get(step.stage, ()):
@@ -101,7 +108,6 @@ def _scheduled(whole: Schedule, kernels: Sequence[Members], extracts: Sequence[E
                 part.names.update(zip(made, _new_stages(before, part.schedule.nests), strict=False))
                 holders |= {name: [part] for name in made}
         nests = after
-    return parts
 
 
 def _is_for(part: Part, step: Step) -> bool:
@@ -155,4 +161,4 @@ def _same_read(step: Step, tensor: str, nests: LoopForest, part: Part) -> tuple[
 
 def _outline(launch: Launch) -> tuple[int, int, int, list[int]]:
     arrays = [b.bytes for b in launch.buffers if b.memory in (Memory.INPUT, Memory.WORKSPACE, Memory.OUTPUT)]
-    return launch.blocks, launch.threads, launch.cluster_blocks, sorted(arrays)
+    return launch.blocks, launch.threads, launch.cluster_blocks, sorted(set(arrays))

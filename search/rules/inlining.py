@@ -11,7 +11,7 @@ from loopwright.ir.pipeline.products import product_axes, products, without_scal
 from loopwright.ir.pipeline.stage import Stage
 from loopwright.ir.schedule.schedule import Schedule
 from loopwright.search.rules.bindings import can_bind
-from loopwright.search.rules.structure import is_along_rows
+from loopwright.search.rules.structure import is_along_rows, is_read_once
 from loopwright.search.tree.decisions import Choose
 
 MAX_INLINED_NODES: Final = 400
@@ -39,7 +39,7 @@ def inlining_rule(schedule: Schedule, name: str, choose: Choose, *, is_better_in
     else:
         choices = [True, False] if copies * stage.depth * stage.nodes <= most else [False]
     # A product would evaluate it again for every tile.
-    default = not (is_better_in_tiles or _ends_a_layer(nests, stage, readers)) and all(
+    default = not (is_better_in_tiles or _is_better_stored(nests, stage, readers)) and all(
         not product_axes(reader) or _only_scales(stage, reader) for reader in readers
     )
     if stage.reducer and is_along_rows(nests, stage):  # lanes that share a row read it better than one thread does
@@ -47,13 +47,27 @@ def inlining_rule(schedule: Schedule, name: str, choose: Choose, *, is_better_in
     return schedule.inline(name) if choose("inline", choices, default) else schedule
 
 
+def _is_better_stored(nests: LoopForest, stage: Stage, readers: list[Stage]) -> bool:
+    """Whether a map that several stages read joins the layers of a chain, so that inlining it would compound."""
+    has_several = len(readers) > 1 and stage.reducer is None
+    return has_several and (_ends_a_layer(nests, stage, readers) or _is_residual(nests, stage))
+
+
+def _is_residual(nests: LoopForest, stage: Stage) -> bool:
+    """Whether a map combines a product that nothing else reads with another whole array.
+
+    As the product's epilogue it is stored in the product's place, and its readers then read one array and not two.
+    """
+    whole = {load.tensor for load in stage.loads if is_read_once(stage, load)}
+    made = (nests[name].stage for name in whole if name in nests.by_name and not nests.is_output(name))
+    return len(whole) > 1 and any(product_axes(x) and len(nests.readers(x.name)) == 1 for x in made)
+
+
 def _ends_a_layer(nests: LoopForest, stage: Stage, readers: list[Stage]) -> bool:
     """Whether a map is made of two or more reductions along its rows, and is itself reduced along them and read again.
 
     Inlined, each layer of a chain of norms would compute all those before it. Its rows can stay in registers instead.
     """
-    if stage.reducer or len(readers) < 2:
-        return False
     folds = [reader for reader in readers if reader.reduce_axes]
     rows = {(fold.axes, fold.reduce_axes) for fold in folds}
     made_of = [nests[name].stage for name in stage.sources if name in nests.by_name]

@@ -67,6 +67,7 @@ class SearchByKernel:
         self._known: dict[Pipeline, Task] = {}
         self._tasks: list[Task] = []
         """Those of the present base."""
+        self._varied: set[frozenset[Task]] = set()
         self._base: Key | None = None
         self._waiting: list[Point] = []
 
@@ -94,8 +95,8 @@ class SearchByKernel:
         """Return the default, and the model's favourite. With nothing measured, the search ends with these two."""
         scorer = self._scorer
         default = scorer.point(scorer.space.default)
-        base = self._with_best_boundaries(default)
-        self._find_tasks(base)
+        self._find_tasks(default)
+        self._find_tasks(base := self._with_best_boundaries(default))
         answers = dict(base.key)
         for task, share in self._shares(scorer.kernel_times(base)).items():
             answers |= task.favourite(share)
@@ -108,14 +109,22 @@ class SearchByKernel:
         (base,) = scorer.complete([best.answers])
         if base is None:
             return []
-        seen = len(scorer.points)
-        self._with_best_boundaries(base)
-        others = scorer.ranked(list(scorer.points.values())[seen:])[: int(count * BOUNDARY_SHARE)]
-        base_us, *others_us = scorer.predict([base, *others])
-        others = [point for point, us in zip(others, others_us, strict=True) if us <= MOST_BOUNDARY_SLOWDOWN * base_us]
+        self._find_tasks(base)
+        others = self._other_boundaries(base)[: int(count * BOUNDARY_SHARE)]
         points = [point for point in (base, *others) if point.key not in self._proposed][:count]
         proposals = self._proposals(self._shares(best.kernels), count - len(points))
         return [*points, *filter(None, scorer.complete([dict(base.key) | changes for changes in proposals]))]
+
+    def _other_boundaries(self, base: Point) -> list[Point]:
+        """Return promising ways to cut the pipeline differently, best first, unless these kernels were a base before."""
+        if (tasks := frozenset(self._tasks)) in self._varied:
+            return []
+        self._varied.add(tasks)
+        scorer, seen = self._scorer, len(self._scorer.points)
+        self._with_best_boundaries(base)
+        others = scorer.ranked(list(scorer.points.values())[seen:])
+        base_us, *others_us = scorer.predict([base, *others])
+        return [point for point, us in zip(others, others_us, strict=True) if us <= MOST_BOUNDARY_SLOWDOWN * base_us]
 
     def _proposals(self, shares: Mapping[Task, float], count: int) -> list[dict[str, Choice]]:
         """Return `count` sets of changes. The slowest task is in all of them, and the others in proportion to time."""
@@ -132,8 +141,7 @@ class SearchByKernel:
         return {task: time_us / sum(times.values()) for task, time_us in times.items()}
 
     def _with_best_boundaries(self, base: Point) -> Point:
-        """Find the tasks of `base`, and descend on the decisions that none of them takes."""
-        self._find_tasks(base)
+        """Descend on the decisions that no task takes."""
         taken = set[str]().union(*(task.decisions() for task in self._tasks))
         return descend(self._scorer, base, only={decision.name for decision in base.decisions} - taken)
 

@@ -15,6 +15,7 @@ from loopwright.search.stopping import SMALL_PREDICTED_GAIN, reason_to_stop
 from loopwright.search.strategies.beam import BeamSearch
 from loopwright.search.tree.decision_tree import Candidate, Key
 from loopwright.search.tree.trial import KernelTime, Trial
+from loopwright.support.errors import ArgumentError
 
 MOST_PASSES: Final = 3
 """The most passes that a beam makes while it has only predictions to go by."""
@@ -27,16 +28,15 @@ class Task:
         """`parts` are the kernel's occurrences in the schedule that has these `answers`."""
         assert isinstance(whole.space, Space)
         self.parts, self._traced = parts, {stage.name for stage in whole.space.pipeline.stages}
-        pins = renamed(whole.space.pins, parts[0].names)
-        space = whole.space.for_kernel(parts[0].schedule.pipeline, pins, renamed(answers, parts[0].names))
-        self._scorer = whole.over(space)
+        self._space = _space_of(parts[0], whole.space, answers)
+        self._scorer = whole.over(self._space)
         self._beam = BeamSearch(self._scorer, seed)
         self._trials: dict[Key, Trial] = {}
         self.reason_to_stop: str | None = None
 
     def decisions(self) -> set[str]:
         """Return the decisions of the whole pipeline that this task takes."""
-        return set(self._in_the_whole(self._scorer.space.default.answers))
+        return set(self._in_the_whole(self._space.default.answers))
 
     def time_us(self, kernels: Sequence[KernelTime]) -> float:
         """Return the time of all its occurrences among the kernels of a whole schedule."""
@@ -84,7 +84,24 @@ class Task:
         return kernels if all(kernel.members.own & self._traced <= stages for kernel in kernels) else []
 
     def _in_the_whole(self, answers: Mapping[str, Choice]) -> dict[str, Choice]:
+        """Return the answers, but for pinned ones, under the names of each occurrence."""
+        free = {name: value for name, value in answers.items() if name not in self._space.pins}
         whole: dict[str, Choice] = {}
         for part in self.parts:
-            whole |= renamed(answers, {own: name for name, own in part.names.items()})
+            whole |= renamed(free, {own: name for name, own in part.names.items()})
         return whole
+
+
+def _space_of(part: Part, whole: Space, answers: Mapping[str, Choice]) -> Space:
+    """Return a kernel's own space, whose default is what these answers of the whole pipeline make of the kernel."""
+    pipeline, like = part.schedule.pipeline, renamed(answers, part.names)
+    free = Space(pipeline, whole.target, like=like)
+    pins = dict(renamed(whole.pins, part.names).items() & free.default.answers.items())
+    # Packing an operand inlines its sources, whatever their own decisions say. Here the pack is an ordinary stage.
+    left = {part.names[name] for name in part.members.inlined} & free.default.schedule.nests.by_name.keys()
+    inlining = (decision for decision in free.default.decisions if True in decision.choices)
+    pins |= {x.name: True for x in inlining if x.name in {f"{stage}.inline" for stage in left}}
+    try:
+        return Space(pipeline, whole.target, pin=pins, like=like) if pins else free
+    except ArgumentError:  # the pins do not go together here, and the whole space still holds every proposal to them
+        return free

@@ -41,7 +41,7 @@ START = lw.Schedule(lw.trace(centred, lw.spec((64, 4096))))
         (lambda s: s.cache("total", "x", "i", order=["k"]), "each axis of the tile once"),
         (lambda s: s.peel("total", "i", "x", 4), "does not run along contiguous elements"),
         (lambda s: s.split("total", "k", 4).peel("total", "k", "x", 4), "peel first, then split"),
-        (lambda s: s.merge("out", "total"), "both must be reductions over the same axes"),
+        (lambda s: s.merge("out", "total"), "both must be maps or reductions over the same axes"),
         (lambda s: s.reuse("out", "total"), "'total' is not a cache"),
         (lambda s: s.cache("total", "x", "i").reuse("out", "x_shared"), "reads beyond the tile"),
         (lambda s: s.compute_at("total", "out", "i").cache("out", "x", "j").reuse("total", "x_shared"), "beyond"),

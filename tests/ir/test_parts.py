@@ -48,6 +48,15 @@ def test_repeated_layers_give_equal_parts_whatever_their_names():
     assert len({fingerprint(each.pipeline) for each in (first, middle[0], last)}) == 3
 
 
+def test_a_chain_of_products_is_cut_where_each_packs_the_next_ones_operand():
+    schedule = default(layers, *[(1024, 1024)] * 5, dtype="bf16")
+    parts = cut(schedule)
+    assert [len(part.members.launches) for part in parts] == [1] * 4
+    assert all(part.runs_as_in(schedule) for part in parts)
+    assert parts[1].schedule == parts[2].schedule
+    assert bodies(parts[1].schedule) == bodies(schedule)[1:2]
+
+
 @pytest.mark.parametrize(("rows", "is_cached"), [(1024, True), (65536, False)])
 def test_an_intermediate_is_in_l2_if_the_kernel_that_wrote_it_moved_less_than_that_holds(rows, is_cached):
     first, second = (part.schedule.pipeline for part in cut(default(layers, (rows, 512), (512, 512), (512, 512))))

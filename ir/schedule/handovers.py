@@ -1,0 +1,54 @@
+"""Making pipeline stages of the packed operands that one kernel hands to another.
+
+A product's operand is often packed by the epilogue of the kernel before it. Were that copy only a step's, both kernels
+would need it, and a whole chain of products could not be cut anywhere.
+"""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import replace
+
+from loopwright.ir.loops.forest import LoopForest
+from loopwright.ir.loops.steps import Merge, Pack, Step
+from loopwright.ir.pipeline.pipeline import Pipeline
+from loopwright.ir.schedule.schedule import Schedule
+from loopwright.support.errors import ScheduleError
+
+
+def with_handovers(schedule: Schedule) -> tuple[Pipeline, tuple[Step, ...]]:
+    """Return a pipeline and steps that make the same nests, with each such operand among the pipeline's stages."""
+    packs = _fused_packs(schedule)
+    try:
+        pipeline = _packed(schedule.pipeline, tuple(packs.values())) if packs else schedule.pipeline
+    except ScheduleError:  # earlier steps made the operand what it is
+        return schedule.pipeline, schedule.steps
+    return pipeline, tuple(step for position, step in enumerate(schedule.steps) if position not in packs)
+
+
+def _fused_packs(schedule: Schedule) -> dict[int, Pack]:
+    """Return, by position and with its name spelt out, each `pack` whose copy became another kernel's consumer.
+
+    Left out are those of merged products, which are no stage of the pipeline, and padded ones, which read past an end.
+    """
+    traced, steps = {stage.name for stage in schedule.pipeline.stages}, schedule.steps
+    fused = {x.name for x in schedule.nests if x.place and x.place.frame is not None and x.name not in traced}
+    plain = traced - {step.into for step in steps if isinstance(step, Merge)}
+    last = max((n for n, step in enumerate(steps) if isinstance(step, Pack) and step.rounded), default=-1)
+    nests, found = LoopForest.of(schedule.pipeline), {}
+    for position, step in enumerate(steps[: last + 1] if fused else ()):
+        before, nests = nests, step.apply(nests)
+        if isinstance(step, Pack) and step.stage in plain:
+            (name,) = nests.by_name.keys() - before.by_name.keys()
+            product = nests[step.stage].stage
+            if name in fused and set(nests[name].stage.axes) <= {*product.axes, *product.reduce_axes}:
+                found[position] = replace(step, name=name)
+    return found
+
+
+@functools.lru_cache(maxsize=32)
+def _packed(pipeline: Pipeline, packs: tuple[Pack, ...]) -> Pipeline:
+    nests = LoopForest.of(pipeline)
+    for pack in packs:
+        nests = pack.apply(nests)
+    return replace(pipeline, stages=tuple(nest.stage for nest in nests))
