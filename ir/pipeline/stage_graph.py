@@ -58,6 +58,12 @@ class StageGraph:
         """The inputs that come from the caller, and not from earlier kernels."""
         return {name: spec for name, spec in self.inputs.items() if name not in self.intermediates}
 
+    @property
+    def has_unrounded_arrays(self) -> bool:
+        """Whether an input or an output holds narrow floats as float32, as only a kernel that was cut out can."""
+        loads = (load for stage in self.stages for load in stage.loads if load.tensor in self.intermediates)
+        return any(x.unrounded for x in self.outputs) or any(x.dtype is not self.inputs[x.tensor].dtype for x in loads)
+
     @cached_property
     def arrays(self) -> dict[str, Spec]:
         """Everything that is read but not computed."""

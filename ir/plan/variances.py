@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Mapping
 from dataclasses import replace
 
 from loopwright.ir.algebra import reducers
@@ -46,22 +45,20 @@ def _variances(pipeline: Pipeline) -> dict[str, int]:
             sources = [stages[name] for name in second.sources if name in stages]
             second = second.inlining({x.name: x for x in sources if not x.reducer and x.size == stage.size})
             means = (stages[name] for name in second.sources if name in stages)
-            if any(_squares_signed_deviations(mean, second) and not _sums_exactly(mean, stages) for mean in means):
+            if any(_squares_signed_deviations(mean, second) and not _sums_exactly(mean, pipeline) for mean in means):
                 found[stage.name] = stage.depth
     return found
 
 
-def _sums_exactly(total: Stage, stages: Mapping[str, Stage]) -> bool:
-    """Whether a sum adds so few widened narrow floats that, where they lie close together, it never rounds."""
-    maps = {name: stages[name] for name in total.sources if name in stages and not stages[name].reducer}
-    term, wide = unwidened(unrounded(total.inlining(maps).body[0])), total.body[0].dtype
-    source = stages.get(term.tensor) if isinstance(term, Load) else None
-    value = source.body[term.field] if source and not source.reducer and isinstance(term, Load) else term
-    is_rounded = (isinstance(value, Load) and value.tensor not in stages) or (
-        isinstance(value, Op) and value.name == "cast"
-    )
-    spare_bits = wide.limits.nmant - term.dtype.limits.nmant - 1
-    return term.dtype.is_narrow and is_rounded and total.depth <= 2**spare_bits
+def _sums_exactly(total: Stage, pipeline: Pipeline) -> bool:
+    """Whether a sum adds so few elements of a narrow array that, where they lie close together, it never rounds."""
+    maps = {stage.name: stage for stage in pipeline.stages if stage.name in total.sources and not stage.reducer}
+    term = unwidened(unrounded(total.inlining(maps).body[0]))
+    array = pipeline.arrays.get(term.tensor) if isinstance(term, Load) else None
+    if array is None or not array.dtype.is_narrow:
+        return False
+    spare_bits: int = total.body[0].dtype.limits.nmant - array.dtype.limits.nmant - 1
+    return total.depth <= 1 << max(0, spare_bits)
 
 
 def _squares_signed_deviations(first: Stage, second: Stage) -> bool:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import random
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Final
@@ -21,6 +22,7 @@ from loopwright.search.recombination import Timed, recombined
 from loopwright.search.scoring import Point, Scorer
 from loopwright.search.space import Space
 from loopwright.search.strategies.beam import BeamSearch
+from loopwright.search.strategies.drawing import draw_new
 from loopwright.search.strategies.kernel_descent import descend
 from loopwright.search.strategies.tasks import Task
 from loopwright.search.tree.decision_tree import Candidate, Key
@@ -31,6 +33,8 @@ BOUNDARY_SHARE: Final = 1 / 4
 """The most of a batch that goes to other boundaries between kernels."""
 MOST_BOUNDARY_SLOWDOWN: Final = 1.3
 """Other boundaries are measured only if the model finds them at most this much slower. Each costs new references."""
+MOST_EMPTY_ROUNDS: Final = 4
+"""Different answers for a kernel alone may give the same whole schedule. After so many such rounds, the search ends."""
 
 
 def beam_search(scorer: Scorer, seed: int) -> BeamSearch | SearchByKernel:
@@ -70,26 +74,43 @@ class SearchByKernel:
         self._varied: set[frozenset[Task]] = set()
         self._base: Key | None = None
         self._waiting: list[Point] = []
+        self._whole: BeamSearch | None = None
+        """Takes over if the kernels turn out not to be timed alone, since the tasks then learn nothing."""
 
     def ask(self, count: int) -> Sequence[Candidate]:
+        if self._whole:
+            return self._whole.ask(count)
         if not self._proposed:
-            self._waiting = self._first_points()
-        elif not self._waiting and any(trial.kernels for trial in self._trials):
-            self._waiting = self._next_points(count)
-        new = [point for point in dict.fromkeys(self._waiting) if point.key not in self._proposed]
-        asked, self._waiting = new[:count], new[count:]
+            self._waiting = self._new(self._first_points())
+        is_measuring = any(trial.kernels for trial in self._trials)
+        for _ in range(MOST_EMPTY_ROUNDS if is_measuring else 0):
+            self._waiting = self._waiting or self._new(self._next_points(count))
+        if not self._waiting and not any(trial.time_us for trial in self._trials):
+            return draw_new(self._scorer.space, random.Random(self._seed), count, self._proposed)
+        asked, self._waiting = self._waiting[:count], self._waiting[count:]
         self._proposed.update(point.key for point in asked)
         return [self._scorer.space.at(point.key) for point in asked]
 
     def tell(self, trials: Sequence[Trial]) -> None:
         self._trials += trials
-        for task in self._tasks:
-            task.tell(trials)
+        if self._whole:
+            self._whole.tell(trials)
+        elif trials and all(trial.measured and len(self._scorer.points[trial.key].kernels) > 1 for trial in trials):
+            self._whole = BeamSearch(self._scorer, self._seed)
+            self._whole.tell(self._trials)
+        else:
+            for task in self._tasks:
+                task.tell(trials)
 
     def reason_to_stop(self) -> str | None:
         """Return why the search should end now: when that of every kernel should."""
         reasons = {task.reason_to_stop for task in self._tasks}
-        return None if None in reasons else reasons.pop() if len(reasons) == 1 else "no gain is likely"
+        if self._whole or not reasons or None in reasons:
+            return None
+        return reasons.pop() if len(reasons) == 1 else "no gain is likely"
+
+    def _new(self, points: Sequence[Point]) -> list[Point]:
+        return [point for point in dict.fromkeys(points) if point.key not in self._proposed]
 
     def _first_points(self) -> list[Point]:
         """Return the default, and the model's favourite. With nothing measured, the search ends with these two."""
@@ -116,7 +137,7 @@ class SearchByKernel:
         return [*points, *filter(None, scorer.complete([dict(base.key) | changes for changes in proposals]))]
 
     def _other_boundaries(self, base: Point) -> list[Point]:
-        """Return promising ways to cut the pipeline differently, best first, unless these kernels were a base before."""
+        """Return promising other ways to cut the pipeline, best first, unless these kernels were a base before."""
         if (tasks := frozenset(self._tasks)) in self._varied:
             return []
         self._varied.add(tasks)
@@ -128,10 +149,11 @@ class SearchByKernel:
 
     def _proposals(self, shares: Mapping[Task, float], count: int) -> list[dict[str, Choice]]:
         """Return `count` sets of changes. The slowest task is in all of them, and the others in proportion to time."""
-        open_tasks = [task for task in shares if not task.reason_to_stop] or list(shares)
-        largest = max(shares[task] for task in open_tasks)
-        counts = {task: math.ceil(count * shares[task] / largest) for task in open_tasks}
-        asked = [task.ask(each, shares[task]) for task, each in counts.items() if each]
+        asked: list[list[dict[str, Choice]]] = []
+        for tasks in ([task for task in shares if not task.reason_to_stop], list(shares)):
+            if tasks and count and not any(asked):  # those that could stop go on only once the others are exhausted
+                largest = max(shares[task] for task in tasks)
+                asked = [task.ask(math.ceil(count * shares[task] / largest), shares[task]) for task in tasks]
         rows = itertools.zip_longest(*asked, fillvalue=dict[str, Choice]())
         return [{name: value for changes in row for name, value in changes.items()} for row in rows]
 

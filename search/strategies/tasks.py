@@ -64,10 +64,10 @@ class Task:
         found = [(trial, kernels) for trial in trials if (kernels := self._kernels_in(trial))]
         points = self._scorer.complete([renamed(trial.decisions, self.parts[0].names) for trial, _ in found])
         before = len(self._trials)
-        for point, (_, kernels) in zip(points, found, strict=True):
+        for point, (trial, kernels) in zip(points, found, strict=True):
             if point and point.key not in self._trials:
                 times = [kernel.time_us or 0 for kernel in kernels]
-                status, time_us = (Status.OK, sum(times)) if all(times) else (Status.LAUNCH_ERROR, None)
+                status, time_us = (Status.OK, sum(times)) if all(times) else (trial.status, None)
                 self._trials[point.key] = Trial(Candidate(point.decisions, None), status, time_us, True, 0.0)
         if len(own := list(self._trials.values())) > before:
             self._scorer.adapt({trial.key: trial.time_us for trial in own})

@@ -174,13 +174,13 @@ class KernelRunner:
             failure.message if failure else "", reused, times,
         )  # fmt: skip
 
-    def finalists(self, leaders: Sequence[Trial]) -> list[Trial]:
+    def finalists(self, leaders: Sequence[Trial]) -> Iterator[Trial]:
         """Check and time as whole pipelines the best kernels of all trials together, and the fastest trials."""
         self.close()
         distinct: dict[tuple[KernelTime, ...], Trial] = {}
         for trial in leaders:
             distinct.setdefault(trial.kernels, trial)
-        return self._whole.races([*self._best_together(), *distinct.values()])
+        return self._whole.finalists([*self._best_together(), *distinct.values()])
 
     def _best_together(self) -> list[Trial]:
         if not self._trials:

@@ -81,9 +81,16 @@ class Recorder:
     def knows(self, entry: Entry) -> bool:
         return (entry.code_hash, "") in self._known
 
+    def failure(self, entry: Entry) -> Outcome | None:
+        """Return why an entry cannot be raced: it does not compile, or it has failed before."""
+        if entry.built.binary is None:
+            return self._run(entry, math.inf)
+        known = self._known.get((entry.code_hash, ""))
+        return known if known and known.time_us is None else None
+
     def adopt_from_twin(self, entry: Entry) -> None:
         """If the store has the entry's kernel under other names, take that outcome as its own."""
-        if not self.knows(entry) and self._gpu.card.target.is_cuda:
+        if entry.built.binary and not self.knows(entry) and self._gpu.card.target.is_cuda:
             schedule = functools.partial(schedule_from_parts, *self._subject[1:], entry.steps)
             if outcome := self._twins.outcome(entry.decisions, schedule):
                 self._known[entry.code_hash, ""] = outcome

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Final, Protocol
 
@@ -26,7 +26,7 @@ class TrialRunner(Protocol):
     def run(self, candidates: Sequence[Candidate], predictions: Sequence[float]) -> Iterator[Trial]:
         """Yield a trial for each candidate, in order."""
 
-    def finalists(self, leaders: Sequence[Trial]) -> list[Trial]:
+    def finalists(self, leaders: Sequence[Trial]) -> Iterable[Trial]:
         """Given the timed trials, fastest first, return those from which to choose the winner, with trusted times."""
 
 
@@ -77,37 +77,33 @@ class DeviceRunner:
             trial = Trial(candidate, Status.OK, None, True, predicted_us, reused=self._recorder.knows(entry))
             yield _with_outcome(trial, self._recorder.measure(entry, Origin.TUNING))
 
-    def finalists(self, leaders: Sequence[Trial]) -> list[Trial]:
-        """Time the fastest distinct kernels again, in turns, because the lowest of many noisy times is too low."""
-        by_code: dict[str, Trial] = {}
-        for trial in leaders:
-            by_code.setdefault(self._entries[trial.key].code_hash, trial)
-        return self.races(list(by_code.values()))
+    def finalists(self, leaders: Sequence[Trial]) -> Iterator[Trial]:
+        """Time the fastest distinct kernels again, in turns, because the lowest of many noisy times is too low.
 
-    def races(self, trials: Sequence[Trial]) -> list[Trial]:
-        """Race the first few trials, and the next few for as long as all fail."""
-        results: list[Trial] = []
-        for first in range(0, len(trials), FINALISTS):
-            results += self._race(trials[first : first + FINALISTS])
-            if any(trial.time_us for trial in results):
-                break
-        return results
+        While all of them fail, the next few are tried. The leaders need not have been run whole before.
+        """
+        waiting, raced = list(leaders), set[str]()
+        while waiting:
+            group: list[Trial] = []
+            while waiting and len(group) < FINALISTS:
+                taken, waiting = waiting[: FINALISTS - len(group)], waiting[FINALISTS - len(group) :]
+                for trial, entry in zip(taken, self._compiled(taken), strict=True):
+                    whole = replace(trial, measured=True, kernels=())
+                    if failure := self._recorder.failure(entry):
+                        yield _with_outcome(whole, failure)
+                    elif entry.code_hash not in raced:
+                        raced.add(entry.code_hash)
+                        group.append(whole)
+            outcomes = self._recorder.race([self._entries[trial.key] for trial in group])
+            yield from map(_with_outcome, group, outcomes)
+            if any(outcome.time_us for outcome in outcomes):
+                return
 
-    def _race(self, trials: Sequence[Trial]) -> list[Trial]:
-        """Check the trials' whole schedules and time them in turns, once for each distinct machine code."""
+    def _compiled(self, trials: Sequence[Trial]) -> list[Entry]:
         new = [trial.candidate for trial in trials if trial.key not in self._entries]
         compiled = self._cores.map(self._compile, [candidate.schedule for candidate in new], CRASHED)
         self._entries.update((each.key, Entry.of(each, built)) for each, built in zip(new, compiled, strict=True))
-        by_code: dict[str, Trial] = {}
-        failures = []
-        for trial in (replace(trial, measured=True, kernels=()) for trial in trials):
-            entry = self._entries[trial.key]
-            if entry.built.binary:
-                by_code.setdefault(entry.code_hash, trial)
-            else:
-                failures.append(_with_outcome(trial, self._recorder.measure(entry, Origin.TUNING)))
-        outcomes = self._recorder.race([self._entries[trial.key] for trial in by_code.values()])
-        return [*map(_with_outcome, by_code.values(), outcomes), *failures]
+        return [self._entries[trial.key] for trial in trials]
 
 
 def _with_outcome(trial: Trial, outcome: Outcome) -> Trial:

@@ -43,6 +43,7 @@ def search(
     if missing := [name for name in ("ask", "tell") if not hasattr(strategy, name)]:
         raise ArgumentError(f"{type(strategy).__name__} is no strategy: it has no `{missing[0]}`")
     trials: list[Trial] = []
+    finalists: list[Trial] = []
     reason = None
 
     def is_late() -> bool:
@@ -69,11 +70,13 @@ def search(
                     break
         if len({trial.key for trial in trials}) < len(trials):
             warnings.warn(f"{type(strategy).__name__} repeats candidates, and each time costs budget", stacklevel=1)
-        finalists = runner.finalists(fastest_first(trials))
+        for finalist in runner.finalists(fastest_first(trials)):
+            finalists.append(finalist)  # one by one, so that those that failed are known after Ctrl-C
     except KeyboardInterrupt:
-        if not fastest_first(trials):
+        failed = {finalist.key for finalist in finalists if not finalist.time_us}
+        if not (left := [trial for trial in fastest_first(trials) if trial.key not in failed]):
             raise
-        return Search(fastest_first(trials)[0], tuple(trials), interrupted=True)
+        return Search(left[0], tuple(trials), interrupted=True)
     return Search(_winner(trials, finalists), tuple(trials), stopped_early=reason)
 
 

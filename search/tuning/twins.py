@@ -28,8 +28,10 @@ class Twins:
         self._records: defaultdict[tuple[Choice, ...], list[Record]] = defaultdict(list)
         for digest, text in store.pipelines_containing(axes.strip("{}")).items():
             if digest != encoded["digest"] and _structure(text) == structure:
-                for record in store.records_of(digest, setting):
-                    if record.status == Status.OK and not record.repeat:
+                records = store.records_of(digest, setting)
+                failed = {record.code_hash for record in records if record.status != Status.OK}
+                for record in records:
+                    if record.code_hash not in failed and not record.repeat:
                         self._records[tuple(json.loads(record.decisions).values())].append(record)
 
     def outcome(self, answers: Mapping[str, Choice], schedule: Callable[[], Schedule]) -> Outcome | None:

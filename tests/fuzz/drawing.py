@@ -132,7 +132,7 @@ class Drawing:
 
     def sibling(self, x):
         """Another map of the same operands, which a second output of a filter would be."""
-        if not x.operands:
+        if not x.operands or "take" in x.text:
             raise _Unfit
         operands = (next(line for line in self.lines if line.name == name) for name in x.operands)
         return self.emit(x.text.replace(" + ", " * ", 1).replace(".sum(", ".min("), *operands)

@@ -79,6 +79,13 @@ def test_a_part_is_stored_and_read_back_with_its_surroundings():
     assert lw.Schedule.from_json(part.to_json()) == part
 
 
+@pytest.mark.parametrize("to", ["halide", "triton"])
+def test_a_format_that_would_round_what_a_part_hands_on_refuses_it(to, tmp_path):
+    part = cut(default(layers, *[(64, 64)] * 4, dtype="bf16"))[1].schedule
+    with pytest.raises(lw.Error, match="unrounded; export the whole pipeline"):
+        lw.export(lw.Schedule(part.pipeline), to, tmp_path)
+
+
 def test_a_narrow_output_that_a_later_kernel_reads_is_written_as_in_the_whole(machine):
     def both(x):
         running = x.cumsum(axis=1)

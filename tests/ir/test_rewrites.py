@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import loopwright as lw
+from loopwright.ir.plan.variances import with_corrected_variances
 from support.running import normal
 
 EXPONENTIALS = {
@@ -121,3 +122,19 @@ def test_a_term_that_cannot_follow_a_running_maximum_is_not_merged(term):
 )
 def test_a_term_that_is_no_squared_deviation_is_not_merged(term):
     assert not one_pass_decisions(lw.trace(square_sum(term), normal(4, 300)))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "terms", "is_corrected"),
+    [("bf16", 4096, False), ("f16", 4096, False), ("f16", 16384, True), ("f32", 4096, True)],
+)
+def test_a_variance_is_spared_its_correction_only_where_its_mean_is_exact(dtype, terms, is_corrected):
+    nests = lw.Schedule(lw.trace(lambda x: x.astype(np.float32).var(axis=1), lw.spec((4, terms), dtype))).nests
+    assert (with_corrected_variances(nests) is not nests) == is_corrected
+
+
+def test_a_variance_of_widened_narrow_floats_is_accurate_far_from_zero(machine):
+    x = (1000 + np.random.default_rng(0).integers(0, 2, (4, 4096)) / 2).astype(np.float16)
+    results = machine.results(lambda x: x.astype(np.float32).var(axis=1), x, pin={"var.one_pass": False})
+    for result in results:
+        np.testing.assert_allclose(result, x.astype(float).var(axis=1), rtol=1e-5)

@@ -12,6 +12,7 @@ import loopwright as lw
 from loopwright.datasets.records.store import Store
 from loopwright.ir.pipeline.serialization import fingerprint
 from loopwright.ir.schedule.kernels import Members
+from loopwright.measure.binaries.binary import compile_schedule
 from loopwright.measure.outcome import Outcome, Status
 from loopwright.measure.workers.resources import Resources
 from loopwright.search.recombination import Timed, recombined
@@ -182,6 +183,57 @@ def test_an_interrupted_search_does_not_call_its_time_measured(tune):
 
     result = tune(maps(1 << 16, 1 << 17), progress=interrupt)
     assert (result.interrupted, result.measured, result.composed) == (True, False, True)
+
+
+def test_a_search_that_starts_from_another_size_goes_on(tune):
+    assert len(tune(maps(1 << 16, 1 << 17), like={"multiply.vector": 2}, early_stop=True).trials) == 8
+
+
+class WrongInTheFirstRace(AddingBench):
+    races = 0
+
+    def race(self, binaries):
+        type(self).races += 1
+        if type(self).races == 1:
+            return [Outcome(Status.WRONG, message="a race")] * len(binaries)
+        return self.later_race(binaries)
+
+    later_race = AddingBench.race
+
+
+def wrong_hashes(tmp_path):
+    return {record.code_hash for record in records(tmp_path) if record.status == Status.WRONG}
+
+
+def test_a_whole_schedule_that_was_ever_wrong_never_wins(tune, gpu, tmp_path):
+    gpu.bench = type("Bench", (WrongInTheFirstRace,), {})
+    for budget in (12, 13):
+        result = tune(maps(1 << 16, 1 << 17), strategy="random", budget=budget)
+        assert compile_schedule(result.schedule).binary.code_hash not in wrong_hashes(tmp_path)
+    assert len(wrong_hashes(tmp_path)) == 6
+
+
+def test_ctrl_c_does_not_return_a_finalist_that_has_failed(tune, gpu, tmp_path):
+    def interrupt(self, binaries):
+        raise KeyboardInterrupt
+
+    gpu.bench = type("Bench", (WrongInTheFirstRace,), {"later_race": interrupt})
+    result = tune(maps(1 << 16, 1 << 17), strategy="random", budget=12)
+    assert result.interrupted
+    assert compile_schedule(result.schedule).binary.code_hash not in wrong_hashes(tmp_path)
+
+
+def test_past_its_time_a_search_goes_on_until_a_candidate_works(tune, gpu):
+    pipeline = maps(1 << 16, 1 << 17)
+    usual = {launch.threads for launch in lw.Space(pipeline, "h100").default.schedule.plan.launches}
+
+    class Fussy(AddingBench):
+        def measure(self, binary, slow_us):
+            is_refused = any(call.threads in usual for call in binary.interface.calls)
+            return Outcome(Status.LAUNCH_ERROR) if is_refused else super().measure(binary, slow_us)
+
+    gpu.bench = Fussy
+    assert tune(pipeline, seconds=1e-3, budget=None).measured
 
 
 def test_with_nothing_measured_repeated_kernels_cost_no_more_to_search(monkeypatch):

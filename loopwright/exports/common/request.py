@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from loopwright.ir.schedule.schedule import Schedule
+from loopwright.support.errors import ExportError
 
 
 class Measurement(NamedTuple):
@@ -22,6 +23,14 @@ class Request:
     measurement: Measurement | None = None
     """The time of Loopwright's own kernel, which may differ from that of the export under another compiler."""
     store: Path | None = None
+
+    def require_rounded_arrays(self, format_name: str) -> None:
+        """Refuse a kernel of a longer pipeline that shares unrounded values with others, if a format lacks them."""
+        if self.schedule.pipeline.has_unrounded_arrays:
+            raise ExportError(
+                f"the {format_name} format cannot express a kernel that was cut out of a longer pipeline and holds "
+                "narrow floats unrounded; export the whole pipeline"
+            )
 
     @property
     def provenance(self) -> str:

@@ -42,6 +42,7 @@ def _buffer(name: str, spec: Spec) -> _Buffer:
 
 
 def files(request: Request) -> dict[str, str]:
+    request.require_rounded_arrays("halide")
     schedule, pipeline = request.schedule, request.schedule.pipeline
     if not schedule.target.is_cuda:
         raise ExportError(

@@ -24,6 +24,7 @@ _GLOBALS: Final = (*RESERVED, *dir(builtins), "base64", "functools", "types", "n
 
 
 def files(request: Request) -> dict[str, str]:
+    request.require_rounded_arrays("triton")
     schedule, function = request.schedule, _function_name(request.name)
     pipeline, plan, (launches, combiners) = schedule.pipeline, schedule.plan, kernels(schedule)
     names = Identifiers([*RESERVED, "device", function])
