@@ -78,7 +78,6 @@ GROWING = {
 }
 MEASURED = {
     "4 residual blocks": lambda: residual_blocks(4),
-    "15 layer norms": lambda: norms(layer_norm, 15),
     "6 different stages": lambda: different_stages(6),
 }
 
