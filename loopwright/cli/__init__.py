@@ -33,7 +33,8 @@ from loopwright.support.version import VERSION
 
 _NO_ROOM: Final = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+# Help is plain text, because importing Rich to draw it would double the time that it takes.
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command("tune")(tune.tune)
 app.command("show")(show.show)
 app.command("export")(export.export)
