@@ -7,6 +7,7 @@ import io
 import os
 import sys
 import warnings
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Annotated, Final, NoReturn
 
@@ -35,19 +36,23 @@ _NO_ROOM: Final = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 
 # Help is plain text, because importing Rich to draw it would double the time that it takes.
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command("tune")(tune.tune)
-app.command("show")(show.show)
-app.command("export")(export.export)
-app.command("collect")(collect.collect)
-app.command("dataset")(dataset.dataset)
-app.command("train")(train.train)
-app.command("evaluate")(evaluate.evaluate)
-app.command("compare")(compare.compare)
-app.command("report")(report.report)
-app.command("profile")(profile.profile)
-app.command("list")(listing.listing)
-app.command("cache")(cache.cache)
-app.command("doctor")(doctor.doctor)
+_COMMANDS: Final[dict[str, Callable[..., None]]] = {
+    "tune": tune.tune,
+    "show": show.show,
+    "export": export.export,
+    "collect": collect.collect,
+    "dataset": dataset.dataset,
+    "train": train.train,
+    "evaluate": evaluate.evaluate,
+    "compare": compare.compare,
+    "report": report.report,
+    "profile": profile.profile,
+    "list": listing.listing,
+    "cache": cache.cache,
+    "doctor": doctor.doctor,
+}
+for _name, _command in _COMMANDS.items():
+    app.command(_name, short_help=(_command.__doc__ or "").partition("\n")[0])(_command)  # or it would be cut short
 
 
 def _print_version(wanted: bool) -> None:
