@@ -68,6 +68,8 @@ class MatrixProduct(Reduction):
         self._outer = nest.loops[: -len(self._matrix.loops)]
         if nest.loops[len(self._outer) :] != self._matrix.loops or nest.snake:
             raise ScheduleError(f"the loops that tensorize made in {nest.name!r} must stay innermost, as they are")
+        if factored := [x.name for x in self._matrix.loops if x.name in nest.factored]:
+            raise ScheduleError(f"one instruction sums all of loop {factored[0]!r}, so it can have no partial states")
         if any(loop.owner is Owner.SERIAL and loop.extent > 1 for loop in self._held):
             raise ScheduleError(
                 f"the results of {nest.name!r} stay in registers, so unroll the output loops in its sum"

@@ -15,6 +15,7 @@ from loopwright.ir.loops.nest import Engine, Nest
 from loopwright.ir.pipeline.products import factors
 from loopwright.ir.plan.barriers import with_barriers
 from loopwright.ir.plan.look_back import clearing, mailbox_of
+from loopwright.ir.plan.matrix import instruction_columns
 from loopwright.ir.plan.nodes import Launch, Memory, Plan
 from loopwright.ir.plan.reduction import EXCHANGE_ROLE
 from loopwright.ir.plan.shared_space import assign_aliases, lifetimes, may_share_space
@@ -23,7 +24,7 @@ from loopwright.ir.plan.threads import ThreadMap
 from loopwright.ir.plan.tile_stores import last_stores
 from loopwright.ir.plan.tree import TreeBuilder
 from loopwright.ir.plan.variances import with_corrected_variances
-from loopwright.ir.plan.warp_roles import with_producer
+from loopwright.ir.plan.warp_roles import REGISTERS_BESIDE_WGMMA, register_shares, with_producer
 from loopwright.ir.plan.workgroups import check_workgroup
 from loopwright.support import limits
 from loopwright.support.errors import ScheduleError
@@ -103,7 +104,19 @@ def _launch(nests: LoopForest, root: Nest, members: Sequence[Nest], buffers: Glo
     asked_for = launch.shared_bytes - sum(b.aligned_bytes for b in launch.buffers if b.role == EXCHANGE_ROLE)
     if root.min_blocks and root.min_blocks > target.resident_blocks(launch.threads, asked_for, 1):
         raise ScheduleError(f"{root.min_blocks} such blocks do not fit on one SM of {target.name}")
+    _check_instruction_registers(launch, members)
     return launch
+
+
+def _check_instruction_registers(launch: Launch, members: Sequence[Nest]) -> None:
+    """The assembler requires the results of one `wgmma` to fit in the registers that a thread starts with."""
+    for nest in (nest for nest in members if nest.matrix and nest.matrix.unit.is_asynchronous):
+        start, _, _ = register_shares(launch.warps, launch.min_blocks or 1)
+        if (needed := instruction_columns(nest) // 2 + REGISTERS_BESIDE_WGMMA) > start:
+            raise ScheduleError(
+                f"an instruction of {nest.name!r} needs {needed} registers, and a thread starts with {start}; "
+                "give it fewer columns, or have fewer blocks occupy an SM"
+            )
 
 
 def _built(

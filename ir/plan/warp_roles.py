@@ -18,6 +18,8 @@ FEWEST_REGISTERS: Final = 24
 """The fewest registers that `setmaxnreg` can leave a thread."""
 MOST_REGISTERS: Final = 232
 """The most registers that a computing thread is given."""
+REGISTERS_BESIDE_WGMMA: Final = 26
+"""What the assembler asks for beyond one instruction's results, whatever its width and types."""
 
 
 def producer_warps(warps: int) -> int:

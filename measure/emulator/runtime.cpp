@@ -89,7 +89,11 @@ void run_cluster(long long first_block) {
   for (int rank = 0; rank < blocks; ++rank) memset(shared_of(rank), POISON, call->shared_bytes);
   for (int t = 0; t < count; ++t) {
     Thread& thread = threads[t];
-    if (!thread.context.uc_stack.ss_sp) getcontext(&thread.context);
+    if (!thread.context.uc_stack.ss_sp) {
+      getcontext(&thread.context);
+      // A kernel's registers lie at the top of its stack. Fresh pages are zero, which would hide an unset accumulator.
+      memset(stacks + (t + 1) * STACK_BYTES - POISONED_STACK_BYTES, POISON, POISONED_STACK_BYTES);
+    }
     thread.context.uc_stack = {stacks + t * STACK_BYTES, 0, STACK_BYTES};
     makecontext(&thread.context, thread_main, 0);
     thread.arrivals = thread.waits = thread.exchanges = 0;

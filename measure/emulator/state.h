@@ -24,7 +24,7 @@ unsigned char (*lw_own_shared)[];
 namespace {
 
 constexpr int WARP = 32, MAX_CLUSTER = 8, MAX_THREADS = 1024 * MAX_CLUSTER, MAX_SHARED = 256 << 10;
-constexpr size_t STACK_BYTES = 128 << 10;
+constexpr size_t STACK_BYTES = 128 << 10, POISONED_STACK_BYTES = 12 << 10;
 constexpr unsigned char POISON = 0xff;  // a NaN in every float type
 
 enum class State { running, yielded, at_barrier, at_cluster_barrier, at_warp_barrier, at_mbarrier, ended };

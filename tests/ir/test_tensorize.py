@@ -116,6 +116,7 @@ def wgmma(*arguments, **options):
         (lambda: by_tma(wgmma(product("bf16", 201))), "multiple of 16 bytes; pack it first"),
         (lambda: by_tma(wgmma(product("f32", allow=["tf32"]), terms=8)), "must be j and k"),
         (lambda: by_tma(wgmma().reorder("matmul", ["n_group", "t"])), "must stay innermost"),
+        (lambda: by_tma(wgmma().rfactor("matmul", "t", "register")), "sums all of loop 't'"),
         (lambda: by_tma(tiled().reorder("matmul", ["t", "k"])), "each tile must start at a multiple of 16 bytes"),
         (lambda: tiled().cache("matmul", "a", "k").prefetch("a_shared", 2, "tma"), "swizzled tiles"),
         (lambda: tiled().cache("matmul", "a", "k").prefetch("a_shared", 3), "from 2 to 2 slots"),
@@ -133,6 +134,18 @@ def wgmma(*arguments, **options):
 def test_an_illegal_tensorized_schedule_is_refused_with_its_cause(make, cause):
     with pytest.raises(lw.Error, match=cause):
         lw.build(make())
+
+
+def test_an_occupancy_is_refused_just_where_the_assembler_would_lack_registers_for_wgmma():
+    def crowded(width):
+        pins = {"instruction": "wgmma", "warpgroups": 1, "repeats": 1, "BN": width, "BK": 32, "slots": 2}
+        pipeline = lw.trace(lambda a, b: a @ b.T, lw.spec((128, 128), "bf16"), lw.spec((512, 128), "bf16"))
+        space = lw.Space(pipeline, "h100", pin={f"matmul.{name}": value for name, value in pins.items()})
+        return lw.build(space.default.schedule.occupy("matmul", 3))
+
+    assert crowded(96).cubin
+    with pytest.raises(lw.Error, match="needs 82 registers, and a thread starts with 80"):
+        crowded(112)
 
 
 def test_the_emulator_too_refuses_a_box_that_starts_between_vectors(monkeypatch):

@@ -108,3 +108,10 @@ def test_the_workspace_comes_back_after_the_outputs_on_request():
     emulator, x = Emulator(*emit(lw.Schedule(pipeline, "h100"))), np.arange(12, dtype=np.float32)
     assert [array.tolist() for array in emulator.run([x])] == [[38]]
     assert [array.tolist() for array in emulator.run([x], with_workspace=True)] == [[38], [6, 22, 38]]
+
+
+def test_an_accumulator_that_is_never_set_gives_a_wrong_result():
+    source, interface = sabotaged("none")
+    unset, count = re.subn(r"reg_\w+\[\w+\] = 0\.0f;", "", source)
+    assert count
+    assert "is nan" in DENSE.fault(Emulator(unset, interface).run(DENSE.inputs))
