@@ -116,6 +116,7 @@ def tuned(name: str, measurements: int | None, arguments: argparse.Namespace, st
         "tuning_seconds": round(time.monotonic() - began, 1),
         "statuses": Counter(trial.status for trial in result.trials),
         "trial_times_us": [trial.time_us and round(trial.time_us, 2) for trial in result.trials],
+        "trial_labels": [trial.label for trial in result.trials],
         "decisions": dict(result.decisions),
         "schedule": json.loads(result.schedule.to_json()),
     }

@@ -67,30 +67,24 @@ class Row:
 
         A row can be kept if each thread reads only the elements that it wrote.
         """
-        points: dict[str, tuple[Index, ...] | None] = {}
-        levels: dict[str, int] = {}
-        """For each consumer, how many rows must be kept before it can run."""
-        rows: list[str] = []
+        written: dict[str, tuple[Index, ...] | None] = {}
+        rows: list[str] = []  # in the order in which they are first read
+        needs: dict[str, int] = {}  # how many of them each consumer needs
         fusable = {consumer.stage.name for consumer in following}
         for consumer in following:
             stage, as_parents = consumer.stage, self._as_parents(nests, consumer)
-            reads = [load for load in stage.loads if load.tensor in points]
-            is_own = all(as_parents and load.substitute(as_parents).indices == points[load.tensor] for load in reads)
-            if not is_own or consumer.reduces_across or not fusable.intersection(stage.sources) <= levels.keys():
+            reads = [load for load in stage.loads if load.tensor in written]
+            is_own = all(as_parents and load.substitute(as_parents).indices == written[load.tensor] for load in reads)
+            if not is_own or consumer.reduces_across or not fusable.intersection(stage.sources) <= needs.keys():
                 continue
             rows += [name for name in dict.fromkeys(load.tensor for load in reads) if name not in rows]
-            needed = [*(rows.index(load.tensor) + 1 for load in reads), *(levels.get(x, 0) for x in stage.sources)]
-            levels[stage.name] = max(needed, default=0)
+            directly = [rows.index(load.tensor) + 1 for load in reads]
+            needs[stage.name] = max([0, *directly, *(needs.get(source, 0) for source in stage.sources)])
             if consumer.own_axes and not stage.reducer:
-                at = (
-                    (axis.index.substitute(as_parents) if axis.extent > 1 else ZERO for axis in stage.axes)
-                    if as_parents
-                    else None
-                )
-                points[stage.name] = None if at is None else tuple(at)
-        chains = [[c for c in following if levels.get(c.stage.name, math.inf) <= n] for n in range(1, len(rows) + 1)]
-        is_cut_short = len(following) == MAX_CONSUMERS
-        return chains[:-1] if is_cut_short else chains
+                written[stage.name] = tuple(as_parents.get(axis, ZERO) for axis in stage.axes) if as_parents else None
+        chains = [[c for c in following if needs.get(c.stage.name, math.inf) <= n] for n in range(1, len(rows) + 1)]
+        # Where the limit on consumers ended the list, the longest chain stops in the middle of a layer.
+        return chains[:-1] if len(following) == MAX_CONSUMERS else chains
 
     def repeated_reads(self, nests: LoopForest, following: Sequence[Consumer]) -> list[Reads]:
         """Return the elements that one thread would read more than once, in this pass and its consumers'."""

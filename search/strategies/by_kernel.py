@@ -44,12 +44,9 @@ def beam_search(scorer: Scorer, seed: int) -> BeamSearch | SearchByKernel:
     """
     space = scorer.space
     can_cut = scorer.by_kernel and isinstance(space, Space) and space.has_default_rules
-    has_several = can_cut and len(scorer.point(space.default).kernels) > 1
-    return (
-        SearchByKernel(scorer, seed)
-        if has_several and _occurrences(space.default.schedule)
-        else BeamSearch(scorer, seed)
-    )
+    if can_cut and len(scorer.point(space.default).kernels) > 1 and _occurrences(space.default.schedule):
+        return SearchByKernel(scorer, seed)
+    return BeamSearch(scorer, seed)
 
 
 def _occurrences(schedule: Schedule) -> dict[Pipeline, list[Part]]:

@@ -72,9 +72,8 @@ class Task:
         if len(own := list(self._trials.values())) > before:
             self._scorer.adapt({trial.key: trial.time_us for trial in own})
             self._beam.tell(own[before:])
-            self.reason_to_stop = (
-                reason_to_stop(self._scorer, own, before) if len(own) > before + 1 else self.reason_to_stop
-            )
+            if len(own) > before + 1:  # one trial alone cannot show that the search has settled
+                self.reason_to_stop = reason_to_stop(self._scorer, own, before)
 
     def _kernels_in(self, trial: Trial) -> list[KernelTime]:
         """Return the trial's kernels that do the work of the first occurrence, or none if they also do other work."""

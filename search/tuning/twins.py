@@ -42,10 +42,8 @@ class Twins:
         for record in self._records.get(tuple(answers.values()), ()):
             with suppress(Error):
                 theirs = record.schedule
-                if (
-                    without_names(theirs) == without_names(schedule())
-                    and source_hash(*emit(theirs)) == record.source_hash
-                ):
+                is_same = without_names(theirs) == without_names(schedule())
+                if is_same and source_hash(*emit(theirs)) == record.source_hash:
                     return record.outcome
         return None
 

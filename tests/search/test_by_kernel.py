@@ -122,6 +122,12 @@ def test_the_winner_has_the_best_kernels_of_all_trials(tune):
     assert best_us < min(trial.time_us for trial in result.trials) - 1
 
 
+@pytest.mark.parametrize("strategy", ["optuna", "descent", "exhaustive"])
+def test_other_strategies_get_composed_times_too(tune, strategy):
+    result = tune(maps(1 << 16, 1 << 17), strategy=strategy)
+    assert ([trial.composed for trial in result.trials], result.measured) == ([True] * 8, True)
+
+
 def test_pins_hold_in_every_trial(tune):
     result = tune(maps(1 << 16, 1 << 16), pin={"multiply_2.vector": 1})
     assert {trial.decisions["multiply_2.vector"] for trial in result.trials} == {1}
