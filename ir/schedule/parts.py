@@ -13,7 +13,7 @@ from loopwright.ir.algebra.dtypes import DType
 from loopwright.ir.hardware.target import Target
 from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.loops.steps import Inline, Reuse, Step
-from loopwright.ir.loops.steps.base import chosen_read
+from loopwright.ir.loops.steps.base import chosen_read, read_number
 from loopwright.ir.pipeline.extraction import Extract, Field, extract, extract_all
 from loopwright.ir.pipeline.pipeline import Pipeline
 from loopwright.ir.plan.nodes import Launch, Memory
@@ -156,7 +156,7 @@ def _same_read(step: Step, tensor: str, nests: LoopForest, part: Part) -> tuple[
     if len(theirs.loads) != len(ours.loads):
         raise ScheduleError(f"stage {step.stage!r} has other loads in its kernel alone")
     load = ours.loads[theirs.loads.index(chosen_read(theirs, tensor, getattr(step, "read", 0)))]
-    return load.tensor, [other for other in ours.loads if other.tensor == load.tensor].index(load)
+    return load.tensor, read_number(ours, load)
 
 
 def _outline(launch: Launch) -> tuple[int, int, int, list[int]]:

@@ -12,6 +12,7 @@ from loopwright.ir.algebra.index import Var
 from loopwright.ir.hardware.target import VECTOR_BYTES, WARP_LANES
 from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.loops.layout import Owner
+from loopwright.ir.loops.steps.base import read_number
 from loopwright.ir.loops.steps.placement import axes_by_stride
 from loopwright.ir.pipeline.stage import Stage
 from loopwright.ir.plan.statements import SMALLEST_ASYNC_BYTES
@@ -23,7 +24,6 @@ from loopwright.search.rules.structure import (
     contiguous_axes,
     fused,
     is_gather,
-    read_number,
     spread,
 )
 from loopwright.search.rules.tiling import SPARE_SHARED_BYTES

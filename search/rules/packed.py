@@ -12,6 +12,7 @@ from typing import Final, NamedTuple
 from loopwright.ir.algebra.expr import Load
 from loopwright.ir.hardware.target import VECTOR_BYTES, WARP_LANES, Target
 from loopwright.ir.loops.forest import LoopForest
+from loopwright.ir.loops.steps.base import read_number
 from loopwright.ir.pipeline.frames import same_elements
 from loopwright.ir.pipeline.stage import Stage
 from loopwright.ir.schedule.schedule import Schedule
@@ -25,7 +26,6 @@ from loopwright.search.rules.structure import (
     lead_load,
     ordered,
     powers,
-    read_number,
     spread,
 )
 from loopwright.search.rules.tiling import SPARE_SHARED_BYTES

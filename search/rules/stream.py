@@ -15,6 +15,7 @@ from typing import Final
 from loopwright.ir.algebra.index import Var
 from loopwright.ir.hardware.target import VECTOR_BYTES
 from loopwright.ir.loops.forest import LoopForest
+from loopwright.ir.loops.steps.base import read_number
 from loopwright.ir.pipeline.stage import Stage
 from loopwright.ir.plan.footprint import WORKING_REGISTERS
 from loopwright.ir.schedule.schedule import Schedule
@@ -41,7 +42,6 @@ from loopwright.search.rules.structure import (
     least_idle,
     ordered,
     powers,
-    read_number,
     spread,
     state_bytes,
 )

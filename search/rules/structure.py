@@ -161,8 +161,3 @@ def spread(schedule: Schedule, stage: str, owners: Sequence[tuple[str | None, st
         else:
             schedule = schedule.bind(stage, name, owner)
     return schedule
-
-
-def read_number(stage: Stage, load: Load) -> int:
-    """Return the position of `load` among the stage's reads of its tensor, as `cache` counts them."""
-    return [other for other in stage.loads if other.tensor == load.tensor].index(load)

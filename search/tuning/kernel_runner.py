@@ -35,7 +35,7 @@ BENCH_SHARE: Final = 1 / 4
 
 
 @dataclass(frozen=True)
-class Kernel:
+class CutKernel:
     """A part of a schedule as a worker returns it. Two are equal if they are the same kernel, wherever they are."""
 
     pipeline: Pipeline
@@ -46,7 +46,7 @@ class Kernel:
     names: Mapping[str, str] = field(compare=False)
 
 
-def kernels_to_time(memory_bytes: int, schedule: Schedule) -> list[Kernel]:
+def kernels_to_time(memory_bytes: int, schedule: Schedule) -> list[CutKernel]:
     """Return a schedule's kernels, or none if it has only one or one of them cannot be timed alone."""
     try:
         parts = cut(schedule) if len(kernels_of(schedule)) > 1 else []
@@ -55,7 +55,8 @@ def kernels_to_time(memory_bytes: int, schedule: Schedule) -> list[Kernel]:
     except ScheduleError:
         return []
     return [
-        Kernel(p.schedule.pipeline, steps_to_json(p.schedule), p.schedule.to_json(), p.members, p.names) for p in parts
+        CutKernel(p.schedule.pipeline, steps_to_json(p.schedule), p.schedule.to_json(), p.members, p.names)
+        for p in parts
     ]
 
 
@@ -72,7 +73,7 @@ def _compiled(schedule: str) -> Built:
 class _Proposal(NamedTuple):
     candidate: Candidate
     predicted_us: float
-    kernels: Sequence[Kernel]
+    kernels: Sequence[CutKernel]
     """Empty if the candidate is timed whole."""
 
 
@@ -87,17 +88,17 @@ class KernelRunner:
         self._space, self._whole, self._deadline = space, whole, deadline
         self._gpu, self._store, self._cores = gpu, store, cores
         self._recorders: dict[Pipeline, Recorder] = {}
-        self._outcomes: dict[Kernel, Outcome] = {}
+        self._outcomes: dict[CutKernel, Outcome] = {}
         self._refused: set[Pipeline] = set()
         """The kernels that cannot be checked alone, or do not fit."""
-        self._new: set[Kernel] = set()
+        self._new: set[CutKernel] = set()
         """The kernels that were measured, and that no trial has reported yet."""
         self._trials: list[Trial] = []
 
     def run(self, candidates: Sequence[Candidate], predictions: Sequence[float]) -> Iterator[Trial]:
         """Yield a trial for each candidate, in order. Past the deadline, once one has a time, the rest are dropped."""
         to_time = functools.partial(kernels_to_time, self._gpu.card.memory_bytes)
-        cuts = self._cores.map(to_time, [candidate.schedule for candidate in candidates], list[Kernel]())
+        cuts = self._cores.map(to_time, [candidate.schedule for candidate in candidates], list[CutKernel]())
         cuts_taken = ([] if self._has_refused(kernels) else kernels for kernels in cuts)
         waiting = deque(map(_Proposal, candidates, predictions, cuts_taken))
         uncut = [proposal for proposal in waiting if not proposal.kernels]
@@ -111,20 +112,20 @@ class KernelRunner:
             self._measure(kernel, Entry(kernel.steps, renamed(candidate.answers, kernel.names), built))
             yield from self._finished(waiting, wholes)
 
-    def _in_measuring_order(self, proposals: Sequence[_Proposal]) -> dict[Kernel, Candidate]:
+    def _in_measuring_order(self, proposals: Sequence[_Proposal]) -> dict[CutKernel, Candidate]:
         """Return the kernels that have no outcome, each with the first candidate that has it.
 
         The first candidate's come first, so that there is soon a time. The rest are grouped by pipeline, because a GPU
         keeps only so many references.
         """
-        new: dict[Kernel, Candidate] = {}
+        new: dict[CutKernel, Candidate] = {}
         for candidate, _, kernels in proposals:
             new |= {kernel: candidate for kernel in kernels if kernel not in self._outcomes and kernel not in new}
         first = set(proposals[0].kernels) if proposals and not self._trials else set()
         pipelines = {pipeline: n for n, pipeline in enumerate(dict.fromkeys(kernel.pipeline for kernel in new))}
         return {k: new[k] for k in sorted(new, key=lambda kernel: (kernel not in first, pipelines[kernel.pipeline]))}
 
-    def _measure(self, kernel: Kernel, entry: Entry) -> None:
+    def _measure(self, kernel: CutKernel, entry: Entry) -> None:
         pipeline = kernel.pipeline
         if pipeline in self._refused:
             return
@@ -143,7 +144,7 @@ class KernelRunner:
             self._outcomes[kernel] = outcome
             self._new |= {kernel} if is_new else set()
 
-    def _has_refused(self, kernels: Sequence[Kernel]) -> bool:
+    def _has_refused(self, kernels: Sequence[CutKernel]) -> bool:
         return any(kernel.pipeline in self._refused for kernel in kernels)
 
     def _finished(self, waiting: deque[_Proposal], wholes: Iterator[Trial]) -> Iterator[Trial]:

@@ -128,6 +128,11 @@ def chosen_read(stage: Stage, tensor: str, number: int) -> Load:
     return reads[number]
 
 
+def read_number(stage: Stage, load: Load) -> int:
+    """Return the position of `load` among the stage's loads of its tensor. It is the inverse of `chosen_read`."""
+    return [other for other in stage.loads if other.tensor == load.tensor].index(load)
+
+
 def require_order(order: Sequence[str] | None, axes: Collection[str]) -> list[str]:
     """Return the axes in the given `order`, which must name each once, or as they are if there is none."""
     if order is not None and sorted(order) != sorted(axes):
