@@ -14,7 +14,7 @@ from loopwright.support.names import fresh
 
 
 class Field(NamedTuple):
-    """One field of a stage, or an array, whose only field is 0."""
+    """One field of a stage's result. An input or a table has only field 0."""
 
     tensor: str
     number: int

@@ -109,7 +109,7 @@ def _launch(nests: LoopForest, root: Nest, members: Sequence[Nest], buffers: Glo
 
 
 def _check_instruction_registers(launch: Launch, members: Sequence[Nest]) -> None:
-    """The assembler requires the results of one `wgmma` to fit in the registers that a thread starts with."""
+    """Check that one `wgmma`'s results fit in the registers that a thread starts with, as the assembler requires."""
     for nest in (nest for nest in members if nest.matrix and nest.matrix.unit.is_asynchronous):
         start, _, _ = register_shares(launch.warps, launch.min_blocks or 1)
         if (needed := instruction_columns(nest) // 2 + REGISTERS_BESIDE_WGMMA) > start:

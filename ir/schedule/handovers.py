@@ -1,7 +1,7 @@
 """Making pipeline stages of the packed operands that one kernel hands to another.
 
-A product's operand is often packed by the epilogue of the kernel before it. Were that copy only a step's, both kernels
-would need it, and a whole chain of products could not be cut anywhere.
+A product's operand is often packed by the epilogue of the kernel before it. A schedule can be cut only at the
+pipeline's own stages, and a `pack` step's copy is not one of them. So a chain of products would have no place to cut.
 """
 
 from __future__ import annotations

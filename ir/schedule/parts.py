@@ -111,7 +111,10 @@ def _deal_out(pipeline: Pipeline, steps: Sequence[Step], parts: Sequence[Part]) 
 
 
 def _is_for(part: Part, step: Step) -> bool:
-    """An output that is inlined has loops in one part, and may have its readers in others."""
+    """Return whether a step applies to a part that has its stage.
+
+    An output that is also inlined is in several parts. Those that read it take `inline`, and its own takes the rest.
+    """
     if isinstance(step, Inline):
         return bool(part.schedule.nests.readers(part.names[step.stage]))
     return step.stage not in part.members.inlined

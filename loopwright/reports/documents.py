@@ -29,9 +29,8 @@ def of_result(result: Result) -> dict[str, Any]:
         | _if_composed(t)
         for t in result.trials
     ]
-    facts = {key: getattr(result, key) for key in ("time_us", "measured", "card", "stopped_early")} | _if_composed(
-        result
-    )
+    facts = {key: getattr(result, key) for key in ("time_us", "measured", "card", "stopped_early")}
+    facts |= _if_composed(result)
     schedule = json.loads(result.schedule.to_json())
     return headed(RUN, **facts, decisions=dict(result.decisions), trials=trials, schedule=schedule)
 
@@ -46,7 +45,7 @@ def label_of(run: Mapping[str, Any]) -> str:
 
 
 def label_of_trials(run: Mapping[str, Any]) -> str:
-    """Return the same of the times of its trials, which may be of two kinds."""
+    """Return the label of the trials' times. It is "composed or measured" if a run has both kinds."""
     if label_of(run) == "predicted":
         return "predicted"
     return " or ".join(sorted({"composed" if trial.get("composed") else "measured" for trial in run["trials"]}))

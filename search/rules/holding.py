@@ -92,9 +92,9 @@ class Row:
         for load in parent.loads:
             by_elements[load].append((parent.name, load))
         for consumer in following:
-            as_parents = self._as_parents(nests, consumer)
-            for load in consumer.stage.loads if as_parents is not None else ():
-                by_elements[load.substitute(as_parents or {})].append((consumer.stage.name, load))
+            if (as_parents := self._as_parents(nests, consumer)) is not None:
+                for load in consumer.stage.loads:
+                    by_elements[load.substitute(as_parents)].append((consumer.stage.name, load))
         return [
             reads
             for load, reads in by_elements.items()
@@ -139,17 +139,12 @@ def _choose_kept_rows(nests: LoopForest, row: Row, alone: Demand, fusion: Fusion
     In a chain of norms, that is how many more layers the kernel takes.
     """
     written = [consumer.stage for consumer in fusion.following if consumer.own_axes and not consumer.stage.reducer]
-    if (
-        fusion.hold != "register"
-        or fusion.reduces_across
-        or row.peel
-        or not any(nests.readers(x.name) for x in written)
-    ):
+    can_keep = fusion.hold == "register" and not (fusion.reduces_across or row.peel)
+    if not can_keep or not any(nests.readers(stage.name) for stage in written):
         return fusion
+    following = fusable_consumers(nests, row.stage, row.stage.depth, target=alone.target, keeps_rows=True)
     options = [fusion]
-    for chain in row.chains(
-        nests, fusable_consumers(nests, row.stage, row.stage.depth, target=alone.target, keeps_rows=True)
-    ):
+    for chain in row.chains(nests, following):
         longer = _ways(nests, row, alone, chain).get("register")
         if longer is None:
             break

@@ -133,8 +133,7 @@ class KernelRunner:
             if pipeline not in self._recorders:
                 self._recorders[pipeline] = Recorder(pipeline, self._gpu, self._store)
             recorder = self._recorders[pipeline]
-            recorder.adopt_from_twin(entry)
-            is_new, outcome = not recorder.knows(entry), recorder.measure(entry, Origin.TUNING)
+            is_new, outcome = not recorder.finds(entry), recorder.measure(entry, Origin.TUNING)
         except DeviceError as error:
             outcome = Outcome(Status.UNCHECKED, message=str(error))
         if outcome.status is Status.UNCHECKED:

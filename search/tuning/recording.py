@@ -88,12 +88,13 @@ class Recorder:
         known = self._known.get((entry.code_hash, ""))
         return known if known and known.time_us is None else None
 
-    def adopt_from_twin(self, entry: Entry) -> None:
-        """If the store has the entry's kernel under other names, take that outcome as its own."""
+    def finds(self, entry: Entry) -> bool:
+        """Return whether the store has the entry's outcome. One that it has under other names is taken over."""
         if entry.built.binary and not self.knows(entry) and self._gpu.card.target.is_cuda:
             schedule = functools.partial(schedule_from_parts, *self._subject[1:], entry.steps)
             if outcome := self._twins.outcome(entry.decisions, schedule):
                 self._known[entry.code_hash, ""] = outcome
+        return self.knows(entry)
 
     @cached_property
     def _twins(self) -> Twins:

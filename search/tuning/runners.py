@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Final, Protocol
@@ -73,8 +74,7 @@ class DeviceRunner:
         entries = self._recorder.ahead(Entry.of(*pair) for pair in zip(candidates, compiled, strict=True))
         for candidate, predicted_us, entry in zip(candidates, predictions, entries, strict=True):
             self._entries[candidate.key] = entry
-            self._recorder.adopt_from_twin(entry)
-            trial = Trial(candidate, Status.OK, None, True, predicted_us, reused=self._recorder.knows(entry))
+            trial = Trial(candidate, Status.OK, None, True, predicted_us, reused=self._recorder.finds(entry))
             yield _with_outcome(trial, self._recorder.measure(entry, Origin.TUNING))
 
     def finalists(self, leaders: Sequence[Trial]) -> Iterator[Trial]:
@@ -82,22 +82,26 @@ class DeviceRunner:
 
         While all of them fail, the next few are tried. The leaders need not have been run whole before.
         """
-        waiting, raced = list(leaders), set[str]()
+        waiting, raced = deque(replace(trial, measured=True, kernels=()) for trial in leaders), set[str]()
         while waiting:
-            group: list[Trial] = []
-            while waiting and len(group) < FINALISTS:
-                taken, waiting = waiting[: FINALISTS - len(group)], waiting[FINALISTS - len(group) :]
-                for trial, entry in zip(taken, self._compiled(taken), strict=True):
-                    whole = replace(trial, measured=True, kernels=())
-                    if failure := self._recorder.failure(entry):
-                        yield _with_outcome(whole, failure)
-                    elif entry.code_hash not in raced:
-                        raced.add(entry.code_hash)
-                        group.append(whole)
+            group, failures = self._next_group(waiting, raced)
+            yield from failures
             outcomes = self._recorder.race([self._entries[trial.key] for trial in group])
             yield from map(_with_outcome, group, outcomes)
             if any(outcome.time_us for outcome in outcomes):
                 return
+
+    def _next_group(self, waiting: deque[Trial], raced: set[str]) -> tuple[list[Trial], list[Trial]]:
+        """Take the next finalists whose code is not in `raced`, and add it. Return also those that cannot be raced."""
+        group, failures = list[Trial](), list[Trial]()
+        while taken := [waiting.popleft() for _ in range(min(len(waiting), FINALISTS - len(group)))]:
+            for trial, entry in zip(taken, self._compiled(taken), strict=True):
+                if failure := self._recorder.failure(entry):
+                    failures.append(_with_outcome(trial, failure))
+                elif entry.code_hash not in raced:
+                    raced.add(entry.code_hash)
+                    group.append(trial)
+        return group, failures
 
     def _compiled(self, trials: Sequence[Trial]) -> list[Entry]:
         new = [trial.candidate for trial in trials if trial.key not in self._entries]
