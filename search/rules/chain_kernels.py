@@ -41,7 +41,7 @@ from loopwright.search.rules.chain_tiles import (
     left_over,
 )
 from loopwright.search.rules.chains import ProductChain
-from loopwright.search.rules.grid import CLUSTER_BLOCKS, MAX_SPLIT_WAVES, Grid, Loops, Tiles, named
+from loopwright.search.rules.grid import CLUSTER_BLOCKS, MAX_SPLIT_WAVES, Grid, Loops, Tiles, choose_abreast, named
 from loopwright.search.rules.memory import asynchronous_width, copied_by_all, copy_width
 from loopwright.search.rules.operands import Sides, tile_order
 from loopwright.search.rules.skipping import with_skipping
@@ -143,13 +143,15 @@ def _partitioned(schedule: Schedule, chain: ProductChain, whole: str, length: in
 def _with_root_loops(
     schedule: Schedule, chain: ProductChain, sizes: ChainSizes, tile: ChainTile, split: int, choose: Choose
 ) -> tuple[Schedule, Tiles, Loops]:
-    """Pose `cluster`, and shape the root's loops as those of any product on the tensor cores."""
+    """Pose `cluster` and `abreast`, and shape the root's loops as those of any product on the tensor cores."""
     unit, product, (rows, columns, depth, _) = chain.unit, _as_product(schedule, chain), chain.sides
     tiles = Tiles(product.stage, rows, columns, depth, tile.height(unit), sizes.width, tile.step)
     may_cluster = unit.is_asynchronous and split == 1 and tiles.down % CLUSTER_BLOCKS == 0
     cluster = choose("cluster", ["none", "rows"], "none") if may_cluster else "none"
     is_cut = bool(schedule.nests[chain.root].run_length)
     grid = Grid((), 1 if is_cut else split, sweeps=False, cluster=cluster, group=1, has_whole_rows=False)
+    if sizes.is_masked and split == 1 and tiles.down > 1:
+        grid = grid._replace(abreast=choose_abreast(tiles, sizes.slot_bytes(sizes.terms), schedule.target, choose))
     across = min(sizes.width, unit.most_columns)
     row_parts, column_parts = (
         [("m_repeat", tile.repeats), ("m_group", tile.groups)],

@@ -1,7 +1,7 @@
 """What the rules for products share: assigning tiles to blocks, and placing the consumers of each tile.
 
 for each part of the depth, in a block:                  # if `split` > 1; a second launch adds the parts
-    for each batch, group of row tiles, column tile and row tile in the group, in a block:
+    for each batch, group of row tiles, column tile, row tile in the group and batch `abreast`, in a block:
         for each block of a cluster:                     # if `cluster` is not "none"
             for each column tile:                        # here instead, if one block is to `sweep` the columns
                 for each step along the depth:
@@ -31,6 +31,9 @@ MAX_GROUP: Final = 32
 """The most row tiles that consecutive blocks take before they move to the next column tile."""
 GROUP_ROWS: Final = 2048
 """About this many rows at a time make the tiles that run together a square, which asks least of L2."""
+MAX_ABREAST: Final = 256
+ABREAST_L2_SHARE: Final = 2 / 3
+"""By default, the batches that run side by side read this share of L2 again and again."""
 CLUSTER_BLOCKS: Final = 2
 """The blocks of a cluster, which share one operand's tiles. Larger clusters leave SMs idle."""
 FEWEST_STEPS_A_PART: Final = 8
@@ -70,6 +73,11 @@ class Tiles:
         return ceil_div(self.columns.extent, self.width)
 
     @property
+    def batch(self) -> list[Var]:
+        """The axes along which there are several products."""
+        return [axis for axis in self.stage.axes if axis not in (self.rows, self.columns)]
+
+    @property
     def count(self) -> int:
         """The number of tiles in the whole product."""
         return self.stage.size // (self.rows.extent * self.columns.extent) * self.down * self.across
@@ -97,6 +105,8 @@ class Grid(NamedTuple):
     """Whether a tile spans the axis that the consumers reduce over, so that each reduction ends within its tile."""
     sweep_parts: int = 1
     """How many blocks share a sweep, if the rows alone cannot fill the card. A second launch combines their states."""
+    abreast: int = 1
+    """How many batches go through their tiles side by side. See `choose_abreast`."""
 
 
 class Loops(NamedTuple):
@@ -194,18 +204,46 @@ def _choose_sweep_parts(tiles: Tiles, at_once: int, choose: Choose) -> int:
     return choose("sweep_parts", sorted({1, *counts}), default)
 
 
+def choose_abreast(tiles: Tiles, batch_bytes: int, target: Target, choose: Choose) -> int:
+    """Pose `abreast`, for tiles of uneven length. The tiles of one batch all read the same `batch_bytes`.
+
+    If each batch ran after the other, the last one's longest tile would start late, and end long after all the rest.
+    """
+    counts, whole = {1}, 1
+    for axis in reversed(tiles.batch):
+        counts |= {whole * n for n in range(2, min(axis.extent, MAX_ABREAST) + 1) if axis.extent % n == 0}
+        whole *= axis.extent
+    fitting = max(1, min(MAX_ABREAST, int(target.l2_bytes * ABREAST_L2_SHARE) // batch_bytes))
+    fewer, default, more = (
+        max(n for n in counts if n <= max(1, most)) for most in (fitting // 2, fitting, 2 * fitting)
+    )
+    return choose("abreast", sorted({1, fewer, default, more}), default) if len(counts) > 1 else 1
+
+
+def _batch_loops(schedule: Schedule, tiles: Tiles, abreast: int) -> tuple[Schedule, list[str], list[str]]:
+    """Return the loops over batches that go outside those over tiles, and the ones that go inside them."""
+    outer, inner = tiles.batch, list[str]()
+    while abreast > 1 and abreast >= outer[-1].extent:
+        abreast //= outer[-1].extent
+        inner.insert(0, outer.pop().name)
+    if abreast > 1:
+        schedule, inner = schedule.split(tiles.stage.name, outer[-1].name, abreast, "abreast"), ["abreast", *inner]
+    return schedule, [axis.name for axis in outer], inner
+
+
 def deal(schedule: Schedule, tiles: Tiles, grid: Grid, inner: Sequence[str]) -> tuple[Schedule, Loops]:
     """Order the loops around a tile, and bind them to blocks. `inner` names the loops within one step, in order."""
     stage, name, rows, columns = tiles.stage, tiles.stage.name, tiles.rows.name, tiles.columns.name
     if grid.cluster != "none":
         schedule = schedule.split(name, rows if grid.cluster == "rows" else columns, CLUSTER_BLOCKS, "rank")
     schedule = carve(schedule, name, rows, [("in_group", grid.group)])
-    batch = [axis.name for axis in stage.axes if axis not in (tiles.rows, tiles.columns)]
+    schedule, batch, abreast = _batch_loops(schedule, tiles, grid.abreast)
     blocks = [*batch, rows] if grid.sweeps and grid.sweep_parts == 1 else [*batch, rows, columns]
     if grid.sweep_parts > 1:
         schedule = schedule.split(name, columns, ceil_div(tiles.across, grid.sweep_parts), "swept")
     if grid.group > 1:
         blocks.append("in_group")
+    blocks += abreast
     picking = blocks if grid.cluster == "none" else [*blocks, "rank"]
     if grid.sweeps:
         picking = [*picking, "swept" if grid.sweep_parts > 1 else columns]

@@ -29,7 +29,7 @@ def fused(schedule, root, followers):
 
 
 def rescaled(function=attention):
-    schedule = lw.Schedule(lw.trace(function, *SHAPES), "a100").inline("exp").inline("divide")
+    schedule = lw.Schedule(lw.trace(function, *SHAPES), "h100").inline("exp").inline("divide")
     return schedule.rescale("sum").rescale("matmul_2").inline("sum")
 
 
@@ -48,7 +48,7 @@ def test_a_sum_that_reads_a_running_maximum_must_be_rescaled():
         scores = q @ k.T
         return np.exp(scores - scores.max(-1, keepdims=True)) @ v
 
-    schedule = in_tiles(lw.Schedule(lw.trace(unnormalised, *SHAPES), "a100"), "matmul_2")
+    schedule = in_tiles(lw.Schedule(lw.trace(unnormalised, *SHAPES), "h100"), "matmul_2")
     with pytest.raises(ScheduleError, match="'matmul_2' reads 'max' before that is complete; rescale it first"):
         lw.build(fused(schedule, "matmul_2", ["max", "exp"]))
 
@@ -58,7 +58,7 @@ def test_a_running_sum_cannot_be_read():
         scores = q @ k.T
         return scores / scores.sum(-1, keepdims=True) @ v
 
-    schedule = in_tiles(lw.Schedule(lw.trace(normalised, *SHAPES), "a100"), "matmul_2")
+    schedule = in_tiles(lw.Schedule(lw.trace(normalised, *SHAPES), "h100"), "matmul_2")
     with pytest.raises(ScheduleError, match="'sum' is read before it is complete"):
         lw.build(fused(schedule, "matmul_2", ["sum", "divide"]))
 
@@ -69,7 +69,7 @@ def test_values_under_a_running_maximum_cannot_be_returned():
         weights = np.exp(scores - scores.max(-1, keepdims=True))
         return weights @ v, weights
 
-    schedule = lw.Schedule(lw.trace(with_weights, *SHAPES), "a100").inline("exp").rescale("matmul_2")
+    schedule = lw.Schedule(lw.trace(with_weights, *SHAPES), "h100").inline("exp").rescale("matmul_2")
     with pytest.raises(ScheduleError, match="'exp' needs the complete 'max'"):
         lw.build(fused(in_tiles(schedule, "matmul_2_running"), "matmul_2_running", ["max", "exp"]))
 
@@ -103,7 +103,7 @@ def test_only_wgmma_overlaps():
 def test_only_a_stage_that_is_read_along_whole_axes_is_chained():
     pipeline = lw.trace(lambda x, up, down: (x @ up.T)[:, ::-1] @ down, *SHAPES)
     with pytest.raises(ScheduleError, match="along whole axes"):
-        in_tiles(lw.Schedule(pipeline, "a100"), "matmul_2").chain("matmul", "matmul_2", "k")
+        in_tiles(lw.Schedule(pipeline, "h100"), "matmul_2").chain("matmul", "matmul_2", "k")
 
 
 def test_partition_needs_a_rescaled_sum():

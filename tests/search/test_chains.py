@@ -8,6 +8,8 @@ import pytest
 
 import loopwright as lw
 from loopwright.codegen.cuda.nvrtc import compile_cuda
+from loopwright.cost_model.features.description import features
+from loopwright.datasets.workloads.attention import causal_attention
 from loopwright.datasets.workloads.layers import attention, softmax
 from loopwright.ir.hardware.target import TARGETS
 from loopwright.ir.pipeline.products import product_axes
@@ -49,10 +51,10 @@ def test_a_chained_kernel_passes_the_check(machine, name):
 @pytest.mark.parametrize(
     ("name", "target", "pins"),
     [
-        ("causal_attention", "a100", {"BK": 32}),
-        ("gated_mlp", "a100", {"BK": 16, "repeats": 2}),
+        ("causal_attention", "h100", {"instruction": "mma", "BK": 32}),
+        ("gated_mlp", "h100", {"instruction": "mma", "BK": 16, "repeats": 2}),
         ("decode_attention", "h100", {"BK": 16, "split": 2}),
-        ("with_log_sum_exp", "a100", {"BK": 16, "split": 2}),
+        ("with_log_sum_exp", "h100", {"instruction": "mma", "BK": 16, "split": 2}),
         ("linear_attention", "h100", {"BK": 16, "split": 2}),
         ("attention", "h100", {"BK": 80, "warpgroups": 1, "repeats": 2}),
         ("attention", TWO_SMS, {"BK": 32, "warpgroups": 1, "repeats": 1, "occupancy": 1, "persist": True}),
@@ -64,6 +66,22 @@ def test_a_chained_kernel_passes_the_check(machine, name):
 )
 def test_other_forms_of_the_kernel_pass_the_check(machine, name, target, pins):
     machine.check(chained(SMALL[name], target, **pins))
+
+
+@pytest.mark.parametrize(("l2_bytes", "abreast"), [(1, 1), (64 << 10, 2), (128 << 10, 4), (1 << 20, 12)])
+def test_as_many_masked_heads_as_fit_in_l2_run_side_by_side(machine, l2_bytes, abreast):
+    pipeline = lw.trace(causal_attention, *[lw.spec((3, 4, 136, 32), "bfloat16")] * 3)
+    pins = {"matmul_2.warpgroups": 1, "matmul_2.repeats": 1, "matmul_2.split": 1}
+    default = lw.Space(pipeline, replace(TARGETS["h100"], l2_bytes=l2_bytes), pin=pins).default
+    assert default.answers["matmul_2.abreast"] == abreast
+    machine.check(default.schedule)
+
+
+def test_heads_that_run_side_by_side_are_predicted_to_end_sooner():
+    def predicted(**pins):
+        return features(chained(lw.workloads.get("causal_attention"), **pins))[-1, 0]
+
+    assert predicted() < 0.95 * predicted(abreast=1)
 
 
 @pytest.mark.parametrize("pins", [{"BK": 16}, {"BK": 16, "split": 2}])
