@@ -16,6 +16,7 @@ from loopwright.ir.loops.visits import masks_of
 from loopwright.ir.pipeline.frames import same_elements
 from loopwright.ir.pipeline.products import operands
 from loopwright.ir.plan.footprint import Budget
+from loopwright.ir.plan.tile_stores import MAX_BOX_BYTES, STAGING_SLOTS
 from loopwright.ir.plan.warp_roles import REGISTERS_BESIDE_WGMMA, register_shares
 from loopwright.search.rules.chain_finding import FACTOR_BYTES, first_sides
 from loopwright.search.rules.operands import Sides
@@ -41,13 +42,15 @@ WAITING_CYCLES: Final = 300
 """What a step spends on barriers, and on filling and draining the tensor cores."""
 TILE_CYCLES: Final = 2500
 """Loading a tile's first operands, and storing its results."""
+EXPOSED_LOAD_CYCLES: Final = 3000
+"""What a tile costs more if shared memory has no room to load its first operands during the tile before."""
 SPLIT_CYCLES: Final = 4000
 """The launch that combines the parts of a split sum."""
 BYTES_A_CYCLE: Final = 32
 """About what L2 can give each SM while all are asking."""
 RAGGED_STEPS: Final = 0.25
 """What masked tiles cost more if they must also guard against the end of the terms."""
-FEWEST_STEPS_A_PART: Final = 4
+FEWEST_STEPS_A_PART, FEWEST_TERMS_A_PART = 4, 256
 WARPS_AT_ONCE: Final = 4
 """An SM has this many schedulers. Only warps beyond those can hide each other's scalar work."""
 MOST_HIDDEN: Final = 3
@@ -155,29 +158,38 @@ def choose_chain_tile(sizes: ChainSizes, unit: MatrixUnit, target: Target, choos
     return tiles[0]
 
 
+def _blocks_at_once(sizes: ChainSizes, unit: MatrixUnit, tile: ChainTile, target: Target) -> int:
+    """Return how many blocks an SM needs for a warp on each scheduler, or as many as fit."""
+    wanted = ceil_div(WARPS_AT_ONCE, tile.groups * unit.warps)
+    return next((n for n in range(wanted, 1, -1) if left_over(sizes, unit, tile, target, n).fits), 1)
+
+
 def filling_split(sizes: ChainSizes, unit: MatrixUnit, tile: ChainTile, target: Target) -> int:
     """Return into how many parts the sum must be split to give each SM enough warps."""
-    blocks = target.sms * ceil_div(WARPS_AT_ONCE, tile.groups * unit.warps)
-    return max(1, min(blocks // sizes.count(tile.height(unit)), sizes.terms // (FEWEST_STEPS_A_PART * tile.step)))
+    blocks = target.sms * _blocks_at_once(sizes, unit, tile, target)
+    shortest = max(FEWEST_STEPS_A_PART * tile.step, FEWEST_TERMS_A_PART)
+    return max(1, min(blocks // sizes.count(tile.height(unit)), sizes.terms // shortest))
 
 
 def _estimated_cycles(sizes: ChainSizes, unit: MatrixUnit, tile: ChainTile, target: Target) -> float:
     """Estimate the kernel's time. While one warp of a scheduler does scalar work, its others can multiply."""
     height, split = tile.height(unit), filling_split(sizes, unit, tile, target)
-    sharing = tile.groups * unit.warps / WARPS_AT_ONCE
+    blocks = sizes.count(height) * split
+    at_once = min(_blocks_at_once(sizes, unit, tile, target), ceil_div(blocks, target.sms))
+    sharing = at_once * tile.groups * unit.warps / WARPS_AT_ONCE
     columns = max(tile.step, (tile.step + FULL_SPEED_WIDTH) / 2) if unit.is_asynchronous else tile.step
     tensor = height * (columns * sum(sizes.depths) + tile.step * sizes.fields * sizes.width) / target.tensor_lanes
     scalar = height * (tile.step * OPERATIONS_A_RESULT + sizes.width) / target.float32_lanes
     step = tensor / min(sharing, 1) + (scalar + WAITING_CYCLES) / min(sharing, MOST_HIDDEN)
     step = max(step, sizes.slot_bytes(tile.step) / BYTES_A_CYCLE)
-    blocks = sizes.count(height) * split
     waves, steps = float(ceil_div(blocks, target.sms)), float(ceil_div(sizes.terms, tile.step * split))
-    if (
-        sizes.is_masked and split == 1 and waves > 1
-    ):  # tiles on the diagonal are partly wasted, but short ones fill gaps
-        waves, steps = (
-            blocks / target.sms,
-            (sizes.terms + height + tile.step - math.gcd(height, tile.step)) / 2 / tile.step,
-        )
+    around = TILE_CYCLES
+    if sizes.is_masked and split == 1 and waves > 1:
+        waves = blocks / target.sms  # tiles on the diagonal are partly wasted, but short ones fill gaps
+        steps = (sizes.terms + height + tile.step - math.gcd(height, tile.step)) / 2 / tile.step
         steps += RAGGED_STEPS if sizes.terms % tile.step else 0
-    return waves * (steps * step + TILE_CYCLES) + (SPLIT_CYCLES if split > 1 else 0)
+    elif unit.is_asynchronous and waves > 1:
+        staging = tile.groups * unit.warps * STAGING_SLOTS * MAX_BOX_BYTES
+        has_room = left_over(sizes, unit, tile, target).shared_bytes >= sizes.resident_bytes(height) + staging
+        around += 0 if has_room else EXPOSED_LOAD_CYCLES
+    return waves * (steps * step + around / at_once) + (SPLIT_CYCLES if split > 1 else 0)

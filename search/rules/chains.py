@@ -162,12 +162,15 @@ def _tiled_operands(nests: LoopForest, link: Link) -> list[tuple[str, int, Sides
 
 
 def _choose_unit(nests: LoopForest, link: Link, units: Sequence[MatrixUnit], choose: Choose) -> MatrixUnit:
-    """Pose `instruction`. The default is `wgmma`, unless it needs a copy of an operand that is hardly reused."""
+    """Pose `instruction`. The default is `wgmma`, unless it needs a copy of an operand that is hardly reused.
+
+    Rows that one `mma` covers, as in decoding, take that too. They only stream memory, and small blocks stream best.
+    """
     tiled = ((nests[name].stage, number, sides) for name, number, sides in _tiled_operands(nests, link))
     stored = [(stage, sides, x) for stage, n, sides in tiled if is_stored_exactly(nests, x := operands(stage)[n])]
     is_worth_it = link.sides.rows.extent >= LEAST_REUSE_TO_PACK or all(suits_tma(nests, *each) for each in stored)
-    names = [unit.primitive.value for unit in units]
-    return MATRIX_UNITS[choose("instruction", names, names[0] if is_worth_it else names[-1])]
+    names, has_many_rows = [unit.primitive.value for unit in units], link.sides.rows.extent > units[-1].rows
+    return MATRIX_UNITS[choose("instruction", names, names[0] if is_worth_it and has_many_rows else names[-1])]
 
 
 def _with_operands_ready(schedule: Schedule, link: Link, unit: MatrixUnit) -> Schedule:

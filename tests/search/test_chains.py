@@ -38,6 +38,7 @@ def input_bytes(pipeline):
 def test_by_default_both_products_share_a_kernel(name, target, unit):
     schedule = lw.Space(LARGE[name], target).default.schedule
     launches = schedule.plan.launches
+    unit = "mma" if name == "decode_attention" else unit  # whose few rows fit in one instruction
     multiplying = [{x.stage for x in launch.statements if x.note == f"multiply by {unit}"} for launch in launches]
     assert [len(stages) >= 2 for stages in multiplying if stages] == [True]
     assert workspace(schedule) < input_bytes(LARGE[name])
@@ -172,7 +173,7 @@ def test_decoding_with_repeated_heads_makes_each_group_the_rows_of_one_tile(mach
     def traced(batch, keys):
         return lw.trace(repeated, lw.spec((batch, 8, 1, 32), "f16"), *[lw.spec((batch, 2, keys, 32), "f16")] * 2)
 
-    assert workspace(lw.Space(traced(128, 4096), "h100").default.schedule) == 0
+    assert workspace(lw.Space(traced(512, 4096), "h100").default.schedule) == 0
     machine.check(chained(traced(2, 72), BK=16, split=2))
 
 
