@@ -10,6 +10,7 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
+from attention_variants import VARIANTS, in_numpy
 
 import loopwright as lw
 from loopwright.datasets.workloads.catalogue import CATALOGUE, LAYERS, PROGRAMS, YARDSTICK, Workload
@@ -128,6 +129,10 @@ CASES = {
     **CATALOGUE,
     **{name: replace(CATALOGUE[whole], group="pinned") for name, (whole, _) in PINNED.items()},
     **UNSEEN,
+    **{
+        name: replace(CATALOGUE["causal_attention"], group="attention_variants", function=in_numpy(*functions))
+        for name, functions in VARIANTS.items()
+    },
     **_drawn(6),
     **_shapes(12),
     **_sweep(),

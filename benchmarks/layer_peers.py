@@ -11,6 +11,7 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
+from attention_variants import VARIANTS
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
@@ -57,6 +58,14 @@ def _alibi(score, batch, head, query, key):
 
 def _capped(score, batch, head, query, key):
     return torch.tanh(score / SCORE_CAP) * SCORE_CAP
+
+
+def _for_flex(modify, is_visible):
+    """Give a variant's two functions FlexAttention's parameters."""
+    return (
+        lambda score, batch, head, query, key: modify(torch, score, query, key),
+        lambda batch, head, query, key: is_visible(query, key),
+    )
 
 
 def _modified_attention(modify, is_visible):
@@ -123,6 +132,7 @@ _MODIFIED_ATTENTION = {
     "window_attention": (_unchanged, _in_window),
     "alibi_attention": (_alibi, _causal),
     "capped_attention": (_capped, _causal),
+    **{name: _for_flex(*functions) for name, functions in VARIANTS.items()},
 }
 
 PEERS = {

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from attention_variants import VARIANTS
 
 import loopwright as lw
 from loopwright.datasets.workloads.attention import WINDOW
@@ -26,6 +27,7 @@ FLOAT32_ERROR, BFLOAT16_ERROR = 1e-5, 1e-2
 
 def float32_inputs(name):
     """Return small inputs in float32, so that a peer with a slightly different formula cannot hide in rounding."""
+    name = "window_attention" if name in VARIANTS else name
     specs = [lw.spec(spec.shape) if spec.dtype.is_float else spec for spec in SMALL_INPUTS[name]]
     if name == "window_attention":
         specs = [replace(spec, shape=(1, 1, WINDOW + 40, 16)) for spec in specs]
@@ -66,7 +68,7 @@ def test_a_rival_that_runs_on_a_cpu_computes_its_cases_numpy_function(name, labe
     monkeypatch.setattr(torch, "compile", lambda function, **options: function)
     inputs = float32_inputs("encoder_attention" if name == "attention" else name)
     prepared = layer_peers.RIVALS[name][label](*inputs)
-    expected = CATALOGUE[name].function(*(x.numpy() for x in inputs))
+    expected = cases.CASES[name].function(*(x.numpy() for x in inputs))
     assert_close(prepared.arrange(prepared.call()), expected, FLOAT32_ERROR)
 
 
