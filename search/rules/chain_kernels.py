@@ -14,7 +14,7 @@ for each tile of rows, in a block:                       # and for each part of 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Final, NamedTuple
@@ -54,6 +54,7 @@ from loopwright.support.integers import ceil_div
 
 MAX_SLOTS: Final = 4
 MAX_OCCUPANCY: Final = 4
+MOST_INLINED_PARTS: Final = 8
 
 
 class _Copy(NamedTuple):
@@ -76,9 +77,12 @@ def chain_rule(schedule: Schedule, chain: ProductChain, choose: Choose) -> Sched
     overlap = choose("overlap", ["none", "product", "turns"], "none") if may_overlap else "none"
     sizes = sizes._replace(overlaps=overlap != "none")
     tile = choose_chain_tile(sizes, unit, target, choose)
-    split = _choose_split(schedule, chain, sizes, tile, choose)
+    split, statistics = _choose_split(schedule, chain, sizes, tile, choose), chain.followers
     while split > 1 and (whole := _uncut_sum(schedule.nests, chain)):
         schedule, chain = _partitioned(schedule, chain, whole, ceil_div(sizes.terms, split * tile.step) * tile.step)
+    cut = [name for name in statistics if name not in chain.followers]
+    if cut and split <= MOST_INLINED_PARTS and choose("combine_inline", [True, False], True):
+        schedule = _with_combining_inlined(schedule, cut)
     schedule, tiles, loops = _with_root_loops(schedule, chain, sizes, tile, split, choose)
     schedule, is_uneven = with_skipping(schedule, loops.stage, loops.step, choose, is_chain=True)
     crowds = [n for n in range(1, MAX_OCCUPANCY + 1) if left_over(sizes, unit, tile, target, n).fits]
@@ -138,6 +142,14 @@ def _partitioned(schedule: Schedule, chain: ProductChain, whole: str, length: in
     }
     followers = tuple(partial.get(name, name) for name in chain.followers)
     return schedule, replace(chain, root=partial.get(chain.root, chain.root), followers=followers)
+
+
+def _with_combining_inlined(schedule: Schedule, statistics: Collection[str]) -> Schedule:
+    """Have each reader combine the parts of the rows' maxima and sums itself, which saves a launch."""
+    for name in [name for name in reversed(list(schedule.nests.by_name)) if name in statistics]:
+        if schedule.nests.readers(name):
+            schedule = schedule.inline(name)
+    return schedule
 
 
 def _with_root_loops(
