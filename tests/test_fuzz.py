@@ -51,6 +51,16 @@ def test_a_short_campaign_of_chained_products_finds_no_fault(machine):
     assert campaign.steps["chain"]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("machine", MACHINES)
+def test_a_short_campaign_of_contractions_finds_no_fault(machine):
+    faults = []
+    campaign = Campaign(machine, itertools.count(), lambda _, *found: faults.append(found), family="contractions")
+    campaign.run(kernels=SEEDS // 5, seconds=float("inf"), jobs=1)
+    assert not faults, "\n\n".join(f"{case}\n{verdict}" for case, verdict in faults)
+    assert campaign.steps["tensorize"]
+
+
 def test_the_programs_use_every_operation_and_type():
     def alone(kind, text):
         x = Line("x", (3,), {"float": "float32", "int": "int32"}.get(kind, kind))

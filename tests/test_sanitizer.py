@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from support.contraction_cases import CONTRACTIONS
 from support.fused_cases import CASES
 from support.fused_samples import pipelines
 from support.product_cases import PRODUCTS
@@ -31,14 +32,14 @@ for case in (CASES | PRODUCTS).values():
 """
 
 
-FUSED_SCRIPT = """
+SAMPLES_SCRIPT = """
 import sys, cupy, numpy as np, loopwright as lw
-from support.fused_samples import schedules
+from support.{module} import schedules
 
 cupy.cuda.set_allocator(None)
 for schedule in schedules(int(sys.argv[1])):
     specs = schedule.pipeline.inputs.values()
-    inputs = [np.full(spec.shape, 1 if spec.dtype.is_float else 333, spec.dtype.numpy) for spec in specs]
+    inputs = [np.full(spec.shape, 1 if spec.dtype.is_float else {integer}, spec.dtype.numpy) for spec in specs]
     lw.build(schedule)(*(cupy.ndarray(x.shape, x.dtype, cupy.asarray(x.view(np.uint8)).data) for x in inputs))
     cupy.cuda.Device().synchronize()
     print("ran")
@@ -70,4 +71,10 @@ def test_the_sanitizer_is_clean(tool, seed):
 
 
 def test_the_sanitizer_is_clean_on_products_that_are_never_stored(tool):
-    assert clean_runs(tool, FUSED_SCRIPT, FUSED_DRAWS) == len(pipelines()) * (1 + FUSED_DRAWS)
+    script = SAMPLES_SCRIPT.format(module="fused_samples", integer=333)
+    assert clean_runs(tool, script, FUSED_DRAWS) == len(pipelines()) * (1 + FUSED_DRAWS)
+
+
+def test_the_sanitizer_is_clean_on_windows_conversions_and_gathers(tool):
+    script = SAMPLES_SCRIPT.format(module="contraction_cases", integer=2)
+    assert clean_runs(tool, script, 0) == len(CONTRACTIONS)

@@ -10,10 +10,12 @@ from __future__ import annotations
 from typing import Final
 
 from loopwright.ir.algebra.expr import Const, Expr, IndexValue, Op, walk
+from loopwright.ir.algebra.ops import MASK_AND_FLIP, MULTIPLY_ADD_PAIR, PACK_PAIR, REPEAT_BITS
 from loopwright.ir.pipeline.pipeline import Pipeline
 
 _CHOOSING: Final = ("maximum", "minimum", "fmax", "fmin", "where")
-_NEVER_NEGATING: Final = (*_CHOOSING, "add", "bitwise_and", "bitwise_or", "convert", "cast")
+_ON_WORDS: Final = (*PACK_PAIR.values(), *MULTIPLY_ADD_PAIR.values(), MASK_AND_FLIP, REPEAT_BITS)
+_NEVER_NEGATING: Final = (*_CHOOSING, "add", "bitwise_and", "bitwise_or", "convert", "cast", *_ON_WORDS)
 
 
 def is_at_risk(pipeline: Pipeline) -> bool:

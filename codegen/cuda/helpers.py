@@ -105,6 +105,14 @@ INSTRUCTIONS: Final = {
         for dtype, kind in (("float16", "f16"), ("bfloat16", "bf16"))
     },
     **{
+        f"lw_{name}": pure(f"int lw_{name}(int a, int b, int c)", "int", ptx, '"=r"(r) : "r"(a), "r"(b), "r"(c)')
+        for name, ptx in {
+            "fma_float16": "fma.rn.f16x2 %0, %1, %2, %3",
+            "fma_bfloat16": "fma.rn.bf16x2 %0, %1, %2, %3",
+            "mask_and_flip": "lop3.b32 %0, %1, %2, %3, 0x6a",
+        }.items()
+    },
+    **{
         f"lw_saturate_{kind}": pure(
             f"unsigned short lw_saturate_{kind}(float high, float low)",
             "unsigned short",

@@ -12,13 +12,14 @@ from typing import Final
 from loopwright.codegen.cuda.ptx import HEAD, effect, numbered, pure
 from loopwright.codegen.cuda.scalars import storage_type
 from loopwright.ir.hardware.fragments import COLUMN_GROUP
-from loopwright.ir.hardware.instructions import OPERAND_TYPES, Instruction, MatrixInstruction, Primitive
+from loopwright.ir.hardware.instructions import INTEGER_TYPES, OPERAND_TYPES, Instruction, MatrixInstruction, Primitive
 from loopwright.ir.hardware.target import HOPPER, Target
 
 _AT: Final = '"r"(lw_shared_address(at))'
 
 PRIMITIVES: Final = {
     "lw_operand": f"enum lw_operand {{ {', '.join(f'lw_{name}' for name in OPERAND_TYPES.values())} }};",
+    "lw_integer": f"enum lw_integer {{ {', '.join(f'lw_{name}' for name in INTEGER_TYPES.values())} }};",
     "lw_shared_address": f"{HEAD} unsigned lw_shared_address(const void* p) {{ return __cvta_generic_to_shared(p); }}",
     "lw_to_tf32": pure("int lw_to_tf32(int a)", "int", "cvt.rna.tf32.f32 %0, %1", '"=r"(r) : "f"(__int_as_float(a))'),
     # After a shuffle, the compiler knows that a warp's number can live in its uniform registers.
@@ -88,6 +89,7 @@ def forms(used: Iterable[tuple[Instruction, int]], target: Target) -> list[str]:
     writers: dict[Primitive, Callable[..., tuple[str, str, str]]] = {
         Primitive.COPY_ASYNC: _copy_async,
         Primitive.LOAD_TILE: functools.partial(_load_tile, target),
+        Primitive.LOAD_PIXELS: functools.partial(_load_tile, target, walks=True),
         Primitive.STORE_TILE: _store_tile,
         Primitive.LOAD_MATRICES: _load_matrices,
         Primitive.MMA: _mma,
@@ -121,17 +123,19 @@ def _coordinates(rank: int) -> tuple[str, list[str]]:
     return "".join(f", int x{n}" for n in range(rank)), [f'"r"(x{n})' for n in range(rank)]
 
 
-def _load_tile(target: Target, blocks: int, count: int) -> tuple[str, str, str]:
-    """Write a TMA load, which is multicast if `blocks` is over 1.
+def _load_tile(target: Target, blocks: int, count: int, *, walks: bool = False) -> tuple[str, str, str]:
+    """Write a TMA load, which is multicast if `blocks` is over 1, and in im2col mode if it `walks`.
 
     After Hopper, a load for one block names that block's own memory. For `sm_120`, the assembler turns a copy that
     might go to another block into a call to the driver.
     """
-    parameters, coordinates = _coordinates(rank := count - 3)
+    rank = (count - 1) // 2 if walks else count - 3
+    (parameters, coordinates), shifts = _coordinates(rank), range(count - 3 - rank)
     space = "cta" if blocks == 1 and target.capability > HOPPER else "cluster"
-    ptx = f"cp.async.bulk.tensor.{rank}d.shared::{space}.global.mbarrier::complete_tx::bytes"
-    operands = f"[%0], [%1, {numbered(3, rank)}], [%2]"
-    inputs = [_AT, '"l"(&map)', '"r"(lw_shared_address(signal))', *coordinates]
+    ptx = f"cp.async.bulk.tensor.{rank}d.shared::{space}.global{'.im2col' * walks}.mbarrier::complete_tx::bytes"
+    operands = f"[%0], [%1, {numbered(3, rank)}], [%2]" + f", {numbered(3 + rank, len(shifts))}" * walks
+    parameters += "".join(f", unsigned short shift{n}" for n in shifts)
+    inputs = [_AT, '"l"(&map)', '"r"(lw_shared_address(signal))', *coordinates, *(f'"h"(shift{n})' for n in shifts)]
     if blocks > 1:
         ptx, operands = f"{ptx}.multicast::cluster", f"{operands}, %{count}"
         inputs.append(f'"h"((unsigned short){(1 << blocks) - 1})')  # a mask of all blocks in the cluster
@@ -160,6 +164,11 @@ def _opcode(form: MatrixInstruction, columns: int, left: str, right: str) -> str
     return form.ptx.format(columns=columns, depth=form.depth, left=left, right=right)
 
 
+def _template_parameters(form: MatrixInstruction) -> str:
+    kind = "lw_operand" if form.accumulator.is_float else "lw_integer"
+    return f"int COLUMNS, {kind} A, {kind} B"
+
+
 def _accumulators(form: MatrixInstruction, first: int, count: int) -> list[str]:
     constraint = "f" if form.accumulator.is_float else "r"
     return [f'"+{constraint}"(d[{first + n}])' for n in range(count)]
@@ -186,13 +195,13 @@ def _mma(form: MatrixInstruction, columns: int, left: str, right: str, _: int) -
         for group in range(columns // COLUMN_GROUP)
     )
     parameters = f"{storage_type(form.accumulator)}* d, const int* a, const int* b"
-    return "int COLUMNS, lw_operand A, lw_operand B", parameters, "\n".join(statements)
+    return _template_parameters(form), parameters, "\n".join(statements)
 
 
 def _wgmma(form: MatrixInstruction, columns: int, left: str, right: str, *rest: int) -> tuple[str, str, str]:
     """Write `wgmma`. `rest` starts with whether each factor in shared memory is transposed."""
     count, transposes = form.result(columns).registers, iter(rest)
-    kinds, parameters = ["int COLUMNS, lw_operand A, lw_operand B"], [f"{storage_type(form.accumulator)}* d"]
+    kinds, parameters = [_template_parameters(form)], [f"{storage_type(form.accumulator)}* d"]
     operands, inputs, immediates = [numbered(0, count)], list[str](), [*form.immediates]
     for name, kind, operand in (("a", left, form.left), ("b", right, form.right)):
         if operand.fragment:

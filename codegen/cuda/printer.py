@@ -198,9 +198,12 @@ class _Printer:
             # Whole periods stay outside the XOR, where the compiler can fold them into the instruction.
             period = buffer.swizzle.period // buffer.dtype.bytes
             whole, rest = address.split(period)
+            outside, piece = whole * period, VECTOR_BYTES // buffer.dtype.bytes
+            if not buffer.dtype.is_float:  # packed weights are read one by one, and those of a piece share its XOR
+                outside, rest = outside + rest % piece, rest // piece * piece
             inside = f"lw_swizzled<{buffer.swizzle.row_bytes}, {buffer.dtype.bytes}>({self._index(rest)})"
             within_period = "" if rest == ZERO else f" + {inside}"
-            return f"{self._buffer(buffer)}[{self._index(whole * period)}{within_period}]"
+            return f"{self._buffer(buffer)}[{self._index(outside)}{within_period}]"
         return f"{self._buffer(buffer)}[{self._index(address)}]"
 
     def _map(self, described: TensorMap) -> str:

@@ -15,10 +15,14 @@ from loopwright.ir.algebra.ops import (
     BITCAST,
     DIVIDE_BY_INVARIANT,
     IN_BOUNDS,
+    MASK_AND_FLIP,
+    MULTIPLY_ADD_PAIR,
     PACK_PAIR,
     QUICK_DIVIDE,
     QUICK_EXP2,
+    REPEAT_BITS,
     ROUNDED,
+    SCALED,
     SEAL,
     SHUFFLE,
     TIMES_RECIPROCAL,
@@ -47,8 +51,11 @@ _ANY_TYPE: Final = {
     TIMES_RECIPROCAL: "lw_divide_by_invariant<false>({0}, {1})",
     QUICK_DIVIDE: "lw_quick_divide({0}, {1})",
     QUICK_EXP2: "lw_ex2({0})",
+    REPEAT_BITS: "{0} * (1 + (1 << {1}))",
+    SCALED: "__fmul_rn({0}, {1})",
     SEAL: "lw_seal({0}, {1})",
     **{name: f"lw_{name}({{0}}, {{1}})" for name in PACK_PAIR.values()},
+    **{name: f"lw_{name}({{0}}, {{1}}, {{2}})" for name in (*MULTIPLY_ADD_PAIR.values(), MASK_AND_FLIP)},
 }
 _BY_KIND: Final = {
     "bool": {

@@ -42,7 +42,8 @@ class Assignments:
         if assign.defines:
             return self._definition(assign.defines, moved[0])
         if targets and targets[0].mode is Mode.ASYNC:
-            return _asynchronous_copies(targets[0], cast(Access, moved[1]), vector)
+            finding, source = self._located(cast(Access, moved[1]))
+            return [*finding, *_asynchronous_copies(targets[0], source, vector)]
         fused = with_fused_products(with_bits_read_directly(moved[len(targets) :]))
         values = [as_stored(value, target.dtype) for target, value in zip(targets, fused, strict=True)]
         before: list[Statement] = []
@@ -97,6 +98,12 @@ class Assignments:
         self._name(walk(child for value in values for child in value.children), named, statements)
         resolved = (self._resolved(value, named, statements).indices[0] for value in values)
         return tuple(Guard(index, guard.limit) for index, guard in zip(resolved, guards, strict=True))
+
+    def _located(self, source: Access) -> tuple[list[Statement], Access]:
+        """Return the statements that read the gathered parts of an address, and the access in terms of those."""
+        named, statements = dict[Expr, Expr](), list[Statement]()
+        self._name(walk(source.children), named, statements)
+        return statements, self._resolved(source, named, statements)
 
     def _definition(self, var: Var, value: Expr) -> list[Statement]:
         named: dict[Expr, Expr] = {}

@@ -131,7 +131,7 @@ def check_schedule(schedule: Schedule, language: str) -> None:
 
 def _lacking(step: steps.Step, before: Schedule) -> str | None:
     match step:
-        case steps.Tensorize():
+        case steps.Tensorize() | steps.ScaleBlocks():
             return "tensor cores"
         case steps.Chain() | steps.Rescale() | steps.Partition():
             return "chained products or running sums"

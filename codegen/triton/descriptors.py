@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from loopwright.ir.algebra.index import Guard, Index, Var, below
 from loopwright.ir.hardware.target import VECTOR_BYTES
+from loopwright.ir.plan.map_dimensions import MAX_RANK
 from loopwright.ir.plan.nodes import Buffer
 from loopwright.ir.plan.tensor_maps import MAX_BOX_EXTENT, obstacle
 
@@ -36,7 +37,7 @@ def as_box(
     `address` is in terms of the axes of `point`. The edges of the descriptor's view must be able to stand for `guards`.
     """
     axes = sorted((axis for axis in point if axis.extent > 1), key=lambda axis: -(address.stride(axis) or 0))
-    if len(axes) < 2 or obstacle(address, axes, buffer.dtype.bytes):
+    if not 2 <= len(axes) <= MAX_RANK or obstacle(address, axes, buffer.dtype.bytes):
         return None
     along = {axis: dim for axis in axes for dim in dims if dim in point[axis].variables}
     if sorted(along.values()) != sorted(dims) or any(point[axis].stride(dim) != 1 for axis, dim in along.items()):

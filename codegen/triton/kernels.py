@@ -266,7 +266,8 @@ class _Writer:
         if not (isinstance(factor, Load) and copy and copy.comes_by_tma and tiled.nest.matrix):
             return None
         source = copy.stage.body[0]
-        assert isinstance(source, Load)
+        if not isinstance(source, Load):  # it has a border of zeros
+            return None
         buffer = self._buffers.read[source.tensor, source.field]
         address = flatten(source.at, self._nests.shape(source.tensor))
         dims = [dim for dim in tiled.dims if dim in factor.variables]

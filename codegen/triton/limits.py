@@ -10,7 +10,7 @@ from loopwright.ir.algebra.expr import walk
 from loopwright.ir.hardware.target import ADA, LOWEST_CAPABILITY, Target
 from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.loops.layout import Owner
-from loopwright.ir.loops.steps import Bind, ComputeAt, Peel, Rfactor, Scatter, Sort, Step
+from loopwright.ir.loops.steps import Bind, ComputeAt, Peel, Rfactor, ScaleBlocks, Scatter, Sort, Step
 from loopwright.ir.pipeline.pipeline import Pipeline
 from loopwright.ir.schedule.schedule import Schedule
 from loopwright.support.errors import ExportError
@@ -74,6 +74,8 @@ def _obstacle(step: Step, nests: LoopForest) -> str | None:
         return "its programs cannot share memory in clusters"
     if isinstance(step, Scatter | Sort):
         return "it takes a scatter only as an ordinary reduction"
+    if isinstance(step, ScaleBlocks):
+        return "it scales the factors of a product, and not the sums of its blocks"
     if isinstance(step, Peel):
         return "its tiles cannot start at a different place in each row and still be known to be aligned"
     if nest and isinstance(step, ComputeAt) and nest.stage.reducer:

@@ -20,7 +20,7 @@ from loopwright.ir.hardware.instructions import DEPTH_BYTES
 from loopwright.ir.loops.layout import Digit, Layout, Owner
 from loopwright.ir.loops.nest import Nest
 from loopwright.ir.loops.steps import Bind, ConsumeAt, Fuse, Reorder, Rfactor, Tensorize, Unroll, Vectorize
-from loopwright.ir.pipeline.products import factors, has_a_factor_for_each, product_axes, products
+from loopwright.ir.pipeline.products import block_scales, factors, has_a_factor_for_each, product_axes, products
 
 MAX_TILE_ELEMENTS: Final = 1 << 20
 FEWEST_DOT_TERMS: Final = 16
@@ -241,7 +241,8 @@ def _as_dot(nest: Nest) -> Tiled | None:
 
 
 def _is_float32_product(nest: Nest) -> bool:
-    return bool(factors(nest.stage)) and all(term.dtype is FLOAT32 for term in nest.stage.body)
+    is_plain = bool(factors(nest.stage)) and not any(block_scales(nest.stage))
+    return is_plain and all(term.dtype is FLOAT32 for term in nest.stage.body)
 
 
 def _fewest_terms(nest: Nest) -> int:

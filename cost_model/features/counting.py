@@ -161,7 +161,7 @@ class _Counter:
                 counts.load_wavefronts += trips * int(constants[0])
             case Primitive.AWAIT_COPIES, _:
                 counts.ring_slots = int(constants[0]) + 2
-            case Primitive.LOAD_TILE, (_, TensorMap() as source, Access() as mbarrier, *corner):
+            case Primitive.LOAD_TILE | Primitive.LOAD_PIXELS, (_, TensorMap() as source, Access() as mbarrier, *corner):
                 moved = trips * source.box_bytes * self.launch.blocks
                 counts.tma_loads += trips
                 counts.multicast_bytes += moved * (int(constants[0]) - 1)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Final
 
-from loopwright.datasets.workloads import attention, layers, programs, stencils
+from loopwright.datasets.workloads import attention, contractions, layers, programs, stencils
 from loopwright.ir.gradients import vjp
 from loopwright.ir.pipeline.pipeline import Pipeline
 from loopwright.ir.pipeline.stage import Spec, spec
@@ -41,6 +41,11 @@ def _matmul(group: str, dtype: str, m: int, n: int, k: int) -> Workload:
 
 def _linear(dtype: str, m: int, n: int, k: int) -> Workload:
     return _case("tensor", lambda a, w: a @ w.T, dtype, (m, k), (n, k))
+
+
+def _convolution(batch: int, side: int, channels: int, filters: tuple[int, ...], stride: int = 1) -> Workload:
+    function = contractions.Convolution(stride).with_bias_and_relu
+    return _case("conv", function, "bf16", (batch, side, side, channels), filters, filters[:1])
 
 
 _SQUARE, _CHANNELS, _LOGITS, _HEADS = (8192, 8192), (64, 256, 3136), (4096, 50257), (4, 16, 4096, 128)
@@ -92,6 +97,7 @@ def _with_inputs(case: Workload, dtype: str, *shapes: tuple[int, ...]) -> Worklo
 
 
 _LONG_HEADS, _TALL_PRODUCT = (2, 16, 4096, 128), ((262144, 512), (512, 128))
+_TOKENS = spec((16, 8192), "bf16")
 LAYERS: Final = {
     "causal_attention": _attention(attention.causal_attention, _LONG_HEADS),
     "grouped_attention": _attention(attention.grouped_attention, (2, 32, 2048, 128), (2, 8, 2048, 128)),
@@ -107,6 +113,11 @@ LAYERS: Final = {
     ),
     "small_mlp": _case("composed", layers.small_mlp, "bf16", (262144, 128), (512, 128), (128, 512)),
     "gaussian_kernel_sum": _case("composed", layers.gaussian_kernel_sum, "f32", (32768, 3), (32768, 3), (32768,)),
+    "conv_56": _convolution(64, 56, 64, (64, 3, 3, 64)),
+    "conv_14": _convolution(128, 14, 256, (256, 3, 3, 256)),
+    "conv_strided": _convolution(64, 56, 128, (128, 3, 3, 128), stride=2),
+    "conv_stem": _convolution(64, 224, 3, (64, 7, 7, 3), stride=2),
+    "conv_depthwise": _convolution(64, 56, 96, (96, 7, 7, 1)),
     "conv_nchw": replace(
         _case("conv", stencils.convolution, "f32", (32, 64, 64, 64), (128, 64, 3, 3)), allow=("tf32",)
     ),
@@ -116,6 +127,12 @@ LAYERS: Final = {
     "unsharp_mask": _case("stencil", stencils.unsharp_mask, "f32", (3, 4096, 4096)),
     "layernorm_backward": _case("norm", layers.layernorm_backward, "bf16", (32768, 4096), (32768, 4096), (4096,)),
     "batchnorm_relu": _case("norm", layers.batchnorm_relu, "bf16", (128, 256, 56, 56)),
+    "int8_decode": Workload(
+        "quantised", contractions.int8_linear, (_TOKENS, spec((28672, 8192), "int8"), spec(28672, "bf16"))
+    ),
+    "int4_decode": Workload(
+        "quantised", contractions.int4_linear, (_TOKENS, spec((28672, 4096), "uint8"), spec((28672, 64), "bf16"))
+    ),
     "fp8_blocks": _with_inputs(
         _case("quantised", layers.fp8_blocks, "e4m3", (4096, 7168), (4096, 7168)), "f32", (4096, 56), (32, 56)
     ),

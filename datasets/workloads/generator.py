@@ -10,6 +10,7 @@ from typing import Final
 
 from loopwright.datasets.workloads.catalogue import LAYERS, PROGRAMS, YARDSTICK
 from loopwright.datasets.workloads.chain_kinds import CHAIN_KINDS
+from loopwright.datasets.workloads.contraction_kinds import CONTRACTION_KINDS
 from loopwright.datasets.workloads.drawing import Kind
 from loopwright.datasets.workloads.layer_kinds import LAYER_KINDS
 from loopwright.datasets.workloads.program_kinds import PROGRAM_KINDS
@@ -18,9 +19,9 @@ from loopwright.ir.pipeline.pipeline import Pipeline
 from loopwright.ir.pipeline.stage import Spec
 from loopwright.support.errors import ArgumentError, unknown
 
-KINDS: Final = LAYER_KINDS | PROGRAM_KINDS | CHAIN_KINDS
+KINDS: Final = LAYER_KINDS | PROGRAM_KINDS | CHAIN_KINDS | CONTRACTION_KINDS
 MOST_PROGRAM_ELEMENTS: Final = 1 << 25
-"""The most elements of an array in one of `PROGRAM_KINDS`, whose references sort, scatter, or have several outputs."""
+"""The most elements of an array in the kinds whose references sort, scatter, convolve, or have several outputs."""
 
 
 def generate(seed: int = 0, kinds: Sequence[str] = ()) -> Iterator[Pipeline]:
@@ -37,6 +38,7 @@ def generate(seed: int = 0, kinds: Sequence[str] = ()) -> Iterator[Pipeline]:
         _stream(str(seed), LAYER_KINDS, chosen, MOST_ELEMENTS),
         _stream(f"{seed} programs", PROGRAM_KINDS, chosen, MOST_PROGRAM_ELEMENTS),
         _stream(f"{seed} chains", CHAIN_KINDS, chosen, MOST_ELEMENTS),
+        _stream(f"{seed} contractions", CONTRACTION_KINDS, chosen, MOST_PROGRAM_ELEMENTS),
     )
     return (pipeline for _, pipeline in heapq.merge(*streams, key=lambda pair: pair[0]))
 

@@ -87,9 +87,13 @@ DIVIDE_BY_INVARIANT: Final = "divide_by_invariant"
 TIMES_RECIPROCAL: Final = "times_reciprocal"
 QUICK_DIVIDE: Final = "quick_divide"
 QUICK_EXP2: Final = "quick_exp2"
+SCALED: Final = "scaled"
 SEAL: Final = "seal"
 UNSEAL: Final = "unseal"
 PACK_PAIR: Final = {"float16": "pack_float16", "bfloat16": "pack_bfloat16"}
+MULTIPLY_ADD_PAIR: Final = {"float16": "fma_float16", "bfloat16": "fma_bfloat16"}
+MASK_AND_FLIP: Final = "mask_and_flip"
+REPEAT_BITS: Final = "repeat_bits"
 COSTS: Final = {
     **{name: operation.cost for name, operation in OPERATIONS.items()},
     SHUFFLE: 1,  # the value in the lane whose number differs by a mask
@@ -97,8 +101,12 @@ COSTS: Final = {
     TIMES_RECIPROCAL: 2,  # the same, but up to 2 units in the last place of a float32 off
     QUICK_DIVIDE: 4,  # as far off, for any divisor, and with no branch
     QUICK_EXP2: 4,  # the hardware's approximation, which runs at a fraction of the rate of other instructions
+    SCALED: 1,  # a product times a scale, which the tensor cores apply to a block of terms at a time
     SEAL: 1,  # the nth 32 bits of a value, as a 64-bit word that is never 0
     UNSEAL: 0,  # the value of such words
     **dict.fromkeys(PACK_PAIR.values(), 1),  # two floats, rounded, as the low and the high half of a word
+    **dict.fromkeys(MULTIPLY_ADD_PAIR.values(), 1),  # a * b + c, in each half of three such words
+    REPEAT_BITS: 1,  # a small unsigned number, and a copy of it so many bits further up
+    MASK_AND_FLIP: 1,  # a & b ^ c, which the assembler would make two instructions if b and c are constants
 }
 """Every operation of a plan: those of pipelines, and a few that only scheduling makes."""

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Final, NamedTuple
 
-from loopwright.ir.algebra.dtypes import BFLOAT16, FLOAT8_E4M3, FLOAT8_E5M2, FLOAT16, FLOAT32, DType
+from loopwright.ir.algebra.dtypes import BFLOAT16, FLOAT8_E4M3, FLOAT8_E5M2, FLOAT16, FLOAT32, INT8, INT32, UINT8, DType
 from loopwright.ir.hardware.fragments import COLUMN_GROUP as COLUMN_GROUP
 from loopwright.ir.hardware.fragments import WARP_ROWS as WARP_ROWS
 from loopwright.ir.hardware.fragments import Fragment, left_fragment, result_fragment, right_fragment
@@ -23,7 +23,8 @@ DEPTH_BYTES: Final = 32
 PROMOTED_TERMS: Final = 128
 """Tensor cores add FP8 products with fewer bits than float32 has, so they are given only this many at a time."""
 OPERAND_TYPES: Final = {FLOAT16: "f16", BFLOAT16: "bf16", FLOAT32: "tf32", FLOAT8_E4M3: "e4m3", FLOAT8_E5M2: "e5m2"}
-"""PTX's name for each type of factor."""
+"""PTX's name for each float type of factor."""
+INTEGER_TYPES: Final = {INT8: "s8", UINT8: "u8"}
 TRANSPOSABLE_BYTES: Final = 2
 """`ldmatrix` and `wgmma` transpose only elements of this size as they read them from shared memory."""
 
@@ -42,6 +43,8 @@ class Primitive(StrEnum):
     ARRIVE = "signal"
     ARRIVE_IN_BLOCK = "signal_block"
     LOAD_TILE = "load_tile"
+    LOAD_PIXELS = "load_pixels"
+    """A TMA load in im2col mode. After the coordinates of its first pixel come the shifts of all its pixels."""
     STORE_TILE = "store_tile"
     COMMIT_STORES = "commit_stores"
     AWAIT_STORES = "await_stores"
@@ -122,6 +125,10 @@ class MatrixInstruction:
     """The word that the pipeline's `allow` must have, if the instruction rounds its factors."""
     promoted_terms: int | None = None
     """If it accumulates with too few bits: after how many terms its sums must be added to the true accumulators."""
+
+    def column_multiple(self, columns: int) -> int:
+        """Return what a number of columns must be a multiple of. Wide integer instructions have only every other."""
+        return 2 * COLUMN_GROUP if not self.accumulator.is_float and columns > 3 * COLUMN_GROUP else COLUMN_GROUP
 
     def takes(self, dtypes: Collection[DType]) -> bool:
         return all(dtype in self.factor_types for dtype in dtypes)
@@ -205,6 +212,11 @@ def _mma(
     )
 
 
+def _on_integers(row: MatrixInstruction) -> MatrixInstruction:
+    """Return a row for 8-bit integers in the place of one for floats. Its sums are exact, and wrap as NumPy's do."""
+    return replace(row, accumulator=INT32, ptx=row.ptx.replace("f32", "s32"), immediates=())
+
+
 MATRIX_INSTRUCTIONS: Final = (
     _wgmma(FLOAT16),
     _wgmma(BFLOAT16),
@@ -216,6 +228,8 @@ MATRIX_INSTRUCTIONS: Final = (
     _mma(FLOAT8_E4M3, FLOAT8_E5M2, promoted_terms=PROMOTED_TERMS, since=ADA),
     _wgmma_from_registers(FLOAT16),
     _wgmma_from_registers(BFLOAT16),
+    _on_integers(_wgmma(INT8, UINT8)),
+    _on_integers(_mma(INT8, UINT8)),
 )
 
 

@@ -145,6 +145,7 @@ class Nest:
     matrix: Matrix | None = None
     snake: str | None = None
     """The loop in whose odd iterations those inside it run backwards."""
+    prefetches_fragments: bool = False
     stores_tiles: bool = False
     persistent: tuple[Digit, ...] = ()
     """After `persist`: the loop over the blocks, and the loop over the tiles that each block takes in turn."""
@@ -203,6 +204,11 @@ class Nest:
     @property
     def runs_ahead(self) -> bool:
         return self.ring is not None and self.ring.slots > 1
+
+    @property
+    def is_swizzled(self) -> bool:
+        """Whether it is a tile in shared memory, laid out for the TMA and the tensor cores."""
+        return bool(self.place and self.place.region and self.place.region.memory.swizzle)
 
     @property
     def comes_by_tma(self) -> bool:

@@ -5,15 +5,17 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Final
 
-from loopwright.ir.algebra.dtypes import FLOAT32, DType
-from loopwright.ir.algebra.expr import Expr, Load, Op, unchecked, unconverted, walk
+from loopwright.ir.algebra.dtypes import FLOAT32, INT8, INT32, UINT8, DType
+from loopwright.ir.algebra.expr import Expr, Op, constant, convert, is_bounds_check, unchecked, unconverted, walk
+from loopwright.ir.algebra.formulas import AND, parts
 from loopwright.ir.algebra.index import Var
-from loopwright.ir.algebra.ops import ROUNDED
+from loopwright.ir.algebra.ops import ROUNDED, SCALED
 from loopwright.ir.hardware.instructions import types_fit
+from loopwright.ir.pipeline.padded_loads import as_padded_load
 from loopwright.ir.pipeline.stage import Stage
 
 SHORTEST_REUSED_AXIS: Final = 4
@@ -107,7 +109,7 @@ def unwidened(node: Expr) -> Expr:
     """Return a value as it was before `astype` or promotion made a float32 of it."""
     while isinstance(node := unconverted(node), Op) and node.name == "cast" and node.dtype is FLOAT32:
         narrow = node.operands[0]
-        if not (narrow.dtype.is_narrow and (isinstance(unchecked(narrow), Load) or _is(narrow, "cast"))):
+        if not (narrow.dtype.is_narrow and (as_padded_load(unchecked(narrow)) or _is(narrow, "cast"))):
             break
         node = narrow
     return node
@@ -116,19 +118,56 @@ def unwidened(node: Expr) -> Expr:
 @functools.lru_cache(maxsize=1024)
 def products(stage: Stage) -> tuple[tuple[Expr, Expr], ...]:
     """Return the two factors of each field, if all fields are sums whose factors both move with every summed axis."""
-    terms = [unconverted(term) for term in stage.body]
+    terms = [_unscaled(term) for term in stage.body]
     if not (stage.reducer and stage.reduce_axes and set(stage.reducer.kind.split(",")) == {"sum"}):
         return ()
-    if not all(term.dtype.is_float and _is(term, "multiply") for term in terms):
+    if not all(_is(term, "multiply") and (term.dtype.is_float or _multiplies_bytes(term)) for term in terms):
         return ()
     pairs = tuple(map(_narrowest, terms))
     summed = {axis for axis in stage.reduce_axes if axis.extent > 1}
     return pairs if all(summed <= factor.variables for pair in pairs for factor in pair) else ()
 
 
+def _unscaled(term: Expr) -> Expr:
+    term = unconverted(term)
+    return term.children[0] if _is(term, SCALED) else term
+
+
+def block_scales(stage: Stage) -> list[Expr | None]:
+    """Return, for each field of a sum of products, the scale that `scale_blocks` gave its terms."""
+    return [term.children[1] if _is(term, SCALED) else None for term in stage.body]
+
+
+def _multiplies_bytes(term: Expr) -> bool:
+    """Whether a product of 32-bit integers is one of two 8-bit integers that were widened."""
+    are_widened = all(_is(x, "convert") and x.children[0].dtype in (INT8, UINT8) for x in term.children)
+    return term.dtype is INT32 and are_widened
+
+
+def gather_checks(factor: Expr) -> tuple[Expr, list[Expr]]:
+    """Return a factor without the `where`s that make it NaN at a bad index, and their tests."""
+    checks = []
+    while factor.dtype.is_float and _is(factor, "where") and factor.children[2] is constant(math.nan, factor.dtype):
+        if not all(map(is_bounds_check, parts(factor.children[0], AND))):
+            break
+        checks.append(factor.children[0])
+        factor = factor.children[1]
+    return factor, checks
+
+
 def factors(stage: Stage) -> list[Expr]:
     """Return the factors of all the stage's products, in order."""
     return [factor for pair in products(stage) for factor in pair]
+
+
+def with_factors(stage: Stage, new: Mapping[Expr, Expr]) -> tuple[Expr, ...]:
+    """Return the body of a sum of products with other factors, of the same types, in the place of some."""
+    terms = []
+    for term, pair, scale in zip(stage.body, products(stage), block_scales(stage), strict=True):
+        dtype = _unscaled(term).dtype
+        product = Op(dtype, "multiply", tuple(convert(new.get(factor, factor), dtype) for factor in pair))
+        terms.append(Op(dtype, SCALED, (product, scale)) if scale else convert(product, term.dtype))
+    return tuple(terms)
 
 
 def tensor_factors(stage: Stage, allow: frozenset[str]) -> list[Expr]:
@@ -145,7 +184,7 @@ def has_a_factor_for_each(stage: Stage, rows: Var, columns: Var) -> bool:
 
 def operands(stage: Stage) -> list[Expr]:
     """Return the two operands of each term's outermost operation, such as a product's factors, with no repeats."""
-    terms = [term for term in map(unconverted, stage.body) if isinstance(term, Op) and len(term.operands) == 2]
+    terms = [term for term in map(_unscaled, stage.body) if isinstance(term, Op) and len(term.operands) == 2]
     return list(dict.fromkeys(operand for term in terms for operand in _narrowest(term)))
 
 
@@ -159,6 +198,8 @@ def _narrowest(term: Expr) -> tuple[Expr, Expr]:
         return narrow
 
     left, right = term.children
+    if _is(term, "multiply") and _multiplies_bytes(term):
+        return left.children[0], right.children[0]
     return beside(left, unwidened(right).dtype), beside(right, unwidened(left).dtype)
 
 

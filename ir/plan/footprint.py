@@ -176,7 +176,8 @@ def _matrix_words(nests: LoopForest, nest: Nest) -> int:
         if operand.fragment:
             repeats = _trips(x for x in states if x in outer and nest.var(x) in nest.point[axis].variables)
             factors = sum(axis in load.variables for load in nest.stage.loads)
-            words += factors * repeats * operand.fragment(instruction_columns(nest)).registers
+            sets = 2 if nest.prefetches_fragments else 1
+            words += sets * factors * repeats * operand.fragment(instruction_columns(nest)).registers
     if form.promotes(nests.pipeline.allow):
         summing = (n for n, loop in enumerate(outer) if nest.reduces(loop) and loop.owner is Owner.REGISTER)
         inner = nest.loops[next(summing, len(outer)) :]

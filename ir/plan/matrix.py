@@ -12,23 +12,24 @@ from dataclasses import replace
 from types import MappingProxyType
 from typing import Final, NamedTuple
 
-from loopwright.ir.algebra.dtypes import FLOAT32, INT32
-from loopwright.ir.algebra.expr import Expr, Load, Op, convert, unconverted, walk
-from loopwright.ir.algebra.index import ZERO, Index, Var, position_of
+from loopwright.ir.algebra.dtypes import FLOAT32, INT32, DType
+from loopwright.ir.algebra.expr import Expr, Load, Op, convert, rewrite, unconverted, walk
+from loopwright.ir.algebra.index import ZERO, Index, Var, below, position_of
 from loopwright.ir.algebra.ops import PACK_PAIR
 from loopwright.ir.hardware.fragments import Fragment, MatrixAxis
-from loopwright.ir.hardware.instructions import OPERAND_TYPES, MatrixInstruction, Operand, Primitive
+from loopwright.ir.hardware.instructions import INTEGER_TYPES, OPERAND_TYPES, MatrixInstruction, Operand, Primitive
 from loopwright.ir.hardware.target import VECTOR_BYTES
 from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.loops.layout import SWIZZLE_ROWS, Digit, Owner
 from loopwright.ir.loops.nest import Nest
-from loopwright.ir.pipeline.products import factors, products
+from loopwright.ir.pipeline.products import block_scales, factors, products
 from loopwright.ir.plan.nodes import Access, Action, Assign, Buffer, Memory, Node
 from loopwright.ir.plan.reduction import Reduction
 from loopwright.ir.plan.register_factors import fragment_nest
 from loopwright.ir.plan.statements import Statements, issue, looped, zero_where_any_fails
 from loopwright.ir.plan.storage import SharedTile, Storage, ThreadTile, access
 from loopwright.ir.plan.threads import ThreadMap
+from loopwright.ir.plan.widening import quickly_packed
 from loopwright.support.errors import ScheduleError
 
 LDMATRIX_ROWS: Final = 8
@@ -57,6 +58,21 @@ def _before_rounding(factor: Expr) -> Expr:
     if isinstance(factor, Op) and factor.name == "cast" and factor.operands[0].dtype.held is FLOAT32:
         return convert(factor.operands[0], factor.dtype)
     return factor
+
+
+def _packed(low: Expr, high: Expr, dtype: DType) -> Expr:
+    return Op(INT32, PACK_PAIR[dtype.name], (low, high))
+
+
+def _unguarded(node: Expr) -> Expr:
+    """Let a load of a scale wrap round, since the compiler repeats a guarded one for each weight that uses it.
+
+    Where a guard fails, the row's results are dropped, or the term is set to 0.
+    """
+    is_guarded = isinstance(node, Access) and node.guards and node.buffer.memory.is_global and not node.children
+    if isinstance(node, Access) and is_guarded and node.address.low >= 0:
+        return access(node.buffer, node.address % node.buffer.size) if node.dtype is node.buffer.dtype else node
+    return node
 
 
 class _Factor(NamedTuple):
@@ -94,7 +110,8 @@ class MatrixProduct(Reduction):
         self._pairs = [sorted(pair, key=lambda x: self._matrix.columns in x.variables) for pair in products(nest.stage)]
         computed = self._fragments.stage.body if self._fragments else ()
         self._tiles = {x: self._factor(x) for pair in self._pairs for x in pair if x not in computed}
-        self._promotes = self._form.promotes(nests.pipeline.allow)
+        self._scales = block_scales(nest.stage)
+        self._promotes = self._form.promotes(nests.pipeline.allow) or any(self._scales)
 
     @property
     def is_in_flight(self) -> bool:
@@ -161,10 +178,46 @@ class MatrixProduct(Reduction):
             )
         inner = outer.index(summing[0]) if summing else len(outer)
         chunk = self.states([loop for loop in self._partial.loops if loop not in outer[:inner]], "chunk")
-        add = self.set(self._partial, self.combined(self._partial.current, chunk.current), "promote to float32")
+        finding, sums = self._scaled(chunk, outer[depth:], summing)
+        add = self.set(self._partial, self.combined(self._partial.current, sums), "promote to float32")
         nodes = self._chain(outer[inner:], chunk, summing)
         nodes = (*nodes, *self._completion(chunk)) if self._unit.is_asynchronous else (*self.reset(chunk), *nodes)
-        return depth, looped(nest, outer[depth:inner], *nodes, *looped(nest, chunk.loops, add))
+        return depth, (*finding, *looped(nest, outer[depth:inner], *nodes, *looped(nest, chunk.loops, add)))
+
+    def _scaled(
+        self, chunk: ThreadTile, loops: Sequence[Digit], summing: Sequence[Digit]
+    ) -> tuple[tuple[Node, ...], list[Expr]]:
+        """Return the statements that find a chunk's scales before it is multiplied, and its sums times those."""
+        nest, nodes, sums = self.nest, list[Node](), list[Expr](chunk.current)
+        first_term = {nest.var(loop): ZERO for loop in (*summing, *self._matrix.loops) if nest.reduces(loop)}
+        for field, scale in ((n, scale) for n, scale in enumerate(self._scales) if scale):
+            alone = replace(nest, stage=replace(nest.stage, body=(scale,)), vector=None)
+            if not (moving := scale.substitute(nest.point).variables).isdisjoint(first_term):
+                raise ScheduleError(f"the terms that {nest.name!r} unrolls around its instruction must share a scale")
+            (value,) = Statements(self.nests, alone, self.threads, self.storage).terms()
+            tail = [
+                x for guard in nest.guards(reduces=True) for x in below(guard.value.substitute(first_term), guard.limit)
+            ]
+            own = [x for x in (*loops, *self._matrix.loops) if x.owner.is_parallel or nest.var(x) in moving]
+            held = ThreadTile.of(nest, [x for x in own if not x.owner.is_parallel], [FLOAT32], f"scale{field}")
+            value = zero_where_any_fails(tail, value.substitute(first_term))
+            nodes += looped(alone, own, Assign(nest.name, Action.MAP, held.current, (value,), note="find the scale"))
+            sums[field] = Op(FLOAT32, "multiply", (sums[field], held.current[0]))
+        return tuple(nodes), sums
+
+    def in_parts(self, depth: int) -> tuple[Digit, tuple[Node, ...], tuple[Node, ...]]:
+        """Return the unrolled loop over the parts of a step, and the loads and the products of one part."""
+        nest, loops = self.nest, self._outer[depth:]
+        summing = [loop for loop in loops if nest.reduces(loop)]
+        if self._promotes or self._fragments or self.nests.host(nest) or self.nests.chained(nest.name):
+            raise ScheduleError(f"to prefetch its fragments, {nest.name!r} must be a plain product of two tiles")
+        if len(summing) != 1 or summing[0].extent % 2 or summing[0].owner is not Owner.REGISTER or nest.factored:
+            raise ScheduleError(f"each step of {nest.name!r} must unroll one even loop over the instructions' terms")
+        warps = [*(loop for loop in loops if loop.owner.is_parallel), *self._matrix.thread_loops]
+        repeats = [loop for loop in loops if loop not in (*warps, *summing)]
+        firsts = self._partial.at(self._partial.slot.substitute(self._first))
+        loads, products = self._from_fragments(repeats, firsts, {}, nest.var(summing[0]).index % 2)
+        return summing[0], looped(nest, warps, *loads), looped(nest, warps, *products)
 
     def drain(self) -> tuple[Node, ...]:
         return self._completion(self._partial) if self.is_in_flight else ()
@@ -202,6 +255,8 @@ class MatrixProduct(Reduction):
     def _pins(self, results: ThreadTile, *, firmly: bool = False) -> list[Node]:
         return [
             issue(self.nest.name, Primitive.PIN_REGISTERS, access(buffer, ZERO), constants=(buffer.size, int(firmly)))
+            if buffer.dtype.is_float
+            else issue(self.nest.name, Primitive.PIN_WORDS, access(buffer, ZERO), constants=(buffer.size,))
             for buffer in results.buffers
         ]
 
@@ -214,9 +269,11 @@ class MatrixProduct(Reduction):
         tail, halves = nest.guards(reduces=True), [{nest.var(pair): ZERO + half} for half in range(pair.extent)]
         unrounded = replace(nest, stage=replace(nest.stage, body=tuple(map(_before_rounding, nest.stage.body))))
         terms = Statements(self.nests, unrounded, self.threads, self.storage).terms()
+        terms = terms if self.nests.chained(nest.name) else rewrite(terms, _unguarded)
         masked = [zero_where_any_fails(tail, term) for term in terms]
+        packed = _packed if self.nests.chained(nest.name) else quickly_packed
         values = tuple(
-            Op(INT32, PACK_PAIR[factor.dtype.name], tuple(map(term.substitute, halves)))
+            packed(term.substitute(halves[0]), term.substitute(halves[1]), factor.dtype)
             for factor, term in zip(nest.stage.body, masked, strict=True)
         )
         fill = Assign(nest.name, Action.MAP, words.current, values, note="round the left factor, in pairs")
@@ -243,7 +300,8 @@ class MatrixProduct(Reduction):
         warps = self._matrix.thread_loops
         if not self._unit.is_asynchronous:
             steps = max((n + 1 for n, x in enumerate(loops) if nest.reduces(x) or x.owner.is_parallel), default=0)
-            return looped(nest, [*loops[:steps], *warps], *self._from_fragments(loops[steps:], firsts, computed))
+            loads, multiplying = self._from_fragments(loops[steps:], firsts, computed)
+            return looped(nest, [*loops[:steps], *warps], *loads, *multiplying)
         earlier = ZERO + 1 if summing is None else position_of([nest.var(loop) for loop in summing])
         operands = {**computed, **{value: self._described(factor) for value, factor in self._tiles.items()}}
         products = (
@@ -255,7 +313,7 @@ class MatrixProduct(Reduction):
 
     def _multiply(self, pair: Sequence[Expr], result: Access, *operands: Expr | Index) -> Node:
         """Return the statement that issues the matrix instruction on `operands`."""
-        types = (OPERAND_TYPES[value.dtype] for value in pair)
+        types = ((OPERAND_TYPES | INTEGER_TYPES)[value.dtype] for value in pair)
         tiles = (self._tiles[value] for value in pair if value in self._tiles)
         transposes = (int(factor.is_transposed) for factor in tiles if not factor.operand.is_in_registers)
         constants: tuple[int | str, ...] = (self._columns, *types, *transposes)
@@ -274,9 +332,12 @@ class MatrixProduct(Reduction):
         return first
 
     def _from_fragments(
-        self, loops: Sequence[Digit], results: Sequence[Access], computed: Mapping[Expr, Access]
-    ) -> tuple[Node, ...]:
-        """Load each fragment that is not `computed` once with `ldmatrix`, and issue all the instructions of `loops`."""
+        self, loops: Sequence[Digit], results: Sequence[Access], computed: Mapping[Expr, Access], turn: Index = ZERO
+    ) -> tuple[list[Node], tuple[Node, ...]]:
+        """Return an `ldmatrix` for each fragment that is not `computed`, and all the instructions of `loops`.
+
+        They use the set of registers that has the number `turn`.
+        """
         nest, nodes, fragments = self.nest, list[Node](), dict(computed)
         for factor in self._tiles.values():
             assert factor.operand.fragment is not None
@@ -285,8 +346,9 @@ class MatrixProduct(Reduction):
             own = [loop for loop in loops if nest.var(loop) in source.address.variables]
             slots = ThreadTile.of(nest, own, [INT32])
             role = "fragment" if self.nests.readers(factor.load.tensor) == [nest] else f"fragment_of_{nest.name}"
-            held = Buffer(factor.load.tensor, Memory.REGISTER, INT32, slots.buffers[0].size * words, role=role)
-            fragments[factor.load] = target = access(held, slots.slot * words)
+            count = slots.buffers[0].size
+            held = Buffer(factor.load.tensor, Memory.REGISTER, INT32, (turn.high + 1) * count * words, role=role)
+            fragments[factor.load] = target = access(held, (turn * count + slots.slot) * words)
             constants = words, int(factor.is_transposed)
             load = issue(nest.name, Primitive.LOAD_MATRICES, target, source, constants=constants, note="load fragments")
             nodes += looped(nest, own, load)
@@ -294,7 +356,7 @@ class MatrixProduct(Reduction):
             self._multiply(pair, result, *(fragments[value] for value in pair))
             for result, pair in zip(results, self._pairs, strict=True)
         )
-        return (*nodes, *looped(nest, loops, *products))
+        return nodes, looped(nest, loops, *products)
 
     def _matrix_row(self, factor: _Factor, fragment: Fragment) -> Access:
         """Return the address that this lane gives `ldmatrix`.

@@ -122,6 +122,16 @@ class Access(Expr):
         return Access(self.dtype, self.buffer, indices[0], guards, self.width, self.mode)
 
 
+class PixelWalk(NamedTuple):
+    """The base pixels that the TMA's im2col mode goes through, in each dimension of an image, innermost first."""
+
+    lower: tuple[int, ...]
+    """How far the first lies from the image's first pixel."""
+    upper: tuple[int, ...]
+    """How far the last lies from the image's last pixel."""
+    steps: tuple[int, ...]
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class TensorMap(Expr):
     """A global buffer as the TMA sees it. Sizes are in elements, from the contiguous dimension outwards.
@@ -136,6 +146,8 @@ class TensorMap(Expr):
     box: tuple[int, ...]
     rounds: bool
     """Whether float32 is rounded to TF32 on the way."""
+    walk: PixelWalk | None
+    """If set, the map is for im2col mode: its dimensions are channels, space and images, and `box[1]` counts pixels."""
 
     @property
     def box_bytes(self) -> int:
@@ -160,10 +172,12 @@ class TensorMap(Expr):
         return "TFLOAT32" if self.rounds else f"UINT{8 * self.dtype.bytes}"
 
     def __repr__(self) -> str:
-        return f"map({self.buffer.label} + {self.offset}, {self.extents}, {self.strides}, {self.box}, {self.rounds})"
+        tiling = ", ".join(map(str, (self.extents, self.strides, self.box, self.rounds, *(self.walk or ()))))
+        return f"map({self.buffer.label} + {self.offset}, {tiling})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return TensorMap, (self.dtype, self.buffer, self.offset, self.extents, self.strides, self.box, self.rounds)
+        tiling = self.extents, self.strides, self.box, self.rounds, self.walk
+        return TensorMap, (self.dtype, self.buffer, self.offset, *tiling)
 
 
 class Action(StrEnum):

@@ -1,10 +1,10 @@
-"""A product's left factor that threads compute in registers, from the results of the product that is chained to it."""
+"""A product's left factor that threads compute in registers: from a chained product, or from quantised weights."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 
-from loopwright.ir.algebra.expr import Expr, loads
+from loopwright.ir.algebra.expr import Expr, Load
 from loopwright.ir.hardware.fragments import MatrixAxis, left_fragment
 from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.loops.layout import Digit, Owner
@@ -15,14 +15,14 @@ from loopwright.support.names import fresh
 
 
 def register_factors(nests: LoopForest, nest: Nest) -> list[Expr]:
-    """Return the factors of a tensorized nest that read a chained product or its consumers."""
-    if nest.matrix is None or not nests.chained(nest.name):
+    """Return the factors of a tensorized nest that are computed, or that read a chained product or its consumers."""
+    if nest.matrix is None:
         return []
 
     def is_chained(tensor: str) -> bool:
         return tensor in nests.by_name and nests.host(nests[tensor]) is not None
 
-    return [factor for factor in factors(nest.stage) if any(is_chained(load.tensor) for load in loads([factor]))]
+    return [x for x in factors(nest.stage) if not isinstance(x, Load) or is_chained(x.tensor)]
 
 
 def fragment_nest(nests: LoopForest, nest: Nest) -> Nest | None:
@@ -34,7 +34,9 @@ def fragment_nest(nests: LoopForest, nest: Nest) -> Nest | None:
     if matrix is None or not found:
         return None
     if len(found) != len(nest.stage.body) or any(matrix.rows not in x.variables or x.dtype.bytes != 2 for x in found):
-        raise ScheduleError(f"{nest.name!r} can take from registers only the 16-bit factors that move with its rows")
+        raise ScheduleError(
+            f"{nest.name!r} can compute only the 16-bit factors that move with its rows; cache the others"
+        )
     threads, terms = iter(matrix.thread_loops), matrix.loops[len(matrix.thread_loops)]
     along = {MatrixAxis.ROWS: matrix.thread_loops[-2], MatrixAxis.TERMS: terms}
     taken, digits = {loop.name for loop in nest.loops}, []

@@ -19,7 +19,7 @@ from typing import NamedTuple
 from loopwright.ir.algebra import formulas as f
 from loopwright.ir.algebra.dtypes import BOOL, INT32
 from loopwright.ir.algebra.expr import TRUE, Expr, IndexValue, Load, constant, convert, rewrite
-from loopwright.ir.algebra.index import ZERO, Guard, Index, Var, below
+from loopwright.ir.algebra.index import ZERO, Guard, Index, Lookup, Var, below
 from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.loops.layout import Owner
 from loopwright.ir.loops.nest import Nest
@@ -62,6 +62,15 @@ class Definitions:
             return (), f.as_index(value) or ZERO
         var = Var(f"{name}{next(self._numbers)}", extent, f"{self._nest.name}\0")
         return (self.statement(var, value, note),), var.index
+
+    def without_lookups(self, indices: Sequence[Index]) -> tuple[tuple[Node, ...], list[Index]]:
+        """Return the statements that read the gathered parts of some indices, and the indices in terms of those."""
+        nodes, values = list[Node](), dict[Var | Lookup, Index]()
+        for lookup in dict.fromkeys(lookup for index in indices for lookup in index.lookups):
+            var = Var(f"at{next(self._numbers)}", lookup.extent, f"{self._nest.name}\0")
+            nodes.append(self.statement(var, lookup.value, "read a gathered index"))
+            values[lookup] = var.index
+        return tuple(nodes), [index.map(values.get) for index in indices]
 
     def statement(self, var: Var, value: Expr, note: str = "") -> Assign:
         def resolve(node: Expr) -> Expr:

@@ -37,6 +37,7 @@ from loopwright.ir.hardware.instructions import Instruction, MatrixInstruction, 
 from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.loops.layout import Digit
 from loopwright.ir.loops.nest import Nest
+from loopwright.ir.pipeline.padded_loads import as_padded_load
 from loopwright.ir.pipeline.pieces import piece_guards
 from loopwright.ir.plan.nodes import Access, Action, Assign, Loop, Mode, Node
 from loopwright.ir.plan.storage import Storage, narrowed
@@ -130,7 +131,10 @@ class Statements:
                 return Op(node.dtype, QUICK_DIVIDE, node.operands) if is_rough else node
             return node
 
-        values, inside = rewrite(substitute(nest.stage.body, nest.point), resolve), self.storage.zeroed.get(nest.name)
+        body, inside = nest.stage.body, self.storage.zeroed.get(nest.name, ())
+        if nest.is_swizzled and len(body) == 1 and (read := as_padded_load(body[0])):  # a guard that fails reads 0
+            body, inside = (read.load,), (*inside, *(x for guard in read.guards_at(nest.point) for x in below(*guard)))
+        values = rewrite(substitute(body, nest.point), resolve)
         return tuple(self._zero_unless(inside, value) for value in values) if inside else values
 
     def _piece_guards(self) -> dict[Expr, list[Guard]]:
@@ -165,9 +169,11 @@ class Statements:
         """Return the stage as a `cp.async` copy, or raise if it is not a plain copy that is wide enough."""
         copy = self.store(Action.MAP, self.terms(), ordered=ordered)
         (target, *others), source = copy.targets, copy.values[0]
-        is_copy = isinstance(source, Access) and source.buffer.memory.is_global and not source.children
+        is_copy = isinstance(source, Access) and source.buffer.memory.is_global
         if others or not isinstance(source, Access) or not is_copy or source.dtype is not source.buffer.dtype:
             raise ScheduleError(f"only a plain copy from global memory is asynchronous, and {self.nest.name!r} is none")
+        if any(self._vector in index.variables for index in source.children):
+            raise ScheduleError(f"each vector of {self.nest.name!r} must be gathered by one index")
         width = min(narrowed(x, self._vector).width for x in (source, target))
         if width * target.buffer.dtype.bytes < SMALLEST_ASYNC_BYTES:
             raise ScheduleError(f"{self.nest.name!r} must move {SMALLEST_ASYNC_BYTES} aligned bytes at once, or more")

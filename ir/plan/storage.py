@@ -16,6 +16,7 @@ from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.loops.layout import Digit, Layout, Owner
 from loopwright.ir.loops.nest import Nest, Placement, Region, bounding_box
 from loopwright.ir.pipeline.frames import find_frame
+from loopwright.ir.pipeline.padded_loads import as_padded_load
 from loopwright.ir.plan.chains import first_computation
 from loopwright.ir.plan.nodes import HARDWARE, Access, Buffer, Memory, Mode
 from loopwright.ir.plan.register_factors import fragment_nest
@@ -69,6 +70,7 @@ def exact_types(nests: LoopForest, nest: Nest) -> list[DType]:
 
     def of(value: Expr) -> DType:
         value = unchecked(value)
+        value = read.load if nest.is_swizzled and (read := as_padded_load(value)) else value
         if value.dtype.is_narrow and isinstance(value, Load):
             source = nests.by_name.get(value.tensor)
             return exact_types(nests, source)[value.field] if source else nests.pipeline.arrays[value.tensor].dtype

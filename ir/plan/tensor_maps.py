@@ -2,15 +2,27 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Final
 
-from loopwright.ir.algebra.index import Atom, Div, Index, Mod, Var
+from loopwright.ir.algebra.digits import Digits
+from loopwright.ir.algebra.index import Guard, Index, Var
 from loopwright.ir.hardware.target import VECTOR_BYTES
+from loopwright.ir.plan.im2col import pixel_addressing
+from loopwright.ir.plan.map_dimensions import (
+    MAX_RANK,
+    UNEVEN,
+    Addressing,
+    Dimension,
+    Obstacle,
+    bounded_dimensions,
+    digits_in,
+)
 from loopwright.ir.plan.nodes import Buffer, Memory, TensorMap
 from loopwright.support.errors import ScheduleError
 
-MAX_RANK: Final = 5
 MAX_BOX_EXTENT: Final = 256
 FAST_PITCH_BYTES: Final = 64
 """Rows that do not start at a multiple of this come from L2 far more slowly."""
@@ -18,60 +30,111 @@ _MAX_EXTENT: Final = 2**31 - 2**16
 """The longest axis. Coordinates are 32-bit, and a box may start beyond the edge."""
 
 
-def _dimensions(address: Index, axes: Sequence[Var]) -> list[Atom]:
-    """Return what the map needs a dimension for: the axes, and quotients and remainders of those outside a box.
+def addressing(address: Index, axes: Sequence[Var], element_bytes: int, guards: Sequence[Guard] = ()) -> Addressing:
+    """Describe the elements at `address`, which are 0 where a guard fails, or raise an `Obstacle`.
 
-    So several heads can share one head's keys, as `k[head // group]` does.
+    A box has the last two of `axes`.
     """
-    derived = [x for x in address.terms if isinstance(x, Div | Mod) and x.variables <= set(axes[:-2])]
-    covered = {var for atom in derived for var in atom.variables} - address.terms.keys()
-    return [*derived, *(axis for axis in axes if axis not in covered)]
+    return _addressing(address, tuple(axes), element_bytes, tuple(guards))
 
 
-def _extent(dimension: Atom) -> int:
-    return dimension.span[1] + 1
+@functools.lru_cache(maxsize=1024)
+def _addressing(address: Index, axes: tuple[Var, ...], element_bytes: int, guards: tuple[Guard, ...]) -> Addressing:
+    *outer, columns = axes
+    if address.stride(columns) != 1 or any(columns in guard.value.variables for guard in guards):
+        is_even = (address.stride(columns) or 0) > 1
+        raise Obstacle(f"axis {columns.name!r} is not contiguous" if is_even else UNEVEN)
+    rows = outer[-1] if outer else columns
+    is_walked = address.stride(rows) is None or any(rows in guard.value.variables for guard in guards)
+    if is_walked and not any(rows in lookup.variables for lookup in address.lookups):
+        found = pixel_addressing(address, guards, rows, columns, element_bytes)
+    else:
+        found = _tiled_addressing(address, axes, guards)
+    if found.offset < 0:
+        raise Obstacle("it starts outside the array")
+    first, *others = found.dimensions
+    starts = found.offset, (first.coordinate - columns.index).alignment, *(each.stride for each in others)
+    if any(start * element_bytes % VECTOR_BYTES for start in starts):
+        raise Obstacle(f"each row must start at a multiple of {VECTOR_BYTES} bytes")
+    if len(found.dimensions) > MAX_RANK or max(each.extent for each in found.dimensions) > _MAX_EXTENT:
+        raise Obstacle(f"it takes at most {MAX_RANK} axes, each shorter than 2³¹")
+    return found
+
+
+def _tiled_addressing(address: Index, axes: Sequence[Var], guards: Sequence[Guard]) -> Addressing:
+    """Give each axis a dimension, and each quotient, remainder or gathered index of those outside a box.
+
+    So several heads can share one head's keys, as `k[head // group]` does, and `w[expert[i]]` needs no copy. The rows
+    may lie in pages that a table finds.
+    """
+    rows, columns = axes[-2:][0], axes[-1]
+    pages = digits_in(rows, [address]) if address.stride(rows) is None else Digits(rows, (rows,))
+    row = pages.parts[-1]
+    bounded, rest = bounded_dimensions(pages.apart(address), guards)
+    derived = [atom for atom in rest.terms if not isinstance(atom, Var)]
+    plain = [axis for axis in (*axes[:-2], *pages.parts) if axis in rest.terms and axis != columns]
+    is_even = row in rest.terms and all(row not in atom.variables for atom in derived) and min(rest.terms.values()) > 0
+    if not is_even or any(rows in guard.value.variables for guard in guards):
+        raise Obstacle(UNEVEN)
+    others = [*bounded, *(Dimension.of(atom, rest.terms[atom]) for atom in (*derived, *plain))]
+    others.sort(key=lambda each: each.stride)
+    dimensions = [Dimension.of(columns, 1), *(_joined(others, row) if len(others) >= MAX_RANK else others)]
+    located = tuple(each._replace(coordinate=pages.together(each.coordinate)) for each in dimensions)
+    closed = {each.coordinate.as_var for each in located if each.coordinate.high + 1 == each.extent}
+    position = [each.coordinate for each in dimensions].index(row.index)
+    return Addressing(rest.constant, located, position, 0 if row == rows else row.extent, frozenset(set(axes) - closed))
+
+
+def _joined(dimensions: Sequence[Dimension], row: Var) -> list[Dimension]:
+    """Make one dimension of neighbours outside the box, where one starts just as the other ends."""
+    found = list(dimensions[:1])
+    for inner, outer in itertools.pairwise(dimensions):
+        are_plain = all(x.coordinate != row.index and x.coordinate.span == (0, x.extent - 1) for x in (inner, outer))
+        if are_plain and outer.stride == inner.stride * inner.extent:
+            last = found.pop()
+            outer = Dimension(outer.coordinate * last.extent + last.coordinate, outer.extent * last.extent, last.stride)
+        found.append(outer)
+    return found
 
 
 def obstacle(address: Index, axes: Sequence[Var], element_bytes: int) -> str | None:
-    """Return why the TMA cannot move the elements at `address`, or None. A box has the last two of `axes`."""
-    dimensions = _dimensions(address, axes)
-    strides = [address.terms.get(dimension, 0) for dimension in dimensions]
-    if address.lookups or address.terms.keys() != set(dimensions) or min(strides) < 1:
-        return "each axis must take equal steps forwards"
-    if address.constant < 0:
-        return "it starts outside the array"
-    if strides[-1] != 1:
-        return f"axis {axes[-1].name!r} is not contiguous"
-    if any(step * element_bytes % VECTOR_BYTES for step in (address.constant, *strides[:-1])):
-        return f"each row must start at a multiple of {VECTOR_BYTES} bytes"
-    if len(dimensions) > MAX_RANK or max(map(_extent, dimensions)) > _MAX_EXTENT:
-        return f"it takes at most {MAX_RANK} axes, each shorter than 2³¹"
-    return None
+    """Return why the TMA cannot move the elements at `address` in its tiled mode, as whole boxes, or None."""
+    try:
+        found = addressing(address, axes, element_bytes)
+    except Obstacle as error:
+        return str(error)
+    return UNEVEN if found.walk or address.lookups else None
 
 
-def tensor_map(
-    buffer: Buffer, address: Index, axes: Sequence[Var], box: Mapping[Var, int], *, rounds: bool = False
-) -> tuple[TensorMap, list[Atom]]:
-    """Return the tensor map, and what indexes each of its dimensions. `box` has the extents of a box's two axes."""
-    problem = obstacle(address, axes, buffer.dtype.bytes)
-    problem = problem or ("it ends outside the array" if address.high >= buffer.size else None)
-    if problem or buffer.memory is Memory.TABLE:
-        raise ScheduleError(f"the TMA cannot move {buffer.tensor!r}: {problem or 'it is a constant'}; pack it first")
-    order = [axes[-1], *sorted(_dimensions(address, axes)[:-1], key=lambda atom: address.terms[atom])]
-    extents, strides = tuple(map(_extent, order)), tuple(address.terms[atom] for atom in order)
-    sizes = tuple(box.get(atom, 1) if isinstance(atom, Var) else 1 for atom in order)
-    return TensorMap(buffer.dtype, buffer, address.constant, extents, strides, sizes, rounds), order
+def addressing_in(buffer: Buffer, address: Index, axes: Sequence[Var], guards: Sequence[Guard] = ()) -> Addressing:
+    """Return how the TMA finds these elements of a buffer, or refuse."""
+    try:
+        found = addressing(address, axes, buffer.dtype.bytes, guards)
+        if found.reach > buffer.size:
+            raise Obstacle("it ends outside the array")
+        if buffer.memory is Memory.TABLE:
+            raise Obstacle("it is a constant")
+    except Obstacle as error:
+        raise ScheduleError(f"the TMA cannot move {buffer.tensor!r}: {error}; pack it first") from None
+    return found
 
 
-def corner_of(described: TensorMap, order: Sequence[Atom], base: Mapping[Var, Index]) -> list[Index]:
-    """Return the coordinates of the box that starts at `base`.
+def tensor_map(buffer: Buffer, found: Addressing, rows: int, columns: int, *, rounds: bool = False) -> TensorMap:
+    """Return the tensor map for boxes of this size."""
+    _, extents, strides = zip(*found.dimensions, strict=True)
+    box = (columns, *(rows if n == found.rows else 1 for n in range(1, len(extents))))
+    return TensorMap(buffer.dtype, buffer, found.offset, extents, strides, box, rounds, found.walk)
+
+
+def corner_of(described: TensorMap, found: Addressing, base: Mapping[Var, Index]) -> list[Index]:
+    """Return the coordinates of the box that starts at `base`, and then any shifts of its pixels.
 
     The start must be aligned to 16 bytes, or the card reports an illegal instruction.
     """
-    corner = [Index({atom: 1}).substitute(base) for atom in order]
+    corner = [index.substitute(base) for index in (*(each.coordinate for each in found.dimensions), *found.shifts)]
     if corner[0].alignment * described.dtype.bytes % VECTOR_BYTES:
         raise ScheduleError(
-            f"the TMA cannot move {described.buffer.tensor!r}: along {str(order[0])!r}, each tile must start at a "
-            f"multiple of {VECTOR_BYTES} bytes; keep the loops with shorter steps inside the tile"
+            f"the TMA cannot move {described.buffer.tensor!r}: along {str(found.dimensions[0].coordinate)!r}, each "
+            f"tile must start at a multiple of {VECTOR_BYTES} bytes; keep the loops with shorter steps inside the tile"
         )
     return corner

@@ -16,7 +16,7 @@ from loopwright.ir.loops.nest import Nest, Region, bounding_box
 from loopwright.ir.plan.nodes import Access, Action, Assign, Buffer, Memory, Node, When
 from loopwright.ir.plan.statements import Statements, issue, looped
 from loopwright.ir.plan.storage import access, iteration_number
-from loopwright.ir.plan.tensor_maps import corner_of, tensor_map
+from loopwright.ir.plan.tensor_maps import addressing_in, corner_of, tensor_map
 from loopwright.ir.plan.threads import ThreadMap
 from loopwright.ir.plan.zero_fill import bounds
 from loopwright.support.errors import ScheduleError
@@ -81,11 +81,12 @@ def through_tiles(
     gather = replace(store, targets=tuple(targets), values=substitute(store.values, cut))
 
     axes = [axis for axis in stage.axes if axis.extent > 1]
-    sizes = {axis: own.extent for axis, own in zip(stage.axes, box, strict=True)}
     if axes[-1].name != columns.name:
         raise ScheduleError(f"to be stored in tiles, {nest.name!r} must have its last axis along the rows of a box")
-    described, order = tensor_map(target.buffer, flatten([a.index for a in stage.axes], stage.shape), axes, sizes)
-    corner = corner_of(described, order, {axis: base[axis.name] for axis in axes})
+    order = sorted(axes, key=lambda axis: (axis.name == columns.name, axis.name == rows.name))
+    found = addressing_in(target.buffer, flatten([axis.index for axis in stage.axes], stage.shape), order)
+    described = tensor_map(target.buffer, found, rows.extent, columns.extent)
+    corner = corner_of(described, found, {axis: base[axis.name] for axis in axes})
     send = issue(nest.name, Primitive.STORE_TILE, described, access(staging, start), *corner, note="store by TMA")
     writer = threads.one_writer(nest, (Owner.CLUSTER, Owner.WARP)) + tuple(others)
     first_lane, sync = below(threads.hardware[Owner.LANE].index, 1), issue(nest.name, Primitive.SYNC_WARP)

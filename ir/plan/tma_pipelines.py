@@ -6,20 +6,25 @@ they agree on the slot and its phase from one persistent tile to the next. Where
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from loopwright.ir.algebra.dtypes import FLOAT32, INT64
-from loopwright.ir.algebra.expr import Load
+from loopwright.ir.algebra.expr import loads
 from loopwright.ir.algebra.index import ZERO, Index, Var, below, flatten
 from loopwright.ir.hardware.instructions import Primitive
 from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.loops.layout import SWIZZLE_ROWS, Owner
 from loopwright.ir.loops.nest import Nest
+from loopwright.ir.pipeline.padded_loads import as_padded_load
 from loopwright.ir.plan.nodes import Access, Buffer, Loop, Memory, Node, When, assigns, issues
+from loopwright.ir.plan.register_factors import register_factors
+from loopwright.ir.plan.skipping import Definitions
 from loopwright.ir.plan.statements import issue
 from loopwright.ir.plan.storage import SharedTile, Storage, access, ring_iteration
-from loopwright.ir.plan.tensor_maps import MAX_BOX_EXTENT, corner_of, tensor_map
+from loopwright.ir.plan.tensor_maps import MAX_BOX_EXTENT, addressing_in, corner_of, tensor_map
 from loopwright.ir.plan.threads import ThreadMap
+from loopwright.ir.plan.zero_fill import bounds, is_summed_evenly
 from loopwright.support.errors import ScheduleError
 
 _FULL, _EMPTY = 0, 1
@@ -57,7 +62,10 @@ class TileRing:
         ranks = [var for var, owner in around if owner is Owner.CLUSTER and var.extent == threads.cluster_blocks > 1]
         self._rank = ranks[0] if ranks else None
         readers = [reader for tile in tiles for reader in nests.readers(tile.name)]
-        self._is_read_by_threads = not all(reader.matrix and reader.matrix.unit.is_asynchronous for reader in readers)
+        computing = {x.tensor for reader in readers for x in loads(register_factors(nests, reader))}
+        self._is_read_by_threads = any(tile.name in computing for tile in tiles) or not all(
+            reader.matrix and reader.matrix.unit.is_asynchronous for reader in readers
+        )
         self._loads = [self._load(tile) for tile in tiles]
 
     def _mbarrier(self, kind: int, slot: Index) -> Access:
@@ -133,8 +141,8 @@ class TileRing:
 
     def _load(self, tile: Nest) -> tuple[Node, bool]:
         """Return the loads of one tile's boxes, and whether each block of the cluster multicasts a part of them."""
-        shared, source = self._shared(tile), tile.stage.body[0]
-        if not isinstance(source, Load) or source.tensor in self._storage.on_chip:
+        shared, source = self._shared(tile), as_padded_load(tile.stage.body[0])
+        if source is None or not self._storage.on_chip.keys().isdisjoint(tile.stage.sources):
             raise ScheduleError(f"the TMA makes only plain copies from global memory, and {tile.name!r} is not one")
         if any(loop.owner.is_parallel for loop in tile.loops) or self._nests.children(tile.name):
             raise ScheduleError(f"the TMA runs the loops of {tile.name!r}, so leave them as they are")
@@ -143,30 +151,36 @@ class TileRing:
             raise ScheduleError(f"the TMA brings tiles of two axes, and {tile.name!r} has more")
         base = {axis: shared.region.base[axis.name] for axis in tile.stage.axes}
         row_axis, column_axis = (next(a for a in base if a.name == digit.axis) for digit in (rows, columns))
+        order = [*(axis for axis in base if axis not in (row_axis, column_axis)), row_axis, column_axis]
+        buffer, address = (
+            self._storage.in_memory(source.load),
+            flatten(source.load.at, self._nests.shape(source.load.tensor)),
+        )
+        found = addressing_in(buffer, address, order, source.guards)
+        ragged = [x for x in found.open_axes if not all(is_summed_evenly(r, x) for r in self._nests.readers(tile.name))]
+        if not set(bounds(tile, ragged)).isdisjoint(self._storage.zeroed.get(tile.name, ())):
+            raise ScheduleError(f"the TMA would not fill the tail of {tile.name!r} with zeros; split its axis evenly")
 
         is_common = self._rank and all(self._rank not in index.variables for index in base.values())
-        strips, blocks = _boxes(panels.extent, rows.extent, self._rank.extent if self._rank and is_common else 1)
+        run = found.run and math.gcd(found.run, rows.extent, base[row_axis].alignment)
+        if run % SWIZZLE_ROWS:
+            raise ScheduleError(f"each {SWIZZLE_ROWS} rows of {tile.name!r} must lie in one page for the TMA")
+        strips, blocks = _boxes(panels.extent, rows.extent, self._rank.extent if self._rank and is_common else 1, run)
         each = Var("box", panels.extent * strips // blocks, tile.name)
         box = each.index + (self._rank.index * each.extent if self._rank and blocks > 1 else ZERO)
         height = rows.extent // strips
         base[row_axis] += box % strips * height
         base[column_axis] += box // strips * columns.extent
 
-        buffer, readers = self._storage.in_memory(source), self._nests.readers(tile.name)
-        described, order = tensor_map(
-            buffer,
-            flatten(source.at, self._nests.shape(source.tensor)),
-            [*(axis for axis in base if axis not in (row_axis, column_axis)), row_axis, column_axis],
-            {row_axis: height, column_axis: columns.extent},
-            rounds=buffer.dtype is FLOAT32 and all(reader.matrix for reader in readers),
-        )
+        rounds = buffer.dtype is FLOAT32 and all(reader.matrix for reader in self._nests.readers(tile.name))
+        described = tensor_map(buffer, found, height, columns.extent, rounds=rounds)
         target = access(shared.buffers[0], shared.copies * shared.region.memory.size + box * (height * columns.extent))
-        mbarrier, corner = self._mbarrier(_FULL, self._slot), corner_of(described, order, base)
+        finding, corner = Definitions(tile, self._storage).without_lookups(corner_of(described, found, base))
+        primitive = Primitive.LOAD_PIXELS if found.walk else Primitive.LOAD_TILE
         note = "load by TMA, for the whole cluster" if blocks > 1 else "load by TMA"
-        load = issue(
-            tile.name, Primitive.LOAD_TILE, target, described, mbarrier, *corner, constants=(blocks,), note=note
-        )
-        return Loop(each, Owner.REGISTER, (load,)), blocks > 1
+        full = self._mbarrier(_FULL, self._slot)
+        load = issue(tile.name, primitive, target, described, full, *corner, constants=(blocks,), note=note)
+        return Loop(each, Owner.REGISTER, (*finding, load)), blocks > 1
 
 
 def _leaves_work_in_flight(nodes: Sequence[Node]) -> bool:
@@ -174,10 +188,11 @@ def _leaves_work_in_flight(nodes: Sequence[Node]) -> bool:
     return [x for x in issued if x in (Primitive.WGMMA, Primitive.AWAIT_WGMMA)][-1:] == [Primitive.WGMMA]
 
 
-def _boxes(panels: int, rows: int, blocks: int) -> tuple[int, int]:
+def _boxes(panels: int, rows: int, blocks: int, run: int) -> tuple[int, int]:
     """Return the fewest strips of rows into which to cut each panel, and how many blocks share them out.
 
-    That is `blocks` if some cut divides evenly among them, and otherwise 1.
+    That is `blocks` if some cut divides evenly among them, and otherwise 1. A strip's rows must divide `run`.
     """
     cuts = [n for n in range(1, rows + 1) if rows % (n * SWIZZLE_ROWS) == 0 and rows <= n * MAX_BOX_EXTENT]
+    cuts = [n for n in cuts if run % (rows // n) == 0]
     return next(((strips, blocks) for strips in cuts if panels * strips % blocks == 0), (cuts[0], 1))

@@ -11,6 +11,7 @@ from loopwright.ir.loops.layout import Digit
 from loopwright.ir.loops.nest import Nest
 from loopwright.ir.plan.chains import in_running_order
 from loopwright.ir.plan.early_ends import ended_early
+from loopwright.ir.plan.fragment_prefetching import loop_with_fragments_ahead
 from loopwright.ir.plan.lengths import zeroing_dead_terms
 from loopwright.ir.plan.matrix import MatrixProduct
 from loopwright.ir.plan.nodes import Node, When
@@ -26,6 +27,7 @@ from loopwright.ir.plan.storage import Storage
 from loopwright.ir.plan.threads import ThreadMap
 from loopwright.ir.plan.tile_stores import TiledMap
 from loopwright.ir.plan.tma_pipelines import TileRing, in_rings
+from loopwright.support.errors import ScheduleError
 
 
 class TreeBuilder:
@@ -82,9 +84,14 @@ class TreeBuilder:
                     after += later
                 is_in_flight = False
             body = _if_dealt(nest, depth, skips.visited(body) if skips else body)
-            body = (
-                prefetching.loop(depth, body) if depth in prefetching else looped(nest, nest.loops[:depth][-1:], *body)
-            )
+            if nest.prefetches_fragments and depth == innermost:
+                if not isinstance(statements, MatrixProduct) or zeroing or rings or depth == statements.start_depth:
+                    raise ScheduleError(f"to prefetch its fragments, {nest.name!r} needs a loop of plain steps")
+                body = loop_with_fragments_ahead(statements, depth, children.get(depth, ()))
+            elif depth in prefetching:
+                body = prefetching.loop(depth, body)
+            else:
+                body = looped(nest, nest.loops[:depth][-1:], *body)
             body = skips.bounded(body, computes=True) if skips else body
             body = (*(ended_early(self._nests, nest, self._storage, node) for node in body), *after)
         if isinstance(statements, RunningExtreme):

@@ -8,13 +8,18 @@ from loopwright.ir.algebra.expr import Expr, Load
 from loopwright.ir.algebra.index import Guard, Var, within
 from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.loops.nest import Nest
-from loopwright.ir.pipeline.products import factors
+from loopwright.ir.pipeline.products import block_scales, factors
 from loopwright.ir.plan.register_factors import register_factors
 
 
 def bounds(nest: Nest, axes: Sequence[Var]) -> tuple[Guard, ...]:
     """Return the conditions that the current iteration lies within these axes of the stage."""
     return tuple(guard for axis in axes for guard in within(nest.point[axis], axis.extent))
+
+
+def is_summed_evenly(nest: Nest, axis: Var) -> bool:
+    """Whether the nest sums along this axis, and no result that is kept has terms beyond its end."""
+    return axis in nest.stage.reduce_axes and set(bounds(nest, [axis])).isdisjoint(nest.guards(reduces=True))
 
 
 def tiles_to_zero(nests: LoopForest, nest: Nest) -> list[tuple[Nest, list[Var]]]:
@@ -26,6 +31,8 @@ def tiles_to_zero(nests: LoopForest, nest: Nest) -> list[tuple[Nest, list[Var]]]
     """
     stage, tail = nest.stage, nest.guards(reduces=True)
     if not tail or not set(tail) <= set(bounds(nest, stage.reduce_axes)):
+        return []
+    if any(block_scales(stage)) and not nest.matrix:  # out there, a scale may be infinite
         return []
     computed = register_factors(nests, nest)
     tiles = [_first_copy(nests, stage.reduce_axes, factor) for factor in factors(stage) if factor not in computed]
@@ -39,7 +46,7 @@ def _first_copy(nests: LoopForest, summed: Sequence[Var], value: Expr) -> tuple[
         place, stage = copy.place, copy.stage
         own = {index.as_var: axis for index, axis in zip(value.at, stage.axes, strict=True) if axis.extent > 1}
         # Two products may share a swizzled tile, each under its own names for the axes.
-        is_tile = bool(place and place.region and place.region.memory.swizzle)
+        is_tile = copy.is_swizzled
         is_whole = all(var == axis or (is_tile and var and var.extent == axis.extent) for var, axis in own.items())
         if not place or place.frame is not None or stage.reducer or not is_whole:
             break

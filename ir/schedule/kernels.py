@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from loopwright.ir.loops.forest import LoopForest
-from loopwright.ir.loops.steps import Clone, Inline, Merge, Narrow, Restrict, RollUp
+from loopwright.ir.loops.steps import Clone, Inline, Join, Merge, Narrow, Restrict, Roll, RollUp
 from loopwright.ir.plan.nodes import Memory
 from loopwright.ir.schedule.handovers import with_handovers
 from loopwright.ir.schedule.schedule import Schedule
@@ -37,7 +37,8 @@ def kernels_of(schedule: Schedule) -> list[Members]:
         # A launch that the planner added, to fill a stage's buffer or to copy it into an input, has no stage.
         buffers = (buffer.tensor for buffer in launch.buffers if buffer.memory in (Memory.WORKSPACE, Memory.OUTPUT))
         launches.setdefault(groups.get(launch.stage) or groups[next(buffers)], []).append(position)
-    inlined = {step.stage for step in schedule.steps if isinstance(step, Inline | Narrow | Restrict)}
+    inlined = {step.stage for step in schedule.steps if isinstance(step, Inline | Join | Narrow | Restrict)}
+    inlined.update(name for step in schedule.steps if isinstance(step, Roll) for name in step.products)
     recomputed = {stage.name: inlined.intersection(stage.sources) for stage in pipeline.stages}
     traced, clones = frozenset(recomputed), _clones(schedule)
     for name, clone in clones.items():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, Final
 
 import numpy as np
@@ -9,8 +10,10 @@ import numpy as np
 from loopwright.ir.algebra.dtypes import FLOAT32, round_to
 from loopwright.ir.algebra.expr import Expr, Load, Op, walk
 from loopwright.ir.hardware.instructions import PROMOTED_TERMS
-from loopwright.ir.pipeline.products import factors, tensor_factors
-from loopwright.ir.pipeline.reference import Value
+from loopwright.ir.pipeline.block_scales import as_block_scaled
+from loopwright.ir.pipeline.mask_conditions import is_map
+from loopwright.ir.pipeline.products import as_contraction, factors, tensor_factors
+from loopwright.ir.pipeline.reference import Value, stored_stages
 from loopwright.ir.pipeline.stage import Stage
 from loopwright.ir.pipeline.stage_graph import StageGraph
 from loopwright.measure.check.bounds import any_of
@@ -28,6 +31,15 @@ def as_tensor_cores_see(xp: Any, pipeline: StageGraph, stage: Stage, *values: Va
     """
     found = tensor_factors(stage, pipeline.allow)
     return [_rounded(xp, pipeline, *pair) for pair in zip(found, values, strict=True)] if found else list(values)
+
+
+@functools.lru_cache(maxsize=16)
+def dropped_casts(pipeline: StageGraph) -> frozenset[Expr]:
+    """Return the roundings of scaled FP8 factors. A kernel that scales the sums of blocks never has those values."""
+    stages, returned = stored_stages(pipeline), {output.stage for output in pipeline.outputs}
+    maps = {stage.name: stage for stage in stages if is_map(stage) and stage.name not in returned}
+    found = (as_block_scaled(stage, maps) for stage in stages if as_contraction(stage))
+    return frozenset(cast for each in found if each for cast in each.casts)
 
 
 def may_round_a_factor(pipeline: StageGraph, stage: Stage) -> bool:

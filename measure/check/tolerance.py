@@ -32,7 +32,7 @@ from loopwright.measure.check.rescaled_casts import rescaled_casts, rescaling_er
 from loopwright.measure.check.rounding_errors import distance, multiplying_error, rounding_error, summing_error
 from loopwright.measure.check.scatter_tolerance import scattered
 from loopwright.measure.check.selection_tolerance import selected
-from loopwright.measure.check.tensor_tolerance import as_tensor_cores_see, fp8_scales, fp8_summing
+from loopwright.measure.check.tensor_tolerance import as_tensor_cores_see, dropped_casts, fp8_scales, fp8_summing
 from loopwright.support.limits import LONGEST_CHAIN
 
 _FAST_ULPS: Final = 2**13
@@ -46,12 +46,14 @@ class TolerantEvaluator(Evaluator):
     """Whether a reducer is combining values that are not whole numbers. A kernel may group them differently, so a step
     that is exact here may round there."""
     _rescaled: frozenset[Expr] = frozenset()
+    _dropped: frozenset[Expr] = frozenset()
 
     def prepare(self, pipeline: StageGraph) -> None:
         """Analyse a pipeline before its stages are evaluated."""
         self._rewritable = second_passes(pipeline.stages)
         """Sums that may be taken around a running mean or maximum, which rounds even where the true one does not."""
         self._pipeline, self._rescaled = pipeline, rescaled_casts(pipeline)
+        self._dropped = dropped_casts(pipeline)
 
     def run(self, pipeline: StageGraph, inputs: Sequence[Value]) -> list[Value]:
         self.prepare(pipeline)
@@ -83,6 +85,8 @@ class TolerantEvaluator(Evaluator):
         )
         if makes_an_integer and (is_free := is_unpredictable(xp, node, operands[0])).any():
             radius = xp.where(is_free, np.inf, 0.0 if radius is None else radius)
+        if node in self._dropped:
+            radius = xp.nan_to_num(xp.abs(data - operands[0].data)) + (0.0 if radius is None else radius)
         if node in self._rescaled:
             radius = rescaling_error(xp, node.dtype, operands[0].data) + (0.0 if radius is None else radius)
         ulps = OPERATIONS[node.name].ulps

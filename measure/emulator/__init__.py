@@ -131,7 +131,8 @@ class Emulator:
 def _encoding(described: TensorMap, buffer: int) -> str:
     """Return the C++ expression that builds a tensor map for the buffer with this number."""
     size = described.dtype.bytes
-    lists = (f"{{{', '.join(map(str, x))}}}" for x in (described.extents, described.box, described.strides))
+    tiling = described.extents, described.box, described.strides, *(described.walk or ())
+    lists = (f"{{{', '.join(map(str, numbers))}}}" for numbers in tiling)
     fields = f"(char*)at[{buffer}] + {described.offset * size}, {len(described.box)}, {size}, {int(described.rounds)}"
     return f"lw_encode<lw_tensor_map>({{{fields}, {', '.join(lists)}}})"
 

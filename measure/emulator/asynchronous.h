@@ -14,7 +14,7 @@ struct Work {
   unsigned long long numbers[2];
   lw_product product;
   lw_tensor tensor;
-  int corner[5], thread, group;
+  int corner[8], thread, group;
   Work* next;
   int quad[4][4];  // the left fragments of the four lanes that share this thread's rows, if `from` is its own
 };
@@ -70,6 +70,24 @@ void settle(Mbarrier& mbarrier) {
 
 unsigned swizzled(unsigned address, int row_bytes) { return address ^ (address >> 3 & (row_bytes - 16)); }
 
+// The coordinates of a box's nth element. In im2col mode, its pixel walks each image's window and is then shifted.
+void locate(const Work& work, int n, long long (&x)[5]) {
+  const lw_tensor& tensor = work.tensor;
+  for (int d = 0; d < tensor.rank; n /= tensor.box[d++]) {
+    if (d && tensor.steps[0]) break;
+    x[d] = (long long)work.corner[d] + n % tensor.box[d];
+  }
+  if (!tensor.steps[0]) return;
+  for (int d = 1; d < tensor.rank - 1; ++d) {
+    const int first = tensor.lower[d - 1], step = tensor.steps[d - 1], shift = work.corner[tensor.rank + d - 1];
+    const int places = (tensor.extents[d] + tensor.upper[d - 1] - first - 1) / step + 1, place = (work.corner[d] - first) / step;
+    if (work.corner[d] != first + place * step || place < 0 || place >= places) fail("a first pixel lies off its walk");
+    if (shift < 0 || shift >> 16 / (tensor.rank - 2)) fail("a shift of %d pixels is out of range", shift);
+    n += place, x[d] = first + n % places * step + shift, n /= places;
+  }
+  x[tensor.rank - 1] = (long long)work.corner[tensor.rank - 1] + n;
+}
+
 // Calls `move` with each element's place in shared memory and, if it is within the array, in global memory.
 template <class Move> int each_element(const Work& work, Move move) {
   const lw_tensor& tensor = work.tensor;
@@ -80,10 +98,10 @@ template <class Move> int each_element(const Work& work, Move move) {
   if (offset < 0 || offset + count * size > call->shared_bytes) fail("stray tile at byte %d of shared memory", offset);
   for (int n = 0; n < count; ++n) {
     char* far = tensor.start;
-    for (int d = 0, rest = n; d < tensor.rank && far; rest /= tensor.box[d++]) {
-      const long long x = (long long)work.corner[d] + rest % tensor.box[d];
-      far = 0 <= x && x < tensor.extents[d] ? far + x * tensor.strides[d] * size : nullptr;
-    }
+    long long x[5];
+    locate(work, n, x);
+    for (int d = 0; d < tensor.rank && far; ++d)
+      far = 0 <= x[d] && x[d] < tensor.extents[d] ? far + x[d] * tensor.strides[d] * size : nullptr;
     move(work.at - offset + swizzled(offset + n * size, tensor.box[0] * size), far, size);
   }
   return count * size;
@@ -148,9 +166,11 @@ void lw_await_signal(long long* at, int phase) {
   if (!has_completed(at, phase)) pause_as(State::at_mbarrier);
 }
 
-void lw_move_tile(const void* at, const void* map, long long* mbarrier, int blocks, const int* corner) {
+void lw_move_tile(const void* at, const void* map, long long* mbarrier, int blocks, const int* corner, bool walks) {
   Work work = {mbarrier ? load_tile : store_tile, (unsigned char*)at, mbarrier};
-  memcpy(&work.tensor, map, sizeof work.tensor), memcpy(work.corner, corner, work.tensor.rank * sizeof *corner);
+  memcpy(&work.tensor, map, sizeof work.tensor);
+  if (walks != bool(work.tensor.steps[0])) fail("a tensor map is used in another mode than its own");
+  memcpy(work.corner, corner, (walks ? 2 * work.tensor.rank - 2 : work.tensor.rank) * sizeof *corner);
   if (size_t(work.tensor.start) % 16) fail("a tensor map is misaligned");
   if (corner[0] * (long long)work.tensor.element_bytes % 16) fail("a box starts at column %d, off 16 bytes", corner[0]);
   each_element(work, [&](unsigned char* near, char* far, int size) {

@@ -119,6 +119,16 @@ inline unsigned short lw_to_bfloat16(float a) {
 }
 inline int lw_pack_float16(float low, float high) { return lw_to_float16(low) | (unsigned)lw_to_float16(high) << 16; }
 inline int lw_pack_bfloat16(float low, float high) { return lw_to_bfloat16(low) | (unsigned)lw_to_bfloat16(high) << 16; }
+// The planner gives these only operands whose result float32 holds exactly, so they round once, as the instructions do.
+inline int lw_fma_float16(int a, int b, int c) {
+  const auto half = [&](int n) { return fmaf(lw_from_float16(a >> n), lw_from_float16(b >> n), lw_from_float16(c >> n)); };
+  return lw_pack_float16(half(0), half(16));
+}
+inline int lw_fma_bfloat16(int a, int b, int c) {
+  const auto half = [&](int n) { return fmaf(lw_from_bfloat16(a >> n), lw_from_bfloat16(b >> n), lw_from_bfloat16(c >> n)); };
+  return lw_pack_bfloat16(half(0), half(16));
+}
+inline int lw_mask_and_flip(int a, int b, int c) { return a & b ^ c; }
 // The nearest finite value's code, by search: an even one on a tie.
 inline unsigned short lw_saturate(float a, int mantissa, int bias, int largest) {
   const auto value = [=](int code) {

@@ -22,6 +22,7 @@ float small_float(unsigned bits, int exponent_bits, int mantissa_bits, bool has_
 float decoded(const void* at, lw_operand type, bool rounds = false) {
   unsigned bits = 0;
   memcpy(&bits, at, size_of(type));
+  if (type >= lw_s8) return type == lw_s8 ? (signed char)bits : int(bits);
   if (type == lw_bf16) return __builtin_bit_cast(float, bits << 16);
   if (type == lw_tf32) return __builtin_bit_cast(float, (bits + (rounds && ~bits & 0x7f800000) * 0x1000) & ~0x1fffu);
   return type == lw_f16 ? small_float(bits, 5, 10, true) : type == lw_e5m2 ? small_float(bits, 5, 2, true)
@@ -51,6 +52,12 @@ template <class Element> void multiply(const lw_product& product, float* d, int 
     for (int k = 0; k < depth; ++k) column[k] = element(1, n / 2 * 8 + lane % 4 * 2 + n % 2, k);
     for (int half = 0; half < 2; ++half) {
       float& result = d[n / 2 * 4 + 2 * half + n % 2];
+      if (product.types[0] >= lw_s8) {
+        unsigned sum = adds ? __builtin_bit_cast(unsigned, result) : 0;
+        for (int k = 0; k < depth; ++k) sum += int(rows[half][k]) * int(column[k]);
+        memcpy(&result, &sum, sizeof sum);
+        continue;
+      }
       double terms[DEPTH_BYTES + 1] = {adds ? result : 0.};
       for (int k = 0; k < depth; ++k) terms[k + 1] = double(rows[half][k]) * column[k];
       if (is_fp8(product.types[0])) {

@@ -45,14 +45,17 @@ def _driver_version() -> int:
 
 
 def _encoded(described: TensorMap, start: int) -> Any:
-    answer = driver.cuTensorMapEncodeTiled(
+    walk, box = described.walk, described.box
+    steps = [driver.cuuint32_t(step) for step in ((1, *walk.steps, 1) if walk else [1] * len(box))]
+    tiling = [list(walk.lower), list(walk.upper), *box[:2]] if walk else [[driver.cuuint32_t(side) for side in box]]
+    answer = (driver.cuTensorMapEncodeIm2col if walk else driver.cuTensorMapEncodeTiled)(
         getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{described.element_type}"),
         len(described.extents),
         start,
         [driver.cuuint64_t(extent) for extent in described.extents],
         [driver.cuuint64_t(stride) for stride in described.stride_bytes],
-        [driver.cuuint32_t(extent) for extent in described.box],
-        [driver.cuuint32_t(1)] * len(described.box),
+        *tiling,
+        steps,
         driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
         getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{described.swizzle_bytes}B"),
         driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,

@@ -43,9 +43,10 @@ MAX_FMA_THREADS: Final = 128
 
 _FIXED: Final[dict[str, object]] = {
     "peel": 0, "parked": 0, "across": "loop", "loads": "staged", "streamed": "none", "persist": False,
-    "resident": False, "whole_rows": False,
+    "resident": False, "whole_rows": False, "prefetch_fragments": False,
 }  # fmt: skip
 """The decisions of which Triton can express only one answer."""
+_FIXED_REWRITES: Final[dict[str, object]] = {"method": "dense", "scale_blocks": False}
 _IGNORED: Final = frozenset({"occupancy", "prefix", "order", "store", "engine", "prefetch"})
 """Triton's compiler decides these, so they keep their defaults."""
 _MOST_WITH_TF32: Final = {"BK": 32, "slots": 3}
@@ -59,17 +60,20 @@ def derive(schedule: Schedule, chooser: Chooser) -> Schedule:
     # The rules then offer no row that only a cluster could hold.
     target = schedule.target.with_clusters_up_to(1)
     start = Schedule(schedule.pipeline, target)
-    chooser = with_narrowed_chains(start, _with_dense_scatters(chooser))
+    chooser = with_narrowed_chains(start, _with_fixed_rewrites(chooser))
     derived = rules.derive(start, chooser, own=[_rule], groups_stencils=False, asks_own_about_chains=False)
     return functools.reduce(Schedule.then, derived.steps, schedule)
 
 
-def _with_dense_scatters(chooser: Chooser) -> Chooser:
-    """Leave each scatter an ordinary reduction. `require_target` has refused those that are too large for it."""
+def _with_fixed_rewrites(chooser: Chooser) -> Chooser:
+    """Leave each scatter an ordinary reduction, and each scale on its factor.
+
+    `require_target` has refused the scatters that are too large for that.
+    """
 
     def choosing(prefix: str) -> Choose:
         def choose(name: str, choices: Iterable[C], default: C) -> C:
-            return chooser(prefix)(name, [x for x in choices if name != "method" or x == "dense"], default)
+            return chooser(prefix)(name, [x for x in choices if x == _FIXED_REWRITES.get(name, x)], default)
 
         return choose
 
@@ -191,6 +195,8 @@ class _Scan(_Narrowed):
 
 class _Product(_Narrowed):
     def suitable(self, name: str, choices: list[Any]) -> Sequence[Any]:
+        if name == "instruction" and not self.stage.body[0].dtype.is_float:
+            return ["none"]
         if name in ("TM", "TN"):
             return _within(choices, lambda choice: choice / 8)
         if name in ("BN", "BM") and "TM" in self.answers:

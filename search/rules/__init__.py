@@ -1,7 +1,8 @@
 """The rules that derive a space from a pipeline's structure and a target's limits, in four phases.
 
 1. Rewrite: `scatter` chooses how each scatter is computed, and `chains` which products share a kernel with the product
-   that they feed. `picking` keeps a product out of memory if few of its elements are read. `inlining`, `operands` and
+   that they feed. `picking` keeps a product out of memory if few of its elements are read. `contractions` and
+   `convolutions` bring a product to two plain factors and three axes. `inlining`, `operands`, `filters` and
    `rewriting` inline, unscale, merge, presort and pack stages. For a shader target, `bindings` cuts up a stage that
    reads too many arrays, and `scan` a long scan.
 2. Group: `grouping` decides which producers are computed in their readers' tiles, and in which memory.
@@ -24,6 +25,9 @@ from loopwright.ir.schedule.schedule import Schedule
 from loopwright.search.rules.bindings import outlining_rule
 from loopwright.search.rules.chain_kernels import chain_rule
 from loopwright.search.rules.chains import ProductChain, choose_chains, stored_inputs
+from loopwright.search.rules.contractions import flattening_rule, with_plain_products
+from loopwright.search.rules.convolutions import window_packing_rule, with_plain_windows
+from loopwright.search.rules.filters import transposing_rule
 from loopwright.search.rules.grouping import Group, better_in_tiles, choose_groups
 from loopwright.search.rules.inlining import inlining_rule
 from loopwright.search.rules.odd_rows import odd_rows_rule
@@ -66,7 +70,7 @@ def derive(
     chooser = _by_default_for(scatters.sorting, chooser)
     in_tiles = better_in_tiles(schedule.pipeline, schedule.target) if groups_stencils else frozenset()
     schedule = filter_merging_rule(schedule, chooser) if groups_stencils else schedule
-    schedule, chains = choose_chains(schedule, chooser)
+    schedule, chains = choose_chains(with_plain_products(schedule, chooser), chooser)
     settled = {*scatters.sorting, *scatters.tilers, *(name for chain in chains for name in chain.members)}
     stored = {name for chain in chains for name in stored_inputs(schedule.nests, chain)}
     schedule = _rewritten(schedule, chooser, in_tiles, settled, stored)
@@ -110,17 +114,27 @@ def _rewritten(
     def names() -> list[str]:
         return [name for name in schedule.nests.by_name if name not in settled]
 
+    def folds() -> list[str]:
+        return [name for name in names() if schedule.stage(name).reduce_axes]
+
     for name in [name for name in names() if name not in stored]:
         schedule = inlining_rule(schedule, name, chooser(f"{name}."), is_better_in_tiles=name in in_tiles)
     for name in names():
         schedule = unscaling_rule(schedule, name, chooser(f"{name}."))
     for name in names():
+        schedule = with_plain_windows(schedule, name, chooser)
+    for name in names():
         schedule = picking_rule(schedule, name, chooser)
     schedule = rolling_rule(merging_rule(schedule, chooser, settled), chooser)
-    for name in [name for name in names() if schedule.stage(name).reduce_axes]:
+    for name in folds():
+        schedule = window_packing_rule(schedule, name, chooser(f"{name}."))
+    for name in folds():
+        schedule = flattening_rule(schedule, name, chooser)
+    for name in folds():
         schedule = presorting_rule(schedule, name, chooser(f"{name}."))
         schedule = packing_rule(schedule, name, chooser(f"{name}."))
     for name in names():
+        schedule = transposing_rule(schedule, name, chooser(f"{name}."))
         schedule = chunking_rule(outlining_rule(schedule, name), name, chooser)
     return schedule
 

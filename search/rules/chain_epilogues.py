@@ -7,7 +7,7 @@ from collections.abc import Collection
 from loopwright.ir.algebra.expr import Expr, Load, Op, loads, unconverted, walk
 from loopwright.ir.algebra.index import Div, Index, Mod, Var
 from loopwright.ir.loops.forest import LoopForest
-from loopwright.ir.loops.steps.unflattening import Unflatten
+from loopwright.ir.loops.steps.reshaping import Unflatten
 from loopwright.ir.schedule.schedule import Schedule
 from loopwright.search.rules.fusion import Consumer
 from loopwright.search.rules.grid import Loops, possible_consumers

@@ -16,13 +16,13 @@ from loopwright.ir.hardware.instructions import MATRIX_UNITS
 from loopwright.ir.hardware.target import Target
 from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.loops.steps.chaining import chained_read
-from loopwright.ir.loops.steps.unflattening import Unflatten
+from loopwright.ir.loops.steps.reshaping import Unflatten
 from loopwright.ir.pipeline.compared_products import compared_products
 from loopwright.ir.pipeline.mask_conditions import is_map
 from loopwright.ir.pipeline.pipeline import Pipeline
 from loopwright.ir.pipeline.products import as_contraction, factors, has_a_factor_for_each, product_axes, products
 from loopwright.ir.pipeline.stage import Stage
-from loopwright.search.rules.operands import Sides
+from loopwright.search.rules.tiled_operands import Sides
 from loopwright.support.errors import ScheduleError
 
 FACTOR_BYTES: Final = 2

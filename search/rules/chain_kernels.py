@@ -26,6 +26,7 @@ from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.loops.layout import SWIZZLE_BYTES, Owner
 from loopwright.ir.loops.steps.base import read_number
 from loopwright.ir.pipeline.products import operands
+from loopwright.ir.plan.footprint import footprint
 from loopwright.ir.plan.tile_stores import MAX_BOX_BYTES, STAGING_SLOTS
 from loopwright.ir.schedule.schedule import Schedule
 from loopwright.search.rules.chain_epilogues import with_epilogue
@@ -43,15 +44,17 @@ from loopwright.search.rules.chain_tiles import (
 from loopwright.search.rules.chains import ProductChain
 from loopwright.search.rules.grid import CLUSTER_BLOCKS, MAX_SPLIT_WAVES, Grid, Loops, Tiles, choose_abreast, named
 from loopwright.search.rules.memory import asynchronous_width, copied_by_all, copy_width
-from loopwright.search.rules.operands import Sides, tile_order
 from loopwright.search.rules.skipping import with_skipping
 from loopwright.search.rules.structure import carve, ordered, powers, spread
 from loopwright.search.rules.tensor_tiles import TensorProduct, tensorized
+from loopwright.search.rules.tiled_operands import Sides, Tile, tile_order
 from loopwright.search.rules.warpgroups import storable_in_tiles
 from loopwright.search.tree.decisions import Choose
 from loopwright.support.errors import ScheduleError
 from loopwright.support.integers import ceil_div
 
+ABREAST_L2_SHARE: Final = 2 / 3
+"""By default, the batches that run side by side read this share of L2 again and again."""
 MAX_SLOTS: Final = 4
 MAX_OCCUPANCY: Final = 4
 MOST_INLINED_PARTS: Final = 8
@@ -104,6 +107,9 @@ def chain_rule(schedule: Schedule, chain: ProductChain, choose: Choose) -> Sched
     else:
         slots = choose("slots", range(FEWEST_SLOTS, _most_slots(sizes, tile, room) + 1), FEWEST_SLOTS)
         schedule = _by_threads(schedule, copies, tile.groups * WARP_LANES, slots)
+    if occupancy > 1 and not unit.is_asynchronous:  # tiles that go through registers may have more slots than foreseen
+        taken = footprint(schedule.nests, loops.stage, target)
+        occupancy = max(1, min(occupancy, target.resident_blocks(taken.threads, taken.shared_bytes, 1)))
     return named(schedule.occupy(loops.stage, occupancy), loops.stage, choose)
 
 
@@ -121,8 +127,8 @@ def _as_product(schedule: Schedule, chain: ProductChain) -> TensorProduct:
     """Describe the root, with only its right factors as operands in shared memory."""
     stage = schedule.stage(chain.root)
     right = (x for x in operands(stage) if isinstance(x, Load) and chain.sides.columns in x.variables)
-    orders = {load: tile_order(schedule.nests, stage, chain.sides, load) for load in right}
-    return TensorProduct(stage, chain.sides, chain.unit, orders, promotes=False)
+    tiles = tuple(Tile(load, tuple(tile_order(schedule.nests, stage, chain.sides, load))) for load in right)
+    return TensorProduct(stage, chain.sides, chain.unit, tiles, promotes=False)
 
 
 def _uncut_sum(nests: LoopForest, chain: ProductChain) -> str | None:
@@ -163,7 +169,8 @@ def _with_root_loops(
     is_cut = bool(schedule.nests[chain.root].run_length)
     grid = Grid((), 1 if is_cut else split, sweeps=False, cluster=cluster, group=1, has_whole_rows=False)
     if sizes.is_masked and split == 1 and tiles.down > 1:
-        grid = grid._replace(abreast=choose_abreast(tiles, sizes.slot_bytes(sizes.terms), schedule.target, choose))
+        fitting = int(schedule.target.l2_bytes * ABREAST_L2_SHARE) // sizes.slot_bytes(sizes.terms)
+        grid = grid._replace(abreast=choose_abreast(tiles, fitting, choose))
     across = min(sizes.width, unit.most_columns)
     row_parts, column_parts = (
         [("m_repeat", tile.repeats), ("m_group", tile.groups)],

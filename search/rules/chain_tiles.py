@@ -19,8 +19,8 @@ from loopwright.ir.plan.footprint import Budget
 from loopwright.ir.plan.tile_stores import MAX_BOX_BYTES, STAGING_SLOTS
 from loopwright.ir.plan.warp_roles import REGISTERS_BESIDE_WGMMA, register_shares
 from loopwright.search.rules.chain_finding import FACTOR_BYTES, first_sides
-from loopwright.search.rules.operands import Sides
 from loopwright.search.rules.tensor_tiles import MBARRIER_BYTES
+from loopwright.search.rules.tiled_operands import Sides
 from loopwright.search.rules.warpgroup_tiles import FULL_SPEED_WIDTH
 from loopwright.search.tree.decisions import Choose
 from loopwright.support.integers import ceil_div, round_up

@@ -24,15 +24,17 @@ from loopwright.ir.hardware.instructions import MATRIX_UNITS, MatrixUnit
 from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.loops.steps.chaining import chained_read
 from loopwright.ir.pipeline.common_parts import largest_common_part
+from loopwright.ir.pipeline.pipeline import Pipeline
 from loopwright.ir.pipeline.products import factors, operands, product_axes
 from loopwright.ir.pipeline.rewrites import one_pass
 from loopwright.ir.schedule.schedule import Schedule
 from loopwright.search.rules.chain_finding import Link, first_sides, links_of, maps_between, row_statistics, still_holds
 from loopwright.search.rules.chain_tiles import ChainSizes, fitting_tiles
 from loopwright.search.rules.memory import is_stored_exactly
-from loopwright.search.rules.operands import LEAST_REUSE_TO_PACK, Sides, packed, suits_tma
+from loopwright.search.rules.operands import LEAST_REUSE_TO_PACK, packed
 from loopwright.search.rules.structure import is_long
 from loopwright.search.rules.tensor import LEAST_TERMS
+from loopwright.search.rules.tiled_operands import Sides, suits_tma
 from loopwright.search.tree.decisions import Choose, Chooser
 from loopwright.support.errors import ScheduleError
 
@@ -64,7 +66,7 @@ class ProductChain:
 
 def choose_chains(schedule: Schedule, chooser: Chooser) -> tuple[Schedule, list[ProductChain]]:
     """Pose `chain`, `instruction` and `merge` for each product that could take its left factor from registers."""
-    links, chains = list(links_of(schedule.pipeline, schedule.target)), list[ProductChain]()
+    links, chains = list(links_of(_as_it_stands(schedule.nests), schedule.target)), list[ProductChain]()
     while links:
         link, taken = links.pop(0), {name for chain in chains for name in chain.members}
         choose, nests = chooser(f"{link.root}."), schedule.nests
@@ -77,6 +79,13 @@ def choose_chains(schedule: Schedule, chooser: Chooser) -> tuple[Schedule, list[
             schedule, chain = _chained(inlined, link, units, links, taken, chooser)
             chains.append(chain)
     return schedule, chains
+
+
+def _as_it_stands(nests: LoopForest) -> Pipeline:
+    """Return the pipeline with the stages that earlier rewrites have left."""
+    stages = tuple(nest.stage for nest in nests)
+    is_same = stages == nests.pipeline.stages
+    return nests.pipeline if is_same else replace(nests.pipeline, stages=stages, outputs=nests.outputs)
 
 
 def _with_maps_inlined(schedule: Schedule, link: Link, taken: Collection[str]) -> Schedule | None:

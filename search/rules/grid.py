@@ -32,8 +32,6 @@ MAX_GROUP: Final = 32
 GROUP_ROWS: Final = 2048
 """About this many rows at a time make the tiles that run together a square, which asks least of L2."""
 MAX_ABREAST: Final = 256
-ABREAST_L2_SHARE: Final = 2 / 3
-"""By default, the batches that run side by side read this share of L2 again and again."""
 CLUSTER_BLOCKS: Final = 2
 """The blocks of a cluster, which share one operand's tiles. Larger clusters leave SMs idle."""
 FEWEST_STEPS_A_PART: Final = 8
@@ -71,6 +69,10 @@ class Tiles:
     def across(self) -> int:
         """The number of tiles along the columns."""
         return ceil_div(self.columns.extent, self.width)
+
+    def length(self, axis: Var) -> int:
+        """Return how far a step's tile reaches along the rows, the columns or the depth."""
+        return {self.rows: self.height, self.columns: self.width, self.depth: self.step}[axis]
 
     @property
     def batch(self) -> list[Var]:
@@ -149,17 +151,21 @@ def choose_grid(
     may_cluster: bool = False,
     may_reduce_across: bool = True,
     fewest_parts: int = 1,
+    splits_evenly: bool = False,
     whole: WholeRows | None = None,
 ) -> Grid:
     """Pose `split`, `fuse`, `sweep`, `sweep_parts`, `cluster` and `group`.
 
-    `resident` blocks of such tiles would fill an SM. The sum is split into at least `fewest_parts`. With `whole`, it
-    is not split, and those consumers are fused.
+    `resident` blocks of such tiles would fill an SM. The sum is split into at least `fewest_parts`, which are equal if
+    it `splits_evenly`. With `whole`, it is not split, and those consumers are fused.
     """
     count, steps = tiles.count, tiles.steps
     filling = {target.sms * blocks // count for blocks in (1, 2, 3, 4)}
     most = min(steps // 2, MAX_SPLIT_WAVES * target.sms // count)
     splits = [n for n in {*powers(steps), *filling} if 1 < n <= most]
+    if splits_evenly:
+        fewest_parts = next(n for n in range(fewest_parts, steps + 1) if steps % n == 0)
+        splits = [n for n in range(2, most + 1) if steps % n == 0]
     wanted = max(1, min(target.sms * resident // count, steps // FEWEST_STEPS_A_PART))
     split = choose("split", [1] if whole else [fewest_parts, *sorted(n for n in splits if n > fewest_parts)], wanted)
     if whole:
@@ -187,7 +193,14 @@ def choose_grid(
         groups += [n for n in range(2, MAX_GROUP // 2 + 1) if 0 < -down % n <= down // MOST_PADDING_SHARE]
     is_one_wave = sweeps or count * split <= target.sms * resident
     group = 1 if is_one_wave else choose("group", sorted(groups), max(1, GROUP_ROWS // (tiles.height * pair)))
-    return Grid(following, split, sweeps, cluster, group, whole is not None, sweep_parts)
+    abreast = choose_abreast(tiles, target.sms, choose) if _gathers_batches(tiles) and not is_one_wave else 1
+    return Grid(following, split, sweeps, cluster, group, whole is not None, sweep_parts, abreast)
+
+
+def _gathers_batches(tiles: Tiles) -> bool:
+    """Whether an array says which matrix each batch reads, so that batches far apart may read the same one."""
+    lookups = (lookup for load in tiles.stage.loads for index in load.at for lookup in index.lookups)
+    return any(lookup.variables and lookup.variables <= set(tiles.batch) for lookup in lookups)
 
 
 def _choose_sweep_parts(tiles: Tiles, at_once: int, choose: Choose) -> int:
@@ -204,16 +217,17 @@ def _choose_sweep_parts(tiles: Tiles, at_once: int, choose: Choose) -> int:
     return choose("sweep_parts", sorted({1, *counts}), default)
 
 
-def choose_abreast(tiles: Tiles, batch_bytes: int, target: Target, choose: Choose) -> int:
-    """Pose `abreast`, for tiles of uneven length. The tiles of one batch all read the same `batch_bytes`.
+def choose_abreast(tiles: Tiles, wanted: int, choose: Choose) -> int:
+    """Pose `abreast`, around the `wanted` number of batches that go through their tiles side by side.
 
-    If each batch ran after the other, the last one's longest tile would start late, and end long after all the rest.
+    Batches that gather the same matrix then read it together, and from L2. And where tiles are of uneven length, the
+    last batch's longest one no longer starts late, and ends long after all the rest.
     """
     counts, whole = {1}, 1
     for axis in reversed(tiles.batch):
         counts |= {whole * n for n in range(2, min(axis.extent, MAX_ABREAST) + 1) if axis.extent % n == 0}
         whole *= axis.extent
-    fitting = max(1, min(MAX_ABREAST, int(target.l2_bytes * ABREAST_L2_SHARE) // batch_bytes))
+    fitting = max(1, min(MAX_ABREAST, wanted))
     fewer, default, more = (
         max(n for n in counts if n <= max(1, most)) for most in (fitting // 2, fitting, 2 * fitting)
     )

@@ -15,6 +15,7 @@ from typing import Final, Literal, NamedTuple, TypeAlias
 from loopwright.ir.algebra.index import Var
 from loopwright.ir.hardware.target import WARP_LANES, WORD_BYTES, Target
 from loopwright.ir.loops.forest import LoopForest
+from loopwright.ir.pipeline.padded_loads import as_padded_load
 from loopwright.ir.pipeline.pipeline import Pipeline
 from loopwright.ir.pipeline.stage import Stage
 from loopwright.ir.schedule.schedule import Schedule
@@ -120,20 +121,24 @@ def _is_totalled_filter(nests: LoopForest, stage: Stage) -> bool:
 
 def tile_axes(nests: LoopForest, group: Group) -> TileAxes:
     """Return the axes that the anchor's tile cuts, given the windows of all stages in its kernel."""
+    return TileAxes.of(nests[group.anchor].stage, overlapping_axes(nests, group))
+
+
+def overlapping_axes(nests: LoopForest, group: Group) -> list[Var]:
+    """Return the anchor's axes along which the windows of some stage in its kernel overlap."""
     anchor = nests[group.anchor].stage
-    return _tile_axes(anchor, [anchor, *(nests[producer.name].stage for producer in group.producers)])
+    return _overlapping_axes(anchor, [anchor, *(nests[producer.name].stage for producer in group.producers)])
 
 
-def _tile_axes(stage: Stage, members: Iterable[Stage]) -> TileAxes:
-    """Axes of other stages are matched with those of `stage` by their position."""
-    sliding = {
-        member.axes.index(axis)
-        for member in members
-        if len(member.axes) == len(stage.axes)
-        for axes in sliding_axes(member).values()
-        for axis in axes
-    }
-    return TileAxes.of(stage, (stage.axes[position] for position in sliding))
+def _overlapping_axes(stage: Stage, members: Iterable[Stage]) -> list[Var]:
+    """Axes of other stages are matched with those of `stage` by their position, without any of length 1 if need be."""
+    own, sliding = [axis for axis in stage.axes if axis.extent > 1], list[Var]()
+    for member in members:
+        theirs = [axis for axis in member.axes if axis.extent > 1]
+        pairs = (member.axes, stage.axes) if len(member.axes) == len(stage.axes) else (theirs, own)
+        same = dict(zip(*pairs, strict=True)) if len(pairs[0]) == len(pairs[1]) else {}
+        sliding += (same[axis] for axes in sliding_axes(member).values() for axis in axes if axis in same)
+    return sliding
 
 
 class _ThreadNeeds(NamedTuple):
@@ -170,7 +175,8 @@ class _GrowingGroup:
     @functools.cached_property
     def _axes(self) -> TileAxes:
         upstream = (self.nests.by_name.get(name) for name in self.nests.upstream([self.anchor.name]))
-        return _tile_axes(self.anchor, [self.anchor, *(nest.stage for nest in upstream if nest)])
+        members = [self.anchor, *(nest.stage for nest in upstream if nest)]
+        return TileAxes.of(self.anchor, _overlapping_axes(self.anchor, members))
 
     @functools.cached_property
     def _blocks(self) -> tuple[Needs, Needs]:
@@ -193,9 +199,10 @@ class _GrowingGroup:
         # Half of the room is left for what the threads' tiles add to each box.
         if 2 * shared_bytes <= self.target.shared_room(WARP_LANES):
             memories.append("shared")
-        if not memories or not choose("in_reader", [True, False], redundancy <= USUAL_REDUNDANCY):
+        is_only_read = as_padded_load(stage.body[0]) is not None and not stage.reducer  # so there is no work to repeat
+        if not memories or not choose("in_reader", [True, False], is_only_read or redundancy <= USUAL_REDUNDANCY):
             return False
-        memory = choose("memory", memories, "register" if held and held.is_cheap else "shared")
+        memory = choose("memory", memories, "register" if held and (is_only_read or held.is_cheap) else "shared")
         for needs, box in zip(self._blocks, boxes, strict=True):
             needs.add(stage, box)
         if held and memory == "register":

@@ -7,12 +7,14 @@ from typing import Final
 from loopwright.ir.algebra.expr import Load
 from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.loops.steps.placement import MAX_INLINED_TERMS
+from loopwright.ir.pipeline.padded_loads import as_padded_load
 from loopwright.ir.pipeline.products import product_axes, products, without_scales
 from loopwright.ir.pipeline.stage import Stage
 from loopwright.ir.schedule.schedule import Schedule
 from loopwright.search.rules.bindings import can_bind
 from loopwright.search.rules.skipping import only_masks
 from loopwright.search.rules.structure import is_along_rows, is_read_once
+from loopwright.search.rules.tiled_operands import packed_sources, tensor_sides
 from loopwright.search.tree.decisions import Choose
 
 MAX_INLINED_NODES: Final = 400
@@ -41,7 +43,10 @@ def inlining_rule(schedule: Schedule, name: str, choose: Choose, *, is_better_in
         choices = [True, False] if copies * stage.depth * stage.nodes <= most else [False]
     # A product would evaluate it again for every tile.
     default = not (is_better_in_tiles or _is_better_stored(nests, stage, readers)) and all(
-        not product_axes(reader) or _only_scales(stage, reader) or only_masks(schedule, stage, reader)
+        not product_axes(reader)
+        or _only_scales(stage, reader)
+        or only_masks(schedule, stage, reader)
+        or _is_read_on_the_way(schedule, stage, reader)
         for reader in readers
     )
     if stage.reducer and is_along_rows(nests, stage):  # lanes that share a row read it better than one thread does
@@ -94,6 +99,14 @@ def _can_bind_inlined(schedule: Schedule, stage: Stage, readers: list[Stage]) ->
         return True
     after = schedule.inline(stage.name).nests
     return all(can_bind(after, schedule.target, [after[reader.name].stage]) for reader in readers)
+
+
+def _is_read_on_the_way(schedule: Schedule, stage: Stage, product: Stage) -> bool:
+    """Whether a map only pads an array with zeros or converts quantised weights, which the tensor cores' copies do."""
+    if stage.reducer or tensor_sides(schedule, product) is None:
+        return False
+    read = as_padded_load(stage.body[0])
+    return bool(read and read.guards) or bool(packed_sources(schedule.nests, stage.body[0]))
 
 
 def _only_scales(stage: Stage, product: Stage) -> bool:

@@ -80,11 +80,23 @@ def cached(
     order: Sequence[str] | None = None,
     pad: int = 0,
     swizzle: int = 0,
+    padded: bool = False,
+    compact: bool = False,
 ) -> tuple[Schedule, str]:
     copy = schedule.nests.new_name(None, f"{load.tensor}_{memory}")
     read = read_number(schedule.nests[stage].stage, load)
     schedule = schedule.cache(
-        stage, load.tensor, loop, memory, name=copy, read=read, order=order, pad=pad, swizzle=swizzle
+        stage,
+        load.tensor,
+        loop,
+        memory,
+        name=copy,
+        read=read,
+        order=order,
+        pad=pad,
+        swizzle=swizzle,
+        padded=padded,
+        compact=compact,
     )
     return schedule, copy
 
@@ -105,7 +117,7 @@ def copy_width(nests: LoopForest, stage: Stage, load: Load) -> int:
 
 def asynchronous_width(nests: LoopForest, stage: Stage, load: Load, last: Var) -> int:
     """Return the widest vector in which `cp.async` can fill a tile whose rows run along `last`, or 0 if none."""
-    if is_gather(load) or not is_stored_exactly(nests, load):
+    if any(last in index.variables for index in load.children) or not is_stored_exactly(nests, load):
         return 0
     is_along = axes_by_stride(stage, load, nests.shape(load.tensor))[-1] == last
     width = _uncut_width(nests, load, [last]) if is_along else 1

@@ -13,7 +13,7 @@ from loopwright.ir.loops.steps.placement import axes_by_stride
 from loopwright.ir.pipeline.stage import Stage
 from loopwright.ir.plan.footprint import Footprint, footprint
 from loopwright.ir.schedule.schedule import Schedule
-from loopwright.search.rules.grouping import USUAL_THREAD_TILE, Group, tile_axes
+from loopwright.search.rules.grouping import USUAL_THREAD_TILE, Group, overlapping_axes, tile_axes
 from loopwright.search.rules.memory import with_streaming
 from loopwright.search.rules.structure import carve, is_long, ordered, powers, spread, state_bytes, trips
 from loopwright.search.rules.tilers import choose_totals, with_group
@@ -26,6 +26,8 @@ MAX_UNROLLED_NODES: Final = 24_000
 """Over all stages of a kernel. With more, compiling takes many seconds and the code outgrows its cache."""
 USUAL_REGISTERS, FEWEST_REGISTERS = 128, 80
 """The register caps that `occupancy` offers. Boxes of twice a cap can fit, since the compiler interleaves stages."""
+MOST_WINDOW_TERMS_A_VECTOR: Final = 36
+"""By default, the separate windows of a vector's elements have this many terms in all: four of 3 × 3."""
 LEAST_REUSE: Final = 2
 """How many times a thread must use what it loads, for a stencil with no producers to be tiled by default."""
 
@@ -65,22 +67,27 @@ def stencil_rule(schedule: Schedule, name: str, choose: Choose, group: Group | N
     usual_layers, usual_rows, usual_vector = USUAL_THREAD_TILE
     # Rows of an odd width take short vectors, unless their elements are so narrow that long ones still share sectors.
     aligned = usual_vector if anchor.dtypes[0].bytes <= 2 else max(2, math.gcd(columns, usual_vector))
-    shape = decide(_Shape(), "vector", powers(widest), 1 if axes.channels else aligned)
+    # Along columns that no window slides over, a vector shares nothing, and each of its elements has its own window.
+    members = [anchor, *(nests[producer.name].stage for producer in group.producers)]
+    terms = 1 if axes.columns in overlapping_axes(nests, group) else max(member.depth for member in members)
+    vector = max(1, min(aligned, MOST_WINDOW_TERMS_A_VECTOR // terms))
+    longer = min(2, aligned // vector)  # the tile gains in its other sides what its vector loses
+    shape = decide(_Shape(), "vector", powers(widest), 1 if axes.channels else vector)
     lanes = powers(min(WARP_LANES, ceil_div(columns, shape.vector)), 4)
     shape = shape._replace(lanes=choose("lanes", lanes if axes.rows else [WARP_LANES], WARP_LANES))
     along_warps = (
         ceil_div(height * shape.lanes, WARP_LANES) if axes.rows else ceil_div(columns, shape.vector * WARP_LANES)
     )
     has_shared = any(producer.memory == "shared" for producer in group.producers)
-    shape = decide(shape, "warps", powers(min(16, along_warps)), 8 if has_shared else 4)
+    shape = decide(shape, "warps", powers(min(16, along_warps)), 8 if has_shared else 4 if vector == aligned else 1)
     if axes.rows:
         # A small array gets short tiles, so that there are blocks for every SM.
         filling = anchor.size // (shape.vector * shape.warps * WARP_LANES * 2 * schedule.target.sms)
-        default = max(1, min(usual_rows // (usual_layers if axes.layers else 1), filling))
+        default = max(1, min(usual_rows * longer // (usual_layers if axes.layers else 1), filling))
         shape = decide(shape, "rows", powers(min(16, ceil_div(along_warps, shape.warps))), default)
     if axes.layers:
-        shape = decide(shape, "layers", powers(min(8, axes.layers.extent)), usual_layers)
-    return with_streaming(_with_occupancy(*built(shape), anchor, choose), anchor.name, choose)
+        shape = decide(shape, "layers", powers(min(8, axes.layers.extent)), usual_layers * longer)
+    return with_streaming(_with_occupancy(*built(shape), anchor, choose, is_capped=longer == 1), anchor.name, choose)
 
 
 def _choose_alone(schedule: Schedule, stage: Stage, choose: Choose) -> bool:
@@ -134,12 +141,14 @@ def _fits(schedule: Schedule, taken: Footprint, anchor: Stage) -> bool:
     )
 
 
-def _with_occupancy(schedule: Schedule, taken: Footprint, anchor: Stage, choose: Choose) -> Schedule:
+def _with_occupancy(
+    schedule: Schedule, taken: Footprint, anchor: Stage, choose: Choose, *, is_capped: bool
+) -> Schedule:
     """Decide how many blocks share an SM. Left alone, the compiler loads a whole window ahead, and few blocks fit."""
     target = schedule.target
     if not target.takes_hints:
         return schedule
     registers = (USUAL_REGISTERS, FEWEST_REGISTERS) if taken.held_words <= 2 * FEWEST_REGISTERS else (USUAL_REGISTERS,)
     counts = [target.resident_blocks(taken.threads, taken.shared_bytes, words) for words in registers]
-    blocks = choose("occupancy", sorted({0, *counts}), counts[0])
+    blocks = choose("occupancy", sorted({0, *counts}), counts[0] if is_capped else 0)
     return schedule.occupy(anchor.name, blocks) if blocks else schedule

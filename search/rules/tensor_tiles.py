@@ -7,23 +7,26 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Final
 
-from loopwright.ir.algebra.expr import Load
 from loopwright.ir.algebra.index import Var
 from loopwright.ir.hardware.instructions import DEPTH_BYTES, PROMOTED_TERMS, MatrixUnit
-from loopwright.ir.loops.layout import SWIZZLE_BYTES
+from loopwright.ir.loops.layout import SWIZZLE_BYTES, SWIZZLE_ROWS
+from loopwright.ir.pipeline.block_scales import block_terms
+from loopwright.ir.pipeline.products import block_scales, operands
 from loopwright.ir.pipeline.stage import Stage
 from loopwright.ir.schedule.schedule import Schedule
 from loopwright.search.rules.grid import Grid, Loops, Tiles, deal
 from loopwright.search.rules.memory import cached
-from loopwright.search.rules.operands import Sides
 from loopwright.search.rules.structure import carve, spread, state_bytes
+from loopwright.search.rules.tiled_operands import Sides, Tile
 from loopwright.search.rules.whole_rows import WholeRows
 from loopwright.search.tree.decisions import Choose
-from loopwright.support.integers import ceil_div
+from loopwright.support.integers import ceil_div, round_up
 from loopwright.support.limits import LONGEST_CHAIN
 
 MAX_SLOTS: Final = 8
 """The most steps that a software pipeline holds at once."""
+CONVERTING_STEP_BYTES: Final = (128, 256, 512)
+"""The lengths of a step where threads convert packed weights, whose own rows are a half or a quarter as long."""
 MOST_CHAINED_INSTRUCTIONS: Final = LONGEST_CHAIN // 4
 """The tensor cores truncate each running sum, so their errors all lean one way and grow faster than rounding errors."""
 MBARRIER_BYTES: Final = 512
@@ -39,10 +42,11 @@ class TensorProduct:
     stage: Stage
     sides: Sides
     unit: MatrixUnit
-    orders: dict[Load, list[Var]]
-    """Each operand, with its axes as they lie in its tile."""
+    tiles: tuple[Tile, ...]
     promotes: bool
     """Whether short sums are added to float32 totals outside the tensor cores, as FP8 needs."""
+    exact_axes: frozenset[Var] = frozenset()
+    """The summed axes that must have no tail, because the TMA would not fill it with zeros."""
     whole: WholeRows | None = None
     """The consumers that need each tile to span all the columns, if the search chose to fuse them."""
 
@@ -53,29 +57,49 @@ class TensorProduct:
 
     @property
     def element_bytes(self) -> int:
-        return next(iter(self.orders)).dtype.bytes
+        return operands(self.stage)[0].dtype.bytes
+
+    @property
+    def converts(self) -> bool:
+        """Whether threads compute the rows' operand in their registers, from tiles of packed weights."""
+        return any(tile.is_packed for tile in self.tiles)
+
+    @property
+    def loads_scales(self) -> bool:
+        """Whether the threads load something in each step, beside the tiles."""
+        return not {tile.load for tile in self.tiles}.issuperset(self.stage.loads) and (self.promotes or self.converts)
 
     @property
     def fewest_parts(self) -> int:
         """The fewest parts into which the sum must be split to stay accurate."""
         instructions = self.stage.depth * self.element_bytes // DEPTH_BYTES
-        return 1 if self.promotes else max(1, ceil_div(instructions, MOST_CHAINED_INSTRUCTIONS))
+        is_exact = self.promotes or not self.stage.body[0].dtype.is_float
+        return 1 if is_exact else max(1, ceil_div(instructions, MOST_CHAINED_INSTRUCTIONS))
 
     def is_transposed(self, side: Var) -> bool:
         """Whether some operand's tile is contiguous along `side`, and not along the depth."""
-        return any(order[-1] == side for order in self.orders.values())
+        return any(tile.order[-1] == side and not tile.is_packed for tile in self.tiles)
 
     def tile_bytes(self, height: int, width: int, step: int, only: Var | None = None) -> int:
         """Return the bytes of one step's tiles: of all operands, or of those that move with the axis `only`."""
-        sizes = {self.sides.rows: height, self.sides.columns: width}
-        sides = (side for side in map(self.sides.of, self.orders) if only in (None, side))
-        return sum(sizes[side] for side in sides) * step * self.element_bytes
+        sizes, total = {self.sides.rows: height, self.sides.columns: width, self.sides.depth: step}, 0
+        for tile in (tile for tile in self.tiles if only in (None, self.sides.of(tile.value))):
+            rows, columns = (tile.length(n, sizes[tile.order[n]]) for n in (-2, -1))
+            row_bytes = columns * tile.value.dtype.bytes
+            is_rounded = tile.is_packed and step > 1
+            total += (
+                round_up(rows, SWIZZLE_ROWS) * round_up(row_bytes, SWIZZLE_BYTES[0]) if is_rounded else rows * row_bytes
+            )
+        return total
 
     def choose_step(self, widths: Sequence[int], default: int, choose: Choose) -> int:
         """Pose `BK`, the terms of one step. `widths` and `default` are in bytes, and the result is in terms."""
-        needed = self.sides.depth.extent * self.element_bytes
-        fitting = [n for n in widths if n < 2 * needed and not (self.promotes and n > PROMOTED_TERMS)] or widths[:1]
-        return choose("BK", [n // self.element_bytes for n in fitting], default // self.element_bytes)
+        depth, size = self.sides.depth, self.element_bytes
+        blocks = [block_terms(scale, depth) for scale in block_scales(self.stage) if scale and depth in scale.variables]
+        whole = math.gcd(*blocks, depth.extent if depth in self.exact_axes else 0) * size
+        even = [n for n in widths if whole % n == 0] or [math.gcd(whole, widths[0])]
+        fitting = [n for n in even if n < 2 * depth.extent * size and not (self.promotes and n > PROMOTED_TERMS)]
+        return choose("BK", [n // size for n in fitting or even[:1]], default // size)
 
 
 def tensorized(
@@ -103,13 +127,14 @@ def tensorized(
     return spread(schedule, loops.stage, owners).tensorize(loops.stage, product.unit.primitive.value), loops
 
 
-def in_tile(
-    schedule: Schedule, product: TensorProduct, tiles: Tiles, stage: str, load: Load, loop: str
-) -> tuple[Schedule, str]:
-    """Cache an operand in a swizzled tile of shared memory inside `loop`, and return the name of the copy."""
-    order, sizes = product.orders[load], {tiles.rows: tiles.height, tiles.columns: tiles.width, tiles.depth: tiles.step}
-    swizzle = math.gcd(sizes[order[-1]] * product.element_bytes, SWIZZLE_BYTES[-1])
-    return cached(schedule, stage, load, loop, "shared", order=[axis.name for axis in order], swizzle=swizzle)
+def in_tile(schedule: Schedule, tiles: Tiles, stage: str, tile: Tile, loop: str) -> tuple[Schedule, str]:
+    """Cache a tile, swizzled, in shared memory inside `loop`, and return the name of the copy."""
+    row_bytes = tile.length(-1, tiles.length(tile.order[-1])) * tile.value.dtype.bytes
+    swizzle, order = max(SWIZZLE_BYTES[0], math.gcd(row_bytes, SWIZZLE_BYTES[-1])), [axis.name for axis in tile.order]
+    padded, compact = tile.value is not tile.load, tile.copy.axes != tile.order
+    return cached(
+        schedule, stage, tile.load, loop, "shared", order=order, swizzle=swizzle, padded=padded, compact=compact
+    )
 
 
 def scratch_bytes(grid: Grid, warps: int, shared_rows: int = 0) -> int:

@@ -25,8 +25,8 @@ WIDTH_STEP: Final = 16
 FULL_SPEED_WIDTH: Final = 128
 """A narrower instruction leaves the tensor cores partly idle: it takes as long as one halfway to this width."""
 BEST_WARPGROUPS: Final = 2
-BEST_WARPGROUPS_WHEN_REDUCING: Final = 4
-"""While some warpgroups reduce their results, others can multiply."""
+BEST_WARPGROUPS_WHEN_BUSY: Final = 4
+"""While some warpgroups reduce their results or convert weights, others can multiply."""
 WARPGROUP_PENALTY: Final = 0.1
 """The share of time that is added for each warpgroup more or fewer than the best number."""
 EDGE_COST: Final = 24
@@ -69,7 +69,8 @@ def choose_warpgroup_tile(schedule: Schedule, product: TensorProduct, choose: Ch
         if not product.whole or shape.width >= columns.extent
     ]
     is_reduced = product.whole or folded_axes(possible_consumers(schedule.nests, product.stage))
-    best_groups = BEST_WARPGROUPS_WHEN_REDUCING if is_reduced else BEST_WARPGROUPS
+    is_decoding = product.converts and columns.extent < PANEL_COLUMNS
+    best_groups = BEST_WARPGROUPS_WHEN_BUSY if is_reduced or is_decoding else BEST_WARPGROUPS
     shapes.sort(key=lambda shape: _estimated_cycles(product, shape, best_groups, schedule.target))
     for position, name in enumerate(("warpgroups", "repeats", "BN")):
         chosen = choose(name, sorted({shape[position] for shape in shapes}), shapes[0][position])
@@ -83,7 +84,7 @@ def widest_warpgroup_tile(product: TensorProduct) -> int:
     return max(width for width in widths if has_registers(product, WarpgroupTile(1, 1, width), 1))
 
 
-def has_registers(product: TensorProduct, shape: WarpgroupTile, blocks: int) -> bool:
+def has_registers(product: TensorProduct, shape: WarpgroupTile, blocks: int, step: int = STEP_TERMS) -> bool:
     """Whether a thread's results fit in its registers while `blocks` share an SM.
 
     A thread gains registers from the producer once the kernel runs. But the assembler requires the results of one
@@ -94,7 +95,8 @@ def has_registers(product: TensorProduct, shape: WarpgroupTile, blocks: int) -> 
     instruction = shape.width // 2  # 64 rows of results are spread over 128 threads
     held = shape.repeats + 1 if product.promotes else shape.repeats
     results = held * instruction * len(product.stage.body)
-    return results + spare <= grown and instruction + spare <= start
+    fragments = shape.repeats * len(product.stage.body) * step // 4 if product.converts else 0
+    return results + fragments + spare <= grown and instruction + spare <= start
 
 
 def _estimated_cycles(product: TensorProduct, shape: WarpgroupTile, best_groups: int, target: Target) -> float:
@@ -104,7 +106,7 @@ def _estimated_cycles(product: TensorProduct, shape: WarpgroupTile, best_groups:
     count = Tiles(stage, rows, columns, depth, height, width, 1).count
     work = height * max(width, (width + FULL_SPEED_WIDTH) / 2) * len(stage.body)
     work *= 1 + WARPGROUP_PENALTY * abs(shape.groups - best_groups)
-    work += EDGE_COST * product.tile_bytes(height, width, 1) / product.element_bytes
+    work += EDGE_COST * product.tile_bytes(height, width, STEP_TERMS) / STEP_TERMS / product.element_bytes
     split = max(1, min(target.sms // count, stage.depth // (FEWEST_STEPS_A_PART * STEP_TERMS)))
     cycles = ceil_div(count * split, target.sms) * work * stage.depth / split / target.tensor_lanes
     if width % PANEL_COLUMNS:

@@ -17,7 +17,7 @@ from typing import Final
 
 from loopwright.ir.algebra.index import flatten
 from loopwright.ir.hardware.instructions import WARPGROUP_WARPS
-from loopwright.ir.hardware.target import RESERVED_SHARED_BYTES, WARP_LANES
+from loopwright.ir.hardware.target import RESERVED_SHARED_BYTES, WARP_LANES, Target
 from loopwright.ir.loops.layout import SWIZZLE_BYTES, Owner
 from loopwright.ir.plan.storage import GlobalBuffers
 from loopwright.ir.plan.tensor_maps import obstacle
@@ -32,8 +32,15 @@ from loopwright.search.rules.grid import (
     named,
 )
 from loopwright.search.rules.skipping import with_skipping
-from loopwright.search.rules.tensor_tiles import MAX_SLOTS, TensorProduct, in_tile, scratch_bytes, tensorized
-from loopwright.search.rules.warpgroup_tiles import choose_warpgroup_tile, has_registers
+from loopwright.search.rules.tensor_tiles import (
+    CONVERTING_STEP_BYTES,
+    MAX_SLOTS,
+    TensorProduct,
+    in_tile,
+    scratch_bytes,
+    tensorized,
+)
+from loopwright.search.rules.warpgroup_tiles import WarpgroupTile, choose_warpgroup_tile, has_registers
 from loopwright.search.tree.decisions import Choose
 from loopwright.support.integers import ceil_div
 
@@ -43,6 +50,8 @@ STEP_BYTES: Final = (64, 128, 256)
 """The lengths of a step along the depth. The default is 128, one row of the widest swizzle."""
 FEWEST_SLOTS: Final = 3
 """A step longer than the shortest is offered only if this many slots of it fit."""
+SCALES_CACHE_BYTES: Final = 32 * 1024
+"""The shared memory that is by default left to L1, if each step loads scales. Without it, they come from L2."""
 MAX_OCCUPANCY: Final = 3
 
 
@@ -51,9 +60,7 @@ def by_warpgroups(schedule: Schedule, product: TensorProduct, choose: Choose) ->
     stage, sides, target = product.stage, product.sides, schedule.target
     groups, repeats, width = shape = choose_warpgroup_tile(schedule, product, choose)
     warps, height = groups * WARPGROUP_WARPS, groups * repeats * product.unit.rows
-    most_terms = target.block_shared_bytes // (FEWEST_SLOTS * product.tile_bytes(height, width, 1))
-    longer = [n for n in STEP_BYTES[1:] if n // product.element_bytes <= most_terms]
-    step = product.choose_step([STEP_BYTES[0], *longer], SWIZZLE_BYTES[-1], choose)
+    step = _choose_step(product, shape, target, choose)
     tiles = Tiles(stage, sides.rows, sides.columns, sides.depth, height, width, step)
     grid = choose_grid(
         schedule.nests,
@@ -63,6 +70,7 @@ def by_warpgroups(schedule: Schedule, product: TensorProduct, choose: Choose) ->
         choose,
         may_cluster=True,
         fewest_parts=product.fewest_parts,
+        splits_evenly=bool(product.exact_axes),
         whole=product.whole,
     )
     row_parts = [("m_repeat", repeats), ("m_group", groups)]
@@ -70,7 +78,9 @@ def by_warpgroups(schedule: Schedule, product: TensorProduct, choose: Choose) ->
     schedule, is_uneven = with_skipping(schedule, loops.stage, loops.step, choose)
 
     rows_bytes = product.tile_bytes(height, width, tiles.steps * step, sides.rows)
-    may_stay = grid.sweeps and stage.depth == sides.depth.extent and rows_bytes <= MAX_RESIDENT_BYTES
+    may_stay = (
+        grid.sweeps and not product.converts and stage.depth == sides.depth.extent and rows_bytes <= MAX_RESIDENT_BYTES
+    )
     stays = may_stay and choose("resident", [True, False], True)
     slot_bytes = product.tile_bytes(height, width, step, sides.columns if stays else None)
     stored = storable_in_tiles(followed(schedule, grid, loops), loops.stage, tiles)
@@ -87,12 +97,14 @@ def by_warpgroups(schedule: Schedule, product: TensorProduct, choose: Choose) ->
         n
         for n in range(2, MAX_OCCUPANCY + 1)
         if most_slots(n) >= 2
-        and has_registers(product, shape, n)
+        and has_registers(product, shape, n, step)
         and n * (warps + WARPGROUP_WARPS) * WARP_LANES <= target.sm_threads
     ]
     wanted = min(MAX_OCCUPANCY, ceil_div(tiles.count, target.sms)) if groups == 1 else 1
     occupancy = choose("occupancy", [1, *crowds], wanted)
-    slots = choose("slots", range(min(2, most_slots(occupancy)), most_slots(occupancy) + 1), MAX_SLOTS)
+    cached_slots = ((target.sm_shared_bytes - SCALES_CACHE_BYTES) // occupancy - taken) // slot_bytes
+    usual = max(FEWEST_SLOTS, cached_slots) if product.loads_scales else MAX_SLOTS
+    slots = choose("slots", range(min(2, most_slots(occupancy)), most_slots(occupancy) + 1), usual)
     nest, per_cluster = schedule.nests[loops.stage], 1 if grid.cluster == "none" else CLUSTER_BLOCKS
     workers = target.sms * occupancy // per_cluster
     reduces_across_blocks = bool(folded_axes(grid.following)) and not (grid.sweeps or grid.has_whole_rows)
@@ -106,15 +118,28 @@ def by_warpgroups(schedule: Schedule, product: TensorProduct, choose: Choose) ->
         )
 
     nest = schedule.nests[loops.stage]
-    for load in product.orders:
-        is_resident = stays and sides.of(load) == sides.rows
+    for tile in product.tiles:
+        is_resident = stays and sides.of(tile.value) == sides.rows
         loop = nest.loops[nest.depth_inside(loops.tile) - 2].name if is_resident else loops.step
-        schedule, copy = in_tile(schedule, product, tiles, loops.stage, load, loop)
+        schedule, copy = in_tile(schedule, tiles, loops.stage, tile, loop)
         schedule = schedule.prefetch(copy, 2 if is_resident else slots, "tma")
     schedule = followed(schedule, grid, loops)
     for name in stored:
         schedule = schedule.store_tiles(name)
     return named(schedule.occupy(loops.stage, occupancy), loops.stage, choose)
+
+
+def _choose_step(product: TensorProduct, shape: WarpgroupTile, target: Target, choose: Choose) -> int:
+    """Pose `BK`. Packed weights take longer steps, so that a row of their tile is as long as a cache line."""
+    height = shape.groups * shape.repeats * product.unit.rows
+    shortest, *longer = CONVERTING_STEP_BYTES if product.converts else STEP_BYTES
+
+    def fits(terms: int) -> bool:
+        has_room = FEWEST_SLOTS * product.tile_bytes(height, shape.width, terms) <= target.block_shared_bytes
+        return has_room and has_registers(product, shape, 1, terms)
+
+    widths = [shortest, *(n for n in longer if fits(n // product.element_bytes))]
+    return product.choose_step(widths, longer[0], choose)
 
 
 def storable_in_tiles(schedule: Schedule, root: str, tiles: Tiles) -> list[str]:

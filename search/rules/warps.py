@@ -12,17 +12,30 @@ for each tile, in a block:
 
 from __future__ import annotations
 
+import math
 from typing import Final
 
-from loopwright.ir.hardware.instructions import COLUMN_GROUP
+from loopwright.ir.algebra.expr import Load
+from loopwright.ir.hardware.instructions import COLUMN_GROUP, DEPTH_BYTES
 from loopwright.ir.hardware.target import RESERVED_SHARED_BYTES, WARP_LANES
+from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.loops.layout import SWIZZLE_BYTES
+from loopwright.ir.pipeline.stage import Stage
+from loopwright.ir.plan.statements import SMALLEST_ASYNC_BYTES
 from loopwright.ir.schedule.schedule import Schedule
-from loopwright.search.rules.grid import Tiles, choose_grid, followed, named, occupied
+from loopwright.search.rules.grid import Loops, Tiles, choose_grid, followed, named, occupied
 from loopwright.search.rules.memory import asynchronous_width, copied_by_all, copy_width
 from loopwright.search.rules.skipping import with_skipping
-from loopwright.search.rules.structure import powers
-from loopwright.search.rules.tensor_tiles import MAX_SLOTS, TensorProduct, in_tile, scratch_bytes, tensorized
+from loopwright.search.rules.structure import is_gather, powers
+from loopwright.search.rules.tensor_tiles import (
+    CONVERTING_STEP_BYTES,
+    MAX_SLOTS,
+    TensorProduct,
+    in_tile,
+    scratch_bytes,
+    tensorized,
+)
+from loopwright.search.rules.tiled_operands import Tile
 from loopwright.search.tree.decisions import Choose
 from loopwright.support.integers import ceil_div
 
@@ -32,6 +45,8 @@ SCRATCH_BYTES_A_THREAD: Final = 128
 """The shared memory that the operands' tiles leave free, for the states that reducing consumers exchange."""
 LARGE_TILE_RESULTS: Final = 64 * 128
 """A product with this many results for each SM gets the largest warp tiles by default."""
+FEWEST_STEPS_TO_PREFETCH: Final = 8
+"""By default, a block with fewer steps does not spend registers on a second set of fragments."""
 MAX_OCCUPANCY: Final = 4
 MAX_WARPS: Final = 8
 MAX_WARPS_A_SIDE: Final = 4
@@ -57,6 +72,24 @@ def _choose_warp_width(product: TensorProduct, default: int, choose: Choose) -> 
     return choose("WN", widths, default)
 
 
+def _vectors(nests: LoopForest, tiles: Tiles, tile: Tile) -> tuple[int, int]:
+    """Return the widest vector in which `cp.async` can fill a tile, or 0, and the widest in which it can be read."""
+    axes, value, _ = tile.copy
+    stage, load = (Stage("", axes, (value,)), value) if tile.is_packed else (tiles.stage, tile.load)
+    assert isinstance(load, Load)
+    direct = min(asynchronous_width(nests, stage, load, axes[-1]), tile.length(-1, tiles.length(tile.order[-1])))
+    return direct if direct * load.dtype.bytes >= SMALLEST_ASYNC_BYTES else 0, copy_width(nests, stage, load)
+
+
+def _may_prefetch_fragments(schedule: Schedule, product: TensorProduct, loops: Loops, step: int, slots: int) -> bool:
+    """Whether each step is the same plain work on two instructions' terms or more, and there are enough steps."""
+    nest = schedule.nests[loops.stage]
+    steps = math.prod(loop.extent for loop in nest.loops if loop.name == loops.step)
+    is_gathered = any(is_gather(tile.load) for tile in product.tiles)
+    is_plain = not (product.promotes or product.converts or nest.skipping or nest.correction or is_gathered)
+    return is_plain and step * product.element_bytes % (2 * DEPTH_BYTES) == 0 and steps >= slots
+
+
 def by_warps(schedule: Schedule, product: TensorProduct, choose: Choose) -> Schedule:
     """Pose the decisions of a product by `mma`, and return the schedule with its kernel."""
     stage, sides, target, unit = product.stage, product.sides, schedule.target, product.unit
@@ -72,9 +105,10 @@ def by_warps(schedule: Schedule, product: TensorProduct, choose: Choose) -> Sche
     height, width, threads = row_warps * warp_height, column_warps * warp_width, row_warps * column_warps * WARP_LANES
 
     nests, spare = schedule.nests, RESERVED_SHARED_BYTES + threads * SCRATCH_BYTES_A_THREAD
-    row_bytes = product.tile_bytes(height, width, 1) // product.element_bytes
-    longer = [n for n in SWIZZLE_BYTES[1:] if spare + 2 * n * row_bytes <= target.sm_shared_bytes]
-    step = product.choose_step([SWIZZLE_BYTES[0], *longer], SWIZZLE_BYTES[-1], choose)
+    shortest, *longer = CONVERTING_STEP_BYTES if product.converts else SWIZZLE_BYTES
+    sizes = {n: product.tile_bytes(height, width, n // product.element_bytes) for n in longer}
+    longer = [n for n in longer if spare + 2 * sizes[n] <= target.sm_shared_bytes]
+    step = product.choose_step([shortest, *longer], SWIZZLE_BYTES[-1] * (1 + product.converts), choose)
     tiles = Tiles(stage, sides.rows, sides.columns, sides.depth, height, width, step)
     resident = max(1, MAX_WARPS * WARP_LANES // threads)
     grid = choose_grid(nests, tiles, target, resident, choose, fewest_parts=product.fewest_parts, whole=product.whole)
@@ -84,20 +118,27 @@ def by_warps(schedule: Schedule, product: TensorProduct, choose: Choose) -> Sche
     schedule, loops = tensorized(schedule, product, tiles, grid, row_parts, column_parts, columns)
     schedule, _ = with_skipping(schedule, loops.stage, loops.step, choose)
 
-    direct = {load: asynchronous_width(nests, stage, load, order[-1]) for load, order in product.orders.items()}
-    engine = choose("engine", ["async", "registers"] if any(direct.values()) else ["registers"], "async")
+    vectors = {tile: _vectors(nests, tiles, tile) for tile in product.tiles}
+    engine = choose(
+        "engine", ["async", "registers"] if any(direct for direct, _ in vectors.values()) else ["registers"], "async"
+    )
     slot_bytes, spare = (
         product.tile_bytes(height, width, step),
         RESERVED_SHARED_BYTES + scratch_bytes(grid, threads // WARP_LANES, warp_height if column_warps > 1 else 0),
     )
     most = min(MAX_SLOTS, (target.sm_shared_bytes - spare) // slot_bytes)
     slots = choose("slots", range(2, most + 1), 3) if engine == "async" else 2
-    for load in product.orders:
-        schedule, copy = in_tile(schedule, product, tiles, loops.stage, load, loops.step)
-        if engine == "async" and direct[load]:
-            schedule = copied_by_all(schedule, copy, direct[load], threads, exactly=True).prefetch(copy, slots, engine)
+    for tile, (direct, widest) in vectors.items():
+        schedule, copy = in_tile(schedule, tiles, loops.stage, tile, loops.step)
+        if engine == "async" and direct:
+            schedule = copied_by_all(schedule, copy, direct, threads, exactly=True).prefetch(copy, slots, engine)
         else:
-            schedule = copied_by_all(schedule, copy, copy_width(nests, stage, load), threads).prefetch(copy)
+            schedule = copied_by_all(schedule, copy, widest, threads).prefetch(copy)
+    is_copied = engine == "async" and all(direct for direct, _ in vectors.values())
+    if is_copied and _may_prefetch_fragments(schedule, product, loops, step, slots):
+        is_long = tiles.steps >= grid.split * FEWEST_STEPS_TO_PREFETCH
+        if choose("prefetch_fragments", [True, False], is_long):
+            schedule = schedule.prefetch_fragments(loops.stage)
     schedule = followed(schedule, grid, loops)
 
     return named(occupied(schedule, loops.stage, MAX_OCCUPANCY, COMFORT_REGISTERS, choose), loops.stage, choose)

@@ -89,6 +89,10 @@ def _scatters(ids, rows):
     return sums, counts, np.sort(rows, axis=1)[:, -2:]
 
 
+def _wide(x):
+    return x.astype(np.float32)
+
+
 MEANINGS = {
     "scatters": _scatters,
     "cloned": lambda x: (x.sum(1) + 1, x.sum(1) * 2),
@@ -97,6 +101,10 @@ MEANINGS = {
     "partitioned": lambda x: np.exp(x - x.max(1, keepdims=True)).sum(1),
     "triangular": lambda a, b: np.tril(a) @ b,
     "restricted": lambda a, b: np.tril(a @ b),
+    "rolled": lambda x, w: sum(x[tap : tap + 20] @ w[tap] for tap in range(3)),
+    "block_scaled": lambda a, b, scales: (np.einsum("ibk,jbk->ijb", _wide(a), _wide(b)) * scales[:, None]).sum(-1),
+    "experts": lambda x, w, experts: x @ w[experts],
+    "fragments": lambda a, b: _wide(a) @ _wide(b),
     "gather": lambda x, at: x[at],
     "softmax": _softmax,
     "matmul": np.matmul,

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from fuzz import chained_schedules, schedules
 from fuzz.chained_programs import LARGE, random_chain
+from fuzz.contracted_programs import random_contraction
 from fuzz.drawing import random_program
 
 
@@ -28,4 +29,5 @@ FAMILIES = {
     "large-chains": Family(
         functools.partial(random_chain, extents=LARGE), _WITH_TENSOR_CORES, chained_schedules.SOURCES
     ),
+    "contractions": Family(random_contraction, _WITH_TENSOR_CORES, schedules.SOURCES, (None, None, 2, 2, 2, 4)),
 }

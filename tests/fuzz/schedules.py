@@ -74,10 +74,8 @@ def _method(random, schedule, nest):
 def rewriting_step(random, schedule, nest):
     """Apply one of the steps that change a stage's definition, which most stages refuse."""
     name, reader = nest.name, random.choice([*schedule.nests.readers(nest.name)] or [nest]).name
-    tensor, axis = (
-        random.choice(nest.stage.sources or ["none"]),
-        random.choice([x.name for x in nest.stage.axes] or ["i"]),
-    )
+    axes = [x.name for x in random.choice([nest.stage.axes, nest.stage.reduce_axes or nest.stage.axes])]
+    tensor, axis = random.choice(nest.stage.sources or ["none"]), random.choice(axes or ["i"])
     start, stop = sorted(
         random.choice([0, 1, nest.stage.depth // 2, nest.stage.depth - 1, nest.stage.depth]) for _ in "ab"
     )
@@ -89,6 +87,12 @@ def rewriting_step(random, schedule, nest):
         lambda: schedule.outline(name, random.randrange(12), others=[random.choice(list(schedule.nests)).name]),
         lambda: schedule.separate(name, start, stop),
         lambda: schedule.unflatten(name, axis, random.choice([2, 3, 8])),
+        lambda: schedule.flatten(name, random.sample(axes, min(len(axes), 2))),
+        lambda: schedule.lengthen(name, axis, random.choice([4, 8, 64])),
+        lambda: schedule.join(name),
+        lambda: schedule.roll(name, [source for source in nest.stage.sources if source in schedule.nests]),
+        lambda: schedule.scale_blocks(name),
+        lambda: schedule.hoist_checks(name),
         lambda: schedule.pick(name, tensor),
         lambda: schedule.narrow(name),
         lambda: schedule.uncentre(name, tensor),
@@ -103,6 +107,7 @@ def tile_step(random, schedule, nest):
         lambda: schedule.skip(name, random.choice(summed[:2])),
         lambda: schedule.reverse(name, random.choice(kept)),
         lambda: schedule.restrict(name),
+        lambda: schedule.prefetch_fragments(name),
         lambda: schedule.overlap(name, turns=random.random() < 0.5),
         lambda: schedule.chain(name, reader.name, random.choice([loop.name for loop in reader.loops] or ["none"])),
     ])()  # fmt: skip

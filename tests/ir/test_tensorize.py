@@ -150,7 +150,10 @@ def test_an_occupancy_is_refused_just_where_the_assembler_would_lack_registers_f
 
 
 def test_the_emulator_too_refuses_a_box_that_starts_between_vectors(monkeypatch):
-    monkeypatch.setattr("loopwright.ir.plan.tma_pipelines.corner_of", lambda _, order, base: [base[a] for a in order])
+    def unchecked_corner(_, found, base):
+        return [each.coordinate.substitute(base) for each in found.dimensions]
+
+    monkeypatch.setattr("loopwright.ir.plan.tma_pipelines.corner_of", unchecked_corner)
     kernel = lw.build(by_tma(tiled().reorder("matmul", ["t", "k"])))
     with pytest.raises(lw.Error, match="a box starts at column 1, off 16 bytes"):
         kernel.emulate(*(np.zeros(spec.shape, spec.dtype.numpy) for spec in PIPELINE.inputs.values()))

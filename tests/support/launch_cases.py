@@ -9,6 +9,7 @@ from loopwright.datasets.workloads.attention import capped_attention
 from loopwright.ir.algebra.expr import Load, rewrite
 from loopwright.ir.hardware.target import TARGETS
 from support.consumers import AWKWARD_NAMES
+from support.contraction_cases import CONTRACTIONS
 from support.fused_cases import CASES
 from support.product_cases import PRODUCTS
 from support.running import quietly_traced
@@ -53,6 +54,7 @@ LAUNCH_CASES = {
     "scan": lambda: CASES["scan across blocks"].space().default.schedule,
     "wgmma and TMA": lambda: PRODUCTS["a slice of each"].space().default.schedule,
     "maps of the workspace": lambda: PRODUCTS["wgmma: tf32, packed"].space().default.schedule,
+    "im2col maps": CONTRACTIONS["stride"].schedule,
     "fused attention": _default(
         capped_attention, *[lw.spec((1, 2, 40, 24), "bf16")] * 3, pin={"matmul_2.chain": True, "matmul_2.BK": 16}
     ),

@@ -21,11 +21,12 @@ from loopwright.ir.loops.steps.placement import *
 from loopwright.ir.loops.steps.presorting import *
 from loopwright.ir.loops.steps.products import *
 from loopwright.ir.loops.steps.rescaling import *
+from loopwright.ir.loops.steps.reshaping import *
 from loopwright.ir.loops.steps.rfactor import *
 from loopwright.ir.loops.steps.scattering import *
 from loopwright.ir.loops.steps.separating import *
 from loopwright.ir.loops.steps.skipping import *
 from loopwright.ir.loops.steps.sorting import *
-from loopwright.ir.loops.steps.unflattening import *
+from loopwright.ir.loops.steps.sums import *
 
 STEPS: Final = {step.kind: step for step in Step.__subclasses__()}

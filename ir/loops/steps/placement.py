@@ -15,7 +15,10 @@ from loopwright.ir.loops.layout import SWIZZLE_BYTES, Digit, Layout
 from loopwright.ir.loops.nest import Engine, Nest, OnChip, Placement, Region, Ring, bounding_box
 from loopwright.ir.loops.steps.base import Step, chosen_read, require_no_sink, require_order, require_untouched
 from loopwright.ir.loops.steps.rescaling import without_corrections
+from loopwright.ir.pipeline.compaction import Compacted, coarsened
 from loopwright.ir.pipeline.frames import same_elements
+from loopwright.ir.pipeline.padded_loads import as_padded_load
+from loopwright.ir.pipeline.products import factors
 from loopwright.ir.pipeline.stage import Stage
 from loopwright.support import limits
 from loopwright.support.errors import ScheduleError, unknown
@@ -132,6 +135,10 @@ class Cache(Step):
     has the same loops, but each thread keeps its values in its own part of shared memory.
 
     If the stage is placed, `within` may name a stage around it. `loop` is then one of that stage's.
+
+    With `padded`, the read is a factor of a product that a `where` on indices surrounds with zeros, and the copy holds
+    those zeros too. Both the TMA and `cp.async` write them at no cost. With `compact`, an axis along which several
+    reads find one element, as in `packed[k // 2]`, is that much shorter in the copy.
     """
 
     kind = "cache"
@@ -146,6 +153,8 @@ class Cache(Step):
     pad: int = 0
     swizzle: int = 0
     within: str | None = None
+    padded: bool = False
+    compact: bool = False
 
     def change(self, nests: LoopForest, nest: Nest) -> LoopForest:
         parent = nest if self.within is None else nests[self.within]
@@ -155,15 +164,17 @@ class Cache(Step):
         load = chosen_read(nest.stage, self.tensor, self.read)
         # The copy runs over the reader's axes, so that a strided, reshaped or gathered operand is a dense tile too.
         axes = axes_by_stride(nest.stage, load, nests.shape(self.tensor))
-        stage = Stage(nests.new_name(self.name, f"{self.tensor}_{self.memory}"), axes, (load,))
-        cached = Load(load.dtype, stage.name, 0, tuple(axis.index for axis in axes))
+        value = _with_its_padding(nest.stage, load) if self.padded else load
+        copied = coarsened(value, axes) if self.compact else Compacted.whole(value, axes)
+        stage = Stage(nests.new_name(self.name, f"{self.tensor}_{self.memory}"), copied.axes, (copied.value,))
+        cached = Load(load.dtype, stage.name, 0, copied.at)
         if place.memory == "shared":
             copy = boxed(nests, stage, place, [nest.at(cached)], self.order, self.pad, self.swizzle)
         elif self.order is not None or self.pad or self.swizzle:
             raise ScheduleError("order, pad and swizzle are for shared memory")
         else:
             copy = _following(nest, stage, place, cached.at)
-        body = rewrite(nest.stage.body, lambda node: cached if node is load else node)
+        body = rewrite(nest.stage.body, lambda node: cached if node is value else node)
         reader = replace(nest, stage=replace(nest.stage, body=body))
         if self.loop is None and parent is nest and nest.place and nest.place.frame is not None:
             # The top of a consumer is a place in its parent, where other consumers can reuse the copy.
@@ -172,6 +183,13 @@ class Cache(Step):
             if nests.by_name.keys().isdisjoint(stage.sources):  # a copy of inputs is issued before the parent's work
                 return nests.updated(reader).with_producer(copy, nests[nest.place.parent]).in_order()
         return nests.with_producer(copy, reader)
+
+
+def _with_its_padding(stage: Stage, load: Load) -> Expr:
+    for factor in factors(stage):
+        if (read := as_padded_load(factor)) and read.load is load and factor.variables == load.variables:
+            return factor
+    raise ScheduleError(f"no factor of a product is {load} with zeros around it")
 
 
 @dataclass(frozen=True)
@@ -226,20 +244,25 @@ class CacheOutput(Step):
         for i, k: y[i] += x[i, k]  ->  for i, k: y_local[i] += x[i, k]
                                        for i: y[i] = y_local[i]
 
-    After `compute_at`, the results can then be computed in one layout and stored in another.
+    After `compute_at`, the results can then be computed in one layout and stored in another. `order` lists the new
+    stage's axes, if they are to lie otherwise than the stage's.
     """
 
     kind = "cache_output"
     stage_fields = ("name",)
     name: str | None = None
+    _: KW_ONLY
+    order: Sequence[str] | None = None
 
     def change(self, nests: LoopForest, nest: Nest) -> LoopForest:
         require_untouched(nests, nest)
         require_no_sink(nest)
-        local = replace(nest.stage, name=nests.new_name(self.name, f"{nest.name}_local"))
+        by_name = {axis.name: axis for axis in nest.stage.axes}
+        axes = tuple(by_name[name] for name in require_order(self.order, by_name))
+        local = replace(nest.stage, name=nests.new_name(self.name, f"{nest.name}_local"), axes=axes)
         at = tuple(axis.index for axis in local.axes)
         results = tuple(Load(dtype, local.name, field, at) for field, dtype in enumerate(local.dtypes))
-        return nests.with_producer(Nest.of(local), Nest.of(Stage(nest.name, local.axes, results)))
+        return nests.with_producer(Nest.of(local), Nest.of(Stage(nest.name, nest.stage.axes, results)))
 
 
 @dataclass(frozen=True)
@@ -321,7 +344,7 @@ class Prefetch(Step):
         can_copy_directly = place.memory == "shared" or (place.memory == "parked" and self.slots == 1)
         if engine is not Engine.REGISTERS and not can_copy_directly:
             raise ScheduleError(f"engine {self.engine!r} copies to shared memory, or with one slot to parked, only")
-        if engine is Engine.TMA and not (place.region and place.region.memory.swizzle):
+        if engine is Engine.TMA and not nest.is_swizzled:
             raise ScheduleError("the TMA brings swizzled tiles; cache with swizzle=128, 64 or 32")
         return nests.updated(replace(nest, ring=Ring(engine, self.slots)))
 

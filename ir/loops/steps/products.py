@@ -5,8 +5,20 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 
-from loopwright.ir.algebra.dtypes import BOOL, FLOAT32, INT64
-from loopwright.ir.algebra.expr import Expr, Load, Op, apply, constant, convert, index_value, is_bounds_check, rewrite
+from loopwright.ir.algebra.dtypes import BOOL, FLOAT32, INT32, INT64
+from loopwright.ir.algebra.expr import (
+    Expr,
+    Load,
+    Op,
+    apply,
+    constant,
+    convert,
+    index_value,
+    is_bounds_check,
+    is_inside,
+    rewrite,
+    select,
+)
 from loopwright.ir.algebra.index import Var
 from loopwright.ir.algebra.ops import IN_BOUNDS
 from loopwright.ir.hardware.fragments import COLUMN_GROUP, Fragment, MatrixAxis, Part
@@ -15,7 +27,15 @@ from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.loops.layout import Digit, Owner
 from loopwright.ir.loops.nest import Matrix, Nest
 from loopwright.ir.loops.steps.base import Step, require_no_children, require_order, require_serial, require_untouched
-from loopwright.ir.pipeline.products import factors, has_a_factor_for_each, operands, without_scales
+from loopwright.ir.pipeline.compaction import Compacted, compacted
+from loopwright.ir.pipeline.products import (
+    block_scales,
+    factors,
+    has_a_factor_for_each,
+    operands,
+    with_factors,
+    without_scales,
+)
 from loopwright.ir.pipeline.stage import Stage
 from loopwright.support.errors import ScheduleError, unknown
 from loopwright.support.integers import round_up
@@ -35,6 +55,9 @@ class Pack(Step):
     Of `a @ b`, operand 0 is `a` and 1 is `b`. The copy has the reader's axes, in `order`, and its rows are padded to a
     `multiple` of elements. A computed value of a narrow type stays float32 unless it is `rounded` to its own type, as
     the tensor cores need it.
+
+    With `compact`, axes that only appear in one sum, as in `x[h + r]`, share an axis of the copy, so that it holds each
+    element once. If `plane_multiple` is set, the axis before the last is padded to a multiple of it.
     """
 
     kind = "pack"
@@ -45,6 +68,8 @@ class Pack(Step):
     order: Sequence[str] | None = None
     multiple: int = 1
     rounded: bool = False
+    compact: bool = False
+    plane_multiple: int = 1
 
     def change(self, nests: LoopForest, nest: Nest) -> LoopForest:
         stage, found = nest.stage, operands(nest.stage)
@@ -52,16 +77,22 @@ class Pack(Step):
             raise ScheduleError(f"its terms have {len(found)} operand(s), numbered from 0")
         value = found[self.operand]
         by_name = {axis.name: axis for axis in stage.axes + stage.reduce_axes if axis in value.variables}
-        if not by_name or self.multiple < 1:
+        if not by_name or min(self.multiple, self.plane_multiple) < 1:
             raise ScheduleError("the operand must not be a constant, and the multiple must be at least 1")
         if any(child.name in stage.sources for child in nests.children(nest.name)) or nest.place:
             raise ScheduleError("pack operands before placing stages")
         axes = [by_name[name] for name in require_order(self.order, by_name)]
-        padded = Var(axes[-1].name, round_up(axes[-1].extent, self.multiple))
-        body = Op(value.dtype, "cast", (value,)) if self.rounded and value.dtype.is_narrow else value
+        copied = compacted(value, axes) if self.compact else Compacted.whole(value, axes)
+        if copied is None:
+            raise ScheduleError("to be compact, each of its indices must be a sum of axes, in the same proportions")
+        body = Op(value.dtype, "cast", (copied.value,)) if self.rounded and value.dtype.is_narrow else copied.value
+        padded = list(copied.axes)
+        for position, multiple in zip(range(len(padded))[::-1], (self.multiple, self.plane_multiple), strict=False):
+            axis = padded[position]
+            padded[position] = Var(axis.name, round_up(axis.extent, multiple))
+            body = _padded(body, axis, padded[position])
         name = nests.new_name(self.name, f"{value.tensor if isinstance(value, Load) else nest.name}_packed")
-        packed = Stage(name, (*axes[:-1], padded), (_padded(body, axes[-1], padded),))
-        load = Load(value.dtype, name, 0, tuple(axis.index for axis in axes))
+        packed, load = Stage(name, tuple(padded), (body,)), Load(value.dtype, name, 0, copied.at)
         reader = replace(stage, body=rewrite(stage.body, lambda node: load if node is value else node))
         return nests.with_producer(Nest.of(packed), replace(nest, stage=reader))
 
@@ -77,6 +108,38 @@ def _padded(body: Expr, axis: Var, padded: Var) -> Expr:
         return Op(BOOL, IN_BOUNDS, (Op(index.dtype, "where", (exists, index, constant(0, index.dtype))), extent))
 
     return rewrite([body.substitute({axis: padded.index})], checked_only_inside)[0]
+
+
+@dataclass(frozen=True)
+class Lengthen(Step):
+    """Lengthen a summed axis of a sum of products to `extent`, with terms in which both factors are 0.
+
+    Before and after:
+
+        for i, c in 0..3:           ->  for i, c in 0..4:
+            y[i] += a[i, c] * b[c]          y[i] += where(c < 3, a[i, c], 0) * where(c < 3, b[c], 0)
+
+    `pack` then gives an image's three colours a fourth, so that every pixel is aligned.
+    """
+
+    kind = "lengthen"
+    axis: str
+    extent: int
+
+    def change(self, nests: LoopForest, nest: Nest) -> LoopForest:
+        require_untouched(nests, nest)
+        stage, summed = nest.stage, {axis.name: axis for axis in nest.stage.reduce_axes if axis.extent > 1}
+        if not factors(stage) or nest.correction or any(block_scales(stage)):
+            raise ScheduleError("it is not a plain sum of products whose two factors move with every summed axis")
+        if self.axis not in summed:
+            raise ScheduleError(unknown("summed axis", self.axis, summed))
+        axis, longer = summed[self.axis], Var(self.axis, self.extent)
+        if self.extent <= axis.extent:
+            raise ScheduleError(f"the extent must be over the axis's {axis.extent}")
+        exists = is_inside(longer.index, axis.extent)
+        zeroed = {x: select(exists, _padded(x, axis, longer), constant(0, x.dtype)) for x in factors(stage)}
+        reduce_axes = tuple(longer if each == axis else each for each in stage.reduce_axes)
+        return nests.updated(Nest.of(replace(stage, reduce_axes=reduce_axes, body=with_factors(stage, zeroed))))
 
 
 @dataclass(frozen=True)
@@ -136,12 +199,15 @@ class Tensorize(Step):
             raise ScheduleError(unknown("instruction", self.instruction, MATRIX_UNITS))
         unit, dtypes = MATRIX_UNITS[self.instruction], [factor.dtype for factor in factors(nest.stage)]
         form = unit.form(dtypes)
-        if not dtypes or any(term.dtype is not (form.accumulator if form else FLOAT32) for term in nest.stage.body):
-            raise ScheduleError("it is not a float32 sum of products whose two factors move with every summed axis")
+        sums = {form.accumulator} if form else {FLOAT32, INT32}
+        if not dtypes or any(term.dtype not in sums for term in nest.stage.body):
+            raise ScheduleError(
+                "it is not a float32 or int32 sum of products whose two factors move with every summed axis"
+            )
         if form is None or not form.is_allowed(nests.pipeline.allow):
             raise ScheduleError(
                 f"its factors are {' and '.join(map(str, dict.fromkeys(dtypes)))}, and tensor cores take float16, "
-                'bfloat16, FP8, or with allow={"tf32"} float32'
+                'bfloat16, FP8, 8-bit integers, or with allow={"tf32"} float32'
             )
         loops = nest.loops[-3:]
         if [nest.reduces(loop) for loop in loops] != [False, False, True]:
@@ -157,12 +223,38 @@ class Tensorize(Step):
                 f"{self.instruction} takes {unit.rows} rows, a multiple of {COLUMN_GROUP} columns up to "
                 f"{unit.most_columns}, and {form.depth} terms, not {rows.extent}, {columns.extent} and {terms.extent}"
             )
+        if columns.extent % form.column_multiple(columns.extent):
+            raise ScheduleError(f"for these types, {columns.extent} columns are no multiple of {2 * COLUMN_GROUP}")
         axes = _axis_of(nest, rows), _axis_of(nest, columns), _axis_of(nest, terms)
         if not has_a_factor_for_each(nest.stage, *axes[:2]):
             raise ScheduleError("one factor must move with the rows alone, and the other with the columns alone")
         digits = _instruction_loops(nest, form.result(columns.extent), rows, columns, terms)
         layout = replace(nest.layout, digits=nest.loops[:-3] + digits)
         return nests.updated(replace(nest, layout=layout, vector=digits[-1].name, matrix=Matrix(unit, digits, *axes)))
+
+
+@dataclass(frozen=True)
+class PrefetchFragments(Step):
+    """Have each warp load the fragments for its next `mma`s before it issues the current ones.
+
+    Before and after:
+
+        for step:                      ->  for step:
+            copy(step + 2)                     for part:
+            for part:                              if last: barrier
+                load(part)                         load(part + 1)
+                multiply(part)                     copy a share of (step + 2)
+            barrier                                multiply(part)
+
+    A thread then holds two sets of fragments. A step needs an even number of parts, and tiles that `cp.async` brings.
+    """
+
+    kind = "prefetch_fragments"
+
+    def change(self, nests: LoopForest, nest: Nest) -> LoopForest:
+        if nest.matrix is None or nest.matrix.unit.is_asynchronous:
+            raise ScheduleError('tensorize it with "mma" first')
+        return nests.updated(replace(nest, prefetches_fragments=True))
 
 
 def _axis_of(nest: Nest, loop: Digit) -> Var:

@@ -11,7 +11,7 @@ from loopwright.codegen.cuda.helpers import INDEX_REPORT_DEFINITION
 from loopwright.codegen.kernel_ir import Interface
 from loopwright.ir.hardware.target import HOPPER, Target
 from loopwright.ir.pipeline.stage import Spec
-from loopwright.ir.plan.nodes import TensorMap
+from loopwright.ir.plan.nodes import PixelWalk, TensorMap
 from loopwright.ir.schedule.schedule import Schedule
 from loopwright.measure.binaries.binary import emit
 from loopwright.measure.runtime.layouts import strides_in
@@ -50,7 +50,7 @@ class Location(NamedTuple):
 
 
 class Map(NamedTuple):
-    """The arguments of `cuTensorMapEncodeTiled`, and whether its result needs the workaround for older drivers."""
+    """The arguments that encode a tensor map, and whether the result needs the workaround for older drivers."""
 
     place: Location
     kind: str
@@ -58,6 +58,8 @@ class Map(NamedTuple):
     stride_bytes: tuple[int, ...]
     box: tuple[int, ...]
     swizzle_bytes: int
+    walk: PixelWalk | None
+    """If set, the map is for im2col mode."""
     clears_bit_85: bool
 
 
@@ -156,5 +158,5 @@ def _width(spec: Spec, period: int) -> int:
 
 def _map(described: TensorMap, start: Location, target: Target) -> Map:
     place = start._replace(offset=start.offset + described.offset_bytes)
-    tiling = described.extents, described.stride_bytes, described.box, described.swizzle_bytes
+    tiling = described.extents, described.stride_bytes, described.box, described.swizzle_bytes, described.walk
     return Map(place, described.element_type, *tiling, target.capability > HOPPER and is_small(described))

@@ -65,7 +65,9 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
 }
 
 cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** found, unsigned, int, void*) {
-  *found = strcmp(name, "cuTensorMapEncodeTiled") ? nullptr : (void*)cuTensorMapEncodeTiled;
+  *found = !strcmp(name, "cuTensorMapEncodeTiled")    ? (void*)cuTensorMapEncodeTiled
+           : !strcmp(name, "cuTensorMapEncodeIm2col") ? (void*)cuTensorMapEncodeIm2col
+                                                      : nullptr;
   return cudaSuccess;
 }
 
@@ -161,4 +163,17 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuui
   // The fault of older drivers on Blackwell. The bit is part of `rank`, so the emulator cannot use a map that keeps it.
   if (stand_in_capability >= 100 && stand_in_driver <= 13010) ((unsigned char*)map)[85 / 8] |= 1 << 85 % 8;
   return is_valid ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+
+CUresult cuTensorMapEncodeIm2col(CUtensorMap* map, CUtensorMapDataType type, cuuint32_t rank, void* start,
+                                 const cuuint64_t* extents, const cuuint64_t* stride_bytes, const int* lower,
+                                 const int* upper, cuuint32_t channels, cuuint32_t pixels, const cuuint32_t* steps,
+                                 CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
+                                 CUtensorMapL2promotion promotion, CUtensorMapFloatOOBfill fill) {
+  const cuuint32_t box[5] = {channels, pixels, 1, 1, 1}, ones[5] = {1, 1, 1, 1, 1};
+  const CUresult status =
+      cuTensorMapEncodeTiled(map, type, rank, start, extents, stride_bytes, box, ones, interleave, swizzle, promotion, fill);
+  lw_tensor& tensor = *(lw_tensor*)map;
+  for (unsigned d = 0; d + 2 < rank; ++d) tensor.lower[d] = lower[d], tensor.upper[d] = upper[d], tensor.steps[d] = steps[d + 1];
+  return rank >= 3 && steps[0] == 1 && steps[rank - 1] == 1 ? status : CUDA_ERROR_INVALID_VALUE;
 }

@@ -1,0 +1,141 @@
+"""Convolutions, quantised weights and gathered operands reach the tensor cores, and no wide copy is stored."""
+
+import itertools
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import loopwright as lw
+from loopwright.cost_model.features.description import features
+from loopwright.datasets.workloads.contractions import Convolution, int4_linear, int8_linear
+from loopwright.datasets.workloads.layers import expert_product
+from loopwright.ir.plan.nodes import Memory
+from support.contraction_cases import CONTRACTIONS, MMA, WGMMA, Contraction, by_loop, by_patch_matrix, by_tensordot
+from support.running import quietly_traced
+
+LARGE = [
+    "conv_56", "conv_14", "conv_strided", "conv_stem", "conv_nchw", "int8_decode", "int4_decode", "fp8_blocks",
+    "expert_product",
+]  # fmt: skip
+CONV_14 = lw.spec((128, 14, 14, 256), "bf16"), lw.spec((256, 3, 3, 256), "bf16")
+
+
+def workspace(schedule):
+    buffers = {buffer for launch in schedule.plan.launches for buffer in launch.buffers}
+    return sum(buffer.bytes for buffer in buffers if buffer.memory is Memory.WORKSPACE)
+
+
+def instructions(schedule):
+    notes = [{x.note for x in launch.statements} for launch in schedule.plan.launches]
+    return [unit for own in notes for unit in ("wgmma", "mma") if f"multiply by {unit}" in own]
+
+
+@pytest.mark.parametrize("name", CONTRACTIONS)
+def test_each_path_passes_the_check(machine, name):
+    schedule = CONTRACTIONS[name].schedule()
+    assert CONTRACTIONS[name].shows in lw.build(schedule).source
+    machine.check(schedule)
+
+
+@pytest.mark.parametrize("name", CONTRACTIONS)
+def test_each_path_is_saved_and_has_features(name):
+    schedule = CONTRACTIONS[name].schedule()
+    assert lw.Schedule.from_json(schedule.to_json()).steps == schedule.steps
+    assert np.isfinite(features(schedule)).all()
+
+
+@pytest.mark.parametrize("name", LARGE)
+@pytest.mark.parametrize(("target", "unit"), [("h100", "wgmma"), ("rtx4090", "mma")])
+def test_by_default_one_launch_multiplies_and_no_operand_is_widened(name, target, unit):
+    pipeline = lw.workloads.get(name)
+    schedule = lw.Space(pipeline, target).default.schedule
+    inputs = sum(spec.bytes for spec in pipeline.inputs.values())
+    assert instructions(schedule) == [unit]
+    assert workspace(schedule) < inputs * (1.5 if name in ("conv_stem", "conv_nchw") else 0.1)
+
+
+@pytest.mark.parametrize("function", [by_tensordot, by_loop, by_patch_matrix])
+def test_every_spelling_of_a_convolution_is_one_launch(function):
+    schedule = lw.Space(lw.trace(function, *CONV_14), "h100").default.schedule
+    assert (instructions(schedule), len(schedule.plan.launches)) == (["wgmma"], 1)
+
+
+@pytest.mark.parametrize("wrt", ["x", "filters"])
+def test_a_convolutions_gradient_stores_no_patches(wrt):
+    schedule = lw.Space(lw.vjp(lw.trace(Convolution().plain, *CONV_14), wrt=[wrt]), "h100").default.schedule
+    assert instructions(schedule) == ["wgmma"]
+    assert workspace(schedule) < 2 * CONV_14[0].bytes
+
+
+@pytest.mark.parametrize(("stride", "dilation"), [(1, 1), (2, 1), (1, 2)])
+def test_the_catalogues_convolution_is_its_definition(stride, dilation):
+    random = np.random.default_rng(0)
+    x, filters = random.normal(size=(2, 6, 7, 4)), random.normal(size=(6, 3, 3, 2))
+    padded = np.pad(x, ((0, 0), (dilation,) * 2, (dilation,) * 2, (0, 0)))
+    expected = np.zeros((2, 6, 7, 6))
+    for k, r, s, c in itertools.product(*map(range, filters.shape)):
+        window = padded[:, r * dilation : r * dilation + 6, s * dilation : s * dilation + 7, k // 3 * 2 + c]
+        expected[..., k] += window * filters[k, r, s, c]
+    np.testing.assert_allclose(Convolution(stride, dilation).plain(x, filters), expected[:, ::stride, ::stride])
+
+
+@pytest.mark.parametrize("pins", [WGMMA, MMA])
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_every_byte_gives_numpys_weights_exactly(machine, dtype, pins):
+    """Multiplied by an identity matrix, the weights come out as they were widened."""
+    every, name = np.arange(256, dtype=np.uint8), np.dtype(dtype).name
+    rows = np.stack([np.roll(every, 7 * n)[:64] for n in range(40)])
+    scales = np.random.default_rng(0).normal(size=(40, 4)).astype(dtype)
+    for function, inputs, arrays in (
+        (int4_linear, f"128x128:{name} 40x64:uint8 40x4:{name}", (np.eye(128, dtype=dtype), rows, scales)),
+        (int8_linear, f"64x64:{name} 40x64:int8 40:{name}", (np.eye(64, dtype=dtype), rows.view("i1"), scales[:, 0])),
+    ):
+        kernel = lw.build(Contraction(function, inputs, pins | {"swap": True}, "").schedule())
+        assert "lw_mask_and_flip" in kernel.source
+        np.testing.assert_array_equal(machine.run(kernel, *arrays), function(*arrays).astype(dtype))
+
+
+def test_an_infinite_weight_meets_the_zeros_of_the_border_as_in_numpy(machine):
+    x, filters = np.ones((1, 8, 8, 32), np.float16), np.ones((8, 3, 3, 32), np.float16)
+    filters[0, 0, 0, 0] = np.inf
+    kernel = lw.build(Contraction(Convolution().plain, "1x8x8x32:f16 8x3x3x32", WGMMA, "").schedule())
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_array_equal(machine.run(kernel, x, filters), Convolution().plain(x, filters))
+
+
+def test_a_bad_expert_is_reported_from_the_fast_path():
+    kernel = lw.build(CONTRACTIONS["experts"].schedule())
+    tokens, weights = np.ones((5, 40, 72), ml_dtypes.bfloat16), np.ones((3, 56, 72), ml_dtypes.bfloat16)
+    assert (kernel.emulate(tokens, weights, np.array([0, -1, 2, -3, 1])) == 72).all()
+    with pytest.raises(IndexError):
+        kernel.emulate(tokens, weights, np.array([0, 1, 3, 0, 0]))
+
+
+def test_batches_that_gather_their_matrices_run_side_by_side():
+    specs = lw.spec((128, 128, 512), "bf16"), lw.spec((16, 1024, 512), "bf16"), lw.spec(128, "int32")
+    assert lw.Space(quietly_traced(expert_product, *specs), "h100").default.answers["matmul_unchecked.abreast"] == 128
+
+
+def test_a_kernel_that_loads_scales_leaves_room_for_l1():
+    (launch,) = lw.Space(lw.workloads.get("fp8_blocks"), "h100").default.schedule.plan.launches
+    assert launch.shared_bytes <= 195 * 1024
+
+
+@pytest.mark.parametrize(
+    ("step", "arguments", "cause"),
+    [
+        ("flatten", (["i"],), "two axes or more"),
+        ("lengthen", ("k", 8), "must be over"),
+        ("lengthen", ("i", 99), "summed axis"),
+        ("join", (), "one reader"),
+        ("roll", ([],), "must be a map"),
+        ("scale_blocks", (), "two FP8 factors"),
+        ("hoist_checks", (), "gathered factor"),
+        ("prefetch_fragments", (), "tensorize it"),
+    ],
+)
+def test_a_step_that_does_not_fit_names_the_cause(step, arguments, cause):
+    schedule = lw.Schedule(lw.trace(lambda a, b: a @ b, lw.spec((8, 16)), lw.spec((16, 8))), "h100")
+    with pytest.raises(lw.Error, match=cause):
+        getattr(schedule, step)("matmul", *arguments)
