@@ -14,6 +14,7 @@ from attention_variants import VARIANTS, in_numpy
 
 import loopwright as lw
 from loopwright.datasets.workloads.catalogue import CATALOGUE, LAYERS, PROGRAMS, YARDSTICK, Workload
+from loopwright.datasets.workloads.contractions import Convolution
 from loopwright.datasets.workloads.layers import log_softmax
 from loopwright.ir.pipeline.products import product_axes
 
@@ -119,6 +120,30 @@ def _shapes(count: int, seed: int = 0) -> dict[str, Workload]:
     return found
 
 
+def _convolutions(count: int, seed: int = 0) -> dict[str, Workload]:
+    """Return convolutions of random shapes, each with a bias and a ReLU, and with about 2³³ terms.
+
+    The logarithms of the sides and the channels are uniform. One count of channels in four is odd, and the rest are
+    multiples of 8.
+    """
+    generator, found = random.Random(seed), {}
+    for _ in range(count):
+        height, width = (round(2 ** generator.uniform(3, 6.5)) for _ in range(2))
+        counts = (round(2 ** generator.uniform(4, 9)) for _ in range(2))
+        channels, filters = (n | 1 if generator.random() < 0.25 else n // 8 * 8 for n in counts)
+        window, dtype = generator.choice([1, 3, 3, 3, 5]), generator.choice(["bf16", "f16"])
+        stride, dilation = generator.choice([(1, 1)] * 4 + [(2, 1)] * 2 + [(1, 2)])
+        terms = height * width * channels * filters * window**2 // stride**2
+        batch = max(1, min(2**33 // terms, 2**25 // (height * width * max(channels, filters))))
+        shapes = (batch, height, width, channels), (filters, window, window, channels), (filters,)
+        name = f"{dtype}_{'x'.join(map(str, shapes[0]))}_k{filters}_w{window}_s{stride}_d{dilation}"
+        function = Convolution(stride, dilation).with_bias_and_relu
+        found[name] = Workload("convolutions", function, tuple(lw.spec(shape, dtype) for shape in shapes))
+    return found
+
+
+CONVOLUTION_GRADIENTS = {"conv_14_image_gradient": "x", "conv_14_filter_gradient": "filters"}
+"""The gradients of conv_14 with no bias or ReLU, each with the argument that it is for."""
 PINNED = {
     "sgemm_4096_plain": ("sgemm_4096", {"matmul.prefix": "none"}),
     "sgemm_4092_plain": ("sgemm_4092", {"matmul.prefix": "none"}),
@@ -135,6 +160,8 @@ CASES = {
     },
     **_drawn(6),
     **_shapes(12),
+    **_convolutions(10),
+    **dict.fromkeys(CONVOLUTION_GRADIENTS, Workload("convolutions", Convolution().plain, LAYERS["conv_14"].inputs[:2])),
     **_sweep(),
 }
 SETS = {"yardstick": YARDSTICK, "layers": LAYERS, "programs": PROGRAMS}
@@ -154,4 +181,7 @@ def cases_named(word: str) -> list[str]:
 def pipeline_of(name: str) -> lw.Pipeline:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*computes in float64")
-        return replace(CASES[name].traced(), name=name)
+        pipeline = CASES[name].traced()
+    if name in CONVOLUTION_GRADIENTS:
+        pipeline = lw.vjp(pipeline, wrt=[CONVOLUTION_GRADIENTS[name]])
+    return replace(pipeline, name=name)

@@ -12,12 +12,14 @@ from typing import NamedTuple
 
 import torch
 from attention_variants import VARIANTS
+from cases import CASES, CONVOLUTION_GRADIENTS
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from loopwright.datasets.workloads import stencils
 from loopwright.datasets.workloads.attention import SCORE_CAP, WINDOW
+from loopwright.datasets.workloads.contractions import Convolution
 
 
 class Prepared(NamedTuple):
@@ -121,6 +123,59 @@ def _grouped_product(tokens, weights, experts) -> Prepared:
     )
 
 
+def _convolution(layer: Convolution, x, filters, bias=None):
+    """Convolve in one to three dimensions. With a bias, a ReLU follows."""
+    channels = 1 if layer.channels_first else -1
+    x, filters = x.movedim(channels, 1), filters.movedim(channels, 1)
+    convolve = getattr(functional, f"conv{x.ndim - 2}d")
+    y = convolve(x, filters, bias, *_geometry(layer, x, filters)).movedim(1, channels)
+    return y if bias is None else y.relu()
+
+
+def _geometry(layer: Convolution, x, filters) -> tuple:
+    """Return PyTorch's stride, padding, dilation and groups, for arrays whose second axis is the channel."""
+    padding = [((side - 1) * layer.dilation + 1) // 2 for side in filters.shape[2:]]
+    return [layer.stride] * len(padding), padding, [layer.dilation] * len(padding), x.shape[1] // filters.shape[1]
+
+
+def _fused_convolution(layer: Convolution, x, filters, bias) -> Prepared:
+    channels = 1 if layer.channels_first else -1
+    x, filters = x.movedim(channels, 1), filters.movedim(channels, 1)
+    geometry = _geometry(layer, x, filters)
+    return Prepared(lambda: torch.cudnn_convolution_relu(x, filters, bias, *geometry), lambda y: y.movedim(1, channels))
+
+
+def _convolution_gradient(which: int, x, filters, upstream):
+    """Return cuDNN's gradient of the images (0) or of the filters (1), with the channels last."""
+    x, filters, upstream = (array.movedim(-1, 1) for array in (x, filters, upstream))
+    *geometry, groups = _geometry(Convolution(), x, filters)
+    wanted = [which == 0, which == 1, False]
+    gradients = torch.ops.aten.convolution_backward(
+        upstream, x, filters, None, *geometry, False, [0, 0], groups, wanted
+    )
+    return gradients[which].movedim(1, -1)
+
+
+def _int8_weights(weight, scales):
+    return weight.to(scales.dtype) * scales[:, None]
+
+
+def _int4_weights(packed, scales):
+    levels = torch.stack([packed & 15, packed >> 4], dim=-1).to(scales.dtype) - 8
+    return (levels.view(*scales.shape, -1) * scales[..., None]).flatten(1)
+
+
+def _unquantised(widen, x, *stored) -> Prepared:
+    """Multiply by weights that were widened beforehand, which is faster than PyTorch's quantised products."""
+    weight = widen(*stored)
+    return Prepared(lambda: functional.linear(x, weight))
+
+
+_CONVOLUTIONS = {
+    name: case.function.__self__
+    for name, case in CASES.items()
+    if getattr(case.function, "__func__", None) is Convolution.with_bias_and_relu
+}
 _LIBRARY_ATTENTION = {
     "causal_attention": lambda q, k, v: _library_attention(q, k, v, causal=True),
     "grouped_attention": lambda q, k, v: _library_attention(q, k, v, causal=True),
@@ -143,6 +198,8 @@ PEERS = {
     "linear_cross_entropy": lambda x, w, labels: functional.cross_entropy((x @ w.T).float(), labels, reduction="none"),
     "small_mlp": lambda x, up, down: functional.linear(functional.linear(x, up).relu(), down),
     "gaussian_kernel_sum": _gaussian_kernel_sum,
+    **{name: partial(_convolution, layer) for name, layer in _CONVOLUTIONS.items()},
+    **{name: partial(_convolution_gradient, which) for which, name in enumerate(CONVOLUTION_GRADIENTS)},
     "conv_nchw": lambda x, filters: functional.conv2d(x, filters),
     "max_pool": lambda x: functional.max_pool2d(x.movedim(3, 1), 3, 2).movedim(1, 3),
     "harris": stencils.harris,
@@ -150,6 +207,8 @@ PEERS = {
     "unsharp_mask": stencils.unsharp_mask,
     "layernorm_backward": _layernorm_backward,
     "batchnorm_relu": lambda x: functional.batch_norm(x, None, None, training=True).relu(),
+    "int8_decode": lambda x, weight, scales: x @ weight.to(x.dtype).T * scales,
+    "int4_decode": lambda x, packed, scales: x @ _int4_weights(packed, scales).T,
     "fp8_blocks": lambda x, w, x_scales, w_scales: _dequantised(x, x_scales) @ _dequantised(w, w_scales).T,
     "expert_product": lambda tokens, weights, experts: tokens @ weights[experts].mT,
 }
@@ -162,6 +221,9 @@ RIVALS: dict[str, dict[str, Callable[..., Prepared]]] = {
         for name, attend in {**_LIBRARY_ATTENTION, "attention": functional.scaled_dot_product_attention}.items()
     },
     **{name: {"flex": partial(_flex, *functions)} for name, functions in _MODIFIED_ATTENTION.items()},
+    **{name: {"cudnn": partial(_fused_convolution, layer)} for name, layer in _CONVOLUTIONS.items()},
+    "int8_decode": {"unquantised": partial(_unquantised, _int8_weights)},
+    "int4_decode": {"unquantised": partial(_unquantised, _int4_weights)},
     "fp8_blocks": {"cublas": _block_scaled_cublas},
     "expert_product": {"grouped": _grouped_product},
 }

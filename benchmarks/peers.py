@@ -104,10 +104,10 @@ _INDEXING_WEIGHTS = ("linear_cross_entropy", "expert_product")
 def draw(name: str, specs=None, device: str = "cuda") -> list[torch.Tensor]:
     """Return standard normal inputs for a case's pipeline, at its own sizes or at those of `specs`, with their strides.
 
-    An integer input holds valid indices: of the weights, or else of the first input's longest axis.
+    Quantised weights hold any bits. Another integer input holds valid indices: of the weights, or else of the first
+    input's longest axis.
     """
-    case = CASES[name]
-    specs = specs or (list(pipeline_of(name).inputs.values()) if case.with_gradients else case.inputs)
+    specs = specs or list(pipeline_of(name).inputs.values())
     index_bound = specs[1].shape[0] if name in _INDEXING_WEIGHTS else max(specs[0].shape, default=1)
     if name in program_peers.INDEX_BOUNDS:
         index_bound = program_peers.INDEX_BOUNDS[name](specs)
@@ -116,6 +116,8 @@ def draw(name: str, specs=None, device: str = "cuda") -> list[torch.Tensor]:
         dtype, shape = getattr(torch, spec.dtype.name), spec.storage.shape
         if spec.dtype.is_float:
             storage = torch.randn(shape, device=device).to(dtype)
+        elif CASES[name].group == "quantised":
+            storage = torch.randint(256, shape, device=device, dtype=torch.uint8).view(dtype)
         else:
             storage = torch.randint(index_bound, shape, device=device, dtype=dtype)
         return storage.as_strided(spec.shape, spec.strides) if spec.strides else storage
@@ -132,6 +134,8 @@ def variants(name: str, inputs: list[torch.Tensor]) -> dict[str, Callable[..., o
     torch.backends.cudnn.benchmark = True
     if case.group in ("shapes", "pinned"):
         return {"eager": functional.linear if name.endswith("linear") else torch.matmul}
+    if case.group == "convolutions":
+        return {"eager": layer_peers.PEERS[name]}
     if name in _BY_LIBRARY:
         return {"eager": _BY_LIBRARY[name]}
     torch._dynamo.reset()
@@ -151,7 +155,7 @@ def variants(name: str, inputs: list[torch.Tensor]) -> dict[str, Callable[..., o
 
 
 def is_compiled(name: str) -> bool:
-    return name not in _BY_LIBRARY and CASES[name].group not in ("shapes", "pinned")
+    return name not in _BY_LIBRARY and CASES[name].group not in ("shapes", "pinned", "convolutions")
 
 
 if __name__ == "__main__":

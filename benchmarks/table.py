@@ -11,6 +11,7 @@ RIVALS = {
     "flash2": "FlashAttention-2",
     "flex": "FlexAttention",
     "cublas": "cuBLAS",
+    "unquantised": "bfloat16 weights",
     "grouped": "`_grouped_mm`",
 }
 """The library kernels that only some cases have. They count as peers, and share one column."""
