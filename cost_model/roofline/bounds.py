@@ -72,7 +72,8 @@ def _fewest_cycles(pipeline: Pipeline, target: Target) -> float:
 def _tensor_factor_bytes(pipeline: Pipeline, stage: Stage) -> int:
     """Return the smallest size that tensor cores might take a stage's factors in, or 0 if they cannot take them."""
     if factors := tensor_factors(stage, pipeline.allow):
-        return factors[0].dtype.bytes
+        # Factors that are FP8 values times scales may be multiplied before they are scaled.
+        return 1 if _narrowest_factor_bytes(pipeline) == 1 else factors[0].dtype.bytes
     if not (stage.reducer and stage.reducer.kind == "sum" and stage.dtypes[0].is_float):
         return 0
     # Inlining a producer or moving a scale out of the sum may yet reveal narrow factors.

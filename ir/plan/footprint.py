@@ -24,6 +24,7 @@ from typing import Final, NamedTuple
 
 from loopwright.ir.algebra.dtypes import INT64, DType
 from loopwright.ir.algebra.expr import Load
+from loopwright.ir.hardware.instructions import WARPGROUP_WARPS
 from loopwright.ir.hardware.target import (
     HOPPER,
     MAX_THREAD_REGISTERS,
@@ -224,6 +225,8 @@ def _scratch(nests: LoopForest, members: Sequence[Nest], threads: ThreadMap) -> 
     for first, *_ in (ring for tiles in by_depth.values() for ring in in_rings(nests, tiles)):
         assert first.ring is not None
         yield Buffer(first.name, Memory.SHARED, INT64, MBARRIERS_A_SLOT * first.ring.slots)
+    for nest in (nest for nest in members if nest.overlap == "turns" and threads.warps > WARPGROUP_WARPS):
+        yield Buffer(nest.name, Memory.SHARED, INT64, threads.warps // WARPGROUP_WARPS, role="turns")
 
 
 def _is_folded_across(nest: Nest, owner: Owner) -> bool:

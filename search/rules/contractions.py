@@ -17,6 +17,7 @@ from loopwright.ir.pipeline.padded_loads import as_padded_load, overlapping_axes
 from loopwright.ir.pipeline.products import as_contraction, factors, gather_checks, operands, products
 from loopwright.ir.pipeline.stage import Stage
 from loopwright.ir.schedule.schedule import Schedule
+from loopwright.search.rules.chain_finding import links_of
 from loopwright.search.rules.convolutions import window_of
 from loopwright.search.rules.flattening import flattened
 from loopwright.search.rules.structure import axes_as_read
@@ -69,9 +70,12 @@ def _joining(schedule: Schedule, stage: Stage, chooser: Chooser) -> Schedule:
     readers = [nest.stage for nest in schedule.nests.readers(stage.name)]
     is_summed = len(readers) == 1 and readers[0].points == stage.size and not schedule.nests.is_output(stage.name)
     both = joined(readers[0], stage) if is_summed else None
-    if both and _is_one_product(schedule, both) and chooser(f"{stage.name}.")("join", [True, False], True):
-        return schedule.join(stage.name)
-    return schedule
+    if both is None or not _is_one_product(schedule, both):
+        return schedule
+    # A chain sums along one axis, and saves more than a join does.
+    may_chain = any(stage.name in (x.root, *x.firsts) for x in links_of(schedule.pipeline, schedule.target))
+    joins = not may_chain and chooser(f"{stage.name}.")("join", [True, False], True)
+    return schedule.join(stage.name) if joins else schedule
 
 
 def _is_one_product(schedule: Schedule, stage: Stage) -> bool:

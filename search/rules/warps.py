@@ -23,7 +23,7 @@ from loopwright.ir.loops.layout import SWIZZLE_BYTES
 from loopwright.ir.pipeline.stage import Stage
 from loopwright.ir.plan.statements import SMALLEST_ASYNC_BYTES
 from loopwright.ir.schedule.schedule import Schedule
-from loopwright.search.rules.grid import Loops, Tiles, choose_grid, followed, named, occupied
+from loopwright.search.rules.grid import Loops, Tiles, choose_grid, folded_axes, followed, named, occupied
 from loopwright.search.rules.memory import asynchronous_width, copied_by_all, copy_width
 from loopwright.search.rules.skipping import with_skipping
 from loopwright.search.rules.structure import is_gather, powers
@@ -137,7 +137,8 @@ def by_warps(schedule: Schedule, product: TensorProduct, choose: Choose) -> Sche
     is_copied = engine == "async" and all(direct for direct, _ in vectors.values())
     if is_copied and _may_prefetch_fragments(schedule, product, loops, step, slots):
         is_long = tiles.steps >= grid.split * FEWEST_STEPS_TO_PREFETCH
-        if choose("prefetch_fragments", [True, False], is_long):
+        has_registers = not (product.whole or folded_axes(grid.following))  # which a reduction would take
+        if choose("prefetch_fragments", [True, False], is_long and has_registers):
             schedule = schedule.prefetch_fragments(loops.stage)
     schedule = followed(schedule, grid, loops)
 

@@ -29,7 +29,7 @@ def test_a_seed_fixes_the_workloads():
 
 
 def test_the_layers_of_a_seed_do_not_depend_on_the_programs_between_them():
-    layers = [pipeline for pipeline in first(38, 3) if pipeline.name in LAYER_KINDS]
+    layers = [pipeline for pipeline in first(60, 3) if pipeline.name in LAYER_KINDS]
     assert layers == first(len(layers), 3, list(LAYER_KINDS))
     assert [(pipeline.name, str(next(iter(pipeline.inputs.values())))) for pipeline in layers[:25:12]] == [
         ("window_filter", "float32[4096, 1869]"),

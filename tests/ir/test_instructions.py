@@ -101,7 +101,8 @@ LEFT_IN_REGISTERS = replace(WGMMA.form([BFLOAT16]), left=Operand(lambda _: left_
 def test_the_printer_makes_ptx_that_assembles_from_a_new_row(row, constants, call):
     definitions = "\n".join(forms([(Instruction(row.unit.primitive, constants, row), 3)], TARGETS["h100"]))
     kind = "float" if row.accumulator.is_float else "int"
-    source = f"""enum lw_operand {{ lw_bf16, lw_s8 }};
+    source = f"""enum lw_operand {{ lw_bf16 }};
+enum lw_integer {{ lw_s8 }};
 {definitions}
 extern "C" __global__ void product({kind}* out, const int* words, unsigned long long tile) {{
   {kind} d[8] = {{}};

@@ -107,7 +107,7 @@ def wgmma(*arguments, **options):
     [
         (lambda: tiled().tensorize("matmul", "wmma"), "did you mean.*wgmma"),
         (lambda: tiled().tensorize("matmul", "mma"), "takes 16 rows.*not 64, 16 and 16"),
-        (lambda: tiled().tensorize("maximum", "mma"), "not a float32 sum of products"),
+        (lambda: tiled().tensorize("maximum", "mma"), "not a float32 or int32 sum of products"),
         (lambda: wgmma(product("f32"), terms=8), 'allow={"tf32"}'),
         (lambda: tiled().reorder("matmul", ["t", "n"]).tensorize("matmul", "wgmma"), "rows, columns and terms"),
         (wgmma, "its factors in tiles"),
