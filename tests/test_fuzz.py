@@ -43,22 +43,15 @@ def test_a_short_campaign_finds_no_fault(machine):
 
 
 @pytest.mark.parametrize("machine", MACHINES)
-def test_a_short_campaign_of_chained_products_finds_no_fault(machine):
+@pytest.mark.parametrize(
+    ("family", "step"), [("chains", "chain"), pytest.param("contractions", "tensorize", marks=pytest.mark.slow)]
+)
+def test_a_short_campaign_of_a_family_finds_no_fault(machine, family, step):
     faults = []
-    campaign = Campaign(machine, itertools.count(), lambda _, *found: faults.append(found), family="chains")
+    campaign = Campaign(machine, itertools.count(), lambda _, *found: faults.append(found), family=family)
     campaign.run(kernels=SEEDS // 5, seconds=float("inf"), jobs=1)
     assert not faults, "\n\n".join(f"{case}\n{verdict}" for case, verdict in faults)
-    assert campaign.steps["chain"]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("machine", MACHINES)
-def test_a_short_campaign_of_contractions_finds_no_fault(machine):
-    faults = []
-    campaign = Campaign(machine, itertools.count(), lambda _, *found: faults.append(found), family="contractions")
-    campaign.run(kernels=SEEDS // 5, seconds=float("inf"), jobs=1)
-    assert not faults, "\n\n".join(f"{case}\n{verdict}" for case, verdict in faults)
-    assert campaign.steps["tensorize"]
+    assert campaign.steps[step]
 
 
 def test_the_programs_use_every_operation_and_type():

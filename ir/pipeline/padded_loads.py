@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from loopwright.ir.algebra.expr import Const, Expr, IndexValue, Load, Op, constant, loads
-from loopwright.ir.algebra.index import Guard, Index, Var
+from loopwright.ir.algebra.index import Div, Guard, Index, Var
 
 
 class PaddedLoad(NamedTuple):
@@ -51,8 +51,9 @@ def _as_guards(condition: Expr) -> list[Guard] | None:
 @functools.lru_cache(maxsize=1024)
 def overlapping_axes(value: Expr) -> frozenset[Var]:
     """Return the axes along which a value's windows overlap, as `h` and `r` do in `x[h + r]`."""
-    found = set[Var]()
-    for index in (index for load in loads([value]) for index in load.at):
+    found, indices = set[Var](), [index for load in loads([value]) for index in load.at]
+    # An image that is upsampled as it is read has its windows inside a quotient.
+    for index in [*indices, *(atom.operand for x in indices for atom in x.terms if isinstance(atom, Div))]:
         reach, shorter = 0, set[Var]()
         for atom, step in sorted(index.terms.items(), key=lambda term: abs(term[1])):
             if abs(step) <= reach and atom.variables != shorter:

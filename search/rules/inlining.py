@@ -7,7 +7,7 @@ from typing import Final
 from loopwright.ir.algebra.expr import Load
 from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.loops.steps.placement import MAX_INLINED_TERMS
-from loopwright.ir.pipeline.padded_loads import as_padded_load
+from loopwright.ir.pipeline.padded_loads import as_padded_load, overlapping_axes
 from loopwright.ir.pipeline.products import product_axes, products, without_scales
 from loopwright.ir.pipeline.stage import Stage
 from loopwright.ir.schedule.schedule import Schedule
@@ -106,6 +106,9 @@ def _is_read_on_the_way(schedule: Schedule, stage: Stage, product: Stage) -> boo
     if stage.reducer or tensor_sides(schedule, product) is None:
         return False
     read = as_padded_load(stage.body[0])
+    is_windowed = any(overlapping_axes(load) for load in product.loads if load.tensor == stage.name)
+    if read and is_windowed and any(index.operations for index in read.load.at):  # the TMA cannot upsample
+        return False
     return bool(read and read.guards) or bool(packed_sources(schedule.nests, stage.body[0]))
 
 

@@ -10,6 +10,7 @@ from support import triton_runs
 from support.consumers import need_module
 from support.contraction_cases import CONTRACTIONS
 
+pytestmark = pytest.mark.slow
 machine = triton_runs.machine
 SAMPLE = [
     "im2col", "three colours", "a loop over the window", "depthwise", "int4 weights", "int8 by int8", "scaled factors",

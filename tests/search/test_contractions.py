@@ -61,6 +61,30 @@ def test_every_spelling_of_a_convolution_is_one_launch(function):
     assert (instructions(schedule), len(schedule.plan.launches)) == (["wgmma"], 1)
 
 
+def _spread_out(x):
+    spread = np.zeros((len(x), 2 * x.shape[1], 2 * x.shape[2], x.shape[3]), x.dtype)
+    spread[:, ::2, ::2] = x
+    return spread
+
+
+def _unpadded(x, filters):
+    return np.einsum("nhwcrs,krsc->nhwk", np.lib.stride_tricks.sliding_window_view(x, (3, 3), axis=(1, 2)), filters)
+
+
+@pytest.mark.parametrize("upsample", [_spread_out, lambda x: x.repeat(2, axis=1).repeat(2, axis=2)])
+@pytest.mark.parametrize("convolve", [by_tensordot, _unpadded])
+def test_a_convolution_of_an_upsampled_image_stores_no_patches(machine, upsample, convolve):
+    def function(x, filters):
+        return convolve(upsample(x), filters)
+
+    schedule = lw.Space(lw.trace(function, *CONV_14), "h100").default.schedule
+    assert instructions(schedule)
+    assert workspace(schedule) < 6 * CONV_14[0].bytes
+    machine.check(
+        lw.Space(lw.trace(function, *(lw.spec((n, 3, 3, 32), "f16") for n in (5, 24))), "h100").default.schedule
+    )
+
+
 @pytest.mark.parametrize("wrt", ["x", "filters"])
 def test_a_convolutions_gradient_stores_no_patches(wrt):
     schedule = lw.Space(lw.vjp(lw.trace(Convolution().plain, *CONV_14), wrt=[wrt]), "h100").default.schedule
