@@ -9,12 +9,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Final
 
-from loopwright.ir.algebra.dtypes import FLOAT32, INT8, INT32, UINT8, DType
+from loopwright.ir.algebra.dtypes import FLOAT32, INT32, DType
 from loopwright.ir.algebra.expr import Expr, Op, constant, convert, is_bounds_check, unchecked, unconverted, walk
 from loopwright.ir.algebra.formulas import AND, parts
 from loopwright.ir.algebra.index import Var
 from loopwright.ir.algebra.ops import ROUNDED, SCALED
-from loopwright.ir.hardware.instructions import types_fit
+from loopwright.ir.hardware.instructions import INTEGER_TYPES, types_fit
 from loopwright.ir.pipeline.padded_loads import as_padded_load
 from loopwright.ir.pipeline.stage import Stage
 
@@ -140,7 +140,7 @@ def block_scales(stage: Stage) -> list[Expr | None]:
 
 def _multiplies_bytes(term: Expr) -> bool:
     """Whether a product of 32-bit integers is one of two 8-bit integers that were widened."""
-    are_widened = all(_is(x, "convert") and x.children[0].dtype in (INT8, UINT8) for x in term.children)
+    are_widened = all(_is(x, "convert") and x.children[0].dtype in INTEGER_TYPES for x in term.children)
     return term.dtype is INT32 and are_widened
 
 

@@ -12,10 +12,9 @@ from dataclasses import replace
 from types import MappingProxyType
 from typing import Final, NamedTuple
 
-from loopwright.ir.algebra.dtypes import FLOAT32, INT32, DType
+from loopwright.ir.algebra.dtypes import FLOAT32, INT32
 from loopwright.ir.algebra.expr import Expr, Load, Op, convert, rewrite, unconverted, walk
 from loopwright.ir.algebra.index import ZERO, Index, Var, below, position_of
-from loopwright.ir.algebra.ops import PACK_PAIR
 from loopwright.ir.hardware.fragments import Fragment, MatrixAxis
 from loopwright.ir.hardware.instructions import INTEGER_TYPES, OPERAND_TYPES, MatrixInstruction, Operand, Primitive
 from loopwright.ir.hardware.target import VECTOR_BYTES
@@ -29,7 +28,7 @@ from loopwright.ir.plan.register_factors import fragment_nest
 from loopwright.ir.plan.statements import Statements, issue, looped, zero_where_any_fails
 from loopwright.ir.plan.storage import SharedTile, Storage, ThreadTile, access
 from loopwright.ir.plan.threads import ThreadMap
-from loopwright.ir.plan.widening import quickly_packed
+from loopwright.ir.plan.widening import packed_pair, quickly_packed
 from loopwright.support.errors import ScheduleError
 
 LDMATRIX_ROWS: Final = 8
@@ -60,19 +59,16 @@ def _before_rounding(factor: Expr) -> Expr:
     return factor
 
 
-def _packed(low: Expr, high: Expr, dtype: DType) -> Expr:
-    return Op(INT32, PACK_PAIR[dtype.name], (low, high))
-
-
 def _unguarded(node: Expr) -> Expr:
-    """Let a load of a scale wrap round, since the compiler repeats a guarded one for each weight that uses it.
+    """Replace a scale's guarded load by one whose address is taken modulo the array's size.
 
-    Where a guard fails, the row's results are dropped, or the term is set to 0.
+    The compiler would repeat a guarded load for each weight that uses it. Any scale will do where a guard fails, since
+    that row's results are dropped, or that term is set to 0.
     """
-    is_guarded = isinstance(node, Access) and node.guards and node.buffer.memory.is_global and not node.children
-    if isinstance(node, Access) and is_guarded and node.address.low >= 0:
-        return access(node.buffer, node.address % node.buffer.size) if node.dtype is node.buffer.dtype else node
-    return node
+    if not (isinstance(node, Access) and node.guards and node.buffer.memory.is_global):
+        return node
+    is_plain = not node.children and node.address.low >= 0 and node.dtype is node.buffer.dtype
+    return access(node.buffer, node.address % node.buffer.size) if is_plain else node
 
 
 class _Factor(NamedTuple):
@@ -269,9 +265,9 @@ class MatrixProduct(Reduction):
         tail, halves = nest.guards(reduces=True), [{nest.var(pair): ZERO + half} for half in range(pair.extent)]
         unrounded = replace(nest, stage=replace(nest.stage, body=tuple(map(_before_rounding, nest.stage.body))))
         terms = Statements(self.nests, unrounded, self.threads, self.storage).terms()
-        terms = terms if self.nests.chained(nest.name) else rewrite(terms, _unguarded)
+        is_quantised = not self.nests.chained(nest.name)
+        terms, packed = (rewrite(terms, _unguarded), quickly_packed) if is_quantised else (terms, packed_pair)
         masked = [zero_where_any_fails(tail, term) for term in terms]
-        packed = _packed if self.nests.chained(nest.name) else quickly_packed
         values = tuple(
             packed(term.substitute(halves[0]), term.substitute(halves[1]), factor.dtype)
             for factor, term in zip(nest.stage.body, masked, strict=True)

@@ -55,8 +55,13 @@ class _Field(NamedTuple):
         return convert(Op(FLOAT32, "add", (large, constant(self.span[0] - (1 << power), FLOAT32))), dtype)
 
 
+def packed_pair(low: Expr, high: Expr, dtype: DType) -> Expr:
+    """Return the word that holds two floats, each rounded to this 16-bit type."""
+    return Op(INT32, PACK_PAIR[dtype.name], (low, high))
+
+
 def quickly_packed(low: Expr, high: Expr, dtype: DType) -> Expr:
-    """Return the word of two 16-bit floats, with each small integer in them made a float by bit operations."""
+    """Return what `packed_pair` does, with each small integer made a float by bit operations."""
     fields = dict[Expr, _Field]()
 
     def widened(node: Expr) -> Expr:
@@ -78,7 +83,7 @@ def quickly_packed(low: Expr, high: Expr, dtype: DType) -> Expr:
         return node
 
     low, high = rewrite([low, high], widened)
-    return _as_pair(low, high, dtype, fields) or Op(INT32, PACK_PAIR[dtype.name], (low, high))
+    return _as_pair(low, high, dtype, fields) or packed_pair(low, high, dtype)
 
 
 def _as_pair(low: Expr, high: Expr, dtype: DType, fields: dict[Expr, _Field]) -> Expr | None:
@@ -93,7 +98,7 @@ def _as_pair(low: Expr, high: Expr, dtype: DType, fields: dict[Expr, _Field]) ->
             for numbers, scales in (pairs, pairs[::-1]):
                 is_plain = all(isinstance(x, Access) and x.buffer.dtype is dtype for x in scales)
                 if is_plain and fields.keys() >= set(numbers) and (word := _as_pair(*numbers, dtype, fields)):
-                    scale = Op(INT32, PACK_PAIR[dtype.name], scales)
+                    scale = packed_pair(*scales, dtype)
                     return _on_words(MULTIPLY_ADD_PAIR[dtype.name], word, scale, _twice(-0.0, dtype))
     return None
 

@@ -58,6 +58,7 @@ ABREAST_L2_SHARE: Final = 2 / 3
 MAX_SLOTS: Final = 4
 MAX_OCCUPANCY: Final = 4
 MOST_INLINED_PARTS: Final = 8
+"""With more parts of a split sum, their maxima and totals are combined by a launch of their own."""
 
 
 class _Copy(NamedTuple):

@@ -12,7 +12,7 @@ import math
 from typing import Final, NamedTuple
 
 from loopwright.ir.algebra.digits import Digits
-from loopwright.ir.algebra.expr import Expr, Load, loads, walk
+from loopwright.ir.algebra.expr import Load, loads, walk
 from loopwright.ir.algebra.index import Var, flatten
 from loopwright.ir.hardware.target import VECTOR_BYTES
 from loopwright.ir.loops.forest import LoopForest
@@ -174,13 +174,10 @@ def _row_of_taps(nests: LoopForest, stage: Stage, window: Window) -> tuple[Var, 
 def _with_rows_of_taps(schedule: Schedule, name: str, window: Window, tap: Var, stride: int) -> Schedule | None:
     """Add channels of zeros until each window starts at a vector, and flatten a row's taps with the channels."""
     assert window.channel is not None
-    channel, vector = window.channel, VECTOR_BYTES // _operand(schedule, name, window).dtype.bytes
+    operand = operands(schedule.stage(name))[window.number]
+    channel, vector = window.channel, VECTOR_BYTES // operand.dtype.bytes
     extent = round_up(channel.extent, vector // math.gcd(vector, stride))
     if extent > channel.extent:
         schedule = schedule.lengthen(name, channel.name, extent)
     packed = _channels_last(schedule, name, window, pads_pixels=False)
     return packed and packed.flatten(name, [tap.name, channel.name])
-
-
-def _operand(schedule: Schedule, name: str, window: Window) -> Expr:
-    return operands(schedule.stage(name))[window.number]

@@ -121,16 +121,16 @@ def _is_totalled_filter(nests: LoopForest, stage: Stage) -> bool:
 
 def tile_axes(nests: LoopForest, group: Group) -> TileAxes:
     """Return the axes that the anchor's tile cuts, given the windows of all stages in its kernel."""
-    return TileAxes.of(nests[group.anchor].stage, overlapping_axes(nests, group))
+    return TileAxes.of(nests[group.anchor].stage, group_sliding_axes(nests, group))
 
 
-def overlapping_axes(nests: LoopForest, group: Group) -> list[Var]:
+def group_sliding_axes(nests: LoopForest, group: Group) -> list[Var]:
     """Return the anchor's axes along which the windows of some stage in its kernel overlap."""
     anchor = nests[group.anchor].stage
-    return _overlapping_axes(anchor, [anchor, *(nests[producer.name].stage for producer in group.producers)])
+    return _sliding_axes_of_all(anchor, [anchor, *(nests[producer.name].stage for producer in group.producers)])
 
 
-def _overlapping_axes(stage: Stage, members: Iterable[Stage]) -> list[Var]:
+def _sliding_axes_of_all(stage: Stage, members: Iterable[Stage]) -> list[Var]:
     """Axes of other stages are matched with those of `stage` by their position, without any of length 1 if need be."""
     own, sliding = [axis for axis in stage.axes if axis.extent > 1], list[Var]()
     for member in members:
@@ -176,7 +176,7 @@ class _GrowingGroup:
     def _axes(self) -> TileAxes:
         upstream = (self.nests.by_name.get(name) for name in self.nests.upstream([self.anchor.name]))
         members = [self.anchor, *(nest.stage for nest in upstream if nest)]
-        return TileAxes.of(self.anchor, _overlapping_axes(self.anchor, members))
+        return TileAxes.of(self.anchor, _sliding_axes_of_all(self.anchor, members))
 
     @functools.cached_property
     def _blocks(self) -> tuple[Needs, Needs]:

@@ -13,7 +13,7 @@ from loopwright.ir.loops.steps.placement import axes_by_stride
 from loopwright.ir.pipeline.stage import Stage
 from loopwright.ir.plan.footprint import Footprint, footprint
 from loopwright.ir.schedule.schedule import Schedule
-from loopwright.search.rules.grouping import USUAL_THREAD_TILE, Group, overlapping_axes, tile_axes
+from loopwright.search.rules.grouping import USUAL_THREAD_TILE, Group, group_sliding_axes, tile_axes
 from loopwright.search.rules.memory import with_streaming
 from loopwright.search.rules.structure import carve, is_long, ordered, powers, spread, state_bytes, trips
 from loopwright.search.rules.tilers import choose_totals, with_group
@@ -69,7 +69,7 @@ def stencil_rule(schedule: Schedule, name: str, choose: Choose, group: Group | N
     aligned = usual_vector if anchor.dtypes[0].bytes <= 2 else max(2, math.gcd(columns, usual_vector))
     # Along columns that no window slides over, a vector shares nothing, and each of its elements has its own window.
     members = [anchor, *(nests[producer.name].stage for producer in group.producers)]
-    terms = 1 if axes.columns in overlapping_axes(nests, group) else max(member.depth for member in members)
+    terms = 1 if axes.columns in group_sliding_axes(nests, group) else max(member.depth for member in members)
     vector = max(1, min(aligned, MOST_WINDOW_TERMS_A_VECTOR // terms))
     longer = min(2, aligned // vector)  # the tile gains in its other sides what its vector loses
     shape = decide(_Shape(), "vector", powers(widest), 1 if axes.channels else vector)

@@ -86,10 +86,9 @@ class TensorProduct:
         for tile in (tile for tile in self.tiles if only in (None, self.sides.of(tile.value))):
             rows, columns = (tile.length(n, sizes[tile.order[n]]) for n in (-2, -1))
             row_bytes = columns * tile.value.dtype.bytes
-            is_rounded = tile.is_packed and step > 1
-            total += (
-                round_up(rows, SWIZZLE_ROWS) * round_up(row_bytes, SWIZZLE_BYTES[0]) if is_rounded else rows * row_bytes
-            )
+            if tile.is_packed:  # its sides may be shorter than the smallest swizzled tile's
+                rows, row_bytes = round_up(rows, SWIZZLE_ROWS), round_up(row_bytes, SWIZZLE_BYTES[0])
+            total += rows * row_bytes
         return total
 
     def choose_step(self, widths: Sequence[int], default: int, choose: Choose) -> int:

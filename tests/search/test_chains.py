@@ -13,20 +13,14 @@ from loopwright.datasets.workloads.attention import causal_attention
 from loopwright.datasets.workloads.layers import attention, softmax
 from loopwright.ir.hardware.target import TARGETS
 from loopwright.ir.pipeline.products import product_axes
-from loopwright.ir.plan.nodes import Memory
 from loopwright.ir.schedule.parts import cut
 from loopwright.search.rules.chain_finding import links_of
 from support.chain_cases import chain_cases, chained, with_bias
-from support.running import normal
+from support.running import normal, workspace_bytes
 
 SMALL, LARGE = chain_cases(2, 72, 24), chain_cases(8, 4096, 128)
 TWO_SMS = replace(TARGETS["h100"], sms=2)
 """On it, even a few tiles are enough for persistent blocks."""
-
-
-def workspace(schedule):
-    buffers = {buffer for launch in schedule.plan.launches for buffer in launch.buffers}
-    return sum(buffer.bytes for buffer in buffers if buffer.memory is Memory.WORKSPACE)
 
 
 def input_bytes(pipeline):
@@ -41,7 +35,7 @@ def test_by_default_both_products_share_a_kernel(name, target, unit):
     unit = "mma" if name == "decode_attention" else unit  # whose few rows fit in one instruction
     multiplying = [{x.stage for x in launch.statements if x.note == f"multiply by {unit}"} for launch in launches]
     assert [len(stages) >= 2 for stages in multiplying if stages] == [True]
-    assert workspace(schedule) < input_bytes(LARGE[name])
+    assert workspace_bytes(schedule) < input_bytes(LARGE[name])
 
 
 @pytest.mark.parametrize("name", SMALL)
@@ -101,7 +95,7 @@ def test_masked_and_huge_scores_give_what_numpy_gives(machine, pins):
 @pytest.mark.parametrize("name", ["grouped_attention", "small_mlp"])
 def test_a_backward_pass_computes_the_scores_again(machine, name):
     backward = lw.vjp(LARGE[name], split=True)[1]
-    assert workspace(lw.Space(backward, "h100").default.schedule) < input_bytes(backward)
+    assert workspace_bytes(lw.Space(backward, "h100").default.schedule) < input_bytes(backward)
     small = lw.vjp(chain_cases(2, 96, 32)[name])
     schedule = lw.Space(small, "h100").default.schedule
     assert any(step.kind == "clone" for step in schedule.steps)
@@ -163,7 +157,7 @@ def test_decoding_with_few_heads_splits_the_keys_over_blocks():
     q, k = lw.spec((2, 8, 128), "bfloat16"), lw.spec((2, 32749, 128), "bfloat16")
     schedule = lw.Space(lw.trace(attention, q, k, k), "h100").default.schedule
     assert schedule.plan.launches[0].blocks > schedule.target.sms // 2
-    assert workspace(schedule) < k.bytes // 8
+    assert workspace_bytes(schedule) < k.bytes // 8
 
 
 def test_decoding_with_repeated_heads_makes_each_group_the_rows_of_one_tile(machine):
@@ -173,7 +167,7 @@ def test_decoding_with_repeated_heads_makes_each_group_the_rows_of_one_tile(mach
     def traced(batch, keys):
         return lw.trace(repeated, lw.spec((batch, 8, 1, 32), "f16"), *[lw.spec((batch, 2, keys, 32), "f16")] * 2)
 
-    assert workspace(lw.Space(traced(512, 4096), "h100").default.schedule) == 0
+    assert workspace_bytes(lw.Space(traced(512, 4096), "h100").default.schedule) == 0
     machine.check(chained(traced(2, 72), BK=16, split=2))
 
 
@@ -255,7 +249,7 @@ def test_a_first_product_whose_rows_operand_changes_along_the_sum_is_not_chained
 def test_a_test_for_nan_does_not_keep_scores_in_memory():
     heads = lw.spec((16, 2048, 64), "bfloat16")
     pipeline = lw.trace(lambda q, k, v: np.nan_to_num(softmax(q @ k.mT)) @ v, heads, heads, heads)
-    assert workspace(lw.Space(pipeline, "h100").default.schedule) < heads.bytes
+    assert workspace_bytes(lw.Space(pipeline, "h100").default.schedule) < heads.bytes
 
 
 def test_a_rule_of_ones_own_is_asked_first():

@@ -10,20 +10,14 @@ import loopwright as lw
 from loopwright.cost_model.features.description import features
 from loopwright.datasets.workloads.contractions import Convolution, int4_linear, int8_linear
 from loopwright.datasets.workloads.layers import expert_product
-from loopwright.ir.plan.nodes import Memory
 from support.contraction_cases import CONTRACTIONS, MMA, WGMMA, Contraction, by_loop, by_patch_matrix, by_tensordot
-from support.running import quietly_traced
+from support.running import quietly_traced, workspace_bytes
 
 LARGE = [
     "conv_56", "conv_14", "conv_strided", "conv_stem", "conv_nchw", "int8_decode", "int4_decode", "fp8_blocks",
     "expert_product",
 ]  # fmt: skip
 CONV_14 = lw.spec((128, 14, 14, 256), "bf16"), lw.spec((256, 3, 3, 256), "bf16")
-
-
-def workspace(schedule):
-    buffers = {buffer for launch in schedule.plan.launches for buffer in launch.buffers}
-    return sum(buffer.bytes for buffer in buffers if buffer.memory is Memory.WORKSPACE)
 
 
 def instructions(schedule):
@@ -52,7 +46,7 @@ def test_by_default_one_launch_multiplies_and_no_operand_is_widened(name, target
     schedule = lw.Space(pipeline, target).default.schedule
     inputs = sum(spec.bytes for spec in pipeline.inputs.values())
     assert instructions(schedule) == [unit]
-    assert workspace(schedule) < inputs * (1.5 if name in ("conv_stem", "conv_nchw") else 0.1)
+    assert workspace_bytes(schedule) < inputs * (1.5 if name in ("conv_stem", "conv_nchw") else 0.1)
 
 
 @pytest.mark.parametrize("function", [by_tensordot, by_loop, by_patch_matrix])
@@ -79,7 +73,7 @@ def test_a_convolution_of_an_upsampled_image_stores_no_patches(machine, upsample
 
     schedule = lw.Space(lw.trace(function, *CONV_14), "h100").default.schedule
     assert instructions(schedule)
-    assert workspace(schedule) < 6 * CONV_14[0].bytes
+    assert workspace_bytes(schedule) < 6 * CONV_14[0].bytes
     machine.check(
         lw.Space(lw.trace(function, *(lw.spec((n, 3, 3, 32), "f16") for n in (5, 24))), "h100").default.schedule
     )
@@ -89,7 +83,7 @@ def test_a_convolution_of_an_upsampled_image_stores_no_patches(machine, upsample
 def test_a_convolutions_gradient_stores_no_patches(wrt):
     schedule = lw.Space(lw.vjp(lw.trace(Convolution().plain, *CONV_14), wrt=[wrt]), "h100").default.schedule
     assert instructions(schedule) == ["wgmma"]
-    assert workspace(schedule) < 2 * CONV_14[0].bytes
+    assert workspace_bytes(schedule) < 2 * CONV_14[0].bytes
 
 
 @pytest.mark.parametrize(("stride", "dilation"), [(1, 1), (2, 1), (1, 2)])

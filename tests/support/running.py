@@ -7,6 +7,7 @@ import warnings
 import numpy as np
 
 import loopwright as lw
+from loopwright.ir.plan.nodes import Memory
 from loopwright.measure.check.arrays import raw_type
 from loopwright.measure.check.input_sets import expectations
 from loopwright.measure.runtime.arguments import host_array
@@ -32,6 +33,11 @@ def check_with(run, schedule, known=None):
         outputs = zip(flat, pipeline.output_specs, strict=True)
         fault = expectation.fault([out.view(raw_type(spec.dtype)) for out, spec in outputs])
         assert fault is None, "\n".join([fault, str(pipeline), *map(str, schedule.steps)])
+
+
+def workspace_bytes(schedule):
+    buffers = {buffer for launch in schedule.plan.launches for buffer in launch.buffers}
+    return sum(buffer.bytes for buffer in buffers if buffer.memory is Memory.WORKSPACE)
 
 
 class Machine:
