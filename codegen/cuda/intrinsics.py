@@ -175,7 +175,7 @@ def _accumulators(form: MatrixInstruction, first: int, count: int) -> list[str]:
 
 
 def _words(array: str, kind: str, first: int, count: int) -> list[str]:
-    """Return the inputs for registers of a fragment. The instruction would truncate float32, so it is rounded first."""
+    """Return `mma`'s inputs for registers of a fragment. It would truncate float32, so it is rounded first."""
     word = '"r"(lw_to_tf32({}))' if kind == "tf32" else '"r"({})'
     return [word.format(f"{array}[{first + n}]") for n in range(count)]
 
@@ -203,12 +203,12 @@ def _wgmma(form: MatrixInstruction, columns: int, left: str, right: str, *rest: 
     count, transposes = form.result(columns).registers, iter(rest)
     kinds, parameters = [_template_parameters(form)], [f"{storage_type(form.accumulator)}* d"]
     operands, inputs, immediates = [numbered(0, count)], list[str](), [*form.immediates]
-    for name, kind, operand in (("a", left, form.left), ("b", right, form.right)):
+    for name, operand in (("a", form.left), ("b", form.right)):
         if operand.fragment:
             words = operand.fragment(columns).registers
             parameters.append(f"const int* {name}")
             operands.append(numbered(count + len(inputs), words))
-            inputs += _words(name, kind, 0, words)
+            inputs += (f'"r"({name}[{n}])' for n in range(words))
             continue
         kinds.append(f"int {name.upper()}_TRANSPOSED")
         parameters.append(f"unsigned long long {name}")

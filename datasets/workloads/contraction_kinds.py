@@ -102,6 +102,23 @@ def _int4_weights(sizes: Sizes) -> Pipeline:
     return traced(contractions.int4_linear, sizes.dtype(NARROW), (m, k), spec((n, k // 2), "uint8"), (n, k // group))
 
 
+def _int4_halves(sizes: Sizes) -> Pipeline:
+    (m, n, k), group = _linear(sizes, sizes.random.choice([64, 64, 4096])), sizes.random.choice([32, 32, 128])
+    shapes = (m, k), spec((n, k // 2), "uint8"), (n, k // group)
+    return traced(contractions.int4_halves_linear, sizes.dtype(NARROW), *shapes)
+
+
+def _int8_beside_float32(sizes: Sizes) -> Pipeline:
+    (m, n, k), allow = _linear(sizes, sizes.random.choice([64, 512])), sizes.random.choice([[], ["tf32"]])
+    return traced(contractions.int8_linear, "f32", (m, k), spec((n, k), "int8"), (n,), allow=allow)
+
+
+def _dequantised(sizes: Sizes) -> Pipeline:
+    m, n, k = _linear(sizes, 8192)
+    factors = (spec((rows, k), "int8") for rows in (m, n))
+    return traced(contractions.dequantised_linear, sizes.dtype({"bf16": 1, "f32": 1}), *factors, (m,), (n,))
+
+
 def _integer_product(sizes: Sizes) -> Pipeline:
     m, n, k = _linear(sizes, 8192)
     return traced(contractions.integer_linear, "int8", (m, k), (n, k))
@@ -136,7 +153,10 @@ CONTRACTION_KINDS: Final = {
     "convolution_gradient": Kind(2, _convolution_gradient),
     "int8_weights": Kind(1, _int8_weights),
     "int4_weights": Kind(1, _int4_weights),
+    "int4_halves": Kind(1, _int4_halves),
+    "int8_weights_in_float32": Kind(1, _int8_beside_float32),
     "integer_product": Kind(1, _integer_product),
+    "dequantised_product": Kind(1, _dequantised),
     "block_scaled_product": Kind(1, _block_scaled),
     "gathered_product": Kind(1, _gathered),
 }

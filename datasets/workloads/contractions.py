@@ -55,5 +55,17 @@ def int4_linear(x: Any, packed: Any, scales: Any) -> Any:
     return x @ weight.reshape(len(packed), -1).T
 
 
+def int4_halves_linear(x: Any, packed: Any, scales: Any) -> Any:
+    """Multiply by 4-bit weights. A group's first half is in the low bits of its bytes, and its second in the high."""
+    groups = packed.reshape(*scales.shape, -1)
+    levels = np.concatenate([groups & 15, groups >> 4], axis=-1).astype(x.dtype) - 8
+    return x @ (levels * scales[..., None]).reshape(len(packed), -1).T
+
+
+def dequantised_linear(x: Any, weight: Any, x_scales: Any, scales: Any) -> Any:
+    """Multiply int8 activations by int8 weights, after each row of both was scaled back to floats."""
+    return (x.astype(scales.dtype) * x_scales[:, None]) @ (weight.astype(scales.dtype) * scales[:, None]).T
+
+
 def integer_linear(x: Any, weight: Any) -> Any:
     return x.astype(np.int32) @ weight.astype(np.int32).T

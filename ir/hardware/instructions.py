@@ -185,10 +185,10 @@ def _wgmma(*types: DType, needs_allowing: str | None = None, promoted_terms: int
     )
 
 
-def _wgmma_from_registers(dtype: DType) -> MatrixInstruction:
+def _wgmma_from_registers(dtype: DType, needs_allowing: str | None = None) -> MatrixInstruction:
     """Return the row for `wgmma` with its left factor in registers, where another product may have left it."""
     left = Operand(lambda _: left_fragment(WGMMA.warps, WORD_BYTES // dtype.bytes), may_transpose=False)
-    return replace(_wgmma(dtype), left=left)
+    return replace(_wgmma(dtype, needs_allowing=needs_allowing), left=left)
 
 
 def _mma(
@@ -228,6 +228,7 @@ MATRIX_INSTRUCTIONS: Final = (
     _mma(FLOAT8_E4M3, FLOAT8_E5M2, promoted_terms=PROMOTED_TERMS, since=ADA),
     _wgmma_from_registers(FLOAT16),
     _wgmma_from_registers(BFLOAT16),
+    _wgmma_from_registers(FLOAT32, needs_allowing="tf32"),
     _on_integers(_wgmma(INT8, UINT8)),
     _on_integers(_mma(INT8, UINT8)),
 )

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Final
 
-from loopwright.ir.algebra.dtypes import FLOAT32, INT32, DType
+from loopwright.ir.algebra.dtypes import FLOAT32, INT32, DType, extremes
 from loopwright.ir.algebra.expr import Expr, Op, constant, convert, is_bounds_check, unchecked, unconverted, walk
 from loopwright.ir.algebra.formulas import AND, parts
 from loopwright.ir.algebra.index import Var
@@ -238,6 +238,24 @@ def without_scales(term: Expr, summed: frozenset[Var]) -> tuple[list[Expr], list
         else:
             moving.append(node)
     return moving, scales
+
+
+def byte_factors(stage: Stage) -> tuple[Expr, Expr] | None:
+    """Return the two 8-bit integers that a sum of floats multiplies beside any scales, if int32 holds their sum."""
+    if not (stage.reducer and stage.reducer.kind == "sum" and stage.reduce_axes and stage.body[0].dtype.is_float):
+        return None
+    factors = list(map(_before_conversion, without_scales(stage.body[0], frozenset(stage.reduce_axes))[0]))
+    if len(factors) != 2 or not all(factor.dtype in INTEGER_TYPES for factor in factors):
+        return None
+    largest_term = math.prod(max(map(abs, extremes(factor.dtype))) for factor in factors)
+    return (factors[0], factors[1]) if largest_term * stage.depth <= extremes(INT32)[1] else None
+
+
+def _before_conversion(value: Expr) -> Expr:
+    """Return a value as it was before conversions to types that hold every 8-bit integer."""
+    while (_is(value, "cast") or _is(value, "convert")) and value.dtype.is_float and not value.dtype.is_fp8:
+        value = value.children[0]
+    return value
 
 
 def _is(node: Expr, name: str) -> bool:

@@ -28,7 +28,7 @@ from loopwright.ir.plan.register_factors import fragment_nest
 from loopwright.ir.plan.statements import Statements, issue, looped, zero_where_any_fails
 from loopwright.ir.plan.storage import SharedTile, Storage, ThreadTile, access
 from loopwright.ir.plan.threads import ThreadMap
-from loopwright.ir.plan.widening import packed_pair, quickly_packed
+from loopwright.ir.plan.widening import packed_word, quickly_packed
 from loopwright.support.errors import ScheduleError
 
 LDMATRIX_ROWS: Final = 8
@@ -258,21 +258,22 @@ class MatrixProduct(Reduction):
 
     def _chain_from_registers(self, nest: Nest, loops: Sequence[Digit]) -> tuple[Node, ...]:
         """Compute the left factors, in the loops of their `nest`, and then issue the instructions of `loops`."""
-        *layout, pair = nest.loops[len(self._outer) :]
+        *layout, packed = nest.loops[len(self._outer) :]
         moving = nest.point[self._matrix.rows].variables | nest.point[self._matrix.terms].variables
         own = [x for x in (*loops, *layout) if x.owner.is_parallel or nest.var(x) in moving]
         words = ThreadTile.of(nest, [x for x in own if not x.owner.is_parallel], [INT32] * len(nest.stage.body), "left")
-        tail, halves = nest.guards(reduces=True), [{nest.var(pair): ZERO + half} for half in range(pair.extent)]
+        tail, places = nest.guards(reduces=True), [{nest.var(packed): ZERO + n} for n in range(packed.extent)]
         unrounded = replace(nest, stage=replace(nest.stage, body=tuple(map(_before_rounding, nest.stage.body))))
         terms = Statements(self.nests, unrounded, self.threads, self.storage).terms()
         is_quantised = not self.nests.chained(nest.name)
-        terms, packed = (rewrite(terms, _unguarded), quickly_packed) if is_quantised else (terms, packed_pair)
+        terms, as_word = (rewrite(terms, _unguarded), quickly_packed) if is_quantised else (terms, packed_word)
         masked = [zero_where_any_fails(tail, term) for term in terms]
         values = tuple(
-            packed(term.substitute(halves[0]), term.substitute(halves[1]), factor.dtype)
+            as_word([term.substitute(place) for place in places], factor.dtype)
             for factor, term in zip(nest.stage.body, masked, strict=True)
         )
-        fill = Assign(nest.name, Action.MAP, words.current, values, note="round the left factor, in pairs")
+        note = "round the left factor, in pairs" if packed.extent > 1 else "compute the left factor"
+        fill = Assign(nest.name, Action.MAP, words.current, values, note=note)
         firsts = words.at(words.slot.substitute({nest.var(loop): ZERO for loop in layout}))
         chain = self._chain(loops, self._partial, None, dict(zip(nest.stage.body, firsts, strict=True)))
         if not self._unit.is_asynchronous:

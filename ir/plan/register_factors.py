@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from loopwright.ir.algebra.expr import Expr, Load
 from loopwright.ir.hardware.fragments import MatrixAxis, left_fragment
+from loopwright.ir.hardware.target import WORD_BYTES
 from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.loops.layout import Digit, Owner
 from loopwright.ir.loops.nest import Nest
@@ -28,19 +29,21 @@ def register_factors(nests: LoopForest, nest: Nest) -> list[Expr]:
 def fragment_nest(nests: LoopForest, nest: Nest) -> Nest | None:
     """Return a nest whose body is the factors in registers, and whose innermost loops are their fragment's layout.
 
-    It shares its outer loops, its warps and its lanes with `nest`. Its last loop runs over the two terms of a register.
+    It shares its outer loops, its warps and its lanes with `nest`. Its last loop runs over the terms in one register.
     """
     matrix, found = nest.matrix, register_factors(nests, nest)
     if matrix is None or not found:
         return None
-    if len(found) != len(nest.stage.body) or any(matrix.rows not in x.variables or x.dtype.bytes != 2 for x in found):
+    if len(found) != len(nest.stage.body) or any(
+        matrix.rows not in x.variables or x.dtype.bytes < 2 or not x.dtype.is_float for x in found
+    ):
         raise ScheduleError(
-            f"{nest.name!r} can compute only the 16-bit factors that move with its rows; cache the others"
+            f"{nest.name!r} can compute only the 16-bit or float32 factors that move with its rows; cache the others"
         )
     threads, terms = iter(matrix.thread_loops), matrix.loops[len(matrix.thread_loops)]
     along = {MatrixAxis.ROWS: matrix.thread_loops[-2], MatrixAxis.TERMS: terms}
     taken, digits = {loop.name for loop in nest.loops}, []
-    for part in left_fragment(matrix.unit.warps, packed=2).parts:
+    for part in left_fragment(matrix.unit.warps, packed=WORD_BYTES // found[0].dtype.bytes).parts:
         # The result's lanes along its columns are the fragment's along its terms.
         own = next(threads) if part.owner in ("warp", "lane") else None
         name, owner = (

@@ -7,6 +7,7 @@ fields can share a word, and so each instruction.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Final, NamedTuple
 
 import numpy as np
@@ -55,13 +56,15 @@ class _Field(NamedTuple):
         return convert(Op(FLOAT32, "add", (large, constant(self.span[0] - (1 << power), FLOAT32))), dtype)
 
 
-def packed_pair(low: Expr, high: Expr, dtype: DType) -> Expr:
-    """Return the word that holds two floats, each rounded to this 16-bit type."""
-    return Op(INT32, PACK_PAIR[dtype.name], (low, high))
+def packed_word(values: Sequence[Expr], dtype: DType) -> Expr:
+    """Return the word that holds one float32, or two floats that are each rounded to this 16-bit type."""
+    if dtype is FLOAT32:
+        return Op(INT32, BITCAST, (convert(values[0], FLOAT32),))
+    return Op(INT32, PACK_PAIR[dtype.name], tuple(values))
 
 
-def quickly_packed(low: Expr, high: Expr, dtype: DType) -> Expr:
-    """Return what `packed_pair` does, with each small integer made a float by bit operations."""
+def quickly_packed(values: Sequence[Expr], dtype: DType) -> Expr:
+    """Return what `packed_word` does, with each small integer made a float by bit operations."""
     fields = dict[Expr, _Field]()
 
     def widened(node: Expr) -> Expr:
@@ -82,8 +85,8 @@ def quickly_packed(low: Expr, high: Expr, dtype: DType) -> Expr:
             fields[unconverted(node)] = field
         return node
 
-    low, high = rewrite([low, high], widened)
-    return _as_pair(low, high, dtype, fields) or packed_pair(low, high, dtype)
+    values = rewrite(values, widened)
+    return (dtype.is_narrow and _as_pair(values[0], values[1], dtype, fields)) or packed_word(values, dtype)
 
 
 def _as_pair(low: Expr, high: Expr, dtype: DType, fields: dict[Expr, _Field]) -> Expr | None:
@@ -98,7 +101,7 @@ def _as_pair(low: Expr, high: Expr, dtype: DType, fields: dict[Expr, _Field]) ->
             for numbers, scales in (pairs, pairs[::-1]):
                 is_plain = all(isinstance(x, Access) and x.buffer.dtype is dtype for x in scales)
                 if is_plain and fields.keys() >= set(numbers) and (word := _as_pair(*numbers, dtype, fields)):
-                    scale = packed_pair(*scales, dtype)
+                    scale = packed_word(scales, dtype)
                     return _on_words(MULTIPLY_ADD_PAIR[dtype.name], word, scale, _twice(-0.0, dtype))
     return None
 

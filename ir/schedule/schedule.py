@@ -117,6 +117,7 @@ class Schedule:
     pack = _method(step.Pack)
     lengthen = _method(step.Lengthen)
     unscale = _method(step.Unscale)
+    sum_integers = _method(step.SumIntegers)
     join = _method(step.Join)
     roll = _method(step.Roll)
     scale_blocks = _method(step.ScaleBlocks)

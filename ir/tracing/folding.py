@@ -35,6 +35,7 @@ from loopwright.ir.tracing.recording import Recording
 from loopwright.ir.tracing.rotations import with_rotation
 from loopwright.ir.tracing.rounding import with_numpys_rounding
 from loopwright.ir.tracing.selections import with_selections
+from loopwright.ir.tracing.unpacking import with_one_unpacked_load
 from loopwright.support.names import fresh
 
 _MOST_POINTS_OF_A_SMALL_JOIN: Final = 1 << 14
@@ -68,10 +69,12 @@ def to_pipeline(
         periodic[stage.name] = calls = calls.union(*(periodic[source] for source in stage.sources if source in inlined))
         if _choices(stage) or any(source in joined and source in inlined for source in stage.sources):
             joined.add(stage.name)
+        whole = stage.inlining(inlined)
+        if _choices(stage):
+            whole = replace(whole, body=rewrite(whole.body, with_one_unpacked_load))
         if stage.name in folded and moves[stage.name] <= MOST_FOLDED_OPERATIONS and len(calls) <= MOST_PERIODIC_CALLS:
-            inlined[stage.name] = stage.inlining(inlined)
+            inlined[stage.name] = whole
         else:
-            whole = stage.inlining(inlined)
             stages.append(
                 replace(whole, body=rewrite(rewrite(whole.body, decided), with_rotation))
                 if stage.name in joined

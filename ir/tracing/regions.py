@@ -60,7 +60,8 @@ def steps_to(offset: Index, step: int, count: int) -> tuple[Expr, Index]:
     if count == 1:
         return is_inside(offset, 1), ZERO
     offset = offset if step > 0 else offset * -1
-    number = offset // abs(step)
+    # Where the test holds, rounding the constant up changes nothing. `x[0::2]` and `x[1::2]` then share their quotient.
+    number = (offset + -offset.constant % abs(step)) // abs(step)
     return all_of([is_inside(number, count), is_inside(offset % abs(step), 1)]), number
 
 

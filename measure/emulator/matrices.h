@@ -75,10 +75,10 @@ template <class Element> void multiply(const lw_product& product, float* d, int 
 }
 
 // Each register of a fragment holds 4 bytes of a row. Four lanes cover 16 of them, and the next registers the rest.
-template <class Words> float in_fragment(lw_operand type, int side, int row, int k, Words words_of_lane) {
+template <class Words> float in_fragment(lw_operand type, int side, int row, int k, bool rounds, Words of_lane) {
   const int byte = k * size_of(type), half = byte / 16;
-  const char* words = (const char*)words_of_lane(row % 8 * 4 + byte % 16 / 4);
-  return decoded(words + 4 * (side ? row / 8 * 2 + half : half * 2 + row / 8) + byte % 4, type, true);
+  const char* words = (const char*)of_lane(row % 8 * 4 + byte % 16 / 4);
+  return decoded(words + 4 * (side ? row / 8 * 2 + half : half * 2 + row / 8) + byte % 4, type, rounds);
 }
 
 void multiply_described(const Work& work) {
@@ -87,7 +87,8 @@ void multiply_described(const Work& work) {
   const lw_product& product = work.product;
   const int size = size_of(product.types[0]), warp = work.thread / WARP % 4;
   multiply(product, (float*)work.at, work.thread % WARP, work.corner[0], [&](int side, int row, int k) {
-    if (work.from && !side) return in_fragment(product.types[0], 0, row, k, [&](int lane) { return work.quad[lane % 4]; });
+    if (work.from && !side)
+      return in_fragment(product.types[0], 0, row, k, false, [&](int lane) { return work.quad[lane % 4]; });
     const unsigned long long bits = work.numbers[side];
     const int start = (bits & 0x3fff) << 4, leading = (bits >> 16 & 0x3fff) << 4, stride = (bits >> 32 & 0x3fff) << 4;
     const int row_bytes = 256 >> (bits >> 62), across = (row += side ? 0 : 16 * warp) * size;
@@ -118,7 +119,7 @@ void lw_matrices(int* to, const void* at, int count, bool transposed) {
 void lw_warp_product(lw_product product, float* d, const int* a, const int* b) {
   const WarpExchange lanes({0, {a, b}});
   multiply(product, d, lanes.lane, true, [&](int side, int row, int k) {
-    return in_fragment(product.types[side], side, row, k, [&](int lane) { return lanes[lane].at[side]; });
+    return in_fragment(product.types[side], side, row, k, true, [&](int lane) { return lanes[lane].at[side]; });
   });
   lw_sync_warp();
 }

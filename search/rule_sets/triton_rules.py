@@ -46,7 +46,7 @@ _FIXED: Final[dict[str, object]] = {
     "resident": False, "whole_rows": False, "prefetch_fragments": False,
 }  # fmt: skip
 """The decisions of which Triton can express only one answer."""
-_FIXED_REWRITES: Final[dict[str, object]] = {"method": "dense", "scale_blocks": False}
+_FIXED_REWRITES: Final[dict[str, object]] = {"method": "dense", "scale_blocks": False, "sum_integers": False}
 _IGNORED: Final = frozenset({"occupancy", "prefix", "order", "store", "engine", "prefetch"})
 """Triton's compiler decides these, so they keep their defaults."""
 _MOST_WITH_TF32: Final = {"BK": 32, "slots": 3}

@@ -102,9 +102,11 @@ def _can_bind_inlined(schedule: Schedule, stage: Stage, readers: list[Stage]) ->
 
 
 def _is_read_on_the_way(schedule: Schedule, stage: Stage, product: Stage) -> bool:
-    """Whether a map only pads an array with zeros or converts quantised weights, which the tensor cores' copies do."""
-    if stage.reducer or tensor_sides(schedule, product) is None:
+    """Whether a map only converts quantised weights, or pads an array with zeros as the tensor cores' copies do."""
+    if stage.reducer:
         return False
+    if tensor_sides(schedule, product) is None:
+        return schedule.target.is_cuda and bool(packed_sources(schedule.nests, stage.body[0]))
     read = as_padded_load(stage.body[0])
     is_windowed = any(overlapping_axes(load) for load in product.loads if load.tensor == stage.name)
     if read and is_windowed and any(index.operations for index in read.load.at):  # the TMA cannot upsample

@@ -17,6 +17,7 @@ from loopwright.ir.hardware.target import VECTOR_BYTES
 from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.pipeline.padded_loads import overlapping_axes
 from loopwright.ir.pipeline.products import (
+    byte_factors,
     is_matrix_product,
     operands,
     product_axes,
@@ -53,13 +54,16 @@ FEWEST_LINES_TO_PAD: Final = 4
 def unscaling_rule(schedule: Schedule, name: str, choose: Choose) -> Schedule:
     """Offer to apply scales after the sum, where that leaves factors that the tensor cores take as they are.
 
-    It is not offered for bfloat16 or float32 factors, whose unscaled products could leave float32's range.
+    Two factors that were 8-bit integers are summed as such. Nothing is offered for other bfloat16 or float32 factors,
+    whose unscaled products could leave float32's range.
     """
     stage = schedule.nests[name].stage
     if not schedule.target.is_cuda:
         return schedule
     if not (stage.size and product_axes(stage) and [*map(is_matrix_product, products(stage))] == [True]):
         return schedule
+    if byte_factors(stage) and choose("sum_integers", [True, False], True):
+        return schedule.sum_integers(name)
     moving, scales = without_scales(stage.body[0], frozenset(stage.reduce_axes))
     if not (scales and len(moving) == 2 and types_fit([x.dtype for x in moving], schedule.pipeline.allow)):
         return schedule

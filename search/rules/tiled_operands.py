@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Final, NamedTuple
 
+from loopwright.ir.algebra.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from loopwright.ir.algebra.expr import Expr, Load, loads, walk
 from loopwright.ir.algebra.index import Var, flatten
 from loopwright.ir.hardware.instructions import MATRIX_UNITS, MatrixUnit
@@ -23,8 +24,10 @@ from loopwright.search.rules.structure import axes_as_read
 MOST_PACKED: Final = 8
 """The most weights in one element of memory. An array with still fewer elements holds scales, and gets no tile."""
 MOST_CONVERSION_NODES: Final = 40
-CONVERTED_BYTES: Final = 2
-"""Threads can compute only a 16-bit factor in their registers."""
+CONVERTED_TYPES: Final = (FLOAT16, BFLOAT16, FLOAT32)
+"""The types of factor that threads can compute in their registers."""
+UNQUANTISED_BYTES: Final = 2
+"""Weights count as quantised if they take fewer bytes each than this."""
 
 
 class Sides(NamedTuple):
@@ -110,14 +113,14 @@ def operand_tile(nests: LoopForest, stage: Stage, sides: Sides, operand: Expr) -
 
 
 def packed_sources(nests: LoopForest, value: Expr) -> list[Load]:
-    """If a 16-bit value is made cheaply of arrays that take fewer bytes than it would, return its loads of those."""
-    if value.dtype.bytes != CONVERTED_BYTES or not value.dtype.is_float or len(walk([value])) > MOST_CONVERSION_NODES:
+    """If a float is made cheaply of quantised arrays, return its loads of those."""
+    if value.dtype not in CONVERTED_TYPES or len(walk([value])) > MOST_CONVERSION_NODES:
         return []
     points = math.prod(var.extent for var in value.variables)
     sizes = {x: math.prod(axis.extent for axis in coarsened(x, sorted(x.variables)).axes) for x in loads([value])}
     large = [load for load, size in sizes.items() if size * MOST_PACKED >= points and load.variables == value.variables]
     are_exact = all(is_stored_exactly(nests, load) for load in large)
-    return large if are_exact and sum(sizes[x] * x.dtype.bytes for x in large) < points * CONVERTED_BYTES else []
+    return large if are_exact and sum(sizes[x] * x.dtype.bytes for x in large) < points * UNQUANTISED_BYTES else []
 
 
 def source_tiles(nests: LoopForest, stage: Stage, sides: Sides, operand: Expr) -> list[Tile]:

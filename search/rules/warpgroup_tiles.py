@@ -95,7 +95,7 @@ def has_registers(product: TensorProduct, shape: WarpgroupTile, blocks: int, ste
     instruction = shape.width // 2  # 64 rows of results are spread over 128 threads
     held = shape.repeats + 1 if product.promotes else shape.repeats
     results = held * instruction * len(product.stage.body)
-    fragments = shape.repeats * len(product.stage.body) * step // 4 if product.converts else 0
+    fragments = shape.repeats * len(product.stage.body) * step * product.element_bytes // 8 if product.converts else 0
     return results + fragments + spare <= grown and instruction + spare <= start
 
 

@@ -110,7 +110,8 @@ class ContractionDrawing(Drawing):
         w = self.stored((columns, depth // each), stored)
         if each > 1:
             parts = ", ".join(f"{{0}} >> {n * bits} & {2**bits - 1}" for n in range(each))
-            join = self.pick(["stack"] * 4 + ["concatenate"])
+            w = self.emit(f"{{0}}.reshape({columns}, -1, {self.pick([1, 1, 4, depth // each])})", w)
+            join = self.pick(["stack", "concatenate"])
             w = self.emit(f"np.{join}([{parts}], -1).reshape({columns}, -1)", w)
         w = self.emit(f"cast({{0}}, {wide!r})" + self.pick(["", " - 8"]), w)
         if group := self.pick([0, 16, 32, 32, 128, depth]):
@@ -135,6 +136,11 @@ class ContractionDrawing(Drawing):
     def integers(self):
         rows, columns, depth = self.sides((32, 48, 100, 128, 256, 515))
         a, b = (self.stored(shape, self.pick(["int8", "int8", "uint8"])) for shape in ((rows, depth), (depth, columns)))
+        if self.chance(0.4):
+            a, b = (self.emit(f"cast({{0}}, {self.dtype!r})", x) for x in (a, b))
+            a = self.emit("{0} * {1}", a, self.input((rows, 1), self.dtype)) if self.chance(0.7) else a
+            b = self.emit("{0} * {1}", b, self.input((columns,), self.dtype)) if self.chance(0.7) else b
+            return self.emit("{0} @ {1}", a, b)
         product = self.emit("cast({0}, 'int32') @ cast({1}, 'int32')", a, b)
         if self.chance(0.5):
             return product

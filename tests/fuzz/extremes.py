@@ -121,6 +121,7 @@ def _expectation_type(licences):
 
 LICENCES = {
     "unscale": [_Unscaling],
+    "sum_integers": [_Unscaling],
     "merge": [_Merging],
     "rescale": [_Unscaling, _Rescaling, _Masking],
     "skip": [_Masking],

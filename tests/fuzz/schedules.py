@@ -93,6 +93,7 @@ def rewriting_step(random, schedule, nest):
         lambda: schedule.roll(name, [source for source in nest.stage.sources if source in schedule.nests]),
         lambda: schedule.scale_blocks(name),
         lambda: schedule.hoist_checks(name),
+        lambda: schedule.sum_integers(name),
         lambda: schedule.pick(name, tensor),
         lambda: schedule.narrow(name),
         lambda: schedule.uncentre(name, tensor),

@@ -8,9 +8,25 @@ import pytest
 
 import loopwright as lw
 from loopwright.cost_model.features.description import features
-from loopwright.datasets.workloads.contractions import Convolution, int4_linear, int8_linear
+from loopwright.datasets.workloads.contractions import (
+    Convolution,
+    dequantised_linear,
+    int4_halves_linear,
+    int4_linear,
+    int8_linear,
+)
 from loopwright.datasets.workloads.layers import expert_product
-from support.contraction_cases import CONTRACTIONS, MMA, WGMMA, Contraction, by_loop, by_patch_matrix, by_tensordot
+from support.contraction_cases import (
+    CONTRACTIONS,
+    MMA,
+    WGMMA,
+    Contraction,
+    by_loop,
+    by_patch_matrix,
+    by_strided_writes,
+    by_tensordot,
+    in_quarters,
+)
 from support.running import quietly_traced, workspace_bytes
 
 LARGE = [
@@ -47,6 +63,33 @@ def test_by_default_one_launch_multiplies_and_no_operand_is_widened(name, target
     inputs = sum(spec.bytes for spec in pipeline.inputs.values())
     assert instructions(schedule) == [unit]
     assert workspace_bytes(schedule) < inputs * (1.5 if name in ("conv_stem", "conv_nchw") else 0.1)
+
+
+@pytest.mark.parametrize("target", ["h100", "rtx4090"])
+@pytest.mark.parametrize(
+    ("function", "inputs", "allow"),
+    [
+        (int4_halves_linear, "16x4096:bf16 16384x2048:uint8 16384x128:bf16", ()),
+        (int4_halves_linear, "16x4096:bf16 16384x2048:uint8 16384x1:bf16", ()),
+        (by_strided_writes, "16x4096:bf16 16384x2048:uint8", ()),
+        (in_quarters, "16x4096:bf16 16384x1024:uint8", ()),
+        (int8_linear, "16x4096 16384x4096:int8 16384:f32", ()),
+        (int8_linear, "16x4096 16384x4096:int8 16384:f32", ("tf32",)),
+        (int4_linear, "16x4096 16384x2048:uint8 16384x32:f32", ()),
+        (dequantised_linear, "4096x4096:int8 4096x4096 4096:f32 4096", ()),
+    ],
+)
+def test_quantised_weights_are_never_stored_wide(function, inputs, allow, target):
+    schedule = Contraction(function, inputs, {}, "", allow).schedule(target)
+    assert workspace_bytes(schedule) < 1 << 24
+
+
+def test_integers_are_not_summed_where_int32_could_overflow():
+    def poses(depth):
+        space = Contraction(dequantised_linear, f"64x{depth}:int8 64x{depth} 64:f32 64", {}, "").space("h100")
+        return "matmul.sum_integers" in space.default.answers
+
+    assert (poses((1 << 17) - 1), poses(1 << 17)) == (True, False)
 
 
 @pytest.mark.parametrize("function", [by_tensordot, by_loop, by_patch_matrix])
@@ -149,6 +192,7 @@ def test_a_kernel_that_loads_scales_leaves_room_for_l1():
         ("join", (), "one reader"),
         ("roll", ([],), "must be a map"),
         ("scale_blocks", (), "two FP8 factors"),
+        ("sum_integers", (), "two 8-bit integers"),
         ("hoist_checks", (), "gathered factor"),
         ("prefetch_fragments", (), "tensorize it"),
     ],

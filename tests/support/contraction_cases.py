@@ -5,7 +5,14 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import loopwright as lw
 from loopwright.datasets.workloads import layers
-from loopwright.datasets.workloads.contractions import Convolution, int4_linear, int8_linear, integer_linear
+from loopwright.datasets.workloads.contractions import (
+    Convolution,
+    dequantised_linear,
+    int4_halves_linear,
+    int4_linear,
+    int8_linear,
+    integer_linear,
+)
 from support.product_cases import Product, linear, matmul
 
 
@@ -30,6 +37,16 @@ def by_patch_matrix(x, w):
 def with_zero_points(x, w, zeros, scales):
     groups = w.astype(x.dtype).reshape(*scales.shape, -1)
     return x @ ((groups - zeros[..., None]) * scales[..., None]).reshape(w.shape).T
+
+
+def by_strided_writes(x, packed):
+    weight = np.empty((len(packed), x.shape[1]), x.dtype)
+    weight[:, 0::2], weight[:, 1::2] = packed & 15, packed >> 4
+    return x @ (weight - 8).T
+
+
+def in_quarters(x, packed):
+    return x @ np.concatenate([packed >> shift & 3 for shift in range(0, 8, 2)], axis=1).astype(x.dtype).T
 
 
 def scaling_the_sums(x, w, x_scales, w_scales):
@@ -90,6 +107,14 @@ CONTRACTIONS = {
     "int8 weights in pairs": Contraction(int8_linear, "9x208:f16 70x208:int8 70:f16", MMA, "lw_mask_and_flip"),
     "int4 weights": Contraction(int4_linear, _INT4.format("bf16", 2), WGMMA, "lw_fma_bfloat16"),
     "int4 weights by mma": Contraction(int4_linear, _INT4.format("f16", 8), MMA, "lw_fma_float16"),
+    "int4 halves": Contraction(int4_halves_linear, _INT4.format("bf16", 8), WGMMA, "lw_wgmma"),
+    "int4 halves by mma": Contraction(int4_halves_linear, _INT4.format("f16", 1), MMA, "lw_mma"),
+    "int4 by strided writes": Contraction(by_strided_writes, "9x256:f16 70x128:uint8", WGMMA, "lw_fma_float16"),
+    "int2 quarters": Contraction(in_quarters, "9x512:bf16 70x128:uint8", WGMMA, "lw_wgmma"),
+    "int8 beside tf32": Contraction(int8_linear, "9x208 70x208:int8 70:f32", WGMMA, "lw_mask_and_flip", ("tf32",)),
+    "int4 beside tf32": Contraction(int4_linear, _INT4.format("f32", 2), MMA, "lw_mask_and_flip", ("tf32",)),
+    "int4 beside float32": Contraction(int4_linear, _INT4.format("f32", 2), {}, "fmaf"),
+    "scaled integers": Contraction(dequantised_linear, "70x208:int8 40x208 70:f32 40", WGMMA, "lw_s8, lw_s8"),
     "zero points": Contraction(with_zero_points, "9x256:f16 70x256:uint8 70x4:f16 70x4", WGMMA, "lw_wgmma"),
     "int8 by int8": Contraction(integer_linear, "70x208:int8 40x208", WGMMA, "lw_s8, lw_s8"),
     "int8 by uint8": Contraction(integer_linear, "70x208:int8 40x208:uint8", MMA, "lw_s8, lw_u8"),

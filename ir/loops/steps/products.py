@@ -21,6 +21,7 @@ from loopwright.ir.algebra.expr import (
 )
 from loopwright.ir.algebra.index import Var
 from loopwright.ir.algebra.ops import IN_BOUNDS
+from loopwright.ir.algebra.reducers import simple
 from loopwright.ir.hardware.fragments import COLUMN_GROUP, Fragment, MatrixAxis, Part
 from loopwright.ir.hardware.instructions import MATRIX_UNITS
 from loopwright.ir.loops.forest import LoopForest
@@ -30,6 +31,7 @@ from loopwright.ir.loops.steps.base import Step, require_no_children, require_or
 from loopwright.ir.pipeline.compaction import Compacted, compacted
 from loopwright.ir.pipeline.products import (
     block_scales,
+    byte_factors,
     factors,
     has_a_factor_for_each,
     operands,
@@ -169,10 +171,45 @@ class Unscale(Step):
             term = Op(dtype, "multiply", (term, convert(factor, dtype)))
         name = nests.new_name(self.name, f"{nest.name}_unscaled")
         bare = replace(stage, name=name, body=(term,), reducer=replace(reducer, finish=reducer.state))
-        total: Expr = Load(dtype, name, 0, tuple(axis.index for axis in stage.axes))
-        for operation, scale in scales:
-            total = Op(dtype, operation, (total, convert(scale, dtype)))
-        return nests.with_producer(Nest.of(bare), Nest.of(Stage(nest.name, stage.axes, apply(reducer.finish, [total]))))
+        return nests.with_producer(Nest.of(bare), _scaled(stage, bare, scales))
+
+
+@dataclass(frozen=True)
+class SumIntegers(Step):
+    """Sum the products of two 8-bit integers that were made floats exactly, in `name` or `<stage>_integers`.
+
+    Before and after:
+
+        for i, k:                                       ->  for i, k: y_integers[i] += int32(a[i, k]) * int32(b[k])
+            y[i] += float(a[i, k]) * s[i] * float(b[k])     for i: y[i] = float(y_integers[i]) * s[i]
+
+    Any scales move out of the sum, as by `unscale`. Inline the maps that convert the factors first.
+    """
+
+    kind = "sum_integers"
+    stage_fields = ("name",)
+    name: str | None = None
+
+    def change(self, nests: LoopForest, nest: Nest) -> LoopForest:
+        require_untouched(nests, nest)
+        stage, integers = nest.stage, byte_factors(nest.stage)
+        if integers is None or nest.correction or nest.needed:
+            raise ScheduleError("its terms are not two 8-bit integers times scales, or their sum could overflow int32")
+        name = nests.new_name(self.name, f"{nest.name}_integers")
+        term = Op(INT32, "multiply", tuple(convert(factor, INT32) for factor in integers))
+        bare = replace(stage, name=name, body=(term,), reducer=simple("sum", INT32))
+        _, scales = without_scales(stage.body[0], frozenset(stage.reduce_axes))
+        return nests.with_producer(Nest.of(bare), _scaled(stage, bare, scales))
+
+
+def _scaled(stage: Stage, bare: Stage, scales: Sequence[tuple[str, Expr]]) -> Nest:
+    """Return the map that takes the place of a sum: it scales the `bare` sum, and finishes as the sum did."""
+    assert stage.reducer is not None
+    dtype = stage.body[0].dtype
+    total = convert(Load(bare.dtypes[0], bare.name, 0, tuple(axis.index for axis in stage.axes)), dtype)
+    for operation, scale in scales:
+        total = Op(dtype, operation, (total, convert(scale, dtype)))
+    return Nest.of(Stage(stage.name, stage.axes, apply(stage.reducer.finish, [total])))
 
 
 @dataclass(frozen=True)
