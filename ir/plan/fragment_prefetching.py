@@ -56,13 +56,16 @@ def loop_with_fragments_ahead(product: MatrixProduct, depth: int, tiles: Sequenc
 
 
 def _lead(nest: Nest, depth: int, tiles: Sequence[Nest]) -> int:
-    """Return how many steps ahead the tiles are copied, or refuse if anything else happens in a step."""
+    """Return how many steps ahead the tiles are copied, or refuse if anything else happens in a step.
+
+    With no more steps than slots, a slot's number has no remainder in it. The copies past the end would leave the ring.
+    """
     loop, rings = nest.loops[depth - 1], {tile.ring for tile in tiles}
     ring = rings.pop() if len(rings) == 1 else None
-    if not (ring and ring.engine is Engine.ASYNC and 2 <= ring.slots <= loop.extent + 1):
+    if not (ring and ring.engine is Engine.ASYNC and 2 <= ring.slots < loop.extent):
         raise ScheduleError(
             f"to prefetch the fragments of {nest.name!r}, all stages in its innermost serial loop must be asynchronous "
-            "copies with equally many slots, which its steps fill"
+            "copies with equally many slots, and fewer of those than it has steps"
         )
     if nest.skipping or nest.correction or loop.owner is not Owner.SERIAL:
         raise ScheduleError(f"to prefetch its fragments, {nest.name!r} must visit every step of a plain sum in turn")

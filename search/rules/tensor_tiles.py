@@ -86,9 +86,8 @@ class TensorProduct:
         for tile in (tile for tile in self.tiles if only in (None, self.sides.of(tile.value))):
             rows, columns = (tile.length(n, sizes[tile.order[n]]) for n in (-2, -1))
             row_bytes = columns * tile.value.dtype.bytes
-            if tile.is_packed:  # its sides may be shorter than the smallest swizzled tile's
-                rows, row_bytes = round_up(rows, SWIZZLE_ROWS), round_up(row_bytes, SWIZZLE_BYTES[0])
-            total += rows * row_bytes
+            rows = round_up(rows, SWIZZLE_ROWS) if tile.is_packed else rows
+            total += rows * round_up(row_bytes, _panel_bytes(tile, row_bytes))
         return total
 
     def choose_step(self, widths: Sequence[int], default: int, choose: Choose) -> int:
@@ -129,11 +128,16 @@ def tensorized(
 def in_tile(schedule: Schedule, tiles: Tiles, stage: str, tile: Tile, loop: str) -> tuple[Schedule, str]:
     """Cache a tile, swizzled, in shared memory inside `loop`, and return the name of the copy."""
     row_bytes = tile.length(-1, tiles.length(tile.order[-1])) * tile.value.dtype.bytes
-    swizzle, order = max(SWIZZLE_BYTES[0], math.gcd(row_bytes, SWIZZLE_BYTES[-1])), [axis.name for axis in tile.order]
+    swizzle, order = _panel_bytes(tile, row_bytes), [axis.name for axis in tile.order]
     padded, compact = tile.value is not tile.load, tile.copy.axes != tile.order
     return cached(
         schedule, stage, tile.load, loop, "shared", order=order, swizzle=swizzle, padded=padded, compact=compact
     )
+
+
+def _panel_bytes(tile: Tile, row_bytes: int) -> int:
+    """Return the width of a tile's swizzled panels. A row that they do not divide grows to fill its last one."""
+    return SWIZZLE_BYTES[-1] if tile.has_wide_panels else max(SWIZZLE_BYTES[0], math.gcd(row_bytes, SWIZZLE_BYTES[-1]))
 
 
 def scratch_bytes(grid: Grid, warps: int, shared_rows: int = 0) -> int:

@@ -74,6 +74,8 @@ class Tile(NamedTuple):
     order: tuple[Var, ...]
     """The product's axes as they lie in the tile."""
     is_packed: bool = False
+    has_wide_panels: bool = False
+    """Whether it is fetched in the widest panels, even if the last of them reaches past the tile."""
 
     @property
     def load(self) -> Load:

@@ -13,6 +13,7 @@ for each tile, in a block, or in turn in a persistent block:
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Final
 
 from loopwright.ir.algebra.index import flatten
@@ -60,6 +61,7 @@ def by_warpgroups(schedule: Schedule, product: TensorProduct, choose: Choose) ->
     stage, sides, target = product.stage, product.sides, schedule.target
     groups, repeats, width = shape = choose_warpgroup_tile(schedule, product, choose)
     warps, height = groups * WARPGROUP_WARPS, groups * repeats * product.unit.rows
+    product = _with_panels_chosen(product, width, choose)
     step = _choose_step(product, shape, target, choose)
     tiles = Tiles(stage, sides.rows, sides.columns, sides.depth, height, width, step)
     grid = choose_grid(
@@ -127,6 +129,19 @@ def by_warpgroups(schedule: Schedule, product: TensorProduct, choose: Choose) ->
     for name in stored:
         schedule = schedule.store_tiles(name)
     return named(schedule.occupy(loops.stage, occupancy), loops.stage, choose)
+
+
+def _with_panels_chosen(product: TensorProduct, width: int, choose: Choose) -> TensorProduct:
+    """Pose `wide_panels`, for an operand that lies along the columns in a tile which the widest panels do not divide.
+
+    The TMA takes about as long for a narrow row of a box as for a wide one, so it can pay to fetch more than is needed.
+    """
+    columns, row_bytes = product.sides.columns, width * product.element_bytes
+    is_uneven = row_bytes > SWIZZLE_BYTES[-1] and row_bytes % SWIZZLE_BYTES[-1]
+    if not (is_uneven and product.is_transposed(columns) and choose("wide_panels", [True, False], True)):
+        return product
+    tiles = (tile._replace(has_wide_panels=tile.order[-1] == columns) for tile in product.tiles)
+    return replace(product, tiles=tuple(tiles))
 
 
 def _choose_step(product: TensorProduct, shape: WarpgroupTile, target: Target, choose: Choose) -> int:

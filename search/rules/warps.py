@@ -87,7 +87,7 @@ def _may_prefetch_fragments(schedule: Schedule, product: TensorProduct, loops: L
     steps = math.prod(loop.extent for loop in nest.loops if loop.name == loops.step)
     is_gathered = any(is_gather(tile.load) for tile in product.tiles)
     is_plain = not (product.promotes or product.converts or nest.skipping or nest.correction or is_gathered)
-    return is_plain and step * product.element_bytes % (2 * DEPTH_BYTES) == 0 and steps >= slots
+    return is_plain and step * product.element_bytes % (2 * DEPTH_BYTES) == 0 and steps > slots
 
 
 def by_warps(schedule: Schedule, product: TensorProduct, choose: Choose) -> Schedule:

@@ -165,6 +165,17 @@ def test_an_infinite_weight_meets_the_zeros_of_the_border_as_in_numpy(machine):
         np.testing.assert_array_equal(machine.run(kernel, x, filters), Convolution().plain(x, filters))
 
 
+@pytest.mark.parametrize("slots", [2, 3, 4, 5])
+def test_fragments_are_prefetched_only_where_the_steps_outnumber_the_slots(machine, slots):
+    pins = MMA | {"prefetch_fragments": True, "slots": slots, "BK": 32, "split": 1}
+    schedule = Contraction(lambda a, b: a @ b, "70x128:f16 128x56", pins, "").schedule()
+    machine.check(schedule)
+    assert any(step.kind == "prefetch_fragments" for step in schedule.steps) == (slots < 4)
+    if slots >= 4:
+        with pytest.raises(lw.Error, match="fewer of those than it has steps"):
+            lw.build(schedule.prefetch_fragments("matmul"))
+
+
 def test_a_bad_expert_is_reported_from_the_fast_path():
     kernel = lw.build(CONTRACTIONS["experts"].schedule())
     tokens, weights = np.ones((5, 40, 72), ml_dtypes.bfloat16), np.ones((3, 56, 72), ml_dtypes.bfloat16)

@@ -123,6 +123,9 @@ CONTRACTIONS = {
     "experts": Contraction(layers.expert_product, "5x40x72:bf16 3x56x72 5:int64", WGMMA, "map_weights"),
     "picked rows": Contraction(picked_rows, "50x72:bf16 56x72 37:int32", MMA, "lw_copy_async"),
     "pages": Contraction(paged, "2x40x64:f16 7x16x64 2x5:int32", WGMMA, "map_pages"),
+    "wide panels": Contraction(
+        matmul, "70x136:f16 136x200", WGMMA | {"BN": 80, "swap": False}, "lw_descriptor<128, 64>"
+    ),
     "fragments ahead": Contraction(
         matmul, "70x264:f16 264x56", MMA | {"prefetch_fragments": True}, "lw_await_copies<0>"
     ),
