@@ -13,9 +13,10 @@ import numpy as np
 from attention_variants import VARIANTS, in_numpy
 
 import loopwright as lw
-from loopwright.datasets.workloads.catalogue import CATALOGUE, LAYERS, PROGRAMS, YARDSTICK, Workload
+from loopwright.datasets.workloads.catalogue import CATALOGUE, LAYERS, PROGRAMS, YARDSTICK
 from loopwright.datasets.workloads.contractions import Convolution
 from loopwright.datasets.workloads.layers import log_softmax
+from loopwright.datasets.workloads.workload import Workload
 from loopwright.ir.pipeline.products import product_axes
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))

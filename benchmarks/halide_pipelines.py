@@ -147,11 +147,12 @@ def _load(plugin: str) -> None:
     hl.load_plugin(str(next(Path(hl.__file__).parent.glob(f"lib*/libautoschedule_{plugin.lower()}.*"))))
 
 
-def scheduled(program: Program, plugin: str) -> hl.Pipeline:
+def scheduled(program: Program, plugin: str, options: dict[str, object] | None = None) -> hl.Pipeline:
     """Apply the autoscheduler `plugin`, which is Li2018 or Anderson2021. This changes the program's Funcs."""
     _load(plugin)
     pipeline = hl.Pipeline(program.outputs)
-    pipeline.apply_autoscheduler(TARGET, hl.AutoschedulerParams(plugin, {"parallelism": str(SMS)}))
+    options = {key: str(value) for key, value in (options or {"parallelism": SMS}).items()}
+    pipeline.apply_autoscheduler(TARGET, hl.AutoschedulerParams(plugin, options))
     return pipeline
 
 
@@ -169,10 +170,9 @@ def compile_library(pipeline: hl.Pipeline, inputs: list[hl.ImageParam], target: 
         subprocess.run(["c++", *sources, *flags, "-o", path], check=True)
 
 
-def lowered(program: Program, plugin: str) -> str:
-    pipeline = scheduled(program, plugin)
+def lowered(pipeline: hl.Pipeline, inputs: list[hl.ImageParam]) -> str:
     with tempfile.TemporaryDirectory() as folder:
-        pipeline.compile_to_lowered_stmt(f"{folder}/p.stmt", program.inputs, hl.StmtOutputFormat.Text, TARGET)
+        pipeline.compile_to_lowered_stmt(f"{folder}/p.stmt", inputs, hl.StmtOutputFormat.Text, TARGET)
         return Path(folder, "p.stmt").read_text()
 
 
@@ -185,9 +185,14 @@ class Launch(NamedTuple):
 
 
 def launches(program: Program, plugin: str) -> list[Launch]:
-    """Return the launches that an autoscheduler makes, as read from Halide's lowered statement."""
+    """Return the launches that an autoscheduler makes."""
+    return launches_of(scheduled(program, plugin), program.inputs)
+
+
+def launches_of(pipeline: hl.Pipeline, inputs: list[hl.ImageParam]) -> list[Launch]:
+    """Return the launches of a scheduled pipeline, as read from Halide's lowered statement."""
     found, loops = [], dict[int, int]()
-    for line in lowered(program, plugin).splitlines():
+    for line in lowered(pipeline, inputs).splitlines():
         depth = len(line) - len(line.lstrip())
         loops = {outer: turns for outer, turns in loops.items() if outer < depth}
         if loop := re.match(r" *for \(.*, (\d+)\) \{", line):

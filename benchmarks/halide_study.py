@@ -69,7 +69,7 @@ class HalideKernel:
         import cupy
 
         self.library, self._pipeline = ctypes.CDLL(str(path.resolve())), pipeline
-        self._outputs = [cupy.full(spec.shape, cupy.nan, "float32") for spec in pipeline.output_specs]
+        self._outputs = [cupy.zeros(spec.shape, spec.dtype.numpy) for spec in pipeline.output_specs]
         self._context = ctypes.c_void_p(cupy.cuda.driver.ctxGetCurrent())
 
     def __call__(self, *inputs):

@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from types import MappingProxyType
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from loopwright.codegen.common.spelling import grouped
 from loopwright.codegen.halide.edges import Edges
@@ -38,10 +38,13 @@ from loopwright.ir.algebra.expr import (
 from loopwright.ir.algebra.index import Var, flatten, row_major_strides
 from loopwright.ir.algebra.selection import Selection
 from loopwright.ir.hardware.target import VECTOR_BYTES
+from loopwright.ir.pipeline.clamps import with_clamps
 from loopwright.ir.pipeline.pipeline import Pipeline
 from loopwright.ir.pipeline.scatters import Scatter, as_scatter
 from loopwright.ir.pipeline.stage import Output, Spec, Stage, Table
 from loopwright.support.errors import ExportError
+
+_MOST_NODES_IN_AN_UPDATE: Final = 64
 
 
 class Form(Enum):
@@ -86,9 +89,12 @@ class Needs(NamedTuple):
 class Algorithm:
     def __init__(self, pipeline: Pipeline, needs: Needs) -> None:
         """Translate `pipeline`. An input with strides is read as its storage."""
-        pipeline = pipeline.as_stored
+        pipeline = with_clamps(pipeline).as_stored
         _require_arrays(pipeline)
         self._clamp, self._forms = needs.clamp, needs.forms
+        scatters = (stage for stage in pipeline.stages if needs.forms.get(stage.name) is Form.ATOMIC)
+        self.has_float_atomics = any(as_scatter(stage) and stage.dtypes[0].is_float for stage in scatters)
+        """If so, the target must not be `strict_float`, under which they lose terms. The definitions are instead."""
         self._edges = Edges.of(pipeline, needs.moved, needs.uneven)
         self._bounded: dict[str, Funcs] = {}
         """For each tensor that is read beyond its edges, the Func that repeats them."""
@@ -147,8 +153,17 @@ class Algorithm:
             named[axis] = self.names.variable(axis.name, named.values())
         return named
 
-    def _define(self, func: str, axes: Mapping[Var, str], fields: Sequence[str]) -> None:
+    def _define(self, func: str, axes: Mapping[Var, str], fields: Sequence[str], *, folds: bool = False) -> None:
+        """Define a Func. An update that `folds` is never strict, or Halide would not see that it is associative."""
+        fields = [f"hl.strict_float({x})" for x in fields] if self.has_float_atomics and not folds else fields
         self.lines.append(f"{element(func, list(axes.values()))} = {as_tuple(fields)}")
+
+    def _define_pure(self, func: str, axes: Mapping[Var, str], body: Sequence[Expr]) -> None:
+        def outline(value: str) -> str:
+            self._define(part := self._func(func, "part"), axes, [value])
+            return element(part, list(axes.values()))
+
+        self._define(func, axes, self._scalars.write(body, axes, outline=outline))
 
     def _read(self, load: Load, at: Sequence[str]) -> str:
         source = self.source(self._reader, load.tensor)
@@ -183,7 +198,7 @@ class Algorithm:
     def _stage(self, stage: Stage) -> None:
         funcs = self.stages[stage.name] = Funcs(self._func(stage.name), self._variables(stage.axes))
         if stage.reducer is None:
-            self._define(funcs.value, funcs.axes, self._scalars.write(_held(stage), funcs.axes))
+            self._define_pure(funcs.value, funcs.axes, _held(stage))
             return
         funcs.state, form = self._func(stage.name, "state"), self._forms.get(stage.name, Form.ORDERED)
         if (scatter := as_scatter(stage)) and form is not Form.DENSE:
@@ -204,22 +219,25 @@ class Algorithm:
         return {axis: f"{domain}[{len(axes) - 1 - number}]" for number, axis in enumerate(axes)}
 
     def _terms(self, stage: Stage, funcs: Funcs) -> list[str]:
-        """Return the terms for a stage's update. All but plain ones go into a Func of their own.
+        """Return the terms for a stage's update. All but plain ones, and those of short sums, get a Func of their own.
 
-        Halide must find the RDom in an update, and a form that it can prove associative.
+        Halide must find the RDom in an update, and a form that it can prove associative. But its autoschedulers may
+        store such a Func, with an element for every term.
         """
         axes = {**funcs.axes, **funcs.domain}
         for axis, variable in funcs.domain.items() if self._clamp and can_factor(stage) else ():
             axes[axis] = self._scalars.named(f"hl.{self._clamp}({variable}, 0, {axis.extent - 1})", axis.name)
         body = selection.entries(stage.body)[0] if (selection := Selection.of(stage.reducer)) else stage.body
-        if all(map(_is_plain, body)) and not body[0].variables.isdisjoint(funcs.domain):
+        is_float_sum = stage.reducer is not None and stage.reducer.kind == "sum" and body[0].dtype.is_float
+        is_short_sum = is_float_sum and stage.nodes <= _MOST_NODES_IN_AN_UPDATE
+        if (is_short_sum or all(map(_is_plain, body))) and not body[0].variables.isdisjoint(funcs.domain):
             return self._scalars.write(body, axes)
         return self._term_func(stage, funcs, body, axes)
 
     def _term_func(self, stage: Stage, funcs: Funcs, body: Sequence[Expr], axes: Mapping[Var, str]) -> list[str]:
         """Define the Func of a stage's terms, and return its fields at `axes`."""
         funcs.terms, pure = self._func(stage.name, "term"), self._variables(list(axes))
-        self._define(funcs.terms, pure, self._scalars.write(body, pure))
+        self._define_pure(funcs.terms, pure, body)
         return _fields(funcs.terms, list(axes.values()), len(body))
 
     def _scattering_update(self, stage: Stage, scatter: Scatter, funcs: Funcs, name: str) -> Sequence[str]:
@@ -231,15 +249,17 @@ class Algorithm:
         domain = {axis: clamped(variable, axis.extent) for axis, variable in funcs.domain.items()}
         dropped = constant(-1, scatter.destination.dtype)
         body = convert(select(scatter.lands, scatter.destination, dropped), INT32), scatter.value
-        destination, term = self._term_func(stage, funcs, body, axes | domain)
+        is_short = funcs.form is Form.ORDERED and stage.nodes <= _MOST_NODES_IN_AN_UPDATE
+        at = axes | domain
+        destination, term = self._scalars.write(body, at) if is_short else self._term_func(stage, funcs, body, at)
         destination, fold = self._scalars.named(destination, "destination"), factorable(stage, [term], self._scalars)
         self.lines.append(f"{self.domains[-1]}.where({destination} >= 0)")
         here = {axis: domain.get(axis, variable) for axis, variable in funcs.axes.items()}
         here[scatter.axis] = self._scalars.named(clamped(destination, scatter.axis.extent), "at")
         self._fold(fold, name, funcs.axes, here)
         overhangs = stage.name in self._edges.overhanging
-        at = [clamped(variable, axis.extent) if overhangs else variable for axis, variable in funcs.axes.items()]
-        return fold.state(_fields(name, at, len(fold.fields)))
+        own = [clamped(variable, axis.extent) if overhangs else variable for axis, variable in funcs.axes.items()]
+        return fold.state(_fields(name, own, len(fold.fields)))
 
     def _factorable_update(self, stage: Stage, funcs: Funcs, name: str, terms: Sequence[str]) -> Sequence[str]:
         fold = factorable(stage, terms, self._scalars)
@@ -249,8 +269,8 @@ class Algorithm:
     def _fold(self, fold: Fold, name: str, axes: Mapping[Var, str], here: Mapping[Var, str]) -> None:
         """Define a state, and the update that combines a term into its element `here`."""
         before = zip(fold.fields, _fields(name, list(here.values()), len(fold.fields)), strict=True)
-        self._define(name, axes, [each.identity for each in fold.fields])
-        self._define(name, here, [each.combine.format(old, each.term) for each, old in before])
+        self._define(name, axes, [each.identity for each in fold.fields], folds=True)
+        self._define(name, here, [each.combine.format(old, each.term) for each, old in before], folds=True)
 
     def _ordered_update(self, stage: Stage, funcs: Funcs, name: str, terms: Sequence[str]) -> Sequence[str]:
         """Define an update that applies the reducer as it is written, in order. Return the state's fields.

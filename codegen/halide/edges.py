@@ -34,7 +34,7 @@ class Edges(NamedTuple):
             unbounded = set(stage.axes if stage.name in edges.overhanging else ())
             for load in stage.loads:
                 at = enumerate(zip(load.at, shapes[load.tensor], strict=True))
-                outside = {d for d, (x, extent) in at if x.low < 0 or x.high >= extent or x.variables & unbounded}
+                outside = {d for d, (x, extent) in at if x.low < 0 or x.high >= extent or unbounded & set(x.leaves)}
                 outside = set(range(len(load.at))) if load.tensor in uneven else outside
                 if outside and load.tensor in moved:
                     edges.overhanging.add(load.tensor)

@@ -9,6 +9,7 @@ from typing import Final, NamedTuple
 from loopwright.codegen.halide.algorithm import Algorithm, Form, Needs
 from loopwright.codegen.halide.folds import can_factor
 from loopwright.codegen.halide.loops import Cut, Script
+from loopwright.ir.algebra.dtypes import FLOAT64
 from loopwright.ir.algebra.index import Index
 from loopwright.ir.loops import steps
 from loopwright.ir.loops.forest import LoopForest
@@ -76,11 +77,11 @@ def needs_of(schedule: Schedule) -> Needs:
 def _form(stage: Stage, step: Step) -> Form:
     """Return the form of a scatter whose first step is `step`.
 
-    Under `strict_float`, Halide 21 has an atomic instruction only for a sum of integers. For the rest it loops over a
-    compare-and-swap, but computes the new value from a second load, and so can lose terms. Those scatters are ordered.
+    Halide 21 has atomic instructions only for sums. For the rest it loops over a compare-and-swap, but computes the new
+    value from a second load, and so can lose terms. Those scatters are ordered.
     """
     if isinstance(step, steps.Scatter) and stage.reducer and stage.reducer.kind == "sum":
-        return Form.ATOMIC if stage.dtypes[0].kind == "int" else Form.ORDERED
+        return Form.ORDERED if stage.body[0].dtype is FLOAT64 else Form.ATOMIC
     return Form.ORDERED if isinstance(step, steps.Scatter | steps.Sort) else Form.DENSE
 
 

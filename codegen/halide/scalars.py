@@ -32,6 +32,7 @@ from loopwright.ir.algebra.dtypes import (
 from loopwright.ir.algebra.expr import Const, Expr, IndexValue, Load, Op, Param, walk
 from loopwright.ir.algebra.index import Atom, Div, Index, Lookup, Var
 from loopwright.ir.algebra.ops import BITCAST, ROUNDED
+from loopwright.ir.pipeline.clamps import clamped_index
 from loopwright.ir.pipeline.pipeline import Pipeline
 from loopwright.support.errors import ExportError
 
@@ -43,6 +44,10 @@ STORED_TYPES: Final = {
 }  # fmt: skip
 """Halide's type for each array. It cannot compile its own bfloat16 for CUDA, so such an array holds the bits."""
 _LONGEST_OPERAND: Final = 64
+_LARGEST_TREE: Final = 20_000
+"""Halide visits a definition as a tree, so a chain of shared operands, as in many maxima, would take it hours."""
+_HELPER_REPEATS: Final = 3
+"""About how often a helper uses each of its operands."""
 
 _INVERTIBLE: Final = ("sin", "cos", "tan", "sinh", "cosh", "tanh")
 _ANY_TYPE: Final = {
@@ -89,6 +94,7 @@ _OF_FLOAT64: Final = {"exp": "hl.exp({0})", "log": "hl.log({0})"}
 _EACH_FLOAT: Final = ("maximum", "minimum", "fmax", "fmin", "sign", "copysign", "expm1", "log1p")
 _EACH_INT: Final = ("sign", "floor_divide", "remainder", "fmod", "left_shift", "right_shift")
 _HELPED: Final = {FLOAT32: (*_EACH_FLOAT, "exp", "log", "erf", "cbrt", "hypot"), FLOAT64: _EACH_FLOAT, BOOL: ()}
+_REPEATING: Final = frozenset({*_HELPED[FLOAT32], *_EACH_INT})
 _UNSIGNED_HELPERS: Final = {"left_shift": "left_shift", "right_shift": "unsigned_right_shift"}
 
 
@@ -176,8 +182,15 @@ class Scalars:
         self._lines.append(f"{name} = {text}")
         return name
 
-    def write(self, roots: Sequence[Expr], axes: Mapping[Var, str], parameters: Sequence[str] = ()) -> list[str]:
-        roots = with_plain_bounds_tests(roots)
+    def write(
+        self,
+        roots: Sequence[Expr],
+        axes: Mapping[Var, str],
+        parameters: Sequence[str] = (),
+        outline: Callable[[str], str] | None = None,
+    ) -> list[str]:
+        """Return the text of each root. `outline` makes a Func of a part that has grown too large, and reads it."""
+        roots, sizes = with_plain_bounds_tests(roots), dict[Expr, int]()
         nodes, text, opaque = walk(roots), dict[Expr, str](), self._opacity.opaque_parts(roots)
         uses = Counter([*roots, *(child for node in nodes for child in node.children)])
         for node in nodes:
@@ -204,6 +217,10 @@ class Scalars:
                 text[node] = self.helped("opaque", node.dtype, text[node], self.unknown_zero())
             if self._shields_negations and negations.needs_shield(node):
                 text[node] = f"{grouped(text[node])} | {cast(node.dtype, self.unknown_zero())}"
+            repeats = _HELPER_REPEATS if isinstance(node, Op) and node.name in _REPEATING else 1
+            sizes[node] = 1 + repeats * sum(sizes[child] for child in node.children)
+            if outline and sizes[node] > _LARGEST_TREE and node not in roots:
+                text[node], sizes[node] = outline(text[node]), 1
             is_long = len(text[node]) > _LONGEST_OPERAND and node not in roots
             if is_long or (uses[node] > 1 and isinstance(node, Op) and not text[node].isidentifier()):
                 text[node] = self.named(text[node])
@@ -231,6 +248,8 @@ class Scalars:
         def atom_text(atom: Atom) -> str:
             if isinstance(atom, Var):
                 return axes[atom]
+            if isinstance(atom, Lookup) and (unclamped := clamped_index(atom)) is not None:
+                return clamped(f"hl.i32({self._index(unclamped, axes, values)})", atom.extent)
             if isinstance(atom, Lookup):
                 dtype, value = atom.value.dtype, values[atom.value]
                 return self.helped("position", INT64 if dtype is INT64 else INT32, value, str(atom.extent))

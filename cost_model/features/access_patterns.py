@@ -13,6 +13,7 @@ import numpy as np
 from loopwright.ir.algebra.index import Div, Index, Lookup, Var
 from loopwright.ir.hardware.target import WARP_LANES
 from loopwright.ir.loops.layout import Owner, Swizzle
+from loopwright.ir.pipeline.clamps import clamped_index, unclamped
 from loopwright.ir.plan.nodes import HARDWARE, Access
 
 SECTOR_BYTES: Final = 32
@@ -56,7 +57,7 @@ class Runs(NamedTuple):
 
 def runs(access: Access, serial: Set[Var], of_blocks: Set[Var]) -> Runs:
     """Return an access's contiguous runs, given the serial loops around it and the loops that are bound to blocks."""
-    strides = sorted(((abs(c), atom) for atom, c in access.address.terms.items()), key=lambda pair: pair[0])
+    strides = sorted(((abs(c), atom) for atom, c in unclamped(access.address).terms.items()), key=lambda pair: pair[0])
 
     def run(excluded: Set[Var]) -> int:
         length = 1
@@ -137,6 +138,8 @@ def _evaluate(index: Index, values: Mapping[Var, int]) -> int:
     for atom, coefficient in index.terms.items():
         if isinstance(atom, Var):
             value = values.get(atom, 0)
+        elif isinstance(atom, Lookup) and (inside := clamped_index(atom)) is not None:
+            value = _evaluate(inside, values)
         elif isinstance(atom, Lookup):
             value = sum(values.get(var, 0) * _SCATTER * var.extent for var in atom.value.variables) % atom.extent
         else:

@@ -2,33 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, Final
 
 from loopwright.datasets.workloads import attention, contractions, layers, programs, stencils
-from loopwright.ir.gradients import vjp
+from loopwright.datasets.workloads.applications import APPLICATIONS
+from loopwright.datasets.workloads.workload import Workload
 from loopwright.ir.pipeline.pipeline import Pipeline
-from loopwright.ir.pipeline.stage import Spec, spec
-from loopwright.ir.tracing import trace
+from loopwright.ir.pipeline.stage import spec
 from loopwright.support.errors import ArgumentError, unknown
 
 __all__ = ["get", "names"]
-
-
-@dataclass(frozen=True)
-class Workload:
-    group: str
-    function: Callable[..., Any]
-    inputs: tuple[Spec, ...]
-    allow: tuple[str, ...] = ()
-    with_gradients: bool = False
-    """Whether the pipeline also takes a gradient for each result, and returns those of the inputs after the results."""
-
-    def traced(self, inputs: Sequence[Spec] = ()) -> Pipeline:
-        """Return the pipeline, for the function's own inputs or for others."""
-        forward = trace(self.function, *(inputs or self.inputs), allow=self.allow)
-        return vjp(forward, results=True) if self.with_gradients else forward
 
 
 def _case(group: str, function: Callable[..., Any], dtype: str, *shapes: tuple[int, ...]) -> Workload:
@@ -160,7 +145,7 @@ PROGRAMS: Final = {
 }
 """The third set of cases: scatters, selections, joins, writes in place and derived gradients."""
 
-CATALOGUE: Final = YARDSTICK | LAYERS | PROGRAMS
+CATALOGUE: Final = YARDSTICK | LAYERS | PROGRAMS | APPLICATIONS
 
 
 def names() -> list[str]:

@@ -9,6 +9,7 @@ from functools import cached_property
 from loopwright.ir.algebra.index import Var
 from loopwright.ir.loops.layout import Owner
 from loopwright.ir.loops.nest import Correction, Nest, Placement
+from loopwright.ir.pipeline.clamps import with_clamps
 from loopwright.ir.pipeline.pipeline import Pipeline
 from loopwright.ir.pipeline.stage import Output, Stage
 from loopwright.support.errors import ScheduleError, unknown
@@ -29,8 +30,8 @@ class LoopForest:
 
     @staticmethod
     def of(pipeline: Pipeline) -> LoopForest:
-        pipeline = pipeline.as_stored
-        return LoopForest(pipeline, {stage.name: Nest.of(stage) for stage in pipeline.stages}, pipeline.outputs)
+        nests = {stage.name: Nest.of(stage) for stage in with_clamps(pipeline).as_stored.stages}
+        return LoopForest(pipeline.as_stored, nests, pipeline.as_stored.outputs)
 
     def __iter__(self) -> Iterator[Nest]:
         return iter(self.by_name.values())

@@ -13,14 +13,16 @@ from typing import Final, NamedTuple
 import numpy as np
 
 from loopwright.ir.algebra import ops
-from loopwright.ir.algebra.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT32, DType, extremes
-from loopwright.ir.algebra.expr import Const, Expr, Op, constant, convert, rewrite, unconverted
+from loopwright.ir.algebra.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, INT32, DType, extremes
+from loopwright.ir.algebra.expr import Const, Expr, Op, constant, convert, rewrite, select, unconverted
 from loopwright.ir.algebra.ops import BITCAST, MASK_AND_FLIP, MULTIPLY_ADD_PAIR, PACK_PAIR, REPEAT_BITS
 from loopwright.ir.pipeline.pieces import decided
 from loopwright.ir.plan.nodes import Access
 
 FRACTION_BITS: Final = 23
 EXPONENT_BIAS: Final = 127
+TF32_UNIT: Final = 1 << 13
+"""The lowest bit of a float32 that TF32 keeps."""
 HALF_BITS: Final = 16
 HALF_FRACTION_BITS: Final = {BFLOAT16: 7, FLOAT16: 10}
 EXACT_BITS: Final = 8
@@ -57,9 +59,12 @@ class _Field(NamedTuple):
 
 
 def packed_word(values: Sequence[Expr], dtype: DType) -> Expr:
-    """Return the word that holds one float32, or two floats that are each rounded to this 16-bit type."""
+    """Return the word that holds one float32 rounded to TF32, or two floats that are each rounded to a 16-bit type."""
     if dtype is FLOAT32:
-        return Op(INT32, BITCAST, (convert(values[0], FLOAT32),))
+        value = convert(values[0], FLOAT32)
+        bits, is_number = Op(INT32, BITCAST, (value,)), Op(BOOL, "equal", (value, value))
+        rounded = _on_words("bitwise_and", _on_words("add", bits, TF32_UNIT // 2), -TF32_UNIT)
+        return select(is_number, rounded, bits)
     return Op(INT32, PACK_PAIR[dtype.name], tuple(values))
 
 
@@ -86,7 +91,10 @@ def quickly_packed(values: Sequence[Expr], dtype: DType) -> Expr:
         return node
 
     values = rewrite(values, widened)
-    return (dtype.is_narrow and _as_pair(values[0], values[1], dtype, fields)) or packed_word(values, dtype)
+    if dtype.is_narrow:
+        return _as_pair(values[0], values[1], dtype, fields) or packed_word(values, dtype)
+    is_exact = unconverted(values[0]) in fields
+    return Op(INT32, BITCAST, (convert(values[0], FLOAT32),)) if is_exact else packed_word(values, dtype)
 
 
 def _as_pair(low: Expr, high: Expr, dtype: DType, fields: dict[Expr, _Field]) -> Expr | None:

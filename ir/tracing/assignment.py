@@ -8,14 +8,14 @@ import numpy as np
 
 from loopwright.ir.algebra.dtypes import BOOL, DType, promote_scalar
 from loopwright.ir.algebra.expr import all_of, index_value, select
-from loopwright.ir.algebra.index import Index
 from loopwright.ir.pipeline.pipeline import check_unmasked
 from loopwright.ir.tracing.array import HANDLERS, Traced, as_target, as_traced, handles, leaves, operand
 from loopwright.ir.tracing.bounds_checks import in_bounds
 from loopwright.ir.tracing.elementwise import astype, is_scalar
+from loopwright.ir.tracing.formulas import index_formula
 from loopwright.ir.tracing.memory import as_element
 from loopwright.ir.tracing.regions import Piece, Region, as_block, only_if, window
-from loopwright.ir.tracing.views import broadcast_to, reshape, view
+from loopwright.ir.tracing.views import broadcast_to, reshape
 from loopwright.support import limits
 from loopwright.support.errors import TraceError
 
@@ -24,14 +24,9 @@ _SAME_KIND_FUNCTIONS: Final = frozenset({np.clip, np.concatenate, np.stack, np.r
 
 
 def as_formula(values: np.ndarray[Any, Any]) -> Traced | None:
-    """Return int64 values as index arithmetic, if they advance evenly along each axis, as those of `arange` do."""
-    if values.size < 2 or max(-int(values.min()), int(values.max())) >= limits.ELEMENTS.most:
-        return None
-    differences = [np.diff(values, axis=axis) for axis in range(values.ndim)]
-    steps = [int(each.flat[0]) if each.size else 0 for each in differences]
-    if any((each != step).any() for each, step in zip(differences, steps, strict=True)):
-        return None
-    return view(values.shape, lambda at: index_value(Index.sum(zip(at, steps, strict=True), int(values.flat[0]))))
+    """Return integers as int64 index arithmetic, if they follow a pattern such as that of `arange`."""
+    formula = index_formula(values)
+    return None if formula is None else Traced(values.shape, index_value(formula))
 
 
 def as_constant(values: np.ndarray[Any, Any]) -> Traced:

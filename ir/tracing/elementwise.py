@@ -15,6 +15,7 @@ from loopwright.ir.algebra.dtypes import (
     FLOAT16,
     FLOAT64,
     INT8,
+    INT32,
     INT64,
     UINT64,
     DType,
@@ -31,6 +32,7 @@ from loopwright.ir.algebra.index import Index
 from loopwright.ir.algebra.ops import BITCAST, COMPARISONS, OPERATIONS
 from loopwright.ir.pipeline.stage import MOST_FOLDED_OPERATIONS, Stage, axes_of
 from loopwright.ir.tracing.array import Traced, as_traced, handles
+from loopwright.ir.tracing.formulas import index_formula
 from loopwright.ir.tracing.recording import current
 from loopwright.ir.tracing.refusals import way_round
 from loopwright.support.errors import TraceError
@@ -81,6 +83,7 @@ def scalar(value: float, dtype: DType) -> Expr:
 
 def operation(name: str, *operands: Any) -> Traced:
     """Apply an operation of `ir.ops` under NumPy's type rules."""
+    operands = _one_hot(*operands) if name == "equal" else operands
     rule, dtype = OPERATIONS[name], common_type(operands)
     if name in COMPARISONS and (exact := _integers_compared(name, *operands)) is not None:
         return exact
@@ -101,6 +104,17 @@ def operation(name: str, *operands: Any) -> Traced:
         return _index_arithmetic(name, values) or Op(BOOL if rule.is_test else dtype, name, values)
 
     return mapped(name, operands, [dtype] * len(operands), build)
+
+
+def _one_hot(*operands: Any) -> tuple[Any, ...]:
+    """Return the operands of `ids == np.arange(n)` with the positions as an index, last, as a scatter has them."""
+    for ids, positions in (operands, operands[::-1]):
+        if isinstance(ids, Traced) and ids.element_type.kind == "int" and isinstance(positions, np.ndarray):
+            formula, is_short = index_formula(positions), ids.itemsize < INT32.bytes or ids.element_type is INT32
+            if formula is not None and formula.as_var:
+                dtype = INT32 if is_short and positions.size <= extremes(INT32)[1] else INT64
+                return ids, Traced(positions.shape, IndexValue(dtype, formula))
+    return operands
 
 
 def _integers_compared(name: str, *operands: Any) -> Traced | None:

@@ -20,15 +20,17 @@ from loopwright.ir.algebra.expr import (
     IndexValue,
     Load,
     Op,
+    constant,
     loads,
     rewrite,
+    select,
     unchecked,
     walk,
 )
 from loopwright.ir.algebra.index import Index, flatten
 from loopwright.ir.pipeline.pieces import decided
 from loopwright.ir.pipeline.pipeline import Pipeline
-from loopwright.ir.pipeline.scatters import useful_points
+from loopwright.ir.pipeline.scatters import as_scatter, useful_points
 from loopwright.ir.pipeline.stage import MOST_FOLDED_OPERATIONS, MOST_PERIODIC_CALLS, Output, Stage, axes_of
 from loopwright.ir.tracing.array import Traced
 from loopwright.ir.tracing.recording import Recording
@@ -69,7 +71,7 @@ def to_pipeline(
         periodic[stage.name] = calls = calls.union(*(periodic[source] for source in stage.sources if source in inlined))
         if _choices(stage) or any(source in joined and source in inlined for source in stage.sources):
             joined.add(stage.name)
-        whole = stage.inlining(inlined)
+        whole = _counting(stage.inlining(inlined))
         if _choices(stage):
             whole = replace(whole, body=rewrite(whole.body, with_one_unpacked_load))
         if stage.name in folded and moves[stage.name] <= MOST_FOLDED_OPERATIONS and len(calls) <= MOST_PERIODIC_CALLS:
@@ -172,13 +174,30 @@ def _partition(recording: Recording, outputs: set[str]) -> tuple[set[str], set[s
     return kept, folded
 
 
+def _is_one_hot(value: Expr) -> bool:
+    """Whether a value compares an element with a position. Once folded, a sum under it can be seen to be a scatter."""
+    match value:
+        case Op(name="equal", operands=(Load() | Op(name="convert", operands=(Load(),)), IndexValue(index=index))):
+            return index.as_var is not None
+    return False
+
+
+def _counting(stage: Stage) -> Stage:
+    """Return a sum of one-hot tests in the form of a scatter of ones, and any other stage as it is."""
+    match stage.body:
+        case (Op(name="convert" | "cast", operands=(Op(name="equal") as test,)) as term,):
+            ones = replace(stage, body=(select(test, constant(1, term.dtype), constant(0, term.dtype)),))
+            return ones if as_scatter(ones) else stage
+    return stage
+
+
 def _folds(recording: Recording, stage: Stage, uses: Uses) -> bool:
     composed = max(sum(index.operations for index in at) for _, at in uses)
     if max(composed, stage.index_operations) > MOST_FOLDED_OPERATIONS:
         return False
     body = stage.body[0]
     is_conversion = isinstance(body, Op) and body.name == "convert" and isinstance(unchecked(body.operands[0]), Load)
-    if is_conversion or not stage.loads:
+    if is_conversion or _is_one_hot(body) or not stage.loads:
         return True
     if len(uses) > 1:
         return False

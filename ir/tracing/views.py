@@ -16,9 +16,10 @@ from loopwright.ir.algebra.expr import Expr, constant, index_operations, index_v
 from loopwright.ir.algebra.index import ZERO, Div, Index, Lookup, Mod, flatten, unflatten
 from loopwright.ir.pipeline.stage import MOST_FOLDED_OPERATIONS, Stage, axes_of
 from loopwright.ir.tracing import layouts
-from loopwright.ir.tracing.array import Traced, as_traced, handles
+from loopwright.ir.tracing.array import Traced, as_traced, handles, operand
 from loopwright.ir.tracing.bounds_checks import checked
 from loopwright.ir.tracing.elementwise import as_index, astype, clip, where
+from loopwright.ir.tracing.formulas import index_formula
 from loopwright.ir.tracing.gathers import as_indices, needs_checking
 from loopwright.ir.tracing.recording import current
 from loopwright.ir.tracing.regions import points
@@ -300,6 +301,8 @@ def key_part(part: Any) -> Any:
         return part
     if isinstance(part, int | np.integer) and not isinstance(part, bool):
         return operator.index(part)
+    if isinstance(values := operand(part), np.ndarray) and (formula := index_formula(values)) is not None:
+        return Traced(values.shape, index_value(formula))
     array = as_traced(np.zeros(0, np.int64) if isinstance(part, list) and not part else part)
     if array.element_type is BOOL:
         raise IndexError("these indices must be integers, not a mask")

@@ -23,9 +23,12 @@ from loopwright.ir.pipeline.pipeline import Pipeline
 from loopwright.ir.pipeline.products import product_axes
 from loopwright.ir.pipeline.stage import Stage
 from loopwright.ir.schedule.schedule import Schedule
+from loopwright.search.rule_sets.halide_tiles import groups_for_halide, in_tiles
 from loopwright.search.rule_sets.scatters import derive_with_scatters
+from loopwright.search.rules.grouping import Group, better_in_tiles
 from loopwright.search.rules.inlining import inlining_rule
 from loopwright.search.rules.scatter import FEWEST_TERMS_A_PRIVATE_ELEMENT
+from loopwright.search.rules.stencil import is_tiled_alone
 from loopwright.search.rules.structure import (
     carve,
     fused,
@@ -67,7 +70,7 @@ class _Team(NamedTuple):
 
 
 def derive(schedule: Schedule, chooser: Chooser) -> Schedule:
-    """Only what exports to Halide: rfactor over threads and blocks, rows fused by compute_at, and register tiles."""
+    """What exports to Halide: rfactor over threads and blocks, fused rows and stencils, and register tiles."""
     if not schedule.target.is_cuda:
         raise ExportError(f"the halide format is for CUDA targets, and not for {schedule.target.name}")
     _require_expressible(schedule.pipeline)
@@ -75,15 +78,25 @@ def derive(schedule: Schedule, chooser: Chooser) -> Schedule:
 
 
 def _inlining(schedule: Schedule, names: Sequence[str], chooser: Chooser) -> Schedule:
+    tiled = better_in_tiles(schedule.pipeline, schedule.target)
     for name in names:
-        schedule = inlining_rule(schedule, name, chooser(f"{name}."))
+        schedule = inlining_rule(schedule, name, chooser(f"{name}."), is_better_in_tiles=name in tiled)
     return schedule
 
 
 def _tiling(schedule: Schedule, names: Sequence[str], chooser: Chooser) -> Schedule:
+    groups = groups_for_halide(schedule, chooser)
     for name in reversed(names):
-        if schedule.nests[name].place is None:
-            schedule = _kernel(schedule, name, chooser(f"{name}."), names, may_split=True)
+        if schedule.nests[name].place:
+            continue
+        group, choose = groups.get(name, Group(name)), chooser(f"{name}.")
+        is_free = group.anchor == name and all(producer.name in names for producer in group.producers)
+        if is_free and (group.producers or is_tiled_alone(schedule, schedule.stage(name), choose)):
+            schedule = in_tiles(schedule, group, choose)
+        else:
+            schedule = _kernel(
+                schedule, name, choose, [other for other in names if other not in groups], may_split=True
+            )
             if schedule.nests[name].stage.reduce_axes and _partial(schedule, name) != name:
                 schedule = _kernel(schedule, name, chooser(f"{name}.combine."), (), may_split=False)
     return schedule

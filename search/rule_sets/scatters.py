@@ -23,7 +23,7 @@ def derive_with_scatters(schedule: Schedule, chooser: Chooser, *phases: Phase) -
     They get an atomic scatter as a map over its terms. They do not get the stages of a sorted one, which take
     Loopwright's default loops. That happens last, so that no other stage joins their kernels.
     """
-    schedule, left = choose_methods(schedule, lambda _: _answer)
+    schedule, left = choose_methods(schedule, lambda _: _answer, may_join=False)
     traced = {stage.name for stage in schedule.pipeline.stages}
     ends = {step.stage for step in schedule.steps if step.kind == "sort"}
     sorting = {*left.sorting, *ends, *(x for name in ends for x in schedule.stage(name).sources if x not in traced)}

@@ -8,7 +8,7 @@ overlap where the reader is a stencil, so the homes trade repeated work against 
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Final, Literal, NamedTuple, TypeAlias
 
@@ -23,7 +23,7 @@ from loopwright.search.rules.bindings import can_bind
 from loopwright.search.rules.inlining import MAX_INLINED_NODES
 from loopwright.search.rules.rewriting import filter_merging_rule
 from loopwright.search.rules.structure import is_long, state_bytes
-from loopwright.search.rules.windows import Box, Needs, TileAxes, is_local, sliding_axes
+from loopwright.search.rules.windows import Box, Needs, TileAxes, is_local, sharing_axes, sliding_axes
 from loopwright.search.tree.decisions import Choose, Chooser, default_among
 
 Memory: TypeAlias = Literal["register", "shared"]
@@ -41,6 +41,8 @@ USUAL_REDUNDANCY: Final = 2.0
 """Up to this redundancy among blocks, a producer joins its readers' group by default."""
 USUAL_THREAD_REDUNDANCY: Final = 2.3
 """Up to this redundancy among threads, it stays in registers by default. Beyond it, shared memory costs less."""
+MOST_TILE_SHRINKING: Final = 4
+"""A producer does not join by default if its box would fit in shared memory only in a tile this many times smaller."""
 LEAST_SAVING: Final = 1.3
 """A producer is kept from being inlined by default if inlining would be this many times as much work as a tile."""
 MAX_PRODUCERS: Final = 32
@@ -63,7 +65,9 @@ class Group(NamedTuple):
     producers: tuple[Producer, ...] = ()
 
 
-def choose_groups(nests: LoopForest, target: Target, chooser: Chooser) -> dict[str, Group]:
+def choose_groups(
+    nests: LoopForest, target: Target, chooser: Chooser, may_share: Callable[[Stage], bool] = lambda _: True
+) -> dict[str, Group]:
     """Decide which stages are computed in others' tiles. Return the group of every stage that is in one."""
     stages = [nest.stage for nest in nests]
     if not any(is_local(stage) and _reads_windows_of_stages(nests, stage) for stage in stages):
@@ -75,7 +79,7 @@ def choose_groups(nests: LoopForest, target: Target, chooser: Chooser) -> dict[s
         if home and not (stage.sink or nests.is_output(stage.name)) and home.offer(stage, chooser(f"{stage.name}.")):
             growing[stage.name] = home
         else:
-            growing[stage.name] = _GrowingGroup(nests, target, stage)
+            growing[stage.name] = _GrowingGroup(nests, target, stage, may_share)
     return {name: Group(g.anchor.name, tuple(g.producers)) for name, g in growing.items() if g.producers}
 
 
@@ -120,25 +124,36 @@ def _is_totalled_filter(nests: LoopForest, stage: Stage) -> bool:
 
 
 def tile_axes(nests: LoopForest, group: Group) -> TileAxes:
-    """Return the axes that the anchor's tile cuts, given the windows of all stages in its kernel."""
-    return TileAxes.of(nests[group.anchor].stage, group_sliding_axes(nests, group))
+    """Return the axes that the anchor's tile cuts, given the reads of all stages in its kernel."""
+    return _tile_axes(nests[group.anchor].stage, _members(nests, group))
 
 
 def group_sliding_axes(nests: LoopForest, group: Group) -> list[Var]:
     """Return the anchor's axes along which the windows of some stage in its kernel overlap."""
-    anchor = nests[group.anchor].stage
-    return _sliding_axes_of_all(anchor, [anchor, *(nests[producer.name].stage for producer in group.producers)])
+    return _axes_of_all(nests[group.anchor].stage, _members(nests, group), _all_sliding_axes)
 
 
-def _sliding_axes_of_all(stage: Stage, members: Iterable[Stage]) -> list[Var]:
+def _members(nests: LoopForest, group: Group) -> list[Stage]:
+    return [nests[name].stage for name in (group.anchor, *(producer.name for producer in group.producers))]
+
+
+def _tile_axes(anchor: Stage, members: Sequence[Stage]) -> TileAxes:
+    return TileAxes.of(anchor, *(_axes_of_all(anchor, members, kind) for kind in (_all_sliding_axes, sharing_axes)))
+
+
+def _all_sliding_axes(stage: Stage) -> list[Var]:
+    return [axis for axes in sliding_axes(stage).values() for axis in axes]
+
+
+def _axes_of_all(stage: Stage, members: Iterable[Stage], axes_of: Callable[[Stage], list[Var]]) -> list[Var]:
     """Axes of other stages are matched with those of `stage` by their position, without any of length 1 if need be."""
-    own, sliding = [axis for axis in stage.axes if axis.extent > 1], list[Var]()
+    own, found = [axis for axis in stage.axes if axis.extent > 1], list[Var]()
     for member in members:
         theirs = [axis for axis in member.axes if axis.extent > 1]
         pairs = (member.axes, stage.axes) if len(member.axes) == len(stage.axes) else (theirs, own)
         same = dict(zip(*pairs, strict=True)) if len(pairs[0]) == len(pairs[1]) else {}
-        sliding += (same[axis] for axes in sliding_axes(member).values() for axis in axes if axis in same)
-    return sliding
+        found += (same[axis] for axis in axes_of(member) if axis in same)
+    return found
 
 
 class _ThreadNeeds(NamedTuple):
@@ -165,6 +180,8 @@ class _GrowingGroup:
     nests: LoopForest
     target: Target
     anchor: Stage
+    may_share: Callable[[Stage], bool]
+    """Whether a stage may be kept in shared memory."""
     producers: list[Producer] = field(default_factory=list)
     _threads: dict[str, _ThreadNeeds] = field(default_factory=dict)
     """For the anchor and each producer in shared memory."""
@@ -176,7 +193,7 @@ class _GrowingGroup:
     def _axes(self) -> TileAxes:
         upstream = (self.nests.by_name.get(name) for name in self.nests.upstream([self.anchor.name]))
         members = [self.anchor, *(nest.stage for nest in upstream if nest)]
-        return TileAxes.of(self.anchor, _sliding_axes_of_all(self.anchor, members))
+        return _tile_axes(self.anchor, members)
 
     @functools.cached_property
     def _blocks(self) -> tuple[Needs, Needs]:
@@ -197,10 +214,13 @@ class _GrowingGroup:
         held, shared_bytes = self._in_registers(stage), self._shared_bytes + smallest.points * state_bytes(stage)
         memories: list[Memory] = ["register"] if held else []
         # Half of the room is left for what the threads' tiles add to each box.
-        if 2 * shared_bytes <= self.target.shared_room(WARP_LANES):
+        if 2 * shared_bytes <= self.target.shared_room(WARP_LANES) and self.may_share(stage):
             memories.append("shared")
         is_only_read = as_padded_load(stage.body[0]) is not None and not stage.reducer  # so there is no work to repeat
-        if not memories or not choose("in_reader", [True, False], is_only_read or redundancy <= USUAL_REDUNDANCY):
+        is_cheap = bool(held and held.is_cheap)
+        has_room = usual.points * state_bytes(stage) <= MOST_TILE_SHRINKING * self.target.shared_room(WARP_LANES)
+        pays = is_only_read or (redundancy <= USUAL_REDUNDANCY and (is_cheap or has_room))
+        if not memories or not choose("in_reader", [True, False], pays):
             return False
         memory = choose("memory", memories, "register" if held and (is_only_read or held.is_cheap) else "shared")
         for needs, box in zip(self._blocks, boxes, strict=True):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Final
 
 from loopwright.ir.algebra.expr import Load
@@ -21,6 +22,9 @@ MAX_INLINED_NODES: Final = 400
 """The most operations that inlining may add to a reader. A chain of stencils doubles with each inlined stage."""
 MAX_SHARED_NODES: Final = 64
 """The same for a stage with several readers. In a chain of norms, each would compute all those before it again."""
+OPERATIONS_A_BYTE, OPERATIONS_A_LAUNCH = 8, 60_000_000
+"""About how many operations a card's threads do in the time that it moves one byte, and in that of one launch."""
+LOAD_OPERATIONS: Final = 3
 
 
 def inlining_rule(schedule: Schedule, name: str, choose: Choose, *, is_better_in_tiles: bool = False) -> Schedule:
@@ -42,7 +46,9 @@ def inlining_rule(schedule: Schedule, name: str, choose: Choose, *, is_better_in
     else:
         choices = [True, False] if copies * stage.depth * stage.nodes <= most else [False]
     # A product would evaluate it again for every tile.
-    default = not (is_better_in_tiles or _is_better_stored(nests, stage, readers)) and all(
+    windows = [reader for reader in readers if not product_axes(reader)]
+    is_stored = is_better_in_tiles or _is_better_stored(nests, stage, readers) or _repeats_too_much(stage, windows)
+    default = not is_stored and all(
         not product_axes(reader)
         or _only_scales(stage, reader)
         or only_masks(schedule, stage, reader)
@@ -52,6 +58,15 @@ def inlining_rule(schedule: Schedule, name: str, choose: Choose, *, is_better_in
     if stage.reducer and is_along_rows(nests, stage):  # lanes that share a row read it better than one thread does
         default = default and stage.size > max((spec.size for spec in schedule.pipeline.arrays.values()), default=0)
     return schedule.inline(name) if choose("inline", choices, default) else schedule
+
+
+def _repeats_too_much(stage: Stage, readers: list[Stage]) -> bool:
+    """Whether windows or upsampling would compute a stage so often that this costs more than storing it does."""
+    reads = [[load for load in reader.loads if load.tensor == stage.name] for reader in readers]
+    counts = [sum(math.prod(axis.extent for axis in load.variables) for load in own) for own in reads]
+    repeated = (sum(counts) - stage.size) * stage.depth * (stage.nodes + LOAD_OPERATIONS * len(stage.loads))
+    stored = 2 * stage.size * stage.dtypes[0].bytes * OPERATIONS_A_BYTE + OPERATIONS_A_LAUNCH
+    return max(counts, default=0) > stage.size and repeated > stored
 
 
 def _is_better_stored(nests: LoopForest, stage: Stage, readers: list[Stage]) -> bool:

@@ -29,18 +29,22 @@ _USUAL_HALO: Final = 2
 """The rows that a thread is assumed to load beyond its own."""
 
 
-def place(schedule: Schedule, group: Group, epilogues: Sequence[Consumer]) -> Schedule:
-    """Place the group's producers, and the stages that can follow the anchor, in the anchor's loops."""
+def place(schedule: Schedule, group: Group, epilogues: Sequence[Consumer], *, is_plain: bool = False) -> Schedule:
+    """Place the group's producers, and the stages that can follow the anchor, in the anchor's loops.
+
+    A plain placement takes no steps but `compute_at` and those that shape loops, so that Halide can express it.
+    """
     anchor = schedule.nests[group.anchor]
     tile_loop = _tile_loop(anchor)
     for epilogue in epilogues:
         with contextlib.suppress(ScheduleError):  # then it gets a kernel of its own
             schedule = schedule.consume_at(epilogue.stage.name, anchor.name, tile_loop)
-    schedule = _with_thread_boxes(schedule, group, anchor.name)
+    schedule = _with_thread_boxes(schedule, group, anchor.name, loads_windows=not is_plain)
     # A box covers its readers' loops, so each stage is placed only once all of its readers have theirs.
     for name in (producer.name for producer in group.producers if producer.memory == "shared"):
-        schedule = _over_threads(schedule.compute_at(name, anchor.name, tile_loop, "shared"), name, anchor)
-        schedule = _with_thread_boxes(schedule, group, name)
+        schedule = schedule.compute_at(name, anchor.name, tile_loop, "shared")
+        schedule = _over_threads(schedule, name, anchor, wraps=not is_plain)
+        schedule = _with_thread_boxes(schedule, group, name, loads_windows=not is_plain)
     return schedule
 
 
@@ -63,13 +67,13 @@ def _thread_loop(nest: Nest) -> str | None:
     return next((loop.name for loop in reversed(nest.loops) if loop.owner is not Owner.REGISTER), None)
 
 
-def _over_threads(schedule: Schedule, name: str, anchor: Nest) -> Schedule:
+def _over_threads(schedule: Schedule, name: str, anchor: Nest, *, wraps: bool) -> Schedule:
     """Cut a box in shared memory into tiles about as large as the anchor's threads have, and deal them out."""
     nest = schedule.nests[name]
     warps, threads = trips(anchor, Owner.WARP), trips(anchor, Owner.WARP) * WARP_LANES
     terms = [loop.name for loop in nest.loops if nest.reduces(loop)]
     long = [loop for loop in nest.loops if loop.extent > 1 and not nest.reduces(loop)]
-    short = {axis.name for axis in TileAxes.of(nest.stage).channels}
+    short = {axis.name for axis in TileAxes.of(nest.stage).whole}
     channels = [loop for loop in long if loop.name in short]
     long = [loop for loop in long if loop not in channels]
     vector = min(anchor.loop(anchor.vector).extent if anchor.vector else 1, long[-1].extent if long else 1)
@@ -86,7 +90,7 @@ def _over_threads(schedule: Schedule, name: str, anchor: Nest) -> Schedule:
     schedule = ordered(schedule, name, [*tiles, *terms, "row", *own, "vector"])
     schedule, loop = fused(schedule, name, tiles, "tiles")
     assert loop is not None  # the columns are always among the tiles' loops
-    if schedule.nests[name].loop(loop).extent % threads:
+    if wraps and schedule.nests[name].loop(loop).extent % threads:
         schedule = schedule.wrap(name, loop, threads)
     schedule = carve(schedule, name, loop, [("lane", WARP_LANES), ("warp", warps)])
     unrolled = [(each, "unroll") for each in (*terms, "row", *own)]
@@ -106,7 +110,7 @@ def _rows_a_thread(rows: int, tiles_a_row: int, threads: int, usual: int) -> int
     return min(range(1, min(rows, usual * 3 // 2) + 1), key=cost)
 
 
-def _with_thread_boxes(schedule: Schedule, group: Group, reader: str) -> Schedule:
+def _with_thread_boxes(schedule: Schedule, group: Group, reader: str, *, loads_windows: bool) -> Schedule:
     """Have each thread of `reader` compute its boxes of producers in registers, and load each window once."""
     loop = _thread_loop(schedule.nests[reader])
     names = [
@@ -115,7 +119,7 @@ def _with_thread_boxes(schedule: Schedule, group: Group, reader: str) -> Schedul
     for name in names:
         schedule = _unrolled(schedule.compute_at(name, reader, loop), name)
     stages = [schedule.nests[name].stage for name in (reader, *names)]
-    if not names and not sliding_axes(stages[0]):
+    if not (loads_windows and (names or sliding_axes(stages[0]))):
         return schedule
     reads = [load for stage in stages for load in stage.loads if not _reads_its_own_element(stage, load)]
     gathers = (load for stage in stages for load in stage.loads if is_gather(load))

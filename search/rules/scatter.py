@@ -20,6 +20,7 @@ from loopwright.ir.loops.radix_sort import MOST_RANKED_AT_ONCE
 from loopwright.ir.loops.steps.bounding import live_length
 from loopwright.ir.loops.steps.scattering import atomic_operation
 from loopwright.ir.loops.steps.sorting import key_count, longest_loop
+from loopwright.ir.pipeline.nested_sums import joined
 from loopwright.ir.pipeline.scatters import Scatter, as_scatter
 from loopwright.ir.pipeline.stage import Stage
 from loopwright.ir.plan.footprint import WORKING_REGISTERS
@@ -44,6 +45,9 @@ from loopwright.support.limits import LONGEST_CHAIN
 MOST_DENSE_DESTINATIONS: Final = 512
 """With more destinations, comparing each term with all of them costs more than a pass of the radix sort."""
 USUAL_DENSE_DESTINATIONS: Final = 64
+MOST_BATCHED_DESTINATIONS, FEWEST_DENSE_RESULTS = 16, 1 << 16
+"""Among so few destinations atomics would collide, and so many results give every thread one of its own."""
+MOST_HELD_RESULTS: Final = 32
 FEW_POINTS: Final = 1 << 22
 """A dense scatter with no more points than this takes about as long as one launch, and the others need several."""
 MANY_TERMS: Final = 1 << 23
@@ -69,9 +73,11 @@ class Scatters(NamedTuple):
     """The stages that sort. They are stored, and pose no decisions: there are many, and none is worth a search."""
 
 
-def choose_methods(schedule: Schedule, chooser: Chooser) -> tuple[Schedule, Scatters]:
+def choose_methods(schedule: Schedule, chooser: Chooser, *, may_join: bool = True) -> tuple[Schedule, Scatters]:
     """Decide how each scatter is computed."""
     left = Scatters({}, set())
+    for name in list(schedule.nests.by_name) if schedule.target.is_cuda and may_join else ():
+        schedule = _with_its_total(schedule, name, chooser(f"{name}."))
     for stage in [nest.stage for nest in schedule.nests] if schedule.target.is_cuda else ():
         if not stage.size or (scatter := as_scatter(stage)) is None:
             continue
@@ -85,6 +91,8 @@ def choose_methods(schedule: Schedule, chooser: Chooser) -> tuple[Schedule, Scat
         left.sorting.update(sorting)
         if method == "private":
             left.tilers[last] = private_rule
+        elif method == "dense" and _is_batched(stage, scatter):
+            left.tilers[last] = batched_rule
         elif method == "sorted" and schedule.stage(stage.name).reducer:
             usual = ceil_div(scatter.terms, stage.size)
             left.sorting.add(last)
@@ -93,6 +101,14 @@ def choose_methods(schedule: Schedule, chooser: Chooser) -> tuple[Schedule, Scat
                 runs_rule, usual_terms=usual, usual_unroll=4 if usual > 4 else 2
             )
     return schedule, left
+
+
+def _with_its_total(schedule: Schedule, name: str, choose: Choose) -> Schedule:
+    """Offer one scatter for a batch of them that is only added up, as the histograms of an image's rows are."""
+    nests, stage = schedule.nests, schedule.stage(name)
+    readers = [nest.stage for nest in nests.readers(name)] if as_scatter(stage) and not nests.is_output(name) else []
+    both = joined(readers[0], stage) if len(readers) == 1 and readers[0].points == stage.size else None
+    return schedule.join(name) if both and as_scatter(both) and choose("join", [True, False], True) else schedule
 
 
 def _sorted(schedule: Schedule, stage: Stage, scatter: Scatter, choose: Choose) -> Schedule:
@@ -113,7 +129,9 @@ def _methods(stage: Stage, scatter: Scatter, allow: frozenset[str]) -> tuple[lis
             methods.append("private")
         methods.append("atomic")
         default = methods[0] if scatter.terms >= FEWEST_TERMS_A_PRIVATE_ELEMENT * stage.size else "atomic"
-        if default == "atomic" and scatter.terms >= max(MANY_TERMS, SHORTEST_LOOPED_ROW * key_count(stage, scatter)):
+        has_rows = stage.axes[-1] != scatter.axis and stage.axes[-1] not in scatter.destination.variables
+        fewest = max(MANY_TERMS, SHORTEST_LOOPED_ROW * key_count(stage, scatter))
+        if default == "atomic" and has_rows and scatter.terms >= fewest:
             default = "sorted"  # it writes each row once, where atomics read and write it for every term
     else:
         default = "dense" if scatter.axis.extent <= USUAL_DENSE_DESTINATIONS else "sorted"
@@ -121,7 +139,45 @@ def _methods(stage: Stage, scatter: Scatter, allow: frozenset[str]) -> tuple[lis
         methods.append("sorted")
     if is_small or scatter.axis.extent <= MOST_DENSE_DESTINATIONS or not methods:
         methods.append("dense")
-    return methods, "dense" if is_small else default
+    return methods, "dense" if is_small or _is_batched(stage, scatter) else default
+
+
+def _is_batched(stage: Stage, scatter: Scatter) -> bool:
+    """Whether it is many scatters side by side, each with terms of its own and only a few destinations."""
+    has_own_terms = not scatter.destination.variables.isdisjoint(stage.axes)
+    return has_own_terms and stage.size >= FEWEST_DENSE_RESULTS and scatter.axis.extent <= MOST_BATCHED_DESTINATIONS
+
+
+def batched_rule(schedule: Schedule, name: str, choose: Choose) -> Schedule:
+    """Tile a batch of small scatters. A thread holds all destinations of one, so it computes each term only once.
+
+    for scatters:  # blocks, warps and lanes
+        for terms:  # lanes, and then in turn
+            for destination, unrolled: total[destination] += where(its own, term, 0)
+    """
+    nests, stage = schedule.nests, schedule.stage(name)
+    if (scatter := as_scatter(stage)) is None:  # inlining has decided its destination, so any rule can take it
+        return schedule
+    held, batch = [scatter.axis], [axis for axis in stage.axes if axis != scatter.axis]
+    for axis in [axis for axis in batch[::-1] if axis not in scatter.destination.variables]:
+        if axis.extent * math.prod(each.extent for each in held) <= MOST_HELD_RESULTS:
+            held.append(axis)
+            batch.remove(axis)
+    *outer, last = (axis.name for axis in in_memory_order(nests, stage, stage.reduce_axes))
+    terms, count = schedule.nests[name].loop(last).extent, math.prod(axis.extent for axis in batch)
+    filling = ceil_div(schedule.target.sms * schedule.target.sm_threads // 4, count)
+    lanes = choose("lanes", powers(min(WARP_LANES, terms)), filling)
+    warps = choose("warps", [1, 2, 4, 8], 4)
+    unroll = choose("unroll", powers(1 if is_long(stage) else min(8, ceil_div(terms, lanes))), 8)
+
+    own = [axis.name for axis in held]
+    schedule = ordered(schedule, name, [*(axis.name for axis in batch), *outer, last, *own])
+    schedule, rows = fused(schedule, name, [axis.name for axis in batch], "rows")
+    schedule = carve(schedule, name, str(rows), [("row_lane", WARP_LANES // lanes), ("row_warp", warps)])
+    schedule = carve(schedule, name, last, [("lane", lanes), ("unroll", unroll)])
+    schedule = ordered(schedule, name, [rows, "row_warp", "row_lane", "lane", *outer, last, "unroll", *own])
+    owners = [(rows, "block"), ("row_warp", "warp"), ("row_lane", "lane"), ("lane", "lane")]
+    return spread(schedule, name, [*owners, *((loop, "unroll") for loop in ("unroll", *own))])
 
 
 def private_rule(schedule: Schedule, name: str, choose: Choose) -> Schedule:

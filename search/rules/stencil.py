@@ -7,7 +7,8 @@ import math
 from collections.abc import Sequence
 from typing import Final, NamedTuple
 
-from loopwright.ir.hardware.target import VECTOR_BYTES, WARP_LANES
+from loopwright.ir.hardware.target import VECTOR_BYTES, WARP_LANES, Target
+from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.loops.layout import Owner
 from loopwright.ir.loops.steps.placement import axes_by_stride
 from loopwright.ir.pipeline.stage import Stage
@@ -28,11 +29,13 @@ USUAL_REGISTERS, FEWEST_REGISTERS = 128, 80
 """The register caps that `occupancy` offers. Boxes of twice a cap can fit, since the compiler interleaves stages."""
 MOST_WINDOW_TERMS_A_VECTOR: Final = 36
 """By default, the separate windows of a vector's elements have this many terms in all: four of 3 × 3."""
+FEWEST_NODES_OF_PLANES: Final = 24
+"""A shorter expression is bound by memory, so its planes gain nothing from being computed together."""
 LEAST_REUSE: Final = 2
 """How many times a thread must use what it loads, for a stencil with no producers to be tiled by default."""
 
 
-class _Shape(NamedTuple):
+class TileShape(NamedTuple):
     """A thread has `layers` × `rows` × `vector` results, and `lanes` of a warp go along the columns."""
 
     vector: int = 1
@@ -46,19 +49,22 @@ def stencil_rule(schedule: Schedule, name: str, choose: Choose, group: Group | N
     """For a group with producers, or for a map that reads an array through a sliding window."""
     nests, group = schedule.nests, group or Group(name)
     anchor = nests[group.anchor].stage
-    if not group.producers and not _choose_alone(schedule, anchor, choose):
+    if not group.producers and not is_tiled_alone(schedule, anchor, choose):
         return None
     axes, with_totals = tile_axes(nests, group), choose_totals(schedule, anchor.name, choose)
 
     @functools.cache
-    def built(shape: _Shape) -> tuple[Schedule, Footprint]:
-        placed = with_group(schedule, _tiled(schedule, anchor, axes, shape), group, with_totals=with_totals)
+    def built(shape: TileShape) -> tuple[Schedule, Footprint]:
+        placed = with_group(schedule, tiled(schedule, anchor, axes, shape), group, with_totals=with_totals)
         return placed, footprint(placed.nests, anchor.name, schedule.target)
 
-    def decide(shape: _Shape, field: str, choices: Sequence[int], default: int) -> _Shape:
+    def does_fit(placed: Schedule, taken: Footprint) -> bool:
+        return fits(placed.nests, taken, anchor, schedule.target)
+
+    def decide(shape: TileShape, field: str, choices: Sequence[int], default: int) -> TileShape:
         """Pose one size, without the choices that do not fit. If one fits, all smaller ones do too."""
         choices = list(choices)
-        while len(choices) > 1 and not _fits(*built(shape._replace(**{field: choices[-1]})), anchor):
+        while len(choices) > 1 and not does_fit(*built(shape._replace(**{field: choices[-1]}))):
             choices.pop()
         return shape._replace(**{field: choose(field, choices, default)})
 
@@ -72,7 +78,7 @@ def stencil_rule(schedule: Schedule, name: str, choose: Choose, group: Group | N
     terms = 1 if axes.columns in group_sliding_axes(nests, group) else max(member.depth for member in members)
     vector = max(1, min(aligned, MOST_WINDOW_TERMS_A_VECTOR // terms))
     longer = min(2, aligned // vector)  # the tile gains in its other sides what its vector loses
-    shape = decide(_Shape(), "vector", powers(widest), 1 if axes.channels else vector)
+    shape = decide(TileShape(), "vector", powers(widest), 1 if axes.channels else vector)
     lanes = powers(min(WARP_LANES, ceil_div(columns, shape.vector)), 4)
     shape = shape._replace(lanes=choose("lanes", lanes if axes.rows else [WARP_LANES], WARP_LANES))
     along_warps = (
@@ -83,19 +89,24 @@ def stencil_rule(schedule: Schedule, name: str, choose: Choose, group: Group | N
     if axes.rows:
         # A small array gets short tiles, so that there are blocks for every SM.
         filling = anchor.size // (shape.vector * shape.warps * WARP_LANES * 2 * schedule.target.sms)
-        default = max(1, min(usual_rows * longer // (usual_layers if axes.layers else 1), filling))
+        sharing = (usual_layers if axes.layers else 1) * math.prod(axis.extent for axis in axes.planes)
+        default = max(1, min(usual_rows * longer // sharing, filling))
         shape = decide(shape, "rows", powers(min(16, ceil_div(along_warps, shape.warps))), default)
     if axes.layers:
         shape = decide(shape, "layers", powers(min(8, axes.layers.extent)), usual_layers * longer)
     return with_streaming(_with_occupancy(*built(shape), anchor, choose, is_capped=longer == 1), anchor.name, choose)
 
 
-def _choose_alone(schedule: Schedule, stage: Stage, choose: Choose) -> bool:
-    """Decide whether to tile a stencil that has no producers. Its windows must lie along its columns in memory."""
-    nests, sliding = schedule.nests, sliding_axes(stage) if is_local(stage) and not is_long(stage) else {}
+def is_tiled_alone(schedule: Schedule, stage: Stage, choose: Choose) -> bool:
+    """Decide whether to tile a stage that has no producers. It needs planes, or windows along its columns in memory."""
+    if not is_local(stage) or is_long(stage):
+        return False
+    nests, sliding = schedule.nests, sliding_axes(stage)
+    axes = tile_axes(nests, Group(stage.name))
+    if axes.planes and stage.nodes * stage.depth >= FEWEST_NODES_OF_PLANES:
+        return choose("stencil", [True, False], True)
     if not sliding:
         return False
-    axes = tile_axes(nests, Group(stage.name))
     reads = [load for load in stage.loads if load.tensor in sliding]
     for load in reads:
         lying = [axis for axis in axes_by_stride(stage, load, nests.shape(load.tensor)) if axis in stage.axes]
@@ -106,7 +117,8 @@ def _choose_alone(schedule: Schedule, stage: Stage, choose: Choose) -> bool:
     return choose("stencil", [True, False], len(reads) * stage.depth * needs.points >= LEAST_REUSE * loaded)
 
 
-def _tiled(schedule: Schedule, stage: Stage, axes: TileAxes, shape: _Shape) -> Schedule:
+def tiled(schedule: Schedule, stage: Stage, axes: TileAxes, shape: TileShape) -> Schedule:
+    """Split a stage's loops into blocks, warps, lanes and each thread's own box."""
     name, columns = stage.name, [("vector", shape.vector), ("lane", shape.lanes)]
     if axes.rows:
         rows = [("row", shape.rows), ("row_lane", WARP_LANES // shape.lanes), ("warp", shape.warps)]
@@ -116,15 +128,15 @@ def _tiled(schedule: Schedule, stage: Stage, axes: TileAxes, shape: _Shape) -> S
     schedule = carve(schedule, name, axes.columns.name, columns)
     if axes.layers:
         schedule = carve(schedule, name, axes.layers.name, [("layer", shape.layers)])
-    blocks = [axis.name for axis in stage.axes if axis not in axes.channels]
-    unrolled = [*(axis.name for axis in stage.reduce_axes), "layer", "row", *(axis.name for axis in axes.channels)]
+    blocks = [axis.name for axis in stage.axes if axis not in axes.whole]
+    unrolled = [*(axis.name for axis in stage.reduce_axes), "layer", "row", *(axis.name for axis in axes.whole)]
     schedule = ordered(schedule, name, [*blocks, "warp", "row_lane", "lane", *unrolled, "vector"])
     owners = [*((loop, "block") for loop in blocks), ("warp", "warp"), ("row_lane", "lane"), ("lane", "lane")]
     return spread(schedule, name, [*owners, *((loop, "unroll") for loop in unrolled), ("vector", "vector")])
 
 
-def _fits(schedule: Schedule, taken: Footprint, anchor: Stage) -> bool:
-    nests, target = schedule.nests, schedule.target
+def fits(nests: LoopForest, taken: Footprint, anchor: Stage, target: Target) -> bool:
+    """Return whether a tiled kernel can launch, and compiles in good time."""
     nodes = held_bytes = 0
     for nest in (nests[name] for name in nests.kernel(nests[anchor.name])):
         copies = trips(nest, Owner.REGISTER)

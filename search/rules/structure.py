@@ -63,7 +63,8 @@ def in_memory_order(nests: LoopForest, stage: Stage, axes: Sequence[Var]) -> lis
     A map keeps its output's order instead, and a reducer that does not commute keeps the order of its terms.
     """
     lead = lead_load(nests, stage)
-    if lead is None or stage.reducer is None or (keeps_order(stage) and set(axes) & set(stage.reduce_axes)):
+    is_map = stage.reducer is None and not (stage.sink and stage.sink.operation)
+    if lead is None or is_map or (keeps_order(stage) and set(axes) & set(stage.reduce_axes)):
         return list(axes)
     used = axes_by_stride(stage, lead, nests.shape(lead.tensor))
     return [axis for axis in axes if axis not in used] + [axis for axis in used if axis in axes]

@@ -8,6 +8,7 @@ from typing import Final, NamedTuple
 
 from loopwright.ir.algebra.index import Index, Var
 from loopwright.ir.loops.nest import bounding_box
+from loopwright.ir.pipeline.clamps import unclamped
 from loopwright.ir.pipeline.pieces import piece_guards
 from loopwright.ir.pipeline.products import product_axes
 from loopwright.ir.pipeline.stage import Stage
@@ -33,7 +34,7 @@ def sliding_axes(stage: Stage) -> dict[str, set[Var]]:
     spans: dict[tuple[str, int, Index], tuple[int, int]] = {}
     kept = frozenset(stage.axes)
     for load in (load for load in stage.loads if load not in piece_guards(stage.body)):
-        for dimension, index in enumerate(load.at):
+        for dimension, index in enumerate(map(unclamped, load.at)):
             moving = Index({atom: c for atom, c in index.terms.items() if atom.variables <= kept})
             if len(moving.variables) == 1 and not index.lookups:
                 key, offset = (load.tensor, dimension, moving), index - moving
@@ -54,21 +55,40 @@ class TileAxes(NamedTuple):
     columns: Var
     channels: tuple[Var, ...]
     """The short axes after the columns."""
+    planes: tuple[Var, ...] = ()
+    """The short axes before them whose points share what they read, as colours share a luminance."""
 
     @staticmethod
-    def of(stage: Stage, overlapping: Iterable[Var] = ()) -> TileAxes:
-        """Choose the axes. Rows and layers take the `overlapping` ones, along which a thread can reuse its loads."""
+    def of(stage: Stage, overlapping: Iterable[Var] = (), shared: Iterable[Var] = ()) -> TileAxes:
+        """Choose the axes. Rows and layers take the `overlapping` ones, along which a thread can reuse its loads.
+
+        Planes lie along one of its `sharing_axes`, or of those that are `shared` in other stages of its kernel.
+        """
         axes = [axis for axis in stage.axes if axis.extent > 1]
         last = max(number for number, axis in enumerate(axes) if axis.extent > MAX_CHANNELS)
-        wanted = set(overlapping)
-        earlier = [axis for axis in axes[:last] if axis in wanted] or axes[:last][-1:]
-        layers, rows = [None, None, *earlier][-2:]
-        return TileAxes(layers, rows, axes[last], tuple(axes[last + 1 :]))
+        wanted, channels = set(overlapping), tuple(axes[last + 1 :])
+        possible = {*sharing_axes(stage), *shared} if not channels else set()
+        planes = tuple(axis for axis in axes[:last] if axis in possible and axis.extent <= MAX_CHANNELS)[-1:]
+        others = [axis for axis in axes[:last] if axis not in planes]
+        layers, rows = [None, None, *([axis for axis in others if axis in wanted] or others[-1:])][-2:]
+        return TileAxes(layers, rows, axes[last], channels, planes)
+
+    @property
+    def whole(self) -> tuple[Var, ...]:
+        """The axes that are not cut: each thread takes all of them."""
+        return (*self.planes, *self.channels)
 
     def tile(self, layers: int, rows: int, columns: int) -> dict[Var, int]:
         """Return the extents of a tile, cut down to the stage's."""
         cut = zip((self.layers, self.rows, self.columns), (layers, rows, columns), strict=True)
-        return {axis: min(size, axis.extent) for axis, size in cut if axis} | {a: a.extent for a in self.channels}
+        return {axis: min(size, axis.extent) for axis, size in cut if axis} | {a: a.extent for a in self.whole}
+
+
+def sharing_axes(stage: Stage) -> list[Var]:
+    """Return the short axes that some read of a whole image lacks."""
+    long = {axis for axis in stage.axes if axis.extent > MAX_CHANNELS}
+    images = [load.variables for load in stage.loads if long <= load.variables] if len(long) > 1 else []
+    return [axis for axis in stage.axes if axis.extent > 1 and any(axis not in variables for variables in images)]
 
 
 class Box(NamedTuple):

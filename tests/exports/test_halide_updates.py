@@ -98,10 +98,10 @@ def test_histogram_equalisation_counts_with_atomic_additions_and_matches_numpy(h
     ("terms", "columns", "rules", "allow"),
     [(40, 24, "halide", ()), (3001, 3, "li2018", ()), (901, 5, "anderson2021", ("atomics",))],
 )
-def test_a_scatter_of_floats_keeps_its_terms_in_order(halide, terms, columns, rules, allow):
+def test_a_scatter_of_floats_keeps_its_terms_in_order_unless_atomics_are_allowed(halide, terms, columns, rules, allow):
     arrays = integers(terms, dtype=np.int32, low=-9, high=40), normal(terms, columns).round(1)
     schedule = assert_matches(halide, embedding_gradient, *arrays, rules=rules, allow=allow)
-    assert not atomics(schedule)
+    assert atomics(schedule) == ({"global.add.f32"} if allow else set())
 
 
 def test_scatters_of_every_reducer_match_numpy_with_no_compare_and_swap(halide):

@@ -104,6 +104,7 @@ MEANINGS = {
     "rolled": lambda x, w: sum(x[tap : tap + 20] @ w[tap] for tap in range(3)),
     "block_scaled": lambda a, b, scales: (np.einsum("ibk,jbk->ijb", _wide(a), _wide(b)) * scales[:, None]).sum(-1),
     "experts": lambda x, w, experts: x @ w[experts],
+    "integers": lambda a, b, scales: (a * scales[:, None]) @ b,
     "fragments": lambda a, b: _wide(a) @ _wide(b),
     "gather": lambda x, at: x[at],
     "softmax": _softmax,

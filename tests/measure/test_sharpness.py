@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import loopwright as lw
+from loopwright.datasets.workloads.applications import APPLICATIONS
 from loopwright.datasets.workloads.catalogue import CATALOGUE, YARDSTICK
 from loopwright.ir.algebra.dtypes import round_to
 from loopwright.ir.pipeline.reference import Value
@@ -19,6 +20,7 @@ from support.deep_pipelines import NAMED, deep_pipeline, normed_layers, sigmoid_
 from support.emulated_bench import EmulatedBench, Source
 from support.random_pipelines import random_pipeline
 from support.running import as_tuple
+from support.small_applications import small
 from support.small_layers import SMALL_INPUTS
 
 DEEP, SHALLOW = 96, 100
@@ -43,6 +45,8 @@ SABOTAGES = {
 def scaled_down(name):
     """Trace a catalogue case with each extent cut to about its 0.55th power, so that equal extents stay equal."""
     case = CATALOGUE[name]
+    if name in APPLICATIONS:
+        return small(name).traced()
     specs = [replace(s, shape=tuple(min(8192, math.ceil(n**0.55)) for n in s.shape)) for s in case.inputs]
     return case.traced(SMALL_INPUTS.get(name, specs))
 

@@ -157,6 +157,16 @@ def test_every_byte_gives_numpys_weights_exactly(machine, dtype, pins):
         np.testing.assert_array_equal(machine.run(kernel, *arrays), function(*arrays).astype(dtype))
 
 
+@pytest.mark.parametrize("pins", [WGMMA, MMA])
+def test_a_scaled_weight_is_rounded_to_the_nearest_tf32(machine, pins):
+    scales = np.full((40, 2), 1 + 3 * 2.0**-12, np.float32)
+    scales[0] = np.nan
+    kernel = lw.build(Contraction(int4_linear, "64x64 40x32:uint8 40x2:f32", pins, "", ("tf32",)).schedule())
+    weights = machine.run(kernel, np.eye(64, dtype=np.float32), np.full((40, 32), 0x99, np.uint8), scales)
+    assert np.isnan(weights[:, 0]).all()
+    assert (weights[:, 1:] == 1 + 2.0**-10).all()
+
+
 def test_an_infinite_weight_meets_the_zeros_of_the_border_as_in_numpy(machine):
     x, filters = np.ones((1, 8, 8, 32), np.float16), np.ones((8, 3, 3, 32), np.float16)
     filters[0, 0, 0, 0] = np.inf

@@ -15,6 +15,7 @@ from loopwright.ir.loops.layout import SWIZZLE_BYTES, Digit, Layout
 from loopwright.ir.loops.nest import Engine, Nest, OnChip, Placement, Region, Ring, bounding_box
 from loopwright.ir.loops.steps.base import Step, chosen_read, require_no_sink, require_order, require_untouched
 from loopwright.ir.loops.steps.rescaling import without_corrections
+from loopwright.ir.pipeline.clamps import unclamped
 from loopwright.ir.pipeline.compaction import Compacted, coarsened
 from loopwright.ir.pipeline.frames import same_elements
 from loopwright.ir.pipeline.padded_loads import as_padded_load
@@ -351,7 +352,7 @@ class Prefetch(Step):
 
 def axes_by_stride(stage: Stage, load: Load, shape: Sequence[int]) -> tuple[Var, ...]:
     """Return the axes of `stage` that `load` uses, from the one with the longest stride to the contiguous one."""
-    address = flatten(load.at, shape)
+    address = unclamped(flatten(load.at, shape))
 
     def distance(axis: Var) -> float:
         stride = address.stride(axis)

@@ -64,6 +64,7 @@ def files(request: Request) -> dict[str, str]:
         "needs": needs(schedule),
         "alignment": VECTOR_BYTES,
         "capability": _NEWEST_CAPABILITY if schedule.target.capability >= _NEWEST_CAPABILITY else 80,
+        "host": "host" if algorithm.has_float_atomics else "host-strict_float",
         "dropped": directives.dropped,
         "ordered": directives.ordered,
         "inputs": inputs,
