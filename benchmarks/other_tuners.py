@@ -23,7 +23,8 @@ import pandas as pd
 from table import captioned
 
 import loopwright as lw
-from loopwright.search.replay.spaces import Replay, from_file
+from loopwright.search.replay.sources import from_file
+from loopwright.search.replay.spaces import Replay
 from loopwright.search.replay.statistics import with_interval
 
 BUDGETS = (100, 200)

@@ -16,7 +16,7 @@ from pathlib import Path
 from table import captioned
 
 import loopwright as lw
-from loopwright.search.replay.spaces import shipped
+from loopwright.search.replay.sources import shipped
 
 STRATEGIES = ("beam", "optuna", "evolution", "bayes", "descent", "random")
 GUIDED, SIMPLER = ("beam", "optuna"), ("descent", "random")

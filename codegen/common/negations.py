@@ -7,10 +7,12 @@ could cancel. Each printer has its own source of that zero.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Final
 
 from loopwright.ir.algebra.expr import Const, Expr, IndexValue, Op, walk
 from loopwright.ir.algebra.ops import MASK_AND_FLIP, MULTIPLY_ADD_PAIR, PACK_PAIR, REPEAT_BITS
+from loopwright.ir.pipeline.clamps import with_clamps
 from loopwright.ir.pipeline.pipeline import Pipeline
 
 _CHOOSING: Final = ("maximum", "minimum", "fmax", "fmin", "where")
@@ -21,7 +23,16 @@ _NEVER_NEGATING: Final = (*_CHOOSING, "add", "bitwise_and", "bitwise_or", "conve
 def is_at_risk(pipeline: Pipeline) -> bool:
     """Return whether a pipeline could have both an integer negation and an integer maximum or minimum."""
     folding = (x for stage in pipeline.stages if stage.reducer for x in stage.reducer.combine + stage.reducer.finish)
-    values = walk([*(x for stage in pipeline.stages for x in stage.body), *folding])
+    if are_at_risk([*(x for stage in pipeline.stages for x in stage.body), *folding]):
+        return True
+    # Kernels read an edge pad at a clamped index, which is a maximum and a minimum, and a flip negates that index.
+    indices = (index for stage in pipeline.stages for load in stage.loads for index in load.at)
+    return any(step < 0 for index in indices for step in index.terms.values()) and with_clamps(pipeline) != pipeline
+
+
+def are_at_risk(roots: Sequence[Expr]) -> bool:
+    """Return the same for some expressions, such as those of one kernel. The assembler joins nothing across kernels."""
+    values = walk(roots)
     return any(map(_may_be_a_negation, values)) and any(map(_may_be_an_extreme, values))
 
 

@@ -29,13 +29,12 @@ ROWS_A_GROUP: Final = 20_000
 Source: TypeAlias = str | os.PathLike[str] | pd.DataFrame
 
 
-def read(sources: Sequence[Source] = (), *, origin: str | None = None) -> list[Record]:
+def read(sources: Sequence[Source] = ()) -> list[Record]:
     """Return the records of all sources, keeping the first of any duplicates.
 
     The source "shipped", or no source at all, is the shipped dataset.
     """
-    found = (record for source in sources or ["shipped"] for record in _read_one(source)[0])
-    return distinct(record for record in found if origin in (None, record.origin))
+    return distinct(record for source in sources or ["shipped"] for record in _read_one(source)[0])
 
 
 def read_with_extras(sources: Sequence[Source] = ()) -> Dataset:

@@ -111,6 +111,11 @@ def current(records: Sequence[Record], cores: Cores) -> list[Record]:
     return [record for record in records if record not in stale]
 
 
+def has_stale(records: Sequence[Record]) -> bool:
+    """Return whether a small sample has a stale record. It is checked in this process."""
+    return any(_examine(record) is _Finding.STALE for record in _sample(records, SAMPLED_A_WORKLOAD))
+
+
 def to_retime(verdict: Verdict) -> list[Record]:
     """Return a sample of the stale records to time again.
 

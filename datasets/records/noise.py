@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 import numpy as np
 
 from loopwright.datasets.records.record import Origin, Record
+
+USUAL_NOISE: Final = 0.01
+"""The share by which two timings of one kernel are taken to differ, where no repeats show it."""
+LEAST_REPEATS: Final = 20
 
 
 class Spread(NamedTuple):
@@ -30,3 +34,9 @@ def repeat_noise(records: Sequence[Record]) -> Spread:
     first = {(r.digest, r.card, r.code_hash): r.time_us for r in reversed(records) if not r.repeat}
     repeats = [((r.digest, r.card, r.code_hash), r.time_us) for r in records if r.origin == Origin.REPEAT]
     return spread([(first[key], time_us) for key, time_us in repeats if key in first])
+
+
+def tie_margin(records: Sequence[Record]) -> float:
+    """Return the share by which two times must differ to be told apart: more than nine repeats in ten do."""
+    noise = repeat_noise(records)
+    return noise.ninth_decile if noise.pairs >= LEAST_REPEATS and math.isfinite(noise.ninth_decile) else USUAL_NOISE

@@ -6,12 +6,12 @@ import itertools
 import json
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from enum import StrEnum
 from typing import Final, NamedTuple, TypeAlias
 
 from loopwright.ir.pipeline.pipeline import pipeline_from_json
-from loopwright.ir.pipeline.serialization import fingerprint
+from loopwright.ir.pipeline.serialization import compact_json, fingerprint
 from loopwright.ir.schedule.schedule import Schedule, schedule_from_parts
 from loopwright.measure.outcome import Outcome, Status
 from loopwright.measure.runtime.device import SHADER_COMPILER
@@ -19,8 +19,8 @@ from loopwright.support.errors import Error, FormatError
 from loopwright.support.version import VERSION
 
 Choice: TypeAlias = bool | int | str
-RULES_PIN: Final = "rules"
-"""The key among an exhaustive space's pins that names a set of rules other than the default.
+RULES_PIN, USUAL_RULES = "rules", "default"
+"""The key among an exhaustive space's pins that names its set of rules, and the set that it need not name.
 
 No decision has this name.
 """
@@ -33,6 +33,7 @@ class Origin(StrEnum):
     RANDOM = "random"
     GUIDED = "guided"
     EXHAUSTIVE = "exhaustive"
+    COMPOSED = "composed"
     FINALIST = "finalist"
     REPEAT = "repeat"
     ANCHOR = "anchor"
@@ -104,6 +105,17 @@ class Record(NamedTuple):
 IDENTITY: Final = ("digest", *Setting._fields, "code_hash", "repeat", "pins", "decisions", "device", "date")
 """Two records that agree in these are duplicates. The same kernel on another device or day is another measurement."""
 identity: Final = operator.attrgetter(*IDENTITY)
+
+
+def pins_text(pins: Mapping[str, Choice], rules: str) -> str:
+    """Return what a record holds of the space that it was measured in."""
+    return compact_json(dict(sorted({**pins, **({} if rules == USUAL_RULES else {RULES_PIN: rules})}.items())))
+
+
+def split_pins(text: str) -> tuple[str, dict[str, Choice]]:
+    """Split a record's pins into the name of its set of rules and the pinned decisions."""
+    pins = json.loads(text or "{}")
+    return pins.pop(RULES_PIN, USUAL_RULES), pins
 
 
 def check_whole(records: Sequence[Record]) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Final
 
+from loopwright.datasets.workloads.applications.kinds import IMAGE_KINDS
 from loopwright.datasets.workloads.catalogue import LAYERS, PROGRAMS, YARDSTICK
 from loopwright.datasets.workloads.chain_kinds import CHAIN_KINDS
 from loopwright.datasets.workloads.contraction_kinds import CONTRACTION_KINDS
@@ -19,7 +20,7 @@ from loopwright.ir.pipeline.pipeline import Pipeline
 from loopwright.ir.pipeline.stage import Spec
 from loopwright.support.errors import ArgumentError, unknown
 
-KINDS: Final = LAYER_KINDS | PROGRAM_KINDS | CHAIN_KINDS | CONTRACTION_KINDS
+KINDS: Final = LAYER_KINDS | PROGRAM_KINDS | CHAIN_KINDS | CONTRACTION_KINDS | IMAGE_KINDS
 MOST_PROGRAM_ELEMENTS: Final = 1 << 25
 """The most elements of an array in the kinds whose references sort, scatter, convolve, or have several outputs."""
 
@@ -39,6 +40,7 @@ def generate(seed: int = 0, kinds: Sequence[str] = ()) -> Iterator[Pipeline]:
         _stream(f"{seed} programs", PROGRAM_KINDS, chosen, MOST_PROGRAM_ELEMENTS),
         _stream(f"{seed} chains", CHAIN_KINDS, chosen, MOST_ELEMENTS),
         _stream(f"{seed} contractions", CONTRACTION_KINDS, chosen, MOST_PROGRAM_ELEMENTS),
+        _stream(f"{seed} images", IMAGE_KINDS, chosen, MOST_PROGRAM_ELEMENTS),
     )
     return (pipeline for _, pipeline in heapq.merge(*streams, key=lambda pair: pair[0]))
 

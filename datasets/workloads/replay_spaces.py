@@ -1,4 +1,4 @@
-"""The spaces that the shipped dataset holds whole. Pins leave each with 500 to 2,000 schedules."""
+"""The single kernels whose spaces the shipped dataset holds whole, each with the decisions that are pinned."""
 
 from __future__ import annotations
 
@@ -7,60 +7,113 @@ from dataclasses import replace
 from typing import Any
 
 from loopwright.datasets.records.record import Choice
-from loopwright.datasets.workloads import layers
+from loopwright.datasets.workloads import attention, layers, stencils
+from loopwright.datasets.workloads.applications import filters
+from loopwright.datasets.workloads.contractions import Convolution
 from loopwright.ir.pipeline.pipeline import Pipeline
 from loopwright.ir.pipeline.stage import spec
 from loopwright.ir.tracing import trace
 
+Pinned = tuple[Pipeline, Mapping[str, Choice]]
 
-def replay_spaces() -> list[tuple[Pipeline, Mapping[str, Choice]]]:
-    """Return each pipeline, named after its kind, with its pins."""
 
-    def traced(kind: str, function: Callable[..., Any], dtype: str, *shapes: tuple[int, ...]) -> Pipeline:
-        return replace(trace(function, *(spec(shape, dtype) for shape in shapes)), name=kind)
+def _traced(kind: str, function: Callable[..., Any], dtype: str, *shapes: tuple[int, ...]) -> Pipeline:
+    return replace(trace(function, *(spec(shape, dtype) for shape in shapes)), name=kind)
 
-    def of(stage: str, **pins: Choice) -> dict[str, Choice]:
-        return {f"{stage}.{name}": value for name, value in pins.items()}
 
+def _of(stage: str, **pins: Choice) -> dict[str, Choice]:
+    return {f"{stage}.{name}": value for name, value in pins.items()}
+
+
+def _each(decision: str, value: Choice, *stages: str) -> dict[str, Choice]:
+    return {f"{stage}.{decision}": value for stage in stages}
+
+
+def small_spaces() -> list[Pinned]:
+    """Return the spaces of 500 to 2,000 schedules. Each pipeline is named after its kind."""
     return [
         (
-            traced("row_sum", lambda x: x.sum(axis=1), "f32", (4096, 12288)),
-            of("sum", streaming="loads", split=1, cluster=1, rows=1, row_warps=1, loads="staged"),
+            _traced("row_sum", lambda x: x.sum(axis=1), "f32", (4096, 12288)),
+            _of("sum", streaming="loads", split=1, cluster=1, rows=1, row_warps=1, loads="staged"),
         ),
         (
-            traced("column_sum", lambda x: x.sum(axis=0), "f32", (16384, 3072)),
-            of("sum", streaming="loads", vector=4, cluster=1, rows=1, row_warps=1, loads="staged")
-            | of("sum.combine", vector=4, reduce_warps=4),
+            _traced("column_sum", lambda x: x.sum(axis=0), "f32", (16384, 3072)),
+            _of("sum", streaming="loads", vector=4, cluster=1, rows=1, row_warps=1, loads="staged")
+            | _of("sum.combine", vector=4, reduce_warps=4),
         ),
         (
-            traced("row_argmax", lambda x: x.argmax(axis=1), "bf16", (2048, 32001)),
-            of("argmax", streaming="loads", split=1, cluster=1, rows=1, row_warps=1, lanes=32),
+            _traced("row_argmax", lambda x: x.argmax(axis=1), "bf16", (2048, 32001)),
+            _of("argmax", streaming="loads", split=1, cluster=1, rows=1, row_warps=1, lanes=32),
         ),
         (
-            traced("softmax", layers.softmax, "f32", (8192, 3072)),
-            of("exp", inline=True)
-            | of("sum", one_pass=False)
-            | of("max", fuse=True, streaming="none", cluster=1, rows=1, row_warps=1, lanes=32),
+            _traced("softmax", layers.softmax, "f32", (8192, 3072)),
+            _of("exp", inline=True)
+            | _of("sum", one_pass=False)
+            | _of("max", fuse=True, streaming="none", cluster=1, rows=1, row_warps=1, lanes=32),
         ),
         (
-            traced("layernorm", layers.layernorm, "bf16", (8192, 5120), (5120,), (5120,)),
-            of("subtract", inline=True)
-            | of("sqrt", inline=True)
-            | of("var", one_pass=False)
-            | of("mean", fuse=True, streaming="none", cluster=1, rows=1, row_warps=1, lanes=32, occupancy=0),
+            _traced("layernorm", layers.layernorm, "bf16", (8192, 5120), (5120,), (5120,)),
+            _of("subtract", inline=True)
+            | _of("sqrt", inline=True)
+            | _of("var", one_pass=False)
+            | _of("mean", fuse=True, streaming="none", cluster=1, rows=1, row_warps=1, lanes=32, occupancy=0),
         ),
         (
-            traced("full_cumsum", lambda x: x.cumsum(), "f32", (3 << 23,)),
-            of("cumsum", streaming="none", vector=4),
+            _traced("full_cumsum", lambda x: x.cumsum(), "f32", (3 << 23,)),
+            _of("cumsum", streaming="none", vector=4),
         ),
         (
-            traced("float32_matmul", lambda a, b: a @ b, "f32", (2048, 1024), (1024, 2048)),
-            of(
+            _traced("float32_matmul", lambda a, b: a @ b, "f32", (2048, 1024), (1024, 2048)),
+            _of(
                 "matmul", split=1, streamed="none", order="rows", prefix="cutlass", lanes=8, group=1, occupancy=1, BK=16
             ),
         ),
         (
-            traced("half_matmul", lambda a, b: a @ b, "bf16", (3072, 2048), (2048, 4096)),
-            of("matmul", instruction="wgmma", swap=False, split=1, group=8, prefix="none", BK=64, occupancy=1, slots=4),
+            _traced("half_matmul", lambda a, b: a @ b, "bf16", (3072, 2048), (2048, 4096)),
+            _of(
+                "matmul", instruction="wgmma", swap=False, split=1, group=8, prefix="none", BK=64, occupancy=1, slots=4
+            ),
+        ),
+    ]
+
+
+def large_spaces() -> list[Pinned]:
+    """Return the spaces of 5,000 schedules or more.
+
+    The pins keep each pipeline in one kernel, and hold the decisions that usually matter least.
+    """
+    convolution, one_launch = Convolution().with_bias_and_relu, {"split": 1, "prefix": "none"}
+    by_wgmma = {"instruction": "wgmma", "fuse": True, "group": 1, "BK": 64, "store": "tiles", **one_launch}
+    products = ("multiply", "multiply_2", "multiply_3")
+    return [
+        (
+            _traced("causal_attention", attention.causal_attention, "bf16", *[(2, 12, 1024, 64)] * 3),
+            _each("inline", True, "max", "sum")
+            | _of("matmul_2", chain=True, instruction="wgmma", skip=True, abreast=24, store="tiles", **one_launch),
+        ),
+        (
+            _traced("convolution_2d", convolution, "f16", (24, 28, 28, 128), (192, 3, 3, 128), (192,)),
+            _of("pad", inline=True) | _of("einsum", **by_wgmma),
+        ),
+        (
+            _traced("linear_gelu", layers.linear_gelu, "bf16", (1000, 1536), (2304, 1536), (2304,)),
+            _of("matmul", **by_wgmma),
+        ),
+        (
+            _traced("float32_matmul", lambda a, b: a @ b, "f32", (768, 1280), (1280, 1536)),
+            _of("matmul", group=1, streamed="none", order="rows", lanes=8, slots=2, **one_launch),
+        ),
+        (
+            _traced("harris", stencils.harris, "f32", (2000, 3000)),
+            _each("inline", True, "subtract", "subtract_2")
+            | _each("inline", False, *products)
+            | _each("in_reader", True, *products)
+            | _of("multiply", streaming="none"),
+        ),
+        (
+            _traced("unsharp_mask", filters.unsharp, "f32", (3, 1500, 2000)),
+            _of("pad", inline=True)
+            | _each("inline", False, "add_2", "divide")
+            | _each("in_reader", True, "add", "add_2", "divide"),
         ),
     ]

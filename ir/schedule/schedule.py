@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
 
@@ -12,7 +12,7 @@ from loopwright.ir.hardware.target import DEFAULT_TARGET, Target, as_target
 from loopwright.ir.loops import steps as step
 from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.pipeline.pipeline import Pipeline, pipeline_from_json
-from loopwright.ir.pipeline.serialization import compact_json, parsed_part
+from loopwright.ir.pipeline.serialization import compact_json, encode_pipeline, parsed_part
 from loopwright.ir.pipeline.stage import Stage
 from loopwright.ir.plan.nodes import Plan
 from loopwright.ir.plan.planner import make_plan
@@ -166,6 +166,11 @@ class Schedule:
 
 def steps_to_json(schedule: Schedule) -> str:
     return compact_json([step.as_dict() for step in schedule.steps])
+
+
+def subject_to_json(pipeline: Pipeline, target: Target) -> tuple[str, str]:
+    """Return the two pieces of JSON that say what a record's steps apply to."""
+    return compact_json(encode_pipeline(pipeline)), compact_json(asdict(target))
 
 
 def schedule_from_parts(pipeline: str, target: str, steps: str) -> Schedule:

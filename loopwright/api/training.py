@@ -14,7 +14,7 @@ from loopwright.codegen.cuda.nvrtc import compiler_version
 from loopwright.cost_model.models.analytic import AnalyticModel
 from loopwright.cost_model.models.named import DEFAULT_MODEL, MODELS, ModelLike, as_model, blank_model
 from loopwright.cost_model.models.protocol import CostModel, checked_predictions, has_own, reads_decisions
-from loopwright.cost_model.training.examples import timings
+from loopwright.cost_model.training.examples import as_timings, described, timings
 from loopwright.cost_model.training.metrics import Scores, score
 from loopwright.datasets.records import files, splits
 from loopwright.datasets.records.freshness import trusted
@@ -37,7 +37,7 @@ class Evaluation:
     """Whether the model was first fitted to the rest of the data."""
     workloads: dict[str, int]
     schedules: dict[str, int]
-    """How many were scored. This and `workloads` are counted by family, and for "all"."""
+    """How many were scored. This and `workloads` are counted by family, for "all", and by card if there are several."""
     scores: dict[str, dict[str, Scores]]
     """The scores by family, and then for the "model", the "analytic" model and a "random" pick."""
 
@@ -62,7 +62,7 @@ def evaluate(
     """Score a model on the held-out workloads that have at least `least` timed schedules.
 
     A model is first fitted afresh to the rest if it is new, if it is a shipped one that has seen any of them, or if
-    whole kinds are held out. Otherwise it is scored as it is, on those that it has not seen.
+    whole structures, kinds or cards are held out. Otherwise it is scored as it is, on those that it has not seen.
     """
     check_count("least", least, least=2)
     model = _of_schedules(model)
@@ -71,7 +71,7 @@ def evaluate(
         rest, held_out = _split(data, split, cores)
         is_shipped = isinstance(model, str) and model in MODELS
         may_refit = is_shipped and bool(rest) and not scored.seen.isdisjoint(record.digest for record in held_out)
-        fits = has_own(scored, "fit") and (not scored.seen or may_refit or splits.is_by_kind(split))
+        fits = has_own(scored, "fit") and (not scored.seen or may_refit or splits.needs_refitting(split))
         unseen = [record for record in held_out if fits or record.digest not in scored.seen]
         groups = [group for group in by_workload(unseen) if len(group) >= least]
         if not groups:
@@ -81,16 +81,17 @@ def evaluate(
             )
         scored = _fitted(blank_model(model, seed), rest, cores, split) if fits else scored
         analytic = AnalyticModel()
-        workloads = timings(groups, analytic.describe, cores)
+        pairs = [each for each in described(groups, analytic.describe, cores) if each]
+        firsts, workloads = [each[0][0] for each in pairs], list(map(as_timings, pairs))
         own = workloads if scored.describe is analytic.describe else timings(groups, scored.describe, cores)
     predicted = {
         "model": [checked_predictions(scored, workload.descriptions) for workload in own],
         "analytic": [checked_predictions(analytic, workload.descriptions) for workload in workloads],
     }
-    families = {group[0].digest: labels(group[0].pipeline).family for group in groups}
+    cards = sorted({first.card for first in firsts})
     result = Evaluation(split, fits, {}, {}, {})
-    for family in ("all", *FAMILIES):
-        if chosen := [n for n, workload in enumerate(workloads) if family in ("all", families[workload.digest])]:
+    for family in ("all", *FAMILIES, *(cards if cards[1:] else ())):
+        if chosen := [n for n, x in enumerate(firsts) if family in ("all", labels(x.pipeline).family, x.card)]:
             times = [workloads[n].times_us for n in chosen]
             result.workloads[family], result.schedules[family] = len(times), sum(map(len, times))
             scores = {name: score(times, [guesses[n] for n in chosen]) for name, guesses in predicted.items()}
@@ -136,7 +137,7 @@ def _split(data: Sequence[files.Source], split: str, cores: Cores) -> tuple[list
     Staleness is settled before the split, because a kind's renewals may lie on both sides of it.
     """
     records = _of_one_scale(files.read(data))
-    splits.held_out_digests(records, split)  # a misspelt name is refused before the slow part
+    splits.rule(records, split)  # a misspelt name is refused before the slow part
     kept, stale = trusted(records, cores)
     if others := sorted({r.compiler for r in kept if not r.is_of_shader} - {compiler_version()}):
         _log.warning("note: using times measured under %s; this machine has %s", ", ".join(others), compiler_version())

@@ -21,7 +21,8 @@ def compare(
         list[str],
         typer.Argument(
             help="To replay: `shipped`, a name from `loopwright list spaces`, a dataset, or a Kernel Tuner or T4 file. "
-            "To measure live: a workload, or FILE.py:FUNCTION. Or one experiment file in TOML."
+            "To measure live, or with no GPU to predict: a workload, or FILE.py:FUNCTION. "
+            "Or one experiment file in TOML."
         ),
     ],
     strategies: Annotated[Names, typer.Option(help="By default beam, optuna, evolution, descent, random.")] = None,
@@ -46,7 +47,7 @@ def compare(
     from loopwright.cli.parsing import load_workload, parse_list, parse_pins
     from loopwright.cli.progress import counting_progress
     from loopwright.comparing.experiments import TypedWorkload, python_files, read_experiment
-    from loopwright.reports.tables import results_table, tests_table
+    from loopwright.reports.tables import overall_table, results_table, tests_table
 
     is_experiment = [space.lower().endswith(".toml") for space in spaces]
     if any(is_experiment) and len(spaces) > 1:
@@ -81,6 +82,8 @@ def compare(
     if as_json:
         print_json(comparison)
         return
+    if overall := overall_table(comparison):
+        print_table(*overall)
     for space in comparison["spaces"]:
         for table in filter(None, (results_table(comparison, space), tests_table(comparison, space, first_only=True))):
             print_table(*table)

@@ -23,6 +23,7 @@ def dataset(
     out: Annotated[Path | None, flags.path_option("Add them to this .parquet, .csv or .sqlite file.")] = None,
     features: Annotated[bool, typer.Option("--features", help="Add the cost model's features as columns.")] = False,
     source: Annotated[bool, typer.Option("--source", help="Add the CUDA text as a column.")] = False,
+    split: Annotated[str | None, typer.Option(help="Add each record's side of this split as a column.")] = None,
     check: Annotated[str, typer.Option(help="Look for stale records: in a sample, in all, or none.")] = "sample",
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the table at --out.")] = False,
     as_json: JsonFlag = False,
@@ -31,7 +32,7 @@ def dataset(
     import pandas as pd
 
     from loopwright.cost_model.training.columns import extra_columns
-    from loopwright.datasets.records import files
+    from loopwright.datasets.records import files, splits
     from loopwright.datasets.records.freshness import audit
     from loopwright.datasets.records.summary import summarise
     from loopwright.measure.workers.compilers import CompilerPool
@@ -39,16 +40,19 @@ def dataset(
     if check not in ("sample", "all", "none"):
         raise ArgumentError(f"--check is sample, all or none, not {check!r}")
     is_table = out is not None and files.format_of(out) != "store"
-    if (features or source) and not is_table:
-        raise ArgumentError("--features and --source add columns to a table; give --out FILE.parquet or FILE.csv")
+    if (features or source or split) and not is_table:
+        raise ArgumentError(
+            "--features, --source and --split add columns to a table; give --out FILE.parquet or FILE.csv"
+        )
     records, extras = merged = files.read_with_extras(data or ())
-    if out and (features or source) and not overwrite:
+    if out and (features or source or split) and not overwrite:
         files.check_mergeable(merged, out)
     with closing(CompilerPool()) as cores:
         if out:
-            computed = extra_columns(records, cores, with_features=features, with_source=source)
-            # A column called `source` may well be the user's own, so a value there is never replaced.
-            recomputed = [name for name in computed if name != "source"]
+            computed = {"split": splits.column(records, split)} if split else {}
+            computed |= extra_columns(records, cores, with_features=features, with_source=source)
+            # A column called `source` or `split` may well be the user's own, so a value there is never replaced.
+            recomputed = [name for name in computed if name not in ("source", "split")]
             extras = extras.drop(columns=list(computed), errors="ignore").join(pd.DataFrame(computed))
             files.write(records, out, extras, recomputed=recomputed, overwrite=overwrite)
         verdicts = [] if check == "none" else audit(records, cores, every_record=check == "all")

@@ -59,10 +59,10 @@ def _sections() -> dict[str, Callable[[], Rows]]:
 
 
 def _spaces() -> Rows:
-    from loopwright.search.replay.spaces import shipped
+    from loopwright.search.replay.sources import shipped
 
     return [
-        {"name": name, "schedules": sum(map(len, replay.rows.values())), "rules": list(replay.rows)}
+        {"name": name, "schedules": sum(map(replay.size, replay.rows)), "rules": list(replay.rows)}
         for name, replay in shipped().items()
     ]
 

@@ -16,7 +16,7 @@ from loopwright.comparing.environments import Environment, Task
 from loopwright.comparing.experiments import repeatable, write_experiment
 from loopwright.comparing.kept import KeptRuns
 from loopwright.comparing.methods import Method, Methods
-from loopwright.comparing.spaces import Plan, SpaceLike, note_gaps, open_environments, planned
+from loopwright.comparing.spaces import Plan, SpaceLike, note_doubts, note_gaps, open_environments, planned
 from loopwright.comparing.summary import Runs, summarised
 from loopwright.datasets.records.files import Source
 from loopwright.datasets.records.record import Choice
@@ -47,7 +47,8 @@ def compare(
     """Run each strategy, with each of the models and sets of rules, in each space, for seeds 0 to `seeds` - 1.
 
     A space is replayed if it is a shipped one, or "shipped" for all of them, a dataset's file or another tuner's. A
-    pipeline, or a name from the catalogue, is measured live. A model that has seen nothing is first fitted to `train`.
+    pipeline, or a name from the catalogue, is measured live, or with no GPU has predicted times. A model that has seen
+    nothing is first fitted to `train`.
     The folder `out` gets tables and figures, and keeps each finished run, so that the same call resumes. Only the
     unchanged files of an earlier comparison are replaced, unless `overwrite` is set.
     `progress` is called with the runs done and their total. The result is what `comparison.json` holds.
@@ -70,6 +71,7 @@ def compare(
         environments = open_environments(spaces, stack, jobs, pin or {}, target, scheduler)
         plan = planned(environments, methods)  # mistakes are refused before the slow part
         note_gaps(environments, plan)
+        note_doubts(plan)
         experiment = repeatable({"spaces": spaces, **given, **settings, "target": target, "scheduler": scheduler})
         if destination:
             destination.check(outputs.FILES)

@@ -1,4 +1,4 @@
-"""Where a comparison's runs take place: in a replayed space, on all cores, or on a GPU, one after another."""
+"""Where a comparison's runs take place: on a GPU, one after another, or on all cores with no GPU."""
 
 from __future__ import annotations
 
@@ -16,26 +16,30 @@ import loky
 
 from loopwright.codegen.cuda.nvrtc import compiler_version
 from loopwright.comparing.methods import Method
+from loopwright.cost_model.models.named import DEFAULT_MODEL, SHIPPED, as_model
 from loopwright.cost_model.models.protocol import reads_decisions
-from loopwright.cost_model.training.examples import described
+from loopwright.datasets.records.noise import USUAL_NOISE
 from loopwright.datasets.records.record import Choice
 from loopwright.datasets.records.store import Store
 from loopwright.ir.pipeline.pipeline import Pipeline
 from loopwright.ir.pipeline.serialization import fingerprint
 from loopwright.ir.schedule.schedule import Schedule
 from loopwright.measure.binaries.binary import CRASHED, compile_schedule
+from loopwright.measure.runtime.device import resolve_target
 from loopwright.measure.workers.processes import withdraw
 from loopwright.measure.workers.resources import Resources
+from loopwright.search.replay import costs
 from loopwright.search.replay.runs import Run, run_once
-from loopwright.search.replay.spaces import Replay
-from loopwright.search.replay.table import MeasuredSpace, ReplayRunner
+from loopwright.search.replay.spaces import ComposedReplay, Replay
+from loopwright.search.replay.table import PredictingRunner
 from loopwright.search.replay.workers import ReplayWorkers, replayed
-from loopwright.search.scoring import Scorer
+from loopwright.search.scoring import Describe, Scorer
 from loopwright.search.space import Space
-from loopwright.search.tree.decision_tree import Key, Tree
+from loopwright.search.tree.decision_tree import Tree
+from loopwright.search.tree.trial import Trial
 from loopwright.search.tuning.recording import Recorder
-from loopwright.search.tuning.runners import DeviceRunner
-from loopwright.support.errors import ArgumentError
+from loopwright.search.tuning.runners import DeviceRunner, TrialRunner
+from loopwright.support.errors import ArgumentError, Error
 from loopwright.support.file_cache import digest
 
 
@@ -50,8 +54,18 @@ class Environment(ABC):
     card: str | None
     identity: str
     """A key that changes whenever anything that affects the times does."""
+    times: str = "measured"
+    """Whether they are "measured", "composed" or "predicted"."""
+    noise: float = USUAL_NOISE
+    is_stale: bool = False
     has_schedules: bool = True
+    usual_model: str | None = None
+    """The model that strategies take here in the place of their own, unless they are given one."""
     optimum_us: float | None = None
+
+    def own_optimum_us(self, method: Method) -> float | None:
+        """Return the optimum under the method's own rules, if it is known."""
+        return None
 
     def has_rules(self, method: Method) -> bool:
         return True
@@ -71,7 +85,12 @@ class Environment(ABC):
         """Run the tasks, and yield each with its run in the order in which they finish."""
 
     def best_schedule(self, method: Method, answers: Mapping[str, Choice]) -> Schedule | None:
-        return self.tree(method).at(tuple(answers.items())).schedule if self.has_schedules else None
+        """Return the schedule with these answers, or None if there is none or the compiler now refuses it."""
+        try:
+            schedule = self.tree(method).at(tuple(answers.items())).schedule
+            return schedule if schedule.plan else None
+        except Error:
+            return None
 
     @contextmanager
     def _naming(self, task: Task) -> Iterator[None]:
@@ -126,44 +145,29 @@ class LiveEnvironment(Environment):
                     yield task, run
 
 
-class ReplayEnvironment(Environment):
-    def __init__(self, replay: Replay, workers: ReplayWorkers) -> None:
-        self._replay, self._workers, self._table = replay, workers, functools.cache(replay.table)
-        self.name, self.card, self.identity = replay.name, replay.card, replay.digest
-        self.optimum_us, self.has_schedules = replay.optimum_us, replay.record is not None
+class _WorkerEnvironment(Environment):
+    """Runs in worker processes, with no GPU."""
 
-    def has_rules(self, method: Method) -> bool:
-        return isinstance(method.rules.value, str) and method.rules.value in self._replay.rows
+    _workers: ReplayWorkers
 
-    def check(self, method: Method) -> None:
-        model, rules, record = method.model.value, method.rules, self._replay.record
-        if not self.has_rules(method):
-            raise ArgumentError(
-                f"{self.name} was not measured under the rules {rules.name!r}, which {method.label} would search; "
-                f"give rules that it has ({', '.join(self._replay.rows)}), or compare on a GPU"
-            )
-        if record is None and not reads_decisions(model):
-            raise ArgumentError(
-                f"{self.name} has no schedules for the model {method.model.name!r} to read; "
-                "use the model 'decisions', or one with a `describe_decisions`"
-            )
-        if record and record.digest in model.seen:
-            raise ArgumentError(f"the model {method.model.name!r} was trained on {self.name}, so it cannot replay it")
+    @abstractmethod
+    def _bench(self, method: Method) -> tuple[TrialRunner, Callable[[Trial], float]]:
+        """Return what gives each trial its time, and what charges for that in seconds."""
 
-    def pins(self, method: Method) -> Mapping[str, Choice]:
-        return self._replay.pins[method.rules.value]
-
-    def tree(self, method: Method) -> MeasuredSpace:
-        return self._table(method.rules.value)
+    def _describer(self, method: Method) -> Describe | None:
+        """Return a function to use in the place of the model's own `describe`."""
+        return None
 
     def run(self, tasks: Sequence[Task]) -> Iterator[tuple[Task, Run]]:
         ship, shipped = self._workers.ship, dict[str, tuple[Path, ...]]()
-        table_of = functools.cache(lambda rules: ship((self._table(rules), ReplayRunner(self._replay.by_key(rules)))))
-        described_by = functools.cache(lambda rules, describe: ship(self._descriptions(rules, describe)))
+        tables, describers = dict[str, Path](), dict[tuple[str, Any], Path]()
         for method in {task.method.label: task.method for task in tasks}.values():
-            model, rules = method.model.value, method.rules.value
-            descriptions = described_by(rules, None if reads_decisions(model) else model.describe)
-            shipped[method.label] = table_of(rules), descriptions, ship((method.strategy.value, model))
+            model, rules = method.model.value, method.rules.name
+            if rules not in tables:
+                tables[rules] = ship((self.tree(method), *self._bench(method)))
+            if (reading := (rules, None if reads_decisions(model) else model.describe)) not in describers:
+                describers[reading] = ship(reading[1] and self._describer(method))
+            shipped[method.label] = tables[rules], describers[reading], ship((method.strategy.value, model))
         futures = {self._workers.submit(replayed, *shipped[t.method.label], t.budget, t.seed): t for t in tasks}
         try:
             for future in as_completed(futures):
@@ -176,11 +180,72 @@ class ReplayEnvironment(Environment):
             for future in futures:
                 withdraw(future)
 
-    def _descriptions(self, rules: str, describe: Callable[[Schedule], Any] | None) -> dict[Key, Any] | None:
-        if describe is None:
-            return None
-        keys = {row.record: key for key, row in self._replay.by_key(rules).items() if row.record}
-        (pairs,) = described([list(keys)], describe, self._workers.cores)
-        if len(pairs) < len(keys):
-            raise ArgumentError(f"the compiler now refuses some schedules of {self.name}; use the model 'decisions'")
-        return {keys[record]: description for record, description in pairs}
+
+class ReplayEnvironment(_WorkerEnvironment):
+    def __init__(self, replay: Replay, workers: ReplayWorkers) -> None:
+        self._replay, self._workers, self._table = replay, workers, functools.cache(replay.table)
+        self.name, self.card, self.identity = replay.name, replay.card, replay.digest
+        self.optimum_us, self.noise, self.is_stale = replay.optimum_us, replay.noise, replay.is_stale
+        self.has_schedules, self.usual_model = bool(replay.records), None if replay.records else "decisions"
+        self.times = "composed" if isinstance(replay, ComposedReplay) else "measured"
+
+    def own_optimum_us(self, method: Method) -> float:
+        return self._replay.optimum_of(method.rules.value)
+
+    def has_rules(self, method: Method) -> bool:
+        return isinstance(method.rules.value, str) and method.rules.value in self._replay.rows
+
+    def check(self, method: Method) -> None:
+        model, rules = method.model.value, method.rules
+        if not self.has_rules(method):
+            raise ArgumentError(
+                f"{self.name} was not measured under the rules {rules.name!r}, which {method.label} would search; "
+                f"give rules that it has ({', '.join(self._replay.rows)}), or compare on a GPU"
+            )
+        if not (self.has_schedules or reads_decisions(model)):
+            raise ArgumentError(
+                f"{self.name} has no schedules for the model {method.model.name!r} to read; "
+                "use the model 'decisions', or one with a `describe_decisions`"
+            )
+        if not model.seen.isdisjoint(record.digest for record in self._replay.records):
+            raise ArgumentError(f"the model {method.model.name!r} was trained on {self.name}, so it cannot replay it")
+
+    def pins(self, method: Method) -> Mapping[str, Choice]:
+        return self._replay.pins(method.rules.value)
+
+    def tree(self, method: Method) -> Tree:
+        return self._table(method.rules.value)
+
+    def _bench(self, method: Method) -> tuple[TrialRunner, Callable[[Trial], float]]:
+        return self._replay.runner(method.rules.value), self._replay.costs(method.rules.value)
+
+    def _describer(self, method: Method) -> Describe:
+        return self._replay.describer(method.rules.value, method.model.value.describe, self._workers.cores)
+
+
+class PredictedEnvironment(_WorkerEnvironment):
+    """The shipped model stands in for the GPU. A strategy that asked the same model would know the times beforehand."""
+
+    times, noise, usual_model = "predicted", 0.0, "analytic"
+
+    def __init__(
+        self, pipeline: Pipeline, target: str | None, pin: Mapping[str, Choice], workers: ReplayWorkers
+    ) -> None:
+        self._pipeline, self._target, self._pin, self._workers = pipeline, resolve_target(target), pin, workers
+        self.name, self.card = pipeline.name, self._target.name
+        setting = repr(self._target), json.dumps(dict(pin), sort_keys=True), SHIPPED.read_bytes()
+        self.identity = digest(fingerprint(pipeline), *setting)
+
+    def check(self, method: Method) -> None:
+        self.tree(method)
+
+    def pins(self, method: Method) -> Mapping[str, Choice]:
+        return self._pin
+
+    def tree(self, method: Method) -> Tree:
+        return Space(self._pipeline, self._target, pin=self._pin, rules=method.rules.value)
+
+    def _bench(self, method: Method) -> tuple[TrialRunner, Callable[[Trial], float]]:
+        default = self.tree(method).default.schedule
+        compiling = costs.compile_seconds([default], digest(default.to_json()))
+        return PredictingRunner(as_model(DEFAULT_MODEL)), functools.partial(costs.trial_seconds, compiling)

@@ -83,11 +83,12 @@ class Methods:
                 _log.warning("note: %s is new, so it is first trained", part.name)
                 self._models[number] = part._replace(value=training.train(*self._train, model=part.value))
 
-    def on(self, *, has_schedules: bool) -> list[Method]:
+    def on(self, usual_model: str | None) -> list[Method]:
+        """Return the methods for a space, which may name a model to take the place of each strategy's own."""
         found = []
         for strategy in self._strategies:
             recipe = strategy.value
-            models = self._models or _parts("model", [recipe.model if has_schedules else "decisions"], plugins.model)
+            models = self._models or _parts("model", [usual_model or recipe.model], plugins.model)
             models = models if recipe.asks_the_model else [Part(NO_MODEL, UnaskedModel(), NO_MODEL)]
             for model, rules in itertools.product(models, self._rules or _parts("rules", [recipe.rules], str)):
                 names = [strategy.name]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any, Final
@@ -9,25 +11,34 @@ from typing import Any, Final
 import pandas as pd
 
 from loopwright.datasets.records.csv_tables import safe_in_spreadsheets
-from loopwright.reports import figures
+from loopwright.reports import curves, figures
 from loopwright.search.replay.runs import Run
 
+_FIGURES: Final = tuple(itertools.product(("measurements", "seconds"), ("", "_by_space"), ("svg", "pdf")))
 FILES: Final = (
-    "comparison.json", "results.csv", "tests.csv", "trials.csv", "measurements.svg", "measurements.pdf", "seconds.svg",
-    "seconds.pdf",
+    "comparison.json", "overall.csv", "results.csv", "tests.csv", "trials.csv",
+    *(f"{along}{layout}.{suffix}" for along, layout, suffix in _FIGURES),
 )  # fmt: skip
 
 
 def contents(comparison: Mapping[str, Any], runs: Mapping[str, Mapping[str, Sequence[Run]]]) -> dict[str, bytes]:
     """Return each of `FILES`, by name."""
     files = {"comparison.json": json.dumps(comparison).encode()}
+    labels = {space["space"]: space["times"] for space in comparison["spaces"]}
     tables = {"results": _by_seed(comparison["results"]), "tests": comparison["tests"], "trials": _trials(runs)}
+    tables = {name: [row | {"times": labels[row["space"]]} for row in rows] for name, rows in tables.items()}
+    tables["overall"] = _overall(comparison["overall"]["methods"])
     for name, rows in tables.items():
         files[f"{name}.csv"] = safe_in_spreadsheets(pd.DataFrame(rows)).to_csv(index=False).encode()
-    for along in ("measurements", "seconds"):
-        figure = figures.convergence_of_methods(comparison, along)
-        files |= {f"{along}.{suffix}": figures.as_file(figure, suffix) for suffix in ("svg", "pdf")}
-    return files
+    drawn = functools.cache(lambda along, layout: (curves.by_space if layout else curves.overall)(comparison, along))
+    return files | {f"{x}{y}.{suffix}": figures.as_file(drawn(x, y), suffix) for x, y, suffix in _FIGURES}
+
+
+def _overall(methods: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    columns = list(itertools.product(("share", "own_share", "rank"), ("mean", "low", "high")))
+    return [
+        {"method": each["method"]} | {f"{name}_{end}": each[name][end] for name, end in columns} for each in methods
+    ]
 
 
 def _by_seed(results: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:

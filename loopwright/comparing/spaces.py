@@ -11,15 +11,18 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 from loopwright.api.tuning import open_resources
-from loopwright.comparing.environments import Environment, LiveEnvironment, ReplayEnvironment
+from loopwright.comparing.environments import Environment, LiveEnvironment, PredictedEnvironment, ReplayEnvironment
 from loopwright.comparing.experiments import TypedWorkload
 from loopwright.comparing.methods import Method, Methods
+from loopwright.cost_model.models.learned import LearnedModel
+from loopwright.cost_model.models.named import DEFAULT_MODEL
 from loopwright.datasets.records.record import Choice
 from loopwright.datasets.workloads import catalogue as workloads
 from loopwright.ir.pipeline.pipeline import Pipeline
-from loopwright.search.replay import spaces as replay
+from loopwright.search.replay import sources
+from loopwright.search.replay.spaces import Replay
 from loopwright.search.replay.workers import ReplayWorkers
-from loopwright.support.errors import ArgumentError, DeviceError, unknown
+from loopwright.support.errors import ArgumentError, unknown
 
 SpaceLike = str | os.PathLike[str] | Pipeline
 Plan = dict[Environment, list[Method]]
@@ -38,17 +41,13 @@ def open_environments(
     if not live and (pin or target or scheduler):
         raise ArgumentError("pin, target and scheduler are for live spaces; a replayed one is as it was measured")
     resources = open_resources(stack, scheduler, target, math.inf) if live else None
-    if live and resources is None:
-        raise DeviceError(
-            f"{live[0].name} would be measured live, which needs a GPU. With none, replay 'shipped' or one of: "
-            + ", ".join(replay.shipped())
-        )
     workers = stack.enter_context(closing(ReplayWorkers(jobs)))
     environments, names = list[Environment](), Counter[str]()
     for each in found:
-        if isinstance(each, Pipeline):
-            assert resources is not None
+        if isinstance(each, Pipeline) and resources:
             environments.append(LiveEnvironment(each.name, each, resources, pin))
+        elif isinstance(each, Pipeline):
+            environments.append(PredictedEnvironment(each, target, pin, workers))
         else:
             environments.append(ReplayEnvironment(each, workers))
         names[each.name] += 1
@@ -57,7 +56,7 @@ def open_environments(
     return environments
 
 
-def _opened(space: SpaceLike | TypedWorkload) -> Sequence[Pipeline | replay.Replay]:
+def _opened(space: SpaceLike | TypedWorkload) -> Sequence[Pipeline | Replay]:
     if isinstance(space, TypedWorkload):
         return [space.pipeline]
     if isinstance(space, Pipeline):
@@ -68,8 +67,8 @@ def _opened(space: SpaceLike | TypedWorkload) -> Sequence[Pipeline | replay.Repl
     if space in workloads.names():
         return [workloads.get(str(space))]
     if not isinstance(space, str) or path.suffix or path.is_file():
-        return replay.from_file(path)
-    shipped = replay.shipped()
+        return sources.from_file(path)
+    shipped = sources.shipped()
     if space != "shipped" and space not in shipped:
         raise ArgumentError(unknown("space", space, ["shipped", *shipped, *workloads.names()]))
     return list(shipped.values()) if space == "shipped" else [shipped[space]]
@@ -80,7 +79,7 @@ def planned(environments: Sequence[Environment], methods: Methods) -> Plan:
 
     A method is left out of the spaces that were not measured under its rules. If that is all of them, it is refused.
     """
-    asked = {environment: methods.on(has_schedules=environment.has_schedules) for environment in environments}
+    asked = {environment: methods.on(environment.usual_model) for environment in environments}
     possible = {
         method.label for environment in environments for method in asked[environment] if environment.has_rules(method)
     }
@@ -91,6 +90,20 @@ def planned(environments: Sequence[Environment], methods: Methods) -> Plan:
                 environment.check(method)
                 plan.setdefault(environment, []).append(method)
     return plan
+
+
+def note_doubts(plan: Plan) -> None:
+    """Log the spaces whose times are not what today's code would measure."""
+    log = logging.getLogger("loopwright")
+    if stale := [environment.name for environment in plan if environment.is_stale]:
+        log.warning(
+            "note: the compiler has changed since these were measured, and they are replayed as they were: %s",
+            ", ".join(stale),
+        )
+    for environment in (environment for environment in plan if environment.times == "predicted"):
+        log.warning("note: %s is compared on times that the model %r predicts", environment.name, DEFAULT_MODEL)
+        for method in (method for method in plan[environment] if isinstance(method.model.value, LearnedModel)):
+            log.warning("warning: %s has a model like that which gives the times, and so an advantage", method.label)
 
 
 def note_gaps(environments: Sequence[Environment], plan: Plan) -> None:

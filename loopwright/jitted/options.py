@@ -14,8 +14,8 @@ from loopwright.api.options import check_count, check_progress, check_seed, dead
 from loopwright.api.tuning import Result, tune
 from loopwright.exports.formats import as_format
 from loopwright.ir.pipeline.stage_graph import as_allowances
-from loopwright.plugins.content_keys import content_key
 from loopwright.search.rule_sets.named import DEFAULT_RULES
+from loopwright.support.content_keys import content_key
 from loopwright.support.errors import ArgumentError, unknown
 from loopwright.support.file_cache import digest
 

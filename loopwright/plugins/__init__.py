@@ -19,11 +19,11 @@ from loopwright.cost_model.models.named import MODELS, ModelLike, as_model
 from loopwright.cost_model.models.protocol import CostModel
 from loopwright.exports.common.request import Request
 from loopwright.exports.formats import FORMATS
-from loopwright.plugins import sources
-from loopwright.plugins.content_keys import content_key, files_key
 from loopwright.search.rule_sets.named import RULE_SETS, RulesLike, as_rule_set
 from loopwright.search.strategies import STRATEGIES, Recipe, StrategyFactory
 from loopwright.search.strategies.optuna_search import SAMPLERS, optuna_search
+from loopwright.support import python_sources
+from loopwright.support.content_keys import content_key, files_key
 from loopwright.support.errors import ArgumentError, Error, unknown
 from loopwright.support.file_cache import digest
 
@@ -166,7 +166,7 @@ def load_from_file(path: Path, name: str) -> Any:
     found = importlib.util.spec_from_file_location(loader.name, path, loader=loader)
     if not path.is_file() or path.suffix.lower() != ".py" or found is None or found.loader is None:
         raise ArgumentError(f"{path} is not a Python file" if path.exists() else f"there is no file {path}")
-    has_edited_imports = sources.forget_edited(path)
+    has_edited_imports = python_sources.forget_edited(path)
     module = sys.modules[found.name] = importlib.util.module_from_spec(found)
     sys.path.insert(0, str(path.resolve().parent))  # as when Python runs the file, it can import its neighbours
     try:
@@ -175,7 +175,7 @@ def load_from_file(path: Path, name: str) -> Any:
     except (Exception, SystemExit) as error:
         raise ArgumentError(f"cannot load {path}: {type(error).__name__}: {error}") from None
     cloudpickle.register_pickle_by_value(module)  # workers cannot import it
-    for imported in sources.modules_in(sources.with_imports(path)) if has_edited_imports else ():
+    for imported in python_sources.modules_in(python_sources.with_imports(path)) if has_edited_imports else ():
         cloudpickle.register_pickle_by_value(sys.modules[imported])  # a worker may still have the old one
     functions = {
         key: value for key, value in vars(module).items() if callable(value) or isinstance(value, list | tuple)

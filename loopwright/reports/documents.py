@@ -51,6 +51,11 @@ def label_of_trials(run: Mapping[str, Any]) -> str:
     return " or ".join(sorted({"composed" if trial.get("composed") else "measured" for trial in run["trials"]}))
 
 
+def label_of_space(space: Mapping[str, Any]) -> str:
+    """Return whether the times in a comparison's space are "measured", "composed" or "predicted"."""
+    return str(space.get("times", "measured"))
+
+
 def find(path: Path) -> Path:
     """Return the path of a document: `path` itself, or if it is a folder, the document in it that was written last."""
     if not path.is_dir():

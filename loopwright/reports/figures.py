@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 import itertools
-import math
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, Final
@@ -20,8 +19,9 @@ from loopwright.ir.schedule.schedule import Schedule
 
 COLOURS: Final = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 """Okabe and Ito's, which colour-blind readers can tell apart."""
+DASHES: Final = ("-", (0, (4, 1.5)), (0, (1, 1)), (0, (5, 1.2, 1, 1.2)), (0, (2, 2.5)))
+MARKERS: Final = "os^DvPX*"
 PANEL_INCHES: Final = (4.4, 3.2)
-PANELS_A_ROW: Final = 4
 MOST_DECISIONS: Final = 10
 
 
@@ -43,17 +43,17 @@ def as_file(figure: Figure, kind: str) -> bytes:
 
 def _panel(across: str, up: str) -> tuple[Figure, Axes]:
     figure = Figure(PANEL_INCHES, layout="constrained")
-    return figure, _styled(figure.subplots(), across, up)
+    return figure, styled(figure.subplots(), across, up)
 
 
-def _styled(axes: Axes, across: str, up: str) -> Axes:
+def styled(axes: Axes, across: str, up: str) -> Axes:
     axes.set(xlabel=across, ylabel=up, axisbelow=True)
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(color="#e8e8e8")
     return axes
 
 
-def _logarithmic(axes: Axes, which: str) -> None:
+def logarithmic(axes: Axes, which: str) -> None:
     for name in which:
         axes.set(**{f"{name}scale": "log"})
         axis = getattr(axes, f"{name}axis")
@@ -66,43 +66,10 @@ class _PlainLogFormatter(LogFormatter):
         return super().__call__(x, pos) and f"{x:g}"
 
 
-def _styles(labels: Sequence[str]) -> dict[str, dict[str, Any]]:
-    styles = itertools.cycle(itertools.product(("-", "--", ":", "-."), COLOURS))
-    return {
-        label: {"linestyle": dashes, "color": colour} for label, (dashes, colour) in zip(labels, styles, strict=False)
-    }
-
-
-def _method_styles(comparison: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    return _styles(list(dict.fromkeys(result["method"] for result in comparison["results"])))
-
-
-def convergence_of_methods(comparison: Mapping[str, Any], along: str, only: str | None = None) -> Figure:
-    """Plot each method's mean share so far against "measurements" or "seconds", in a panel for each space."""
-    spaces = [space for space in comparison["spaces"] if only in (None, space["space"])]
-    columns, styles, lines = min(len(spaces), PANELS_A_ROW), _method_styles(comparison), {}
-    rows, legend_rows = math.ceil(len(spaces) / columns), math.ceil(len(styles) / (3 * columns))
-    figure = Figure((PANEL_INCHES[0] * columns, PANEL_INCHES[1] * rows + 0.2 * legend_rows), layout="constrained")
-    for number, space in enumerate(spaces, 1):
-        across = "seconds of search and of recorded costs" if along == "seconds" and space["replayed"] else along
-        up = "share of the optimum" if space["replayed"] else "share of the best found"
-        axes, ends = _styled(figure.add_subplot(rows, columns, number), across, up), []
-        for result in (result for result in comparison["results"] if result["space"] == space["space"]):
-            curve, style = result[f"by_{along}"], styles[result["method"]]
-            (lines[result["method"]],) = axes.step(curve["at"], curve["mean"], where="post", **style)
-            if curve["low"]:
-                axes.fill_between(
-                    curve["at"], curve["low"], curve["high"], step="post", color=style["color"], alpha=0.15, linewidth=0
-                )
-            ends.append(result["by_measurements"]["mean"][len(result["by_measurements"]["mean"]) // 4])
-        axes.set_title("" if only else literal(space["space"]), fontsize="medium")
-        axes.set_ylim(max(0, min(ends) - 0.05), max(1.0, axes.dataLim.y1) + 0.005)
-        _logarithmic(axes, "x")
-    labels = list(map(literal, lines))
-    figure.legend(
-        lines.values(), labels, loc="outside lower center", ncols=3 * columns, frameon=False, fontsize="small"
-    )
-    return figure
+def method_styles(labels: Sequence[str]) -> dict[str, dict[str, Any]]:
+    """Give each method a colour, and a dash and a marker that tell it apart without the colour."""
+    styles = zip(labels, *map(itertools.cycle, (COLOURS, DASHES, MARKERS)), strict=False)
+    return {label: {"color": colour, "linestyle": dash, "marker": marker} for label, colour, dash, marker in styles}
 
 
 def convergence(times_us: Sequence[float | None], label: str) -> Figure:
@@ -114,7 +81,7 @@ def convergence(times_us: Sequence[float | None], label: str) -> Figure:
         axes.scatter(
             numbers[failed], np.full(failed.sum(), np.nanmax(times)), 20, COLOURS[1], marker="x", label="failed"
         )
-    _logarithmic(axes, "y")
+    logarithmic(axes, "y")
     axes.legend(fontsize="small")
     return figure
 
@@ -124,13 +91,14 @@ def predictions(
 ) -> Figure:
     """Plot predicted against measured times. `labels` lists all of a comparison's methods, to keep their colours."""
     figure, axes = _panel(f"{times} µs", "predicted µs, beforehand")
-    styles = _styles(labels or list(pairs))
+    styles = method_styles(labels or list(pairs))
     for label, each in pairs.items():
         predicted, measured = np.array(each).T
-        axes.scatter(measured, predicted, 9, styles[label]["color"], alpha=0.6, linewidths=0, label=literal(label))
+        style = {key: styles[label][key] for key in ("color", "marker")}
+        axes.scatter(measured, predicted, 9, alpha=0.6, linewidths=0, label=literal(label), **style)
     ends = [extreme(pair[1] for each in pairs.values() for pair in each) for extreme in (min, max)]
     axes.plot(ends, ends, color="#888888", linewidth=1, zorder=0)
-    _logarithmic(axes, "xy")
+    logarithmic(axes, "xy")
     if labels:
         axes.legend(fontsize="small")
     return figure
@@ -145,7 +113,7 @@ def roofline(schedule: Schedule, time_us: float, label: str) -> Figure:
     axes.plot(across, np.minimum(across, 1), color="#444444", label=f"the roofline of {literal(schedule.target.name)}")
     label = f"{label}: {max(memory_us, arithmetic_us) / time_us:.0%} of it"
     axes.scatter([balance], [balance * memory_us / time_us], 40, COLOURS[1], zorder=3, label=label)
-    _logarithmic(axes, "xy")
+    logarithmic(axes, "xy")
     axes.legend(fontsize="small", loc="lower right")
     return figure
 

@@ -7,7 +7,7 @@ import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Final
 
 import jinja2
 import tomli_w
@@ -16,7 +16,7 @@ from loopwright.api.tuning import Result
 from loopwright.ir.hardware.target import ShaderTarget
 from loopwright.ir.schedule.schedule import Schedule
 from loopwright.measure.binaries.binary import source_of
-from loopwright.reports import documents, figures, tables
+from loopwright.reports import curves, documents, figures, tables
 from loopwright.reports.tile_maps import tile_maps
 from loopwright.search.replay.statistics import importance
 from loopwright.support.errors import ArgumentError, Error, FormatError
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 Document = Mapping[str, Any]
+_CURVES: Final = {"measurements": "Convergence", "seconds": "Convergence in time"}
 
 
 def report(
@@ -66,7 +67,11 @@ def _page(document: Document) -> str:
     if document["format"] == documents.RUN:
         return pages.get_template("run.html").render(run=document, **_run(document))
     spaces, repeat = [_space(document, space) for space in document["spaces"]], tomli_w.dumps(document["experiment"])
-    return pages.get_template("comparison.html").render(comparison=document, spaces=spaces, repeat=repeat)
+    table = tables.overall_table(document)
+    shown = {title: curves.overall(document, along) for along, title in _CURVES.items() if table}
+    overall = {"table": table, "figures": _images(shown)}
+    page = pages.get_template("comparison.html")
+    return page.render(comparison=document, overall=overall, spaces=spaces, repeat=repeat)
 
 
 def _run(run: Document) -> dict[str, Any]:
@@ -89,15 +94,18 @@ def _space(comparison: Document, space: Document) -> dict[str, Any]:
     results = [result for result in comparison["results"] if result["space"] == space["space"]]
     pairs = {result["method"]: result["predictions"] for result in results if result["predictions"]}
     labels = list(dict.fromkeys(result["method"] for result in comparison["results"]))
-    best = space["best_schedule"] and _kernel(space["best_schedule"], space["best_us"], space["best_decisions"])
+    times, best = documents.label_of_space(space), space["best_schedule"]
+    best = best and _kernel(best, space["best_us"], space["best_decisions"], times)
     shown = {
-        "Convergence": figures.convergence_of_methods(comparison, "measurements", space["space"]),
-        "Convergence in time": figures.convergence_of_methods(comparison, "seconds", space["space"]),
-        "Predicted against measured": figures.predictions(pairs, labels) if pairs else None,
+        **{title: curves.by_space(comparison, along, [space]) for along, title in _CURVES.items()},
+        f"Predicted against {times}": (
+            figures.predictions(pairs, labels, times) if pairs and times != "predicted" else None
+        ),
         "Which decisions mattered": figures.importance(space["importance"]) if space["importance"] else None,
     }
     return {
         **space,
+        "times": times,
         "results": tables.results_table(comparison, space),
         "tests": tables.tests_table(comparison, space),
         "figures": _images(shown) | (best["figures"] if best else {}),

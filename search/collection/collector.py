@@ -15,14 +15,16 @@ from dataclasses import dataclass, field
 from typing import Final
 
 from loopwright.cost_model.models.protocol import CostModel
-from loopwright.datasets.records.record import RULES_PIN, Choice
+from loopwright.datasets.records.record import Choice, Origin, pins_text
 from loopwright.datasets.records.store import Store
+from loopwright.ir.hardware.target import Target
 from loopwright.ir.pipeline.pipeline import Pipeline
 from loopwright.measure.workers.processes import leaving_the_cores_to_workers
 from loopwright.measure.workers.resources import Resources
 from loopwright.search.collection.sampler import SharedGpu, SpaceSampler
 from loopwright.search.collection.tally import Collection, LimitReached, Tally
 from loopwright.search.rule_sets.named import DEFAULT_RULES
+from loopwright.search.slices import Free, Slice
 from loopwright.search.space import Space
 from loopwright.search.tuning.recording import Recorder
 from loopwright.support.errors import DeviceError
@@ -44,6 +46,13 @@ class Job:
     """How many of the pipeline's schedules the store should hold in the end. None means all."""
     pin: Mapping[str, Choice] = field(default_factory=dict)
     rules: str = DEFAULT_RULES
+    free: Free | None = None
+    """For a kernel of a composed space, the only decisions that vary."""
+
+    def space(self, target: Target) -> Space:
+        if self.free is None:
+            return Space(self.pipeline, target, pin=self.pin, rules=self.rules)
+        return Slice(self.pipeline, target, self.free, self.pin, self.rules)
 
 
 class Collector:
@@ -103,13 +112,14 @@ class Collector:
 
     def _serve(self, job: Job, share: int, shared_gpu: SharedGpu) -> None:
         """Measure one job, with `share` records reserved for it. Skip it with a warning if the GPU cannot run it."""
-        space = Space(job.pipeline, shared_gpu.gpu.card.target, pin=job.pin, rules=job.rules)
+        space = job.space(shared_gpu.gpu.card.target)
         tally, sampler = self._tally, None
         try:
             with closing(Recorder(job.pipeline, shared_gpu.gpu, self._store)) as recorder:
                 sampler = SpaceSampler(space, self._resources.cores, recorder, shared_gpu, tally, self._seed)
                 if job.count is None:
-                    sampler.exhaust(job.pin if job.rules == DEFAULT_RULES else {**job.pin, RULES_PIN: job.rules})
+                    origin = Origin.EXHAUSTIVE if job.free is None else Origin.COMPOSED
+                    sampler.exhaust(pins_text(job.pin, job.rules), origin)
                 else:
                     sampler.sample(share, self._model)
                 sampler.repeat_some()

@@ -8,7 +8,7 @@ import json
 import math
 import random
 import threading
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from typing import Final
@@ -17,13 +17,14 @@ import cloudpickle
 
 from loopwright.cost_model.models.protocol import CostModel
 from loopwright.datasets.records.freshness import current
-from loopwright.datasets.records.record import Choice, Origin
+from loopwright.datasets.records.record import Origin
 from loopwright.datasets.records.store import Store
 from loopwright.ir.pipeline.serialization import compact_json, fingerprint
 from loopwright.measure.binaries.binary import CRASHED
 from loopwright.measure.outcome import Outcome
 from loopwright.measure.workers.resources import Cores, Gpu
 from loopwright.search.collection.anchors import Anchors
+from loopwright.search.collection.enumeration import all_keys
 from loopwright.search.collection.tally import Tally
 from loopwright.search.sampling import Sampler
 from loopwright.search.scoring import Scorer, unshipped
@@ -106,10 +107,9 @@ class SpaceSampler:
                 idle = 0 if self.sampled > before else idle + bool(asked or not upcoming)
                 asked, entries = upcoming, compiling
 
-    def exhaust(self, pin: Mapping[str, Choice]) -> None:
+    def exhaust(self, pins: str, origin: Origin) -> None:
         """Measure every schedule of the space that the store does not yet have under these pins."""
-        keys, pins = next(self._cores.map(_all_keys, [self._shipped], None)), compact_json(dict(sorted(pin.items())))
-        if keys is None:
+        if (keys := all_keys(self._shipped, self._cores, MOST_PATHS)) is None:
             raise ArgumentError(
                 f"{self._space.pipeline.name} has too many schedules to list in time; pin decisions until it has "
                 f"{MOST_PATHS:,} or fewer"
@@ -124,7 +124,7 @@ class SpaceSampler:
             with closing(self._compiled(some)) as compiling, closing(self._in_turns(some, compiling)) as entries:
                 for _, entry in entries:
                     self._tally.reserve(1)  # as it goes, since the size of a space is not known beforehand
-                    self._measure(entry, Origin.EXHAUSTIVE, True, pins)
+                    self._measure(entry, origin, True, pins)
 
     def repeat_some(self) -> None:
         """Time a few of the new kernels a second time, to measure the noise."""
@@ -156,9 +156,3 @@ class SpaceSampler:
 
 def _compile(shipped: bytes, key: Key) -> Entry | None:
     return Entry.of(unshipped(shipped).at(key))
-
-
-def _all_keys(shipped: bytes) -> list[Key] | None:
-    """Return the key of every path of a pickled space, or None if there are more than `MOST_PATHS`."""
-    keys = [candidate.key for candidate in itertools.islice(unshipped(shipped).candidates(), MOST_PATHS + 1)]
-    return keys if len(keys) <= MOST_PATHS else None

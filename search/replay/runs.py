@@ -17,7 +17,6 @@ from loopwright.datasets.records.record import Choice
 from loopwright.measure.outcome import Status
 from loopwright.search.scoring import Scorer
 from loopwright.search.strategies import StrategyFactory
-from loopwright.search.tree.decision_tree import Key
 from loopwright.search.tree.trial import Trial
 from loopwright.search.tuning.runners import TrialRunner
 from loopwright.search.tuning.tuner import search
@@ -74,14 +73,14 @@ def run_once(
     runner: TrialRunner,
     budget: int,
     seed: int,
-    recorded_seconds: Callable[[Key], float] = lambda key: 0.0,
+    cost_seconds: Callable[[Trial], float] = lambda trial: 0.0,
 ) -> Run:
-    """Run one search and return its history. In a replay, `recorded_seconds` adds each trial's recorded cost."""
+    """Run one search and return its history. Where nothing really runs, `cost_seconds` charges for each trial."""
     run, start = Run(), time.monotonic()
 
     def note(trial: Trial) -> None:
         nonlocal start
-        start -= recorded_seconds(trial.key)
+        start -= cost_seconds(trial)
         run.decisions.append(trial.decisions)
         run.statuses.append(trial.status.value)
         run.times_us.append(trial.time_us)

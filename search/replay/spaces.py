@@ -1,117 +1,186 @@
-"""The spaces that can be replayed: the shipped ones, those in a user's dataset, and other tuners' files."""
+"""The measured spaces of one workload on one card: listed schedule by schedule, or composed of kernels."""
 
 from __future__ import annotations
 
 import functools
 import json
-from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Final
+import math
+import random
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
-from loopwright.datasets.records import files
-from loopwright.datasets.records.labels import labels
-from loopwright.datasets.records.other_tuners import Row, is_other_tuners, read_other_tuners
-from loopwright.datasets.records.record import RULES_PIN, Choice, Origin, Record
-from loopwright.measure.outcome import Status
-from loopwright.search.replay.table import MeasuredSpace
-from loopwright.search.rule_sets.named import DEFAULT_RULES
+from loopwright.cost_model.features.description import features
+from loopwright.cost_model.training.examples import described
+from loopwright.datasets.records import freshness
+from loopwright.datasets.records.compositions import Composition
+from loopwright.datasets.records.noise import USUAL_NOISE
+from loopwright.datasets.records.other_tuners import Row
+from loopwright.datasets.records.record import Choice, Record, split_pins
+from loopwright.ir.schedule.schedule import Schedule, schedule_from_parts
+from loopwright.measure.workers.resources import Cores
+from loopwright.search.replay import composed, costs
+from loopwright.search.replay.table import MeasuredSpace, ReplayRunner
+from loopwright.search.scoring import Describe
 from loopwright.search.space import Space
-from loopwright.search.tree.decision_tree import Key
-from loopwright.support.errors import ArgumentError, Error, FormatError
+from loopwright.search.tree.decision_tree import Candidate, Key, Tree
+from loopwright.search.tree.trial import Trial
+from loopwright.search.tuning.runners import TrialRunner
+from loopwright.support.errors import Error, FormatError
 from loopwright.support.file_cache import digest
-
-BASELINES: Final = files.SHIPPED.with_name("baselines.parquet")
 
 
 @dataclass(frozen=True)
 class Replay:
-    """The measured spaces of one workload on one card."""
+    """Spaces in which every schedule has a row."""
 
     name: str
     card: str | None
     rows: Mapping[str, Sequence[Row]]
     """The measurements, by the name of the set of rules that made them."""
-
-    @property
-    def record(self) -> Record | None:
-        """Any one of the records, or None for another tuner's file."""
-        return next(iter(self.rows.values()))[0].record
+    noise: float = USUAL_NOISE
+    """The share by which two timings of one kernel may differ."""
 
     @functools.cached_property
+    def records(self) -> list[Record]:
+        """They are none for another tuner's file."""
+        return [row.record for rows in self.rows.values() for row in rows if row.record]
+
+    @property
     def optimum_us(self) -> float:
-        return min(row.time_us for rows in self.rows.values() for row in rows if row.time_us)
+        return min(map(self.optimum_of, self.rows))
+
+    def optimum_of(self, rules: str) -> float:
+        return min(row.time_us for row in self.rows[rules] if row.time_us)
+
+    def size(self, rules: str) -> int:
+        return len(self.by_key(rules))
 
     @functools.cached_property
     def digest(self) -> str:
         return digest(*(repr(row[:4]) for rules in sorted(self.rows) for row in self.rows[rules]))
 
-    @property
-    def pins(self) -> dict[str, dict[str, Choice]]:
-        """For each set of rules, the decisions that were held fixed while its space was measured."""
-        return {rules: _pins(rows[0].record.pins)[1] if rows[0].record else {} for rules, rows in self.rows.items()}
+    @functools.cached_property
+    def is_stale(self) -> bool:
+        """Whether a sample shows that today's compiler makes other machine code than was measured."""
+        return freshness.has_stale(self.records)
+
+    def pins(self, rules: str) -> Mapping[str, Choice]:
+        """Return the decisions that were held fixed while a space was measured."""
+        record = self.rows[rules][0].record
+        return split_pins(record.pins)[1] if record else {}
 
     def by_key(self, rules: str) -> dict[Key, Row]:
-        """Return the rows of one set of rules by their answers. Of two with the same answers, the first is kept."""
-        found: dict[Key, Row] = {}
-        for row in self.rows[rules]:
-            found.setdefault(tuple(row.answers.items()), row)
-        return found
+        return _by_key(self.rows[rules])
 
-    def table(self, rules: str) -> MeasuredSpace:
-        record = self.rows[rules][0].record
+    def table(self, rules: str) -> Tree:
         try:
-            return MeasuredSpace(self.by_key(rules), _defaults(record) if record else {})
+            return _table(self.by_key(rules))
         except FormatError as error:
             raise FormatError(f"cannot replay {self.name}: {error}") from None
 
+    def runner(self, rules: str) -> TrialRunner:
+        return ReplayRunner(self.by_key(rules))
 
-@functools.cache
-def shipped() -> dict[str, Replay]:
-    sources = [path for path in (files.SHIPPED, BASELINES) if path.exists()]
-    return {replay.name: replay for replay in _of_records(files.read(sources, origin=Origin.EXHAUSTIVE))}
+    def costs(self, rules: str) -> Callable[[Trial], float]:
+        """Return the function that gives the seconds which compiling and measuring a trial would have taken."""
+        records = [row.record for row in self.rows[rules] if row.record]
+        if not records:
+            return functools.partial(_of_key, {key: row.cost_seconds for key, row in self.by_key(rules).items()})
+        sample = random.Random(0).sample(records, min(len(records), costs.COMPILED_SAMPLES))
+        compiling = costs.compile_seconds(filter(None, map(Record.replayed, sample)), digest(self.digest, rules))
+        return functools.partial(costs.trial_seconds, compiling)
 
-
-def from_file(path: Path) -> list[Replay]:
-    with suppress(OSError):  # the reader names the cause
-        if is_other_tuners(path):
-            rows, card = read_other_tuners(path)
-            return [Replay(path.name.partition(".json")[0] or path.name, card, {DEFAULT_RULES: rows})]
-    if not (found := _of_records(files.read([path], origin=Origin.EXHAUSTIVE))):
-        raise ArgumentError(f"{path} holds no measured space; make one with `loopwright collect --exhaustive`")
-    return found
-
-
-def _of_records(records: Sequence[Record]) -> list[Replay]:
-    """Group exhaustive records into replays. A baseline's space joins each default space of its workload and card."""
-    groups: defaultdict[tuple[str, str, str], list[Row]] = defaultdict(list)
-    for r in records:
-        groups[r.pipeline, r.card, r.pins].append(Row(json.loads(r.decisions), Status(r.status), r.time_us, record=r))
-    by_workload: defaultdict[tuple[str, str], list[tuple[str, list[Row]]]] = defaultdict(list)
-    for (pipeline, card, pins), rows in groups.items():
-        if any(row.time_us for row in rows):
-            by_workload[pipeline, card].append((_pins(pins)[0], rows))
-    found, names = [], Counter[str]()
-    for (pipeline, card), spaces in by_workload.items():
-        baselines = {rules: rows for rules, rows in spaces if rules != DEFAULT_RULES}
-        for own in [{rules: rows} for rules, rows in spaces if rules == DEFAULT_RULES] or [{}]:
-            names[name := labels(pipeline).workload] += 1
-            found.append(Replay(name if names[name] == 1 else f"{name}#{names[name]}", card, own | baselines))
-    return found
+    def describer(self, rules: str, describe: Callable[[Schedule], Any], cores: Cores) -> Describe:
+        """Describe all of a space's schedules now, and return the function that looks a candidate's up."""
+        rows = self.by_key(rules)
+        return functools.partial(
+            _of_key, dict(zip(rows, _descriptions([*rows.values()], describe, cores), strict=True))
+        )
 
 
-def _pins(text: str) -> tuple[str, dict[str, Choice]]:
-    """Split a record's pins into the name of its set of rules and the pinned decisions."""
-    pins = json.loads(text or "{}")
-    return pins.pop(RULES_PIN, DEFAULT_RULES), pins
+@dataclass(frozen=True)
+class ComposedReplay(Replay):
+    """Spaces whose rows are those of their kernels."""
 
+    compositions: Mapping[str, Composition] = field(default_factory=dict)
 
-def _defaults(record: Record) -> Mapping[str, Choice]:
-    """Return the default answers of a record's space, or none if today's rules no longer make that space."""
-    rules, pins = _pins(record.pins)
-    try:
-        return Space(record.schedule.pipeline, record.schedule.target, pin=pins, rules=rules).default.answers
-    except Error:
+    def kernels(self, rules: str) -> dict[composed.Table, dict[Key, Row]]:
+        tables = defaultdict[composed.Table, list[Row]](list)
+        for row in self.rows[rules]:
+            assert row.record
+            tables[row.record.digest, row.record.pins].append(row)
+        return {table: _by_key(rows) for table, rows in tables.items()}
+
+    def optimum_of(self, rules: str) -> float:
+        return composed.optimum_us(self.compositions[rules], self.kernels(rules))
+
+    def size(self, rules: str) -> int:
+        composition, kernels = self.compositions[rules], self.kernels(rules)
+        sizes = [len(kernels.get(composed.table_of(place), ())) for place in composition.places]
+        return sum(math.prod(sizes[number] for number in each.places) for each in composition.groupings)
+
+    def pins(self, rules: str) -> Mapping[str, Choice]:
         return {}
+
+    def table(self, rules: str) -> composed.ComposedSpace:
+        composition, kernels = self.compositions[rules], self.kernels(rules)
+        tables = {table: _table(rows) for table, rows in kernels.items()}
+        return composed.ComposedSpace(composition, composed.measured_groupings(composition, kernels), tables)
+
+    def runner(self, rules: str) -> TrialRunner:
+        return composed.ComposedRunner(self.kernels(rules))
+
+    def describer(self, rules: str, describe: Callable[[Schedule], Any], cores: Cores) -> Describe:
+        """The built-in features are joined from the kernels'. Any others need each whole schedule, which is slower."""
+        if describe is not features:
+            return functools.partial(_of_schedule, describe)
+        rows = {(table, key): row for table, own in self.kernels(rules).items() for key, row in own.items()}
+        descriptions = _descriptions([*rows.values()], describe, cores)
+        return functools.partial(composed.joined_features, dict(zip(rows, descriptions, strict=True)))
+
+
+def _by_key(rows: Sequence[Row]) -> dict[Key, Row]:
+    """Return rows by their answers. Of two with the same answers, the first is kept."""
+    found: dict[Key, Row] = {}
+    for row in rows:
+        found.setdefault(tuple(row.answers.items()), row)
+    return found
+
+
+def _table(rows: Mapping[Key, Row]) -> MeasuredSpace:
+    record = next(iter(rows.values())).record
+    space = record and _space_of(record)
+    return MeasuredSpace({key: row.record for key, row in rows.items()}, space.default.answers if space else {})
+
+
+def _space_of(record: Record) -> Space | None:
+    """Return the space that a record was measured in, or None if today's rules no longer make it."""
+    rules, pins = split_pins(record.pins)
+    try:
+        start = schedule_from_parts(record.pipeline, record.target, "[]")
+        return Space(start.pipeline, start.target, pin=pins, rules=rules)
+    except Error:
+        return None
+
+
+def _descriptions(rows: Sequence[Row], describe: Callable[[Schedule], Any], cores: Cores) -> list[Any]:
+    records = [row.record for row in rows if row.record]
+    found = dict(*described([records], describe, cores))
+    return [found[record] if record in found else describe(_nearest_schedule(record)) for record in records]
+
+
+def _nearest_schedule(record: Record) -> Schedule:
+    """Return what today's rules make of the answers of a record whose steps the compiler now refuses."""
+    start = schedule_from_parts(record.pipeline, record.target, "[]")
+    space = Space(start.pipeline, start.target, rules=split_pins(record.pins)[0])
+    return (space.complete(json.loads(record.decisions)) or space.default).schedule
+
+
+def _of_key(values: Mapping[Key, Any], keyed: Candidate | Trial) -> Any:
+    return values[keyed.key]
+
+
+def _of_schedule(describe: Callable[[Schedule], Any], candidate: Candidate) -> Any:
+    return describe(candidate.schedule)

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Final
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy import stats
 
 from loopwright.cost_model.features.description import Floats
@@ -42,6 +43,17 @@ def with_interval(samples: Floats) -> dict[str, Any]:
     return {"mean": samples.mean(axis=0).tolist(), "low": low, "high": high}
 
 
+def distinct_seeds(*methods: Sequence[Run]) -> list[int]:
+    """Return the first seed of each different search, or for two methods of each different pair of searches.
+
+    A method that ignores its seed makes the same search every time, which is one piece of evidence and not many.
+    """
+    first: dict[str, int] = {}
+    for seed, runs in enumerate(zip(*methods, strict=True)):
+        first.setdefault(repr([run.decisions for run in runs]), seed)
+    return list(first.values())
+
+
 def summarise(runs: Sequence[Run], best_us: float, budget: int, wanted_share: float) -> dict[str, Any]:
     so_far = shares_so_far(runs, best_us, budget)
     needed = [int(row.argmax()) + 1 if row.any() else None for row in so_far >= wanted_share]
@@ -53,6 +65,7 @@ def summarise(runs: Sequence[Run], best_us: float, budget: int, wanted_share: fl
     by_seconds = np.take_along_axis(np.pad(so_far, ((0, 0), (1, 0))), done, axis=1)
     return {
         "best_us": [run.best_us for run in runs],
+        "distinct_runs": len(distinct_seeds(runs)),
         "share": with_interval(final_shares(runs, best_us)),
         "measurements_to_share": needed,
         "median_measurements_to_share": median if median < math.inf else None,
@@ -64,10 +77,11 @@ def summarise(runs: Sequence[Run], best_us: float, budget: int, wanted_share: fl
     }
 
 
-def paired_tests(runs: Mapping[str, Sequence[Run]], best_us: float, budget: int) -> list[dict[str, Any]]:
+def paired_tests(runs: Mapping[str, Sequence[Run]], best_us: float, budget: int, noise: float) -> list[dict[str, Any]]:
     """Wilcoxon's test of each two methods, seed by seed, adjusted for their number by Benjamini and Hochberg's rule.
 
     Most methods end at the optimum of a small space. The mean share over the whole run still tells them apart.
+    Shares that differ by less than the share `noise` of the larger are tied.
     """
     measures = {
         "final": {method: final_shares(each, best_us) for method, each in runs.items()},
@@ -75,13 +89,34 @@ def paired_tests(runs: Mapping[str, Sequence[Run]], best_us: float, budget: int)
     }
     tests: list[dict[str, Any]] = []
     for (first, second), (measure, shares) in itertools.product(itertools.combinations(runs, 2), measures.items()):
-        gaps = shares[first] - shares[second]
-        p = float(stats.wilcoxon(gaps[gaps != 0]).pvalue) if np.count_nonzero(gaps) > 1 else 1.0
-        tests.append({"first": first, "second": second, "measure": measure, "lead": float(gaps.mean()), "p": p})
+        seeds, gaps = distinct_seeds(runs[first], runs[second]), shares[first] - shares[second]
+        untied = gaps[seeds][~_are_tied(shares[first], shares[second], noise)[seeds]]
+        p = float(stats.wilcoxon(untied).pvalue) if len(untied) > 1 else 1.0
+        counts = {"pairs": len(seeds), "ties": len(seeds) - len(untied)}
+        tests.append(
+            {"first": first, "second": second, "measure": measure, "lead": float(gaps.mean()), "p": p} | counts
+        )
     if not tests:
         return []
     adjusted = stats.false_discovery_control([test["p"] for test in tests])
     return [test | {"adjusted_p": float(p)} for test, p in zip(tests, adjusted, strict=True)]
+
+
+def _are_tied(first: Floats, second: Floats, noise: float | Floats) -> NDArray[np.bool_]:
+    return np.asarray(np.abs(first - second) <= noise * np.maximum(first, second))
+
+
+def ranks(shares: Floats, noise: Floats) -> Floats:
+    """Return each method's rank (a column) in each space (a row), from 1. Methods within the noise share theirs."""
+    own, others = shares[:, :, None], shares[:, None, :]
+    are_tied = _are_tied(own, others, noise[:, None, None])
+    return np.asarray(((others > own) & ~are_tied).sum(axis=2) + (are_tied.sum(axis=2) + 1) / 2)
+
+
+def mean_curve(curves: Sequence[Mapping[str, Any]], at: Floats) -> dict[str, Any]:
+    """Return the mean of several spaces' curves at these points, with its interval over the spaces."""
+    steps = [np.pad(x["mean"], (1, 0))[np.searchsorted(x["at"], at * (1 + 1e-9), "right")] for x in curves]
+    return {"at": at.tolist(), **with_interval(np.array(steps))}
 
 
 def importance(decisions: Sequence[Mapping[str, Any]], times_us: Sequence[float | None]) -> dict[str, float]:

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from loopwright.cost_model.models.protocol import CostModel
 from loopwright.datasets.records.other_tuners import Row
-from loopwright.datasets.records.record import Choice
+from loopwright.datasets.records.record import Choice, Record
+from loopwright.measure.outcome import Status
 from loopwright.search.tree.decision_tree import Answer, Candidate, Key, Tree
 from loopwright.search.tree.decisions import Decision, nearest
 from loopwright.search.tree.trial import Trial
@@ -24,13 +26,13 @@ class _Node:
 class MeasuredSpace(Tree):
     """The tree of a measured space. It holds no times, since a strategy sees it; `ReplayRunner` has those."""
 
-    def __init__(self, rows: Mapping[Key, Row], defaults: Mapping[str, Choice] = {}) -> None:
+    def __init__(self, records: Mapping[Key, Record | None], defaults: Mapping[str, Choice] = {}) -> None:
         """Each decision's default is the choice nearest to that in `defaults`, or else its middle one."""
         self._records = {
-            key: row.record and row.record._replace(status="", message="", time_us=None, samples_us=())
-            for key, row in rows.items()
+            key: record and record._replace(status="", message="", time_us=None, samples_us=())
+            for key, record in records.items()
         }
-        self._root = self._grown(list(rows), (), defaults)
+        self._root = self._grown(list(records), (), defaults)
         self.default = self.at(())
 
     def _grown(
@@ -65,14 +67,28 @@ class ReplayRunner:
     def __init__(self, rows: Mapping[Key, Row]) -> None:
         self._rows = rows
 
-    def recorded_seconds(self, key: Key) -> float:
-        return self._rows[key].cost_seconds
-
     def run(self, candidates: Sequence[Candidate], predictions: Sequence[float]) -> Iterator[Trial]:
         for candidate, predicted_us in zip(candidates, predictions, strict=True):
             if (row := self._rows.get(candidate.key)) is None:
                 raise ArgumentError(f"the strategy proposed what was never measured: {candidate.answers}")
             yield Trial(candidate, row.status, row.time_us, True, predicted_us)
+
+    def finalists(self, leaders: Sequence[Trial]) -> list[Trial]:
+        return list(leaders[:1])
+
+
+class PredictingRunner:
+    """Gives each candidate a model's prediction in the place of a measurement, from which the search then learns."""
+
+    measures = True
+
+    def __init__(self, model: CostModel) -> None:
+        self._model = model
+
+    def run(self, candidates: Sequence[Candidate], predictions: Sequence[float]) -> Iterator[Trial]:
+        times_us = self._model.predict([self._model.describe(candidate.schedule) for candidate in candidates])
+        for candidate, time_us, predicted_us in zip(candidates, times_us, predictions, strict=True):
+            yield Trial(candidate, Status.OK, float(time_us), False, predicted_us)
 
     def finalists(self, leaders: Sequence[Trial]) -> list[Trial]:
         return list(leaders[:1])

@@ -49,11 +49,10 @@ def _unshipped(path: Path) -> Any:
     return pickle.loads(path.read_bytes())
 
 
-def replayed(table_file: Path, descriptions_file: Path, method_file: Path, budget: int, seed: int) -> Run:
-    """In a worker, run one search on a measured space. The files come from `ReplayWorkers.ship`."""
+def replayed(table_file: Path, describer_file: Path, method_file: Path, budget: int, seed: int) -> Run:
+    """In a worker, run one search that needs no GPU. The files come from `ReplayWorkers.ship`."""
     import scipy.optimize  # noqa: F401 (the models load SciPy late, and the first run's clock would count that)
 
-    (table, runner), descriptions = map(_unshipped, (table_file, descriptions_file))
+    (table, runner, cost_seconds), describe = map(_unshipped, (table_file, describer_file))
     strategy, model = pickle.loads(method_file.read_bytes())  # afresh, so that no run inherits a plug-in's state
-    scorer = Scorer(table, model, describe=descriptions and (lambda candidate: descriptions[candidate.key]))
-    return run_once(scorer, strategy, runner, budget, seed, runner.recorded_seconds)
+    return run_once(Scorer(table, model, describe=describe), strategy, runner, budget, seed, cost_seconds)

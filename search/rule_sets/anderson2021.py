@@ -19,7 +19,7 @@ from loopwright.ir.loops.nest import Nest
 from loopwright.ir.schedule.schedule import Schedule
 from loopwright.search.rule_sets.scatters import derive_with_scatters
 from loopwright.search.rule_sets.tilings import Tiling, tilings
-from loopwright.search.rules.inlining import MAX_INLINED_NODES
+from loopwright.search.rules.inlining import MAX_INLINED_NODES, is_never_stored
 from loopwright.search.rules.structure import carve, fused, ordered, spread, state_bytes
 from loopwright.search.tree.decisions import Choose, Chooser
 from loopwright.support.errors import ScheduleError
@@ -67,7 +67,7 @@ def _inlined(schedule: Schedule, name: str, choose: Choose) -> Schedule:
         return schedule
     reads = [[load for load in reader.loads if load.tensor == name] for reader in readers]
     work = sum(len(own) * reader.points for own, reader in zip(reads, readers, strict=True))
-    if (len(readers) == 1 and work <= stage.size) or nests.pipeline.is_oversized(stage):
+    if (len(readers) == 1 and work <= stage.size) or is_never_stored(nests, stage):
         return schedule.inline(name)
     if work > MOST_REPEATED_WORK * stage.size or max(map(len, reads)) * len(walk(stage.body)) > MAX_INLINED_NODES:
         return schedule

@@ -16,6 +16,7 @@ from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.pipeline.stage import Stage
 from loopwright.ir.schedule.schedule import Schedule
 from loopwright.search.rule_sets.scatters import derive_with_scatters
+from loopwright.search.rules.inlining import is_never_stored
 from loopwright.search.rules.structure import carve, fused, ordered, spread
 from loopwright.search.tree.decisions import Chooser
 
@@ -65,7 +66,7 @@ def _is_inlined(nests: LoopForest, stage: Stage) -> bool:
     if stage.reducer or stage.sink or nests.is_output(stage.name) or not readers:
         return False
     # The original would store even the terms of a product, which fit on no card.
-    if isinstance(stage.body[0], Load | Const) or nests.pipeline.is_oversized(stage):
+    if isinstance(stage.body[0], Load | Const) or is_never_stored(nests, stage):
         return True
     own = tuple(axis.index for axis in readers[0].axes)
     return len(readers) == 1 and all(load.at == own for load in readers[0].loads if load.tensor == stage.name)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Final, TypeAlias
 
 from loopwright.codegen.shaders import check_pipeline
+from loopwright.datasets.records.record import USUAL_RULES
 from loopwright.ir.hardware.target import ShaderTarget
 from loopwright.ir.schedule.schedule import Schedule
 from loopwright.search import rules as default_rules
@@ -17,7 +18,7 @@ from loopwright.support.errors import ArgumentError, unknown
 RuleSet: TypeAlias = Callable[[Schedule, Chooser], Schedule]
 RulesLike: TypeAlias = str | Sequence[Rule]
 
-DEFAULT_RULES: Final = "default"
+DEFAULT_RULES: Final = USUAL_RULES
 RULE_SETS: Final[dict[str, RuleSet]] = {
     DEFAULT_RULES: default_rules.derive,
     "li2018": li2018.derive,

@@ -8,6 +8,7 @@ overlap where the reader is a stencil, so the homes trade repeated work against 
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Final, Literal, NamedTuple, TypeAlias
@@ -41,6 +42,10 @@ USUAL_REDUNDANCY: Final = 2.0
 """Up to this redundancy among blocks, a producer joins its readers' group by default."""
 USUAL_THREAD_REDUNDANCY: Final = 2.3
 """Up to this redundancy among threads, it stays in registers by default. Beyond it, shared memory costs less."""
+MAX_UNROLLED_NODES: Final = 24_000
+"""The most operations of a thread, over all stages of a kernel. With more, compiling takes many seconds."""
+USUAL_UNROLLED_NODES: Final = 10_000
+"""The most by default. Longer code outgrows the instruction cache."""
 MOST_TILE_SHRINKING: Final = 4
 """A producer does not join by default if its box would fit in shared memory only in a tile this many times smaller."""
 LEAST_SAVING: Final = 1.3
@@ -219,7 +224,9 @@ class _GrowingGroup:
         is_only_read = as_padded_load(stage.body[0]) is not None and not stage.reducer  # so there is no work to repeat
         is_cheap = bool(held and held.is_cheap)
         has_room = usual.points * state_bytes(stage) <= MOST_TILE_SHRINKING * self.target.shared_room(WARP_LANES)
-        pays = is_only_read or (redundancy <= USUAL_REDUNDANCY and (is_cheap or has_room))
+        members = [self.anchor, stage, *(self.nests[producer.name].stage for producer in self.producers)]
+        is_short = math.prod(USUAL_THREAD_TILE[1:]) * sum(x.depth * x.nodes for x in members) <= USUAL_UNROLLED_NODES
+        pays = is_only_read or (redundancy <= USUAL_REDUNDANCY and is_short and (is_cheap or has_room))
         if not memories or not choose("in_reader", [True, False], pays):
             return False
         memory = choose("memory", memories, "register" if held and (is_only_read or held.is_cheap) else "shared")
@@ -260,7 +267,8 @@ class _GrowingGroup:
         nodes = self._point_nodes + point.points * stage.depth * stage.nodes
         if words > MAX_POINT_WORDS or nodes > MAX_POINT_NODES:
             return None
-        is_cheap = needs.tile.redundancy(tile, stage.size) <= USUAL_THREAD_REDUNDANCY
+        fits = tile.points * stage.depth * stage.nodes <= MAX_UNROLLED_NODES
+        is_cheap = fits and needs.tile.redundancy(tile, stage.size) <= USUAL_THREAD_REDUNDANCY
         return _InRegisters(reader, (point, tile), words, nodes, is_cheap)
 
     def _thread_needs(self, name: str) -> _ThreadNeeds:

@@ -25,6 +25,8 @@ MAX_SHARED_NODES: Final = 64
 OPERATIONS_A_BYTE, OPERATIONS_A_LAUNCH = 8, 60_000_000
 """About how many operations a card's threads do in the time that it moves one byte, and in that of one launch."""
 LOAD_OPERATIONS: Final = 3
+MOST_STORED_FOR_REUSE: Final = 1 << 24
+"""A stage that dwarfs the pipeline's arrays may still be stored if it is read repeatedly and has this many elements."""
 
 
 def inlining_rule(schedule: Schedule, name: str, choose: Choose, *, is_better_in_tiles: bool = False) -> Schedule:
@@ -41,13 +43,12 @@ def inlining_rule(schedule: Schedule, name: str, choose: Choose, *, is_better_in
     most = MAX_INLINED_NODES if len(readers) == 1 else MAX_SHARED_NODES
     if not stage.inlines_in_proportion(readers):
         choices = [False]
-    elif schedule.pipeline.is_oversized(stage):
+    elif is_never_stored(nests, stage):
         choices = [True]
     else:
         choices = [True, False] if copies * stage.depth * stage.nodes <= most else [False]
     # A product would evaluate it again for every tile.
-    windows = [reader for reader in readers if not product_axes(reader)]
-    is_stored = is_better_in_tiles or _is_better_stored(nests, stage, readers) or _repeats_too_much(stage, windows)
+    is_stored = is_better_in_tiles or _is_better_stored(nests, stage, readers) or _repeats_too_much(nests, stage)
     default = not is_stored and all(
         not product_axes(reader)
         or _only_scales(stage, reader)
@@ -60,10 +61,23 @@ def inlining_rule(schedule: Schedule, name: str, choose: Choose, *, is_better_in
     return schedule.inline(name) if choose("inline", choices, default) else schedule
 
 
-def _repeats_too_much(stage: Stage, readers: list[Stage]) -> bool:
-    """Whether windows or upsampling would compute a stage so often that this costs more than storing it does."""
+def is_never_stored(nests: LoopForest, stage: Stage) -> bool:
+    """Whether a stage must be inlined, because it dwarfs the pipeline's arrays and storing it saves nothing."""
+    if not nests.pipeline.is_oversized(stage):
+        return False
+    return stage.size > MOST_STORED_FOR_REUSE or max(_reads_by_reader(nests, stage), default=0) <= stage.size
+
+
+def _reads_by_reader(nests: LoopForest, stage: Stage) -> list[int]:
+    """Return how many elements of a stage each reader loads. Products are left out, since they read in tiles."""
+    readers = [reader.stage for reader in nests.readers(stage.name) if not product_axes(reader.stage)]
     reads = [[load for load in reader.loads if load.tensor == stage.name] for reader in readers]
-    counts = [sum(math.prod(axis.extent for axis in load.variables) for load in own) for own in reads]
+    return [sum(math.prod(axis.extent for axis in load.variables) for load in own) for own in reads]
+
+
+def _repeats_too_much(nests: LoopForest, stage: Stage) -> bool:
+    """Whether windows or upsampling would compute a stage so often that this costs more than storing it does."""
+    counts = _reads_by_reader(nests, stage)
     repeated = (sum(counts) - stage.size) * stage.depth * (stage.nodes + LOAD_OPERATIONS * len(stage.loads))
     stored = 2 * stage.size * stage.dtypes[0].bytes * OPERATIONS_A_BYTE + OPERATIONS_A_LAUNCH
     return max(counts, default=0) > stage.size and repeated > stored

@@ -14,17 +14,22 @@ from loopwright.ir.loops.steps.placement import axes_by_stride
 from loopwright.ir.pipeline.stage import Stage
 from loopwright.ir.plan.footprint import Footprint, footprint
 from loopwright.ir.schedule.schedule import Schedule
-from loopwright.search.rules.grouping import USUAL_THREAD_TILE, Group, group_sliding_axes, tile_axes
+from loopwright.search.rules.grouping import (
+    MAX_UNROLLED_NODES,
+    USUAL_THREAD_TILE,
+    USUAL_UNROLLED_NODES,
+    Group,
+    group_sliding_axes,
+    tile_axes,
+)
 from loopwright.search.rules.memory import with_streaming
 from loopwright.search.rules.structure import carve, is_long, ordered, powers, spread, state_bytes, trips
 from loopwright.search.rules.tilers import choose_totals, with_group
 from loopwright.search.rules.windows import Needs, TileAxes, is_local, sliding_axes
-from loopwright.search.tree.decisions import Choose
+from loopwright.search.tree.decisions import Choose, default_among
 from loopwright.support import limits
 from loopwright.support.integers import ceil_div
 
-MAX_UNROLLED_NODES: Final = 24_000
-"""Over all stages of a kernel. With more, compiling takes many seconds and the code outgrows its cache."""
 USUAL_REGISTERS, FEWEST_REGISTERS = 128, 80
 """The register caps that `occupancy` offers. Boxes of twice a cap can fit, since the compiler interleaves stages."""
 MOST_WINDOW_TERMS_A_VECTOR: Final = 36
@@ -61,11 +66,17 @@ def stencil_rule(schedule: Schedule, name: str, choose: Choose, group: Group | N
     def does_fit(placed: Schedule, taken: Footprint) -> bool:
         return fits(placed.nests, taken, anchor, schedule.target)
 
+    def is_too_long(shape: TileShape) -> bool:
+        return _unrolled_nodes(built(shape)[0].nests, anchor) > USUAL_UNROLLED_NODES
+
     def decide(shape: TileShape, field: str, choices: Sequence[int], default: int) -> TileShape:
         """Pose one size, without the choices that do not fit. If one fits, all smaller ones do too."""
         choices = list(choices)
         while len(choices) > 1 and not does_fit(*built(shape._replace(**{field: choices[-1]}))):
             choices.pop()
+        default = default_among(field, choices, default)
+        while default > choices[0] and is_too_long(shape._replace(**{field: default})):
+            default //= 2
         return shape._replace(**{field: choose(field, choices, default)})
 
     columns, height = axes.columns.extent, axes.rows.extent if axes.rows else 1
@@ -137,20 +148,23 @@ def tiled(schedule: Schedule, stage: Stage, axes: TileAxes, shape: TileShape) ->
 
 def fits(nests: LoopForest, taken: Footprint, anchor: Stage, target: Target) -> bool:
     """Return whether a tiled kernel can launch, and compiles in good time."""
-    nodes = held_bytes = 0
+    held_bytes = 0
     for nest in (nests[name] for name in nests.kernel(nests[anchor.name])):
-        copies = trips(nest, Owner.REGISTER)
-        if copies > limits.UNROLLED_COPIES.most:
+        if trips(nest, Owner.REGISTER) > limits.UNROLLED_COPIES.most:
             return False
-        nodes += copies * nest.stage.nodes
         results = math.prod(x.extent for x in nest.loops if x.owner is Owner.REGISTER and not nest.reduces(x))
         held_bytes += results * state_bytes(nest.stage) * (2 if nest.stage.reducer else 1)
     return (
-        nodes <= MAX_UNROLLED_NODES
+        _unrolled_nodes(nests, anchor) <= MAX_UNROLLED_NODES
         and held_bytes <= limits.THREAD_BYTES.most
         and taken.threads <= target.block_threads
         and taken.shared_bytes <= target.shared_room(taken.threads)
     )
+
+
+def _unrolled_nodes(nests: LoopForest, anchor: Stage) -> int:
+    members = (nests[name] for name in nests.kernel(nests[anchor.name]))
+    return sum(trips(nest, Owner.REGISTER) * nest.stage.nodes for nest in members)
 
 
 def _with_occupancy(

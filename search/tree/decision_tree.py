@@ -7,9 +7,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Final
+from typing import Final, Protocol
 
-from loopwright.datasets.records.record import Choice, Record
+from loopwright.datasets.records.record import Choice
 from loopwright.ir.schedule.schedule import Schedule
 from loopwright.search.tree.decisions import Decision, nearest
 from loopwright.support.errors import ArgumentError
@@ -19,8 +19,17 @@ PIN_ATTEMPTS: Final = 400
 
 Key = tuple[tuple[str, Choice], ...]
 """The answers along one path."""
+Prefix = tuple[Choice, ...]
+"""The first answers of a path, to those decisions that have several choices."""
 Answer = Callable[[str, Sequence[Choice], Choice], Choice]
 """Given a decision's name, choices and default, returns one of the choices."""
+
+
+class Stored(Protocol):
+    """What a schedule can be rebuilt from, such as a record."""
+
+    @property
+    def schedule(self) -> Schedule: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,14 +37,14 @@ class Candidate:
     """One path through the tree, and the schedule at its end."""
 
     decisions: tuple[Decision, ...]
-    source: Schedule | Record | None = field(repr=False)
-    """The schedule, or a record from which it is rebuilt on demand. It is None in another tuner's table."""
+    source: Schedule | Stored | None = field(repr=False)
+    """The schedule, or what it is rebuilt from on demand. It is None in another tuner's table."""
 
     @cached_property
     def schedule(self) -> Schedule:
         if self.source is None:
             raise ArgumentError("another tuner's table has decisions and times, but no schedules")
-        return self.source.schedule if isinstance(self.source, Record) else self.source
+        return self.source if isinstance(self.source, Schedule) else self.source.schedule
 
     @property
     def answers(self) -> dict[str, Choice]:
@@ -82,12 +91,18 @@ class Tree(ABC):
 
     def candidates(self) -> Iterator[Candidate]:
         """Yield the candidate of every path through the tree, from the default on."""
-        pending: list[tuple[Choice, ...]] = [()]
+        return self.candidates_below([()])
+
+    def candidates_below(self, pending: list[Prefix]) -> Iterator[Candidate]:
+        """Yield the candidates whose paths start with any of `pending`, which meanwhile holds what is left to do.
+
+        This is not part of the public interface.
+        """
         while pending:
             if candidate := self._first_below(pending.pop(), pending):
                 yield candidate
 
-    def _first_below(self, prefix: tuple[Choice, ...], branches: list[tuple[Choice, ...]]) -> Candidate | None:
+    def _first_below(self, prefix: Prefix, branches: list[Prefix]) -> Candidate | None:
         """Follow `prefix` and then the defaults, and add each branch that is passed by to `branches`."""
         taken: list[Choice] = []
 

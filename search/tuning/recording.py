@@ -8,15 +8,15 @@ import logging
 import math
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Final
 
 from loopwright.datasets.records.record import Choice, Origin, Record, Setting
 from loopwright.datasets.records.store import Store
 from loopwright.ir.pipeline.pipeline import Pipeline
-from loopwright.ir.pipeline.serialization import compact_json, encode_pipeline
-from loopwright.ir.schedule.schedule import schedule_from_parts, steps_to_json
+from loopwright.ir.pipeline.serialization import compact_json, fingerprint
+from loopwright.ir.schedule.schedule import schedule_from_parts, steps_to_json, subject_to_json
 from loopwright.measure.binaries.binary import Built, compile_schedule
 from loopwright.measure.outcome import Outcome, Status, UncheckedError
 from loopwright.measure.timing.bench import lack_of_room
@@ -61,7 +61,7 @@ class Recorder:
     """Measures one pipeline's kernels on one GPU. Closing it frees the pipeline's memory there."""
 
     def __init__(self, pipeline: Pipeline, gpu: Gpu, store: Store) -> None:
-        card, encoded = gpu.card, encode_pipeline(pipeline)
+        card = gpu.card
         needed = sum(spec.bytes for spec in (*pipeline.inputs.values(), *pipeline.output_specs))
         if needed > card.memory_bytes:
             raise DeviceError(
@@ -71,8 +71,8 @@ class Recorder:
         self._pipeline, self._gpu, self._store = pipeline, gpu, store
         self._room_bytes = card.memory_bytes - needed
         self._setting = Setting(card.name, card.clock_mhz, card.driver, card.compiler)
-        self._subject = encoded["digest"], compact_json(encoded), compact_json(asdict(card.target))
-        self.earlier = store.records_of(encoded["digest"], self._setting)
+        self._subject = fingerprint(pipeline), *subject_to_json(pipeline, card.target)
+        self.earlier = store.records_of(self._subject[0], self._setting)
         """The records that the store had of this pipeline at the start."""
         self._known = {(record.code_hash, record.repeat): record.outcome for record in self.earlier}
         # A kernel that was ever wrong stays wrong, even if only a repeated measurement showed it.

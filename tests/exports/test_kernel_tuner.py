@@ -108,7 +108,7 @@ def test_other_cards_other_pipelines_repeats_and_stale_records_are_left_out(tmp_
 
 
 def test_the_shipped_measurements_are_exported_by_default(tmp_path):
-    shipped = files.read(origin="exhaustive")
+    shipped = [record for record in files.read() if record.origin == "exhaustive"]
     cache = lw.export(shipped[0].schedule, "kernel-tuner", tmp_path)[2]
     rows, card = read_other_tuners(cache)
     assert card == shipped[0].card

@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from typing import Any, Final
 
 from loopwright.jitted.guards.program import MISSING, Program
-from loopwright.plugins.code_reads import Usage, Use
+from loopwright.support.code_reads import Usage, Use
 
 _IMPLICIT: Final = ("__call__", "__wrapped__", "__array_interface__", "__bool__")
 """Python and NumPy read these attributes with no code naming them."""

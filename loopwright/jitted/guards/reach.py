@@ -45,7 +45,7 @@ from loopwright.jitted.guards.values import (
     is_torch_module,
 )
 from loopwright.jitted.places import library_of
-from loopwright.plugins.code_reads import Item, Reads, Usage, Use, reads_of
+from loopwright.support.code_reads import Item, Reads, Usage, Use, reads_of
 from loopwright.support.libraries import is_library
 
 MAX_LINES: Final = 20_000

@@ -17,10 +17,10 @@ from typing import Any, Final
 
 import numpy as np
 
-from loopwright.plugins.code_reads import Usage, reads_of
-from loopwright.plugins.sources import files_of_module, is_installed, with_imports
+from loopwright.support.code_reads import Usage, reads_of
 from loopwright.support.file_cache import digest
 from loopwright.support.libraries import is_library
+from loopwright.support.python_sources import files_of_module, is_installed, with_imports
 
 _SCALARS: Final = (type(None), type(...), bool, int, float, complex, str, bytes)
 _BOOKKEEPING: Final = frozenset({

@@ -1,0 +1,70 @@
+"""Compositions: which kernels each way of grouping a pipeline's stages is made of. The kernels' times are records."""
+
+from __future__ import annotations
+
+import gzip
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Final
+
+import msgspec
+
+from loopwright.datasets.records.files import SHIPPED as SHIPPED_RECORDS
+from loopwright.datasets.records.record import Choice
+from loopwright.support.errors import FormatError
+from loopwright.support.file_cache import write_whole
+from loopwright.support.formats import check_version
+
+SHIPPED: Final = SHIPPED_RECORDS.with_name("compositions.json.gz")
+COMPOSITIONS_VERSION: Final = 1
+
+
+class Place(msgspec.Struct, frozen=True):
+    """A kernel, where a pipeline has it."""
+
+    digest: str
+    pins: str
+    """These two are those of its records."""
+    names: dict[str, str]
+    """The name in the whole pipeline of each of the kernel's stages."""
+    own: list[str]
+    """The whole pipeline's stages that it computes in loops."""
+
+
+class Grouping(msgspec.Struct, frozen=True):
+    answers: dict[str, Choice]
+    """The answers to the free decisions that group stages, in the order in which the rules pose them."""
+    places: list[int]
+    """Its kernels, as positions in the composition's `places`."""
+
+
+class Composition(msgspec.Struct, frozen=True):
+    """A pipeline's groupings under one set of rules. The first is the default."""
+
+    pipeline: str
+    target: str
+    """These two are JSON, as in a record."""
+    rules: str
+    free: dict[str, list[Choice]]
+    """The choices that were kept, by patterns of the decisions' names. All other decisions take their defaults."""
+    places: list[Place]
+    groupings: list[Grouping]
+
+
+class _File(msgspec.Struct):
+    version: int
+    compositions: list[Composition]
+
+
+def read(path: Path) -> list[Composition]:
+    try:
+        file = msgspec.json.decode(gzip.decompress(path.read_bytes()), type=_File)
+    except (OSError, EOFError, zlib.error, msgspec.DecodeError) as error:
+        raise FormatError(f"cannot read {path}: {error}") from None
+    check_version(file.version, COMPOSITIONS_VERSION, str(path))
+    return file.compositions
+
+
+def write(compositions: Sequence[Composition], path: Path) -> None:
+    write_whole(path, gzip.compress(msgspec.json.encode(_File(COMPOSITIONS_VERSION, list(compositions))), mtime=0))

@@ -1,0 +1,39 @@
+"""What a replayed trial would have cost in time, where its file does not say."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Iterable, Sequence
+from typing import Final
+
+from loopwright.codegen.cuda.nvrtc import compiler_version
+from loopwright.ir.schedule.schedule import Schedule
+from loopwright.measure.binaries.binary import compile_schedule
+from loopwright.search.tree.trial import Trial
+from loopwright.support.file_cache import cached, digest
+
+COMPILED_SAMPLES: Final = 3
+CHECK_SECONDS, SAMPLES, LEAST_SAMPLE_SECONDS = 0.008, 3, 0.001
+"""A kernel is loaded and checked, and then timed in a few samples. Together these are what a busy H200 takes."""
+
+
+def compile_seconds(schedules: Iterable[Schedule], key: str) -> float:
+    """Return the median time that one core here takes to compile these. It is kept under `key`, so runs agree."""
+
+    def timed(schedule: Schedule) -> float:
+        began = time.monotonic()
+        compile_schedule(schedule, reuse=False)
+        return time.monotonic() - began
+
+    def make() -> bytes:
+        return str(statistics.median([*map(timed, schedules)] or [0])).encode()
+
+    return float(cached("features", digest("compile seconds", compiler_version(), key), make))
+
+
+def trial_seconds(compiling: float, trial: Trial) -> float:
+    """Return the time to compile, check and time a trial's kernels, if compiling each takes `compiling` seconds."""
+    times_us: Sequence[float | None] = [kernel.time_us for kernel in trial.kernels] or [trial.time_us]
+    sample = max(LEAST_SAMPLE_SECONDS, sum(filter(None, times_us)) / 1e6)
+    return compiling * len(times_us) + CHECK_SECONDS + SAMPLES * sample

@@ -1,0 +1,77 @@
+"""What image programs need of the compiler: clamped edges, index formulas, planes, and groups of a sensible length."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import loopwright as lw
+from loopwright.datasets.workloads.applications import filters, pyramids
+from loopwright.ir.schedule.parts import cut
+from support.running import normal
+
+SHIELD = "blockIdx.z"
+
+
+def default(function, *specs, **options):
+    return lw.Space(lw.trace(function, *specs), "h100", **options).default.schedule
+
+
+@pytest.mark.parametrize("widths", [2, (0, 3), ((5, 0), (1, 40))])
+def test_an_edge_pad_is_one_load(machine, widths):
+    def function(x):
+        return np.pad(x, widths, "edge") * 2
+
+    x = normal(9, 33)
+    assert len(default(function, x).nests.by_name["multiply"].stage.loads) == 1
+    for result in machine.results(function, x):
+        assert_array_equal(result, function(x))
+
+
+def test_a_flipped_edge_pad_is_shielded_from_the_assembler(machine):
+    def function(x):
+        return np.pad(x, 3, "edge")[::-1, ::-1] * 2
+
+    x = normal(50, 60)
+    assert SHIELD in lw.build(default(function, x)).source
+    assert SHIELD not in lw.build(default(lambda x: np.pad(x, 3, "edge") * 2, x)).source
+    for result in machine.results(function, x):
+        assert_array_equal(result, function(x))
+
+
+def test_only_the_kernels_at_risk_are_shielded():
+    schedule = default(
+        lambda x: np.maximum(np.maximum(-x, x[0]), 3).cumsum(0).T.cumsum(0) * 3, lw.spec((512, 512), "int32")
+    )
+    _, *kernels = lw.build(schedule).source.split("__global__")
+    assert (SHIELD in "".join(kernels[:-1]), SHIELD in kernels[-1]) == (True, False)
+
+
+@pytest.mark.parametrize("places", [np.arange(300) // 8, np.arange(300) % 7, 2 * np.arange(19) + 1], ids=len)
+def test_a_regular_index_array_is_arithmetic_and_no_table(machine, places):
+    x = normal(40, 6)
+    assert not lw.trace(lambda x: x[places] + 1, x).tables
+    for result in machine.results(lambda x: x[places] + 1, x):
+        assert_array_equal(result, x[places] + 1)
+
+
+def test_a_thread_takes_all_planes_that_share_a_stage(machine):
+    image = abs(normal(3, 40, 64)) + 1
+    (launch,) = default(filters.unsharp, lw.spec((3, 1024, 1024))).plan.launches
+    assert launch.blocks * launch.threads <= 1024 * 1024
+    for result in machine.results(filters.unsharp, image):
+        assert_allclose(result, filters.unsharp(image), rtol=1e-4, atol=1e-5)
+
+
+def test_a_long_chain_is_cut_before_its_code_outgrows_the_instruction_cache():
+    schedule = default(lambda x: filters.stencil_chain(x, 8), lw.spec((1024, 1024), "uint16"))
+    stencils = [sum(name.startswith("add") and "window" not in name for name in x.members.own) for x in cut(schedule)]
+    assert (sum(stencils), max(stencils)) == (8, 3)
+
+
+def test_a_modest_volume_that_windows_read_is_stored_though_it_dwarfs_the_inputs():
+    def function(x, y):
+        return pyramids.halved(pyramids.halved(np.exp(x[:, None, None] * y))).sum(axis=0)
+
+    small, large = (default(function, lw.spec(256), lw.spec((side, side))) for side in (128, 2048))
+    assert max(nest.stage.nodes for nest in small.nests) < 400
+    assert max(nest.stage.size for nest in large.nests) <= 16 * 2048**2
