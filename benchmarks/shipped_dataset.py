@@ -1,9 +1,11 @@
-"""Measure the shipped dataset, or a part of it. It resumes from its store.
+"""Measure a part of the shipped dataset. It resumes from its store.
 
-python benchmarks/shipped_dataset.py --store hopper.sqlite
-loopwright dataset hopper.sqlite --out datasets/hopper.parquet --overwrite
-python benchmarks/shipped_dataset.py --baselines --store baselines.sqlite
-loopwright dataset baselines.sqlite --out datasets/baselines.parquet --overwrite
+    python benchmarks/shipped_dataset.py PART [NAME...] --store new.sqlite
+    loopwright dataset shipped new.sqlite --split workloads --out datasets/hopper.parquet --overwrite
+
+The parts are `generated`, `small`, `large` and `composed`, and names choose among their workloads. With `--rules` it
+measures a baseline's spaces, whose records go to `datasets/baselines.parquet`. `composed` also adds each application's
+groupings to `datasets/compositions.json.gz`, unless they are there. `--plan-only` does just that, with no GPU.
 """
 
 from __future__ import annotations
@@ -14,17 +16,24 @@ from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 
+import loopwright as lw
 from loopwright.api.options import deadline_after
 from loopwright.cli.progress import collecting_progress
 from loopwright.cost_model.models.named import DEFAULT_MODEL, as_model
+from loopwright.datasets.records import compositions
 from loopwright.datasets.records.splits import is_held_out
 from loopwright.datasets.records.store import Store
+from loopwright.datasets.workloads.composed_spaces import GROUPED_STAGES, KERNEL_CHOICES, grouping_choices
 from loopwright.datasets.workloads.generator import generate
-from loopwright.datasets.workloads.replay_spaces import replay_spaces
+from loopwright.datasets.workloads.replay_spaces import large_spaces, small_spaces
+from loopwright.ir.hardware.target import as_target
 from loopwright.ir.pipeline.serialization import fingerprint
+from loopwright.ir.schedule.schedule import subject_to_json
 from loopwright.measure.runtime.device import local_cards
+from loopwright.measure.workers.compilers import CompilerPool
 from loopwright.measure.workers.resources import local_resources, of_one_model
 from loopwright.search.collection.collector import Collector, Job
+from loopwright.search.collection.composing import composed, jobs_of
 from loopwright.search.collection.tally import Tally
 
 WORKLOADS = 375
@@ -34,54 +43,70 @@ TO_TRAIN, HELD_OUT = 80, 208
 Many small samples train a model best, and large ones score it best.
 """
 SOFTMAX_PINS = {"exp.inline": True, "divide.serial_i": 1, "divide.threads_j": 32, "sum.serial_i": 1, "max.serial_i": 1}
-"""Anderson2021's space of the softmax is the only baseline's space that is too large to measure without pins."""
+"""Anderson2021's space of the softmax is too large to measure without pins."""
 
 
-def jobs() -> Iterator[Job]:
-    """Yield the dataset's jobs.
-
-    The exhaustive spaces are spread out, since together they would leave the cores idle.
-    """
-    spaces = replay_spaces()
-    for number, pipeline in enumerate(itertools.islice(generate(), WORKLOADS)):
-        if spaces and not number % 12:
-            whole, pin = spaces.pop()
-            yield Job(whole, None, pin)
-        yield Job(pipeline, HELD_OUT if is_held_out(fingerprint(pipeline)) else TO_TRAIN)
+def generated_jobs(kinds: list[str], rules: str) -> Iterator[Job]:
+    for pipeline in itertools.islice(generate(kinds=kinds), WORKLOADS):
+        yield Job(pipeline, HELD_OUT if is_held_out(fingerprint(pipeline)) else TO_TRAIN, rules=rules)
 
 
-def baseline_jobs() -> Iterator[Job]:
-    """Yield the float32 spaces again, under each baseline's rules."""
-    for pipeline, _ in replay_spaces():
-        if all(spec.dtype.name == "float32" for spec in pipeline.inputs.values()):
-            yield Job(pipeline, None, {}, "li2018")
-            yield Job(pipeline, None, SOFTMAX_PINS if pipeline.name == "softmax" else {}, "anderson2021")
+def listed_jobs(spaces: list, names: list[str], rules: str) -> Iterator[Job]:
+    """Yield the spaces under their pins or, under a baseline's rules, the float32 ones."""
+    for pipeline, pin in (space for space in spaces if not names or space[0].name in names):
+        if rules == "default":
+            yield Job(pipeline, None, pin)
+        elif all(spec.dtype.name == "float32" for spec in pipeline.inputs.values()):
+            yield Job(
+                pipeline, None, SOFTMAX_PINS if (pipeline.name, rules) == ("softmax", "anderson2021") else {}, rules
+            )
+
+
+def composed_jobs(names: list[str], rules: str) -> list[Job]:
+    known, jobs, target = (
+        compositions.read(compositions.SHIPPED) if compositions.SHIPPED.exists() else [],
+        [],
+        as_target("h200"),
+    )
+    with closing(CompilerPool()) as cores:
+        for name in names or GROUPED_STAGES:
+            pipeline = lw.workloads.get(name)
+            text, _ = subject_to_json(pipeline, target)
+            if not any((each.pipeline, each.rules) == (text, rules) for each in known):
+                known.append(composed(pipeline, target, grouping_choices(name), KERNEL_CHOICES[rules], cores, rules))
+                compositions.write(known, compositions.SHIPPED)
+            jobs += jobs_of(next(each for each in known if (each.pipeline, each.rules) == (text, rules)))
+    return jobs
+
+
+PARTS = {
+    "generated": generated_jobs,
+    "small": lambda names, rules: listed_jobs(small_spaces(), names, rules),
+    "large": lambda names, rules: listed_jobs(large_spaces(), names, rules),
+    "composed": composed_jobs,
+}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--skip", type=int, default=0, help="leave out so many of the first workloads")
-    parser.add_argument("--store", type=Path, required=True)
+    parser.add_argument("part", choices=PARTS)
+    parser.add_argument("names", nargs="*", help="kinds or applications; by default all")
+    parser.add_argument("--store", type=Path, default=Path("new.sqlite"))
     parser.add_argument("--seconds", type=float)
     parser.add_argument("--model", default=DEFAULT_MODEL, help="the model that guides the sampling")
-    parser.add_argument("--baselines", action="store_true", help="measure the baselines' spaces instead")
+    parser.add_argument("--rules", default="default", choices=KERNEL_CHOICES)
+    parser.add_argument("--plan-only", action="store_true")
     arguments = parser.parse_args()
-    cards, deadline = of_one_model(local_cards(), None), deadline_after(arguments.seconds)
+    deadline, jobs = deadline_after(arguments.seconds), PARTS[arguments.part](arguments.names, arguments.rules)
+    if arguments.plan_only:
+        return
     with (
         closing(Store(arguments.store)) as store,
-        local_resources(cards) as resources,
+        local_resources(of_one_model(local_cards(), None)) as resources,
         collecting_progress(None) as progress,
     ):
-        collector = Collector(
-            resources,
-            store,
-            as_model(arguments.model),
-            Tally(resources.card.name, deadline=deadline, progress=progress),
-        )
-        report = collector.run(
-            itertools.islice(baseline_jobs() if arguments.baselines else jobs(), arguments.skip, None)
-        )
-    print(vars(report))
+        tally = Tally(resources.card.name, deadline=deadline, progress=progress)
+        print(vars(Collector(resources, store, as_model(arguments.model), tally).run(jobs)))
 
 
 if __name__ == "__main__":

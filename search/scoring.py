@@ -80,6 +80,8 @@ class Scorer:
         """`describe` replaces the model's own function, for a caller that already has the descriptions."""
         self.by_kernel = by_kernel
         """Whether kernels may be searched apart, because their times are measured alone or only predicted."""
+        self.reads_decisions = reads_decisions(model)
+        """Whether the model sees answers and no schedules, so that it learns within the search alone."""
         self._describe_one = describe or describer(model)
         self.space, self._trained, self._model, self._deadline = space, model, model, deadline
         self.points: dict[Key, Point] = {}

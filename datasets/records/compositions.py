@@ -47,7 +47,9 @@ class Composition(msgspec.Struct, frozen=True):
     """These two are JSON, as in a record."""
     rules: str
     free: dict[str, list[Choice]]
-    """The choices that were kept, by patterns of the decisions' names. All other decisions take their defaults."""
+    """The choices that kernels keep beside their defaults, by patterns of the decisions' names."""
+    kernels: dict[str, str]
+    """Each kernel's pipeline as JSON, by its digest."""
     places: list[Place]
     groupings: list[Grouping]
 

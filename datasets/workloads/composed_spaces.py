@@ -7,7 +7,7 @@ from typing import Final
 from loopwright.datasets.records.record import Choice
 
 KERNEL_CHOICES: Final[dict[str, dict[str, tuple[Choice, ...]]]] = {
-    "default": {"*.vector": (1, 2, 4), "*.rows": (1, 2, 4, 8), "*.warps": (2, 8), "*.row_warps": (4, 16)},
+    "default": {"*.vector": (1, 2, 4), "*.rows": (1, 2, 8), "*.warps": (2, 8), "*.row_warps": (4, 16)},
     "anderson2021": {"*.serial_*": (1, 2), "*.threads_j": (32, 64)},
     "li2018": {},
 }
@@ -17,7 +17,7 @@ GROUPED_STAGES: Final = {
     "harris_corners": ("add", "add_2", "add_3", "multiply_3", "multiply_4", "multiply_5"),
     "stencil_chain": ("add_25", "add_26", "add_27", "add_28", "add_29", "add_30", "add_31"),
     "camera_pipe": ("astype", "maximum", "where", "where_2", "minimum", "astype_2"),
-    "bilateral_grid": ("sum", "add_2", "add_3", "add_4", "minimum_2", "add_5", "subtract"),
+    "bilateral_grid": ("sum", "add_2", "add_3", "add_4", "multiply", "minimum_2", "add_5", "subtract"),
     "max_filter": ("pad", "maximum", "maximum_2", "maximum_3", "maximum_4", "maximum_5"),
     "local_laplacian": ("add", "add_2", "divide_2", "divide_3", "pad_2", "pad_27", "add_22", "add_24"),
     "interpolate": ("concatenate", "divide", "pad_2", "divide_3", "pad_17", "add_8", "pad_18"),

@@ -7,12 +7,11 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 import cloudpickle
-import msgspec
 
 from loopwright.datasets.records.compositions import Composition, Grouping, Place
-from loopwright.datasets.records.record import Choice, pins_text
+from loopwright.datasets.records.record import Choice, pins_text, split_pins
 from loopwright.ir.hardware.target import Target
-from loopwright.ir.pipeline.pipeline import Pipeline
+from loopwright.ir.pipeline.pipeline import Pipeline, pipeline_from_json
 from loopwright.ir.pipeline.serialization import fingerprint
 from loopwright.ir.schedule.kernels import kernels_of
 from loopwright.ir.schedule.parts import Part, cut
@@ -32,41 +31,52 @@ from loopwright.support.errors import ArgumentError, ScheduleError
 
 class _Cut(NamedTuple):
     answers: dict[str, Choice]
-    kernels: list[tuple[Place, Job]]
+    kernels: list[tuple[Place, str]]
+    """Each with its pipeline, as JSON."""
 
 
 def composed(
     pipeline: Pipeline, target: Target, groupings: Free, kernels: Free, cores: Cores, rules: str = DEFAULT_RULES
-) -> tuple[Composition, list[Job]]:
-    """Return a pipeline's composition, and a job for each of its distinct kernels.
+) -> Composition:
+    """Return a pipeline's composition. `groupings` frees decisions that group stages, and `kernels` those within one.
 
-    `groupings` frees the decisions that group stages, and `kernels` those within a kernel. A grouping is left out if
-    one of its kernels cannot run alone as it does in the whole.
+    A grouping is left out if one of its kernels cannot run alone as it does in the whole.
     """
     shipped = cloudpickle.dumps(Slice(pipeline, target, groupings, rules=rules))
     if (keys := all_keys(shipped, cores, MOST_PATHS)) is None:
         raise ArgumentError(f"{pipeline.name} has over {MOST_PATHS:,} groupings; free fewer decisions")
-    places, jobs, found = dict[bytes, Place](), dict[tuple[str, str], Job](), list[tuple[_Cut, list[bytes]]]()
-    for each in filter(None, cores.map(functools.partial(_cut, shipped, kernels, rules), keys, None)):
-        own = {msgspec.json.encode(place): place for place, _ in each.kernels}
-        places |= own
-        jobs |= {(place.digest, place.pins): job for place, job in each.kernels}
-        found.append((each, list(own)))
-    positions = {place: position for position, place in enumerate(places)}
-    free = {pattern: list(kept) for pattern, kept in {**groupings, **kernels}.items()}
-    listed = [Grouping(each.answers, [positions[place] for place in own]) for each, own in found]
-    composition = Composition(*subject_to_json(pipeline, target), rules, free, list(places.values()), listed)
-    return composition, list(jobs.values())
+    free = {pattern: list(kept) for pattern, kept in kernels.items()}
+    found = Composition(*subject_to_json(pipeline, target), rules, free, {}, [], [])
+    for each in filter(None, cores.map(functools.partial(_cut, shipped, rules), keys, None)):
+        for place, text in each.kernels:
+            found.kernels[place.digest] = text
+            found.places.extend([] if place in found.places else [place])
+        found.groupings.append(Grouping(each.answers, [found.places.index(place) for place, _ in each.kernels]))
+    return found
 
 
-def _cut(shipped: bytes, free: Free, rules: str, key: Key) -> _Cut | None:
+def jobs_of(composition: Composition) -> list[Job]:
+    """Return a job for each of a composition's distinct kernels."""
+    return [
+        Job(
+            pipeline_from_json(composition.kernels[digest]),
+            None,
+            split_pins(pins)[1],
+            composition.rules,
+            composition.free,
+        )
+        for digest, pins in dict.fromkeys((place.digest, place.pins) for place in composition.places)
+    ]
+
+
+def _cut(shipped: bytes, rules: str, key: Key) -> _Cut | None:
     space: Slice = unshipped(shipped)
     whole = space.at(key)
     try:
         parts = cut(whole.schedule)
         if not all(part.runs_as_in(whole.schedule) for part in parts):
             return None
-        kernels = [_kernel(part, whole.answers, free, rules) for part in parts]
+        kernels = [_kernel(part, whole.answers, rules) for part in parts]
     except ScheduleError:
         return None
     return _Cut(
@@ -74,13 +84,13 @@ def _cut(shipped: bytes, free: Free, rules: str, key: Key) -> _Cut | None:
     )
 
 
-def _kernel(part: Part, answers: Mapping[str, Choice], free: Free, rules: str) -> tuple[Place, Job]:
+def _kernel(part: Part, answers: Mapping[str, Choice], rules: str) -> tuple[Place, str]:
     pipeline, target = part.schedule.pipeline, part.schedule.target
     like = tuple(renamed(answers, part.names).items())
     pin = _pins_that_keep_it_whole(pipeline, target, like, rules)
     names = {own: name for name, own in part.names.items()}
     place = Place(fingerprint(pipeline), pins_text(pin, rules), names, sorted(part.members.own))
-    return place, Job(pipeline, None, pin, rules, free)
+    return place, subject_to_json(pipeline, target)[0]
 
 
 @functools.lru_cache(maxsize=1024)

@@ -161,7 +161,18 @@ def _with_kernel(schedule: Schedule, name: str, group: Group | None, choose: Cho
         return result
     choose = _least_unrolled(choose) if is_long(schedule.stage(name)) else choose
     schedule, name = (schedule, name) if group else restricted(schedule, name, choose)
-    return stencil_rule(schedule, name, choose, group) or next(filter(None, (r(schedule, name, choose) for r in RULES)))
+    if (tiled := stencil_rule(schedule, name, choose, group)) is None:
+        return next(filter(None, (rule(schedule, name, choose) for rule in RULES)))
+    if group and name != group.anchor and not tiled.nests[name].place:  # the group's tile had no room for it
+        return _with_kernel(tiled, name, None, _renaming(choose, "alone."), own)
+    return tiled
+
+
+def _renaming(choose: Choose, prefix: str) -> Choose:
+    def chosen(name: str, choices: Iterable[C], default: C) -> C:
+        return choose(prefix + name, choices, default)
+
+    return chosen
 
 
 def _by_own_rule(

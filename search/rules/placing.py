@@ -19,7 +19,7 @@ from loopwright.ir.schedule.schedule import Schedule
 from loopwright.search.rules.fusion import Consumer
 from loopwright.search.rules.grouping import Group
 from loopwright.search.rules.structure import carve, fused, is_gather, ordered, spread, trips
-from loopwright.search.rules.windows import TileAxes, sliding_axes
+from loopwright.search.rules.windows import TileAxes, period, sliding_axes
 from loopwright.support.errors import ScheduleError
 from loopwright.support.integers import ceil_div
 
@@ -43,7 +43,7 @@ def place(schedule: Schedule, group: Group, epilogues: Sequence[Consumer], *, is
     # A box covers its readers' loops, so each stage is placed only once all of its readers have theirs.
     for name in (producer.name for producer in group.producers if producer.memory == "shared"):
         schedule = schedule.compute_at(name, anchor.name, tile_loop, "shared")
-        schedule = _over_threads(schedule, name, anchor, wraps=not is_plain)
+        schedule = _over_threads(schedule, name, anchor, _in_threads_of(group, name), wraps=not is_plain)
         schedule = _with_thread_boxes(schedule, group, name, loads_windows=not is_plain)
     return schedule
 
@@ -67,9 +67,12 @@ def _thread_loop(nest: Nest) -> str | None:
     return next((loop.name for loop in reversed(nest.loops) if loop.owner is not Owner.REGISTER), None)
 
 
-def _over_threads(schedule: Schedule, name: str, anchor: Nest, *, wraps: bool) -> Schedule:
-    """Cut a box in shared memory into tiles about as large as the anchor's threads have, and deal them out."""
-    nest = schedule.nests[name]
+def _over_threads(schedule: Schedule, name: str, anchor: Nest, held: Sequence[str], *, wraps: bool) -> Schedule:
+    """Cut a box in shared memory into tiles about as large as the anchor's threads have, and deal them out.
+
+    `held` are the producers that its threads will keep in registers.
+    """
+    nest, stages = schedule.nests[name], [schedule.stage(each) for each in (name, *held)]
     warps, threads = trips(anchor, Owner.WARP), trips(anchor, Owner.WARP) * WARP_LANES
     terms = [loop.name for loop in nest.loops if nest.reduces(loop)]
     long = [loop for loop in nest.loops if loop.extent > 1 and not nest.reduces(loop)]
@@ -82,7 +85,10 @@ def _over_threads(schedule: Schedule, name: str, anchor: Nest, *, wraps: bool) -
         others = math.prod(loop.extent for loop in long[:-1] if loop is not rows) * ceil_div(long[-1].extent, vector)
         results = math.prod(x.extent for x in anchor.loops if x.owner is Owner.REGISTER and not anchor.reduces(x))
         usual = max(1, results // vector // math.prod(loop.extent for loop in channels))
-        schedule = carve(schedule, name, rows.name, [("row", _rows_a_thread(rows.extent, others, threads, usual))])
+        step = period(stages, -2) if rows is long[-2] else 1
+        schedule = carve(
+            schedule, name, rows.name, [("row", _rows_a_thread(rows.extent, others, threads, usual, step))]
+        )
     if long:
         schedule = carve(schedule, name, long[-1].name, [("vector", vector)])
     own = [loop.name for loop in channels]
@@ -97,8 +103,8 @@ def _over_threads(schedule: Schedule, name: str, anchor: Nest, *, wraps: bool) -
     return spread(schedule, name, [("warp", "warp"), ("lane", "lane"), *unrolled, ("vector", "vector")])
 
 
-def _rows_a_thread(rows: int, tiles_a_row: int, threads: int, usual: int) -> int:
-    """Return the height of a thread's tile with which the block takes the least time over a box.
+def _rows_a_thread(rows: int, tiles_a_row: int, threads: int, usual: int, step: int) -> int:
+    """Return the height of a thread's tile, a multiple of `step`, with which a block takes the least time over a box.
 
     It may be half as much again as the anchor's, since the box is larger and a second round would leave most idle.
     """
@@ -107,15 +113,17 @@ def _rows_a_thread(rows: int, tiles_a_row: int, threads: int, usual: int) -> int
         rounds = ceil_div(ceil_div(rows, height) * tiles_a_row, threads)
         return rounds * (height + _USUAL_HALO), -rows % height
 
-    return min(range(1, min(rows, usual * 3 // 2) + 1), key=cost)
+    return min(range(step, max(step, min(rows, usual * 3 // 2)) + 1, step), key=cost)
+
+
+def _in_threads_of(group: Group, reader: str) -> list[str]:
+    return [each.name for each in group.producers if each.memory == "register" and each.reader == reader]
 
 
 def _with_thread_boxes(schedule: Schedule, group: Group, reader: str, *, loads_windows: bool) -> Schedule:
     """Have each thread of `reader` compute its boxes of producers in registers, and load each window once."""
     loop = _thread_loop(schedule.nests[reader])
-    names = [
-        producer.name for producer in group.producers if producer.memory == "register" and producer.reader == reader
-    ]
+    names = _in_threads_of(group, reader)
     for name in names:
         schedule = _unrolled(schedule.compute_at(name, reader, loop), name)
     stages = [schedule.nests[name].stage for name in (reader, *names)]

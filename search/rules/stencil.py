@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Final, NamedTuple
@@ -25,7 +26,7 @@ from loopwright.search.rules.grouping import (
 from loopwright.search.rules.memory import with_streaming
 from loopwright.search.rules.structure import carve, is_long, ordered, powers, spread, state_bytes, trips
 from loopwright.search.rules.tilers import choose_totals, with_group
-from loopwright.search.rules.windows import Needs, TileAxes, is_local, sliding_axes
+from loopwright.search.rules.windows import Needs, TileAxes, is_local, period, sliding_axes
 from loopwright.search.tree.decisions import Choose, default_among
 from loopwright.support import limits
 from loopwright.support.integers import ceil_div
@@ -58,9 +59,12 @@ def stencil_rule(schedule: Schedule, name: str, choose: Choose, group: Group | N
         return None
     axes, with_totals = tile_axes(nests, group), choose_totals(schedule, anchor.name, choose)
 
+    members = [anchor, *(nests[producer.name].stage for producer in group.producers)]
+
     @functools.cache
-    def built(shape: TileShape) -> tuple[Schedule, Footprint]:
-        placed = with_group(schedule, tiled(schedule, anchor, axes, shape), group, with_totals=with_totals)
+    def built(shape: TileShape, producers: int = len(group.producers)) -> tuple[Schedule, Footprint]:
+        placing = group._replace(producers=group.producers[:producers])
+        placed = with_group(schedule, tiled(schedule, anchor, axes, shape), placing, with_totals=with_totals)
         return placed, footprint(placed.nests, anchor.name, schedule.target)
 
     def does_fit(placed: Schedule, taken: Footprint) -> bool:
@@ -70,8 +74,8 @@ def stencil_rule(schedule: Schedule, name: str, choose: Choose, group: Group | N
         return _unrolled_nodes(built(shape)[0].nests, anchor) > USUAL_UNROLLED_NODES
 
     def decide(shape: TileShape, field: str, choices: Sequence[int], default: int) -> TileShape:
-        """Pose one size, without the choices that do not fit. If one fits, all smaller ones do too."""
-        choices = list(choices)
+        """Pose one size, from what it is in `shape` up to the largest that fits."""
+        choices = [choice for choice in choices if choice >= getattr(shape, field)] or list(choices[-1:])
         while len(choices) > 1 and not does_fit(*built(shape._replace(**{field: choices[-1]}))):
             choices.pop()
         default = default_among(field, choices, default)
@@ -85,11 +89,10 @@ def stencil_rule(schedule: Schedule, name: str, choose: Choose, group: Group | N
     # Rows of an odd width take short vectors, unless their elements are so narrow that long ones still share sectors.
     aligned = usual_vector if anchor.dtypes[0].bytes <= 2 else max(2, math.gcd(columns, usual_vector))
     # Along columns that no window slides over, a vector shares nothing, and each of its elements has its own window.
-    members = [anchor, *(nests[producer.name].stage for producer in group.producers)]
     terms = 1 if axes.columns in group_sliding_axes(nests, group) else max(member.depth for member in members)
     vector = max(1, min(aligned, MOST_WINDOW_TERMS_A_VECTOR // terms))
     longer = min(2, aligned // vector)  # the tile gains in its other sides what its vector loses
-    shape = decide(TileShape(), "vector", powers(widest), 1 if axes.channels else vector)
+    shape = decide(_smallest_tile(members, axes), "vector", powers(widest), 1 if axes.channels else vector)
     lanes = powers(min(WARP_LANES, ceil_div(columns, shape.vector)), 4)
     shape = shape._replace(lanes=choose("lanes", lanes if axes.rows else [WARP_LANES], WARP_LANES))
     along_warps = (
@@ -105,7 +108,18 @@ def stencil_rule(schedule: Schedule, name: str, choose: Choose, group: Group | N
         shape = decide(shape, "rows", powers(min(16, ceil_div(along_warps, shape.warps))), default)
     if axes.layers:
         shape = decide(shape, "layers", powers(min(8, axes.layers.extent)), usual_layers * longer)
-    return with_streaming(_with_occupancy(*built(shape), anchor, choose, is_capped=longer == 1), anchor.name, choose)
+    # A tile that is out of step with a division takes a whole axis for a box. The farthest producers then stay out.
+    attempts = itertools.chain([built(shape)], (built(shape, n) for n in reversed(range(len(group.producers)))))
+    placed, taken = next((each for each in attempts if does_fit(*each)), built(shape))
+    return with_streaming(_with_occupancy(placed, taken, anchor, choose, is_capped=longer == 1), anchor.name, choose)
+
+
+def _smallest_tile(members: Sequence[Stage], axes: TileAxes) -> TileShape:
+    rows, columns = members[0].axes[-2:] if len(members[0].axes) > 1 else (None, None)
+    return TileShape(
+        vector=period(members, -1) if axes.columns == columns else 1,
+        rows=period(members, -2) if axes.rows and axes.rows == rows else 1,
+    )
 
 
 def is_tiled_alone(schedule: Schedule, stage: Stage, choose: Choose) -> bool:

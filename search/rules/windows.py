@@ -6,7 +6,8 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Final, NamedTuple
 
-from loopwright.ir.algebra.index import Index, Var
+from loopwright.ir.algebra.expr import IndexValue, walk
+from loopwright.ir.algebra.index import Div, Index, Mod, Var
 from loopwright.ir.loops.nest import bounding_box
 from loopwright.ir.pipeline.clamps import unclamped
 from loopwright.ir.pipeline.pieces import piece_guards
@@ -18,6 +19,8 @@ MAX_WINDOW_TERMS: Final = 81
 """The most terms of a reduction that a thread folds alone, unrolled: a window of 9 × 9."""
 MAX_CHANNELS: Final = 4
 """A last axis up to this long, such as a pixel's colours, is not cut: each thread takes all of it."""
+USUAL_PERIODS: Final = (2, 4)
+"""The factors of upsampling that tiles keep in step with."""
 _TILE_SCOPE: Final = "tile"
 
 
@@ -89,6 +92,20 @@ def sharing_axes(stage: Stage) -> list[Var]:
     long = {axis for axis in stage.axes if axis.extent > MAX_CHANNELS}
     images = [load.variables for load in stage.loads if long <= load.variables] if len(long) > 1 else []
     return [axis for axis in stage.axes if axis.extent > 1 and any(axis not in variables for variables in images)]
+
+
+def period(stages: Iterable[Stage], place: int) -> int:
+    """Return after how many steps the stages' reads repeat, along the axis at `place`: 2 for upsampling by 2.
+
+    In a tile that is a multiple of it, each result has a fixed phase, so that its box is small and its choices fold.
+    """
+    found = 1
+    for stage in (stage for stage in stages if len(stage.axes) >= -place):
+        values = (node.index for node in walk(stage.body) if isinstance(node, IndexValue))
+        indices = [*values, *(index for load in stage.loads for index in load.at)]
+        divided = (atom for index in indices for atom in index.terms if isinstance(atom, Div | Mod))
+        found = math.lcm(found, *(x.divisor for x in divided if x.variables == {stage.axes[place]}))
+    return found if found in USUAL_PERIODS else 1
 
 
 class Box(NamedTuple):

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Final
 
 from loopwright.datasets.records.record import Choice
+from loopwright.search.sampling import variant
 from loopwright.search.scoring import Point, Scorer
 from loopwright.search.strategies.drawing import filled_up
 from loopwright.search.strategies.kernel_descent import descend
@@ -32,6 +33,9 @@ MEAN_EXPLORED_RANK: Final = 40
 """The rest of a batch comes from down the optimistic ranking, at exponentially distributed ranks with this mean."""
 OPTIMISM: Final = 1.0
 """How many standard deviations the optimistic ranking takes off each prediction."""
+DRAWN, VARIED, VARIED_LEADERS, SURROUNDED_LEADERS = 64, 128, 5, 2
+"""For a model that starts with no knowledge: how many random schedules and variants of the leaders are scored for each
+batch, and around how many leaders every change of one decision is."""
 
 
 class BeamSearch:
@@ -56,8 +60,12 @@ class BeamSearch:
             chosen, self._neighbours = [point.key for point in self._neighbours[:count]], []
             return filled_up(scorer.space, chosen, generator, len(chosen), self._proposed)
         self.explore(self._leaders[0].decisions if self._leaders else scorer.space.default.answers, share)
+        if scorer.reads_decisions:
+            self._look_around()
         chosen = [] if self._proposed else [scorer.space.default.key]
         left = [point for key, point in scorer.points.items() if key not in self._proposed and key not in chosen]
+        if scorer.reads_decisions and len(set(scorer.predict(left))) < 2:  # ties would favour the first decisions
+            return filled_up(scorer.space, chosen, generator, count, self._proposed)
         chosen += [point.key for point in scorer.ranked(left)[: math.ceil(count * GREEDY_SHARE) - len(chosen)]]
         # The model's favourites are much alike, so the rest of a batch is what it is unsure of, from down the list.
         hopeful = [point.key for point in scorer.ranked(left, OPTIMISM) if point.key not in chosen]
@@ -101,6 +109,17 @@ class BeamSearch:
             self._search([best, other], width)
         else:
             self._search([best], 1)
+
+    def _look_around(self) -> None:
+        """Score schedules that the beam would reach only if the decisions came in another order."""
+        scorer, generator = self._scorer, self._generator
+        leaders = [scorer.points[trial.key] for trial in self._leaders[:VARIED_LEADERS]]
+        scorer.draw(generator, DRAWN)
+        scorer.complete([variant(generator.choice(leaders), generator) for _ in range(VARIED if leaders else 0)])
+        changes = (
+            (x, each.name, c) for x in leaders[:SURROUNDED_LEADERS] for each in x.decisions for c in each.choices
+        )
+        scorer.complete([dict(leader.key) | {name: choice} for leader, name, choice in changes])
 
     def _search(self, completions: Sequence[Mapping[str, Choice]], width: int) -> None:
         """Run a beam for each completion, side by side."""

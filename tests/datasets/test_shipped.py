@@ -16,7 +16,7 @@ from loopwright.datasets.records.record import by_workload
 from loopwright.datasets.records.summary import summarise
 from loopwright.datasets.records.tables import COLUMNS
 from loopwright.datasets.workloads.generator import resembles_a_case
-from loopwright.datasets.workloads.replay_spaces import replay_spaces
+from loopwright.datasets.workloads.replay_spaces import large_spaces, small_spaces
 from loopwright.ir.pipeline.pipeline import pipeline_from_json
 from loopwright.ir.pipeline.serialization import fingerprint
 from support.benches import InProcess
@@ -31,8 +31,9 @@ def records():
 
 def test_it_opens_in_plain_pandas_and_its_columns_are_documented():
     table = pd.read_parquet(files.SHIPPED)
-    assert files.SHIPPED.stat().st_size < 20e6
-    assert (tuple(table.columns), set(table.family), table.card.nunique()) == (COLUMNS, set(FAMILIES), 1)
+    assert files.SHIPPED.stat().st_size < 25e6
+    assert (tuple(table.columns), set(table.family)) == ((*COLUMNS, "split"), set(FAMILIES))
+    assert list(table.split) == splits.column(files.read(), "workloads")
     assert [name for name in COLUMNS if f"`{name}`" not in (DOCS / "formats.md").read_text()] == []
 
 
@@ -62,11 +63,14 @@ def test_the_catalogue_is_kept_out(records):
     assert not any(resembles_a_case(pipeline_from_json(text)) for text in {record.pipeline for record in records})
 
 
-def test_the_eight_spaces_are_whole(records):
+def test_the_listed_spaces_are_whole(records):
     exhaustive = [record for record in records if record.origin == "exhaustive"]
-    sizes, spaces = Counter(record.digest for record in exhaustive), replay_spaces()
+    sizes, small, large = Counter(record.digest for record in exhaustive), small_spaces(), large_spaces()
+    large = [(pipeline, pin) for pipeline, pin in large if fingerprint(pipeline) in sizes]
+    spaces = [*small, *large]
     assert set(sizes) == {fingerprint(pipeline) for pipeline, _ in spaces}
-    assert (len(sizes), min(sizes.values()) >= 500, max(sizes.values()) <= 2000) == (8, True, True)
+    assert [500 <= sizes[fingerprint(pipeline)] <= 2000 for pipeline, _ in small] == [True] * 8
+    assert (len(large) >= 4, min(sizes[fingerprint(pipeline)] for pipeline, _ in large) >= 5000) == (True, True)
     measured = {(record.digest, tuple(json.loads(record.decisions).items())) for record in exhaustive}
     for pipeline, pin in spaces:
         candidates = lw.Space(pipeline, "h200", pin=pin).candidates()

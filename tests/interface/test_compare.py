@@ -276,3 +276,36 @@ def test_a_mistake_in_an_experiment_exits_2_with_its_cause(run, text, cause):
     Path("e.toml").write_text(text, "utf-8-sig")
     code, _, err = run("compare", "e.toml")
     assert (code, cause in err) == (2, True)
+
+
+def test_several_spaces_open_with_one_result(run):
+    Path("other.json").write_text(cache_text())
+    code, out, _ = run("compare", "toy.json", "other.json", "--strategies=random,descent", "--budget=20", "--out=o")
+    found = json.loads(Path("o/comparison.json").read_text())
+    assert (code, out.split()[:3]) == (0, ["over", "2", "spaces"])
+    for overall, result in zip(found["overall"]["methods"], found["results"], strict=False):
+        assert overall["share"]["mean"] == pytest.approx(result["share"]["mean"])
+    assert pd.read_csv("o/overall.csv").rank_mean.sum() == 3
+    assert 'width="237.6pt"' in Path("o/measurements.svg").read_text()
+    assert "Over all spaces" in lw.report("o")
+
+
+def test_with_no_gpu_a_pipeline_is_compared_on_predicted_times(monkeypatch, caplog):
+    monkeypatch.setattr("loopwright.comparing.spaces.open_resources", lambda *arguments: None)
+    found = lw.compare(SMALL, strategies=["beam", "random"], budget=8, seeds=1, target="a100")
+    (space,), best = found["spaces"], lw.Schedule.from_json(json.dumps(found["spaces"][0]["best_schedule"]))
+    assert (space["times"], space["card"], found["results"][0]["model"]) == ("predicted", "a100", "analytic")
+    model = plugins.model("learned")
+    assert space["best_us"] == pytest.approx(model.predict([model.describe(best)])[0])
+    assert "none measured" in lw.report(found)
+    assert "predicts" in caplog.text
+
+
+def test_stale_records_are_replayed_with_a_note_and_trials_are_charged_for(run):
+    table = some_row_sums()
+    refused = table.steps.str.replace('"sum"', '"gone"')
+    table.assign(steps=refused, source_hash="old").to_parquet("old.parquet")
+    code, out, err = run("compare", "old.parquet", "--strategies=beam", "--budget=10", "--seeds=1")
+    assert (code, "stale" in out, "compiler has changed" in err) == (0, True, True)
+    found = lw.compare("rows.parquet", strategies=["random"], budget=10, seeds=1)
+    assert (found["spaces"][0]["stale"], found["results"][0]["seconds"][0] > 10 * 0.02) == (False, True)

@@ -15,7 +15,7 @@ from loopwright.api.training import Evaluation
 from loopwright.cost_model.training.metrics import Scores
 from loopwright.ir.loops.steps import STEPS
 from loopwright.search.collection.tally import Collection
-from loopwright.search.replay import spaces as replay
+from loopwright.search.replay import sources as replay
 from support.interface import DOCS, PROGRAM, documented, entries, member, parameters, parse, rows, usage
 
 FROZEN = Path(__file__).parents[1] / "frozen"

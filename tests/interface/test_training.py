@@ -3,14 +3,18 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 
 import loopwright as lw
 from loopwright.cost_model.models.named import as_model
+from loopwright.cost_model.training.examples import described
 from loopwright.datasets.records import files, splits
-from loopwright.datasets.workloads.replay_spaces import replay_spaces
+from loopwright.datasets.records.structures import structure
+from loopwright.datasets.workloads.replay_spaces import large_spaces, small_spaces
 from loopwright.ir.pipeline.serialization import fingerprint
+from loopwright.ir.schedule.schedule import subject_to_json
 from support.benches import InProcess
 from support.records import drawn, record_of, row_sums
 
@@ -110,7 +114,7 @@ def test_stale_records_are_left_out_with_a_warning(records, tmp_path, no_process
 def test_splits_are_frozen_and_keep_a_workload_on_one_side(records):
     assert [splits.is_held_out(f"{number:032x}") for number in (0, 7, 8, 17)] == [True, False, True, False]
     assert {"row_argmax", "layernorm", "running_max", "swiglu"} == splits.HELD_OUT_KINDS
-    assert {fingerprint(pipeline) for pipeline, _ in replay_spaces()} <= splits.REPLAYED
+    assert {fingerprint(pipeline) for pipeline, _ in (*small_spaces(), *large_spaces())} <= splits.REPLAYED
     kept, held_out = splits.split(records, "kinds")
     assert held_out == records[16:]
     assert {record.digest for record in kept}.isdisjoint(record.digest for record in held_out)
@@ -158,3 +162,43 @@ def test_a_model_of_decisions_needs_no_describe_and_no_fit():
     pipeline = row_sums(64).pipeline
     assert lw.Space(pipeline).default.answers["sum.vector"] > 1
     assert lw.tune(pipeline, model=Narrowest(), budget=0).decisions["sum.vector"] == 1
+
+
+def test_a_structure_is_the_same_for_a_near_twin_and_is_frozen():
+    def of(function, *shapes, dtype="f32"):
+        pipeline = lw.trace(function, *(lw.spec(shape, dtype) for shape in shapes))
+        return structure(subject_to_json(pipeline, lw.Space(pipeline, "h100").target)[0])
+
+    plain = of(lambda x: np.exp(x).sum(axis=1), (64, 128))
+    assert plain == of(lambda renamed: np.exp(renamed * 2).sum(axis=0) + 1, (65, 4000), dtype="bf16")
+    assert plain != of(lambda x: np.exp(x).cumsum(axis=1), (64, 128))
+    assert plain == "33d473c04be8b56be586961e15342cc3"
+
+
+def test_a_split_by_card_holds_out_the_second(records):
+    both = [*records, *(record._replace(card="NVIDIA A10") for record in records[:3])]
+    assert splits.split(both, "cards") == splits.split(both, "card:a10") == (records, both[-3:])
+    with pytest.raises(lw.ArgumentError, match="two models of card"):
+        splits.split(records, "cards")
+
+
+def test_a_table_gets_a_split_column_if_asked(run, files_of_a_user, no_processes):
+    assert run("dataset", "mine.sqlite", "--out", "all.csv", "--split", "kinds", "--check", "none")[0] == 0
+    table = pd.read_csv("all.csv")
+    assert set(table[table.split == "held_out"].kind) == {"layernorm"}
+
+
+def test_a_users_description_is_cached_until_what_it_gives_changes(records, tmp_path):
+    log, setting = str(tmp_path / "log"), str(tmp_path / "setting")
+
+    def describe(schedule):
+        with open(log, "a") as file, open(setting) as given:
+            file.write(".")
+            return len(schedule.steps) * int(given.read())
+
+    found, calls = [], []
+    for factor in (1, 1, 2):
+        (tmp_path / "setting").write_text(str(factor))
+        found.append([value for _, value in described([records[:8]], describe, InProcess())[0]])
+        calls.append((tmp_path / "log").stat().st_size)
+    assert (calls, found[1], found[2]) == ([8, 9, 17], found[0], [2 * value for value in found[0]])

@@ -1,5 +1,7 @@
 """An illegal step, or an illegal whole, is refused with its reason."""
 
+import itertools
+
 import pytest
 
 import loopwright as lw
@@ -111,3 +113,26 @@ def test_a_stage_that_has_lost_its_readers_cannot_be_placed_even_in_itself():
     pipeline = lw.trace(lambda x: x.sum(keepdims=True).argmax() + x, lw.spec(8, "int64"))
     with pytest.raises(lw.Error, match="no stage reads it"):
         lw.Schedule(pipeline).inline("argmax").compute_at("sum", "sum", None)
+
+
+def test_the_graph_tells_a_coalesced_access_from_a_strided_one():
+    def graph(lanes_along, blocks_along):
+        start = lw.Schedule(lw.trace(lambda a, b: a @ b, lw.spec((32, 32)), lw.spec((32, 32))))
+        ordered = start.reorder("matmul", [blocks_along, lanes_along, "k"])
+        return ordered.bind("matmul", blocks_along, "block").bind("matmul", lanes_along, "lane").graph()
+
+    strides = [
+        {node["lane_stride"] for _, node in graph(*axes).nodes(data=True) if node["is_access"]} for axes in ("ji", "ij")
+    ]
+    assert strides == [{0, 1}, {0, 32}]
+
+
+def test_schedules_with_different_accesses_have_different_graphs():
+    space = lw.Space(lw.trace(lambda a, b: a @ b, lw.spec((256, 128)), lw.spec((128, 512))), "h100")
+    found = {}
+    for order, group in itertools.product(("rows", "columns"), (1, 2)):
+        schedule = space.complete({"matmul.order": order, "matmul.group": group, "matmul.BM": 32}).schedule
+        graph = schedule.graph()
+        numbers = [[*x.values()] for x in (*graph.nodes.values(), *graph.edges.values())]
+        found[lw.build(schedule).source] = str(numbers)
+    assert len(set(found.values())) == len(found) > 1

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import loopwright as lw
-from loopwright.datasets.workloads.applications import filters, pyramids
+from loopwright.datasets.workloads.applications import camera, filters, pyramids
 from loopwright.ir.schedule.parts import cut
 from support.running import normal
 
@@ -40,10 +40,10 @@ def test_a_flipped_edge_pad_is_shielded_from_the_assembler(machine):
 
 def test_only_the_kernels_at_risk_are_shielded():
     schedule = default(
-        lambda x: np.maximum(np.maximum(-x, x[0]), 3).cumsum(0).T.cumsum(0) * 3, lw.spec((512, 512), "int32")
+        lambda x, y: (np.maximum(-x, x[0]), (3 * y).sum(0)), lw.spec(99, "int32"), lw.spec((9, 80), "int32")
     )
     _, *kernels = lw.build(schedule).source.split("__global__")
-    assert (SHIELD in "".join(kernels[:-1]), SHIELD in kernels[-1]) == (True, False)
+    assert sorted(SHIELD in kernel for kernel in kernels) == [False, True]
 
 
 @pytest.mark.parametrize("places", [np.arange(300) // 8, np.arange(300) % 7, 2 * np.arange(19) + 1], ids=len)
@@ -75,3 +75,21 @@ def test_a_modest_volume_that_windows_read_is_stored_though_it_dwarfs_the_inputs
     small, large = (default(function, lw.spec(256), lw.spec((side, side))) for side in (128, 2048))
     assert max(nest.stage.nodes for nest in small.nests) < 400
     assert max(nest.stage.size for nest in large.nests) <= 16 * 2048**2
+
+
+def test_tiles_keep_in_step_with_upsampling_and_every_grouping_is_legal():
+    pipeline = lw.trace(camera.camera_pipe, lw.spec((1044, 1568), "uint16"))
+    space = lw.Space(pipeline, "h100", pin={"minimum.in_reader": True, "minimum.memory": "shared"})
+    sizes = [x for x in space.default.decisions if x.name.endswith((".vector", ".rows"))]
+    assert [min(decision.choices) for decision in sizes] == [2, 2]
+    assert all(space.sample(seed).plan.launches for seed in range(4))
+
+
+def test_a_producer_whose_box_is_out_of_step_gets_a_kernel_of_its_own():
+    def function(x):
+        coarse = np.repeat(np.repeat(np.exp(x[1:] + x[:-1]), 3, axis=0), 3, axis=1)
+        return coarse[1:, 1:] + coarse[:-1, :-1]
+
+    pin = {"exp.inline": False, "exp.in_reader": True}
+    space = lw.Space(lw.trace(function, lw.spec((700, 700))), "h100", pin=pin)
+    assert all(space.sample(seed).plan.launches for seed in range(6))

@@ -10,7 +10,7 @@ import pytest
 
 import loopwright as lw
 from loopwright.cost_model.models.decisions import DecisionModel
-from loopwright.search.replay import spaces as replay
+from loopwright.search.replay import sources as replay
 from loopwright.search.replay import statistics
 from loopwright.search.replay.runs import Run, run_once
 from loopwright.search.replay.table import ReplayRunner
@@ -114,7 +114,15 @@ def test_the_float32_spaces_come_with_the_baselines_own():
 
 
 def runs(*times):
-    return [Run(times_us=each, seconds=[*range(1, len(each) + 1)], best_us=min(filter(None, each))) for each in times]
+    return [
+        Run(
+            [{"time": time} for time in each],
+            times_us=each,
+            seconds=[*range(1, len(each) + 1)],
+            best_us=min(filter(None, each)),
+        )
+        for each in times
+    ]
 
 
 def test_a_summary_counts_failures_and_runs_that_never_arrive():
@@ -128,10 +136,30 @@ def test_a_summary_counts_failures_and_runs_that_never_arrive():
 def test_a_paired_test_sees_a_small_steady_lead_and_not_noise():
     base = np.linspace(10, 30, 12)
     methods = {"a": base, "slower": base * 1.01, "noisy": base + np.resize([0.1, -0.1], 12)}
-    tests = statistics.paired_tests({name: runs(*([t] for t in times)) for name, times in methods.items()}, 10, 1)
+    tests = statistics.paired_tests({name: runs(*([t] for t in times)) for name, times in methods.items()}, 10, 1, 0)
     found = {test["second"]: test for test in tests if test["first"] == "a" and test["measure"] == "final"}
     assert found["slower"]["p"] == 2 / 2**12
     assert found["slower"]["p"] < found["slower"]["adjusted_p"] < 0.01 < 0.5 < found["noisy"]["p"]
+
+
+def final_test(first, second, noise):
+    return statistics.paired_tests({"a": runs(*([t] for t in first)), "b": runs(*([t] for t in second))}, 10, 1, noise)[
+        0
+    ]
+
+
+def test_identical_runs_count_once():
+    test = final_test([10] * 20, [12] * 20, 0)
+    assert (test["pairs"], test["p"], test["lead"]) == (1, 1, pytest.approx(1 / 6))
+    assert statistics.summarise(runs(*[[12]] * 20), 10, 1, 0.98)["distinct_runs"] == 1
+
+
+def test_a_difference_within_the_noise_is_a_tie():
+    base = np.linspace(10, 30, 12)
+    tied, apart = (final_test(base, base * 1.005, noise) for noise in (0.008, 0.002))
+    assert (tied["ties"], tied["p"], apart["ties"], apart["p"]) == (12, 1, 0, 2 / 2**12)
+    shares = np.array([[1, 0.999, 0.5], [0.5, 1, 0.9]])
+    assert statistics.ranks(shares, np.array([0.01, 0.01])).tolist() == [[1.5, 1.5, 3], [3, 1, 2]]
 
 
 def test_importance_names_the_decision_that_sets_the_time():
