@@ -106,6 +106,7 @@ def mixed_call(text, generator):
             return line
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(SEEDS // 5))
 def test_functions_of_several_arrays_mix_types_as_numpy_does(machine, seed):
     generator = random.Random(seed)
@@ -235,6 +236,7 @@ def filled(form, generator, forms, depth):
     return form.format(first, *others)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float32, np.float64])
 @pytest.mark.parametrize("seed", range(SEEDS // 10))
 def test_discontinuous_operations_give_numpys_answers_at_their_edges(machine, dtype, seed):

@@ -33,6 +33,7 @@ def blocks(page, *languages):
     return [(language, text) for language, text in BLOCK.findall(page.read_text()) if language in languages]
 
 
+@pytest.mark.slow
 @each([page for page in PAGES if blocks(page, "python")])
 def test_a_page_can_be_followed(page, run, capsys, monkeypatch):
     """A block that starts with a file's name is saved, and the text after a Python block is what it prints."""

@@ -33,6 +33,7 @@ def is_small(seed):
     return sum(stage.points for stage in pipeline_of(random_program(seed)).stages) <= 10**6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("machine", MACHINES)
 def test_a_short_campaign_finds_no_fault(machine):
     faults, seeds = [], (seed for seed in itertools.count() if machine == "gpu" or is_small(seed))

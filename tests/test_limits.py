@@ -71,6 +71,7 @@ DEEP = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", DEEP)
 def test_a_deep_pipeline_goes_the_whole_way(name):
     function, *arrays = DEEP[name]

@@ -28,6 +28,7 @@ def test_the_reference_is_numpy_in_float64(seed):
             np.testing.assert_allclose(ours, numpys, rtol=1e-9, atol=1e-9 * max(1, np.abs(numpys).max()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(SEEDS))
 def test_random_schedules_of_the_space_match_the_reference(machine, seed):
     pipeline = random_pipeline(seed)
@@ -36,6 +37,7 @@ def test_random_schedules_of_the_space_match_the_reference(machine, seed):
         machine.check(space.sample(100 * seed + sample), known)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(SEEDS))
 def test_random_steps_are_refused_or_right(machine, seed):
     schedule = random_schedule(random_pipeline(1000 + seed), resolve_target(None), seed)
@@ -43,6 +45,7 @@ def test_random_steps_are_refused_or_right(machine, seed):
     machine.check(schedule)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(SEEDS))
 def test_the_space_offers_only_schedules_that_can_launch(seed):
     pipeline = random_pipeline(2000 + seed)

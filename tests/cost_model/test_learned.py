@@ -44,6 +44,7 @@ def error(model, timings):
     return np.median(abs(np.log(model.predict(timings.descriptions) / timings.times_us)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [TreeModel, NetworkModel, LearnedModel])
 def test_each_model_learns_what_the_analytic_model_misses(workloads, trained, kind):
     assert error(kind.load(trained[1]), workloads[-1]) < 0.1 < 0.5 < error(as_model("analytic"), workloads[-1])

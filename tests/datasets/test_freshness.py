@@ -34,6 +34,7 @@ def test_only_the_stale_records_of_a_kind_are_dropped():
     assert (kept, verdict.kind, verdict.checked, len(verdict.stale)) == ([*fresh[1:], other], "row_sum", 4, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("slowdown", "state"), [(1.01, "renewed"), (1.1, "stale")])
 def test_a_sample_that_agrees_when_timed_again_renews_its_kind(tmp_path, slowdown, state):
     def old(candidate):

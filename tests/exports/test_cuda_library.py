@@ -62,6 +62,7 @@ def test_the_cases_cover_every_feature_of_a_launch():
     assert any(place.array == len(plan.inputs + plan.outputs) for place, plan in maps)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", LAUNCH_CASES)
 def test_the_function_gives_the_reference(case, tmp_path):
     exported = Exported(schedule := LAUNCH_CASES[case](), tmp_path)

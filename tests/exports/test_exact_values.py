@@ -62,6 +62,7 @@ def assert_as_numpy(run, function, *arrays, where=...):
         assert_array_equal(np.signbit(ours[right == 0]), np.signbit(right[right == 0]), f"signs of zeros in {message}")
 
 
+@pytest.mark.slow
 def test_a_quotient_is_rounded_before_its_floor_is_taken(run):
     x = np.arange(512, dtype=np.float32) / 10
     assert_as_numpy(run, lambda x: (np.floor(x / 0.1), (x / 0.1).astype(np.int32), np.round(x / 7, 2)), x)

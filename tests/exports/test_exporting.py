@@ -33,6 +33,7 @@ def tuned(run, toy_gpu):
     return Path("tuned")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("to", FORMATS)
 def test_a_search_for_a_format_exports_with_its_needs_and_its_card(to, tmp_path):
     result = lw.tune(row_sum(37, 53), for_format=to, budget=0, strategy="li2018" if to == "cuda" else "exhaustive")

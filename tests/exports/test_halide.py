@@ -27,6 +27,7 @@ def row_sum(rows=37, columns=1001):
     return lw.Schedule(lw.trace(lambda x: x.sum(1), lw.spec((rows, columns))), "h100")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rules", ["halide", "li2018", "anderson2021"])
 @pytest.mark.parametrize("seed", range(SEEDS // 16))
 def test_random_schedules_of_each_space_match_the_reference(halide, rules, seed):

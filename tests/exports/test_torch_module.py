@@ -97,6 +97,7 @@ class Through(Machine):
         return outputs
 
 
+@pytest.mark.slow
 def test_it_needs_only_pytorch_and_compiles_to_our_machine_code(tmp_path):
     schedule = LAUNCH_CASES["wgmma and TMA"]()
     lw.export(schedule, "torch", tmp_path, name="product")
@@ -105,6 +106,7 @@ def test_it_needs_only_pytorch_and_compiles_to_our_machine_code(tmp_path):
     assert result.stdout == lw.build(schedule).cubin
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", LAUNCH_CASES)
 def test_the_operator_gives_the_reference(torch, device, load, case):
     schedule = LAUNCH_CASES[case]()

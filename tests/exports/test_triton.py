@@ -50,6 +50,7 @@ def test_random_schedules_of_its_space_match_the_reference(machine, seed):
     machine.check(narrowed(pipeline).sample(seed), expectations(pipeline, seed=seed))
 
 
+@pytest.mark.slow
 def test_steps_written_by_hand_are_right_or_are_refused(machine):
     refused = 0
     for seed in range(SEEDS // 5):
@@ -79,6 +80,7 @@ _REFUSED = {
 _KEPT = ("instruction", "one_pass", "merge", "sweep", "roll_up")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*CASES, *PRODUCTS])
 def test_each_path_of_the_rules_matches_the_reference(machine, name):
     """As the default rules schedule it, or where that is refused, as Triton's do."""
@@ -337,6 +339,7 @@ def test_a_step_that_triton_cannot_express_is_named(tmp_path):
             lw.export(schedule, "triton", tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", export_cases.cases())
 def test_each_kind_of_operation_matches_numpy(machine, name):
     function, arrays = export_cases.cases()[name]()

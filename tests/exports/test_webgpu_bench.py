@@ -91,6 +91,7 @@ def test_the_devices_clock_agrees_with_the_hosts(on):
     assert 0.4 < max(shares) < 1.01
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not ADAPTER.is_software, reason="it would hold a real GPU for minutes")
 def test_a_hang_costs_one_candidate():
     with closing(AdapterWorker(ADAPTER, WEBGPU, seconds=3)) as gpu:

@@ -54,6 +54,7 @@ def tuned(tmp_path_factory):
     return folder, json.loads(done.stdout), done.stderr
 
 
+@pytest.mark.slow
 def test_the_command_measures_with_no_cuda(tuned):
     folder, report, notes = tuned
     assert (report["measured"], report["trials"], report["failures"]) == (True, 18, {})

@@ -22,6 +22,7 @@ def test_the_page_and_the_module_give_numpys_result(browser, name):
     browser.passes(lw.Space(CASES[name], "browser").sample(0))
 
 
+@pytest.mark.slow
 def test_it_asks_for_subgroups_and_for_higher_limits(browser):
     target = replace(WEBGPU, subgroup_lanes=4, workgroup_bytes=32768)
     schedule = lw.Schedule(lw.trace(lambda x: x.sum(axis=1), lw.spec((2, 4203))), target).bind("sum", "i", "block")

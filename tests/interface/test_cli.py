@@ -24,6 +24,7 @@ def test_output_is_escaped_on_a_terminal_that_knows_only_ascii():
     assert rb"\xb5s predicted" in result.stdout
 
 
+@pytest.mark.slow
 def test_tuning_loads_none_of_the_libraries_that_draw_or_train(tmp_path):
     command = [sys.executable, "-X", "importtime", "-m", "loopwright", "tune", "row_sum", "--budget", "0"]
     for options in (["--out", tmp_path], ["--like", tmp_path]):

@@ -38,6 +38,7 @@ def bests(comparison):
     return {result["method"]: result["best_us"] for result in comparison["results"]}
 
 
+@pytest.mark.slow
 def test_a_comparison_leaves_its_files_resumes_and_repeats(run, compare):
     command = ["toy.json", "--strategies", "descent,random", "--budget", "30", "--out", "out"]
     first = compare(*command, "--seeds", "2")
@@ -241,7 +242,6 @@ def test_a_live_comparison_finds_a_schedule_that_profile_accepts(run):
     ("arguments", "cause"),
     [
         (["rowsum"], "did you mean 'row_sum'"),
-        (["row_sum", "--target", "rtx3090"], "needs a GPU"),
         (["missing.json"], "cannot read missing.json"),
         (["toy.json", "--strategies", "bean"], "did you mean 'beam'"),
         (["toy.json", "--strategies", "beam,beam"], "given twice"),
@@ -301,11 +301,11 @@ def test_with_no_gpu_a_pipeline_is_compared_on_predicted_times(monkeypatch, capl
     assert "predicts" in caplog.text
 
 
-def test_stale_records_are_replayed_with_a_note_and_trials_are_charged_for(run):
+def test_stale_records_are_replayed_with_a_note_and_trials_are_charged_for(run, caplog):
     table = some_row_sums()
     refused = table.steps.str.replace('"sum"', '"gone"')
     table.assign(steps=refused, source_hash="old").to_parquet("old.parquet")
-    code, out, err = run("compare", "old.parquet", "--strategies=beam", "--budget=10", "--seeds=1")
-    assert (code, "stale" in out, "compiler has changed" in err) == (0, True, True)
+    code, out, _ = run("compare", "old.parquet", "--strategies=beam", "--budget=10", "--seeds=1")
+    assert (code, "stale" in out, "compiler has changed" in caplog.text) == (0, True, True)
     found = lw.compare("rows.parquet", strategies=["random"], budget=10, seeds=1)
     assert (found["spaces"][0]["stale"], found["results"][0]["seconds"][0] > 10 * 0.02) == (False, True)

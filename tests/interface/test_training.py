@@ -178,7 +178,7 @@ def test_a_structure_is_the_same_for_a_near_twin_and_is_frozen():
 def test_a_split_by_card_holds_out_the_second(records):
     both = [*records, *(record._replace(card="NVIDIA A10") for record in records[:3])]
     assert splits.split(both, "cards") == splits.split(both, "card:a10") == (records, both[-3:])
-    with pytest.raises(lw.ArgumentError, match="two models of card"):
+    with pytest.raises(lw.Error, match="two models of card"):
         splits.split(records, "cards")
 
 

@@ -130,9 +130,9 @@ def test_the_graph_tells_a_coalesced_access_from_a_strided_one():
 def test_schedules_with_different_accesses_have_different_graphs():
     space = lw.Space(lw.trace(lambda a, b: a @ b, lw.spec((256, 128)), lw.spec((128, 512))), "h100")
     found = {}
-    for order, group in itertools.product(("rows", "columns"), (1, 2)):
-        schedule = space.complete({"matmul.order": order, "matmul.group": group, "matmul.BM": 32}).schedule
+    for order, lanes in itertools.product(("rows", "snake"), (4, 8)):
+        schedule = space.complete({"matmul.order": order, "matmul.lanes": lanes}).schedule
         graph = schedule.graph()
         numbers = [[*x.values()] for x in (*graph.nodes.values(), *graph.edges.values())]
         found[lw.build(schedule).source] = str(numbers)
-    assert len(set(found.values())) == len(found) > 1
+    assert len(set(found.values())) == len(found) == 4

@@ -28,6 +28,7 @@ def their_layer(x, weight, labels):
     return (x @ weight).tanh() * labels[:, None]
 
 
+@pytest.mark.slow
 def test_gradients_match_pytorch_eagerly_through_the_operator_and_compiled(torch, draw):
     jitted = lw.jit(layer, **UNTUNED)
     x, weight, labels = draw(5, 6, requires_grad=True), draw(6, 4, requires_grad=True), (3 * draw(5)).int()

@@ -110,6 +110,7 @@ def test_every_sabotage_of_a_generated_pipeline_is_rejected_and_right_kernels_pa
         assert_a_right_kernel_passes(pipeline, sets, 0 if EMULATED.index(name) % 2 else None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CATALOGUE)
 def test_every_sabotage_of_a_scaled_down_case_is_rejected_and_its_default_kernel_passes(name):
     pipeline = scaled_down(name)

@@ -38,6 +38,7 @@ def test_by_default_both_products_share_a_kernel(name, target, unit):
     assert workspace_bytes(schedule) < input_bytes(LARGE[name])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SMALL)
 def test_a_chained_kernel_passes_the_check(machine, name):
     machine.check(chained(SMALL[name], BK=32))
@@ -63,6 +64,7 @@ def test_other_forms_of_the_kernel_pass_the_check(machine, name, target, pins):
     machine.check(chained(SMALL[name], target, **pins))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("l2_bytes", "abreast"), [(1, 1), (64 << 10, 2), (128 << 10, 4), (1 << 20, 12)])
 def test_as_many_masked_heads_as_fit_in_l2_run_side_by_side(machine, l2_bytes, abreast):
     pipeline = lw.trace(causal_attention, *[lw.spec((3, 4, 136, 32), "bfloat16")] * 3)

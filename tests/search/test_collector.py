@@ -40,6 +40,7 @@ def first_timings(store):
     return [record for record in store.records() if not record.repeat]
 
 
+@pytest.mark.slow
 def test_guided_rounds_make_the_fast_end_dense(store):
     report = collect(store, Job(FIRST, 80))
     records = first_timings(store)

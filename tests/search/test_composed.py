@@ -15,7 +15,7 @@ from loopwright.datasets.workloads.composed_spaces import GROUPED_STAGES
 from loopwright.datasets.workloads.stencils import blur_once
 from loopwright.ir.hardware.target import as_target
 from loopwright.ir.schedule.parts import cut
-from loopwright.ir.schedule.schedule import steps_to_json
+from loopwright.measure.binaries.binary import source_of
 from loopwright.measure.workers.resources import Resources
 from loopwright.search.collection.collector import Collector
 from loopwright.search.collection.composing import composed, jobs_of
@@ -59,8 +59,8 @@ def test_each_kernel_is_measured_once_and_the_optimum_is_exact(measured, replay)
 def test_a_path_is_the_whole_schedule_of_the_kernels_that_were_measured(replay, rules):
     table, generator = replay.table(rules), random.Random(0)
     for candidate in [table.default, *(table.draw(generator) for _ in range(6))]:
-        ours = [steps_to_json(kernel.schedule) for _, kernel in candidate.source.kernels]
-        assert [steps_to_json(part.schedule) for part in cut(candidate.schedule)] == ours
+        ours = [source_of(kernel.schedule) for _, kernel in candidate.source.kernels]
+        assert [source_of(part.schedule) for part in cut(candidate.schedule)] == ours
 
 
 def test_a_grouping_with_an_unmeasured_kernel_is_left_out(measured, replay):
@@ -84,7 +84,7 @@ def test_compositions_are_stored_whole(measured, tmp_path):
     compositions.write(measured[1], path := tmp_path / "compositions.json.gz")
     assert compositions.read(path) == measured[1]
     path.write_bytes(path.read_bytes()[:-20])
-    with pytest.raises(lw.FormatError, match="cannot read"):
+    with pytest.raises(lw.Error, match="cannot read"):
         compositions.read(path)
 
 

@@ -41,6 +41,7 @@ def instructions(schedule):
     return [unit for own in notes for unit in ("wgmma", "mma") if f"multiply by {unit}" in own]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CONTRACTIONS)
 def test_each_path_passes_the_check(machine, name):
     schedule = CONTRACTIONS[name].schedule()

@@ -85,11 +85,9 @@ def test_tiles_keep_in_step_with_upsampling_and_every_grouping_is_legal():
     assert all(space.sample(seed).plan.launches for seed in range(4))
 
 
-def test_a_producer_whose_box_is_out_of_step_gets_a_kernel_of_its_own():
-    def function(x):
-        coarse = np.repeat(np.repeat(np.exp(x[1:] + x[:-1]), 3, axis=0), 3, axis=1)
-        return coarse[1:, 1:] + coarse[:-1, :-1]
-
-    pin = {"exp.inline": False, "exp.in_reader": True}
-    space = lw.Space(lw.trace(function, lw.spec((700, 700))), "h100", pin=pin)
-    assert all(space.sample(seed).plan.launches for seed in range(6))
+def test_a_producer_whose_box_is_out_of_step_gets_a_kernel_of_its_own(monkeypatch):
+    monkeypatch.setattr("loopwright.search.rules.windows.USUAL_PERIODS", ())
+    answers = {"where.inline": True, "where_2.inline": True, "astype.inline": True, "astype_2.memory": "shared"}
+    answers |= {"maximum.memory": "register", "maximum.vector": 2, "maximum.warps": 8, "maximum.rows": 4}
+    found = lw.Space(lw.workloads.get("camera_pipe"), "h100").complete(answers)
+    assert (len(found.schedule.plan.launches), "maximum.alone.vector" in found.answers) == (2, True)

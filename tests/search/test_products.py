@@ -13,6 +13,7 @@ from loopwright.measure.check.input_sets import expectations
 from support.product_cases import PRODUCTS, linear, matmul
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PRODUCTS)
 def test_each_path_shows_in_the_plan_and_gives_the_right_result(machine, name):
     space = PRODUCTS[name].space()
@@ -38,6 +39,7 @@ def test_a_flipped_operand_is_copied_asynchronously_in_whole_vectors(machine):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["h100", "a100"])
 @pytest.mark.parametrize("name", [n for n, w in CATALOGUE.items() if w.group in ("tensor", "epilogue", "chain")])
 def test_by_default_each_narrow_product_is_on_the_tensor_cores(name, target):
@@ -86,6 +88,7 @@ def test_a_decision_changes_the_feature_that_describes_it(decision, values, feat
     assert first != second
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["h100", "a100", "rtx3090"])
 def test_the_space_offers_only_products_that_can_launch(target):
     generator = random.Random(0)

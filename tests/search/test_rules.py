@@ -23,6 +23,7 @@ def input_bytes_read(schedule):
     return sum(buffer.bytes for *_, buffer in reads if buffer.memory is Memory.INPUT)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_a_path(machine, name):
     case = CASES[name]

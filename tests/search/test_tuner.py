@@ -52,6 +52,7 @@ def test_a_seed_fixes_a_search(tune, strategy):
     assert first.best.time_us == min(trial.time_us for trial in first.trials)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["beam", "optuna"])
 def test_a_guided_search_learns_from_its_times(tune, strategy):
     times = [trial.time_us for trial in tune(strategy, budget=48).trials]
