@@ -112,9 +112,9 @@ def test_a_function_whose_last_bit_varies_does_not_count_as_repeatable():
     assert not run.repeats_its_bits(lambda x: x * next(zeros), [torch.ones(3)], pipeline)
 
 
-def test_the_three_sets_divide_the_catalogue():
-    first, second, third = map(cases.cases_named, ("yardstick", "layers", "programs"))
-    assert (len(first), first + second + third) == (33, list(CATALOGUE))
+def test_the_three_sets_and_the_applications_divide_the_catalogue():
+    first, second, third, applications = map(cases.cases_named, ("yardstick", "layers", "programs", "application"))
+    assert (len(first), first + second + third + applications) == (33, list(CATALOGUE))
     assert all(cases.CASES[name] is case for name, case in CATALOGUE.items())
     assert cases.cases_named("attention") == ["attention"]
     assert cases.cases_named("norm") == ["layernorm_backward", "batchnorm_relu"]

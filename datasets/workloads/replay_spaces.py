@@ -82,8 +82,8 @@ def large_spaces() -> list[Pinned]:
 
     The pins keep each pipeline in one kernel, and hold the decisions that usually matter least.
     """
-    convolution, one_launch = Convolution().with_bias_and_relu, {"split": 1, "prefix": "none"}
-    by_wgmma = {"instruction": "wgmma", "fuse": True, "group": 1, "BK": 64, "store": "tiles", **one_launch}
+    convolution, one_launch = Convolution().with_bias_and_relu, dict[str, Choice](split=1, prefix="none")
+    by_wgmma = dict[str, Choice](instruction="wgmma", fuse=True, group=1, BK=64, store="tiles") | one_launch
     products = ("multiply", "multiply_2", "multiply_3")
     return [
         (

@@ -69,8 +69,8 @@ def _draw(axes: Axes, along: str, results: Sequence[Document], styles: Document)
     lines, early = {}, []
     for number, result in enumerate(results):
         curve, style = result[f"by_{along}"], styles[result["method"]]
-        markers = {"markevery": (0.2 * number / len(results), 0.2), "markersize": 3.5, "markerfacecolor": "white"}
-        (lines[result["method"]],) = axes.step(curve["at"], curve["mean"], where="post", **style, **markers)
+        style = style | {"markevery": (0.2 * number / len(results), 0.2), "markersize": 3.5, "markerfacecolor": "white"}
+        (lines[result["method"]],) = axes.step(curve["at"], curve["mean"], where="post", **style)
         if curve["low"]:
             band = {"step": "post", "color": style["color"], "alpha": 0.1, "linewidth": 0}
             axes.fill_between(curve["at"], curve["low"], curve["high"], **band)

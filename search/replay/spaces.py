@@ -167,7 +167,7 @@ def _space_of(record: Record) -> Space | None:
 
 def _descriptions(rows: Sequence[Row], describe: Callable[[Schedule], Any], cores: Cores) -> list[Any]:
     records = [row.record for row in rows if row.record]
-    found = dict(*described([records], describe, cores))
+    found = dict(described([records], describe, cores)[0])
     return [found[record] if record in found else describe(_nearest_schedule(record)) for record in records]
 
 

@@ -8,6 +8,7 @@ import pytest
 
 import loopwright as lw
 from loopwright.codegen.shaders import check_schedule
+from loopwright.datasets.workloads.catalogue import LAYERS, PROGRAMS, YARDSTICK
 from loopwright.ir.hardware.target import D3D11, WEBGPU
 from loopwright.support.errors import ExportError, FormatError, ScheduleError
 from support.random_pipelines import random_function
@@ -38,7 +39,7 @@ def test_the_space_of_a_large_pipeline_offers_only_what_fits(seed):
 REFUSED_CASES = ("embedding_backward", "top_k", "adamw", "cache_append")
 
 
-@pytest.mark.parametrize("name", [name for name in lw.workloads.names() if name not in REFUSED_CASES])
+@pytest.mark.parametrize("name", [name for name in YARDSTICK | LAYERS | PROGRAMS if name not in REFUSED_CASES])
 @pytest.mark.slow
 def test_the_space_of_each_workload_offers_only_what_fits(name):
     assert_all_fit(lw.workloads.get(name), SEEDS // 25)

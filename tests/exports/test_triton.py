@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose
 import loopwright as lw
 from loopwright.codegen.triton import body
 from loopwright.datasets.workloads import attention
+from loopwright.datasets.workloads.catalogue import LAYERS, PROGRAMS, YARDSTICK
 from loopwright.ir.algebra.expr import Load, rewrite
 from loopwright.ir.hardware.target import TARGETS
 from loopwright.measure.check.input_sets import expectations
@@ -383,7 +384,7 @@ def test_a_pipeline_that_triton_cannot_express_is_refused_before_any_search():
 REFUSED_CASES = ("full_cumsum", "embedding_backward", "adamw", "cache_append")
 
 
-@pytest.mark.parametrize("name", [name for name in lw.workloads.names() if name not in REFUSED_CASES])
+@pytest.mark.parametrize("name", [name for name in YARDSTICK | LAYERS | PROGRAMS if name not in REFUSED_CASES])
 def test_every_schedule_of_its_space_exports(tmp_path, name):
     space = narrowed(lw.workloads.get(name))
     for seed in range(SEEDS // 25):
