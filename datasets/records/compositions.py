@@ -14,10 +14,9 @@ from loopwright.datasets.records.files import SHIPPED as SHIPPED_RECORDS
 from loopwright.datasets.records.record import Choice
 from loopwright.support.errors import FormatError
 from loopwright.support.file_cache import write_whole
-from loopwright.support.formats import check_version
 
 SHIPPED: Final = SHIPPED_RECORDS.with_name("compositions.json.gz")
-COMPOSITIONS_VERSION: Final = 1
+"""It comes with the code that reads it, so it has no version of its own."""
 
 
 class Place(msgspec.Struct, frozen=True):
@@ -54,19 +53,12 @@ class Composition(msgspec.Struct, frozen=True):
     groupings: list[Grouping]
 
 
-class _File(msgspec.Struct):
-    version: int
-    compositions: list[Composition]
-
-
 def read(path: Path) -> list[Composition]:
     try:
-        file = msgspec.json.decode(gzip.decompress(path.read_bytes()), type=_File)
+        return msgspec.json.decode(gzip.decompress(path.read_bytes()), type=list[Composition])
     except (OSError, EOFError, zlib.error, msgspec.DecodeError) as error:
         raise FormatError(f"cannot read {path}: {error}") from None
-    check_version(file.version, COMPOSITIONS_VERSION, str(path))
-    return file.compositions
 
 
 def write(compositions: Sequence[Composition], path: Path) -> None:
-    write_whole(path, gzip.compress(msgspec.json.encode(_File(COMPOSITIONS_VERSION, list(compositions))), mtime=0))
+    write_whole(path, gzip.compress(msgspec.json.encode(list(compositions)), mtime=0))

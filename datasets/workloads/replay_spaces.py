@@ -71,7 +71,16 @@ def small_spaces() -> list[Pinned]:
         (
             _traced("half_matmul", lambda a, b: a @ b, "bf16", (3072, 2048), (2048, 4096)),
             _of(
-                "matmul", instruction="wgmma", swap=False, split=1, group=8, prefix="none", BK=64, occupancy=1, slots=4
+                "matmul",
+                instruction="wgmma",
+                swap=False,
+                split=1,
+                group=8,
+                prefix="none",
+                BK=64,
+                occupancy=1,
+                slots=4,
+                wide_panels=False,
             ),
         ),
     ]

@@ -246,6 +246,5 @@ class PredictedEnvironment(_WorkerEnvironment):
         return Space(self._pipeline, self._target, pin=self._pin, rules=method.rules.value)
 
     def _bench(self, method: Method) -> tuple[TrialRunner, Callable[[Trial], float]]:
-        default = self.tree(method).default.schedule
-        compiling = costs.compile_seconds([default], digest(default.to_json()))
+        compiling = costs.compile_seconds([self.tree(method).default.schedule])
         return PredictingRunner(as_model(DEFAULT_MODEL)), functools.partial(costs.trial_seconds, compiling)

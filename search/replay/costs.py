@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import statistics
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Final
 
 from loopwright.codegen.cuda.nvrtc import compiler_version
@@ -18,8 +18,8 @@ CHECK_SECONDS, SAMPLES, LEAST_SAMPLE_SECONDS = 0.008, 3, 0.001
 """A kernel is loaded and checked, and then timed in a few samples. Together these are what a busy H200 takes."""
 
 
-def compile_seconds(schedules: Iterable[Schedule], key: str) -> float:
-    """Return the median time that one core here takes to compile these. It is kept under `key`, so runs agree."""
+def compile_seconds(schedules: Sequence[Schedule]) -> float:
+    """Return the median time that one core here takes to compile these. It is cached, so that runs agree."""
 
     def timed(schedule: Schedule) -> float:
         began = time.monotonic()
@@ -27,9 +27,10 @@ def compile_seconds(schedules: Iterable[Schedule], key: str) -> float:
         return time.monotonic() - began
 
     def make() -> bytes:
-        return str(statistics.median([*map(timed, schedules)] or [0])).encode()
+        return str(statistics.median(map(timed, schedules))).encode()
 
-    return float(cached("features", digest("compile seconds", compiler_version(), key), make))
+    key = digest("compile seconds", compiler_version(), *(schedule.to_json() for schedule in schedules))
+    return float(cached("features", key, make))
 
 
 def trial_seconds(compiling: float, trial: Trial) -> float:

@@ -89,7 +89,7 @@ class Replay:
         if not records:
             return functools.partial(_of_key, {key: row.cost_seconds for key, row in self.by_key(rules).items()})
         sample = random.Random(0).sample(records, min(len(records), costs.COMPILED_SAMPLES))
-        compiling = costs.compile_seconds(filter(None, map(Record.replayed, sample)), digest(self.digest, rules))
+        compiling = costs.compile_seconds([record.replayed() or _nearest_schedule(record) for record in sample])
         return functools.partial(costs.trial_seconds, compiling)
 
     def describer(self, rules: str, describe: Callable[[Schedule], Any], cores: Cores) -> Describe:

@@ -68,7 +68,7 @@ def test_grouped_heads_attend_to_their_own_keys_in_either_order_of_the_axes(has_
 
 
 def test_every_kind_family_and_type_comes_up_with_odd_sizes_too():
-    pipelines = first(560)
+    pipelines = first(640)
     inputs = [spec for pipeline in pipelines for spec in pipeline.inputs.values()]
     assert {pipeline.name for pipeline in pipelines} == set(KINDS)
     assert min(Counter(map(family, pipelines))[name] for name in FAMILIES) >= 30

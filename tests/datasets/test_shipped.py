@@ -1,5 +1,6 @@
 """The shipped dataset and model."""
 
+import itertools
 import json
 from collections import Counter
 from pathlib import Path
@@ -29,11 +30,11 @@ def records():
     return files.read()
 
 
-def test_it_opens_in_plain_pandas_and_its_columns_are_documented():
+def test_it_opens_in_plain_pandas_and_its_columns_are_documented(records):
     table = pd.read_parquet(files.SHIPPED)
     assert files.SHIPPED.stat().st_size < 25e6
     assert (tuple(table.columns), set(table.family)) == ((*COLUMNS, "split"), set(FAMILIES))
-    assert list(table.split) == splits.column(files.read(), "workloads")
+    assert list(table.split) == splits.column(records, "workloads")
     assert [name for name in COLUMNS if f"`{name}`" not in (DOCS / "formats.md").read_text()] == []
 
 
@@ -71,10 +72,11 @@ def test_the_listed_spaces_are_whole(records):
     assert set(sizes) == {fingerprint(pipeline) for pipeline, _ in spaces}
     assert [500 <= sizes[fingerprint(pipeline)] <= 2000 for pipeline, _ in small] == [True] * 8
     assert (len(large) >= 4, min(sizes[fingerprint(pipeline)] for pipeline, _ in large) >= 5000) == (True, True)
-    measured = {(record.digest, tuple(json.loads(record.decisions).items())) for record in exhaustive}
     for pipeline, pin in spaces:
-        candidates = lw.Space(pipeline, "h200", pin=pin).candidates()
-        assert all((fingerprint(pipeline), c.key) in measured for c, _ in zip(candidates, range(25), strict=False))
+        digest = fingerprint(pipeline)
+        measured = {frozenset(json.loads(r.decisions).items() - pin.items()) for r in exhaustive if r.digest == digest}
+        candidates = itertools.islice(lw.Space(pipeline, "h200", pin=pin).candidates(), 25)
+        assert all(frozenset(candidate.answers.items() - pin.items()) in measured for candidate in candidates)
 
 
 def test_the_model_has_seen_the_training_workloads_and_no_others(records):

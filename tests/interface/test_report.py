@@ -68,7 +68,7 @@ def test_a_comparisons_report_shows_each_space_and_keeps_names_as_text(visit, tm
     options = {"strategies": {HOSTILE: "bayes", "_blind": "random"}, "models": ["decisions"], "budget": 12, "seeds": 2}
     lw.report(lw.compare(tmp_path / "toy.json", tmp_path / "rows.parquet", **options), tmp_path / "page.html")
     page = visit(tmp_path / "page.html")
-    assert page.get_by_role("cell", name=HOSTILE).count() == captions(page).count("Convergence in time") == 2
+    assert page.get_by_role("cell", name=HOSTILE).count() == captions(page).count("Convergence in time") == 3
     assert (captions(page).count("The roofline"), page.locator("pre.cuda").count()) == (1, 1)
 
 

@@ -87,7 +87,7 @@ def test_tiles_keep_in_step_with_upsampling_and_every_grouping_is_legal():
 
 def test_a_producer_whose_box_is_out_of_step_gets_a_kernel_of_its_own(monkeypatch):
     monkeypatch.setattr("loopwright.search.rules.windows.USUAL_PERIODS", ())
-    answers = {"where.inline": True, "where_2.inline": True, "astype.inline": True, "astype_2.memory": "shared"}
-    answers |= {"maximum.memory": "register", "maximum.vector": 2, "maximum.warps": 8, "maximum.rows": 4}
+    answers = {"astype.inline": True, "where.inline": True, "minimum.memory": "shared", "where_2.memory": "register"}
+    answers |= {"maximum.in_reader": True, "where_2.in_reader": True, "maximum.memory": "shared", "maximum.rows": 2}
     found = lw.Space(lw.workloads.get("camera_pipe"), "h100").complete(answers)
-    assert (len(found.schedule.plan.launches), "maximum.alone.vector" in found.answers) == (2, True)
+    assert (len(found.schedule.plan.launches), "maximum.alone.vector" in found.answers) == (3, True)

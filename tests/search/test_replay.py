@@ -104,11 +104,12 @@ def test_a_strategy_that_repeats_itself_is_told_so(search):
         search(lambda scorer, seed: SimpleNamespace(ask=list), 5)
 
 
-def test_the_float32_spaces_come_with_the_baselines_own():
+def test_the_small_float32_spaces_come_with_the_baselines_own():
     for name, space in replay.shipped().items():
-        assert set(space.rows) == ({"default", "li2018", "anderson2021"} if "_float32_" in name else {"default"})
+        has_baselines = "_float32_" in name and space.size("default") <= 2000
+        assert set(space.rows) == ({"default", "li2018", "anderson2021"} if has_baselines else {"default"})
         for rules in space.rows.keys() - {"default"}:
-            schedule = space.record.schedule
+            schedule = space.records[0].schedule
             today = lw.Space(schedule.pipeline, schedule.target, rules=rules).default
             assert space.table(rules).default.schedule == today.schedule
 
