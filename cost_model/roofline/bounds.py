@@ -87,6 +87,8 @@ def _is_broadcast(stage: Stage, variables: frozenset[object]) -> bool:
 
 @functools.lru_cache(maxsize=64)
 def _narrowest_factor_bytes(pipeline: Pipeline) -> int:
+    if sum(spec.dtype.kind == "int" and spec.dtype.bytes == 1 for spec in pipeline.arrays.values()) > 1:
+        return 1  # widened, they may still be multiplied as integers
     dtypes = {node.dtype for stage in pipeline.stages for node in walk(stage.body)}
     return min((dtype.bytes for dtype in dtypes if dtype.is_narrow), default=4 if "tf32" in pipeline.allow else 0)
 
