@@ -229,7 +229,7 @@ class Algorithm:
             axes[axis] = self._scalars.named(f"hl.{self._clamp}({variable}, 0, {axis.extent - 1})", axis.name)
         body = selection.entries(stage.body)[0] if (selection := Selection.of(stage.reducer)) else stage.body
         is_float_sum = stage.reducer is not None and stage.reducer.kind == "sum" and body[0].dtype.is_float
-        is_short_sum = is_float_sum and stage.nodes <= _MOST_NODES_IN_AN_UPDATE
+        is_short_sum = is_float_sum and _may_stand_in_an_update(stage, body)
         if (is_short_sum or all(map(_is_plain, body))) and not body[0].variables.isdisjoint(funcs.domain):
             return self._scalars.write(body, axes)
         return self._term_func(stage, funcs, body, axes)
@@ -249,7 +249,7 @@ class Algorithm:
         domain = {axis: clamped(variable, axis.extent) for axis, variable in funcs.domain.items()}
         dropped = constant(-1, scatter.destination.dtype)
         body = convert(select(scatter.lands, scatter.destination, dropped), INT32), scatter.value
-        is_short = funcs.form is Form.ORDERED and stage.nodes <= _MOST_NODES_IN_AN_UPDATE
+        is_short = funcs.form is Form.ORDERED and _may_stand_in_an_update(stage, body)
         at = axes | domain
         destination, term = self._scalars.write(body, at) if is_short else self._term_func(stage, funcs, body, at)
         destination, fold = self._scalars.named(destination, "destination"), factorable(stage, [term], self._scalars)
@@ -358,6 +358,13 @@ def _parameters(roots: Sequence[Expr]) -> list[Param]:
 def _fields(func: str, at: Sequence[str], count: int) -> list[str]:
     whole = element(func, at)
     return [whole] if count == 1 else [f"{whole}[{number}]" for number in range(count)]
+
+
+def _may_stand_in_an_update(stage: Stage, body: Sequence[Expr]) -> bool:
+    """Whether terms are short, and only multiply loaded floats. `rfactor` would simplify others, as `x * 0` to 0."""
+    floats = (node for node in walk(body) if node.dtype.is_float and not isinstance(node, Load))
+    is_product = all(isinstance(node, Op) and node.name in ("multiply", "convert") for node in floats)
+    return is_product and stage.nodes <= _MOST_NODES_IN_AN_UPDATE
 
 
 def _is_plain(term: Expr) -> bool:
