@@ -45,7 +45,7 @@ def inputs(run, small, monkeypatch):
     monkeypatch.setattr("loopwright.api.training.train", lambda *_, **__: as_model("network"))
     monkeypatch.setattr("loopwright.search.replay.workers.Processes", lambda role: InThread(1))
     monkeypatch.setattr("loopwright.reports.page._page", lambda _: os.urandom(8).hex())
-    monkeypatch.setattr("loopwright.reports.figures.convergence_of_methods", lambda *_: None)
+    monkeypatch.setattr("loopwright.reports.curves._figure", lambda *_: None)
     monkeypatch.setattr("loopwright.reports.figures.as_file", lambda *_: b"a figure")
 
 
