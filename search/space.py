@@ -10,7 +10,7 @@ from numbers import Integral
 from loopwright.datasets.records.record import Choice
 from loopwright.ir.hardware.target import Target
 from loopwright.ir.pipeline.pipeline import Pipeline
-from loopwright.ir.schedule.schedule import Schedule
+from loopwright.ir.schedule.schedule import Schedule, schedule_from_parts
 from loopwright.measure.runtime.device import resolve_target
 from loopwright.search.rule_sets.named import DEFAULT_RULES, RulesLike, as_rule_set
 from loopwright.search.tree.decision_tree import PIN_ATTEMPTS, Answer, Candidate, Tree
@@ -125,3 +125,9 @@ class Space(Tree):
     def __str__(self) -> str:
         lines = (f"{d.name} = {d.value!r}  of {', '.join(map(repr, d.choices))}" for d in self.default.decisions)
         return "\n".join([f"space of {self.pipeline.name} on {self.target.name}, along its default path:", *lines])
+
+
+def stored_space(pipeline: str, target: str, rules: str, pin: Mapping[str, Choice] | None = None) -> Space:
+    """Return today's space of a pipeline and a target that are given as JSON, as a record holds them."""
+    start = schedule_from_parts(pipeline, target, "[]")
+    return Space(start.pipeline, start.target, pin=pin, rules=rules)

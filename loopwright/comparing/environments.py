@@ -21,6 +21,7 @@ from loopwright.cost_model.models.protocol import reads_decisions
 from loopwright.datasets.records.noise import USUAL_NOISE
 from loopwright.datasets.records.record import Choice
 from loopwright.datasets.records.store import Store
+from loopwright.ir.hardware.target import Target
 from loopwright.ir.pipeline.pipeline import Pipeline
 from loopwright.ir.pipeline.serialization import fingerprint
 from loopwright.ir.schedule.schedule import Schedule
@@ -55,7 +56,7 @@ class Environment(ABC):
     identity: str
     """A key that changes whenever anything that affects the times does."""
     times: str = "measured"
-    """Whether they are "measured", "composed" or "predicted"."""
+    """Whether its times are "measured", "composed" or "predicted"."""
     noise: float = USUAL_NOISE
     is_stale: bool = False
     has_schedules: bool = True
@@ -102,22 +103,12 @@ class Environment(ABC):
             raise
 
 
-class LiveEnvironment(Environment):
-    """Runs on a GPU.
+class _PipelineEnvironment(Environment):
+    """Its spaces are those that each method's rules pose for a pipeline."""
 
-    Each run compiles and measures afresh, since reusing another's work would shorten its wall time.
-    """
-
-    def __init__(self, name: str, pipeline: Pipeline, resources: Resources, pin: Mapping[str, Choice]) -> None:
-        self.name, self.card = name, resources.card.name
-        self._pipeline, self._resources, self._pin = pipeline, resources, pin
-        setting = [
-            resources.card.name,
-            resources.card.driver,
-            compiler_version(),
-            json.dumps(dict(pin), sort_keys=True),
-        ]
-        self.identity = digest(fingerprint(pipeline), *setting)
+    _pipeline: Pipeline
+    _target: Target
+    _pin: Mapping[str, Choice]
 
     def check(self, method: Method) -> None:
         self.tree(method)
@@ -126,7 +117,25 @@ class LiveEnvironment(Environment):
         return self._pin
 
     def tree(self, method: Method) -> Tree:
-        return Space(self._pipeline, self._resources.card.target, pin=self._pin, rules=method.rules.value)
+        return Space(self._pipeline, self._target, pin=self._pin, rules=method.rules.value)
+
+
+class LiveEnvironment(_PipelineEnvironment):
+    """Runs on a GPU.
+
+    Each run compiles and measures afresh, since reusing another's work would shorten its wall time.
+    """
+
+    def __init__(self, name: str, pipeline: Pipeline, resources: Resources, pin: Mapping[str, Choice]) -> None:
+        self.name, self.card, self._target = name, resources.card.name, resources.card.target
+        self._pipeline, self._resources, self._pin = pipeline, resources, pin
+        setting = [
+            resources.card.name,
+            resources.card.driver,
+            compiler_version(),
+            json.dumps(dict(pin), sort_keys=True),
+        ]
+        self.identity = digest(fingerprint(pipeline), *setting)
 
     def run(self, tasks: Sequence[Task]) -> Iterator[tuple[Task, Run]]:
         gpu, cores = self._resources.gpus[0], self._resources.cores
@@ -223,7 +232,7 @@ class ReplayEnvironment(_WorkerEnvironment):
         return self._replay.describer(method.rules.value, method.model.value.describe, self._workers.cores)
 
 
-class PredictedEnvironment(_WorkerEnvironment):
+class PredictedEnvironment(_PipelineEnvironment, _WorkerEnvironment):
     """The shipped model stands in for the GPU. A strategy that asked the same model would know the times beforehand."""
 
     times, noise, usual_model = "predicted", 0.0, "analytic"
@@ -235,15 +244,6 @@ class PredictedEnvironment(_WorkerEnvironment):
         self.name, self.card = pipeline.name, self._target.name
         setting = repr(self._target), json.dumps(dict(pin), sort_keys=True), SHIPPED.read_bytes()
         self.identity = digest(fingerprint(pipeline), *setting)
-
-    def check(self, method: Method) -> None:
-        self.tree(method)
-
-    def pins(self, method: Method) -> Mapping[str, Choice]:
-        return self._pin
-
-    def tree(self, method: Method) -> Tree:
-        return Space(self._pipeline, self._target, pin=self._pin, rules=method.rules.value)
 
     def _bench(self, method: Method) -> tuple[TrialRunner, Callable[[Trial], float]]:
         compiling = costs.compile_seconds([self.tree(method).default.schedule])

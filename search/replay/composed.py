@@ -14,11 +14,11 @@ from loopwright.datasets.records.compositions import Composition, Grouping, Plac
 from loopwright.datasets.records.other_tuners import Row
 from loopwright.datasets.records.record import Choice
 from loopwright.ir.schedule.kernels import Members
-from loopwright.ir.schedule.schedule import Schedule, schedule_from_parts
+from loopwright.ir.schedule.schedule import Schedule
 from loopwright.measure.outcome import Status
 from loopwright.search.recombination import renamed
 from loopwright.search.replay.table import MeasuredSpace
-from loopwright.search.space import Space
+from loopwright.search.space import stored_space
 from loopwright.search.tree.decision_tree import Answer, Candidate, Key, Tree
 from loopwright.search.tree.decisions import Decision
 from loopwright.search.tree.trial import KernelTime, Trial
@@ -67,10 +67,7 @@ class Assembly:
         return whole.schedule
 
 
-@functools.lru_cache(maxsize=8)
-def _space(pipeline: str, target: str, rules: str) -> Space:
-    start = schedule_from_parts(pipeline, target, "[]")
-    return Space(start.pipeline, start.target, rules=rules)
+_space = functools.lru_cache(maxsize=8)(stored_space)
 
 
 class ComposedSpace(Tree):

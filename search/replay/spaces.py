@@ -18,12 +18,12 @@ from loopwright.datasets.records.compositions import Composition
 from loopwright.datasets.records.noise import USUAL_NOISE
 from loopwright.datasets.records.other_tuners import Row
 from loopwright.datasets.records.record import Choice, Record, split_pins
-from loopwright.ir.schedule.schedule import Schedule, schedule_from_parts
+from loopwright.ir.schedule.schedule import Schedule
 from loopwright.measure.workers.resources import Cores
 from loopwright.search.replay import composed, costs
 from loopwright.search.replay.table import MeasuredSpace, ReplayRunner
 from loopwright.search.scoring import Describe
-from loopwright.search.space import Space
+from loopwright.search.space import Space, stored_space
 from loopwright.search.tree.decision_tree import Candidate, Key, Tree
 from loopwright.search.tree.trial import Trial
 from loopwright.search.tuning.runners import TrialRunner
@@ -44,7 +44,7 @@ class Replay:
 
     @functools.cached_property
     def records(self) -> list[Record]:
-        """They are none for another tuner's file."""
+        """The records behind all rows. Another tuner's file has none."""
         return [row.record for rows in self.rows.values() for row in rows if row.record]
 
     @property
@@ -159,8 +159,7 @@ def _space_of(record: Record) -> Space | None:
     """Return the space that a record was measured in, or None if today's rules no longer make it."""
     rules, pins = split_pins(record.pins)
     try:
-        start = schedule_from_parts(record.pipeline, record.target, "[]")
-        return Space(start.pipeline, start.target, pin=pins, rules=rules)
+        return stored_space(record.pipeline, record.target, rules, pins)
     except Error:
         return None
 
@@ -173,8 +172,7 @@ def _descriptions(rows: Sequence[Row], describe: Callable[[Schedule], Any], core
 
 def _nearest_schedule(record: Record) -> Schedule:
     """Return what today's rules make of the answers of a record whose steps the compiler now refuses."""
-    start = schedule_from_parts(record.pipeline, record.target, "[]")
-    space = Space(start.pipeline, start.target, rules=split_pins(record.pins)[0])
+    space = stored_space(record.pipeline, record.target, split_pins(record.pins)[0])
     return (space.complete(json.loads(record.decisions)) or space.default).schedule
 
 

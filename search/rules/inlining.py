@@ -26,7 +26,7 @@ OPERATIONS_A_BYTE, OPERATIONS_A_LAUNCH = 8, 60_000_000
 """About how many operations a card's threads do in the time that it moves one byte, and in that of one launch."""
 LOAD_OPERATIONS: Final = 3
 MOST_STORED_FOR_REUSE: Final = 1 << 24
-"""A stage that dwarfs the pipeline's arrays may still be stored if it is read repeatedly and has this many elements."""
+"""Up to this many elements, a stage that dwarfs the pipeline's arrays may be stored, if it is read repeatedly."""
 
 
 def inlining_rule(schedule: Schedule, name: str, choose: Choose, *, is_better_in_tiles: bool = False) -> Schedule:

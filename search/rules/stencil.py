@@ -108,7 +108,7 @@ def stencil_rule(schedule: Schedule, name: str, choose: Choose, group: Group | N
         shape = decide(shape, "rows", powers(min(16, ceil_div(along_warps, shape.warps))), default)
     if axes.layers:
         shape = decide(shape, "layers", powers(min(8, axes.layers.extent)), usual_layers * longer)
-    # A tile that is out of step with a division takes a whole axis for a box. The farthest producers then stay out.
+    # If a tile is no multiple of an upsampling factor, a box spans a whole axis. Drop producers until it fits.
     attempts = itertools.chain([built(shape)], (built(shape, n) for n in reversed(range(len(group.producers)))))
     placed, taken = next((each for each in attempts if does_fit(*each)), built(shape))
     return with_streaming(_with_occupancy(placed, taken, anchor, choose, is_capped=longer == 1), anchor.name, choose)
