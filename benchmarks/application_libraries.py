@@ -24,6 +24,7 @@ import loopwright as lw
 from loopwright.codegen.halide.algorithm import Algorithm, Needs
 from loopwright.codegen.halide.scalars import stored_type
 from loopwright.datasets.workloads.applications import APPLICATIONS
+from loopwright.support.file_cache import digest
 
 MOST_SECONDS = 900
 """A build that takes longer counts as refused."""
@@ -82,7 +83,13 @@ def _by_export(name: str, decisions: dict, path: Path) -> dict:
         inputs, pipeline = runpy.run_path(str(lw.export(schedule, "halide", folder)[0]))["build"]()
     _estimate(schedule.pipeline, Algorithm(schedule.pipeline, Needs()), inputs, pipeline.outputs())
     halide_pipelines.compile_library(pipeline, inputs, TARGET, path)
-    return {"decisions": decisions}
+    return {"launches": len(halide_pipelines.launches_of(pipeline, inputs))}
+
+
+@functools.cache
+def _algorithm_digest(name: str) -> str:
+    algorithm = Algorithm(loosely_traced(name), Needs())
+    return digest(*algorithm.helpers, *algorithm.lines, *algorithm.layouts)
 
 
 def _reporting(build, note: Path) -> None:
@@ -94,13 +101,14 @@ def _reporting(build, note: Path) -> None:
 
 
 def build(name: str, label: str, folder: Path, decisions: dict | None = None) -> dict:
-    """Make `NAME.LABEL.so` unless it is there, and return the facts in `NAME.LABEL.json`.
+    """Make `NAME.LABEL.so` unless it is up to date, and return the facts in `NAME.LABEL.json`.
 
     A label is "Li2018", "Anderson2021-N" for the Nth sample, or "exported" for the schedule with these `decisions`.
     Each build has a process of its own, since a plugin may abort or run out of memory.
     """
     library, note = folder / f"{name}.{label}.so", folder / f"{name}.{label}.json"
-    if not note.exists() or json.loads(note.read_text()).get("decisions") != decisions:
+    made_of = {"algorithm": _algorithm_digest(name)} | ({"decisions": decisions} if decisions else {})
+    if not note.exists() or any(json.loads(note.read_text()).get(key) != value for key, value in made_of.items()):
         note.unlink(missing_ok=True)
         making = (_by_plugin, name, label) if decisions is None else (_by_export, name, decisions)
         process = multiprocessing.get_context("fork").Process(
@@ -110,6 +118,6 @@ def build(name: str, label: str, folder: Path, decisions: dict | None = None) ->
         process.join(MOST_SECONDS)
         cause = f"it took over {MOST_SECONDS} s" if process.is_alive() else "it crashed"
         process.kill()
-        if not note.exists():
-            note.write_text(json.dumps({"refusal": cause}))
+        facts = json.loads(note.read_text()) if note.exists() else {"refusal": cause}
+        note.write_text(json.dumps(facts | made_of))
     return json.loads(note.read_text())

@@ -1,4 +1,4 @@
-"""How hard each listed replay space is. It needs no GPU.
+"""How hard each replay space is. It needs no GPU.
 
 python benchmarks/hard_spaces.py --out benchmarks/results/hard_spaces
 """
@@ -17,7 +17,9 @@ from table import captioned
 
 from loopwright.cost_model.models.decisions import UnaskedModel
 from loopwright.cost_model.models.named import DEFAULT_MODEL, as_model
+from loopwright.cost_model.models.protocol import CostModel
 from loopwright.measure.workers.compilers import CompilerPool
+from loopwright.search.replay.composed import measured_groupings, table_of
 from loopwright.search.replay.runs import run_once
 from loopwright.search.replay.sources import shipped
 from loopwright.search.replay.spaces import ComposedReplay, Replay
@@ -25,7 +27,7 @@ from loopwright.search.sampling import variant
 from loopwright.search.scoring import Scorer
 from loopwright.search.strategies.drawing import draw_new
 
-BUDGET, NEAR = 50, 1.05
+BUDGET, NEAR, BINS = 50, 1.05, 2000
 FIRST_TEMPERATURE, COOLING, TRIES = 0.3, 0.92, 50
 
 
@@ -53,11 +55,45 @@ class Annealer:
                 self._current = trial
 
 
-def row_of(replay: Replay, seeds: int, cores: CompilerPool) -> list[str]:
-    table, runner, best_us = replay.table("default"), replay.runner("default"), replay.optimum_of("default")
-    candidates, rows, model = list(table.candidates()), replay.by_key("default"), as_model(DEFAULT_MODEL)
+def near_count(times: list[list[float]], limit_us: float) -> float:
+    """Return in how many ways each kernel can take one of its times, such that their sum is within the limit.
+
+    Each time is rounded to a two-thousandth of the room that the best ones leave.
+    """
+    if (room := limit_us - sum(map(min, times))) < 0:
+        return 0
+    ways = np.ones(1)
+    for own in map(np.array, times):
+        losses = np.rint((own[own <= own.min() + room] - own.min()) / room * BINS).astype(int)
+        ways = np.convolve(ways, np.bincount(losses))[: BINS + 1]
+    return ways.sum()
+
+
+def composed_facts(replay: ComposedReplay, model: CostModel, cores: CompilerPool) -> tuple[float, float]:
+    """Return how many schedules are near the optimum, and the time of the one whose kernels the model ranks first."""
+    composition, kernels, limit_us = replay.compositions["default"], replay.kernels("default"), NEAR * replay.optimum_us
+    times = {table: [row.time_us or math.inf for row in rows.values()] for table, rows in kernels.items()}
+    descriptions, favourites = replay.kernel_descriptions("default", cores), {}
+    for table, rows in kernels.items():
+        predicted = model.predict([descriptions[table, key] for key in rows])
+        favourites[table] = predicted.min(), times[table][predicted.argmin()]
+    groupings = [[table_of(composition.places[n]) for n in x.places] for x in measured_groupings(composition, kernels)]
+    first = min(groupings, key=lambda tables: sum(favourites[table][0] for table in tables))
+    near = sum(near_count([times[table] for table in tables], limit_us) for tables in groupings)
+    return near, sum(favourites[table][1] for table in first)
+
+
+def listed_facts(replay: Replay, model: CostModel, cores: CompilerPool) -> tuple[float, float]:
+    candidates, rows = list(replay.table("default").candidates()), replay.by_key("default")
     times = np.array([rows[candidate.key].time_us or math.inf for candidate in candidates])
     favourite = model.predict(list(map(replay.describer("default", model.describe, cores), candidates))).argmin()
+    return (times <= NEAR * times.min()).sum(), times[favourite]
+
+
+def row_of(replay: Replay, seeds: int, cores: CompilerPool) -> list[str]:
+    table, runner, best_us = replay.table("default"), replay.runner("default"), replay.optimum_of("default")
+    is_composed, size = isinstance(replay, ComposedReplay), replay.size("default")
+    near, first_us = (composed_facts if is_composed else listed_facts)(replay, as_model(DEFAULT_MODEL), cores)
 
     def annealed(sign: int) -> float:
         def strategy(scorer: Scorer, seed: int) -> Annealer:
@@ -67,14 +103,9 @@ def row_of(replay: Replay, seeds: int, cores: CompilerPool) -> list[str]:
         return float(np.mean([best_us / run.best_us for run in runs]))
 
     annealer, twin = annealed(1), annealed(-1)
-    shares = (f"{share:.3f}" for share in (best_us / times[favourite], annealer, twin))
-    return [
-        replay.name,
-        f"{len(times):,}",
-        f"{(times <= NEAR * best_us).mean():.2%}",
-        *shares,
-        f"{annealer / twin - 1:.1%}",
-    ]
+    shares = (f"{share:.3f}" for share in (best_us / first_us, annealer, twin))
+    name, count = replay.name + ", composed" * is_composed, f"{size:,}" if size < 1e6 else f"{size:.1e}"
+    return [name, count, f"{100 * near / size:.2g}%", *shares, f"{annealer / twin - 1:.1%}"]
 
 
 def main() -> None:
@@ -83,7 +114,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("hard_spaces"), help="the table's path, with no suffix")
     arguments = parser.parse_args()
     with closing(CompilerPool()) as cores:
-        rows = [row_of(x, arguments.seeds, cores) for x in shipped().values() if not isinstance(x, ComposedReplay)]
+        rows = [row_of(x, arguments.seeds, cores) for x in shipped().values()]
     head = ["space", "schedules", "within 5%", "the model's first pick", "annealer", "its twin", "margin"]
     caption = f"Shares of the optimum, with {BUDGET} measurements and {arguments.seeds} seeds, {datetime.date.today()}."
     Path(f"{arguments.out}.md").write_text(table := captioned(caption, [head, *rows]))

@@ -160,11 +160,13 @@ class Scorer:
 
     def expected_gains(self, points: Sequence[Point], best_us: float) -> Floats:
         """Return each point's expected improvement on `best_us`, in the logarithm of the time."""
-        from scipy.special import ndtr
+        return expected_gains(np.log(best_us / np.array(self.predict(points))), self.uncertainty(points))
 
-        spread = np.maximum(self.uncertainty(points), 1e-9)
-        lead = np.log(best_us / np.array(self.predict(points))) / spread
-        return np.asarray(spread * (lead * ndtr(lead) + np.exp(-(lead**2) / 2) / math.sqrt(2 * math.pi)))
+    def covariance(self, points: Sequence[Point]) -> Floats:
+        """Return the covariance of the logarithms of the times. They are independent unless the model says how not."""
+        if joint := getattr(self._model, "covariance", None):
+            return np.asarray(joint([point.description for point in points]), np.float64)
+        return np.diag(self.uncertainty(points) ** 2)
 
     def ranked(self, points: Sequence[Point], optimism: float = 0.0) -> list[Point]:
         """Return the points by predicted time, fastest first. Ties keep their order."""
@@ -178,6 +180,15 @@ class Scorer:
             guesses = checked_predictions(self._trained, descriptions)
             self._scale = statistics.median(us / guess for us, guess in zip(times, guesses, strict=True) if us)
         self._model = self._trained.adapted(descriptions, [us and us / self._scale for us in times])
+
+
+def expected_gains(leads: Floats, spreads: Floats) -> Floats:
+    """Return the mean of the positive part of normal variables, whose own means are `leads`."""
+    from scipy.special import ndtr
+
+    spreads = np.maximum(spreads, 1e-9)
+    scores = leads / spreads
+    return np.asarray(spreads * (scores * ndtr(scores) + np.exp(-(scores**2) / 2) / math.sqrt(2 * math.pi)))
 
 
 unshipped = functools.lru_cache(maxsize=32)(pickle.loads)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Sequence
@@ -328,8 +329,9 @@ class _Counter:
             counts.load_grid_run_bytes = run.grid
 
 
+@functools.lru_cache(maxsize=2048)
 def count(launch: Launch, target: Target) -> Counts:
-    """Return the counts of one launch."""
+    """Return the counts of one launch. They are cached, since the planner gives many schedules the same launch."""
     counter, producer = _Counter(launch, target.sms), launch.producer
     counts = counter.counts
     counter.visit(producer.body if producer else (), _Scope())

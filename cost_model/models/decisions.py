@@ -50,6 +50,9 @@ class DecisionModel(CostModel):
     def uncertainty(self, descriptions: Sequence[Answers]) -> Floats:
         return self._process.spread(descriptions) if self._process else np.ones(len(descriptions))
 
+    def covariance(self, descriptions: Sequence[Answers]) -> Floats:
+        return self._process.covariance(descriptions) if self._process else np.eye(len(descriptions))
+
     def adapted(self, descriptions: Sequence[Answers], times_us: Sequence[float | None]) -> Self:
         model = copy.copy(self)
         if len(set(filter(None, times_us))) > 1:
@@ -71,8 +74,8 @@ class UnaskedModel(DecisionModel):
 class _Process:
     """A Gaussian process over answers, whose kernel is exp(-Σ weight × distance). The weights are fitted to the times.
 
-    Each decision has two distances: whether its answers differ at all, since hardware favours particular sizes, and for
-    numbers the logarithm of their ratio.
+    Each decision has a distance for whether its answers differ at all, since hardware favours particular sizes. Numbers
+    have two more: the logarithm of their ratio, and whether only one is a power of two.
     """
 
     def __init__(self, known: Sequence[Answers], times_us: Sequence[float | None]) -> None:
@@ -90,44 +93,52 @@ class _Process:
         wanted = (log_us[kept] - self._centre) / self._scale
         distances = self._distances(self._known)
         *self._weights, noise = _likeliest(distances, wanted)
-        self._process = GaussianProcess(self._likeness(self._known), noise, wanted)
+        self._process = GaussianProcess(self._likeness(self._known, self._known), noise, wanted)
 
     def _columns(self, descriptions: Sequence[Answers]) -> Floats:
-        """Return a row for each schedule: a code for each answer, and then the logarithm of each answer's size."""
-        return np.array([self._row(tuple(each.items())) for each in descriptions]).reshape(-1, 2 * len(self._names))
+        """Return a row for each schedule: a code for each answer, then the logarithm of each, then whether it is 2ⁿ."""
+        return np.array([self._row(tuple(each.items())) for each in descriptions]).reshape(-1, 3 * len(self._names))
 
     def _encoded(self, key: tuple[tuple[str, Choice], ...]) -> list[float]:
         values = list(map(dict(key).get, self._names))
         codes = [self._words.get(pair, -1) for pair in zip(self._names, values, strict=True)]
-        return [*codes, *(math.log2(abs(value) + 0.5) if type(value) is int else -1 for value in values)]
+        sizes = [abs(value) if type(value) is int else 0 for value in values]
+        return [*codes, *(math.log2(size + 0.5) for size in sizes), *(size.bit_count() <= 1 for size in sizes)]
 
     def _distances(self, columns: Floats) -> Floats:
         gaps = np.abs(columns.T[:, :, None] - self._known.T[:, None, :])
         gaps[: len(self._names)] = gaps[: len(self._names)] > 0
         return gaps
 
-    def _likeness(self, columns: Floats) -> Floats:
-        """Return the kernel between these schedules (rows) and the measured ones (columns)."""
+    def _likeness(self, rows: Floats, columns: Floats) -> Floats:
+        """Return the kernel between two lists of schedules."""
         from scipy.spatial.distance import cdist
 
         count, weights = len(self._names), np.array(self._weights)
-        differing = cdist(columns[:, :count], self._known[:, :count], "hamming", w=weights[:count])
-        apart = cdist(columns[:, count:], self._known[:, count:], "cityblock", w=weights[count:])
+        differing = cdist(rows[:, :count], columns[:, :count], "hamming", w=weights[:count])
+        apart = cdist(rows[:, count:], columns[:, count:], "cityblock", w=weights[count:])
         return np.asarray(np.exp(-differing * weights[:count].sum() - apart))
 
     def mean(self, descriptions: Sequence[Answers]) -> Floats:
-        return np.asarray(self._centre + self._scale * self._process.mean(self._likeness(self._columns(descriptions))))
+        cross = self._likeness(self._columns(descriptions), self._known)
+        return np.asarray(self._centre + self._scale * self._process.mean(cross))
 
     def spread(self, descriptions: Sequence[Answers]) -> Floats:
-        variance = self._process.variance(self._likeness(self._columns(descriptions)), 1.0)
+        variance = self._process.variance(self._likeness(self._columns(descriptions), self._known), 1.0)
         return np.asarray(self._scale * np.sqrt(np.maximum(variance, LEAST_VARIANCE)))
+
+    def covariance(self, descriptions: Sequence[Answers]) -> Floats:
+        new = self._columns(descriptions)
+        unscaled = self._process.covariance(self._likeness(new, self._known), self._likeness(new, new))
+        return np.asarray(self._scale**2 * unscaled)
 
 
 def _likeliest(distances: Floats, wanted: Floats) -> Floats:
     """Return the kernel's most probable parameters: a weight for each distance, and then the noise."""
     from scipy.optimize import minimize
 
-    flat = distances.reshape(len(distances), -1)
+    varies = distances.any(axis=(1, 2))  # the others keep the usual weight, and cost the fit nothing
+    flat = distances[varies].reshape(varies.sum(), len(wanted) ** 2)
     usual = np.log(np.append(np.full(len(flat), 1 / max(flat.mean(axis=1).sum(), 1e-9)), USUAL_NOISE))
 
     def cost(logarithms: Floats) -> tuple[float, Floats]:
@@ -139,4 +150,7 @@ def _likeliest(distances: Floats, wanted: Floats) -> Floats:
         return process.loss + offsets @ offsets / 2, slopes + offsets / PRIOR_SPREAD
 
     bounds = [(value - FIT_RANGE, value + FIT_RANGE) for value in usual]
-    return np.asarray(np.exp(minimize(cost, usual, jac=True, bounds=bounds, options={"maxiter": FIT_STEPS}).x))
+    fitted = minimize(cost, usual, jac=True, bounds=bounds, options={"maxiter": FIT_STEPS}).x
+    logarithms = np.full(len(distances) + 1, usual[0])
+    logarithms[np.append(varies, True)] = fitted
+    return np.exp(logarithms)

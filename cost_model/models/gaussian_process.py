@@ -33,6 +33,11 @@ class GaussianProcess:
         """Return the posterior variance at each new point. Rounding may leave it slightly below 0."""
         return np.asarray(prior_variance - ((cross @ self._whitening.T) ** 2).sum(axis=1))
 
+    def covariance(self, cross: Floats, prior: Floats) -> Floats:
+        """Return the posterior covariance among new points, given their `prior` one."""
+        whitened = cross @ self._whitening.T
+        return np.asarray(prior - whitened @ whitened.T)
+
     def loss_gradient(self) -> Floats:
         """Return the derivative of `loss` by each element of the covariance matrix."""
         precision = self._whitening.T @ self._whitening

@@ -18,7 +18,7 @@ GROUPED_STAGES: Final = {
     "stencil_chain": ("add_25", "add_26", "add_27", "add_28", "add_29", "add_30", "add_31"),
     "camera_pipe": ("astype", "maximum", "where", "where_2", "minimum", "astype_2"),
     "bilateral_grid": ("sum", "add_2", "add_3", "add_4", "multiply", "minimum_2", "add_5", "subtract"),
-    "max_filter": ("pad", "maximum", "maximum_2", "maximum_3", "maximum_4", "maximum_5"),
+    "lens_blur": ("concatenate", "divide", "add_12", "add_13", "add_14", "pad_16", "max"),
     "local_laplacian": ("add", "add_2", "divide_2", "divide_3", "pad_2", "pad_27", "add_22", "add_24"),
     "interpolate": ("concatenate", "divide", "pad_2", "divide_3", "pad_17", "add_8", "pad_18"),
     "bilateral_slice_gradient": (

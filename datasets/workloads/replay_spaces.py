@@ -122,6 +122,7 @@ def large_spaces() -> list[Pinned]:
         (
             _traced("unsharp_mask", filters.unsharp, "f32", (3, 1500, 2000)),
             _of("pad", inline=True)
+            | _of("add", memory="shared")
             | _each("inline", False, "add_2", "divide")
             | _each("in_reader", True, "add", "add_2", "divide"),
         ),

@@ -165,6 +165,14 @@ class Nest:
     streamed: frozenset[str] = frozenset()
     """The tensors that it loads or stores with a streaming hint. Its own name stands for its stores."""
 
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        """It is of the fields that tell most nests apart, since others are mappings."""
+        return hash((self.stage, self.layout, tuple(self.coordinates.values())))
+
     @staticmethod
     def of(stage: Stage) -> Nest:
         """Return the unscheduled nest of a stage: one serial loop for each axis, with the reduced axes innermost."""

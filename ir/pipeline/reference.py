@@ -361,8 +361,9 @@ class Evaluator:
         """Reduce along the last dimension."""
         xp, first = self.xp, terms[0].data
         if reducer.kind in ARG_KINDS:
-            best = getattr(first, reducer.kind)(axis=-1)[..., None]
-            return [Value(xp.take_along_axis(term.data, best, -1)[..., 0]) for term in terms]
+            best, is_nan = getattr(xp, reducer.kind)(first, axis=-1), first != first
+            best = xp.where(is_nan.any(axis=-1), is_nan.argmax(axis=-1), best)  # CuPy takes any NaN, not the first
+            return [Value(xp.take_along_axis(term.data, best[..., None], -1)[..., 0]) for term in terms]
         if reducer.kind in ("sum", "prod") and reducer.identity[0].dtype is not BOOL:
             total = xp.asarray(getattr(first, reducer.kind)(axis=-1)).astype(first.dtype, copy=False)
             return [Value(total), *(Value(xp.asarray(sizes.data.max(axis=-1))) for sizes in terms[1:])]

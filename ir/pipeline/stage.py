@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -255,6 +256,11 @@ class Stage:
         return tuple(dict.fromkeys(load.tensor for load in self.loads))
 
     @cached_property
+    def fields_read(self) -> dict[tuple[str, int], Load]:
+        """One load of each field of a tensor that it reads."""
+        return {(load.tensor, load.field): load for load in self.loads}
+
+    @cached_property
     def nodes(self) -> int:
         return len(walk(self.body))
 
@@ -282,14 +288,22 @@ class Stage:
 
     def inlining(self, producers: Mapping[str, Stage]) -> Stage:
         """Return this stage with the expressions of elementwise `producers` in the place of their loads."""
+        read = tuple((name, producers[name]) for name in self.sources if name in producers)
+        return _inlined(self, read) if read else self
 
-        def expand(node: Expr) -> Expr:
-            if not isinstance(node, Load) or node.tensor not in producers:
-                return node
-            producer = producers[node.tensor]
-            return element_at(producer.body[node.field], producer.axes, node.at)
 
-        return replace(self, body=rewrite(self.body, expand)) if producers.keys() & self.sources else self
+@functools.lru_cache(maxsize=1024)
+def _inlined(reader: Stage, read: tuple[tuple[str, Stage], ...]) -> Stage:
+    """This is cached because a search inlines the same stages for every candidate."""
+    producers = dict(read)
+
+    def expand(node: Expr) -> Expr:
+        if not isinstance(node, Load) or node.tensor not in producers:
+            return node
+        producer = producers[node.tensor]
+        return element_at(producer.body[node.field], producer.axes, node.at)
+
+    return replace(reader, body=rewrite(reader.body, expand))
 
 
 @dataclass(frozen=True)

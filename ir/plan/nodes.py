@@ -327,7 +327,7 @@ class Producer(NamedTuple):
     """The registers that each thread of the computing warps may use."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Launch:
     """One kernel and its grid."""
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import graphlib
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import suppress
 
 from loopwright.ir.hardware.target import VECTOR_BYTES, ShaderTarget, Target
@@ -34,6 +35,14 @@ from loopwright.ir.plan.warp_roles import REGISTERS_BESIDE_WGMMA, register_share
 from loopwright.ir.plan.workgroups import check_workgroup
 from loopwright.support import limits
 from loopwright.support.errors import ScheduleError
+from loopwright.support.memo import Memo
+
+_STAGES, _LAUNCHES = Memo[object](64), Memo[Launch](2048)
+"""A token for each set of stages, and the launches planned under it.
+
+A search plans many schedules that share most of their kernels. A kernel's plan reads the stages of the others, but
+never their loops.
+"""
 
 
 def make_plan(nests: LoopForest, target: Target) -> Plan:
@@ -63,11 +72,13 @@ def _plan_as_it_is(nests: LoopForest, target: Target) -> Plan:
     kernels: dict[str, list[Nest]] = {}
     for nest in nests:
         kernels.setdefault(nests.root(nest).name, []).append(nest)
-    launches = []
+    launches, stages = [], _STAGES.get((nests.pipeline, nests.outputs, target, *(x.stage for x in nests)), object)
     for name in _launch_order(nests, kernels):
         try:
             if nests[name].stage.size:
-                launch = _launch(nests, nests[name], kernels[name], buffers, target)
+                make = functools.partial(_launch, nests, nests[name], kernels[name], buffers, target)
+                key = stages, _boundary(nests, kernels[name], buffers), tuple(kernels[name])
+                launch = _LAUNCHES.get(key, make) if len(kernels) > 1 else make()
                 launches += [fill for nest in kernels[name] for fill in _fills(nest, buffers)]
                 launches += [clearing(launch.tickets), launch] if launch.tickets else [launch]
         except ScheduleError as error:
@@ -75,6 +86,13 @@ def _plan_as_it_is(nests: LoopForest, target: Target) -> Plan:
     pipeline = nests.pipeline
     inputs = tuple(buffers.read[name, 0] for name in pipeline.inputs)
     return Plan(pipeline, target, inputs, buffers.outputs, tuple(launches))
+
+
+def _boundary(nests: LoopForest, members: Sequence[Nest], buffers: GlobalBuffers) -> Hashable:
+    """Return the buffers that a kernel reads and writes, and the nests that read an input that it changes."""
+    read = (buffers.read.get(key) for nest in members for key in nest.stage.fields_read)
+    rivals = (reader for nest in members for reader in nests.readers(changed_input(nest) or ""))
+    return tuple(read), tuple(buffer for nest in members for buffer in buffers.written(nest)), tuple(rivals)
 
 
 def _fills(nest: Nest, buffers: GlobalBuffers) -> Iterator[Launch]:

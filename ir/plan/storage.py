@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -10,7 +11,7 @@ from typing import Final
 
 from loopwright.ir.algebra.dtypes import DType
 from loopwright.ir.algebra.expr import Expr, Load, Op, unchecked
-from loopwright.ir.algebra.index import ZERO, Guard, Index, Var, flatten, within
+from loopwright.ir.algebra.index import ZERO, Guard, Index, Var, flatten, position_of, within
 from loopwright.ir.hardware.target import VECTOR_BYTES
 from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.loops.layout import Digit, Layout, Owner
@@ -42,8 +43,8 @@ class GlobalBuffers:
             for output, spec in zip(nests.outputs, pipeline.returned_specs, strict=False)
         )
         for reader in nests:
-            for load in reader.stage.loads:
-                key, made = (load.tensor, load.field), nests.by_name.get(load.tensor)
+            for key, load in reader.stage.fields_read.items():
+                made = nests.by_name.get(load.tensor)
                 if made and nests.root(made) is not nests.root(reader):
                     if made.place and made.place.frame is None:
                         raise ScheduleError(
@@ -236,7 +237,8 @@ class OnChipTiles:
         dtypes = exact_types(self._nests, nest)
         if place.memory != "shared":
             tile = ThreadTile.of(nest, held_loops(nest, 0 if nest.place else place.depth), dtypes)
-            slots = {(nest.name, r.name, r.at(load)): self._locate(tile, r, r.at(load)) for r, load in reads}
+            places = ((reader, reader.at(load)) for reader, load in reads)
+            slots = {(nest.name, r.name, at): self._locate(tile, r, at) for r, at in places}
             if stray := [reader for (_, reader, _), slot in slots.items() if slot is None]:
                 if place.memory or (place.frame is not None and self._nests.host(nest)):
                     raise ScheduleError(
@@ -277,39 +279,56 @@ class OnChipTiles:
         return Region.dense(base, box)
 
     def _locate(self, tile: ThreadTile, reader: Nest, at: Sequence[Index]) -> Index | None:
-        """Return the slot in which the reading thread holds the element `at`, or None if that cannot be proved.
-
-        The slot is guessed, from the loops' names or else from their strides, and the guess is then verified.
-        """
-        holder, hardware = tile.nest, self._threads.values
-        held = [holder.point[axis] for axis in holder.stage.axes]
-        own = [holder.var(loop) for loop in tile.loops]
-        must_stay = bool(holder.place and holder.place.memory)
-
-        def verified(guess: dict[Var, Index]) -> Index | None:
-            for var, value in guess.items():
-                if value.low < 0 or value.high >= var.extent or value.lookups:
-                    return None
-                if any(leaf.scope == HARDWARE for leaf in value.variables):
-                    return None
-            for made, wanted in zip(held, at, strict=True):
-                made = made.substitute(guess)
-                is_same = made == wanted or made.substitute(hardware) == wanted.substitute(hardware)
-                if not (is_same or (must_stay and _is_always_zero(made - wanted))):
-                    return None
-            return tile.slot.substitute(guess)
-
+        """Return the slot in which the reading thread holds the element `at`, or None if that cannot be proved."""
+        holder = tile.nest
+        own = tuple(holder.var(loop) for loop in tile.loops)
         namesakes = {loop.name: reader.var(loop).index for loop in reader.loops if not loop.owner.is_parallel}
-        slot = verified({var: namesakes.get(var.name, ZERO) for var in own})
-        if slot is not None:
-            return slot
-        origin, guess = dict.fromkeys(own, ZERO), dict.fromkeys(own, ZERO)
-        for made, wanted in zip(held, at, strict=True):
-            digits = [Digit(v.name, "", v.extent, made.terms[v]) for v in own if made.terms.get(v, 0) > 0]
-            offset = wanted.substitute(hardware) - made.substitute(origin).substitute(hardware)
-            values = Layout((), tuple(digits)).decompose({"": offset})
-            guess.update({var: values[var.name] for var in own if var.name in values})
-        return verified(guess)
+        return _slot(
+            tuple((holder.point[axis], index) for axis, index in zip(holder.stage.axes, at, strict=True)),
+            tuple((var, namesakes.get(var.name, ZERO)) for var in own),
+            tuple(self._threads.values.items()),
+            must_stay=bool(holder.place and holder.place.memory),
+        )
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _slot(
+    indices: tuple[tuple[Index, Index], ...],
+    namesakes: tuple[tuple[Var, Index], ...],
+    threads: tuple[tuple[Var, Index], ...],
+    *,
+    must_stay: bool,
+) -> Index | None:
+    """Return the iteration of a thread's loops in which each index that it made equals the one that is wanted.
+
+    That is guessed, from the reader's loops of the same names or else from strides, and the guess is then verified.
+    It is cached because the tiles that a search tries have most of these questions in common.
+    """
+    hardware, own = dict(threads), [var for var, _ in namesakes]
+
+    def verified(guess: dict[Var, Index]) -> Index | None:
+        for var, value in guess.items():
+            if value.low < 0 or value.high >= var.extent or value.lookups:
+                return None
+            if any(leaf.scope == HARDWARE for leaf in value.variables):
+                return None
+        for made, wanted in indices:
+            made = made.substitute(guess)
+            is_same = made == wanted or made.substitute(hardware) == wanted.substitute(hardware)
+            if not (is_same or (must_stay and _is_always_zero(made - wanted))):
+                return None
+        return position_of(own).substitute(guess)
+
+    slot = verified(dict(namesakes))
+    if slot is not None:
+        return slot
+    origin, guess = dict.fromkeys(own, ZERO), dict.fromkeys(own, ZERO)
+    for made, wanted in indices:
+        digits = [Digit(v.name, "", v.extent, made.terms[v]) for v in own if made.terms.get(v, 0) > 0]
+        offset = wanted.substitute(hardware) - made.substitute(origin).substitute(hardware)
+        values = Layout((), tuple(digits)).decompose({"": offset})
+        guess.update({var: values[var.name] for var in own if var.name in values})
+    return verified(guess)
 
 
 class Storage:

@@ -6,11 +6,12 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec
+from typing import TYPE_CHECKING, Any, Concatenate, NamedTuple, ParamSpec
 
 from loopwright.ir.hardware.target import DEFAULT_TARGET, Target, as_target
 from loopwright.ir.loops import steps as step
 from loopwright.ir.loops.forest import LoopForest
+from loopwright.ir.loops.nest import Nest
 from loopwright.ir.pipeline.pipeline import Pipeline, pipeline_from_json
 from loopwright.ir.pipeline.serialization import compact_json, encode_pipeline, parsed_part
 from loopwright.ir.pipeline.stage import Stage
@@ -41,6 +42,13 @@ def _method(step_class: Callable[Fields, step.Step]) -> Callable[Concatenate[Sch
     return method
 
 
+class Change(NamedTuple):
+    """Some steps, and the nests that they changed."""
+
+    steps: tuple[step.Step, ...]
+    nests: tuple[Nest, ...]
+
+
 @dataclass(frozen=True, init=False, repr=False)
 class Schedule:
     """How a pipeline runs on a target, as an immutable list of steps.
@@ -66,9 +74,21 @@ class Schedule:
 
     def then(self, new: step.Step) -> Schedule:
         """Apply a step that is given as an object. This method is internal."""
-        limits.STEPS.check("the schedule", len(self.steps) + 1, ScheduleError)
-        after, nests = object.__new__(Schedule), new.apply(self.nests)
-        vars(after).update(pipeline=self.pipeline, target=self.target, steps=(*self.steps, new), nests=nests)
+        return self._after((new,), new.apply(self.nests))
+
+    def since(self, earlier: Schedule) -> Change:
+        """Return what the last steps did, if they added and removed no stage. This method is internal."""
+        changed = tuple(nest for nest in self.nests if nest is not earlier.nests.by_name[nest.name])
+        return Change(self.steps[len(earlier.steps) :], changed)
+
+    def repeating(self, change: Change) -> Schedule:
+        """Make a change again, unchecked. All that its steps read must be as it was. This method is internal."""
+        return self._after(change.steps, self.nests.updated(*change.nests))
+
+    def _after(self, steps: tuple[step.Step, ...], nests: LoopForest) -> Schedule:
+        limits.STEPS.check("the schedule", len(self.steps) + len(steps), ScheduleError)
+        after = object.__new__(Schedule)
+        vars(after).update(pipeline=self.pipeline, target=self.target, steps=self.steps + steps, nests=nests)
         return after
 
     split = _method(step.Split)

@@ -26,7 +26,6 @@ from loopwright.search.collection.tally import Collection, LimitReached, Tally
 from loopwright.search.rule_sets.named import DEFAULT_RULES
 from loopwright.search.slices import Free, Slice
 from loopwright.search.space import Space
-from loopwright.search.tuning.recording import Recorder
 from loopwright.support.errors import DeviceError
 
 PIPELINES_A_GPU: Final = 8
@@ -115,7 +114,7 @@ class Collector:
         space = job.space(shared_gpu.gpu.card.target)
         tally, sampler = self._tally, None
         try:
-            with closing(Recorder(job.pipeline, shared_gpu.gpu, self._store)) as recorder:
+            with shared_gpu.recording(job.pipeline) as recorder:
                 sampler = SpaceSampler(space, self._resources.cores, recorder, shared_gpu, tally, self._seed)
                 if job.count is None:
                     origin = Origin.EXHAUSTIVE if job.free is None else Origin.COMPOSED

@@ -56,7 +56,7 @@ def composed(
 
 
 def jobs_of(composition: Composition) -> list[Job]:
-    """Return a job for each of a composition's distinct kernels."""
+    """Return a job for each of a composition's distinct kernels. Those that share a reference are neighbours."""
     return [
         Job(
             pipeline_from_json(composition.kernels[digest]),
@@ -65,7 +65,7 @@ def jobs_of(composition: Composition) -> list[Job]:
             composition.rules,
             composition.free,
         )
-        for digest, pins in dict.fromkeys((place.digest, place.pins) for place in composition.places)
+        for digest, pins in sorted({(place.digest, place.pins) for place in composition.places})
     ]
 
 

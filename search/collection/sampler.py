@@ -8,9 +8,10 @@ import json
 import math
 import random
 import threading
-from collections.abc import Generator, Iterable, Sequence
+from collections import Counter
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 from typing import Final
 
 import cloudpickle
@@ -19,6 +20,7 @@ from loopwright.cost_model.models.protocol import CostModel
 from loopwright.datasets.records.freshness import current
 from loopwright.datasets.records.record import Origin
 from loopwright.datasets.records.store import Store
+from loopwright.ir.pipeline.pipeline import Pipeline
 from loopwright.ir.pipeline.serialization import compact_json, fingerprint
 from loopwright.measure.binaries.binary import CRASHED
 from loopwright.measure.outcome import Outcome
@@ -51,6 +53,22 @@ class SharedGpu:
     def __init__(self, gpu: Gpu, store: Store) -> None:
         self.gpu, self.anchors = gpu, Anchors(gpu, store)
         self.turn = threading.Semaphore(2)  # one stores a record while the other measures
+        self._store, self._users, self._lock = store, Counter[Pipeline](), threading.Lock()
+
+    @contextmanager
+    def recording(self, pipeline: Pipeline) -> Iterator[Recorder]:
+        """Yield a recorder. The pipeline's reference stays on the GPU until no sampler is using it."""
+        recorder = Recorder(pipeline, self.gpu, self._store)
+        with self._lock:
+            self._users[pipeline] += 1
+        try:
+            yield recorder
+        finally:
+            with self._lock:
+                self._users -= Counter([pipeline])
+                is_last = pipeline not in self._users
+            if is_last:
+                recorder.close()
 
     def close(self) -> None:
         self.anchors.close()

@@ -136,9 +136,11 @@ class ComposedReplay(Replay):
         """The built-in features are joined from the kernels'. Any others need each whole schedule, which is slower."""
         if describe is not features:
             return functools.partial(_of_schedule, describe)
+        return functools.partial(composed.joined_features, self.kernel_descriptions(rules, cores))
+
+    def kernel_descriptions(self, rules: str, cores: Cores) -> dict[tuple[composed.Table, Key], Any]:
         rows = {(table, key): row for table, own in self.kernels(rules).items() for key, row in own.items()}
-        descriptions = _descriptions([*rows.values()], describe, cores)
-        return functools.partial(composed.joined_features, dict(zip(rows, descriptions, strict=True)))
+        return dict(zip(rows, _descriptions([*rows.values()], features, cores), strict=True))
 
 
 def _by_key(rows: Sequence[Row]) -> dict[Key, Row]:

@@ -6,23 +6,25 @@ among threads, no load is a vector, and no input is cached.
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Hashable, Sequence
 from typing import Final
 
-from loopwright.ir.algebra.expr import walk
+from loopwright.ir.algebra.index import Var
 from loopwright.ir.algebra.selection import Selection
 from loopwright.ir.hardware.target import WARP_LANES
 from loopwright.ir.loops.layout import Owner
 from loopwright.ir.loops.nest import Nest
-from loopwright.ir.schedule.schedule import Schedule
+from loopwright.ir.plan.footprint import footprint
+from loopwright.ir.schedule.schedule import Change, Schedule
 from loopwright.search.rule_sets.scatters import derive_with_scatters
-from loopwright.search.rule_sets.tilings import Tiling, tilings
+from loopwright.search.rule_sets.tilings import Tiling, tiling_tree
 from loopwright.search.rules.inlining import MAX_INLINED_NODES, is_never_stored
 from loopwright.search.rules.structure import carve, fused, ordered, spread, state_bytes
 from loopwright.search.tree.decisions import Choose, Chooser
 from loopwright.support.errors import ScheduleError
+from loopwright.support.memo import Memo
 
 SHORTEST_LEAD: Final = 16
 """The least extent of the axis along which a warp's lanes lie, if the stage has such an axis."""
@@ -38,6 +40,8 @@ USUAL_LEAD_THREADS, USUAL_OTHER_THREADS = 32, 4
 
 The original has no defaults, but our search needs them to complete a partial schedule.
 """
+_CHANGES, _PLACES = Memo[Change](1 << 13), Memo[list[str]](1 << 13)
+"""A search derives thousands of schedules that differ in one kernel, so what is done to the others is remembered."""
 
 
 def derive(schedule: Schedule, chooser: Chooser) -> Schedule:
@@ -54,9 +58,9 @@ def _inlining(schedule: Schedule, names: Sequence[str], chooser: Chooser) -> Sch
 def _placing(schedule: Schedule, names: Sequence[str], chooser: Chooser) -> Schedule:
     for name in [name for name in names if schedule.stage(name).size][::-1]:
         is_free = all(reader.name in names for reader in schedule.nests.readers(name))
-        choose, places = chooser(f"{name}."), dict(_places(schedule, name) if is_free else ())
-        place = choose("place", ["root", *places], "root")
-        schedule = _tiled(schedule, name, choose) if place == "root" else places[place]
+        choose = chooser(f"{name}.")
+        place = choose("place", ["root", *(_places(schedule, name) if is_free else ())], "root")
+        schedule = _tiled(schedule, name, choose) if place == "root" else _placed(schedule, name, place)
     return schedule
 
 
@@ -69,7 +73,7 @@ def _inlined(schedule: Schedule, name: str, choose: Choose) -> Schedule:
     work = sum(len(own) * reader.points for own, reader in zip(reads, readers, strict=True))
     if (len(readers) == 1 and work <= stage.size) or is_never_stored(nests, stage):
         return schedule.inline(name)
-    if work > MOST_REPEATED_WORK * stage.size or max(map(len, reads)) * len(walk(stage.body)) > MAX_INLINED_NODES:
+    if work > MOST_REPEATED_WORK * stage.size or max(map(len, reads)) * stage.nodes > MAX_INLINED_NODES:
         return schedule
     return schedule.inline(name) if choose("inline", [True, False], True) else schedule
 
@@ -81,16 +85,22 @@ def _tiled(schedule: Schedule, name: str, choose: Choose) -> Schedule:
         return _unrolled(schedule, name, 1)
     wide = [number for number, axis in enumerate(axes) if axis.extent >= SHORTEST_LEAD]
     lead = wide[-1] if wide and not schedule.nests.is_output(name) else len(axes) - 1
-    order = [lead, *(number for number in reversed(range(len(axes))) if number != lead)]
+    order = (lead, *(number for number in reversed(range(len(axes))) if number != lead))
     has_serial = not (stage.scan_axis or Selection.of(stage.reducer))  # a selection's state fills a thread's registers
-    left = tilings(tuple(axis.extent for axis in axes), lead, schedule.target.sms, has_serial=has_serial)
-    for part, kind in enumerate(Tiling._fields):
-        for number in order:
-            usual = 1 if kind == "serial" else USUAL_LEAD_THREADS if number == lead else USUAL_OTHER_THREADS
-            size = choose(f"{kind}_{axes[number].name}", sorted({tiling[part][number] for tiling in left}), usual)
-            left = [tiling for tiling in left if tiling[part][number] == size]
+    left = tiling_tree(tuple(axis.extent for axis in axes), order, schedule.target.sms, has_serial=has_serial)
+    for kind, number in itertools.product(Tiling._fields, order):
+        usual = 1 if kind == "serial" else USUAL_LEAD_THREADS if number == lead else USUAL_OTHER_THREADS
+        left = left[choose(f"{kind}_{axes[number].name}", left, usual)]
+    key = schedule.nests[name], order, left
+    return _changed(schedule, key, lambda: _with_tiling(schedule, name, axes, order, left))
 
-    (serial, threads), free_lanes = left[0], WARP_LANES
+
+def _changed(schedule: Schedule, key: Hashable, change: Callable[[], Schedule]) -> Schedule:
+    return schedule.repeating(_CHANGES.get(key, lambda: change().since(schedule)))
+
+
+def _with_tiling(schedule: Schedule, name: str, axes: Sequence[Var], order: Sequence[int], tiling: Tiling) -> Schedule:
+    stage, (serial, threads), free_lanes = schedule.stage(name), tiling, WARP_LANES
     for number in order:
         loop, lanes = axes[number].name, min(free_lanes, threads[number])
         parts = [("serial", serial[number]), ("lane", lanes), ("warp", threads[number] // lanes)]
@@ -121,18 +131,35 @@ def _unrolled(schedule: Schedule, name: str, points: int) -> Schedule:
     return carve(schedule, name, axis.name, [("term", terms)]).unroll(name, "term")
 
 
-def _places(schedule: Schedule, name: str) -> Iterator[tuple[str, Schedule]]:
-    """Yield each place other than a kernel of its own that the limits allow, and the schedule with the stage there."""
-    readers = schedule.nests.readers(name)
-    if not readers:
-        return
-    parent = schedule.nests.root(readers[0])
-    placings: dict[str, Callable[[Schedule, str, Nest], Schedule]] = {"block": _in_block, "thread": _in_thread}
-    for place, placing in placings.items():
-        with suppress(ScheduleError):
-            placed = placing(schedule, name, parent)
-            if _is_within_limits(placed, name):
-                yield place, placed
+def _surroundings(schedule: Schedule, name: str) -> Hashable:
+    """Return all that the places of a stage depend on: itself, its readers, and the first reader's kernel."""
+    nests, readers = schedule.nests, schedule.nests.readers(name)
+    members = [nests[member] for member in sorted(nests.kernel(readers[0]))]
+    sources = (nests.by_name.get(source) for member in (nests[name], *members) for source in member.stage.sources)
+    stages = tuple(source and source.stage for source in sources)
+    return nests[name], tuple(readers), tuple(members), stages, nests.is_output(name), schedule.target
+
+
+def _places(schedule: Schedule, name: str) -> list[str]:
+    """Return the places other than a kernel of its own that the limits allow."""
+
+    def allows(place: str) -> bool:
+        try:
+            return _is_within_limits(_placed(schedule, name, place), name)
+        except ScheduleError:
+            return False
+
+    if not schedule.nests.readers(name):
+        return []
+    return _PLACES.get(_surroundings(schedule, name), lambda: list(filter(allows, ("block", "thread"))))
+
+
+def _placed(schedule: Schedule, name: str, place: str) -> Schedule:
+    parent, placing = (
+        schedule.nests.root(schedule.nests.readers(name)[0]),
+        _in_block if place == "block" else _in_thread,
+    )
+    return _changed(schedule, (_surroundings(schedule, name), place), lambda: placing(schedule, name, parent))
 
 
 def _in_block(schedule: Schedule, name: str, parent: Nest) -> Schedule:
@@ -172,4 +199,4 @@ def _is_within_limits(schedule: Schedule, name: str) -> bool:
     points = math.prod(axis.extent for axis in box)
     if turns * points > MOST_REPEATED_WORK * nest.stage.size:
         return False
-    return max(launch.shared_bytes for launch in schedule.plan.launches) <= MOST_SHARED_BYTES
+    return footprint(nests, name, schedule.target).shared_bytes <= MOST_SHARED_BYTES

@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Final, NamedTuple
+from typing import Any, Final, NamedTuple
 
 from loopwright.ir.hardware.target import MAX_BLOCK_THREADS, WARP_LANES
 from loopwright.search.rules.structure import powers
@@ -34,7 +34,19 @@ class Tiling(NamedTuple):
 
 
 @functools.lru_cache(maxsize=256)
-def tilings(shape: tuple[int, ...], lead: int, sms: int, *, has_serial: bool = True) -> list[Tiling]:
+def tiling_tree(shape: tuple[int, ...], order: tuple[int, ...], sms: int, *, has_serial: bool) -> Any:
+    """Return a stage's tilings in nested dicts: by the serial size of each axis in `order`, and then by its threads."""
+    by_sizes = {
+        tuple(sizes[axis] for sizes in tiling for axis in order): tiling
+        for tiling in _tilings(shape, order[0], sms, has_serial)
+    }
+    tree: dict[int, Any] = {}
+    for (*path, last), tiling in sorted(by_sizes.items()):
+        functools.reduce(lambda node, size: node.setdefault(size, {}), path, tree)[last] = tiling
+    return tree
+
+
+def _tilings(shape: tuple[int, ...], lead: int, sms: int, has_serial: bool) -> list[Tiling]:
     """Return the tilings of a stage, at least one. A soft limit is dropped if no tiling meets it."""
     found = list(_all_tilings(shape, lead, has_serial))
     fewest_blocks = 2 * sms

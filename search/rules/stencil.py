@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 from collections.abc import Sequence
 from typing import Final, NamedTuple
@@ -24,6 +23,7 @@ from loopwright.search.rules.grouping import (
     tile_axes,
 )
 from loopwright.search.rules.memory import with_streaming
+from loopwright.search.rules.placing import MAX_WINDOW_ELEMENTS
 from loopwright.search.rules.structure import carve, is_long, ordered, powers, spread, state_bytes, trips
 from loopwright.search.rules.tilers import choose_totals, with_group
 from loopwright.search.rules.windows import Needs, TileAxes, is_local, period, sliding_axes
@@ -62,21 +62,25 @@ def stencil_rule(schedule: Schedule, name: str, choose: Choose, group: Group | N
     members = [anchor, *(nests[producer.name].stage for producer in group.producers)]
 
     @functools.cache
-    def built(shape: TileShape, producers: int = len(group.producers)) -> tuple[Schedule, Footprint]:
-        placing = group._replace(producers=group.producers[:producers])
-        placed = with_group(schedule, tiled(schedule, anchor, axes, shape), placing, with_totals=with_totals)
-        return placed, footprint(placed.nests, anchor.name, schedule.target)
+    def built(shape: TileShape, placing: Group) -> Schedule:
+        return with_group(schedule, tiled(schedule, anchor, axes, shape), placing, with_totals=with_totals)
 
-    def does_fit(placed: Schedule, taken: Footprint) -> bool:
-        return fits(placed.nests, taken, anchor, schedule.target)
+    @functools.cache
+    def taken(shape: TileShape, placing: Group) -> Footprint:
+        return footprint(built(shape, placing).nests, anchor.name, schedule.target)
+
+    def does_fit(shape: TileShape, placing: Group = group) -> bool:
+        nests = built(shape, placing).nests
+        is_short = _unrolled_nodes(nests, anchor) <= MAX_UNROLLED_NODES  # which is much quicker to tell
+        return is_short and fits(nests, taken(shape, placing), anchor, schedule.target)
 
     def is_too_long(shape: TileShape) -> bool:
-        return _unrolled_nodes(built(shape)[0].nests, anchor) > USUAL_UNROLLED_NODES
+        return _unrolled_nodes(built(shape, group).nests, anchor) > USUAL_UNROLLED_NODES
 
     def decide(shape: TileShape, field: str, choices: Sequence[int], default: int) -> TileShape:
         """Pose one size, from what it is in `shape` up to the largest that fits."""
         choices = [choice for choice in choices if choice >= getattr(shape, field)] or list(choices[-1:])
-        while len(choices) > 1 and not does_fit(*built(shape._replace(**{field: choices[-1]}))):
+        while len(choices) > 1 and not does_fit(shape._replace(**{field: choices[-1]})):
             choices.pop()
         default = default_among(field, choices, default)
         while default > choices[0] and is_too_long(shape._replace(**{field: default})):
@@ -90,7 +94,7 @@ def stencil_rule(schedule: Schedule, name: str, choose: Choose, group: Group | N
     aligned = usual_vector if anchor.dtypes[0].bytes <= 2 else max(2, math.gcd(columns, usual_vector))
     # Along columns that no window slides over, a vector shares nothing, and each of its elements has its own window.
     terms = 1 if axes.columns in group_sliding_axes(nests, group) else max(member.depth for member in members)
-    vector = max(1, min(aligned, MOST_WINDOW_TERMS_A_VECTOR // terms))
+    vector = 1 if _has_a_wide_window(nests, anchor) else max(1, min(aligned, MOST_WINDOW_TERMS_A_VECTOR // terms))
     longer = min(2, aligned // vector)  # the tile gains in its other sides what its vector loses
     shape = decide(_smallest_tile(members, axes), "vector", powers(widest), 1 if axes.channels else vector)
     lanes = powers(min(WARP_LANES, ceil_div(columns, shape.vector)), 4)
@@ -109,9 +113,16 @@ def stencil_rule(schedule: Schedule, name: str, choose: Choose, group: Group | N
     if axes.layers:
         shape = decide(shape, "layers", powers(min(8, axes.layers.extent)), usual_layers * longer)
     # If a tile is no multiple of an upsampling factor, a box spans a whole axis. Drop producers until it fits.
-    attempts = itertools.chain([built(shape)], (built(shape, n) for n in reversed(range(len(group.producers)))))
-    placed, taken = next((each for each in attempts if does_fit(*each)), built(shape))
-    return with_streaming(_with_occupancy(placed, taken, anchor, choose, is_capped=longer == 1), anchor.name, choose)
+    attempts = (group._replace(producers=group.producers[:n]) for n in range(len(group.producers), -1, -1))
+    placing = next((each for each in attempts if does_fit(shape, each)), group)
+    occupied = _with_occupancy(built(shape, placing), taken(shape, placing), anchor, choose, is_capped=longer == 1)
+    return with_streaming(occupied, anchor.name, choose)
+
+
+def _has_a_wide_window(nests: LoopForest, stage: Stage) -> bool:
+    """Whether a window is too wide for registers. It is then read element by element, which is best lane by lane."""
+    boxes = (Needs(stage, {}).box(tensor, nests.shape(tensor)) for tensor in sliding_axes(stage))
+    return len(stage.loads) > MOST_WINDOW_TERMS_A_VECTOR and any(box.points > MAX_WINDOW_ELEMENTS for box in boxes)
 
 
 def _smallest_tile(members: Sequence[Stage], axes: TileAxes) -> TileShape:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Final, NamedTuple
@@ -32,11 +33,12 @@ def is_local(stage: Stage) -> bool:
     return is_small and stage.size > 0 and any(axis.extent > MAX_CHANNELS for axis in stage.axes)
 
 
-def sliding_axes(stage: Stage) -> dict[str, set[Var]]:
+@functools.lru_cache(maxsize=1024)
+def sliding_axes(stage: Stage) -> Mapping[str, set[Var]]:
     """For each tensor that `stage` reads through a sliding window, the axes along which the windows overlap."""
     spans: dict[tuple[str, int, Index], tuple[int, int]] = {}
-    kept = frozenset(stage.axes)
-    for load in (load for load in stage.loads if load not in piece_guards(stage.body)):
+    kept, pieces = frozenset(stage.axes), piece_guards(stage.body)
+    for load in (load for load in stage.loads if load not in pieces):
         for dimension, index in enumerate(map(unclamped, load.at)):
             moving = Index({atom: c for atom, c in index.terms.items() if atom.variables <= kept})
             if len(moving.variables) == 1 and not index.lookups:

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Final
 
 from loopwright.datasets.records.record import Choice
+from loopwright.search.batches import hopeful_batch
 from loopwright.search.sampling import variant
 from loopwright.search.scoring import Point, Scorer
 from loopwright.search.strategies.drawing import filled_up
@@ -36,6 +37,8 @@ OPTIMISM: Final = 1.0
 DRAWN, VARIED, VARIED_LEADERS, SURROUNDED_LEADERS = 64, 128, 5, 2
 """For a model that starts with no knowledge: how many random schedules and variants of the leaders are scored for each
 batch, and around how many leaders every change of one decision is."""
+LEARNING_BATCH: Final = 8
+"""The most in a batch for such a model, which must adapt often."""
 
 
 class BeamSearch:
@@ -66,6 +69,9 @@ class BeamSearch:
         left = [point for key, point in scorer.points.items() if key not in self._proposed and key not in chosen]
         if scorer.reads_decisions and len(set(scorer.predict(left))) < 2:  # ties would favour the first decisions
             return filled_up(scorer.space, chosen, generator, count, self._proposed)
+        if scorer.reads_decisions and self._leaders:
+            batch = hopeful_batch(scorer, left, self._leaders[0].time_us or 0, count := min(count, LEARNING_BATCH))
+            return filled_up(scorer.space, [point.key for point in batch], generator, count, self._proposed)
         chosen += [point.key for point in scorer.ranked(left)[: math.ceil(count * GREEDY_SHARE) - len(chosen)]]
         # The model's favourites are much alike, so the rest of a batch is what it is unsure of, from down the list.
         hopeful = [point.key for point in scorer.ranked(left, OPTIMISM) if point.key not in chosen]

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import random
 from collections import Counter, defaultdict
 from collections.abc import Generator, Iterable, Mapping, Sequence
-from typing import Final, NamedTuple, TypeAlias
+from typing import Final, TypeAlias
 
 from loopwright.datasets.records.record import Choice
 from loopwright.search.scoring import Point, Scorer
 from loopwright.search.strategies.drawing import draw_new
+from loopwright.search.strategies.partial_schedules import Extender, Extension, State, stage_of
 from loopwright.search.tree.decision_tree import Candidate, Key
 from loopwright.search.tree.decisions import Decision
 from loopwright.search.tree.trial import Trial
@@ -29,22 +31,8 @@ MOST_CHILDREN: Final = 256
 """The most combinations of choices that one step of the search takes together."""
 
 
-class _State(NamedTuple):
-    """A partial schedule: the first `depth` answers of a point. The rest are defaults."""
-
-    point: Point
-    depth: int
-    time_us: float
-    parent: _State | None
-
-    @property
-    def prefix(self) -> Key:
-        return self.point.key[: self.depth]
-
-
-_Scored: TypeAlias = list[tuple[Point, float] | None]
-_Sample: TypeAlias = Generator[list[Key], _Scored, list[_State]]
-"""A generator that yields partial schedules to be completed and scored, and returns whole ones, best first."""
+_Sample: TypeAlias = Generator[list[Extension], list[State | None], list[State]]
+"""A generator that yields extensions, is sent their states, and returns whole schedules, best first."""
 
 
 class CoarseToFineSearch:
@@ -74,31 +62,11 @@ class CoarseToFineSearch:
 
     def _samples(self) -> list[Point]:
         start = self._scorer.point(self._scorer.space.default)
-        root, frozen = _State(start, 0, 0.0, None), self._frozen(start)
-        steps = max(1, len(list(_steps(start))))
-        keep = KEPT_THROUGHOUT ** (1 / steps)
+        extender = Extender(self._scorer, frozen := self._frozen(start))
+        root, keep = extender.root(), KEPT_THROUGHOUT ** (1 / max(1, len(list(_steps(start)))))
         greedy = [self._pass(root, 1, 0, set(), frozen, keep) for _ in range(SAMPLES_A_ROUND - 1)]
-        return [best[0].point for best in self._side_by_side([self._passes(root, frozen), *greedy]) if best] or [start]
-
-    def _side_by_side(self, samples: Sequence[_Sample]) -> list[list[_State]]:
-        """Run all the samples in step, so that the model and the cores get large batches, and return their results."""
-        results, replies = [], dict[_Sample, _Scored | None].fromkeys(samples)
-        while replies:
-            requests: dict[_Sample, list[Key]] = {}
-            for sample, reply in replies.items():
-                try:
-                    requests[sample] = next(sample) if reply is None else sample.send(reply)
-                except StopIteration as end:
-                    results.append(end.value)
-            scored = iter(self._scored([dict(prefix) for prefixes in requests.values() for prefix in prefixes]))
-            replies = {sample: list(itertools.islice(scored, len(prefixes))) for sample, prefixes in requests.items()}
-        return results
-
-    def _scored(self, partial_answers: Sequence[Mapping[str, Choice]]) -> _Scored:
-        points = self._scorer.complete(partial_answers)
-        distinct = list(dict.fromkeys(filter(None, points)))
-        times = dict(zip(distinct, self._scorer.predict(distinct), strict=True))
-        return [(point, times[point]) if point else None for point in points]
+        results = _side_by_side([self._passes(root, frozen), *greedy], extender)
+        return [best[0].point for best in results if best and best[0].point] or [start]
 
     def _frozen(self, start: Point) -> dict[str, Choice]:
         """Return the answers that stay fixed in this round.
@@ -109,60 +77,54 @@ class CoarseToFineSearch:
         answers, stakes = dict[str, Choice](), dict[str, float]()
         for decision in start.decisions:
             if len(decision.choices) > 1 and not _is_size(decision.value):
-                scored = self._scored([{**answers, decision.name: choice} for choice in decision.choices])
-                if times := {choice: each[1] for choice, each in zip(decision.choices, scored, strict=True) if each}:
+                completed = self._scorer.complete([{**answers, decision.name: choice} for choice in decision.choices])
+                points = {choice: point for choice, point in zip(decision.choices, completed, strict=True) if point}
+                if times := dict(zip(points, self._scorer.predict([*points.values()]), strict=True)):
                     answers[decision.name] = min(times, key=times.__getitem__)
                     stakes[decision.name] = max(times.values()) - min(times.values())
         count = math.floor(len(stakes) - math.log2(len(stakes))) if len(stakes) > 1 else 0
         return {name: answers[name] for name in sorted(stakes, key=stakes.__getitem__)[:count]}
 
-    def _passes(self, root: _State, frozen: Mapping[str, Choice]) -> _Sample:
+    def _passes(self, root: State, frozen: Mapping[str, Choice]) -> _Sample:
         """Run the beam's passes. Each favours the coarse structures that did well in the pass before."""
         winners, kept = [], set[Key]()
         for number in range(PASSES):
             finals = yield from self._pass(root, BEAM_WIDTH, number, kept, frozen, 1.0)
             winners += finals[:1]
             for state in (state for state in finals if state.time_us <= NEAR_BEST * finals[0].time_us):
-                ancestor: _State | None = state
+                ancestor: State | None = state
                 while ancestor:
                     kept.add(structure(ancestor.prefix, number))
                     ancestor = ancestor.parent
         return sorted(winners, key=lambda state: state.time_us)
 
     def _pass(
-        self, root: _State, width: int, number: int, kept: set[Key], frozen: Mapping[str, Choice], keep: float
+        self, root: State, width: int, number: int, kept: set[Key], frozen: Mapping[str, Choice], keep: float
     ) -> _Sample:
         beam, finals = [root], []
         while beam:
-            asked = [(state, prefix) for state in beam for prefix in self._children(state, number, frozen)]
-            scored = yield [prefix for _, prefix in asked]
-            states = {
-                each[0].key[: len(prefix)]: _State(each[0], len(prefix), each[1], parent)
-                for (parent, prefix), each in zip(asked, scored, strict=True)
-                if each
-            }
-            ranked = _diversified(states.values(), number, kept)
-            beam = ([state for state in ranked if self._generator.random() < keep] or ranked[-1:])[:width]
-            finals += [state for state in beam if state.depth >= len(state.point.decisions)]
-            beam = [state for state in beam if state.depth < len(state.point.decisions)]
+            children = yield [each for state in beam for each in self._extensions(state, number, frozen)]
+            ranked = _diversified({each.prefix: each for each in children if each}.values(), number, kept)
+            chosen = ([state for state in ranked if self._generator.random() < keep] or ranked[-1:])[:width]
+            estimated = [(x.parent, x.prefix[len(x.parent.prefix) :]) for x in chosen if x.parent and not x.point]
+            completed = yield [Extension(*pair, may_estimate=False) for pair in estimated]
+            beam = []
+            for state in (*chosen, *completed):
+                if state and state.point:
+                    (finals if len(state.prefix) >= len(state.point.key) else beam).append(state)
         return sorted(finals, key=lambda state: state.time_us)
 
-    def _children(self, state: _State, number: int, frozen: Mapping[str, Choice]) -> list[Key]:
+    def _extensions(self, state: State, number: int, frozen: Mapping[str, Choice]) -> list[Extension]:
         """Return a state's extensions to score. Of n that have the same structure in this pass, log₂ n are drawn."""
-        decisions = state.point.decisions[state.depth : next(_steps(state.point, state.depth), state.depth)]
-        options = [
-            [
-                (d.name, choice)
-                for choice in d.choices
-                if frozen.get(d.name) not in d.choices or choice == frozen[d.name]
-            ]
-            for d in decisions
-        ]
-        buckets = defaultdict(list)
-        for answers in itertools.product(*options) if options else ():
-            buckets[structure(answers, min(number, 1))].append(state.prefix + answers)
-        sample = self._generator.sample
-        return [child for alike in buckets.values() for child in sample(alike, max(1, len(alike).bit_length() - 1))]
+        assert state.point is not None
+        depth = len(state.prefix)
+        decisions = state.point.decisions[depth : next(_steps(state.point, depth), depth)]
+        options = tuple(
+            (d.name, (frozen[d.name],) if frozen.get(d.name) in d.choices else d.choices) for d in decisions
+        )
+        are_sizes, sample = bool(decisions) and _is_size(decisions[-1].value), self._generator.sample
+        drawn = (sample(alike, max(1, len(alike).bit_length() - 1)) for alike in _by_structure(options, min(number, 1)))
+        return [Extension(state, answers, are_sizes) for some in drawn for answers in some]
 
 
 class OneShot(CoarseToFineSearch):
@@ -177,6 +139,30 @@ class TopFive(CoarseToFineSearch):
     measured_a_round, rounds = 5, 1
 
 
+def _side_by_side(samples: Sequence[_Sample], extender: Extender) -> list[list[State]]:
+    """Run all the samples in step, so that the model and the cores get large batches, and return their results."""
+    results, replies = [], dict[_Sample, list[State | None] | None].fromkeys(samples)
+    while replies:
+        requests: dict[_Sample, list[Extension]] = {}
+        for sample, reply in replies.items():
+            try:
+                requests[sample] = next(sample) if reply is None else sample.send(reply)
+            except StopIteration as end:
+                results.append(end.value)
+        states = iter(extender.states([each for extensions in requests.values() for each in extensions]))
+        replies = {sample: list(itertools.islice(states, len(extensions))) for sample, extensions in requests.items()}
+    return results
+
+
+@functools.lru_cache(maxsize=256)
+def _by_structure(options: tuple[tuple[str, tuple[Choice, ...]], ...], fineness: int) -> list[list[Key]]:
+    """Return every way to answer some decisions, grouped by structure."""
+    groups = defaultdict[Key, list[Key]](list)
+    for answers in itertools.product(*([(name, choice) for choice in choices] for name, choices in options)):
+        groups[structure(answers, fineness)].append(answers)
+    return list(groups.values()) if options else []
+
+
 def structure(answers: Key, fineness: int) -> Key:
     """Return the part of the answers that tells schedules apart at a level of detail.
 
@@ -188,7 +174,7 @@ def structure(answers: Key, fineness: int) -> Key:
     return tuple((name, v != 1 if _is_size(v) else v) for name, v in answers if fineness or not _is_size(v))
 
 
-def _diversified(states: Iterable[_State], number: int, kept: set[Key]) -> list[_State]:
+def _diversified(states: Iterable[State], number: int, kept: set[Key]) -> list[State]:
     """Rank states so that the beam keeps different structures.
 
     The nth best of one structure costs n times its time, and more if the previous pass dropped that structure.
@@ -214,7 +200,7 @@ def _steps(point: Point, depth: int = 0) -> Generator[int]:
 
 
 def _kind(decision: Decision) -> tuple[str, bool]:
-    return decision.name.rpartition(".")[0], _is_size(decision.value)
+    return stage_of(decision.name), _is_size(decision.value)
 
 
 def _is_size(value: Choice) -> bool:

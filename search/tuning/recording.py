@@ -122,7 +122,7 @@ class Recorder:
         known = self._known.get((entry.code_hash, ""))
         outcome = known or self._run(entry, SLOW_RATIO * self._best_us + SLOW_MARGIN_US)
         self._best_us = min(self._best_us, outcome.time_us or math.inf)
-        if known is None or origin is Origin.EXHAUSTIVE:
+        if known is None or origin in (Origin.EXHAUSTIVE, Origin.COMPOSED):
             self._record(entry, outcome, origin, pins=pins)
         return self._shown(entry, outcome)
 

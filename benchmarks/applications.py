@@ -1,0 +1,252 @@
+"""The papers' applications: our default against real Halide's two autoschedulers and `torch.compile`.
+
+    python benchmarks/applications.py build samples tune build race --out benchmarks/results/applications
+
+The steps add to one file of results, so they can run on different machines, and skip what is done.
+
+    build    needs Halide: compile each autoscheduler's samples, and our schedule for Halide once there is one
+    samples  needs a GPU: time every sample, to find each autoscheduler's best
+    tune     needs a GPU: run our searches
+    race     needs a GPU: check the winners against each other, and time them in turns
+"""
+
+from __future__ import annotations
+
+import argparse
+import datetime
+import itertools
+import json
+import multiprocessing
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+from application_tables import markdown
+from halide_study import MOST_ERROR, OURS, PLUGINS, HalideKernel
+
+import loopwright as lw
+from loopwright.codegen.cuda.nvrtc import compiler_version
+from loopwright.datasets.workloads.applications import APPLICATIONS
+from loopwright.measure.runtime.device import require_card
+from loopwright.measure.timing.turns import rotations, take_turns
+from loopwright.measure.workers.processes import keeping_workers
+from loopwright.search.strategies import DEFAULT_STRATEGY, STRATEGIES
+
+SAMPLES = ("Li2018", *(f"Anderson2021-{number}" for number in range(16)))
+RUNG_BUDGET = 32
+SEARCHES = {
+    "default": {},
+    "for Halide": {"rules": "halide", "budget": RUNG_BUDGET},
+    "li2018": OURS["li2018"],
+    "one-shot": OURS["one-shot"],
+    **{x: OURS[x] | {"budget": RUNG_BUDGET, "early_stop": False} for x in ("autotuned", "space", "search")},
+    "model": {"budget": RUNG_BUDGET, "early_stop": False},
+}
+"""The options of our searches. From "autotuned" on, each differs from the one before it in one respect."""
+ROUNDS, BATCH_US = 7, 3000.0
+HIGHEST = {"uint8": 256, "uint16": 1024}
+"""Inputs are like the applications' own: bytes, a sensor's ten bits, or else floats between 0 and 1."""
+
+
+class WaitingWatch:
+    """Times a call that waits for the device, as some of Halide's do. Its gaps are part of its time."""
+
+    def __init__(self, call: Callable[[], object]) -> None:
+        self._call = call
+
+    def once(self) -> tuple[float, bool]:
+        return self.sample(1), False
+
+    def sample(self, calls: int) -> float:
+        import cupy
+
+        start, stop = cupy.cuda.Event(), cupy.cuda.Event()
+        start.record()
+        for _ in range(calls):
+            self._call()
+        stop.record()
+        stop.synchronize()
+        return cupy.cuda.get_elapsed_time(start, stop) * 1e3 / calls
+
+
+def input_sets(pipeline: lw.Pipeline) -> list[list]:
+    import cupy
+
+    specs, generator = pipeline.inputs.values(), cupy.random.default_rng(0)
+    copies = rotations(sum(spec.bytes for spec in specs), require_card().target.l2_bytes)
+    return [
+        [(generator.random(x.shape, "float32") * HIGHEST.get(x.dtype.name, 1)).astype(x.dtype.numpy) for x in specs]
+        for _ in range(copies)
+    ]
+
+
+def error_of(results: object, reference: object) -> float:
+    """Return the largest relative error of any output, in the Euclidean norm."""
+    import cupy
+
+    outputs = ([cupy.asarray(x).ravel().astype("float64") for x in (each if isinstance(each, tuple) else [each])]
+               for each in (results, reference))  # fmt: skip
+    errors = [cupy.linalg.norm(out - ref) / cupy.linalg.norm(ref) for out, ref in zip(*outputs, strict=True)]
+    return float(cupy.array(errors).max())
+
+
+def timed(rivals: dict[str, Callable], inputs: list[list], rounds: int) -> dict[str, dict]:
+    """Check each rival against the first, and time those that agree in turns."""
+    from loopwright.measure.timing.timer import Stopwatch
+
+    reference, turns = next(iter(rivals.values()))(*inputs[0]), itertools.cycle(inputs)
+    results = {label: {"error": error_of(rival(*inputs[0]), reference)} for label, rival in rivals.items()}
+    watches = {}
+    for label in (label for label in rivals if results[label]["error"] < MOST_ERROR):
+        call = lambda rival=rivals[label]: rival(*next(turns))  # noqa: E731
+        watch = Stopwatch(call)
+        results[label]["waits"] = all(watch.once()[1] for _ in range(4))
+        watches[label] = WaitingWatch(call) if results[label]["waits"] else watch
+    for label, samples in zip(watches, take_turns([*watches.values()], rounds, BATCH_US), strict=True):
+        results[label] |= {"time_us": round(statistics.median(samples), 2)}
+    return results
+
+
+def build(name: str, case: dict, libraries: Path, _: list[str]) -> None:
+    import application_libraries
+
+    for label in SAMPLES:
+        facts = application_libraries.build(name, label, libraries)
+        if case.setdefault("samples", {}).get(label, {}).get("algorithm") != facts["algorithm"]:
+            case["samples"][label] = facts
+    if search := case.get("searches", {}).get("for Halide"):
+        case["exported"] = application_libraries.build(name, "exported", libraries, search["decisions"])
+
+
+def _warm(name: str, library: Path) -> None:
+    """Have the driver compile a library's PTX into its cache."""
+    import cupy
+
+    pipeline = lw.workloads.get(name)
+    inputs = [cupy.zeros(spec.shape, spec.dtype.numpy) for spec in pipeline.inputs.values()]
+    (kernel := HalideKernel(library, pipeline))(*inputs)
+    cupy.cuda.Device().synchronize()
+    kernel.library.free_memory()
+
+
+def _untimed(case: dict) -> list[str]:
+    return [label for label, facts in case["samples"].items() if not facts.keys() & {"error", "refusal"}]
+
+
+def warm_up(cases: dict[str, dict], libraries: Path) -> None:
+    """Run each sample once, on all cores. One that fails counts as refused."""
+    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
+        runs = {
+            (name, label): pool.submit(_warm, name, libraries / f"{name}.{label}.so")
+            for name, case in cases.items()
+            for label in _untimed(case)
+        }
+        for (name, label), run in runs.items():
+            if error := run.exception():
+                cases[name]["samples"][label]["refusal"] = str(error)
+
+
+def samples(name: str, case: dict, libraries: Path, _: list[str]) -> None:
+    if not _untimed(case):
+        return
+    pipeline = lw.workloads.get(name)
+    halides = {label: HalideKernel(libraries / f"{name}.{label}.so", pipeline) for label in _untimed(case)}
+    results = timed({"ours": lw.build(lw.Space(pipeline).default.schedule), **halides}, input_sets(pipeline), rounds=1)
+    for label, kernel in halides.items():
+        case["samples"][label] |= results[label]
+        kernel.library.free_memory()
+
+
+def tune(name: str, case: dict, _: Path, searches: list[str]) -> None:
+    for label in (label for label in searches if label not in case.setdefault("searches", {})):
+        with tempfile.TemporaryDirectory() as folder:
+            began = time.monotonic()
+            result = lw.tune(lw.workloads.get(name), **SEARCHES[label], store=Path(folder, "records"))
+        case["searches"][label] = {
+            "seconds": round(time.monotonic() - began, 1),
+            "measurements": len(result.trials) if result.measured else 0,
+            "launches": len(result.schedule.plan.launches),
+            "decisions": dict(result.decisions),
+        }
+
+
+def _compile_peer(name: str) -> None:
+    import application_peers
+
+    inputs = input_sets(lw.workloads.get(name))[0]
+    application_peers.compiled(name, inputs)(*inputs)
+
+
+def compile_peers(cases: dict[str, dict]) -> None:
+    """Fill the cache of `torch.compile`, on all cores."""
+    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
+        for name, run in {name: pool.submit(_compile_peer, name) for name in cases}.items():
+            cases[name]["torch"] = str(error)[:300] if (error := run.exception()) else "compiles"
+
+
+def _our_kernels(pipeline: lw.Pipeline, searches: dict[str, dict]) -> Iterator[tuple[str, lw.Kernel]]:
+    for label, options in SEARCHES.items():
+        if label in searches:
+            rules = options.get("rules", STRATEGIES[options.get("strategy", DEFAULT_STRATEGY)].rules)
+            yield label, lw.build(lw.Space(pipeline, rules=rules).complete(searches[label]["decisions"]).schedule)
+
+
+def race(name: str, case: dict, libraries: Path, _: list[str]) -> None:
+    import application_peers
+
+    pipeline, halides = lw.workloads.get(name), {}
+    for plugin in PLUGINS:
+        times = {
+            x: each["time_us"] for x, each in case["samples"].items() if x.startswith(plugin) and "time_us" in each
+        }
+        if times:
+            halides[plugin] = HalideKernel(libraries / f"{name}.{min(times, key=times.get)}.so", pipeline)
+    if "launches" in case.get("exported", {}):
+        halides["exported"] = HalideKernel(libraries / f"{name}.exported.so", pipeline)
+    inputs = input_sets(pipeline)
+    peers = {"torch.compile": application_peers.compiled(name, inputs[0])} if case.get("torch") == "compiles" else {}
+    case["race"] = timed(dict(_our_kernels(pipeline, case["searches"])) | halides | peers, inputs, ROUNDS)
+    for kernel in halides.values():
+        kernel.library.free_memory()
+
+
+STEPS = {step.__name__: step for step in (build, samples, tune, race)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("steps", nargs="*", choices=STEPS)
+    parser.add_argument("--only", nargs="+", choices=APPLICATIONS, default=list(APPLICATIONS), metavar="APPLICATION")
+    parser.add_argument("--searches", nargs="+", choices=SEARCHES, default=list(SEARCHES))
+    parser.add_argument("--libraries", type=Path, default=Path("halide_libraries"))
+    parser.add_argument("--out", type=Path, default=Path("applications"), help="the files' path, with no suffix")
+    arguments = parser.parse_args()
+    results = Path(f"{arguments.out}.json")
+    report = json.loads(results.read_text()) if results.exists() else {"cases": {}}
+    cases = {name: report["cases"].setdefault(name, {}) for name in arguments.only}
+    arguments.libraries.mkdir(parents=True, exist_ok=True)
+    os.environ.update(CUPY_ACCELERATORS="", CUDA_CACHE_MAXSIZE=str(1 << 31))
+    with keeping_workers():
+        for step in arguments.steps:
+            if step == "race":
+                report |= {"card": require_card().name, "compiler": compiler_version()}
+                report["date"] = str(datetime.date.today())
+                compile_peers(cases)
+            if step == "samples":
+                warm_up(cases, arguments.libraries)
+            for name, case in cases.items():
+                began = time.monotonic()
+                STEPS[step](name, case, arguments.libraries, arguments.searches)
+                results.write_text(json.dumps(report) + "\n")
+                print(f"{step} {name}: {time.monotonic() - began:.0f} s", flush=True)
+    if "card" in report:
+        Path(f"{arguments.out}.md").write_text(tables := markdown(report))
+        print(tables)
+
+
+if __name__ == "__main__":
+    main()
