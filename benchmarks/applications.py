@@ -37,14 +37,16 @@ from loopwright.measure.workers.processes import keeping_workers
 from loopwright.search.strategies import DEFAULT_STRATEGY, STRATEGIES
 
 SAMPLES = ("Li2018", *(f"Anderson2021-{number}" for number in range(16)))
-RUNG_BUDGET = 32
+RUNG = {"budget": 32, "early_stop": False}
 SEARCHES = {
     "default": {},
-    "for Halide": {"rules": "halide", "budget": RUNG_BUDGET},
+    "for Halide": {"rules": "halide", "budget": 32},
     "li2018": OURS["li2018"],
     "one-shot": OURS["one-shot"],
-    **{x: OURS[x] | {"budget": RUNG_BUDGET, "early_stop": False} for x in ("autotuned", "space", "search")},
-    "model": {"budget": RUNG_BUDGET, "early_stop": False},
+    "autotuned": {"strategy": "anderson2021", **RUNG},
+    "search": {"rules": "anderson2021", "model": "anderson2021", **RUNG},
+    "space": {"model": "anderson2021", **RUNG},
+    "model": RUNG,
 }
 """The options of our searches. From "autotuned" on, each differs from the one before it in one respect."""
 ROUNDS, BATCH_US = 7, 3000.0

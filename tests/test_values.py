@@ -344,3 +344,13 @@ def test_beside_a_negation_the_assembler_is_shown_no_maxima_to_join(negated, cap
     source = lw.build(lw.Space(pipeline, "h100").default.schedule).source
     ptx = nvrtc._run(source, [f"--gpu-architecture=compute_{capability}"], "PTX")[1].decode()
     assert not can_join_maxima(ptx)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("function", [np.argmin, np.argmax])
+def test_the_reference_on_a_gpu_picks_the_first_of_several_nans(function):
+    import cupy
+
+    x = np.where(np.random.default_rng(0).random((512, 96)) < 0.1, np.nan, 1).astype(np.float32)
+    found = lw.trace(lambda x: function(x, axis=1), x).reference(cupy.asarray(x))
+    np.testing.assert_array_equal(found.get(), function(x, axis=1))

@@ -32,14 +32,13 @@ from loopwright.measure.workers.resources import Resources
 from loopwright.search.replay import costs
 from loopwright.search.replay.runs import Run, run_once
 from loopwright.search.replay.spaces import ComposedReplay, Replay
-from loopwright.search.replay.table import PredictingRunner
 from loopwright.search.replay.workers import ReplayWorkers, replayed
 from loopwright.search.scoring import Describe, Scorer
 from loopwright.search.space import Space
 from loopwright.search.tree.decision_tree import Tree
 from loopwright.search.tree.trial import Trial
 from loopwright.search.tuning.recording import Recorder
-from loopwright.search.tuning.runners import DeviceRunner, TrialRunner
+from loopwright.search.tuning.runners import DeviceRunner, PredictingRunner, TrialRunner
 from loopwright.support.errors import ArgumentError, Error
 from loopwright.support.file_cache import digest
 

@@ -20,6 +20,7 @@ from loopwright.ir.pipeline.pipeline import Pipeline
 from loopwright.measure.binaries.binary import Executable
 from loopwright.measure.outcome import Bench, Outcome, Status
 from loopwright.measure.runtime.device import Card
+from loopwright.measure.workers.card_lock import take_turn
 from loopwright.measure.workers.compilers import Value
 from loopwright.measure.workers.processes import Processes, Role
 from loopwright.support.errors import DeviceError, Error
@@ -113,7 +114,7 @@ def gpu_bench(pipeline: Pipeline) -> Bench[Any]:
 class BenchWorker:
     """One GPU, in a process of its own. A fault leaves a CUDA context unusable, so the process is then replaced.
 
-    Threads take turns, so nothing else runs on the card while a kernel is timed.
+    Threads and processes take turns, so nothing else runs on the card while a kernel is timed.
     """
 
     def __init__(self, card: Card, factory: BenchFactory = gpu_bench, seconds: float = KERNEL_SECONDS) -> None:
@@ -147,7 +148,10 @@ class BenchWorker:
 
     def _begin_opening(self, pipeline: Pipeline) -> None:
         pickled = self._pickled.get(pipeline) or pickle.dumps(pipeline)
-        self._opening = pipeline, self._submit(_open_bench, self._factory, pickled)
+        with take_turn(self.card) as turn:
+            self._opening = pipeline, self._submit(_open_bench, self._factory, pickled)
+            held = turn.pop_all()
+        self._opening[1].add_done_callback(lambda _: held.close())
         self._pickled[pipeline] = pickled
 
     def _submit(self, *task: Any) -> Future[Any]:
@@ -187,7 +191,8 @@ class BenchWorker:
     def _try(self, seconds: float, *request: Any) -> Any:
         """Return the bench's answer. If it fails or hangs, restart the process and return the failure as an outcome."""
         try:
-            return _result_within(seconds, self._submit(_ask_bench, *request))
+            with take_turn(self.card):
+                return _result_within(seconds, self._submit(_ask_bench, *request))
         except TimeoutError:
             failure = Outcome(Status.TIMEOUT, message=f"it did not end within {seconds:g} s")
         except DeviceError as error:

@@ -22,6 +22,7 @@ from loopwright.search.space import stored_space
 from loopwright.search.tree.decision_tree import Answer, Candidate, Key, Tree
 from loopwright.search.tree.decisions import Decision
 from loopwright.search.tree.trial import KernelTime, Trial
+from loopwright.search.tuning.runners import SteadyRunner
 from loopwright.support.errors import ArgumentError
 
 Table = tuple[str, str]
@@ -116,10 +117,8 @@ def _kernels_of(candidate: Candidate) -> Sequence[tuple[Place, Candidate]]:
     return candidate.source.kernels
 
 
-class ComposedRunner:
+class ComposedRunner(SteadyRunner):
     """Gives each candidate the sum of its kernels' recorded times. Every strategy gets the kernels' own times too."""
-
-    measures = True
 
     def __init__(self, rows: Mapping[Table, Mapping[Key, Row]]) -> None:
         self._rows = rows
@@ -135,6 +134,3 @@ class ComposedRunner:
             status = next((row.status for row in rows if row.time_us is None), Status.OK)
             time_us = sum(row.time_us or 0 for row in rows) if status is Status.OK else None
             yield Trial(candidate, status, time_us, len(rows) == 1, predicted_us, kernels=times)
-
-    def finalists(self, leaders: Sequence[Trial]) -> list[Trial]:
-        return list(leaders[:1])

@@ -10,12 +10,13 @@ from typing import Final
 from loopwright.codegen.cuda.nvrtc import compiler_version
 from loopwright.ir.schedule.schedule import Schedule
 from loopwright.measure.binaries.binary import compile_schedule
+from loopwright.measure.timing.bench import BATCH_US, ROUNDS
 from loopwright.search.tree.trial import Trial
 from loopwright.support.file_cache import cached, digest
 
 COMPILED_SAMPLES: Final = 3
-CHECK_SECONDS, SAMPLES, LEAST_SAMPLE_SECONDS = 0.008, 3, 0.001
-"""A kernel is loaded and checked, and then timed in a few samples. Together these are what a busy H200 takes."""
+CHECK_SECONDS: Final = 0.008
+"""How long a busy H200 takes to load a kernel and check it."""
 
 
 def compile_seconds(schedules: Sequence[Schedule]) -> float:
@@ -36,5 +37,4 @@ def compile_seconds(schedules: Sequence[Schedule]) -> float:
 def trial_seconds(compiling: float, trial: Trial) -> float:
     """Return the time to compile, check and time a trial's kernels, if compiling each takes `compiling` seconds."""
     times_us: Sequence[float | None] = [kernel.time_us for kernel in trial.kernels] or [trial.time_us]
-    sample = max(LEAST_SAMPLE_SECONDS, sum(filter(None, times_us)) / 1e6)
-    return compiling * len(times_us) + CHECK_SECONDS + SAMPLES * sample
+    return compiling * len(times_us) + CHECK_SECONDS + ROUNDS * max(BATCH_US, sum(filter(None, times_us))) / 1e6

@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from loopwright.cost_model.models.protocol import CostModel
 from loopwright.datasets.records.other_tuners import Row
 from loopwright.datasets.records.record import Choice, Record
-from loopwright.measure.outcome import Status
 from loopwright.search.tree.decision_tree import Answer, Candidate, Key, Tree
 from loopwright.search.tree.decisions import Decision, nearest
 from loopwright.search.tree.trial import Trial
+from loopwright.search.tuning.runners import SteadyRunner
 from loopwright.support.errors import ArgumentError, FormatError
 
 
@@ -59,10 +58,8 @@ class MeasuredSpace(Tree):
         return node
 
 
-class ReplayRunner:
+class ReplayRunner(SteadyRunner):
     """Gives each candidate the outcome that was recorded for it, a failure too."""
-
-    measures = True
 
     def __init__(self, rows: Mapping[Key, Row]) -> None:
         self._rows = rows
@@ -72,23 +69,3 @@ class ReplayRunner:
             if (row := self._rows.get(candidate.key)) is None:
                 raise ArgumentError(f"the strategy proposed what was never measured: {candidate.answers}")
             yield Trial(candidate, row.status, row.time_us, True, predicted_us)
-
-    def finalists(self, leaders: Sequence[Trial]) -> list[Trial]:
-        return list(leaders[:1])
-
-
-class PredictingRunner:
-    """Gives each candidate a model's prediction in the place of a measurement, from which the search then learns."""
-
-    measures = True
-
-    def __init__(self, model: CostModel) -> None:
-        self._model = model
-
-    def run(self, candidates: Sequence[Candidate], predictions: Sequence[float]) -> Iterator[Trial]:
-        times_us = self._model.predict([self._model.describe(candidate.schedule) for candidate in candidates])
-        for candidate, time_us, predicted_us in zip(candidates, times_us, predictions, strict=True):
-            yield Trial(candidate, Status.OK, float(time_us), False, predicted_us)
-
-    def finalists(self, leaders: Sequence[Trial]) -> list[Trial]:
-        return list(leaders[:1])

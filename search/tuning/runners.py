@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Final, Protocol
 
+from loopwright.cost_model.models.protocol import CostModel
 from loopwright.datasets.records.record import Origin
 from loopwright.measure.binaries.binary import CRASHED, compile_schedule
 from loopwright.measure.outcome import Outcome, Status
@@ -29,6 +30,27 @@ class TrialRunner(Protocol):
 
     def finalists(self, leaders: Sequence[Trial]) -> Iterable[Trial]:
         """Given the timed trials, fastest first, return those from which to choose the winner, with trusted times."""
+
+
+class SteadyRunner:
+    """The base of runners that give a candidate the same time whenever it is tried, so that the fastest simply wins."""
+
+    measures = True
+
+    def finalists(self, leaders: Sequence[Trial]) -> list[Trial]:
+        return list(leaders[:1])
+
+
+class PredictingRunner(SteadyRunner):
+    """Gives each candidate a model's prediction in the place of a measurement, from which the search then learns."""
+
+    def __init__(self, model: CostModel) -> None:
+        self._model = model
+
+    def run(self, candidates: Sequence[Candidate], predictions: Sequence[float]) -> Iterator[Trial]:
+        times_us = self._model.predict([self._model.describe(candidate.schedule) for candidate in candidates])
+        for candidate, time_us, predicted_us in zip(candidates, times_us, predictions, strict=True):
+            yield Trial(candidate, Status.OK, float(time_us), False, predicted_us)
 
 
 class ModelRunner:

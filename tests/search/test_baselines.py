@@ -4,9 +4,15 @@ import numpy as np
 import pytest
 
 import loopwright as lw
+from loopwright.cost_model.models.named import as_model
 from loopwright.datasets.workloads import layers
+from loopwright.datasets.workloads.stencils import blur_once
 from loopwright.ir.loops.layout import Owner
 from loopwright.ir.plan.nodes import Memory
+from loopwright.measure.binaries.binary import source_of
+from loopwright.search.scoring import Scorer
+from loopwright.search.strategies.partial_schedules import Extender, Extension
+from loopwright.support.memo import Memo
 from support.random_pipelines import random_pipeline
 
 
@@ -63,3 +69,36 @@ def test_each_is_right(machine, rules, pipeline):
 @pytest.mark.parametrize("rules", ["li2018", "anderson2021"])
 def test_each_is_right_on_random_pipelines(machine, rules, seed):
     machine.check(lw.Space(random_pipeline(seed), rules=rules).sample(seed))
+
+
+def chain_of_blurs(image):
+    for _ in range(4):
+        image = blur_once(image)
+    return image
+
+
+def test_anderson2021_derives_and_plans_alike_whatever_it_remembers(monkeypatch):
+    space = lw.Space(traced(chain_of_blurs, (520, 1032)), "h100", rules="anderson2021")
+
+    def samples():
+        return [(s.steps, source_of(s)) for s in map(space.sample, [*range(12), *range(12)])]
+
+    remembered = samples()
+    monkeypatch.setattr(Memo, "get", lambda self, key, make: make())
+    assert remembered == samples()
+
+
+def test_the_estimate_of_a_tile_is_what_deriving_it_gives():
+    space = lw.Space(traced(chain_of_blurs, (520, 1032)), "h100", rules="anderson2021")
+    scorer = Scorer(space, as_model("analytic"))
+    extender = Extender(scorer, {})
+    root, names = extender.root(), [name for name, _ in space.default.key]
+    first, second = [n for n, name in enumerate(names) if name.endswith("serial_j")][:2]
+    between = space.default.key[first + 1 : second]
+    parents = extender.states(
+        [Extension(root, (*space.default.key[:first], (names[first], size), *between), False) for size in (2, 4)]
+    )
+    derived, estimated = extender.states([Extension(parent, ((names[second], 4),), True) for parent in parents])
+    (exact,) = extender.states([Extension(parents[1], ((names[second], 4),), False)])
+    assert (derived.point is None, estimated.point is None, estimated.prefix) == (False, True, exact.prefix)
+    assert parents[1].time_us != estimated.time_us == pytest.approx(exact.time_us)

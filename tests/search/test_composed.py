@@ -1,6 +1,7 @@
 """Composed spaces: planned by the real rules, measured on a stand-in for the card, and replayed."""
 
 import random
+from collections import Counter
 from contextlib import closing
 from dataclasses import replace
 
@@ -10,6 +11,7 @@ import pytest
 import loopwright as lw
 from loopwright.cost_model.models.named import as_model
 from loopwright.datasets.records import compositions, splits
+from loopwright.datasets.records.record import Origin
 from loopwright.datasets.records.store import Store
 from loopwright.datasets.workloads.composed_spaces import GROUPED_STAGES
 from loopwright.datasets.workloads.stencils import blur_once
@@ -17,7 +19,7 @@ from loopwright.ir.hardware.target import as_target
 from loopwright.ir.schedule.parts import cut
 from loopwright.measure.binaries.binary import source_of
 from loopwright.measure.workers.resources import Resources
-from loopwright.search.collection.collector import Collector
+from loopwright.search.collection.collector import Collector, Job
 from loopwright.search.collection.composing import composed, jobs_of
 from loopwright.search.collection.tally import Tally
 from loopwright.search.replay import sources
@@ -91,3 +93,13 @@ def test_compositions_are_stored_whole(measured, tmp_path):
 @pytest.mark.parametrize("name", GROUPED_STAGES)
 def test_the_free_stages_are_those_of_the_application(name):
     assert set(GROUPED_STAGES[name]) <= {stage.name for stage in lw.workloads.get(name).stages}
+
+
+def test_a_kernel_that_two_jobs_share_is_in_the_tables_of_both(tmp_path):
+    kernel = lw.trace(lambda x: x * 2, lw.spec((256, 512)))
+    jobs = [Job(kernel, None, pin, free={"*.row_warps": (1, 2)}) for pin in ({}, {"multiply.streaming": "none"})]
+    with closing(Store(tmp_path / "records.sqlite")) as store:
+        for job in jobs:
+            Collector(Resources(InProcess(), [ToyGpu()]), store, as_model("analytic"), Tally("toy")).run([job])
+        counts = Counter(record.pins for record in store.records(Origin.COMPOSED))
+    assert list(counts.values()) == [len([*jobs[0].space("h100").candidates()])] * 2

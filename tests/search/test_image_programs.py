@@ -1,5 +1,7 @@
 """What image programs need of the compiler: clamped edges, index formulas, planes, and groups of a sensible length."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -91,3 +93,8 @@ def test_a_producer_whose_box_is_out_of_step_gets_a_kernel_of_its_own(monkeypatc
     answers |= {"maximum.in_reader": True, "where_2.in_reader": True, "maximum.memory": "shared", "maximum.rows": 2}
     found = lw.Space(lw.workloads.get("camera_pipe"), "h100").complete(answers)
     assert (len(found.schedule.plan.launches), "maximum.alone.vector" in found.answers) == (3, True)
+
+
+def test_a_window_too_wide_for_registers_is_read_lane_by_lane():
+    answers = lw.Space(lw.trace(partial(filters.max_filter, radius=20), lw.spec((1024, 1536))), "h100").default.answers
+    assert [value for name, value in answers.items() if name.endswith(".vector")][-1] == 1

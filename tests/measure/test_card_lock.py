@@ -1,0 +1,39 @@
+"""Searches that share a card take turns on it."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+
+import loopwright as lw
+from loopwright.measure.outcome import Outcome, Status
+from loopwright.measure.workers import card_lock
+from loopwright.measure.workers.bench_worker import BenchWorker
+from support.benches import ToyBench, toy_card
+
+PIPELINE = lw.trace(lambda x: x * 2, lw.spec(64))
+
+
+class ClockBench(ToyBench):
+    """Its samples are the times at which it began and ended."""
+
+    def measure(self, binary, slow_us):
+        began = time.time()
+        time.sleep(0.3)
+        return Outcome(Status.OK, (began, time.time()))
+
+
+def test_two_workers_of_one_card_never_measure_at_once():
+    with ExitStack() as stack, ThreadPoolExecutor() as threads:
+        workers = [stack.enter_context(closing(BenchWorker(toy_card(), ClockBench))) for _ in range(2)]
+        for worker in workers:
+            worker.measure(PIPELINE, None, 0)
+        first, second = sorted(threads.map(lambda worker: worker.measure(PIPELINE, None, 0).samples_us, workers))
+    assert first[1] <= second[0]
+
+
+def test_a_turn_that_never_ends_is_waited_for_only_so_long(monkeypatch):
+    monkeypatch.setattr(card_lock, "MOST_WAIT_SECONDS", 0.2)
+    with card_lock.take_turn(toy_card(7)):
+        began = time.monotonic()
+        card_lock.take_turn(toy_card(7)).close()
+    assert time.monotonic() - began >= 0.2
