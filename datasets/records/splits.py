@@ -26,8 +26,11 @@ REPLAYED: Final = frozenset({
     "c05c276870e40e0f237f4f98f89a4fdb", "5aac06fe59d864b80f7c230b11ef1f74", "3b0c9341acf46c5cc3c5dd782fe9e75e",
     "d11d0aa48f7feacb967f43b38a25a9d8", "9a42142364f647319c10f39fbbeecf04", "de1494befb05784ac49e50c91767e811",
     "cb6babe27b4242140cba106fe5816f54", "046fa2f1ae167cf442f7c4bda436bf56", "40ba459972e7e6628b6c1a7eb1b48677",
+    "55fbae1bb51107e793157f38bd79091a", "dbd152e8203dd5b40d8e18e73cb4ea06", "97611f3874d15fe55dc0477daf3ef88b",
+    "063310346abcdcff60e75d34baeb7af6", "d9532544c2e98c5cac7f75306b6a2724", "ebdd32064049011b9be71dd3565b87c3",
+    "56a45f4f6ed19d7cfe6374dff0a77793", "c6d47c4a92e41b4f4e835a8b7fbdd53b",
 })  # fmt: skip
-"""The digests of the exhaustive spaces that any release has shipped.
+"""The digests of the exhaustive and composed spaces that any release has shipped.
 
 They are held out, because a model must not have seen a space on which it is replayed. None is ever removed, so that the
 split of a stored dataset stays as it was.

@@ -15,7 +15,7 @@ _TELLING: Final = frozenset({"exp", "log", "sqrt", "rsqrt", "tanh", "maximum", "
 
 @functools.lru_cache(maxsize=8192)
 def structure(pipeline_json: str) -> str:
-    """Return a digest of a pipeline's reductions, scans and scatters, its telling operations, and how it reads.
+    """Return a digest of a pipeline's reductions, scans and writes, its telling operations, and how it reads.
 
     It is coarse on purpose: two pipelines that might teach a model about each other should share it. A split depends on
     it, so it must never change.
@@ -24,11 +24,8 @@ def structure(pipeline_json: str) -> str:
     indices = [index for stage in stages for load in stage.loads for index in load.at]
     values = walk([value for stage in stages for value in stage.body])
     traits = {
-        *(
-            f"{'scan' if x.scan_axis else 'scatter' if x.sink else 'reduce'} {x.reducer.kind}"
-            for x in stages
-            if x.reducer
-        ),
+        *(f"{'scan' if x.scan_axis else 'reduce'} {x.reducer.kind}" for x in stages if x.reducer),
+        *("write" for x in stages if x.sink),
         *_TELLING.intersection(value.name for value in values if isinstance(value, Op)),
         *("gather" for index in indices if index.lookups),
         *("product" for x in stages if x.reducer and len({load.tensor for load in x.loads}) > 1),

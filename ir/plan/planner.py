@@ -8,6 +8,7 @@ import itertools
 import math
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 from loopwright.ir.hardware.target import VECTOR_BYTES, ShaderTarget, Target
 from loopwright.ir.loops.forest import LoopForest
@@ -40,8 +41,8 @@ from loopwright.support.memo import Memo
 _STAGES, _LAUNCHES = Memo[object](64), Memo[Launch](2048)
 """A token for each set of stages, and the launches planned under it.
 
-A search plans many schedules that share most of their kernels. A kernel's plan reads the stages of the others, but
-never their loops.
+A search plans many schedules that share most of their kernels. The plan of a plain kernel reads the stages of the
+others and the buffers that it shares with them, but not their loops or places.
 """
 
 
@@ -77,8 +78,8 @@ def _plan_as_it_is(nests: LoopForest, target: Target) -> Plan:
         try:
             if nests[name].stage.size:
                 make = functools.partial(_launch, nests, nests[name], kernels[name], buffers, target)
-                key = stages, _boundary(nests, kernels[name], buffers), tuple(kernels[name])
-                launch = _LAUNCHES.get(key, make) if len(kernels) > 1 else make()
+                key = stages, _boundary(kernels[name], buffers), tuple(kernels[name])
+                launch = _LAUNCHES.get(key, make) if len(kernels) > 1 and all(map(_is_plain, kernels[name])) else make()
                 launches += [fill for nest in kernels[name] for fill in _fills(nest, buffers)]
                 launches += [clearing(launch.tickets), launch] if launch.tickets else [launch]
         except ScheduleError as error:
@@ -88,11 +89,17 @@ def _plan_as_it_is(nests: LoopForest, target: Target) -> Plan:
     return Plan(pipeline, target, inputs, buffers.outputs, tuple(launches))
 
 
-def _boundary(nests: LoopForest, members: Sequence[Nest], buffers: GlobalBuffers) -> Hashable:
-    """Return the buffers that a kernel reads and writes, and the nests that read an input that it changes."""
+def _is_plain(nest: Nest) -> bool:
+    """Whether a nest has only loops and a place. A mask that skips tiles, say, asks where other stages are kept."""
+    bare = Nest(nest.stage, nest.layout, nest.coordinates, nest.reduced, nest.limits, nest.place, nest.factored)
+    hinted = replace(bare, vector=nest.vector, min_blocks=nest.min_blocks, streamed=nest.streamed)
+    return nest == hinted and not nest.stage.sink and not (nest.place and nest.place.is_chained)
+
+
+def _boundary(members: Sequence[Nest], buffers: GlobalBuffers) -> Hashable:
+    """Return the buffers that a kernel reads and writes."""
     read = (buffers.read.get(key) for nest in members for key in nest.stage.fields_read)
-    rivals = (reader for nest in members for reader in nests.readers(changed_input(nest) or ""))
-    return tuple(read), tuple(buffer for nest in members for buffer in buffers.written(nest)), tuple(rivals)
+    return tuple(read), tuple(buffer for nest in members for buffer in buffers.written(nest))
 
 
 def _fills(nest: Nest, buffers: GlobalBuffers) -> Iterator[Launch]:

@@ -215,7 +215,7 @@ class ReplayEnvironment(_WorkerEnvironment):
                 f"{self.name} has no schedules for the model {method.model.name!r} to read; "
                 "use the model 'decisions', or one with a `describe_decisions`"
             )
-        if not model.seen.isdisjoint(record.digest for record in self._replay.records):
+        if not model.seen.isdisjoint(self._replay.workloads):
             raise ArgumentError(f"the model {method.model.name!r} was trained on {self.name}, so it cannot replay it")
 
     def pins(self, method: Method) -> Mapping[str, Choice]:

@@ -16,9 +16,9 @@ from loopwright.support.version import VERSION
 class KeptRuns:
     def __init__(self, folder: Path | None) -> None:
         self._folder, self._read = folder, functools.cache(Run.load)
-        # In a checkout, a strategy or a model changes with no new release.
-        package = Path(__file__).parents[1]
-        sources = sorted(path for part in ("search", "cost_model") for path in (package / part).rglob("*.py"))
+        # In a checkout, a strategy, a model or the compiler changes with no new release.
+        package, parts = Path(__file__).parents[1], ("search", "cost_model", "ir", "codegen", "measure")
+        sources = sorted(path for part in parts for path in (package / part).rglob("*.py"))
         self._code = digest(VERSION, *(path.read_bytes() for path in sources))
 
     def load(self, environment: Environment, task: Task) -> Run | None:

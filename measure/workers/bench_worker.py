@@ -20,7 +20,7 @@ from loopwright.ir.pipeline.pipeline import Pipeline
 from loopwright.measure.binaries.binary import Executable
 from loopwright.measure.outcome import Bench, Outcome, Status
 from loopwright.measure.runtime.device import Card
-from loopwright.measure.workers.card_lock import take_turn
+from loopwright.measure.workers.card_lock import CardLock
 from loopwright.measure.workers.compilers import Value
 from loopwright.measure.workers.processes import Processes, Role
 from loopwright.support.errors import DeviceError, Error
@@ -120,7 +120,7 @@ class BenchWorker:
     def __init__(self, card: Card, factory: BenchFactory = gpu_bench, seconds: float = KERNEL_SECONDS) -> None:
         self.card, self._factory, self._seconds = card, factory, seconds
         self._role, self._lock = Role(1, device=card.visible_as), threading.Lock()
-        self._process = Processes.take(self._role)
+        self._card_lock, self._process = CardLock(card), Processes.take(self._role)
         self._opening: tuple[Pipeline, Future[float]] | None = None
         self._opening_seconds: dict[Pipeline, float] = {}
         self._pickled: dict[Pipeline, bytes] = {}
@@ -148,7 +148,7 @@ class BenchWorker:
 
     def _begin_opening(self, pipeline: Pipeline) -> None:
         pickled = self._pickled.get(pipeline) or pickle.dumps(pipeline)
-        with take_turn(self.card) as turn:
+        with self._card_lock.acquire() as turn:
             self._opening = pipeline, self._submit(_open_bench, self._factory, pickled)
             held = turn.pop_all()
         self._opening[1].add_done_callback(lambda _: held.close())
@@ -184,15 +184,15 @@ class BenchWorker:
                 self._finish_opening(pipeline)
                 pickled = self._pickled.get(pipeline)
                 seconds = kernels * (self._seconds + REFERENCES_A_KERNEL * int(self._opening_seconds.get(pipeline, 0)))
-                if pickled and (answer := self._try(seconds, pickled, method, *arguments)) is not None:
-                    return answer
+                with self._card_lock.acquire():
+                    if pickled and (answer := self._try(seconds, pickled, method, *arguments)) is not None:
+                        return answer
                 self._begin_opening(pipeline)
 
     def _try(self, seconds: float, *request: Any) -> Any:
         """Return the bench's answer. If it fails or hangs, restart the process and return the failure as an outcome."""
         try:
-            with take_turn(self.card):
-                return _result_within(seconds, self._submit(_ask_bench, *request))
+            return _result_within(seconds, self._submit(_ask_bench, *request))
         except TimeoutError:
             failure = Outcome(Status.TIMEOUT, message=f"it did not end within {seconds:g} s")
         except DeviceError as error:

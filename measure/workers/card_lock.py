@@ -1,7 +1,8 @@
-"""Turns on a card among one user's processes, so that the work of one is not in the times that another stores."""
+"""A lock on a card among one user's processes, so that the work of one is not in the times that another stores."""
 
 from __future__ import annotations
 
+import logging
 from contextlib import ExitStack, suppress
 from typing import Final
 
@@ -9,19 +10,34 @@ from loopwright.measure.runtime.device import Card
 from loopwright.support.file_cache import digest, home
 
 MOST_WAIT_SECONDS: Final = 120.0
-"""After this long a process goes ahead, since the one whose turn it is may have been suspended."""
 POLL_SECONDS: Final = 0.002
 
 
-def take_turn(card: Card) -> ExitStack:
-    """Wait for the card, and return what ends the turn when it is closed, by any thread.
+class CardLock:
+    """Where files cannot be locked, it does nothing.
 
-    Where files cannot be locked there are no turns.
+    A holder that outlasts the wait may have been suspended. It is not waited for again until it has let go.
     """
-    import filelock  # it is slow to import, and workers never need it
 
-    turn = ExitStack()
-    lock = filelock.FileLock(home() / "locks" / f"card-{digest(card.uuid)}", MOST_WAIT_SECONDS, thread_local=False)
-    with suppress(OSError, NotImplementedError):  # the first includes the end of the wait
-        turn.enter_context(lock.acquire(poll_interval=POLL_SECONDS))
-    return turn
+    def __init__(self, card: Card) -> None:
+        self._path, self._is_patient = home() / "locks" / f"card-{digest(card.uuid)}", True
+
+    def acquire(self) -> ExitStack:
+        """Wait for the card, and return what frees it when it is closed, by any thread."""
+        import filelock  # it is slow to import, and workers never need it
+
+        held, seconds = ExitStack(), MOST_WAIT_SECONDS if self._is_patient else 0
+        # Whoever holds `line` is next. Otherwise a busy process would take the card again between another's polls.
+        line, card = (filelock.FileLock(f"{self._path}{end}", seconds, thread_local=False) for end in ("-line", ""))
+        with suppress(OSError, NotImplementedError):
+            try:
+                with line.acquire(poll_interval=POLL_SECONDS):
+                    held.enter_context(card.acquire(poll_interval=POLL_SECONDS))
+                self._is_patient = True
+            except filelock.Timeout:
+                if self._is_patient:
+                    logging.getLogger("loopwright").warning(
+                        "warning: another search has held the GPU for %g s; going on beside it", seconds
+                    )
+                self._is_patient = False
+        return held

@@ -28,8 +28,7 @@ BASELINES: Final = files.SHIPPED.with_name("baselines.parquet")
 @functools.cache
 def shipped() -> dict[str, Replay]:
     records = files.read([path for path in (files.SHIPPED, BASELINES) if path.exists()])
-    known = compositions.read(compositions.SHIPPED) if compositions.SHIPPED.exists() else []
-    return {replay.name: replay for replay in of_records(records, known)}
+    return {replay.name: replay for replay in of_records(records, compositions.read(compositions.SHIPPED))}
 
 
 def from_file(path: Path) -> list[Replay]:
@@ -37,7 +36,7 @@ def from_file(path: Path) -> list[Replay]:
         if is_other_tuners(path):
             rows, card = read_other_tuners(path)
             return [Replay(path.name.partition(".json")[0] or path.name, card, {DEFAULT_RULES: rows})]
-    if not (found := of_records(files.read([path]))):
+    if not (found := of_records(files.read([path]), compositions.read(compositions.SHIPPED))):
         raise ArgumentError(f"{path} holds no measured space; make one with `loopwright collect --exhaustive`")
     return found
 

@@ -18,6 +18,8 @@ from loopwright.datasets.records.compositions import Composition
 from loopwright.datasets.records.noise import USUAL_NOISE
 from loopwright.datasets.records.other_tuners import Row
 from loopwright.datasets.records.record import Choice, Record, split_pins
+from loopwright.ir.pipeline.pipeline import pipeline_from_json
+from loopwright.ir.pipeline.serialization import fingerprint
 from loopwright.ir.schedule.schedule import Schedule
 from loopwright.measure.workers.resources import Cores
 from loopwright.search.replay import composed, costs
@@ -48,11 +50,16 @@ class Replay:
         return [row.record for rows in self.rows.values() for row in rows if row.record]
 
     @property
+    def workloads(self) -> set[str]:
+        """The digests that a model must not have been trained on."""
+        return {record.digest for record in self.records}
+
+    @functools.cached_property
     def optimum_us(self) -> float:
         return min(map(self.optimum_of, self.rows))
 
     def optimum_of(self, rules: str) -> float:
-        return min(row.time_us for row in self.rows[rules] if row.time_us)
+        return min(row.time_us for row in self.by_key(rules).values() if row.time_us)
 
     def size(self, rules: str) -> int:
         return len(self.by_key(rules))
@@ -106,6 +113,14 @@ class ComposedReplay(Replay):
 
     compositions: Mapping[str, Composition] = field(default_factory=dict)
 
+    @property
+    def workloads(self) -> set[str]:
+        return super().workloads | {fingerprint(pipeline_from_json(x.pipeline)) for x in self.compositions.values()}
+
+    @functools.cached_property
+    def digest(self) -> str:
+        return digest(super().digest, repr(self.compositions))
+
     def kernels(self, rules: str) -> dict[composed.Table, dict[Key, Row]]:
         tables = defaultdict[composed.Table, list[Row]](list)
         for row in self.rows[rules]:
@@ -144,10 +159,12 @@ class ComposedReplay(Replay):
 
 
 def _by_key(rows: Sequence[Row]) -> dict[Key, Row]:
-    """Return rows by their answers. Of two with the same answers, the first is kept."""
+    """Return rows by their answers. Of two with the same answers the newer is kept, or else the first."""
     found: dict[Key, Row] = {}
     for row in rows:
-        found.setdefault(tuple(row.answers.items()), row)
+        kept = found.setdefault(key := tuple(row.answers.items()), row)
+        if row.record and kept.record and row.record.date > kept.record.date:
+            found[key] = row
     return found
 
 

@@ -91,8 +91,9 @@ def _tiled(schedule: Schedule, name: str, choose: Choose) -> Schedule:
     for kind, number in itertools.product(Tiling._fields, order):
         usual = 1 if kind == "serial" else USUAL_LEAD_THREADS if number == lead else USUAL_OTHER_THREADS
         left = left[choose(f"{kind}_{axes[number].name}", left, usual)]
-    key = schedule.nests[name], order, left
-    return _changed(schedule, key, lambda: _with_tiling(schedule, name, axes, order, left))
+    tiling: Tiling = left  # a leaf of the tree
+    key = "tiled", schedule.nests[name], order, tiling
+    return _changed(schedule, key, lambda: _with_tiling(schedule, name, axes, order, tiling))
 
 
 def _changed(schedule: Schedule, key: Hashable, change: Callable[[], Schedule]) -> Schedule:
@@ -155,11 +156,9 @@ def _places(schedule: Schedule, name: str) -> list[str]:
 
 
 def _placed(schedule: Schedule, name: str, place: str) -> Schedule:
-    parent, placing = (
-        schedule.nests.root(schedule.nests.readers(name)[0]),
-        _in_block if place == "block" else _in_thread,
-    )
-    return _changed(schedule, (_surroundings(schedule, name), place), lambda: placing(schedule, name, parent))
+    parent = schedule.nests.root(schedule.nests.readers(name)[0])
+    placing = _in_block if place == "block" else _in_thread
+    return _changed(schedule, (place, _surroundings(schedule, name)), lambda: placing(schedule, name, parent))
 
 
 def _in_block(schedule: Schedule, name: str, parent: Nest) -> Schedule:

@@ -8,7 +8,7 @@ from typing import Final
 
 import numpy as np
 
-from loopwright.search.batches import hopeful_batch
+from loopwright.search.batches import SHORTLIST, hopeful_batch
 from loopwright.search.sampling import variant
 from loopwright.search.scoring import Scorer
 from loopwright.search.strategies.drawing import filled_up
@@ -38,10 +38,11 @@ class BayesianSearch:
         variants = [variant(generator.choice(parents), generator) for _ in range(VARIED if parents else 0)]
         pool = dict.fromkeys([*self._promising, *scorer.draw(generator, DRAWN), *scorer.complete(variants)])
         new = scorer.ranked([point for point in pool if point and point.key not in self._proposed])
-        best_us = self._leaders[0].time_us if self._leaders else None
-        chosen = [point.key for point in (hopeful_batch(scorer, new, best_us, count) if best_us else new[:count])]
-        gains = scorer.expected_gains(new, best_us) if new and best_us else np.zeros(len(new))
-        self._promising = [new[number] for number in np.argsort(-gains, kind="stable")[:DRAWN]]
+        batch = new[:count]
+        if new and self._leaders and (best_us := self._leaders[0].time_us):
+            new = [new[number] for number in np.argsort(-scorer.expected_gains(new, best_us), kind="stable")]
+            batch = hopeful_batch(scorer, new[:SHORTLIST], best_us, count)
+        chosen, self._promising = [point.key for point in batch], new[:DRAWN]
         return filled_up(scorer.space, chosen, generator, count, self._proposed)
 
     def tell(self, trials: Sequence[Trial]) -> None:

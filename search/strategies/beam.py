@@ -70,7 +70,8 @@ class BeamSearch:
         if scorer.reads_decisions and len(set(scorer.predict(left))) < 2:  # ties would favour the first decisions
             return filled_up(scorer.space, chosen, generator, count, self._proposed)
         if scorer.reads_decisions and self._leaders:
-            batch = hopeful_batch(scorer, left, self._leaders[0].time_us or 0, count := min(count, LEARNING_BATCH))
+            count = min(count, LEARNING_BATCH)
+            batch = hopeful_batch(scorer, left, self._leaders[0].time_us or 0, count)
             return filled_up(scorer.space, [point.key for point in batch], generator, count, self._proposed)
         chosen += [point.key for point in scorer.ranked(left)[: math.ceil(count * GREEDY_SHARE) - len(chosen)]]
         # The model's favourites are much alike, so the rest of a batch is what it is unsure of, from down the list.

@@ -273,3 +273,14 @@ def test_every_fused_kernel_of_a_backward_pass_skips(mask, most, split):
     launches = lw.Space(backward, "h100").default.schedule.plan.launches
     shares = [visited_share(launch.body) for launch in launches if any(x.is_matrix for x in launch.statements)]
     assert len(shares) >= 2 and max(shares) <= most
+
+
+def test_a_plan_does_not_read_lengths_that_only_an_earlier_schedule_stored():
+    def masked(x, valid):
+        kept = np.where(np.arange(256) < valid.sum(axis=1)[:, None], x, 0)
+        return kept, kept.sum(axis=1)
+
+    stored = lw.Schedule(lw.trace(masked, lw.spec((8, 256)), lw.spec((8, 256), "int32")))
+    stored = stored.bind("sum_2", "i", "block").split("sum_2", "k", 32).skip("sum_2", "k")
+    for schedule, is_stored in ((stored, True), (stored.compute_at("sum", "where", "i"), False)):
+        assert ("sum" in {buffer.tensor for buffer in schedule.plan.launches[-1].buffers}) is is_stored

@@ -31,9 +31,10 @@ def test_two_workers_of_one_card_never_measure_at_once():
     assert first[1] <= second[0]
 
 
-def test_a_turn_that_never_ends_is_waited_for_only_so_long(monkeypatch):
+def test_a_holder_that_never_lets_go_is_waited_for_once(monkeypatch, caplog):
     monkeypatch.setattr(card_lock, "MOST_WAIT_SECONDS", 0.2)
-    with card_lock.take_turn(toy_card(7)):
-        began = time.monotonic()
-        card_lock.take_turn(toy_card(7)).close()
-    assert time.monotonic() - began >= 0.2
+    waiting = card_lock.CardLock(toy_card(7))
+    with card_lock.CardLock(toy_card(7)).acquire():
+        for _ in range(3):
+            waiting.acquire().close()
+    assert caplog.text.count("another search has held the GPU") == 1

@@ -10,9 +10,12 @@ import pytest
 
 import loopwright as lw
 from loopwright.cost_model.models.decisions import DecisionModel
+from loopwright.datasets.records.other_tuners import Row
+from loopwright.measure.outcome import Status
 from loopwright.search.replay import sources as replay
 from loopwright.search.replay import statistics
 from loopwright.search.replay.runs import Run, run_once
+from loopwright.search.replay.spaces import Replay
 from loopwright.search.replay.table import ReplayRunner
 from loopwright.search.scoring import Scorer
 from loopwright.search.strategies import STRATEGIES
@@ -166,3 +169,8 @@ def test_a_difference_within_the_noise_is_a_tie():
 def test_importance_names_the_decision_that_sets_the_time():
     shares = statistics.importance(CONFIGURATIONS, [1 + each["tile"] for each in CONFIGURATIONS])
     assert next(iter(shares.items())) == ("tile", pytest.approx(1))
+
+
+def test_the_optimum_of_a_table_with_repeated_answers_can_be_reached():
+    rows = [Row({"a": a}, Status.OK, us) for a, us in ((1, 10.0), (2, 12.0), (1, 8.0))]
+    assert Replay("table", None, {"default": rows}).optimum_us == 10
