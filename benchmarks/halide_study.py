@@ -37,7 +37,7 @@ OURS = {
     "top-5": {"strategy": "anderson2021-top5"},
     "autotuned": {"strategy": "anderson2021"},
     "space": {"strategy": "anderson2021", "rules": "default"},
-    "search": {"strategy": "beam", "model": "network"},
+    "search": {"strategy": "beam", "model": "anderson2021"},
     "default": {"early_stop": True},
 }
 """The options of each of our searches. From "autotuned" on, each differs from the one before it in one respect."""

@@ -17,7 +17,9 @@ from loopwright.cost_model.models.protocol import CostModel, has_own, reads_deci
 from loopwright.support.errors import ArgumentError, FormatError, unknown
 
 SHIPPED: Final = Path(__file__).parents[1] / "hopper.npz"
-_LEARNED: Final = {"learned": LearnedModel, "trees": TreeModel, "network": NetworkModel}
+_LEARNED: Final = {"learned": LearnedModel, "trees": TreeModel, "network": NetworkModel, "anderson2021": NetworkModel}
+_OWN_WEIGHTS: Final = {"anderson2021": SHIPPED.with_name("anderson2021.npz")}
+"""A baseline's model is trained on schedules of the baseline's own space."""
 MODELS: Final[dict[str, type[CostModel]]] = {**_LEARNED, "analytic": AnalyticModel, "decisions": DecisionModel}
 DEFAULT_MODEL: Final = "learned"
 
@@ -67,7 +69,7 @@ def check_can_save(model: ModelLike, path: Path) -> None:
 
 @functools.cache
 def _shipped(name: str) -> CostModel:
-    return _LEARNED[name].load(SHIPPED) if name in _LEARNED else MODELS[name]()
+    return _LEARNED[name].load(_OWN_WEIGHTS.get(name, SHIPPED)) if name in _LEARNED else MODELS[name]()
 
 
 def _from_file(path: str | os.PathLike[str]) -> CostModel:

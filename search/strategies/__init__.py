@@ -67,7 +67,7 @@ STRATEGIES: Final = {
     "random": Recipe(RandomSearch, asks_the_model=False, by_kernel=True),
     "exhaustive": Recipe(ExhaustiveSearch, asks_the_model=False, by_kernel=True),
     "li2018": Recipe(DefaultOnly, "li2018", asks_the_model=False),
-    "anderson2021": Recipe(CoarseToFineSearch, "anderson2021", "network"),
-    "anderson2021-one-shot": Recipe(OneShot, "anderson2021", "network"),
-    "anderson2021-top5": Recipe(TopFive, "anderson2021", "network"),
+    "anderson2021": Recipe(CoarseToFineSearch, "anderson2021", "anderson2021"),
+    "anderson2021-one-shot": Recipe(OneShot, "anderson2021", "anderson2021"),
+    "anderson2021-top5": Recipe(TopFive, "anderson2021", "anderson2021"),
 }

@@ -13,13 +13,18 @@ from loopwright.cost_model.models.named import as_model
 from loopwright.datasets.records import files, splits
 from loopwright.datasets.records.freshness import audit, trusted
 from loopwright.datasets.records.labels import FAMILIES
-from loopwright.datasets.records.record import by_workload
+from loopwright.datasets.records.record import by_workload, pins_text
 from loopwright.datasets.records.summary import summarise
 from loopwright.datasets.records.tables import COLUMNS
+from loopwright.datasets.workloads.composed_spaces import GROUPED_STAGES
 from loopwright.datasets.workloads.generator import resembles_a_case
 from loopwright.datasets.workloads.replay_spaces import large_spaces, small_spaces
 from loopwright.ir.pipeline.pipeline import pipeline_from_json
 from loopwright.ir.pipeline.serialization import fingerprint
+from loopwright.search.collection.composing import jobs_of
+from loopwright.search.replay import sources
+from loopwright.search.replay.composed import measured_groupings
+from loopwright.search.replay.spaces import ComposedReplay
 from support.benches import InProcess
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -40,7 +45,7 @@ def test_it_opens_in_plain_pandas_and_its_columns_are_documented(records):
 
 def test_the_datasheet_has_its_counts(records):
     summary, page = summarise(records), (DOCS / "dataset.md").read_text()
-    assert (summary["measurements"] >= 40_000, summary["workloads"] >= 200) == (True, True)
+    assert (summary["measurements"] >= 120_000, summary["workloads"] >= 200) == (True, True)
     counts = [summary[key] for key in ("records", "measurements", "workloads")]
     counts += [count for family in summary["families"].values() for count in family.values()]
     assert [count for count in counts if f"{count:,}" not in page] == []
@@ -67,16 +72,38 @@ def test_the_catalogue_is_kept_out(records):
 def test_the_listed_spaces_are_whole(records):
     exhaustive = [record for record in records if record.origin == "exhaustive"]
     sizes, small, large = Counter(record.digest for record in exhaustive), small_spaces(), large_spaces()
-    large = [(pipeline, pin) for pipeline, pin in large if fingerprint(pipeline) in sizes]
     spaces = [*small, *large]
     assert set(sizes) == {fingerprint(pipeline) for pipeline, _ in spaces}
     assert [500 <= sizes[fingerprint(pipeline)] <= 2000 for pipeline, _ in small] == [True] * 8
-    assert (len(large) >= 4, min(sizes[fingerprint(pipeline)] for pipeline, _ in large) >= 5000) == (True, True)
+    assert (len(large) >= 6, min(sizes[fingerprint(pipeline)] for pipeline, _ in large) >= 5000) == (True, True)
     for pipeline, pin in spaces:
         digest = fingerprint(pipeline)
         measured = {frozenset(json.loads(r.decisions).items() - pin.items()) for r in exhaustive if r.digest == digest}
         candidates = itertools.islice(lw.Space(pipeline, "h200", pin=pin).candidates(), 25)
         assert all(frozenset(candidate.answers.items() - pin.items()) in measured for candidate in candidates)
+
+
+def test_the_composed_spaces_are_whole():
+    replays = [replay for replay in sources.shipped().values() if isinstance(replay, ComposedReplay)]
+    assert len(replays) == len(GROUPED_STAGES)
+    for replay in replays:
+        composition, kernels = replay.compositions["default"], replay.kernels("default")
+        assert measured_groupings(composition, kernels) == composition.groupings
+        assert len({tuple(sorted(each.places)) for each in composition.groupings}) >= 100
+        assert len({record.code_hash for record in replay.records}) <= 5000
+        assert replay.workloads.isdisjoint(as_model("learned").seen)
+        job = jobs_of(composition)[0]
+        measured = kernels[fingerprint(job.pipeline), pins_text(job.pin, "default")]
+        assert all(each.key in measured for each in itertools.islice(job.space("h200").candidates(), 3))
+
+
+def test_a_second_card_has_ten_thousand_measurements(records):
+    assert sum("H100" in record.card and record.status == "ok" for record in records) >= 10_000
+
+
+def test_the_baselines_model_has_seen_only_the_baselines_records():
+    kept, _ = splits.split(files.read([sources.BASELINES]), "workloads")
+    assert as_model("anderson2021").seen == {group[0].digest for group in by_workload(kept)}
 
 
 def test_the_model_has_seen_the_training_workloads_and_no_others(records):
