@@ -82,6 +82,8 @@ class Scorer:
         """Whether kernels may be searched apart, because their times are measured alone or only predicted."""
         self.reads_decisions = reads_decisions(model)
         """Whether the model sees answers and no schedules, so that it learns within the search alone."""
+        self.has_covariance = callable(getattr(model, "covariance", None))
+        """Whether the model says how its errors on different schedules go together."""
         self._describe_one = describe or describer(model)
         self.space, self._trained, self._model, self._deadline = space, model, model, deadline
         self.points: dict[Key, Point] = {}

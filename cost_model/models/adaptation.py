@@ -81,14 +81,17 @@ class Correction:
         noise = NOISE + NOISE_PER_SLOWDOWN * np.minimum(log_us - log_us[0], NOISIEST_SLOWDOWN)
         self._process = GaussianProcess(self._covariance(self._known), noise**2, log_us - self._known.mean)
 
-    def _covariance(self, prior: Prior) -> Floats:
-        """Return the covariance between the errors of these schedules (rows) and of the measured ones (columns)."""
+    def _covariance(self, prior: Prior, others: Prior | None = None) -> Floats:
+        """Return the covariance between the errors of these schedules (rows) and of `others`, or the measured ones."""
         from scipy.spatial.distance import cdist
 
-        known = self._known
-        likeness = np.exp(-cdist(prior.place, known.place, "cityblock") / REACH)
-        own = np.outer(prior.own_error(self._fastest), known.own_error(self._fastest)) * likeness
-        return np.asarray(SHARED_ERROR**2 + own + MEMBERS_ERROR**2 * prior.deviations @ known.deviations.T)
+        others = others or self._known
+        likeness = np.exp(-cdist(prior.place, others.place, "cityblock") / REACH)
+        own = np.outer(prior.own_error(self._fastest), others.own_error(self._fastest)) * likeness
+        return np.asarray(SHARED_ERROR**2 + own + MEMBERS_ERROR**2 * prior.deviations @ others.deviations.T)
+
+    def covariance(self, prior: Prior) -> Floats:
+        return self._process.covariance(self._covariance(prior), self._covariance(prior, prior))
 
     def log_us(self, prior: Prior) -> Floats:
         return np.asarray(prior.mean + self._process.mean(self._covariance(prior)))
@@ -117,6 +120,10 @@ class AdaptingModel(CostModel):
             return np.zeros(0)
         prior = self._prior(descriptions)
         return np.sqrt(self._correction.variance(prior) if self._correction else prior.variance())
+
+    def covariance(self, descriptions: Sequence[Floats]) -> Floats:
+        prior = self._prior(descriptions)
+        return self._correction.covariance(prior) if self._correction else np.diag(prior.variance())
 
     def adapted(self, descriptions: Sequence[Floats], times_us: Sequence[float | None]) -> Self:
         model = copy.copy(self)

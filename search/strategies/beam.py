@@ -10,6 +10,7 @@ from typing import Final
 
 from loopwright.datasets.records.record import Choice
 from loopwright.search.batches import hopeful_batch
+from loopwright.search.recombination import Timed, recombined
 from loopwright.search.sampling import variant
 from loopwright.search.scoring import Point, Scorer
 from loopwright.search.strategies.drawing import filled_up
@@ -27,16 +28,18 @@ are searched side by side, by `kernel_descent`.
 LEADERS: Final = 8
 """How many of the fastest schedules can serve to complete partial ones."""
 RANDOM_SHARE: Final = 1 / 16
-"""The share of a batch that is drawn at random."""
-GREEDY_SHARE: Final = 1 / 2
-"""The share of a batch that the model predicts to be fastest."""
+"""The share of a batch that is drawn at random, until there are times to learn from."""
+GREEDY_SHARE, LATER_GREEDY_SHARE = 1 / 2, 1 / 4
+"""The share of a batch that the model predicts to be fastest, before there are times and after."""
 MEAN_EXPLORED_RANK: Final = 40
-"""The rest of a batch comes from down the optimistic ranking, at exponentially distributed ranks with this mean."""
+"""Before, the rest comes from down the optimistic ranking, at exponentially distributed ranks with this mean."""
 OPTIMISM: Final = 1.0
 """How many standard deviations the optimistic ranking takes off each prediction."""
-DRAWN, VARIED, VARIED_LEADERS, SURROUNDED_LEADERS = 64, 128, 5, 2
-"""For a model that starts with no knowledge: how many random schedules and variants of the leaders are scored for each
-batch, and around how many leaders every change of one decision is."""
+VARIED, VARIED_LEADERS = 64, 5
+"""How many variants are scored for each batch, of how many leaders."""
+DRAWN, SURROUNDED_LEADERS = 64, 2
+"""For a model that starts with no knowledge: how many random schedules are scored for each batch, and around how many
+leaders every change of one decision is."""
 LEARNING_BATCH: Final = 8
 """The most in a batch for such a model, which must adapt often."""
 
@@ -52,6 +55,7 @@ class BeamSearch:
         self._scorer, self._generator = scorer, random.Random(seed)
         self._proposed: set[Key] = set()
         self._leaders: list[Trial] = []
+        self._timed: list[Timed] = []
         self._has_confirmed = False
         self._neighbours: list[Point] = []
         """The batch that `wants_to_confirm` promised."""
@@ -62,26 +66,46 @@ class BeamSearch:
         if self._neighbours:
             chosen, self._neighbours = [point.key for point in self._neighbours[:count]], []
             return filled_up(scorer.space, chosen, generator, len(chosen), self._proposed)
-        self.explore(self._leaders[0].decisions if self._leaders else scorer.space.default.answers, share)
-        if scorer.reads_decisions:
-            self._look_around()
-        chosen = [] if self._proposed else [scorer.space.default.key]
+        leaders = [*self._best_together(), *(scorer.points[trial.key] for trial in self._leaders)]
+        has_times = any(trial.measured or trial.composed for trial in self._leaders)
+        is_learning = has_times and (scorer.has_covariance or scorer.reads_decisions)
+        self.explore(dict(leaders[0].key) if leaders else scorer.space.default.answers, share)
+        if is_learning or scorer.reads_decisions:
+            self._look_around(leaders[:VARIED_LEADERS], share)
+        first = [point.key for point in leaders[:1]] if self._proposed else [scorer.space.default.key]
+        chosen = [key for key in first if key not in self._proposed]
         left = [point for key, point in scorer.points.items() if key not in self._proposed and key not in chosen]
         if scorer.reads_decisions and len(set(scorer.predict(left))) < 2:  # ties would favour the first decisions
             return filled_up(scorer.space, chosen, generator, count, self._proposed)
-        if scorer.reads_decisions and self._leaders:
-            count = min(count, LEARNING_BATCH)
-            batch = hopeful_batch(scorer, left, self._leaders[0].time_us or 0, count)
-            return filled_up(scorer.space, [point.key for point in batch], generator, count, self._proposed)
-        chosen += [point.key for point in scorer.ranked(left)[: math.ceil(count * GREEDY_SHARE) - len(chosen)]]
-        # The model's favourites are much alike, so the rest of a batch is what it is unsure of, from down the list.
-        hopeful = [point.key for point in scorer.ranked(left, OPTIMISM) if point.key not in chosen]
-        while hopeful and len(chosen) < count - int(count * RANDOM_SHARE):
-            chosen.append(hopeful.pop(int(generator.expovariate(1 / MEAN_EXPLORED_RANK)) % len(hopeful)))
+        if is_learning:
+            count = min(count, LEARNING_BATCH) if scorer.reads_decisions else count
+            chosen += [point.key for point in self._by_expected_gain(left, count - len(chosen))]
+        else:
+            chosen += [point.key for point in self._down_the_ranking(left, count, len(chosen))]
         return filled_up(scorer.space, chosen, generator, count, self._proposed)
+
+    def _by_expected_gain(self, points: Sequence[Point], count: int) -> list[Point]:
+        scorer, ranked = self._scorer, self._scorer.ranked(points)
+        greedy = 0 if scorer.reads_decisions else math.ceil(count * LATER_GREEDY_SHARE)
+        return ranked[:greedy] + hopeful_batch(scorer, ranked[greedy:], self._leaders[0].time_us or 0, count - greedy)
+
+    def _down_the_ranking(self, points: Sequence[Point], count: int, taken: int) -> list[Point]:
+        """The model's favourites are much alike, so the rest of a batch is what it is unsure of, from down the list."""
+        chosen = self._scorer.ranked(points)[: math.ceil(count * GREEDY_SHARE) - taken]
+        hopeful = [point for point in self._scorer.ranked(points, OPTIMISM) if point not in chosen]
+        while hopeful and taken + len(chosen) < count - int(count * RANDOM_SHARE):
+            chosen.append(hopeful.pop(int(self._generator.expovariate(1 / MEAN_EXPLORED_RANK)) % len(hopeful)))
+        return chosen
+
+    def _best_together(self) -> list[Point]:
+        """Return the schedule that has the fastest kernels of all trials, if their kernels were timed alone."""
+        if not self._leaders or not any(len(each.kernels) > 1 for each in self._timed):
+            return []
+        return list(filter(None, self._scorer.complete([recombined(self._timed).answers])))
 
     def tell(self, trials: Sequence[Trial]) -> None:
         self._proposed.update(trial.key for trial in trials)
+        self._timed += (Timed(trial.decisions, trial.kernels) for trial in trials if trial.kernels)
         self._leaders = fastest_first([*self._leaders, *trials])[:LEADERS]
 
     def wants_to_confirm(self) -> bool:
@@ -117,12 +141,14 @@ class BeamSearch:
         else:
             self._search([best], 1)
 
-    def _look_around(self) -> None:
+    def _look_around(self, leaders: Sequence[Point], share: float) -> None:
         """Score schedules that the beam would reach only if the decisions came in another order."""
         scorer, generator = self._scorer, self._generator
-        leaders = [scorer.points[trial.key] for trial in self._leaders[:VARIED_LEADERS]]
+        count = int(VARIED * share * (2 if scorer.reads_decisions else 1)) if leaders else 0
+        scorer.complete([variant(generator.choice(leaders), generator) for _ in range(count)])
+        if not scorer.reads_decisions:
+            return
         scorer.draw(generator, DRAWN)
-        scorer.complete([variant(generator.choice(leaders), generator) for _ in range(VARIED if leaders else 0)])
         changes = (
             (x, each.name, c) for x in leaders[:SURROUNDED_LEADERS] for each in x.decisions for c in each.choices
         )

@@ -13,7 +13,7 @@ from typing import Final, TypeAlias
 from loopwright.datasets.records.record import Choice
 from loopwright.search.scoring import Point, Scorer
 from loopwright.search.strategies.drawing import draw_new
-from loopwright.search.strategies.partial_schedules import Extender, Extension, State, stage_of
+from loopwright.search.strategies.partial_schedules import Extender, Extension, State
 from loopwright.search.tree.decision_tree import Candidate, Key
 from loopwright.search.tree.decisions import Decision
 from loopwright.search.tree.trial import Trial
@@ -200,7 +200,7 @@ def _steps(point: Point, depth: int = 0) -> Generator[int]:
 
 
 def _kind(decision: Decision) -> tuple[str, bool]:
-    return stage_of(decision.name), _is_size(decision.value)
+    return decision.name.rpartition(".")[0], _is_size(decision.value)
 
 
 def _is_size(value: Choice) -> bool:

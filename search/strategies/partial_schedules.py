@@ -6,6 +6,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 from loopwright.datasets.records.record import Choice
+from loopwright.search.recombination import stage_of
 from loopwright.search.scoring import Point, Scorer
 from loopwright.search.tree.decision_tree import Key
 
@@ -80,14 +81,10 @@ class Extender:
         ]
 
 
-def stage_of(decision: str) -> str:
-    return decision.rpartition(".")[0]
-
-
 def _kernel_of(state: State, answers: Key) -> Hashable:
     """Return the stages of the kernel that `answers` are about, with their answers. If that is unknown, return all."""
     assert state.point is not None
-    for kernel in (kernel for kernel in state.point.kernels if stage_of(answers[-1][0]) in kernel.own):
+    for kernel in (kernel for kernel in state.point.kernels if stage_of(answers[-1][0], kernel.own)):
         stages = kernel.own | kernel.inlined
-        return stages, tuple(pair for pair in state.point.key if stage_of(pair[0]) in stages)
+        return stages, tuple(pair for pair in state.point.key if stage_of(pair[0], stages))
     return state.point.key
