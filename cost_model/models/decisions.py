@@ -153,4 +153,4 @@ def _likeliest(distances: Floats, wanted: Floats) -> Floats:
     fitted = minimize(cost, usual, jac=True, bounds=bounds, options={"maxiter": FIT_STEPS}).x
     logarithms = np.full(len(distances) + 1, usual[0])
     logarithms[np.append(varies, True)] = fitted
-    return np.exp(logarithms)
+    return np.asarray(np.exp(logarithms))

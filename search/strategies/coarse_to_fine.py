@@ -101,7 +101,7 @@ class CoarseToFineSearch:
     def _pass(
         self, root: State, width: int, number: int, kept: set[Key], frozen: Mapping[str, Choice], keep: float
     ) -> _Sample:
-        beam, finals = [root], []
+        beam, finals = [root], list[State]()
         while beam:
             children = yield [each for state in beam for each in self._extensions(state, number, frozen)]
             ranked = _diversified({each.prefix: each for each in children if each}.values(), number, kept)

@@ -76,7 +76,7 @@ class Extender:
         new = list(dict.fromkeys(filter(None, completed)))
         times.update(zip(new, self._scorer.predict(new), strict=True))
         return [
-            point and State(point.key[: len(prefix)], times[point], each.parent, point)
+            State(point.key[: len(prefix)], times[point], each.parent, point) if point else None
             for each, prefix, point in zip(extensions, prefixes, points, strict=True)
         ]
 
