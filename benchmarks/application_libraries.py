@@ -14,6 +14,7 @@ import tempfile
 import time
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import halide as hl
 import halide_pipelines
@@ -21,6 +22,7 @@ import numpy as np
 from halide_pipelines import SMS, TARGET
 
 import loopwright as lw
+from loopwright.codegen.halide import algorithm as algorithms
 from loopwright.codegen.halide.algorithm import Algorithm, Needs
 from loopwright.codegen.halide.scalars import stored_type
 from loopwright.datasets.workloads.applications import APPLICATIONS
@@ -35,6 +37,13 @@ def loosely_traced(name: str) -> lw.Pipeline:
     return replace(replace(case, allow=(*case.allow, "extra_precision")).traced(), name=name)
 
 
+def _as_a_user_would_write(pipeline: lw.Pipeline) -> Algorithm:
+    """Put short terms in their sums. The export gives most a Func, to keep NaNs, and Li2018 would store that whole."""
+    most = algorithms._MOST_NODES_IN_AN_UPDATE
+    with mock.patch.object(algorithms, "_may_stand_in_an_update", lambda stage, _: stage.nodes <= most):
+        return Algorithm(pipeline, Needs())
+
+
 def _estimate(pipeline: lw.Pipeline, algorithm: Algorithm, inputs: list, outputs: list) -> None:
     """Tell the plugins and `halide_call.cpp` the shapes. It changes no code."""
     for buffer, spec in zip([*inputs, *outputs], [*pipeline.inputs.values(), *algorithm.result_specs], strict=True):
@@ -43,7 +52,7 @@ def _estimate(pipeline: lw.Pipeline, algorithm: Algorithm, inputs: list, outputs
 
 def unscheduled(pipeline: lw.Pipeline) -> halide_pipelines.Program:
     """Run the statements of the export's function `algorithm`, as it is for a schedule with no steps."""
-    algorithm = Algorithm(pipeline, Needs())
+    algorithm = _as_a_user_would_write(pipeline)
     names = {"hl": hl, **{name: hl.Var(name) for name in algorithm.names.variables}}
     names |= {name: hl.Func(name) for name in [*algorithm.funcs, *algorithm.results]}
     for name, (bits, values) in algorithm.tables.items():
@@ -88,7 +97,7 @@ def _by_export(name: str, decisions: dict, path: Path) -> dict:
 
 @functools.cache
 def _algorithm_digest(name: str) -> str:
-    algorithm = Algorithm(loosely_traced(name), Needs())
+    algorithm = _as_a_user_would_write(loosely_traced(name))
     return digest(*algorithm.helpers, *algorithm.lines, *algorithm.layouts)
 
 

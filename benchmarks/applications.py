@@ -22,7 +22,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
 
 from application_tables import markdown
@@ -33,7 +33,6 @@ from loopwright.codegen.cuda.nvrtc import compiler_version
 from loopwright.datasets.workloads.applications import APPLICATIONS
 from loopwright.measure.runtime.device import require_card
 from loopwright.measure.timing.turns import rotations, take_turns
-from loopwright.measure.workers.processes import keeping_workers
 from loopwright.search.strategies import DEFAULT_STRATEGY, STRATEGIES
 
 SAMPLES = ("Li2018", *(f"Anderson2021-{number}" for number in range(16)))
@@ -113,15 +112,21 @@ def timed(rivals: dict[str, Callable], inputs: list[list], rounds: int) -> dict[
     return results
 
 
-def build(name: str, case: dict, libraries: Path, _: list[str]) -> None:
+def _processes(count: int | None = None) -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(count, multiprocessing.get_context("spawn"))
+
+
+def build(cases: dict[str, dict], arguments: argparse.Namespace) -> Iterator[str]:
     import application_libraries
 
-    for label in SAMPLES:
-        facts = application_libraries.build(name, label, libraries)
-        if case.setdefault("samples", {}).get(label, {}).get("algorithm") != facts["algorithm"]:
-            case["samples"][label] = facts
-    if search := case.get("searches", {}).get("for Halide"):
-        case["exported"] = application_libraries.build(name, "exported", libraries, search["decisions"])
+    for name, case in cases.items():
+        for label in SAMPLES:
+            facts = application_libraries.build(name, label, arguments.libraries)
+            if case.setdefault("samples", {}).get(label, {}).get("algorithm") != facts["algorithm"]:
+                case["samples"][label] = facts
+        if search := case.get("searches", {}).get("for Halide"):
+            case["exported"] = application_libraries.build(name, "exported", arguments.libraries, search["decisions"])
+        yield name
 
 
 def _warm(name: str, library: Path) -> None:
@@ -141,7 +146,7 @@ def _untimed(case: dict) -> list[str]:
 
 def warm_up(cases: dict[str, dict], libraries: Path) -> None:
     """Run each sample once, on all cores. One that fails counts as refused."""
-    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
+    with _processes() as pool:
         runs = {
             (name, label): pool.submit(_warm, name, libraries / f"{name}.{label}.so")
             for name, case in cases.items()
@@ -152,9 +157,14 @@ def warm_up(cases: dict[str, dict], libraries: Path) -> None:
                 cases[name]["samples"][label]["refusal"] = str(error)
 
 
-def samples(name: str, case: dict, libraries: Path, _: list[str]) -> None:
-    if not _untimed(case):
-        return
+def samples(cases: dict[str, dict], arguments: argparse.Namespace) -> Iterator[str]:
+    warm_up(cases, arguments.libraries)
+    for name in [name for name, case in cases.items() if _untimed(case)]:
+        _time_samples(name, cases[name], arguments.libraries)
+        yield name
+
+
+def _time_samples(name: str, case: dict, libraries: Path) -> None:
     pipeline = lw.workloads.get(name)
     halides = {label: HalideKernel(libraries / f"{name}.{label}.so", pipeline) for label in _untimed(case)}
     results = timed({"ours": lw.build(lw.Space(pipeline).default.schedule), **halides}, input_sets(pipeline), rounds=1)
@@ -163,17 +173,29 @@ def samples(name: str, case: dict, libraries: Path, _: list[str]) -> None:
         kernel.library.free_memory()
 
 
-def tune(name: str, case: dict, _: Path, searches: list[str]) -> None:
-    for label in (label for label in searches if label not in case.setdefault("searches", {})):
-        with tempfile.TemporaryDirectory() as folder:
-            began = time.monotonic()
-            result = lw.tune(lw.workloads.get(name), **SEARCHES[label], store=Path(folder, "records"))
-        case["searches"][label] = {
-            "seconds": round(time.monotonic() - began, 1),
-            "measurements": len(result.trials) if result.measured else 0,
-            "launches": len(result.schedule.plan.launches),
-            "decisions": dict(result.decisions),
-        }
+def _searched(name: str, label: str) -> dict:
+    with tempfile.TemporaryDirectory() as folder:
+        began = time.monotonic()
+        result = lw.tune(lw.workloads.get(name), **SEARCHES[label], store=Path(folder, "records"))
+    return {
+        "seconds": round(time.monotonic() - began, 1),
+        "measurements": len(result.trials) if result.measured else 0,
+        "launches": len(result.schedule.plan.launches),
+        "decisions": dict(result.decisions),
+    }
+
+
+def tune(cases: dict[str, dict], arguments: argparse.Namespace) -> Iterator[str]:
+    """Searches that run side by side share the cores and take turns on the card, so each takes longer than alone."""
+    pairs = itertools.product(arguments.searches, cases)
+    wanted = [(name, label) for label, name in pairs if label not in cases[name].setdefault("searches", {})]
+    with _processes(arguments.jobs) as pool:
+        runs = {pool.submit(_searched, *pair): pair for pair in wanted}
+        for run in as_completed(runs):
+            name, label = runs[run]
+            if not (error := run.exception()):
+                cases[name]["searches"][label] = run.result() | {"side_by_side": arguments.jobs}
+            yield f"{name}, {label}: {error or run.result()['seconds']}"
 
 
 def _compile_peer(name: str) -> None:
@@ -185,7 +207,7 @@ def _compile_peer(name: str) -> None:
 
 def compile_peers(cases: dict[str, dict]) -> None:
     """Fill the cache of `torch.compile`, on all cores."""
-    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
+    with _processes() as pool:
         for name, run in {name: pool.submit(_compile_peer, name) for name in cases}.items():
             cases[name]["torch"] = str(error)[:300] if (error := run.exception()) else "compiles"
 
@@ -197,7 +219,15 @@ def _our_kernels(pipeline: lw.Pipeline, searches: dict[str, dict]) -> Iterator[t
             yield label, lw.build(lw.Space(pipeline, rules=rules).complete(searches[label]["decisions"]).schedule)
 
 
-def race(name: str, case: dict, libraries: Path, _: list[str]) -> None:
+def race(cases: dict[str, dict], arguments: argparse.Namespace) -> Iterator[str]:
+    cases = {name: case for name, case in cases.items() if "race" not in case}
+    compile_peers(cases)
+    for name, case in cases.items():
+        _race(name, case, arguments.libraries)
+        yield name
+
+
+def _race(name: str, case: dict, libraries: Path) -> None:
     import application_peers
 
     pipeline, halides = lw.workloads.get(name), {}
@@ -224,6 +254,7 @@ def main() -> None:
     parser.add_argument("steps", nargs="*", choices=STEPS)
     parser.add_argument("--only", nargs="+", choices=APPLICATIONS, default=list(APPLICATIONS), metavar="APPLICATION")
     parser.add_argument("--searches", nargs="+", choices=SEARCHES, default=list(SEARCHES))
+    parser.add_argument("--jobs", type=int, default=1, help="how many searches run side by side")
     parser.add_argument("--libraries", type=Path, default=Path("halide_libraries"))
     parser.add_argument("--out", type=Path, default=Path("applications"), help="the files' path, with no suffix")
     arguments = parser.parse_args()
@@ -232,19 +263,12 @@ def main() -> None:
     cases = {name: report["cases"].setdefault(name, {}) for name in arguments.only}
     arguments.libraries.mkdir(parents=True, exist_ok=True)
     os.environ.update(CUPY_ACCELERATORS="", CUDA_CACHE_MAXSIZE=str(1 << 31))
-    with keeping_workers():
-        for step in arguments.steps:
-            if step == "race":
-                report |= {"card": require_card().name, "compiler": compiler_version()}
-                report["date"] = str(datetime.date.today())
-                compile_peers(cases)
-            if step == "samples":
-                warm_up(cases, arguments.libraries)
-            for name, case in cases.items():
-                began = time.monotonic()
-                STEPS[step](name, case, arguments.libraries, arguments.searches)
-                results.write_text(json.dumps(report) + "\n")
-                print(f"{step} {name}: {time.monotonic() - began:.0f} s", flush=True)
+    for step in arguments.steps:
+        if step == "race":
+            report |= {"card": require_card().name, "compiler": compiler_version(), "date": str(datetime.date.today())}
+        for done in STEPS[step](cases, arguments):
+            results.write_text(json.dumps(report) + "\n")
+            print(step, done, flush=True)
     if "card" in report:
         Path(f"{arguments.out}.md").write_text(tables := markdown(report))
         print(tables)

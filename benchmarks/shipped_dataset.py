@@ -3,9 +3,10 @@
     python benchmarks/shipped_dataset.py PART [NAME...] --store new.sqlite
     loopwright dataset shipped new.sqlite --split workloads --out datasets/hopper.parquet --overwrite
 
-The parts are `generated`, `small`, `large` and `composed`, and names choose among their workloads. With `--rules` it
-measures a baseline's spaces, whose records go to `datasets/baselines.parquet`. `composed` also adds each application's
-groupings to `datasets/compositions.json.gz`, unless they are there. `--plan-only` does just that, with no GPU.
+The parts are `generated`, `kernels`, `small`, `large` and `composed`, and names choose among their workloads.
+With `--rules` it measures a baseline's spaces, whose records go to `datasets/baselines.parquet`. `composed` also adds
+each application's groupings to `datasets/compositions.json.gz`, unless they are there. `--plan-only` does just that,
+with no GPU.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ from __future__ import annotations
 import argparse
 import itertools
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 import loopwright as lw
@@ -28,6 +29,7 @@ from loopwright.datasets.workloads.generator import generate
 from loopwright.datasets.workloads.replay_spaces import large_spaces, small_spaces
 from loopwright.ir.hardware.target import as_target
 from loopwright.ir.pipeline.serialization import fingerprint
+from loopwright.ir.schedule.parts import cut
 from loopwright.ir.schedule.schedule import subject_to_json
 from loopwright.measure.runtime.device import local_cards
 from loopwright.measure.workers.compilers import CompilerPool
@@ -37,7 +39,7 @@ from loopwright.search.collection.composing import composed, jobs_of
 from loopwright.search.collection.tally import Tally
 
 WORKLOADS = 375
-TO_TRAIN, HELD_OUT = 80, 208
+TO_TRAIN, HELD_OUT, OF_A_KERNEL = 80, 208, 40
 """How many schedules of each workload are measured.
 
 Many small samples train a model best, and large ones score it best.
@@ -49,6 +51,14 @@ SOFTMAX_PINS = {"exp.inline": True, "divide.serial_i": 1, "divide.threads_j": 32
 def generated_jobs(kinds: list[str], rules: str) -> Iterator[Job]:
     for pipeline in itertools.islice(generate(kinds=kinds), WORKLOADS):
         yield Job(pipeline, HELD_OUT if is_held_out(fingerprint(pipeline)) else TO_TRAIN, rules=rules)
+
+
+def kernel_jobs(kinds: list[str], rules: str) -> Iterator[Job]:
+    """Yield the kernels of random schedules of generated programs. Unlike whole ones, they may find inputs in L2."""
+    for seed, pipeline in enumerate(itertools.islice(generate(seed=1, kinds=kinds), WORKLOADS)):
+        with suppress(lw.Error):
+            if len(parts := cut(lw.Space(pipeline, "h200", rules=rules).sample(seed))) > 1:
+                yield from (Job(part.schedule.pipeline, OF_A_KERNEL, rules=rules) for part in parts[-2:])
 
 
 def listed_jobs(spaces: list, names: list[str], rules: str) -> Iterator[Job]:
@@ -63,11 +73,7 @@ def listed_jobs(spaces: list, names: list[str], rules: str) -> Iterator[Job]:
 
 
 def composed_jobs(names: list[str], rules: str) -> list[Job]:
-    known, jobs, target = (
-        compositions.read(compositions.SHIPPED) if compositions.SHIPPED.exists() else [],
-        [],
-        as_target("h200"),
-    )
+    known, jobs, target = compositions.read(compositions.SHIPPED), [], as_target("h200")
     with closing(CompilerPool()) as cores:
         for name in names or GROUPED_STAGES:
             pipeline = lw.workloads.get(name)
@@ -81,6 +87,7 @@ def composed_jobs(names: list[str], rules: str) -> list[Job]:
 
 PARTS = {
     "generated": generated_jobs,
+    "kernels": kernel_jobs,
     "small": lambda names, rules: listed_jobs(small_spaces(), names, rules),
     "large": lambda names, rules: listed_jobs(large_spaces(), names, rules),
     "composed": composed_jobs,
