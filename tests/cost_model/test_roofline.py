@@ -127,7 +127,9 @@ def test_arithmetic_counts_only_what_no_schedule_avoids():
 
 def test_no_shipped_measurement_beats_its_roofline():
     fastest = pd.read_parquet(files.SHIPPED, columns=["pipeline", "time_us"]).groupby("pipeline").time_us.min()
-    assert min(time_us / roofline_us(pipeline_from_json(text), H200) for text, time_us in fastest.dropna().items()) > 1
+    for text, time_us in fastest.dropna().items():
+        pipeline = pipeline_from_json(text)  # the bound on memory is for inputs that are not in L2
+        assert time_us > (bounds_us(pipeline, H200).arithmetic if pipeline.cached else roofline_us(pipeline, H200))
 
 
 def stops(pipeline, target="h200"):

@@ -113,11 +113,14 @@ def test_the_model_has_seen_the_training_workloads_and_no_others(records):
 
 
 @pytest.mark.slow
-def test_the_model_predicts_workloads_that_it_has_not_seen(records, tmp_path, monkeypatch):
+@pytest.mark.parametrize("of_kernels", [False, True])
+def test_the_model_predicts_workloads_that_it_has_not_seen(records, tmp_path, monkeypatch, of_kernels):
     monkeypatch.setattr("loopwright.api.training.CompilerPool", InProcess)
     monkeypatch.setattr("loopwright.api.training.trusted", lambda records, cores: (records, []))
     groups = by_workload(splits.split(records, "workloads")[1])
-    files.write([record for group in groups for record in group[:8]], tmp_path / "some.parquet")
+    some = [record for group in groups if (group[0].origin == "composed") == of_kernels for record in group[:8]]
+    files.write(some, tmp_path / "some.parquet")
     scores = lw.evaluate(tmp_path / "some.parquet", split="all", least=8).scores["all"]
-    assert scores["model"].time_error < min(0.1, 0.7 * scores["analytic"].time_error)
+    assert scores["model"].time_error < 0.7 * scores["analytic"].time_error
+    assert of_kernels or scores["model"].time_error < 0.1  # it was trained on no kernel that is cut out of a pipeline
     assert scores["model"].rank_correlation > scores["analytic"].rank_correlation

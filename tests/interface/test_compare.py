@@ -202,7 +202,7 @@ def test_the_baselines_are_replayed_in_their_own_spaces():
     assert (li["rules"], li["measurements"], anderson["model"], anderson["measurements"]) == (
         "li2018",
         [1],
-        "network",
+        "anderson2021",
         [5],
     )
     assert min(li["best_us"] + anderson["best_us"]) > 4 * li["optimum_us"]

@@ -1,25 +1,14 @@
 """Searches that share a card take turns on it."""
 
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
 import loopwright as lw
-from loopwright.measure.outcome import Outcome, Status
 from loopwright.measure.workers import card_lock
 from loopwright.measure.workers.bench_worker import BenchWorker
-from support.benches import ToyBench, toy_card
+from support.benches import ClockBench, toy_card
 
-PIPELINE = lw.trace(lambda x: x * 2, lw.spec(64))
-
-
-class ClockBench(ToyBench):
-    """Its samples are the times at which it began and ended."""
-
-    def measure(self, binary, slow_us):
-        began = time.time()
-        time.sleep(0.3)
-        return Outcome(Status.OK, (began, time.time()))
+PIPELINE = lw.trace(lambda x: x * 2, lw.spec(61))
 
 
 def test_two_workers_of_one_card_never_measure_at_once():

@@ -62,6 +62,15 @@ class TiringBench(ToyBench):
         return super().measure(binary, slow_us)
 
 
+class ClockBench(ToyBench):
+    """Its samples are the times at which it began and ended."""
+
+    def measure(self, binary, slow_us):
+        began = time.time()
+        time.sleep(0.3)
+        return Outcome(Status.OK, (began, time.time()))
+
+
 class WrongBench(ToyBench):
     def measure(self, binary, slow_us):
         return Outcome(Status.WRONG, message="1 of 8 elements is wrong")
