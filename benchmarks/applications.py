@@ -27,6 +27,7 @@ from pathlib import Path
 
 from application_tables import markdown
 from halide_study import MOST_ERROR, OURS, PLUGINS, HalideKernel
+from waiting_watch import WaitingWatch
 
 import loopwright as lw
 from loopwright.codegen.cuda.nvrtc import compiler_version
@@ -51,27 +52,6 @@ SEARCHES = {
 ROUNDS, BATCH_US = 7, 3000.0
 HIGHEST = {"uint8": 256, "uint16": 1024}
 """Inputs are like the applications' own: bytes, a sensor's ten bits, or else floats between 0 and 1."""
-
-
-class WaitingWatch:
-    """Times a call that waits for the device, as some of Halide's do. Its gaps are part of its time."""
-
-    def __init__(self, call: Callable[[], object]) -> None:
-        self._call = call
-
-    def once(self) -> tuple[float, bool]:
-        return self.sample(1), False
-
-    def sample(self, calls: int) -> float:
-        import cupy
-
-        start, stop = cupy.cuda.Event(), cupy.cuda.Event()
-        start.record()
-        for _ in range(calls):
-            self._call()
-        stop.record()
-        stop.synchronize()
-        return cupy.cuda.get_elapsed_time(start, stop) * 1e3 / calls
 
 
 def input_sets(pipeline: lw.Pipeline) -> list[list]:

@@ -27,6 +27,7 @@ from pathlib import Path
 
 from cases import CASES, MEMORY_BOUND_GROUPS, PINNED, SETS, SKEWED, cases_named, pipeline_of
 from table import markdown, speed_over_peers
+from waiting_watch import WaitingWatch
 
 import loopwright as lw
 from loopwright.codegen.cuda.nvrtc import compiler_version
@@ -63,27 +64,6 @@ def repeats_its_bits(function, inputs: list, pipeline: lw.Pipeline) -> bool:
         [x.flatten().view(torch.uint8) for x in results_of(function, inputs, pipeline)] for _ in range(REPEATS)
     )
     return all(torch.equal(a, b) for other in others for a, b in zip(first, other, strict=True))
-
-
-class WaitingWatch:
-    """Times a call that waits for the device in mid-call. Its time includes that wait, as it does for its users."""
-
-    def __init__(self, call) -> None:
-        self._call = call
-
-    def once(self) -> tuple[float, bool]:
-        return self.sample(1), False
-
-    def sample(self, calls: int) -> float:
-        import cupy
-
-        start, stop = cupy.cuda.Event(), cupy.cuda.Event()
-        start.record()
-        for _ in range(calls):
-            self._call()
-        stop.record()
-        stop.synchronize()
-        return float(cupy.cuda.get_elapsed_time(start, stop)) * 1e3 / calls
 
 
 def relative_error(outputs, references) -> float:
