@@ -73,13 +73,17 @@ def _plan_as_it_is(nests: LoopForest, target: Target) -> Plan:
     kernels: dict[str, list[Nest]] = {}
     for nest in nests:
         kernels.setdefault(nests.root(nest).name, []).append(nest)
-    launches, stages = [], _STAGES.get((nests.pipeline, nests.outputs, target, *(x.stage for x in nests)), object)
+    launches, stages = [], None
+    if len(kernels) > 1:  # a search seldom plans a lone kernel twice
+        stages = _STAGES.get((nests.pipeline, nests.outputs, target, *(x.stage for x in nests)), object)
     for name in _launch_order(nests, kernels):
         try:
             if nests[name].stage.size:
                 make = functools.partial(_launch, nests, nests[name], kernels[name], buffers, target)
-                key = stages, _boundary(kernels[name], buffers), tuple(kernels[name])
-                launch = _LAUNCHES.get(key, make) if len(kernels) > 1 and all(map(_is_plain, kernels[name])) else make()
+                if stages and all(map(_is_plain, kernels[name])):
+                    launch = _LAUNCHES.get((stages, _boundary(kernels[name], buffers), tuple(kernels[name])), make)
+                else:
+                    launch = make()
                 launches += [fill for nest in kernels[name] for fill in _fills(nest, buffers)]
                 launches += [clearing(launch.tickets), launch] if launch.tickets else [launch]
         except ScheduleError as error:

@@ -28,11 +28,14 @@ are searched side by side, by `kernel_descent`.
 LEADERS: Final = 8
 """How many of the fastest schedules can serve to complete partial ones."""
 RANDOM_SHARE: Final = 1 / 16
-"""The share of a batch that is drawn at random, until there are times to learn from."""
+"""The share of a batch that is drawn at random, unless the batch is chosen by expected gain."""
 GREEDY_SHARE, LATER_GREEDY_SHARE = 1 / 2, 1 / 4
-"""The share of a batch that the model predicts to be fastest, before there are times and after."""
+"""The share of a batch that the model predicts to be fastest.
+
+The second holds once there are measured times, if the model gives a covariance. The rest then goes by expected gain.
+"""
 MEAN_EXPLORED_RANK: Final = 40
-"""Before, the rest comes from down the optimistic ranking, at exponentially distributed ranks with this mean."""
+"""Otherwise the rest comes from down the optimistic ranking, at exponentially distributed ranks with this mean."""
 OPTIMISM: Final = 1.0
 """How many standard deviations the optimistic ranking takes off each prediction."""
 VARIED, VARIED_LEADERS = 64, 5

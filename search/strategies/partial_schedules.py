@@ -37,12 +37,12 @@ class Extender:
     """
 
     def __init__(self, scorer: Scorer, frozen: Mapping[str, Choice]) -> None:
-        self._scorer, self.frozen = scorer, frozen
+        self._scorer, self._frozen = scorer, frozen
         self._effects: dict[Hashable, tuple[Key, float] | None] = {}
         """For a kernel and some sizes: the nearest sizes on offer, and the time that they add."""
 
     def root(self) -> State:
-        (point,) = self._scorer.complete([self.frozen])
+        (point,) = self._scorer.complete([self._frozen])
         point = point or self._scorer.point(self._scorer.space.default)
         return State((), self._scorer.predict([point])[0], None, point)
 
@@ -70,7 +70,7 @@ class Extender:
         points = [each.parent.point for each in extensions]
         times = {each.parent.point: each.parent.time_us for each in extensions}
         changed = [n for n, point in enumerate(points) if point and point.key[: len(prefixes[n])] != prefixes[n]]
-        completed = self._scorer.complete([{**self.frozen, **dict(prefixes[n])} for n in changed])
+        completed = self._scorer.complete([{**self._frozen, **dict(prefixes[n])} for n in changed])
         for n, point in zip(changed, completed, strict=True):
             points[n] = point
         new = list(dict.fromkeys(filter(None, completed)))
