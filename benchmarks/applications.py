@@ -2,7 +2,7 @@
 
     python benchmarks/applications.py build samples tune build race --out benchmarks/results/applications
 
-The steps add to one file of results, so they can run on different machines, and skip what is done.
+The steps add to one file of results, so they can run on different machines. All but `race` skip what is done.
 
     build    needs Halide: compile each autoscheduler's samples, and our schedule for Halide once there is one
     samples  needs a GPU: time every sample, to find each autoscheduler's best
@@ -24,6 +24,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
+from threading import Barrier, Lock
 
 from application_tables import markdown
 from halide_study import MOST_ERROR, OURS, PLUGINS, HalideKernel
@@ -37,18 +38,15 @@ from loopwright.measure.timing.turns import rotations, take_turns
 from loopwright.search.strategies import DEFAULT_STRATEGY, STRATEGIES
 
 SAMPLES = ("Li2018", *(f"Anderson2021-{number}" for number in range(16)))
-RUNG = {"budget": 32, "early_stop": False}
 SEARCHES = {
     "default": {},
-    "for Halide": {"rules": "halide", "budget": 32},
+    "for Halide": {"rules": "halide"},
     "li2018": OURS["li2018"],
     "one-shot": OURS["one-shot"],
-    "autotuned": {"strategy": "anderson2021", **RUNG},
-    "search": {"rules": "anderson2021", "model": "anderson2021", **RUNG},
-    "space": {"model": "anderson2021", **RUNG},
-    "model": RUNG,
+    "search": {"rules": "anderson2021", "model": "anderson2021"},
+    "space": {"model": "anderson2021"},
 }
-"""The options of our searches. From "autotuned" on, each differs from the one before it in one respect."""
+"""The options of our searches. "one-shot", "search", "space" and "default" each change one part of the one before."""
 ROUNDS, BATCH_US = 7, 3000.0
 HIGHEST = {"uint8": 256, "uint16": 1024}
 """Inputs are like the applications' own: bytes, a sensor's ten bits, or else floats between 0 and 1."""
@@ -178,20 +176,6 @@ def tune(cases: dict[str, dict], arguments: argparse.Namespace) -> Iterator[str]
             yield f"{name}, {label}: {error or run.result()['seconds']}"
 
 
-def _compile_peer(name: str) -> None:
-    import application_peers
-
-    inputs = input_sets(lw.workloads.get(name))[0]
-    application_peers.compiled(name, inputs)(*inputs)
-
-
-def compile_peers(cases: dict[str, dict]) -> None:
-    """Fill the cache of `torch.compile`, on all cores."""
-    with _processes() as pool:
-        for name, run in {name: pool.submit(_compile_peer, name) for name in cases}.items():
-            cases[name]["torch"] = str(error)[:300] if (error := run.exception()) else "compiles"
-
-
 def _our_kernels(pipeline: lw.Pipeline, searches: dict[str, dict]) -> Iterator[tuple[str, lw.Kernel]]:
     for label, options in SEARCHES.items():
         if label in searches:
@@ -200,30 +184,45 @@ def _our_kernels(pipeline: lw.Pipeline, searches: dict[str, dict]) -> Iterator[t
 
 
 def race(cases: dict[str, dict], arguments: argparse.Namespace) -> Iterator[str]:
-    cases = {name: case for name, case in cases.items() if "race" not in case}
-    compile_peers(cases)
-    for name, case in cases.items():
-        _race(name, case, arguments.libraries)
-        yield name
+    """Each application compiles in a process of its own. When all are ready, they have the card one at a time."""
+    with multiprocessing.Manager() as manager, _processes(len(cases)) as pool:
+        shared = arguments.libraries, manager.Barrier(len(cases)), manager.Lock()
+        for name, run in {name: pool.submit(_raced, name, case, *shared) for name, case in cases.items()}.items():
+            if not (error := run.exception()):
+                cases[name]["race"] = run.result()
+            yield f"{name}: {error or 'done'}"
 
 
-def _race(name: str, case: dict, libraries: Path) -> None:
+def _raced(name: str, case: dict, libraries: Path, ready: Barrier, card: Lock) -> dict[str, dict]:
     import application_peers
+    import cupy
 
-    pipeline, halides = lw.workloads.get(name), {}
-    for plugin in PLUGINS:
-        times = {
-            x: each["time_us"] for x, each in case["samples"].items() if x.startswith(plugin) and "time_us" in each
-        }
-        if times:
-            halides[plugin] = HalideKernel(libraries / f"{name}.{min(times, key=times.get)}.so", pipeline)
-    if "launches" in case.get("exported", {}):
-        halides["exported"] = HalideKernel(libraries / f"{name}.exported.so", pipeline)
-    inputs = input_sets(pipeline)
-    peers = {"torch.compile": application_peers.compiled(name, inputs[0])} if case.get("torch") == "compiles" else {}
-    case["race"] = timed(dict(_our_kernels(pipeline, case["searches"])) | halides | peers, inputs, ROUNDS)
-    for kernel in halides.values():
-        kernel.library.free_memory()
+    refused = {}
+    try:
+        pipeline = lw.workloads.get(name)
+        inputs = input_sets(pipeline)
+        rivals = dict(_our_kernels(pipeline, case["searches"]))
+        rivals |= {label: HalideKernel(libraries / f"{name}.{x}.so", pipeline) for label, x in _halides(case).items()}
+        for rival in rivals.values():
+            rival(*inputs[0])
+        try:
+            (peer := application_peers.compiled(name, inputs[0]))(*inputs[0])
+            rivals["torch.compile"] = peer
+        except RuntimeError as error:
+            refused["torch.compile"] = {"refusal": str(error)[:300]}
+        cupy.cuda.Device().synchronize()
+    finally:
+        ready.wait()
+    with card:
+        return timed(rivals, inputs, ROUNDS) | refused
+
+
+def _halides(case: dict) -> dict[str, str]:
+    """Return the labels of the libraries that race: each plugin's fastest sample, and our exported schedule."""
+    times = {label: each["time_us"] for label, each in case["samples"].items() if "time_us" in each}
+    found = {plugin: min((x for x in times if x.startswith(plugin)), key=times.get, default="") for plugin in PLUGINS}
+    found["exported"] = "exported" if "launches" in case.get("exported", {}) else ""
+    return {rival: label for rival, label in found.items() if label}
 
 
 STEPS = {step.__name__: step for step in (build, samples, tune, race)}
