@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Final, NamedTuple
 
 from loopwright.codegen.halide.algorithm import Algorithm, Form, Needs
+from loopwright.codegen.halide.boxes import uneven
 from loopwright.codegen.halide.folds import can_factor
 from loopwright.codegen.halide.loops import Cut, Script
 from loopwright.ir.algebra.dtypes import FLOAT64
-from loopwright.ir.algebra.index import Index
 from loopwright.ir.loops import steps
 from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.loops.layout import Owner
@@ -71,7 +71,7 @@ def needs_of(schedule: Schedule) -> Needs:
     first = {step.stage: step for step in reversed(schedule.steps)}
     forms = {stage.name: _form(stage, first[stage.name]) for stage in schedule.pipeline.stages if stage.name in first}
     moved = {step.stage for step in schedule.steps if isinstance(step, steps.Inline | steps.ComputeAt)}
-    return Needs(_tail_clamp(schedule), forms, moved, _uneven(schedule))
+    return Needs(_tail_clamp(schedule), forms, moved, uneven(schedule))
 
 
 def _form(stage: Stage, step: Step) -> Form:
@@ -83,29 +83,6 @@ def _form(stage: Stage, step: Step) -> Form:
     if isinstance(step, steps.Scatter) and stage.reducer and stage.reducer.kind == "sum":
         return Form.ORDERED if stage.body[0].dtype is FLOAT64 else Form.ATOMIC
     return Form.ORDERED if isinstance(step, steps.Scatter | steps.Sort) else Form.DENSE
-
-
-def _uneven(schedule: Schedule) -> set[str]:
-    """Return the placed or cached tensors for which Halide cannot bound how far a tile's loops reach.
-
-    That is so if the reads do not simply move along with the box, or if loops over the box are fused.
-    """
-    nests, traced, found = schedule.nests, {stage.name for stage in schedule.pipeline.stages}, set[str]()
-    fusions = [step for step in schedule.steps if isinstance(step, steps.Fuse)]
-    for nest in (nest for nest in nests if nest.place):
-        terms = {axis.name for axis in nest.stage.reduce_axes}
-        is_fused = any(step.stage == nest.name and not terms.issuperset(step.loops) for step in fusions)
-        reads = (x.at(load) for x in nests.readers(nest.name) for load in x.stage.loads if load.tensor == nest.name)
-        if is_fused or not all(_moves_with_its_box(nests, nest, at) for at in reads):
-            found.update([nest.name] if nest.name in traced else nest.stage.sources)
-    return found
-
-
-def _moves_with_its_box(nests: LoopForest, source: Nest, at: Sequence[Index]) -> bool:
-    assert source.place is not None
-    region, around = source.place.region, {var for var, _ in nests.around(source.place.parent, source.place.depth)}
-    within = [x - region.base[axis.name] for axis, x in zip(source.stage.axes, at, strict=True)] if region else []
-    return not any(index.operations for index in at) and all(around.isdisjoint(index.variables) for index in within)
 
 
 def _tail_clamp(schedule: Schedule) -> str | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Final, NamedTuple
@@ -53,6 +54,27 @@ class Cut(NamedTuple):
     new: str
     factor: int = 0
     divides: bool = True
+    shifts: bool = False
+    """Whether a last tile that does not fit is moved inwards, in place of a guard."""
+
+
+def with_whole_tiles(cuts: Sequence[Cut], extents: Mapping[str, int]) -> list[Cut]:
+    """Return cuts that give the same loops, with the last tile of each of these axes moved inwards.
+
+    Under a guard, Halide finds no constant size for what is computed in a tile. It then keeps a thread's values in
+    global memory, and may ask for more shared memory than there is.
+    """
+    cuts = list(cuts)
+    for axis, extent in extents.items():
+        splits = list(itertools.takewhile(lambda cut: cut.factor, (cut for cut in cuts if axis in cut.old)))
+        size = math.prod(cut.factor for cut in splits)
+        if size < extent and extent % size:
+            # The whole tile is cut first, and what is left of it after the inner loops is the outermost.
+            tile = splits[-1].new
+            inner = [Cut((tile,), cut.new, cut.factor) for cut in splits[:-1]]
+            first, others = cuts.index(splits[0]), [cut for cut in cuts if cut not in splits]
+            cuts = [*others[:first], Cut((axis,), tile, size, divides=False, shifts=True), *inner, *others[first:]]
+    return cuts
 
 
 class Site(NamedTuple):
@@ -68,6 +90,12 @@ class Writer(NamedTuple):
     script: Script
     gpu: Script
     """The directives that only a GPU target takes. They come last, and change no loop's shape."""
+
+    def bound_storage(self, func: str, extents: Mapping[str, int]) -> None:
+        """State the size of a thread's buffer. Where Halide cannot prove it constant, it would use global memory."""
+        for variable, extent in extents.items():
+            if extent > 1:
+                self.script.add(func, "bound_storage", variable, extent)
 
 
 class Loops:
@@ -110,9 +138,9 @@ class Loops:
         self._taken.add(variable)
         return variable
 
-    def _split(self, outer: str, loop: str, factor: int, divides: bool = True) -> str:
-        inner = self._new(loop)
-        tail = [] if factor == 1 or (divides and self._is_exact) else [SHIFT if loop == self._whole else GUARD]
+    def _split(self, outer: str, loop: str, factor: int, divides: bool = True, *, shifts: bool = False) -> str:
+        inner, strategy = self._new(loop), SHIFT if shifts or loop == self._whole else GUARD
+        tail = [] if factor == 1 or (divides and self._is_exact) else [strategy]
         self.do("split", outer, outer, inner, factor, *tail)
         self.has_tail = self.has_tail or bool(tail)
         self._present.insert(self._present.index(outer) + 1, inner)
@@ -160,7 +188,9 @@ class Loops:
         variables = dict(first)
         for cut in cuts:
             if cut.factor:
-                variables[cut.new] = self._split(variables[cut.old[0]], cut.new, cut.factor, cut.divides)
+                variables[cut.new] = self._split(
+                    variables[cut.old[0]], cut.new, cut.factor, cut.divides, shifts=cut.shifts
+                )
             else:
                 variables[cut.new] = self._fused([variables.pop(loop) for loop in cut.old], cut.new)
         self.variables.update(variables)

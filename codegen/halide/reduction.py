@@ -123,6 +123,9 @@ class Reduction:
         }
         vector = None if done.vector in folding else done.vector
         self._writer.script.add(state.func, "compute_at", site.func, site.variable)
+        if nest.guards(reduces=False) or (nest.place and nest.place.region):
+            box = dense_box(nest, done.shaping.axes, self._tile) or {}
+            self._writer.bound_storage(state.func, {x: math.prod(loop.extent for loop in box[x]) for x in box})
         self._boxed(state, self._tile).mark([loop for loop in inner if loop.name not in folding], vector)
         update = self._boxed(state, self._tile, update=True)
         update.take(folding)

@@ -11,10 +11,11 @@ from typing import Final
 
 from loopwright.codegen.halide import scatters
 from loopwright.codegen.halide.algorithm import Algorithm, Form
+from loopwright.codegen.halide.boxes import has_exact_box
 from loopwright.codegen.halide.caches import wrapped
 from loopwright.codegen.halide.folds import result_widths, state_widths
 from loopwright.codegen.halide.history import refusal, replay
-from loopwright.codegen.halide.loops import COPY_THREADS, Loops, Script, Site, Writer, dense_box
+from loopwright.codegen.halide.loops import COPY_THREADS, Cut, Loops, Script, Site, Writer, dense_box, with_whole_tiles
 from loopwright.codegen.halide.reduction import Reduction
 from loopwright.codegen.halide.tiers import Scheduled, Tiers, moving, safe_vector
 from loopwright.ir.algebra.dtypes import INT32
@@ -153,6 +154,8 @@ class Directives:
         if done.nest.place and (region := done.nest.place.region):
             if done.shaping.origin is None and len(region.memory.axes) > 1:
                 script.add(func, "reorder_storage", *(axes[axis.name] for axis in reversed(region.memory.axes)))
+            if site.in_thread and done.shaping.origin == stage.name and has_exact_box(self._nests, done.nest):
+                self._writer.bound_storage(func, {axes[axis.name]: axis.extent for axis in region.box})
             done.shared += [] if site.in_thread else [(width, region.memory.size) for width in result_widths(stage)]
 
     def _loops(self, done: Scheduled, func: str) -> Loops:
@@ -164,7 +167,7 @@ class Directives:
         loops = Loops(self._writer, func, list(shaping.axes.values()), is_exact=nest.place is None)
         pure = [loop for tier in done.tiers for loop in tier if not nest.reduces(loop)]
         if nest.place is None or nest.place.region:
-            loops.replay(shaping.first_loops, shaping.cuts)
+            loops.replay(shaping.first_loops, self._cuts(done))
         else:
             box = dense_box(nest, shaping.axes, moving(pure))
             if box is None and shaping.origin is None:
@@ -175,6 +178,13 @@ class Directives:
             done.tiers = Tiers(*([x for x in tier if x in pure or nest.reduces(x)] for tier in done.tiers))
         loops.fix(pure)
         return loops
+
+    def _cuts(self, done: Scheduled) -> list[Cut]:
+        nest, cuts = done.nest, done.shaping.cuts
+        is_tiled = any(child.place and child.place.region for child in self._nests.children(nest.name))
+        if is_tiled and nest.place is None and done.shaping.origin == nest.name:
+            return with_whole_tiles(cuts, {axis.name: axis.extent for axis in nest.stage.axes})
+        return cuts
 
     def _hold(self, done: Scheduled, loops: Loops, site: Site | None) -> Site:
         """Order and mark the loops of the Func that holds the results.

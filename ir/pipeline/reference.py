@@ -31,7 +31,7 @@ from loopwright.ir.pipeline.stage_graph import StageGraph
 from loopwright.ir.pipeline.values import Value, wide_type, widen
 from loopwright.support.errors import BadIndexError
 
-__all__ = ["HOST_CHUNK_ELEMENTS", "Evaluator", "Value", "stored_stages", "wide_type", "widen"]
+__all__ = ["HOST_CHUNK_ELEMENTS", "Evaluator", "Read", "Value", "stored_stages", "wide_type", "widen"]
 
 HOST_CHUNK_ELEMENTS: Final = 1 << 21
 DEVICE_CHUNK_ELEMENTS: Final = 1 << 25
@@ -45,6 +45,8 @@ _PIECES_IN_AN_ARRAY: Final = 8
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+Read = Callable[[Mapping[Expr, Value]], Value]
+"""Evaluates an access, given the values of its indices that come from data."""
 
 
 class Evaluator:
@@ -233,16 +235,19 @@ class Evaluator:
                     values[node] = arguments[node.position]
                 case Op():
                     values[node] = self.operate(node, [values[operand] for operand in node.operands])
-                case IndexValue():
-                    position = Value(self._positions(node.index, box, values).astype(node.dtype.numpy))
-                    values[node] = self.looked_up(position, [values[child] for child in node.children])
-                case Load():
-                    values[node] = self.looked_up(self._load(node, box, values), [values[c] for c in node.children])
+                case IndexValue() | Load():
+                    read = functools.partial(self._gathered, node, box)
+                    values[node] = self.looked_up(read, {child: values[child] for child in node.children})
             for child in node.children:
                 uses[child] -= 1
                 if not uses[child]:
                     del values[child]
         return [values[root] for root in roots]
+
+    def _gathered(self, node: IndexValue | Load, box: Mapping[Var, Any], values: Mapping[Expr, Value]) -> Value:
+        if isinstance(node, Load):
+            return self._load(node, box, values)
+        return Value(self._positions(node.index, box, values).astype(node.dtype.numpy))
 
     def _positions(self, index: Index, box: Mapping[Var, Any], values: Mapping[Expr, Value]) -> Any:
         total = self.xp.asarray(index.constant, dtype=np.int64)
@@ -293,9 +298,9 @@ class Evaluator:
     def constant(self, node: Const) -> Value:
         return Value(self.xp.asarray(node.value, dtype=wide_type(node.dtype)))
 
-    def looked_up(self, value: Value, positions: Sequence[Value]) -> Value:
-        """Return the value that a gather read at `positions`. A subclass allows for their uncertainty."""
-        return value
+    def looked_up(self, read: Read, positions: Mapping[Expr, Value]) -> Value:
+        """Return the value that a gather reads at `positions`. A subclass allows for their uncertainty."""
+        return read(positions)
 
     def operate(self, node: Op, operands: Sequence[Value]) -> Value:
         return Value(self.compute(node, [operand.data for operand in operands]))

@@ -10,17 +10,17 @@ from __future__ import annotations
 import copy
 import math
 import random
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Final, NamedTuple
 
 import numpy as np
 
 from loopwright.ir.algebra.dtypes import BOOL
-from loopwright.ir.algebra.expr import Const, Op
+from loopwright.ir.algebra.expr import Const, Expr, Op
 from loopwright.ir.algebra.ops import JUMPING, OPERATIONS
 from loopwright.ir.algebra.reducers import ARG_KINDS, Monoid
 from loopwright.ir.algebra.selection import Selection
-from loopwright.ir.pipeline.reference import Evaluator, Value
+from loopwright.ir.pipeline.reference import Evaluator, Read, Value
 from loopwright.ir.pipeline.scattered_values import Terms, Totals
 from loopwright.ir.pipeline.stage import Stage
 from loopwright.ir.pipeline.stage_graph import StageGraph
@@ -71,8 +71,9 @@ class PerturbedEvaluator(Evaluator):
         data, radius = self._tolerant.constant(node)
         return Value(data, self._noise(data, radius, "constant"))
 
-    def looked_up(self, value: Value, positions: Sequence[Value]) -> Value:
-        for position in positions:
+    def looked_up(self, read: Read, positions: Mapping[Expr, Value]) -> Value:
+        value = read(positions)
+        for position in positions.values():
             if position.radius is not None:
                 value = self._valued(value.data, value.radius, self.xp.where(position.radius == 0, 0.0, np.nan))
         return value

@@ -11,7 +11,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Final
 
 import numpy as np
@@ -21,12 +21,13 @@ from loopwright.ir.algebra.expr import Const, Expr, Op
 from loopwright.ir.algebra.ops import BITCAST, FAST_WHEN_NARROW, OPERATIONS
 from loopwright.ir.algebra.reducers import ARG_KINDS, Monoid
 from loopwright.ir.algebra.selection import Selection
-from loopwright.ir.pipeline.reference import Evaluator, Value
+from loopwright.ir.pipeline.reference import Evaluator, Read, Value
 from loopwright.ir.pipeline.rewrites import second_passes
 from loopwright.ir.pipeline.scattered_values import Terms
 from loopwright.ir.pipeline.stage import Stage
 from loopwright.ir.pipeline.stage_graph import StageGraph
 from loopwright.measure.check.bounds import any_of
+from loopwright.measure.check.gather_tolerance import gathered
 from loopwright.measure.check.integer_tolerance import integer_spread, is_unpredictable, unless_it_wraps
 from loopwright.measure.check.rescaled_casts import rescaled_casts, rescaling_error
 from loopwright.measure.check.rounding_errors import distance, multiplying_error, rounding_error, summing_error
@@ -71,11 +72,8 @@ class TolerantEvaluator(Evaluator):
         held = float(node.dtype.held.numpy.type(node.value)) if node.dtype.is_float else node.value
         return Value(value.data, self.xp.asarray(abs(held - node.value))) if abs(held - node.value) > 0 else value
 
-    def looked_up(self, value: Value, positions: Sequence[Value]) -> Value:
-        for position in positions:
-            if position.radius is not None:
-                value = self._valued(value.data, self.xp.where(position.radius > 0, np.inf, _radius(value)))
-        return value
+    def looked_up(self, read: Read, positions: Mapping[Expr, Value]) -> Value:
+        return gathered(self.xp, read, positions)
 
     def operate(self, node: Op, operands: Sequence[Value]) -> Value:
         xp, data = self.xp, self.compute(node, [operand.data for operand in operands])

@@ -1,5 +1,6 @@
 """No time without a check that can fail: sabotaged outputs are rejected at any depth, and right kernels pass."""
 
+import functools
 import math
 from dataclasses import replace
 
@@ -7,15 +8,17 @@ import numpy as np
 import pytest
 
 import loopwright as lw
-from loopwright.datasets.workloads.applications import APPLICATIONS
+from loopwright.datasets.workloads.applications import APPLICATIONS, pyramids
 from loopwright.datasets.workloads.catalogue import CATALOGUE, YARDSTICK
 from loopwright.ir.algebra.dtypes import round_to
 from loopwright.ir.pipeline.reference import Value
 from loopwright.measure.check.arrays import decode, raw_type
 from loopwright.measure.check.bounds import NormBound
+from loopwright.measure.check.expectation import Expectation
 from loopwright.measure.check.input_sets import blind_spots, expectations
-from loopwright.measure.check.sabotage import SHIFTED, ZEROS, combined
+from loopwright.measure.check.sabotage import SHIFTED, ZEROS, blunt, combined
 from loopwright.measure.outcome import Status
+from support.check_verdicts import passes
 from support.deep_pipelines import NAMED, deep_pipeline, normed_layers, sigmoid_layers, stack
 from support.emulated_bench import EmulatedBench, Source
 from support.random_pipelines import random_pipeline
@@ -162,3 +165,23 @@ def test_long_narrow_statistics_get_inputs_whose_rows_differ(function, shape):
     proof = combined(each.proof for each in sets)
     assert all(share for attempt, share in proof.items() if attempt.sabotage == SHIFTED)
     assert not blind_spots(sets)
+
+
+def test_an_index_that_rounding_may_move_by_one_allows_its_neighbours_and_no_more():
+    def looked_up(x, table):
+        return np.take(table, (x / np.float32(3) * 3).astype(np.int32), mode="clip")
+
+    table = np.array([0, 10, 11, 13, 50, 90], np.float32)
+    pipeline = lw.trace(looked_up, lw.spec(2), lw.spec(6))
+    expectation = Expectation(np, pipeline, [np.array([2, 2.5], np.float32), table])
+    verdicts = {first: expectation.fault([np.array([first, 11], np.float32)]) is None for first in table}
+    assert verdicts == {0: False, 10: True, 11: True, 13: True, 50: False, 90: False}
+    assert expectation.fault([np.array([11, 10], np.float32)])
+
+
+def test_a_few_doubtful_indices_do_not_blind_the_check_of_a_pyramid():
+    pipeline = lw.trace(pyramids.local_laplacian, lw.spec((3, 160, 96), "uint16"))
+    dense, *_ = sets = expectations(pipeline)
+    assert len(sets) == 2 and not blunt(dense.proof)
+    assert passes(pyramids.local_laplacian, pipeline, sets)
+    assert not passes(functools.partial(pyramids.local_laplacian, levels=4), pipeline, sets)
