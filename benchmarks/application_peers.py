@@ -5,9 +5,12 @@ Those for which PyTorch has a library call use it. uint16 is held as int16, whic
 
 from __future__ import annotations
 
+from threading import Lock
+
 import torch
 from numpy_on_torch import on_tensors
 from torch._higher_order_ops import associative_scan
+from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 
@@ -57,6 +60,17 @@ def in_torch(case, tensors):
         return torch.func.vjp(forward, *inputs)[1]((seed,))
 
     return make_fx(backward if case.with_gradients else forward, tracing_mode="fake")(*tensors)
+
+
+def autotune_under(card: Lock) -> None:
+    """Have Inductor hold a lock while it times a kernel's configurations, as the rivals do in their race."""
+    autotune = CachingAutotuner.autotune_to_one_config
+
+    def alone(*arguments, **options):
+        with card:
+            return autotune(*arguments, **options)
+
+    CachingAutotuner.autotune_to_one_config = alone
 
 
 def compiled(name: str, arrays: list):

@@ -57,8 +57,8 @@ def markdown(report: dict) -> str:
         "the same, of ours in Halide": _ratio(_better_plugin, _time("exported")),
         "speed over `torch.compile`": _ratio(_time("torch.compile"), _time("default")),
     }
-    rungs = itertools.pairwise([_better_plugin, *map(_time, ("one-shot", "search", "space", "default"))])
-    titles = ("our `anderson2021-one-shot`", "then our search", "then our space", "then our model")
+    rungs = itertools.pairwise([_better_plugin, *map(_time, ("one-shot", "search", "space", "model", "default"))])
+    titles = ("our `anderson2021-one-shot`", "then our search", "then our space", "then our model", "then measuring")
     gains = {title: _ratio(*pair) for title, pair in zip(titles, rungs, strict=True)}
     launches = {
         "launches: Li2018": _sampled("Li2018", "launches"),

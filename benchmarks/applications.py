@@ -6,7 +6,7 @@ The steps add to one file of results, so they can run on different machines. All
 
     build    needs Halide: compile each autoscheduler's samples, and our schedule for Halide once there is one
     samples  needs a GPU: time every sample, to find each autoscheduler's best
-    tune     needs a GPU: run our searches
+    tune     run our searches, of which the default needs a GPU
     race     needs a GPU: check the winners against each other, and time them in turns
 """
 
@@ -38,15 +38,17 @@ from loopwright.measure.timing.turns import rotations, take_turns
 from loopwright.search.strategies import DEFAULT_STRATEGY, STRATEGIES
 
 SAMPLES = ("Li2018", *(f"Anderson2021-{number}" for number in range(16)))
+BY_MODEL = {"budget": 0, "target": "h200"}
 SEARCHES = {
     "default": {},
-    "for Halide": {"rules": "halide"},
-    "li2018": OURS["li2018"],
-    "one-shot": OURS["one-shot"],
-    "search": {"rules": "anderson2021", "model": "anderson2021"},
-    "space": {"model": "anderson2021"},
+    "for Halide": BY_MODEL | {"rules": "halide"},
+    "li2018": BY_MODEL | OURS["li2018"],
+    "one-shot": BY_MODEL | OURS["one-shot"],
+    "search": BY_MODEL | {"rules": "anderson2021", "model": "anderson2021"},
+    "space": BY_MODEL | {"model": "anderson2021"},
+    "model": BY_MODEL,
 }
-"""The options of our searches. "one-shot", "search", "space" and "default" each change one part of the one before."""
+"""The options of our searches. Only the default measures. The last four, and then it, each change one thing."""
 ROUNDS, BATCH_US = 7, 3000.0
 HIGHEST = {"uint8": 256, "uint16": 1024}
 """Inputs are like the applications' own: bytes, a sensor's ten bits, or else floats between 0 and 1."""
@@ -205,6 +207,7 @@ def _raced(name: str, case: dict, libraries: Path, ready: Barrier, card: Lock) -
         rivals |= {label: HalideKernel(libraries / f"{name}.{x}.so", pipeline) for label, x in _halides(case).items()}
         for rival in rivals.values():
             rival(*inputs[0])
+        application_peers.autotune_under(card)
         try:
             (peer := application_peers.compiled(name, inputs[0]))(*inputs[0])
             rivals["torch.compile"] = peer
