@@ -36,7 +36,9 @@ def _table(caption: str, cases: dict[str, dict], numbers: dict[str, Cell], ratio
     columns = {"application": [*cases, "geometric mean"]}
     for title, cell in (numbers | ratios).items():
         if any(values := [cell(case) for case in cases.values()]):
-            form, mean = ",.2f" if title in ratios else ",.0f", statistics.geometric_mean(filter(None, values))
+            are_counts = all(isinstance(value, int | None) for value in values)
+            form = ",.2f" if title in ratios else ",.0f" if are_counts else ",.1f"
+            mean = statistics.geometric_mean(filter(None, values))
             columns[title] = [*("" if x is None else format(x, form) for x in values), f"**{mean:{form}}**"]
     return captioned(caption, [list(columns), *zip(*columns.values(), strict=True)]) if len(columns) > 1 else ""
 
@@ -65,8 +67,8 @@ def markdown(report: dict) -> str:
         "`li2018`": _searched("li2018", "launches"),
         "Anderson2021": _sampled("Anderson2021-0", "launches"),
         "`anderson2021-one-shot`": _searched("one-shot", "launches"),
-        "search, s: Anderson2021": _sampled("Anderson2021-0", "seconds"),
-        "one-shot": _searched("one-shot", "seconds"),
+        "search, s: Anderson2021's first sample": _sampled("Anderson2021-0", "seconds"),
+        "one-shot's 80": _searched("one-shot", "seconds"),
     }
     likeness = {
         "speed of `li2018` over Li2018": _ratio(_time("Li2018"), _time("li2018")),

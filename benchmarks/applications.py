@@ -233,7 +233,7 @@ STEPS = {step.__name__: step for step in (build, samples, tune, race)}
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("steps", nargs="*", choices=STEPS)
+    parser.add_argument("steps", nargs="+", choices=STEPS)
     parser.add_argument("--only", nargs="+", choices=APPLICATIONS, default=list(APPLICATIONS), metavar="APPLICATION")
     parser.add_argument("--searches", nargs="+", choices=SEARCHES, default=list(SEARCHES))
     parser.add_argument("--jobs", type=int, default=1, help="how many searches run side by side")

@@ -97,6 +97,16 @@ def test_the_composed_spaces_are_whole():
         assert all(each.key in measured for each in itertools.islice(job.space("h200").candidates(), 3))
 
 
+def test_the_baselines_composed_spaces_are_whole():
+    replays = [replay for replay in sources.shipped().values() if isinstance(replay, ComposedReplay)]
+    spaces = [(replay, rules) for replay in replays for rules in replay.compositions if rules != "default"]
+    assert {rules for _, rules in spaces} == {"li2018", "anderson2021"}
+    for replay, rules in spaces:
+        composition = replay.compositions[rules]
+        assert measured_groupings(composition, replay.kernels(rules)) == composition.groupings
+        assert replay.workloads.isdisjoint(as_model("anderson2021").seen)
+
+
 def test_a_second_card_has_ten_thousand_measurements(records):
     assert sum("H100" in record.card and record.status == "ok" for record in records) >= 10_000
 
