@@ -45,7 +45,12 @@ def test_a_short_campaign_finds_no_fault(machine):
 
 @pytest.mark.parametrize("machine", MACHINES)
 @pytest.mark.parametrize(
-    ("family", "step"), [("chains", "chain"), pytest.param("contractions", "tensorize", marks=pytest.mark.slow)]
+    ("family", "step"),
+    [
+        ("chains", "chain"),
+        pytest.param("contractions", "tensorize", marks=pytest.mark.slow),
+        pytest.param("images", "compute_at", marks=pytest.mark.slow),
+    ],
 )
 def test_a_short_campaign_of_a_family_finds_no_fault(machine, family, step):
     faults = []
