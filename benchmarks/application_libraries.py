@@ -14,7 +14,6 @@ import tempfile
 import time
 from dataclasses import replace
 from pathlib import Path
-from unittest import mock
 
 import halide as hl
 import halide_pipelines
@@ -22,7 +21,6 @@ import numpy as np
 from halide_pipelines import SMS, TARGET
 
 import loopwright as lw
-from loopwright.codegen.halide import algorithm as algorithms
 from loopwright.codegen.halide.algorithm import Algorithm, Needs
 from loopwright.codegen.halide.scalars import stored_type
 from loopwright.datasets.workloads.applications import APPLICATIONS
@@ -39,9 +37,7 @@ def loosely_traced(name: str) -> lw.Pipeline:
 
 def _as_a_user_would_write(pipeline: lw.Pipeline) -> Algorithm:
     """Put short terms in their sums. The export gives most a Func, to keep NaNs, and Li2018 would store that whole."""
-    most = algorithms._MOST_NODES_IN_AN_UPDATE
-    with mock.patch.object(algorithms, "_may_stand_in_an_update", lambda stage, _: stage.nodes <= most):
-        return Algorithm(pipeline, Needs())
+    return Algorithm(pipeline, Needs(), keeps_nans=False)
 
 
 def _estimate(pipeline: lw.Pipeline, algorithm: Algorithm, inputs: list, outputs: list) -> None:

@@ -87,8 +87,12 @@ class Needs(NamedTuple):
 
 
 class Algorithm:
-    def __init__(self, pipeline: Pipeline, needs: Needs) -> None:
-        """Translate `pipeline`. An input with strides is read as its storage."""
+    def __init__(self, pipeline: Pipeline, needs: Needs, *, keeps_nans: bool = True) -> None:
+        """Translate `pipeline`. An input with strides is read as its storage.
+
+        Without `keeps_nans`, every short term stands in its sum, as Halide's users write it.
+        """
+        self._keeps_nans = keeps_nans
         pipeline = with_clamps(pipeline).as_stored
         _require_arrays(pipeline)
         self._clamp, self._forms = needs.clamp, needs.forms
@@ -229,10 +233,16 @@ class Algorithm:
             axes[axis] = self._scalars.named(f"hl.{self._clamp}({variable}, 0, {axis.extent - 1})", axis.name)
         body = selection.entries(stage.body)[0] if (selection := Selection.of(stage.reducer)) else stage.body
         is_float_sum = stage.reducer is not None and stage.reducer.kind == "sum" and body[0].dtype.is_float
-        is_short_sum = is_float_sum and _may_stand_in_an_update(stage, body)
+        is_short_sum = is_float_sum and self._may_stand_in_an_update(stage, body)
         if (is_short_sum or all(map(_is_plain, body))) and not body[0].variables.isdisjoint(funcs.domain):
             return self._scalars.write(body, axes)
         return self._term_func(stage, funcs, body, axes)
+
+    def _may_stand_in_an_update(self, stage: Stage, body: Sequence[Expr]) -> bool:
+        """Whether terms are short, and only multiply loaded floats. `rfactor` would simplify others: `x * 0` to 0."""
+        floats = (node for node in walk(body) if node.dtype.is_float and not isinstance(node, Load))
+        is_product = all(isinstance(node, Op) and node.name in ("multiply", "convert") for node in floats)
+        return (is_product or not self._keeps_nans) and stage.nodes <= _MOST_NODES_IN_AN_UPDATE
 
     def _term_func(self, stage: Stage, funcs: Funcs, body: Sequence[Expr], axes: Mapping[Var, str]) -> list[str]:
         """Define the Func of a stage's terms, and return its fields at `axes`."""
@@ -249,7 +259,7 @@ class Algorithm:
         domain = {axis: clamped(variable, axis.extent) for axis, variable in funcs.domain.items()}
         dropped = constant(-1, scatter.destination.dtype)
         body = convert(select(scatter.lands, scatter.destination, dropped), INT32), scatter.value
-        is_short = funcs.form is Form.ORDERED and _may_stand_in_an_update(stage, body)
+        is_short = funcs.form is Form.ORDERED and self._may_stand_in_an_update(stage, body)
         at = axes | domain
         destination, term = self._scalars.write(body, at) if is_short else self._term_func(stage, funcs, body, at)
         destination, fold = self._scalars.named(destination, "destination"), factorable(stage, [term], self._scalars)
@@ -358,13 +368,6 @@ def _parameters(roots: Sequence[Expr]) -> list[Param]:
 def _fields(func: str, at: Sequence[str], count: int) -> list[str]:
     whole = element(func, at)
     return [whole] if count == 1 else [f"{whole}[{number}]" for number in range(count)]
-
-
-def _may_stand_in_an_update(stage: Stage, body: Sequence[Expr]) -> bool:
-    """Whether terms are short, and only multiply loaded floats. `rfactor` would simplify others, as `x * 0` to 0."""
-    floats = (node for node in walk(body) if node.dtype.is_float and not isinstance(node, Load))
-    is_product = all(isinstance(node, Op) and node.name in ("multiply", "convert") for node in floats)
-    return is_product and stage.nodes <= _MOST_NODES_IN_AN_UPDATE
 
 
 def _is_plain(term: Expr) -> bool:

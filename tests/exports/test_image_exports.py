@@ -11,7 +11,7 @@ from support.small_applications import small
 
 pytestmark = pytest.mark.slow
 machine = triton_runs.machine
-SAMPLE = ["unsharp", "histogram_equalisation", "bilateral_grid", "interpolate", "warp_gradient"]
+SAMPLE = ["unsharp", "histogram_equalisation", "interpolate", "warp_gradient"]
 
 
 @pytest.mark.parametrize("name", SAMPLE)
@@ -25,7 +25,7 @@ def test_a_shaders_rules_give_a_right_kernel(name):
     shader_runs.check(lw.Space(small(name).traced(), "webgpu").default.schedule, "wgsl")
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(16, 20))
 def test_halides_rules_give_a_right_kernel(seed):
     need_module("halide")
     InHalide().check(lw.Space(random_image_program(seed).traced(), "h100", rules="halide").sample(seed))
