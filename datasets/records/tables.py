@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Final
 
+import numpy as np
 import pandas as pd
 
 from loopwright.datasets.records import cells
@@ -81,7 +82,7 @@ def extras_of(table: pd.DataFrame, records: Sequence[Record]) -> pd.DataFrame:
             while name in extras or not name:
                 name = f"{name or 'column'}_{position + 1}"
             if column.dtype.kind == "O":
-                column = column.mask([isinstance(cell, str) and not cell for cell in column])
+                column = column.mask(np.array([isinstance(cell, str) and not cell for cell in column], bool))
             # An integer would become a float, and might be rounded, beside another table's empty cells.
             extras[name] = column.convert_dtypes() if column.dtype.kind in "biu" else column
     return pd.DataFrame(extras, index=range(len(records)))

@@ -43,7 +43,11 @@ def is_map(stage: Stage) -> bool:
 def spelt_out(value: Expr, stages: Mapping[str, Stage], tables: Mapping[str, Table], depth: int = 8) -> Expr:
     """Return `value` with the short maps that it reads written out, `depth` deep, and regular tables as indices."""
 
-    def replace(node: Expr) -> Expr:
+    @functools.cache  # a chain of stencils reaches a stage by exponentially many paths
+    def spelt(expression: Expr, depth: int) -> Expr:
+        return rewrite([expression], lambda node: replace(node, depth))[0]
+
+    def replace(node: Expr, depth: int) -> Expr:
         node = _with_plain_indices(node) if node.indices and node.children else node
         if isinstance(node, Op):
             return _folded(node)
@@ -54,11 +58,11 @@ def spelt_out(value: Expr, stages: Mapping[str, Stage], tables: Mapping[str, Tab
         stage = stages.get(node.tensor)
         if stage is None or not is_map(stage) or not depth or stage.nodes > MOST_MASK_NODES:
             return node
-        body = spelt_out(stage.body[node.field], stages, tables, depth - 1)
+        body = spelt(stage.body[node.field], depth - 1)
         is_short = len(walk([body])) <= MOST_MASK_NODES
         return body.substitute(dict(zip(stage.axes, node.at, strict=True))) if is_short else node
 
-    return rewrite([value], replace)[0]
+    return spelt(value, depth)
 
 
 def is_positional(condition: Expr, tables: Container[str]) -> bool:

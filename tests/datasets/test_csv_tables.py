@@ -79,3 +79,9 @@ def test_a_failures_empty_numbers_may_be_spelt_out(read):
 def test_an_ambiguous_csv_is_refused_with_the_cause(read, form, cause):
     with pytest.raises(lw.Error, match=cause):
         read(records=RECORDS[2:], **form)
+
+
+def test_a_header_with_a_column_of_ones_own_and_no_rows_has_no_records(tmp_path):
+    files.write(RECORDS, path := tmp_path / "a.csv")
+    path.write_text(path.read_text().splitlines()[0] + ",remark\n")
+    assert lw.dataset.load(path).empty

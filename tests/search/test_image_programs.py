@@ -8,6 +8,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import loopwright as lw
 from loopwright.datasets.workloads.applications import camera, filters, pyramids
+from loopwright.datasets.workloads.applications.images import filtered
+from loopwright.ir.pipeline import mask_conditions
 from loopwright.ir.schedule.parts import cut
 from support.running import normal
 
@@ -98,3 +100,21 @@ def test_a_producer_whose_box_is_out_of_step_gets_a_kernel_of_its_own(monkeypatc
 def test_a_window_too_wide_for_registers_is_read_lane_by_lane():
     answers = lw.Space(lw.trace(partial(filters.max_filter, radius=20), lw.spec((1024, 1536))), "h100").default.answers
     assert [value for name, value in answers.items() if name.endswith(".vector")][-1] == 1
+
+
+def test_a_condition_on_a_chain_of_filters_is_spelt_out_once_for_each_stage(machine, monkeypatch):
+    """Once for each load, it would take as many steps as the product of the filters' lengths."""
+
+    def thresholded(image):
+        for axis in (0, 1, 0, 1, 0):
+            image = filtered(image, (1, 4, 6, 4, 1), axis) / 16
+        return np.where(image > 0, image, 0).sum(1)
+
+    rewrites, rewrite = [], mask_conditions.rewrite
+    monkeypatch.setattr(mask_conditions, "rewrite", lambda *arguments: rewrites.append(1) or rewrite(*arguments))
+    pipeline = lw.trace(thresholded, image := normal(20, 24))
+    stages = {stage.name: stage for stage in pipeline.stages}
+    rewrites.clear()
+    mask_conditions.spelt_out(pipeline.stages[-1].body[0], stages, {})
+    assert 5 <= len(rewrites) <= len(stages)
+    assert_allclose(machine.run(lw.build(default(thresholded, image)), image), thresholded(image), atol=1e-5)
