@@ -20,7 +20,8 @@ from loopwright.ir.pipeline.pipeline import Pipeline
 @functools.lru_cache(maxsize=256)
 def with_clamps(pipeline: Pipeline) -> Pipeline:
     """Return the pipeline with each choice between an array's edge and its inside as one read at a clamped index."""
-    shapes = {name: spec.shape for name, spec in pipeline.arrays.items()} | {x.name: x.shape for x in pipeline.stages}
+    shapes = {name: spec.shape for name, spec in pipeline.arrays.items()}
+    shapes |= {stage.name: stage.array_shape for stage in pipeline.stages}
 
     def clamping(node: Expr) -> Expr:
         match node:

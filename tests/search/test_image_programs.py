@@ -118,3 +118,15 @@ def test_a_condition_on_a_chain_of_filters_is_spelt_out_once_for_each_stage(mach
     mask_conditions.spelt_out(pipeline.stages[-1].body[0], stages, {})
     assert 5 <= len(rewrites) <= len(stages)
     assert_allclose(machine.run(lw.build(default(thresholded, image)), image), thresholded(image), atol=1e-5)
+
+
+@pytest.mark.parametrize("method", ["sorted", "private", "atomic"])
+@pytest.mark.parametrize("border", ["wrap", "edge"])
+def test_a_grid_of_bins_can_be_padded_however_it_is_filled(machine, method, border):
+    def padded_grid(image, levels):
+        lands = levels.reshape(6, 4, 5, 4) == np.arange(3, dtype=np.int32).reshape(-1, 1, 1, 1, 1)
+        return np.pad(np.where(lands, image.reshape(6, 4, 5, 4), 0).sum((2, 4)), [(0, 0), (0, 0), (1, 1)], border)
+
+    arrays = normal(24, 20), np.random.default_rng(0).integers(0, 3, (24, 20), np.int32)
+    space = lw.Space(lw.trace(padded_grid, *arrays, allow=["atomics"]), "h100", pin={"sum.method": method})
+    assert_allclose(machine.run(lw.build(space.default.schedule), *arrays), padded_grid(*arrays), atol=1e-5)
