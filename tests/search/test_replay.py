@@ -2,6 +2,7 @@
 
 import pickle
 import struct
+from collections import Counter
 from types import SimpleNamespace
 
 import numpy as np
@@ -15,7 +16,7 @@ from loopwright.measure.outcome import Status
 from loopwright.search.replay import sources as replay
 from loopwright.search.replay import statistics
 from loopwright.search.replay.runs import Run, run_once
-from loopwright.search.replay.spaces import Replay
+from loopwright.search.replay.spaces import ComposedReplay, Replay
 from loopwright.search.replay.table import ReplayRunner
 from loopwright.search.scoring import Scorer
 from loopwright.search.strategies import STRATEGIES
@@ -108,13 +109,31 @@ def test_a_strategy_that_repeats_itself_is_told_so(search):
 
 
 def test_the_small_float32_spaces_come_with_the_baselines_own():
-    for name, space in replay.shipped().items():
+    listed = {name: space for name, space in replay.shipped().items() if not isinstance(space, ComposedReplay)}
+    for name, space in listed.items():
         has_baselines = "_float32_" in name and space.size("default") <= 2000
         assert set(space.rows) == ({"default", "li2018", "anderson2021"} if has_baselines else {"default"})
         for rules in space.rows.keys() - {"default"}:
             schedule = space.records[0].schedule
             today = lw.Space(schedule.pipeline, schedule.target, rules=rules).default
             assert space.table(rules).default.schedule == today.schedule
+
+
+@pytest.mark.slow
+def test_a_composed_schedule_has_the_launches_that_were_measured():
+    """But for a pyramid's narrowest levels under Anderson2021's rules, which the dataset's page explains."""
+
+    def launches(schedule):
+        return Counter((x.blocks, x.threads, x.shared_bytes) for x in schedule.plan.launches)
+
+    differing = {}
+    for name, space in replay.shipped().items():
+        for rules in space.compositions if isinstance(space, ComposedReplay) else ():
+            whole = space.table(rules).default.source
+            alone = sum((launches(kernel.source.schedule) for _, kernel in whole.kernels), Counter())
+            if others := launches(whole.schedule) - alone:
+                differing[name.split("_")[0], rules] = others.total()
+    assert differing == {("lens", "anderson2021"): 5, ("interpolate", "anderson2021"): 2}
 
 
 def runs(*times):
