@@ -90,7 +90,7 @@ class Algorithm:
     def __init__(self, pipeline: Pipeline, needs: Needs, *, keeps_nans: bool = True) -> None:
         """Translate `pipeline`. An input with strides is read as its storage.
 
-        Without `keeps_nans`, every short term stands in its sum, as Halide's users write it.
+        Without `keeps_nans`, short terms go straight into their sums, as Halide's users write them, and may lose NaNs.
         """
         self._keeps_nans = keeps_nans
         pipeline = with_clamps(pipeline).as_stored
@@ -239,7 +239,10 @@ class Algorithm:
         return self._term_func(stage, funcs, body, axes)
 
     def _may_stand_in_an_update(self, stage: Stage, body: Sequence[Expr]) -> bool:
-        """Whether terms are short, and only multiply loaded floats. `rfactor` would simplify others: `x * 0` to 0."""
+        """Whether terms are short and, if NaNs are kept, only multiply loaded floats.
+
+        `rfactor` would simplify other terms, as `x * 0` to 0.
+        """
         floats = (node for node in walk(body) if node.dtype.is_float and not isinstance(node, Load))
         is_product = all(isinstance(node, Op) and node.name in ("multiply", "convert") for node in floats)
         return (is_product or not self._keeps_nans) and stage.nodes <= _MOST_NODES_IN_AN_UPDATE

@@ -27,9 +27,7 @@ class Edges(NamedTuple):
 
         Halide overestimates how far the boxes of the `uneven` tensors reach, so all their reads count as outside.
         """
-        shapes = {name: spec.shape for name, spec in pipeline.arrays.items()}
-        shapes |= {stage.name: stage.shape for stage in pipeline.stages}
-        edges = Edges({}, set(), set())
+        shapes, edges = pipeline.shapes, Edges({}, set(), set())
         for stage in reversed(pipeline.stages):
             unbounded = set(stage.axes if stage.name in edges.overhanging else ())
             for load in stage.loads:

@@ -20,8 +20,7 @@ from loopwright.ir.pipeline.pipeline import Pipeline
 @functools.lru_cache(maxsize=256)
 def with_clamps(pipeline: Pipeline) -> Pipeline:
     """Return the pipeline with each choice between an array's edge and its inside as one read at a clamped index."""
-    shapes = {name: spec.shape for name, spec in pipeline.arrays.items()}
-    shapes |= {stage.name: stage.array_shape for stage in pipeline.stages}
+    shapes = pipeline.shapes
 
     def clamping(node: Expr) -> Expr:
         match node:

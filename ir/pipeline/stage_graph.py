@@ -91,6 +91,11 @@ class StageGraph:
         """Everything that is read but not computed."""
         return {**self.inputs, **{name: table.spec for name, table in self.tables.items()}}
 
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """The shape of each input, table and stage, as a load sees it."""
+        return {name: spec.shape for name, spec in self.arrays.items()} | {x.name: x.array_shape for x in self.stages}
+
     @cached_property
     def output_specs(self) -> tuple[Spec, ...]:
         stages = {stage.name: stage for stage in self.stages}

@@ -25,7 +25,7 @@ def test_a_shaders_rules_give_a_right_kernel(name):
     shader_runs.check(lw.Space(small(name).traced(), "webgpu").default.schedule, "wgsl")
 
 
-@pytest.mark.parametrize("seed", range(16, 20))
+@pytest.mark.parametrize("seed", range(16, 20))  # Halide compiles these in seconds, and some others in minutes
 def test_halides_rules_give_a_right_kernel(seed):
     need_module("halide")
     InHalide().check(lw.Space(random_image_program(seed).traced(), "h100", rules="halide").sample(seed))

@@ -21,7 +21,7 @@ def cut(axis, part):
 
 
 def whole_numbers(count):
-    """Return the text that makes indices below `count` of the values of `{0}`, as a tone curve would."""
+    """Return the text that turns the values of `{0}` into indices below `count`."""
     return f"np.clip(cast(np.where(abs({{0}}) < 200, {{0}}, 0) * {min(count, 8)}, 'int32'), 0, {count - 1})"
 
 
@@ -118,8 +118,8 @@ class ImageDrawing(Drawing):
                 "{0}.max(0)",
                 "{0} * {0}[-1]",
                 "np.concatenate([{0}[1:] * {0}[0], {0}[:1]])",
+                f"np.take_along_axis({{0}}, {chosen}, 0)[0]",
             ]
-            forms.append(f"np.take_along_axis({{0}}, {chosen}, 0)[0]")
         return self.emit(self.pick(forms), x)
 
     def curve(self, x):

@@ -110,11 +110,10 @@ def test_a_condition_on_a_chain_of_filters_is_spelt_out_once_for_each_stage(mach
             image = filtered(image, (1, 4, 6, 4, 1), axis) / 16
         return np.where(image > 0, image, 0).sum(1)
 
-    rewrites, rewrite = [], mask_conditions.rewrite
-    monkeypatch.setattr(mask_conditions, "rewrite", lambda *arguments: rewrites.append(1) or rewrite(*arguments))
     pipeline = lw.trace(thresholded, image := normal(20, 24))
     stages = {stage.name: stage for stage in pipeline.stages}
-    rewrites.clear()
+    rewrites, rewrite = [], mask_conditions.rewrite
+    monkeypatch.setattr(mask_conditions, "rewrite", lambda *arguments: rewrites.append(1) or rewrite(*arguments))
     mask_conditions.spelt_out(pipeline.stages[-1].body[0], stages, {})
     assert 5 <= len(rewrites) <= len(stages)
     assert_allclose(machine.run(lw.build(default(thresholded, image)), image), thresholded(image), atol=1e-5)

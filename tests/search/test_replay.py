@@ -121,7 +121,7 @@ def test_the_small_float32_spaces_come_with_the_baselines_own():
 
 @pytest.mark.slow
 def test_a_composed_schedule_has_the_launches_that_were_measured():
-    """But for a pyramid's narrowest levels under Anderson2021's rules, which the dataset's page explains."""
+    """The known exceptions are the narrowest levels of pyramids under Anderson2021's rules; see docs/dataset.md."""
 
     def launches(schedule):
         return Counter((x.blocks, x.threads, x.shared_bytes) for x in schedule.plan.launches)
