@@ -133,7 +133,7 @@ def test_a_composed_schedule_has_the_launches_that_were_measured():
             alone = sum((launches(kernel.source.schedule) for _, kernel in whole.kernels), Counter())
             if others := launches(whole.schedule) - alone:
                 differing[name.split("_")[0], rules] = others.total()
-    assert differing == {("lens", "anderson2021"): 5, ("interpolate", "anderson2021"): 2}
+    assert differing == {(name, "anderson2021"): n for name, n in (("lens", 5), ("interpolate", 2), ("local", 1))}
 
 
 def runs(*times):
