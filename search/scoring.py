@@ -10,7 +10,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Final
 
@@ -47,6 +47,22 @@ class Point:
     @cached_property
     def key(self) -> Key:
         return tuple((decision.name, decision.value) for decision in self.decisions)
+
+
+@dataclass(frozen=True)
+class _Path:
+    """Where a schedule is in its space. The process that needs the schedule derives it, which can take seconds."""
+
+    space: Tree
+    key: Key
+    shipped: bytes = field(repr=False)
+
+    @property
+    def schedule(self) -> Schedule:
+        return self.space.at(self.key).schedule
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _shipped_path, (self.shipped, self.key)
 
 
 Describe = Callable[[Candidate], Any]
@@ -97,6 +113,11 @@ class Scorer:
         except (pickle.PicklingError, TypeError):  # a user's model or rule that must stay in this process
             self._cores = None
 
+    @property
+    def processes(self) -> int:
+        """How many schedules it describes at once."""
+        return self._cores.processes if self._cores else 1
+
     def over(self, space: Tree) -> Scorer:
         """Return a scorer of another space, with the same cores and the model as it was trained."""
         return Scorer(space, self._trained, self._cores, self._deadline)
@@ -117,6 +138,12 @@ class Scorer:
         if candidate.key not in self.points:
             self.points[candidate.key] = _point(candidate, self._describe_one)
         return self.points[candidate.key]
+
+    def candidate(self, key: Key) -> Candidate:
+        """Return the candidate with this key. If it has been described, its schedule is derived only on demand."""
+        if self._cores and isinstance(self.space, Space) and key in self.points:
+            return Candidate(self.points[key].decisions, _Path(self.space, key, self._shipped))
+        return self.space.at(key)
 
     def complete(self, partial_answers: Sequence[Mapping[str, Choice]]) -> list[Point | None]:
         """Return the point that `Space.complete` gives for each set of answers.
@@ -214,6 +241,10 @@ def _point(candidate: Candidate, describe: Describe) -> Point:
 
 def _load_shipped(shipped: bytes) -> None:
     unshipped(shipped)
+
+
+def _shipped_path(shipped: bytes, key: Key) -> _Path:
+    return _Path(unshipped(shipped)[0], key, shipped)
 
 
 def _describe_shipped(shipped: bytes, request: Request) -> Point | None:

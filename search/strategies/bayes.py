@@ -43,7 +43,7 @@ class BayesianSearch:
             new = [new[number] for number in np.argsort(-scorer.expected_gains(new, best_us), kind="stable")]
             batch = hopeful_batch(scorer, new[:SHORTLIST], best_us, count)
         chosen, self._promising = [point.key for point in batch], new[:DRAWN]
-        return filled_up(scorer.space, chosen, generator, count, self._proposed)
+        return filled_up(scorer, chosen, generator, count, self._proposed)
 
     def tell(self, trials: Sequence[Trial]) -> None:
         self._leaders = fastest_first([*self._leaders, *trials])[:LEADERS]

@@ -68,7 +68,7 @@ class BeamSearch:
         scorer, generator = self._scorer, self._generator
         if self._neighbours:
             chosen, self._neighbours = [point.key for point in self._neighbours[:count]], []
-            return filled_up(scorer.space, chosen, generator, len(chosen), self._proposed)
+            return filled_up(scorer, chosen, generator, len(chosen), self._proposed)
         leaders = [*self._best_together(), *(scorer.points[trial.key] for trial in self._leaders)]
         has_times = any(trial.measured or trial.composed for trial in self._leaders)
         is_learning = has_times and (scorer.has_covariance or scorer.reads_decisions)
@@ -79,13 +79,13 @@ class BeamSearch:
         chosen = [key for key in first if key not in self._proposed]
         left = [point for key, point in scorer.points.items() if key not in self._proposed and key not in chosen]
         if scorer.reads_decisions and len(set(scorer.predict(left))) < 2:  # ties would favour the first decisions
-            return filled_up(scorer.space, chosen, generator, count, self._proposed)
+            return filled_up(scorer, chosen, generator, count, self._proposed)
         if is_learning:
             count = min(count, LEARNING_BATCH) if scorer.reads_decisions else count
             chosen += [point.key for point in self._by_expected_gain(left, count - len(chosen))]
         else:
             chosen += [point.key for point in self._down_the_ranking(left, count, len(chosen))]
-        return filled_up(scorer.space, chosen, generator, count, self._proposed)
+        return filled_up(scorer, chosen, generator, count, self._proposed)
 
     def _by_expected_gain(self, points: Sequence[Point], count: int) -> list[Point]:
         scorer, ranked = self._scorer, self._scorer.ranked(points)

@@ -10,7 +10,8 @@ from __future__ import annotations
 import itertools
 import math
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Final
 
@@ -18,6 +19,7 @@ from loopwright.datasets.records.record import Choice
 from loopwright.ir.pipeline.pipeline import Pipeline
 from loopwright.ir.schedule.parts import Part, cut
 from loopwright.ir.schedule.schedule import Schedule
+from loopwright.measure.workers.compilers import Value
 from loopwright.search.recombination import Timed, recombined
 from loopwright.search.scoring import Point, Scorer
 from loopwright.search.space import Space
@@ -86,7 +88,7 @@ class SearchByKernel:
             return draw_new(self._scorer.space, random.Random(self._seed), count, self._proposed)
         asked, self._waiting = self._waiting[:count], self._waiting[count:]
         self._proposed.update(point.key for point in asked)
-        return [self._scorer.space.at(point.key) for point in asked]
+        return [self._scorer.candidate(point.key) for point in asked]
 
     def tell(self, trials: Sequence[Trial]) -> None:
         self._trials += trials
@@ -116,8 +118,9 @@ class SearchByKernel:
         self._find_tasks(default)
         self._find_tasks(base := self._with_best_boundaries(default))
         answers = dict(base.key)
-        for task, share in self._shares(scorer.kernel_times(base)).items():
-            answers |= task.favourite(share)
+        shares = self._shares(scorer.kernel_times(base))
+        for favourite in self._side_by_side(lambda task: task.favourite(shares[task]), shares):
+            answers |= favourite
         return [default, *filter(None, scorer.complete([answers]))]
 
     def _next_points(self, count: int) -> list[Point]:
@@ -149,10 +152,23 @@ class SearchByKernel:
         asked: list[list[dict[str, Choice]]] = []
         for tasks in ([task for task in shares if not task.reason_to_stop], list(shares)):
             if tasks and count and not any(asked):  # those that could stop go on only once the others are exhausted
-                largest = max(shares[task] for task in tasks)
-                asked = [task.ask(math.ceil(count * shares[task] / largest), shares[task]) for task in tasks]
+                asked = self._ask(tasks, shares, count)
         rows = itertools.zip_longest(*asked, fillvalue=dict[str, Choice]())
         return [{name: value for changes in row for name, value in changes.items()} for row in rows]
+
+    def _ask(self, tasks: Sequence[Task], shares: Mapping[Task, float], count: int) -> list[list[dict[str, Choice]]]:
+        largest = max(shares[task] for task in tasks)
+        return self._side_by_side(lambda task: task.ask(math.ceil(count * shares[task] / largest), shares[task]), tasks)
+
+    def _side_by_side(self, work: Callable[[Task], Value], tasks: Iterable[Task]) -> list[Value]:
+        """Run each task's work in a thread. One narrow beam alone would keep only a few cores busy."""
+        if self._scorer.processes == 1:
+            return list(map(work, tasks))
+        threads = ThreadPoolExecutor(self._scorer.processes)
+        try:
+            return list(threads.map(work, tasks))
+        finally:
+            threads.shutdown(wait=False, cancel_futures=True)  # Ctrl-C does not wait for them
 
     def _shares(self, kernels: Sequence[KernelTime]) -> dict[Task, float]:
         """Return each task's share of the time. A task whose kernel has only failed counts as one microsecond."""

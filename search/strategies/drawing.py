@@ -7,6 +7,7 @@ import random
 from collections.abc import Collection
 from typing import Final
 
+from loopwright.search.scoring import Scorer
 from loopwright.search.tree.decision_tree import Candidate, Key, Tree
 
 REPEATS_BEFORE_LISTING: Final = 200
@@ -30,8 +31,8 @@ def draw_new(space: Tree, generator: random.Random, count: int, proposed: set[Ke
 
 
 def filled_up(
-    space: Tree, chosen: Collection[Key], generator: random.Random, count: int, proposed: set[Key]
+    scorer: Scorer, chosen: Collection[Key], generator: random.Random, count: int, proposed: set[Key]
 ) -> list[Candidate]:
     """Return the chosen candidates, and new random ones up to `count`. Add all of them to `proposed`."""
     proposed.update(chosen)
-    return [*map(space.at, chosen), *draw_new(space, generator, count - len(chosen), proposed)]
+    return [*map(scorer.candidate, chosen), *draw_new(scorer.space, generator, count - len(chosen), proposed)]

@@ -46,7 +46,7 @@ class EvolutionarySearch:
             bred |= dict.fromkeys(population)
         fittest = scorer.ranked([point for point in bred if point.key not in self._proposed])
         chosen = [point.key for point in fittest[: count - int(count * RANDOM_SHARE)]]
-        return filled_up(scorer.space, chosen, generator, count, self._proposed)
+        return filled_up(scorer, chosen, generator, count, self._proposed)
 
     def tell(self, trials: Sequence[Trial]) -> None:
         self._timed = fastest_first([*self._timed, *trials])

@@ -114,7 +114,7 @@ class OptunaSearch:
         for trial in asked:
             if trial not in self._waiting.values():
                 self.study.tell(trial, state=TrialState.FAIL)  # the sampler ignores these: they were never timed
-        return filled_up(scorer.space, self._waiting, self._generator, count, self._proposed)
+        return filled_up(scorer, self._waiting, self._generator, count, self._proposed)
 
     def tell(self, trials: Sequence[Trial]) -> None:
         for trial in trials:

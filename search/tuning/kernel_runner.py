@@ -60,6 +60,10 @@ def kernels_to_time(memory_bytes: int, schedule: Schedule) -> list[CutKernel]:
     ]
 
 
+def _kernels_of(memory_bytes: int, candidate: Candidate) -> list[CutKernel]:
+    return kernels_to_time(memory_bytes, candidate.schedule)
+
+
 def _fits(part: Part, memory_bytes: int) -> bool:
     pipeline = part.schedule.pipeline
     elements = sum(spec.size for spec in (*pipeline.inputs.values(), *pipeline.output_specs))
@@ -97,8 +101,8 @@ class KernelRunner:
 
     def run(self, candidates: Sequence[Candidate], predictions: Sequence[float]) -> Iterator[Trial]:
         """Yield a trial for each candidate, in order. Past the deadline, once one has a time, the rest are dropped."""
-        to_time = functools.partial(kernels_to_time, self._gpu.card.memory_bytes)
-        cuts = self._cores.map(to_time, [candidate.schedule for candidate in candidates], list[CutKernel]())
+        to_time = functools.partial(_kernels_of, self._gpu.card.memory_bytes)
+        cuts = self._cores.map(to_time, candidates, list[CutKernel]())
         cuts_taken = ([] if self._has_refused(kernels) else kernels for kernels in cuts)
         waiting = deque(map(_Proposal, candidates, predictions, cuts_taken))
         uncut = [proposal for proposal in waiting if not proposal.kernels]
