@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Final, NamedTuple, TypeAlias
+from typing import Any, Final, NamedTuple, TypeAlias
 
+from loopwright.ir.algebra.dtypes import DType
 from loopwright.ir.algebra.expr import Expr
 from loopwright.ir.algebra.index import Guard, Index, Var
+from loopwright.ir.algebra.sizes import at
 from loopwright.ir.hardware.instructions import Instruction
 from loopwright.ir.hardware.target import Target
 from loopwright.ir.pipeline.pipeline import Pipeline
@@ -152,6 +154,19 @@ class Function:
     """Whether it may start while the launch before it ends. It then waits for that one before it touches memory."""
 
 
+class Scalar(NamedTuple):
+    """A size, or a float that the host computes from sizes and float arguments. Every launch takes it by value."""
+
+    dtype: DType
+    value: Any
+
+
+def values_in(function: Function) -> list[Expr]:
+    statements = list(nested(function.body))
+    operands = [operand for x in statements if isinstance(x, Issue) for operand in x.operands]
+    return [*operands, *(x.value for x in statements if isinstance(x, Let | LetLookup | Store))]
+
+
 class JoinedWorkspace(NamedTuple):
     """Where each buffer of a workspace lies in a single allocation."""
 
@@ -180,6 +195,22 @@ class Interface:
     alignments: tuple[int, ...]
     """The bytes to which each buffer must be aligned."""
     calls: tuple[Call, ...]
+    scalars: tuple[Scalar, ...] = ()
+    """They are passed last. The sizes of buffers, grids and tensor maps may be formulas of the same sizes."""
+
+    def at(self, values: Mapping[str, Any]) -> Interface:
+        """Return the interface of the call that has these sizes and floats."""
+
+        def sized(buffer: Buffer) -> Buffer:
+            return buffer._replace(size=at(buffer.size, values))
+
+        def mapped(x: TensorMap) -> TensorMap:
+            extents, strides = (tuple(at(number, values) for number in each) for each in (x.extents, x.strides))
+            return TensorMap(x.dtype, sized(x.buffer), at(x.offset, values), extents, strides, x.box, x.rounds, x.walk)
+
+        calls = (replace(x, blocks=at(x.blocks, values), maps=tuple(map(mapped, x.maps))) for x in self.calls)
+        scalars = (Scalar(x.dtype, at(x.value, values)) for x in self.scalars)
+        return Interface(tuple(map(sized, self.buffers)), self.alignments, tuple(calls), tuple(scalars))
 
     @cached_property
     def workspace(self) -> tuple[Buffer, ...]:

@@ -6,14 +6,29 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from loopwright.codegen.common.identifiers import Identifiers
-from loopwright.codegen.kernel_ir import Declare, For, Function, If, Interface, LetIndex, Program, Statement, Sync
+from loopwright.codegen.kernel_ir import (
+    Declare,
+    For,
+    Function,
+    If,
+    Interface,
+    LetIndex,
+    Program,
+    Scalar,
+    Statement,
+    Sync,
+    values_in,
+)
 from loopwright.codegen.passes.assignments import Assignments
 from loopwright.codegen.passes.edge_blocks import with_edge_blocks_apart
 from loopwright.codegen.passes.full_tiles import runs
 from loopwright.codegen.passes.guarding import at_values, guarded, looped
 from loopwright.codegen.passes.hoisting import hoisted
 from loopwright.codegen.passes.interior import interior
+from loopwright.ir.algebra.dtypes import INT32, INT64, extremes
+from loopwright.ir.algebra.expr import Const, walk
 from loopwright.ir.algebra.index import ZERO, Index, Var, below
+from loopwright.ir.algebra.reals import Real
 from loopwright.ir.hardware.target import VECTOR_BYTES, WARP_LANES
 from loopwright.ir.loops.layout import Owner
 from loopwright.ir.plan.nodes import (
@@ -34,16 +49,18 @@ from loopwright.ir.plan.nodes import (
 )
 
 
-def lower(plan: Plan, *, reports_bad_indices: bool = False) -> Program:
+def lower(plan: Plan, *, reports_bad_indices: bool = False, suffix: str = "") -> Program:
     """Return the kernel IR of a plan.
 
     `reports_bad_indices` keeps the operation `in_bounds`, for a printer whose kernels can report its failure.
+    `suffix` ends the names of the functions, so that several programs can share a source.
     """
     names = Identifiers(())
     functions = tuple(
         _function(
             launch,
-            names.of(n, *filter(None, (launch.prefix, "kernel")), launch.stage),
+            names.of(n, *filter(None, (launch.prefix, "kernel")), launch.stage)
+            + (f"_choice{suffix}" if suffix else ""),
             overlaps=(n > 0 or bool(plan.pipeline.intermediates)) and plan.target.overlaps_launches,
             reports_bad_indices=reports_bad_indices,
         )
@@ -64,8 +81,16 @@ def lower(plan: Plan, *, reports_bad_indices: bool = False) -> Program:
         for arguments in [tuple(map(buffers.index, f.parameters))]
     )
     tables = {buffer: plan.pipeline.tables[buffer.tensor].data for buffer in used if buffer.memory is Memory.TABLE}
-    interface = Interface(buffers, tuple(alignments.values()), tuple(calls))
+    interface = Interface(buffers, tuple(alignments.values()), tuple(calls), _scalars(plan, functions))
     return Program(functions, tables, interface, plan.target, plan.pipeline)
+
+
+def _scalars(plan: Plan, functions: Sequence[Function]) -> tuple[Scalar, ...]:
+    if not plan.pipeline.is_ranged:
+        return ()
+    sizes = [Scalar(INT32 if x.most <= extremes(INT32)[1] else INT64, x) for x in plan.pipeline.sizes.values()]
+    constants = (x for function in functions for x in walk(values_in(function)) if isinstance(x, Const))
+    return *sizes, *dict.fromkeys(Scalar(x.dtype.held, x.value) for x in constants if isinstance(x.value, Real))
 
 
 def _function(launch: Launch, name: str, *, overlaps: bool, reports_bad_indices: bool) -> Function:
@@ -75,7 +100,7 @@ def _function(launch: Launch, name: str, *, overlaps: bool, reports_bad_indices:
     statements = _statements(launch.body, {}, Assignments(reports_bad_indices=reports_bad_indices))
     work = with_edge_blocks_apart(hoisted(statements), launch.block_loops)
     body: tuple[Statement, ...] = (
-        *(LetIndex(var, value) for var, value in launch.thread_loops.items() if var.extent > 1),
+        *(LetIndex(var, value) for var, value in launch.thread_loops.items() if var.is_long),
         *(Declare(buffer) for buffer in launch.buffers if buffer.memory is Memory.REGISTER),
         *(_with_roles(launch, launch.producer, work) if launch.producer else work),
     )

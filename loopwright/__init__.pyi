@@ -15,6 +15,7 @@ from .api.tuning import tune as tune
 from .comparing import compare as compare
 from .cost_model.models.feature_model import FeatureModel as FeatureModel
 from .cost_model.models.protocol import CostModel as CostModel
+from .ir.algebra.sizes import Size as Size
 from .ir.gradients import vjp as vjp
 from .ir.pipeline.pipeline import Pipeline as Pipeline
 from .ir.pipeline.stage import spec as spec

@@ -10,6 +10,7 @@ from numbers import Integral
 from loopwright.datasets.records.record import Choice
 from loopwright.ir.hardware.target import Target
 from loopwright.ir.pipeline.pipeline import Pipeline
+from loopwright.ir.pipeline.size_sources import example_of
 from loopwright.ir.schedule.schedule import Schedule, schedule_from_parts
 from loopwright.measure.runtime.device import resolve_target
 from loopwright.search.rule_sets.named import DEFAULT_RULES, RulesLike, as_rule_set
@@ -35,6 +36,8 @@ class Space(Tree):
 
     `pin` fixes decisions by name. `rules` names a set of them, or lists your own, which are tried on each stage before
     the default ones. `like` holds decisions from another size: the nearest choice to each becomes its default.
+
+    For a range of sizes, it has the schedules of the largest size that are legal over the whole range.
     """
 
     def __init__(
@@ -47,10 +50,13 @@ class Space(Tree):
         like: Mapping[str, Choice] | None = None,
     ) -> None:
         self._start = Schedule(pipeline, resolve_target(target))
+        if pipeline.is_ranged:
+            self._start = Schedule(pipeline.at(**example_of(pipeline)), self._start.target)
         self.pipeline, self.target = pipeline, self._start.target
         self.pins, self._like, self._derive = _answers("pin", pin), _answers("like", like), as_rule_set(rules)
         self.has_default_rules = rules == DEFAULT_RULES
         self._offered: dict[str, dict[Choice, None]] = {}
+        self._refusal = ""
         self.default = self._first_candidate()
 
     def walk(self, answer: Answer) -> Candidate | None:
@@ -81,6 +87,12 @@ class Space(Tree):
         if len({decision.name for decision in decisions}) < len(decisions):
             name = Counter(decision.name for decision in decisions).most_common(1)[0][0]
             raise ArgumentError(f"the rules pose the decision {name!r} twice; give each its own name")
+        if self.pipeline.is_ranged:
+            try:
+                (schedule := schedule.on(self.pipeline)).plan  # noqa: B018
+            except ScheduleError as error:
+                self._refusal = self._refusal or str(error)
+                return None
         return Candidate(tuple(decisions), schedule)
 
     def sample(self, seed: int = 0) -> Schedule:
@@ -112,6 +124,8 @@ class Space(Tree):
             names.update(candidate.answers)
             if self.pins.keys() <= candidate.answers.keys():
                 return candidate
+        if self._refusal and not names:
+            raise ScheduleError(f"no one kernel serves the whole range, so tune it or narrow it: {self._refusal}")
         for name, value in self.pins.items():
             if name in self._offered and value not in self._offered[name]:
                 choices = ", ".join(

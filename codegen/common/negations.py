@@ -12,6 +12,7 @@ from typing import Final
 
 from loopwright.ir.algebra.expr import Const, Expr, IndexValue, Op, walk
 from loopwright.ir.algebra.ops import MASK_AND_FLIP, MULTIPLY_ADD_PAIR, PACK_PAIR, REPEAT_BITS
+from loopwright.ir.algebra.unknowns import possibly
 from loopwright.ir.pipeline.clamps import with_clamps
 from loopwright.ir.pipeline.pipeline import Pipeline
 
@@ -27,7 +28,10 @@ def is_at_risk(pipeline: Pipeline) -> bool:
         return True
     # Kernels read an edge pad at a clamped index, which is a maximum and a minimum, and a flip negates that index.
     indices = (index for stage in pipeline.stages for load in stage.loads for index in load.at)
-    return any(step < 0 for index in indices for step in index.terms.values()) and with_clamps(pipeline) != pipeline
+    return (
+        any(possibly(step < 0) for index in indices for step in index.terms.values())
+        and with_clamps(pipeline) != pipeline
+    )
 
 
 def are_at_risk(roots: Sequence[Expr]) -> bool:

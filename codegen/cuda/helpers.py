@@ -218,6 +218,7 @@ FUNCTIONS: Final = {
   const unsigned bits = __float_as_uint(near);
   return near == a || a != a || bits & 1 ? near : __uint_as_float(fabs((double)near) < fabs(a) ? bits + 1 : bits - 1);
 }}""",
+    "lw_lesser": f"template <class A, class B> {HEAD} auto lw_lesser(A a, B b) {{ return a < b ? a : b; }}",
     "lw_gather_index": f"""{HEAD} long long lw_gather_index(long long at, long long extent) {{
   at += at < 0 ? extent : 0;
   return at < 0 ? 0 : at < extent ? at : extent - 1;

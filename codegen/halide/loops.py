@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Final, NamedTuple
 
 from loopwright.codegen.halide.names import Names
+from loopwright.ir.algebra.unknowns import possibly
 from loopwright.ir.loops.layout import Digit, Owner
 from loopwright.ir.loops.nest import Nest
 
@@ -94,7 +95,7 @@ class Writer(NamedTuple):
     def bound_storage(self, func: str, extents: Mapping[str, int]) -> None:
         """State the size of a thread's buffer. Where Halide cannot prove it constant, it would use global memory."""
         for variable, extent in extents.items():
-            if extent > 1:
+            if possibly(extent > 1):
                 self.script.add(func, "bound_storage", variable, extent)
 
 
@@ -247,7 +248,7 @@ class Loops:
 
     def mark(self, loops: Sequence[Digit], vector: str | None) -> None:
         for loop in loops:
-            if loop.owner is Owner.REGISTER and loop.extent > 1:
+            if loop.owner is Owner.REGISTER and loop.is_long:
                 self.do("vectorize" if loop.name == vector else "unroll", self.variables[loop.name])
 
     def spread_evenly(self, threads: int) -> None:

@@ -103,7 +103,7 @@ class Reduction:
     def _accumulate(self, state: _State, site: Site) -> None:
         """Schedule the sum of one thread's terms. Each element of a vector of terms gets a state of its own."""
         done, nest = self._done, self._nest
-        inner = [loop for loop in done.tiers.inner if loop.extent > 1 or nest.reduces(loop)]
+        inner = [loop for loop in done.tiers.inner if loop.is_long or nest.reduces(loop)]
         if apart := [x for x in inner if x.name in nest.factored or (x.name == done.vector and nest.reduces(x))]:
             per_slot = self._factored(state, apart, "per_slot")
             self._bound(per_slot, apart)

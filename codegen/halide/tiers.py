@@ -80,7 +80,7 @@ class Scheduled:
 
 
 def moving(loops: Sequence[Digit]) -> list[Digit]:
-    return [loop for loop in loops if loop.extent > 1]
+    return [loop for loop in loops if loop.is_long]
 
 
 def safe_vector(nests: LoopForest, nest: Nest) -> str | None:

@@ -12,6 +12,7 @@ from typing import Final
 
 from loopwright.codegen.kernel_ir import Copy, For, If, Statement, nested
 from loopwright.ir.algebra.index import Guard, Index, Var, below
+from loopwright.ir.algebra.sizes import alignment, lesser, typical
 from loopwright.support.integers import ceil_div
 
 LEAST_SHARE_INSIDE: Final = 0.75
@@ -45,7 +46,7 @@ def _versioned(loop: For, uniform: frozenset[Var]) -> Statement:
         return loop
     tightest: dict[Index, int] = {}
     for value, limit in conditions.values():
-        tightest[value] = min(limit, tightest.get(value, limit))
+        tightest[value] = lesser(limit, tightest.get(value, limit))
     return If(tuple(map(Guard._make, tightest.items())), _without([loop], set(conditions)), (loop,))
 
 
@@ -58,9 +59,9 @@ def _for_whole_block(guard: Guard, uniform: frozenset[Var]) -> Guard | None:
     """Return a test under which no thread of a block fails `guard`, if most blocks pass it."""
     common = Index({atom: c for atom, c in guard.value.terms.items() if atom.variables <= uniform})
     limit = guard.limit - (guard.value - common).high
-    if limit - common.low < LEAST_SHARE_INSIDE * (common.high - common.low + 1):
+    if typical(limit - common.low) < LEAST_SHARE_INSIDE * typical(common.high - common.low + 1):
         return None
-    unit = math.gcd(*common.terms.values()) or 1
+    unit = math.gcd(*map(alignment, common.terms.values())) or 1
     return next(iter(below(common // unit, ceil_div(limit, unit))), None)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from loopwright.codegen.kernel_ir import For, If, Statement
 from loopwright.ir.algebra.index import ZERO, Guard, Index, Var, below
+from loopwright.ir.algebra.unknowns import surely
 
 
 def at_values(guards: Sequence[Guard], values: Mapping[Var, Index]) -> tuple[Guard, ...]:
@@ -32,7 +33,7 @@ def some_element(guards: Sequence[Guard], var: Var) -> tuple[Guard, ...]:
 
 def _at_ends(guards: Sequence[Guard], var: Var, *, worse: bool) -> tuple[Guard, ...]:
     def end(guard: Guard) -> Index:
-        grows = guard.value.terms.get(var, 0) > 0
+        grows = guard.value.terms.get(var, -1) >= 0
         return ZERO + (var.extent - 1) if grows == worse else ZERO
 
     return tuple(dict.fromkeys(new for guard in guards for new in at_values([guard], {var: end(guard)})))
@@ -40,7 +41,7 @@ def _at_ends(guards: Sequence[Guard], var: Var, *, worse: bool) -> tuple[Guard, 
 
 def guarded(guards: tuple[Guard, ...], body: Sequence[Statement]) -> list[Statement]:
     """Return `body` under `guards`, with no test if there are none, and nothing if one can never hold."""
-    if not body or any(guard.value.low >= guard.limit for guard in guards):
+    if not body or any(surely(guard.value.low >= guard.limit) for guard in guards):
         return []
     return [If(guards, tuple(body))] if guards else list(body)
 

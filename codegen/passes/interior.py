@@ -10,6 +10,8 @@ from loopwright.codegen.passes.guarding import every_element
 from loopwright.ir.algebra.expr import Expr, Op, rewrite
 from loopwright.ir.algebra.index import Guard, Var, below
 from loopwright.ir.algebra.ops import SHUFFLE
+from loopwright.ir.algebra.sizes import typical
+from loopwright.ir.algebra.unknowns import is_fixed, smallest
 from loopwright.ir.loops.layout import Owner
 from loopwright.ir.plan.nodes import Access, Assign, Loop, Node, assigns
 
@@ -23,7 +25,7 @@ def interior(loop: Loop) -> tuple[tuple[Guard, ...], tuple[Node, ...]] | None:
     Return None if such a version is not worth having.
     """
     unrolled: set[Var] = set()
-    if loop.owner.is_parallel or loop.var.extent < FEWEST_ITERATIONS or not _is_straight(loop.body, unrolled):
+    if loop.owner.is_parallel or typical(loop.var.extent) < FEWEST_ITERATIONS or not _is_straight(loop.body, unrolled):
         return None
     guards = [
         guard
@@ -59,9 +61,9 @@ def _for_all_threads(guard: Guard, var: Var) -> tuple[Guard, ...] | None:
     The compiler settles such a test for each copy.
     """
     stride = guard.value.stride(var)
-    if not stride:
+    if not stride or not is_fixed(stride):
         return None
-    limit = guard.limit - (guard.value - var.index * stride).high
+    limit = smallest(guard.limit - (guard.value - var.index * stride).high)
     passing = sum(stride * value < limit for value in range(var.extent))
     if 2 * passing <= var.extent:
         return None
@@ -83,7 +85,7 @@ def _is_straight(nodes: Sequence[Node], unrolled: set[Var]) -> bool:
                 return False
         elif (
             not isinstance(node, Loop)
-            or (node.owner is Owner.SERIAL and node.var.extent > 1)
+            or (node.owner is Owner.SERIAL and node.var.is_long)
             or not _is_straight(node.body, unrolled)
         ):
             return False

@@ -147,5 +147,5 @@ def _lacking(step: steps.Step, before: Schedule) -> str | None:
             return "clusters"
         case steps.Bind(to=Owner.BLOCK):
             loop = (nest := before.nests[step.stage]).loop(step.loop)
-            return "way to wait for another workgroup" if nest.folds(loop) and loop.extent > 1 else None
+            return "way to wait for another workgroup" if nest.folds(loop) and loop.is_long else None
     return None

@@ -121,7 +121,7 @@ class _Writer:
 
     def _number_blocks(self) -> None:
         body, nest = self._body, self._root.nest
-        loops = [nest.var(loop) for loop in nest.loops if loop.owner is Owner.BLOCK and loop.extent > 1]
+        loops = [nest.var(loop) for loop in nest.loops if loop.owner is Owner.BLOCK and loop.is_long]
         for loop in loops:
             value = self._launch.thread_loops[loop]
             (block,) = value.variables

@@ -181,7 +181,7 @@ def _tiled(nest: Nest, *, is_held: bool = False, loops_over_terms: bool = False,
     `is_held` says that the whole nest lies inside a loop that it folds.
     """
     blocks, loops, in_tile = list[Digit](), list[Digit](), list[Digit]()
-    for digit in (digit for digit in nest.loops if digit.extent > 1 and digit.stride):
+    for digit in (digit for digit in nest.loops if digit.is_long and digit.stride):
         is_term = nest.folds(digit)
         if digit.owner is Owner.BLOCK:
             blocks.append(digit)

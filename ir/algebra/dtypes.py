@@ -5,6 +5,7 @@ The rules are our own table because those of `ml_dtypes` differ between its vers
 
 from __future__ import annotations
 
+import numbers
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Final, Literal
@@ -156,7 +157,7 @@ def promote_scalar(dtype: DType, scalar: float) -> DType:
     """The type of an operation on an array and a Python scalar, which never widens within its kind."""
     if isinstance(scalar, bool) or dtype.is_float:
         return dtype
-    if isinstance(scalar, float):
+    if not isinstance(scalar, numbers.Integral):
         return FLOAT64
     return INT64 if dtype is BOOL else dtype
 

@@ -16,6 +16,9 @@ from typing import Any, Final
 from loopwright.ir.algebra.dtypes import BOOL, INT64, DType
 from loopwright.ir.algebra.index import Atom, Index, Lookup, Var
 from loopwright.ir.algebra.ops import IN_BOUNDS, SENSITIVE
+from loopwright.ir.algebra.reals import Real
+from loopwright.ir.algebra.sizes import grouped, whole
+from loopwright.ir.algebra.unknowns import is_fixed, possibly, surely
 
 _EXISTING: Final[weakref.WeakValueDictionary[Any, Any]] = weakref.WeakValueDictionary()
 _INFIX: Final = {
@@ -85,6 +88,7 @@ class Expr(metaclass=_Interned):
 @dataclass(frozen=True, eq=False, repr=False)
 class Const(Expr):
     value: float
+    """It may be a run-time number, which is constant only within a launch."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -143,7 +147,15 @@ class Op(Expr):
 
 
 def constant(value: float, dtype: DType) -> Const:
+    if not is_fixed(value):
+        return Const(dtype, _run_time_value(value, dtype))
     return Const(dtype, float(value) if dtype.is_float else bool(value) if dtype is BOOL else int(value))
+
+
+def _run_time_value(value: float, dtype: DType) -> float:
+    if dtype.is_float:
+        return value if isinstance(value, Real) else Real.of("float", value)
+    return bool(value > 0 or value < 0) if dtype is BOOL else whole(value)
 
 
 TRUE: Final[Expr] = constant(True, BOOL)
@@ -172,9 +184,11 @@ def is_sensitive(node: Expr) -> bool:
     match node:
         case Op(name="cast", operands=(operand,)):
             return operand.dtype.is_float and not node.dtype.is_float
-        case Op(name="power", operands=(Const(value=base), _)) if base > 0:
+        case Op(name="power", operands=(Const(value=base), _)) if surely(base > 0):
             return False
-        case Op(name="power", operands=(_, Const(value=exponent))) if float(exponent).is_integer():
+        case Op(name="power", operands=(_, Const(value=exponent))) if (
+            is_fixed(exponent) and float(exponent).is_integer()
+        ):
             return False
     return isinstance(node, Op) and node.name in SENSITIVE and node.operands[0].dtype.is_float
 
@@ -234,11 +248,11 @@ def substitute(roots: Sequence[Expr], values: Mapping[Var, Index]) -> tuple[Expr
 
 def is_inside(index: Index, extent: int) -> Expr:
     """Return the test `0 <= index < extent`, without the halves that cannot fail."""
-    if index.high < 0 or index.low >= extent:
+    if surely(index.high < 0) or surely(index.low >= extent):
         return constant(False, BOOL)
     value = IndexValue(INT64, index)
-    tests = [Op(BOOL, "greater_equal", (value, constant(0, INT64)))] if index.low < 0 else []
-    if index.high >= extent:
+    tests = [Op(BOOL, "greater_equal", (value, constant(0, INT64)))] if possibly(index.low < 0) else []
+    if possibly(index.high >= extent):
         tests.append(Op(BOOL, "less", (value, constant(extent, INT64))))
     return all_of(tests)
 
@@ -297,6 +311,12 @@ def index_operations(roots: Sequence[Expr]) -> int:
     return max((counts[root] for root in roots), default=0)
 
 
+def run_time_numbers(roots: Iterable[Expr]) -> list[Any]:
+    """Return the constants, and the numbers in indices, that are known only at run time."""
+    own = ([x.value] if isinstance(x, Const) else [n for at in x.indices for n in at.numbers] for x in walk(roots))
+    return [number for numbers in own for number in numbers if not is_fixed(number)]
+
+
 def loads(roots: Iterable[Expr]) -> list[Load]:
     return [node for node in walk(roots) if isinstance(node, Load)]
 
@@ -318,7 +338,7 @@ def describe(roots: Sequence[Expr]) -> str:
     for node in nodes:
         match node:
             case Const():
-                text[node] = repr(node.value)
+                text[node] = grouped(node.value) if not is_fixed(node.value) else repr(node.value)
             case Param():
                 text[node] = f"${node.position}"
             case IndexValue():

@@ -17,6 +17,8 @@ from loopwright.ir.algebra.dtypes import BOOL, INT64, extremes
 from loopwright.ir.algebra.expr import TRUE, Const, Expr, IndexValue, Load, Op, constant, index_value, walk
 from loopwright.ir.algebra.index import ZERO, Div, Index, Lookup, Var
 from loopwright.ir.algebra.ops import ROUNDED
+from loopwright.ir.algebra.sizes import as_whole, typical
+from loopwright.ir.algebra.unknowns import is_fixed, largest, smallest
 
 FALSE: Final[Expr] = constant(False, BOOL)
 AND, OR = "bitwise_and", "bitwise_or"
@@ -33,15 +35,19 @@ def number(value: int) -> Expr:
 def as_index(value: Expr) -> Index | None:
     """Return the index that an integer expression is, if it is no more than one."""
     if isinstance(value, Const):
-        return ZERO + int(value.value)
+        return ZERO + as_whole(value.value)
     return value.index if isinstance(value, IndexValue) else None
+
+
+def _fixed_span(index: Index) -> tuple[int, int]:
+    return smallest(index.low), largest(index.high)
 
 
 @functools.lru_cache(maxsize=4096)
 def span(value: Expr) -> tuple[int, int]:
     """Return the least and the most that an integer expression can be, for any data."""
     if (index := as_index(value)) is not None:
-        return index.span
+        return _fixed_span(index)
     lowest, highest = map(int, extremes(value.dtype))
     ends: list[int] = []
     match value:
@@ -53,9 +59,9 @@ def span(value: Expr) -> tuple[int, int]:
             ends = [a + b for a, b in zip(span(left), span(right), strict=True)]
         case Op(name="minimum" | "maximum" as name, operands=(left, right)):
             ends = [*map(min if name == "minimum" else max, span(left), span(right))]
-        case Op(name="multiply", operands=(operand, Const(value=factor))):
+        case Op(name="multiply", operands=(operand, Const(value=factor))) if is_fixed(factor):
             ends = [end * int(factor) for end in span(operand)]
-        case Op(name="floor_divide", operands=(operand, Const(value=divisor))) if divisor > 0:
+        case Op(name="floor_divide", operands=(operand, Const(value=divisor))) if is_fixed(divisor) and divisor > 0:
             ends = [end // int(divisor) for end in span(operand)]
     return (min(ends), max(ends)) if ends and lowest <= min(ends) and max(ends) <= highest else (lowest, highest)
 
@@ -92,7 +98,7 @@ def _gap(left: Expr, right: Expr) -> tuple[int, int]:
     """Return the range of `left - right`."""
     first, second = as_index(left), as_index(right)
     if first is not None and second is not None:
-        return (first - second).span
+        return _fixed_span(first - second)
     return (0, 0) if left is right else (span(left)[0] - span(right)[1], span(left)[1] - span(right)[0])
 
 
@@ -168,21 +174,23 @@ def can_evaluate(node: Expr) -> bool:
 def evaluate(root: Expr, values: Mapping[Var, Any], arrays: Mapping[str, Any]) -> Any:
     """Return an expression's values, where each variable is an array and they broadcast together.
 
-    A load outside its array gives the nearest element.
+    A load outside its array gives the nearest element. Run-time sizes are at their most, so with those it is an estimate.
     """
     found: dict[Expr, Any] = {}
 
     def position(index: Index) -> Any:
-        total: Any = np.int64(index.constant)
+        total: Any = np.int64(typical(index.constant))
         for atom, coefficient in index.terms.items():
             if isinstance(atom, Var):
                 value = values[atom]
             elif isinstance(atom, Lookup):
                 value = found[atom.value].astype(np.int64)
-                value = np.clip(np.where(value < 0, value + atom.extent, value), 0, atom.extent - 1)
+                value = np.clip(np.where(value < 0, value + typical(atom.extent), value), 0, typical(atom.extent) - 1)
             else:
-                value = (np.floor_divide if isinstance(atom, Div) else np.mod)(position(atom.operand), atom.divisor)
-            total = total + coefficient * value
+                value = (np.floor_divide if isinstance(atom, Div) else np.mod)(
+                    position(atom.operand), typical(atom.divisor)
+                )
+            total = total + typical(coefficient) * value
         return total
 
     with np.errstate(all="ignore"):
@@ -190,7 +198,7 @@ def evaluate(root: Expr, values: Mapping[Var, Any], arrays: Mapping[str, Any]) -
             result: Any
             match node:
                 case Const():
-                    result = node.value
+                    result = typical(node.value)
                 case IndexValue():
                     result = position(node.index)
                 case Load():
@@ -209,15 +217,15 @@ def evaluate(root: Expr, values: Mapping[Var, Any], arrays: Mapping[str, Any]) -
 def grid(variables: Iterable[Var]) -> dict[Var, Any]:
     """Return all values of each variable, along an axis of its own."""
     listed = list(variables)
-    return dict(zip(listed, np.ix_(*(np.arange(var.extent) for var in listed)), strict=True))
+    return dict(zip(listed, np.ix_(*(np.arange(typical(var.extent)) for var in listed)), strict=True))
 
 
 def sampled_share(condition: Expr, arrays: Mapping[str, Any]) -> float:
     """Return the share of its variables' values at which a condition holds, from a sample if they are many."""
     variables = sorted(condition.variables)
-    if math.prod(var.extent for var in variables) <= SAMPLES:
+    if math.prod(typical(var.extent) for var in variables) <= SAMPLES:
         values = grid(variables)
     else:
         generator = np.random.default_rng(0)
-        values = {var: generator.integers(var.extent, size=SAMPLES) for var in variables}
+        values = {var: generator.integers(typical(var.extent), size=SAMPLES) for var in variables}
     return float(evaluate(condition, values, arrays).mean())

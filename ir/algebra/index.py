@@ -11,6 +11,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Final, NamedTuple, TypeAlias
 
+from loopwright.ir.algebra.sizes import alignment, divides, gcd, grouped
+from loopwright.ir.algebra.unknowns import magnitude, possibly, surely
+
 
 class Var(NamedTuple):
     """A variable in `0..extent`: an axis, or the loop `name` of the stage `scope`."""
@@ -21,7 +24,12 @@ class Var(NamedTuple):
 
     @property
     def index(self) -> Index:  # type: ignore[override]  # a tuple only because its hash is fast
-        return Index({self: 1}) if self.extent > 1 else ZERO
+        return Index({self: 1}) if self.is_long else ZERO
+
+    @property
+    def is_long(self) -> bool:
+        """Whether it may have more than one value."""
+        return possibly(self.extent > 1)
 
     @property
     def span(self) -> tuple[int, int]:
@@ -49,7 +57,7 @@ class Div:
         return self.operand.variables
 
     def __str__(self) -> str:
-        return f"({self.operand.grouped()} // {self.divisor})"
+        return f"({self.operand.grouped()} // {grouped(self.divisor)})"
 
 
 @dataclass(frozen=True)
@@ -66,7 +74,7 @@ class Mod:
         return self.operand.variables
 
     def __str__(self) -> str:
-        return f"({self.operand.grouped()} % {self.divisor})"
+        return f"({self.operand.grouped()} % {grouped(self.divisor)})"
 
 
 @dataclass(frozen=True)
@@ -116,15 +124,16 @@ class Index:
     @property
     def reach(self) -> int:
         """A bound on the magnitude of every partial sum of its terms, in any order."""
-        return abs(self.constant) + sum(abs(c) * max(map(abs, atom.span)) for atom, c in self.terms.items())
+        terms = (magnitude(c) * max(map(magnitude, atom.span)) for atom, c in self.terms.items())
+        return int(magnitude(self.constant) + sum(terms))
 
     @cached_property
     def span(self) -> tuple[int, int]:
         low = high = self.constant
         for atom, coefficient in self.terms.items():
             least, most = atom.span
-            low += coefficient * (least if coefficient > 0 else most)
-            high += coefficient * (most if coefficient > 0 else least)
+            low += coefficient * (least if coefficient >= 0 else most)
+            high += coefficient * (most if coefficient >= 0 else least)
         return low, high
 
     @property
@@ -142,6 +151,14 @@ class Index:
         for atom in self.terms:
             found.update(dict.fromkeys(atom.operand.leaves if isinstance(atom, Div | Mod) else (atom,)))
         return tuple(found)
+
+    @property
+    def numbers(self) -> list[int]:
+        """Its constant, and every coefficient, divisor and extent in it."""
+        found = [self.constant, *self.terms.values()]
+        for atom in self.terms:
+            found += [atom.divisor, *atom.operand.numbers] if isinstance(atom, Div | Mod) else [atom.extent]
+        return found
 
     @cached_property
     def operations(self) -> int:
@@ -204,42 +221,52 @@ class Index:
     def split(self, unit: int) -> tuple[Index, Index]:
         """Return `whole` and `rest` such that this index is `whole * unit + rest`."""
         # Positive coefficients are reduced, so that equal remainders look equal however they were reached.
-        whole = {atom: c // unit for atom, c in self.terms.items() if c >= unit or c % unit == 0}
-        rest = {atom: c % unit if c > 0 else c for atom, c in self.terms.items() if c % unit}
+        whole, rest = {}, {}
+        for atom, c in self.terms.items():
+            if type(c) is int and type(unit) is int and c > 0:
+                quotient, left = divmod(c, unit)
+            else:
+                quotient, left = (c // unit, 0) if divides(unit, c) else (0, c)
+            if quotient:
+                whole[atom] = quotient
+            if left:
+                rest[atom] = left
         carry = Index(rest, self.constant).low // unit
         return Index(whole, carry), Index(rest, self.constant - carry * unit)
 
     def coarsen(self, multiple: int) -> tuple[int, Index, Index]:
         """Find the largest `unit` dividing `multiple` for which `split` leaves a rest below `unit`."""
         unit, units = multiple, []
-        for coefficient in sorted(map(abs, self.terms.values()), reverse=True):
-            unit = math.gcd(unit, coefficient)
-            if unit > 1 and unit not in units:
+        for coefficient in sorted(self.terms.values(), key=magnitude, reverse=True):
+            unit = gcd(unit, coefficient)
+            if unit != 1 and unit not in units:
                 units.append(unit)
         for unit in units:
             whole, rest = self.split(unit)
-            if rest.high < unit:
+            if surely(rest.high < unit):
                 return unit, whole, rest
         return 1, self, ZERO
 
     @property
     def alignment(self) -> int:
         """A number that divides every value, or 0 if the index is 0. It sees that `x - x % m` is a multiple of m."""
-        plain = math.gcd(self.constant, *self.terms.values())
+        plain = math.gcd(*map(alignment, (self.constant, *self.terms.values())))
         for atom, coefficient in self.terms.items():
-            if type(atom) is Mod and coefficient < 0:
+            if type(atom) is Mod and surely(coefficient < 0):
                 unwrapped = Index.sum(((self, 1), (Index({atom: 1}), -coefficient), (atom.operand, coefficient)))
-                return max(plain, math.gcd(coefficient * atom.divisor, unwrapped.alignment))
+                return max(plain, math.gcd(alignment(coefficient * atom.divisor), unwrapped.alignment))
         return plain
 
     def ordered_terms(self) -> list[tuple[Atom, int]]:
         """The terms in an order that does not depend on how the index was built."""
         if len(self.terms) < 2:
             return list(self.terms.items())
-        return sorted(self.terms.items(), key=lambda term: (-abs(term[1]), str(term[0]), getattr(term[0], "scope", "")))
+        return sorted(
+            self.terms.items(), key=lambda term: (-magnitude(term[1]), str(term[0]), getattr(term[0], "scope", ""))
+        )
 
     def __add__(self, other: Index | int) -> Index:
-        if isinstance(other, int):
+        if not isinstance(other, Index):
             return Index(self.terms, self.constant + other)
         return Index.sum(((self, 1), (other, 1)))
 
@@ -251,11 +278,11 @@ class Index:
 
     def __floordiv__(self, divisor: int) -> Index:
         whole, rest = self.split(divisor)
-        if rest.high < divisor:
+        if surely(rest.high < divisor):
             return whole
         unit, coarse, _ = rest.coarsen(divisor)
         atom = rest._sole_atom
-        if unit > 1:
+        if unit != 1:
             return whole + coarse // (divisor // unit)
         if isinstance(atom, Div):
             return whole + atom.operand // (atom.divisor * divisor)
@@ -265,11 +292,11 @@ class Index:
 
     def __mod__(self, divisor: int) -> Index:
         _, rest = self.split(divisor)
-        if rest.high < divisor:
+        if surely(rest.high < divisor):
             return rest
         unit, coarse, fine = rest.coarsen(divisor)
         atom = rest._sole_atom
-        if unit > 1:
+        if unit != 1:
             return coarse % (divisor // unit) * unit + fine
         if isinstance(atom, Mod) and atom.divisor % divisor == 0:
             return atom.operand % divisor
@@ -285,10 +312,16 @@ class Index:
     def __hash__(self) -> int:
         return self._hash
 
-    def format(self, atom_text: Callable[[Atom], str] = str) -> str:
-        parts = [(c, atom_text(atom) + (f" * {abs(c)}" if abs(c) != 1 else "")) for atom, c in self.ordered_terms()]
+    def format(self, atom_text: Callable[[Atom], str] = str, number_text: Callable[[int], str] = grouped) -> str:
+        def part(number: int, spell: Callable[[int], str]) -> tuple[int, str]:
+            return (-1, spell(-number)) if surely(number < 0) else (1, spell(number))
+
+        parts = [
+            part(c, lambda size, text=atom_text(atom): text if size == 1 else f"{text} * {number_text(size)}")  # type: ignore[misc]
+            for atom, c in self.ordered_terms()
+        ]
         if self.constant or not parts:
-            parts.append((self.constant, str(abs(self.constant))))
+            parts.append(part(self.constant, number_text))
         text = "".join((" - " if sign < 0 else " + ") + part for sign, part in parts)
         return text[3:] if text[1] == "+" else "-" + text[3:]
 
@@ -358,19 +391,19 @@ class Guard(NamedTuple):
 
 def below(value: Index, limit: int) -> tuple[Guard, ...]:
     """`value < limit` in its simplest form: nothing if it cannot fail, and with no digit that cannot matter."""
-    if value.high < limit:
+    if surely(value.high < limit):
         return ()
     value, limit = Index(value.terms), limit - value.constant
     for atom, sign in value.terms.items():
-        if isinstance(atom, Div) and abs(sign) == 1:
+        if isinstance(atom, Div) and sign in (1, -1):
             rest = Index({other: c * atom.divisor for other, c in value.terms.items() if other is not atom})
             return below(
                 rest + atom.operand * sign, limit * atom.divisor if sign > 0 else (limit - 1) * atom.divisor + 1
             )
-    unit, coarse, _ = value.coarsen(abs(limit))
+    unit, coarse, _ = value.coarsen(gcd(limit))
     return (Guard(coarse, limit // unit),)
 
 
 def within(value: Index, extent: int) -> tuple[Guard, ...]:
     """`0 <= value < extent`, less the halves that cannot fail."""
-    return (below(value * -1, 1) if value.low < 0 else ()) + below(value, extent)
+    return (below(value * -1, 1) if possibly(value.low < 0) else ()) + below(value, extent)

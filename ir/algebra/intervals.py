@@ -18,9 +18,23 @@ import numpy as np
 
 from loopwright.ir.algebra import formulas as f
 from loopwright.ir.algebra.dtypes import BOOL, INT64, UINT64, DType, extremes
-from loopwright.ir.algebra.expr import TRUE, Const, Expr, IndexValue, Load, Op, convert, index_value, select, walk
+from loopwright.ir.algebra.expr import (
+    TRUE,
+    Const,
+    Expr,
+    IndexValue,
+    Load,
+    Op,
+    convert,
+    index_value,
+    run_time_numbers,
+    select,
+    walk,
+)
 from loopwright.ir.algebra.index import ZERO, Atom, Div, Index, Lookup, Var, position_of
 from loopwright.ir.algebra.ops import COMPARISONS, ROUNDED
+from loopwright.ir.algebra.sizes import as_whole
+from loopwright.ir.algebra.unknowns import is_fixed, magnitude
 
 LARGEST_DATUM: Final = 1 << 40
 """Nothing is concluded from an integer in memory that is larger than this, so that the bounds cannot overflow."""
@@ -97,6 +111,12 @@ class Tile:
 
     def _number(self, node: Expr) -> Interval | None:
         """Bound an integer, or a float that is known to be a whole number."""
+        if isinstance(node, Const) and not is_fixed(node.value):
+            return (
+                None
+                if node.dtype.is_float
+                else Interval(f.number(as_whole(node.value)), f.number(as_whole(node.value)))
+            )
         if isinstance(node, Const):
             is_small = math.isfinite(node.value) and node.value % 1 == 0 and abs(node.value) <= LARGEST_BOUND
             return Interval(f.number(int(node.value)), f.number(int(node.value))) if is_small else None
@@ -119,14 +139,14 @@ class Tile:
         low = high = f.number(index.constant)
         for atom, coefficient in index.terms.items():
             ends = [f.times(end, coefficient) for end in self._atom(atom)]
-            least, most = ends if coefficient > 0 else ends[::-1]
+            least, most = ends if coefficient >= 0 else ends[::-1]
             low, high = f.plus(low, least), f.plus(high, most)
         return Interval(low, high)
 
     def _atom(self, atom: Atom) -> tuple[Expr, Expr]:
-        whole = Index({atom: 1})
-        if atom.variables <= self._fixed and self._known.issuperset(lookup.value for lookup in whole.lookups):
-            return index_value(whole), index_value(whole)
+        index = Index({atom: 1})
+        if atom.variables <= self._fixed and self._known.issuperset(lookup.value for lookup in index.lookups):
+            return index_value(index), index_value(index)
         if isinstance(atom, Var | Lookup) or atom.variables.isdisjoint(self._fixed):
             return f.number(atom.span[0]), f.number(atom.span[1])
         operand = self._index(atom.operand)
@@ -156,7 +176,7 @@ class Tile:
         outer, inner = sorted(node.variables & self._fixed), sorted(node.variables - self._fixed)
         if not tensors or not tensors <= self._tables.keys() or node not in self._known:
             return None
-        if math.prod(var.extent for var in node.variables) > MOST_SUMMARISED_POINTS:
+        if run_time_numbers([node]) or math.prod(var.extent for var in node.variables) > MOST_SUMMARISED_POINTS:
             return None
         values = np.broadcast_to(
             f.evaluate(node, f.grid(outer + inner), self._tables), [v.extent for v in outer + inner]
@@ -262,10 +282,10 @@ def _remainder(value: Interval, divisor: int) -> Interval:
 
 
 def _scaled(value: Interval, factor: int) -> Interval | None:
-    if max(-f.span(value.low)[0], f.span(value.high)[1]) * abs(factor) > LARGEST_BOUND:
+    if max(-f.span(value.low)[0], f.span(value.high)[1]) * magnitude(factor) > LARGEST_BOUND:
         return None
     ends = f.times(value.low, factor), f.times(value.high, factor)
-    return Interval(*(ends if factor > 0 else ends[::-1]))
+    return Interval(*(ends if factor >= 0 else ends[::-1]))
 
 
 def _arithmetic(node: Op, operands: Sequence[Interval]) -> Interval | None:
@@ -287,7 +307,7 @@ def _arithmetic(node: Op, operands: Sequence[Interval]) -> Interval | None:
             found = _scaled(first, -1)
         case "multiply" if amount is not None:
             found = _scaled(first, amount)
-        case "multiply" if isinstance(factor := node.operands[0], Const):
+        case "multiply" if isinstance(factor := node.operands[0], Const) and is_fixed(factor.value):
             found = _scaled(last, int(factor.value))
         case "absolute":
             low = f.larger(f.larger(first.low, f.times(first.high, -1)), f.number(0))

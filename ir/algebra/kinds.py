@@ -20,6 +20,7 @@ from loopwright.ir.algebra import formulas as f
 from loopwright.ir.algebra.dtypes import BOOL, DType
 from loopwright.ir.algebra.expr import TRUE, Const, Expr, Op
 from loopwright.ir.algebra.ops import ROUNDED
+from loopwright.ir.algebra.unknowns import is_fixed, possibly
 
 MOST_CONDITIONS: Final = 6
 """The most conditions whose outcomes are told apart. The work doubles with each."""
@@ -59,6 +60,10 @@ _LIKE: Final = {"erf": "tanh", "convert": "positive", "cast": "positive", ROUNDE
 
 
 def kind_of(value: float) -> Kind:
+    if not is_fixed(value):
+        met = (kind for kind, number in EXACT.items() if possibly(value <= number) and possibly(value >= number))
+        signs = [Kind.POSITIVE] * possibly(value > 0) + [Kind.NEGATIVE] * possibly(value < 0)
+        return union([*met, *signs])
     if math.isnan(value):
         return Kind.NAN
     exact = next((kind for kind, number in EXACT.items() if value == number), None)

@@ -10,6 +10,8 @@ from loopwright.ir.algebra import reducers
 from loopwright.ir.algebra.dtypes import DType
 from loopwright.ir.algebra.expr import Const, Expr, Load, convert, loads, rewrite, substitute, unconverted
 from loopwright.ir.algebra.index import Index, Var, flatten, unflatten
+from loopwright.ir.algebra.sizes import typical
+from loopwright.ir.algebra.unknowns import possibly
 from loopwright.ir.gradients.terms import Term
 from loopwright.ir.gradients.transients import transient_stages
 from loopwright.ir.pipeline.pipeline import Pipeline
@@ -35,7 +37,7 @@ class Builder:
     def __init__(self, pipeline: Pipeline, gradients: Mapping[str, Spec]) -> None:
         self.pipeline = pipeline
         self.arrays = {**pipeline.arrays, **gradients}
-        self.largest = max(spec.size for spec in (*pipeline.inputs.values(), *pipeline.output_specs))
+        self.largest = max(typical(spec.size) for spec in (*pipeline.inputs.values(), *pipeline.output_specs))
         """The elements of the largest array that must exist."""
         self.most_elements = OVERSIZED_FACTOR * self.largest
         """An array with more dwarfs those, and is not stored by choice."""
@@ -77,7 +79,7 @@ class Builder:
     def reads_outside(self, values: Iterable[Expr]) -> bool:
         """Whether some load may lie outside its array, so that a stage must not hold the values without their masks."""
         indices = (pair for load in loads(values) for pair in zip(load.at, self.shape(load.tensor), strict=True))
-        return any(index.low < 0 or index.high >= extent for index, extent in indices)
+        return any(possibly(index.low < 0) or possibly(index.high >= extent) for index, extent in indices)
 
     def add(self, stage: Stage) -> tuple[Load, ...]:
         """Record a stage, unless an equal one exists, and return a load of each field at the given stage's axes.

@@ -20,6 +20,8 @@ from loopwright.ir.algebra.expr import (
     select,
 )
 from loopwright.ir.algebra.index import Index, Var
+from loopwright.ir.algebra.sizes import as_whole, greater, lesser
+from loopwright.ir.algebra.unknowns import largest, possibly, smallest, surely
 
 TRUE: Final = constant(True, BOOL)
 FALSE: Final = constant(False, BOOL)
@@ -46,7 +48,9 @@ def are_equal(left: Index, right: Index) -> Expr:
 
 def in_range(index: Index, extent: int) -> Expr:
     """Return the test `0 <= index < extent`, as one comparison if it allows only one value."""
-    return is_inside(index, extent) if extent > 1 else are_equal(Index(index.terms), Index({}, -index.constant))
+    return (
+        is_inside(index, extent) if possibly(extent > 1) else are_equal(Index(index.terms), Index({}, -index.constant))
+    )
 
 
 def negated(condition: Expr) -> Expr:
@@ -93,12 +97,16 @@ def as_index(value: Expr) -> Index | None:
     """Return the index that an integer expression is, if it is no more than one."""
     match value:
         case Const() if value.dtype.kind == "int":
-            return Index({}, int(value.value))
+            return Index({}, as_whole(value.value))
         case IndexValue():
             return value.index
         case Op(name="convert" | "cast", operands=(operand,)) if value.dtype.kind == "int":
             index, (lowest, highest) = as_index(operand), extremes(value.dtype)
-            return index if index is not None and lowest <= index.low and index.high <= highest else None
+            return (
+                index
+                if index is not None and lowest <= smallest(index.low) and largest(index.high) <= highest
+                else None
+            )
     return None
 
 
@@ -119,8 +127,8 @@ def _decided(node: Expr) -> Expr:
     if comparison := _difference(node):
         difference, relation = comparison
         if relation == "greater_equal":
-            return TRUE if difference.low >= 0 else FALSE if difference.high < 0 else node
-        if not difference.terms or not difference.low <= 0 <= difference.high:
+            return TRUE if surely(difference.low >= 0) else FALSE if surely(difference.high < 0) else node
+        if difference.span == (0, 0) or surely(difference.low > 0) or surely(difference.high < 0):
             return constant((difference.span == (0, 0)) == (relation == "equal"), BOOL)
     match node:
         case Op(name="where", operands=operands):
@@ -144,9 +152,12 @@ def moved(value: Expr, places: Mapping[Var, Index]) -> Expr:
     return simplified(element_at(value, list(changed), list(changed.values()))) if changed else value
 
 
-def narrowed_ranges(tests: Sequence[Expr]) -> dict[Var, range]:
-    """Return a smaller range for each variable that `tests` confine to one."""
-    ranges: dict[Var, range] = {}
+def narrowed_ranges(tests: Sequence[Expr]) -> dict[Var, tuple[int, int]]:
+    """Return the start and the length of a smaller range for each variable that `tests` confine to one.
+
+    A range that would be empty at only some sizes is left whole.
+    """
+    ranges: dict[Var, tuple[int, int]] = {}
     holes: defaultdict[Var, set[int]] = defaultdict(set)
     for difference, relation in filter(None, map(_difference, tests)):
         if len(difference.terms) != 1:
@@ -154,21 +165,23 @@ def narrowed_ranges(tests: Sequence[Expr]) -> dict[Var, range]:
         ((var, step),) = difference.terms.items()
         if not isinstance(var, Var):
             continue
-        known = ranges.setdefault(var, range(var.extent))
+        start, stop = ranges.setdefault(var, (0, var.extent))
         if relation == "not_equal":
             if difference.constant % step == 0:
                 holes[var].add(-difference.constant // step)
             continue
-        start, stop = known.start, known.stop
         for sign in (1, -1) if relation == "equal" else (1,):
             if step * sign > 0:
-                start = max(start, -(difference.constant * sign // (step * sign)))
+                start = greater(start, -(difference.constant * sign // (step * sign)))
             else:
-                stop = min(stop, difference.constant * sign // -(step * sign) + 1)
-        ranges[var] = range(start, stop)
+                stop = lesser(stop, difference.constant * sign // -(step * sign) + 1)
+        ranges[var] = start, stop
     for var, missing in holes.items():
-        while ranges[var] and ranges[var][0] in missing:
-            ranges[var] = ranges[var][1:]
-        while ranges[var] and ranges[var][-1] in missing:
-            ranges[var] = ranges[var][:-1]
-    return {var: allowed for var, allowed in ranges.items() if len(allowed) < var.extent}
+        start, stop = ranges[var]
+        while start in missing:
+            start += 1
+        while stop - 1 in missing:
+            stop -= 1
+        ranges[var] = start, stop
+    lengths = {var: (start, 0 if surely(stop <= start) else stop - start) for var, (start, stop) in ranges.items()}
+    return {var: x for var, x in lengths.items() if x[1] != var.extent and (not x[1] or surely(x[1] > 0))}

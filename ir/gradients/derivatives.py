@@ -20,6 +20,7 @@ from loopwright.ir.algebra.expr import (
     walk,
 )
 from loopwright.ir.algebra.ops import BITCAST, ROUNDED
+from loopwright.ir.algebra.reals import Real
 from loopwright.ir.gradients.conditions import negated, test
 from loopwright.ir.gradients.terms import Term, points, total
 from loopwright.ir.pipeline.centred_terms import op, operands_of
@@ -104,7 +105,7 @@ def _power(g: Term, base: Expr, exponent: Expr, y: Expr) -> tuple[Term, Term]:
         of_base = g.times(op("multiply", exponent, op("power", base, op("subtract", exponent, 1))))
         of_base = of_base.masked(negated(test("bitwise_and", at_zero, test("equal", exponent, zero))))
     if isinstance(base, Const) and 0 < base.value < math.inf:
-        return of_base, g.times(y).scaled(math.log(base.value))
+        return of_base, g.times(y).scaled(Real.of("log", base.value))
     is_flat = test("bitwise_and", at_zero, test("greater_equal", exponent, zero))
     return of_base, g.times(op("multiply", y, op("log", base))).masked(negated(is_flat))
 

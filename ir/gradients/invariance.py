@@ -15,6 +15,8 @@ from typing import Final, NamedTuple
 
 from loopwright.ir.algebra.expr import Const, Expr, Load, Op, Param
 from loopwright.ir.algebra.index import Index, Var
+from loopwright.ir.algebra.reals import Real
+from loopwright.ir.algebra.unknowns import magnitude
 from loopwright.ir.gradients.derivatives import IDENTITIES, active_nodes, bare, differentiable_operands
 from loopwright.ir.gradients.normalisers import without_guards
 from loopwright.ir.pipeline.stage import Stage
@@ -146,7 +148,7 @@ def _of_operation(node: Op, changes: Sequence[_Change | None]) -> _Change | None
     elif name in _EXPONENTIALS:
         return change.scaled(_EXPONENTIALS[name])._replace(is_relative=True)
     elif name == "power" and constants[0] and constants[0] > 0:
-        return change.scaled(math.log(constants[0]))._replace(is_relative=True)
+        return change.scaled(Real.of("log", constants[0]))._replace(is_relative=True)
     elif name == "multiply" and not all(changes):
         return change.times(operands[0] if changes[1] else operands[1], 1)
     elif name == "divide" and not changes[1]:
@@ -167,4 +169,6 @@ def _sum(node: Expr, first: _Change | None, second: _Change | None = None) -> _C
 def _absorbs(value: Expr, change: _Change) -> bool:
     """Whether a value is a constant that such a change would leave as it is."""
     value = bare(value)
-    return isinstance(value, Const) and (not math.isfinite(value.value) or (change.is_relative and value.value == 0))
+    return isinstance(value, Const) and (
+        not math.isfinite(magnitude(value.value)) or (change.is_relative and value.value == 0)
+    )

@@ -17,8 +17,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Final, NamedTuple
 
-from loopwright.ir.algebra.expr import Expr, all_of
+from loopwright.ir.algebra.expr import TRUE, Expr, all_of, is_inside
 from loopwright.ir.algebra.index import ZERO, Div, Index, Mod, Var, flatten
+from loopwright.ir.algebra.sizes import gcd, typical
+from loopwright.ir.algebra.unknowns import magnitude, possibly
 from loopwright.ir.gradients.conditions import in_range
 from loopwright.ir.gradients.terms import points
 from loopwright.support.integers import ceil_div
@@ -63,10 +65,10 @@ def inverted(at: Sequence[Index], domain: Sequence[Var], array_axes: Sequence[Va
     targets = [Var(axis.name, axis.extent, _TARGET) for axis in array_axes]
     dimensions = _merged([_Dimension(index, t.extent, t.index) for index, t in zip(at, targets, strict=True)])
     own = {target: axis.index for target, axis in zip(targets, array_axes, strict=True)}
-    domain = [var for var in domain if var.extent > 1]
+    domain = [var for var in domain if var.is_long]
     inverse = _inverse(dimensions, [not each.position.lookups for each in dimensions], domain, own)
     visited = points(axis for axis in inverse.axes if not (inverse.scattered and axis == inverse.scattered[0]))
-    if visited * points(inverse.free) <= MOST_WASTE * points(domain):
+    if typical(visited * points(inverse.free)) <= MOST_WASTE * typical(points(domain)):
         return inverse
     return _inverse(dimensions, [False] * len(dimensions), domain, own)
 
@@ -75,14 +77,14 @@ def _merged(dimensions: Sequence[_Dimension]) -> list[_Dimension]:
     """Join the neighbours that a reshape cut out of one index, whose quotient and remainder then cancel."""
     merged: list[_Dimension] = []
     for outer in reversed(dimensions):
-        if merged and merged[-1].position.low >= 0 and merged[-1].position.high < merged[-1].extent:
+        if merged and is_inside(merged[-1].position, merged[-1].extent) is TRUE:
             inner = merged[-1]
             index = outer.position * inner.extent + inner.position
             if index.operations < outer.position.operations + inner.position.operations:
                 coordinate = outer.coordinate * inner.extent + inner.coordinate
                 merged[-1] = _Dimension(index, outer.extent * inner.extent, coordinate)
                 continue
-        if outer.extent > 1 or outer.position != ZERO:
+        if possibly(outer.extent > 1) or outer.position != ZERO:
             merged.append(outer)
     return merged[::-1]
 
@@ -110,7 +112,7 @@ def _inverse(
         axes.view[axis] = flatten([dimensions[n].coordinate for n in rest], shape)
         strides[axis] = math.prod(_shape(dimensions[rest[-1] + 1 :]))
     return Inverse(
-        axes=tuple(sorted(axes.view, key=lambda axis: -abs(strides.get(axis, 0)))),
+        axes=tuple(sorted(axes.view, key=lambda axis: -magnitude(strides.get(axis, 0)))),
         free=tuple(var for var in solver.unknowns if var in used and var not in axes.view),
         solution=solution,
         is_valid=all_of(in_range(*each) for each in inner),
@@ -185,7 +187,9 @@ class _Solver:
             self._equations.sort(key=lambda equation: len(self._solvable(equation)))
             self._solve(self._equations.pop(0))
         self.tests += [(value, var.extent) for var, value in self.values.items()]
-        self.tests = [(index, extent) for index, extent in self.tests if index.low < 0 or index.high >= extent]
+        self.tests = [
+            (index, extent) for index, extent in self.tests if possibly(index.low < 0) or possibly(index.high >= extent)
+        ]
 
     def _unknown(self, extent: int) -> Var:
         self.unknowns.append(Var(f"free{next(self._numbers)}", extent, "inverse"))
@@ -220,24 +224,24 @@ class _Solver:
         left = self._solvable(equation)
         right = Index.sum((var.index, coefficient) for var, coefficient in left.items()) - equation
         while left:
-            divisor = math.gcd(*left.values())
-            if divisor > 1:
+            divisor = gcd(*left.values())
+            if divisor != 1:
                 self.tests.append((right % divisor, 1))
                 left, right = {var: coefficient // divisor for var, coefficient in left.items()}, right // divisor
             if len(left) == 1:
                 ((var, sign),) = left.items()
                 self._assign(var, right * sign)
                 return
-            moduli = {var: math.gcd(*(c for other, c in left.items() if other != var)) for var in left}
-            if candidates := [var for var, modulus in moduli.items() if modulus > 1]:
+            moduli = {var: gcd(*(c for other, c in left.items() if other != var)) for var in left}
+            if candidates := [var for var, modulus in moduli.items() if modulus != 1]:
                 # All other terms are multiples of the modulus, so the equation fixes this unknown's remainder.
-                var = min(candidates, key=lambda var: ceil_div(var.extent, moduli[var]))
+                var = min(candidates, key=lambda var: typical(ceil_div(var.extent, moduli[var])))
                 modulus, coefficient = moduli[var], left.pop(var)
                 inverse = coefficient if abs(coefficient) == 1 else pow(coefficient, -1, modulus)
                 remainder, quotient = right * inverse % modulus, self._unknown(ceil_div(var.extent, modulus))
                 self._assign(var, remainder + quotient.index * modulus)
                 left = {other: c // modulus for other, c in left.items()}
-                if quotient.extent > 1:
+                if quotient.is_long:
                     left[quotient] = coefficient
                 # This is `(right - coefficient * remainder) / modulus`, which has no fraction.
                 is_unit = abs(coefficient) == 1
@@ -246,7 +250,7 @@ class _Solver:
                 )
             else:
                 # Of the two unknowns with the finest steps, as in `i + k`, the shorter stays free and is summed over.
-                var = min(sorted(left, key=lambda var: abs(left[var]))[:2], key=lambda var: var.extent)
+                var = min(sorted(left, key=lambda var: magnitude(left[var]))[:2], key=lambda var: typical(var.extent))
                 right -= var.index * left.pop(var)
         self.tests.append((right, 1))
 

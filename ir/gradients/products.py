@@ -9,6 +9,7 @@ from typing import Final
 from loopwright.ir.algebra.dtypes import BFLOAT16, FLOAT16, DType
 from loopwright.ir.algebra.expr import TRUE, Expr, Load, Op, all_of, constant, convert, select, unconverted
 from loopwright.ir.algebra.index import ZERO
+from loopwright.ir.algebra.sizes import typical
 from loopwright.ir.gradients.builder import Builder, WeightedSum, element_of
 from loopwright.ir.gradients.conditions import moved
 from loopwright.ir.gradients.inversion import inverted
@@ -79,7 +80,9 @@ def note_weighted_sum(builder: Builder, stage: Stage, load: Load, term: Term, ad
         return
     columns, other = [x for x in stage.axes if x not in load.variables], pairs[0][pairs[0][0] is load]
     given = [factor for factor in term.factors if unwidened(factor) is not other]
-    is_worthwhile = load.tensor in builder.transient or stage.depth > OVERSIZED_FACTOR * points(columns)
+    is_worthwhile = load.tensor in builder.transient or typical(stage.depth) > OVERSIZED_FACTOR * typical(
+        points(columns)
+    )
     if len(given) != 1 or not is_worthwhile:
         return
     whole, to_factor = unconverted(replace(adjoint, masks=()).value()), builder.renaming(load)

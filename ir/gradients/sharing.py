@@ -12,6 +12,7 @@ from typing import Final
 
 from loopwright.ir.algebra.expr import Expr, Load, all_of, loads, walk
 from loopwright.ir.algebra.index import Var
+from loopwright.ir.algebra.sizes import typical
 from loopwright.ir.gradients.builder import Builder
 from loopwright.ir.gradients.terms import Mask, Term, points
 from loopwright.ir.pipeline.stage import Stage
@@ -38,7 +39,7 @@ def with_shared_work(
     """Return the same adjoints, reading what they share. What only one of them needs is folded back into it later."""
     label = f"grad_{builder.labels[stage.name]}"
     long = {load: term for load, term in terms.items() if any(map(is_long, term.parts))}
-    if points(domain) <= builder.most_elements and _repeat_much(list(long.values())):
+    if typical(points(domain)) <= builder.most_elements and _repeat_much(list(long.values())):
         return {**terms, **_together(builder, label, long, domain)}
     if stage.reducer or stage.sink:
         return terms

@@ -6,11 +6,13 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Final
+from typing import Any, Final
 
 from loopwright.ir.algebra.dtypes import BOOL, DType
 from loopwright.ir.algebra.expr import Const, Expr, Load, Op, all_of, constant, rewrite, select
 from loopwright.ir.algebra.index import Var
+from loopwright.ir.algebra.sizes import at
+from loopwright.ir.algebra.unknowns import is_fixed
 from loopwright.ir.gradients.builder import Builder
 from loopwright.ir.gradients.conditions import moved
 from loopwright.ir.gradients.derivatives import IDENTITIES
@@ -119,7 +121,7 @@ def _is_mean(builder: Builder, centre: Expr, value: Expr, over: frozenset[Var]) 
     if not (stage and stage.reducer and stage.reducer.kind == "sum" and load.variables.isdisjoint(over)):
         return False
     state, share = _unscaled(_unrounded(stage.reducer.finish[0]))
-    folded = [axis for axis in stage.reduce_axes if axis.extent > 1]
+    folded = [axis for axis in stage.reduce_axes if axis.is_long]
     if state is not stage.reducer.state[0] or len(folded) != len(over) or stage.depth != points(over):
         return False
     orders = itertools.islice(itertools.permutations(sorted(over)), _MOST_ORDERS_TRIED)
@@ -127,7 +129,15 @@ def _is_mean(builder: Builder, centre: Expr, value: Expr, over: frozenset[Var]) 
     axes = (*stage.axes, *folded)
     places = (dict(zip(axes, (*load.indices, *(var.index for var in order)), strict=True)) for order in matching)
     is_of_value = any(_unrounded(moved(stage.body[0], each)) is value for each in places)
-    return is_of_value and math.isclose(scale * share * stage.depth, 1, rel_tol=1e-12)
+    return is_of_value and _is_one(scale * share * stage.depth)
+
+
+def _is_one(number: Any) -> bool:
+    """Whether a product of constants is 1 but for rounding. With sizes in it, that must hold at several of their values."""
+    leaves = [] if is_fixed(number) else number.leaves
+    ends = itertools.product(*((x.bounds[0], x.bounds[1], x.bounds[1] - getattr(x, "multiple", 0)) for x in leaves))
+    values = (at(number, {x.name: end for x, end in zip(leaves, each, strict=True)}) for each in ends)
+    return all(math.isclose(value, 1, rel_tol=1e-12) for value in values)
 
 
 def _unscaled(value: Expr) -> tuple[Expr, float]:

@@ -16,6 +16,8 @@ from typing import Final, NamedTuple
 from loopwright.ir.algebra.dtypes import DType
 from loopwright.ir.algebra.expr import Const, Expr, Op, all_of, constant, convert, select, unconverted
 from loopwright.ir.algebra.index import Index, Var
+from loopwright.ir.algebra.sizes import typical
+from loopwright.ir.algebra.unknowns import magnitude, surely
 from loopwright.ir.gradients.conditions import FALSE, any_of, conjuncts, moved
 
 LARGEST_FOLDED_CONSTANT: Final = 1e12
@@ -65,12 +67,14 @@ class Term:
 
     def scaled(self, number: float) -> Term:
         product = self.coefficient * number
-        is_moderate = 1 / LARGEST_FOLDED_CONSTANT <= abs(product) <= LARGEST_FOLDED_CONSTANT
+        is_moderate = magnitude(product) <= LARGEST_FOLDED_CONSTANT and any(
+            surely(sign * product >= 1 / LARGEST_FOLDED_CONSTANT) for sign in (1, -1)
+        )
         if self.is_zero or number == 0:
             return Term(self.dtype, 0.0)
-        if is_moderate or abs(number) == 1:
+        if is_moderate or number in (1, -1):
             return replace(self, coefficient=product)
-        widest = max(self.factors, key=lambda factor: points(factor.variables), default=None)
+        widest = max(self.factors, key=lambda factor: typical(points(factor.variables)), default=None)
         return self._with("multiply", constant(number, self.dtype), widest.variables if widest else frozenset())
 
     def times(self, value: Expr) -> Term:
@@ -79,7 +83,11 @@ class Term:
         return self._with("multiply", convert(value, self.dtype), value.variables)
 
     def over(self, value: Expr) -> Term:
-        if isinstance(number := unconverted(value), Const) and number.value and math.isfinite(number.value):
+        if (
+            isinstance(number := unconverted(value), Const)
+            and math.isfinite(magnitude(number.value))
+            and (surely(number.value > 0) or surely(number.value < 0))
+        ):
             return self.scaled(1 / number.value)
         return self._with("divide", convert(value, self.dtype), value.variables)
 
@@ -126,7 +134,7 @@ class Term:
 
     def widest_factors(self) -> list[Expr]:
         """Return the factors, with each multiplied into the smallest other that has all its variables."""
-        factors = sorted(self.factors, key=lambda factor: (points(factor.variables), sorted(factor.variables)))
+        factors = sorted(self.factors, key=lambda factor: (typical(points(factor.variables)), sorted(factor.variables)))
         if abs(self.coefficient) != 1 or not factors:
             factors.insert(0, constant(abs(self.coefficient), self.dtype))
             if len(factors) > 1:

@@ -6,6 +6,8 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import Final
 
+from loopwright.ir.algebra.sizes import typical
+from loopwright.ir.algebra.unknowns import largest
 from loopwright.ir.pipeline.products import tensor_factors
 from loopwright.ir.pipeline.stage import Stage
 
@@ -34,7 +36,9 @@ def transient_stages(stages: Sequence[Stage], outputs: Collection[str], allow: f
     for stage in (stage for stage in stages if stage.name in only_reduced):
         read = [sizes[source] for source in stage.sources if source in sizes]
         if stage.reducer:
-            is_transient = not read and stage.depth <= MOST_TRANSIENT_TERMS and bool(tensor_factors(stage, allow))
+            is_transient = (
+                not read and largest(stage.depth) <= MOST_TRANSIENT_TERMS and bool(tensor_factors(stage, allow))
+            )
         else:
             is_transient = stage.size in read
         if is_transient:
@@ -44,4 +48,5 @@ def transient_stages(stages: Sequence[Stage], outputs: Collection[str], allow: f
 
 def _shrinks(reader: Stage, stage: Stage) -> bool:
     """Whether a reader reduces a stage to a smaller array, or picks a few of its elements."""
-    return reader.size < stage.size if reader.reduce_axes else reader.size * PICKED_FRACTION <= stage.size
+    own, read = typical(reader.size), typical(stage.size)
+    return bool(own < read if reader.reduce_axes else own * PICKED_FRACTION <= read)

@@ -8,6 +8,8 @@ from typing import Final
 from loopwright.ir.algebra.dtypes import DType
 from loopwright.ir.algebra.expr import Load, convert
 from loopwright.ir.algebra.index import Var
+from loopwright.ir.algebra.sizes import typical
+from loopwright.ir.algebra.unknowns import largest
 from loopwright.ir.gradients.builder import Builder
 from loopwright.ir.gradients.conditions import are_equal, as_number, narrowed_ranges
 from loopwright.ir.gradients.inversion import Inverse, inverted
@@ -30,10 +32,10 @@ def transposed(builder: Builder, load: Load, term: Term, domain: Sequence[Var], 
     for condition, at in pieces_of(builder.with_formulas(load)):
         piece = term.masked(condition)
         ranges = narrowed_ranges([mask.test for mask in piece.masks])
-        if piece.is_zero or not all(ranges.values()):
+        if piece.is_zero or not all(length for _, length in ranges.values()):
             continue
-        smaller = {var: Var(var.name, len(allowed), var.scope) for var, allowed in ranges.items()}
-        places = {var: smaller[var].index + allowed.start for var, allowed in ranges.items()}
+        smaller = {var: Var(var.name, length, var.scope) for var, (_, length) in ranges.items()}
+        places = {var: smaller[var].index + start for var, (start, _) in ranges.items()}
         at = tuple(index.substitute(places) for index in at)
         inverse = inverted(at, [smaller.get(var, var) for var in domain], builder.axes(load.tensor))
         piece = piece.at(places).at(inverse.solution).masked(inverse.is_valid)
@@ -47,7 +49,7 @@ def _is_shared_by_batches(builder: Builder, load: Load, term: Term) -> bool:
     Each repeat then gets a product of its own, which reads that value along whole axes and so need not store it.
     """
     repeats = any(index.operations and not index.lookups for index in load.at)
-    repeats = repeats and points(load.variables) > points(builder.axes(load.tensor))
+    repeats = repeats and typical(points(load.variables)) > typical(points(builder.axes(load.tensor)))
     return repeats and any(points(x.variables) in builder.transient_sizes for x in term.factors)
 
 
@@ -57,7 +59,7 @@ def _folded(builder: Builder, term: Term, inverse: Inverse, label: str, dtype: D
     axis, destination = inverse.scattered
     sources = [var for var in inverse.free if var in destination.variables]
     term = summed(builder, term, [*sources, *inverse.axes], [x for x in inverse.free if x not in sources], label, dtype)
-    if points(sources) <= MOST_COMPARED_TERMS or axis.extent == 1:
+    if largest(points(sources)) <= MOST_COMPARED_TERMS or axis.extent == 1:
         return summed(builder, term.masked(are_equal(axis.index, destination)), inverse.axes, sources, label, dtype)
     return term if term.is_zero else _scattered(builder, term, inverse, sources, label, dtype)
 

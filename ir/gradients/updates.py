@@ -60,7 +60,7 @@ class Update:
 
     @property
     def _is_a_scatter(self) -> bool:
-        return bool(self._inverse.free and self._inverse.scattered and self._inverse.scattered[0].extent > 1)
+        return bool(self._inverse.free and self._inverse.scattered and self._inverse.scattered[0].is_long)
 
     def _over_writers(self, kind: str, value: Expr) -> Expr:
         """Return the reduction of `value` over the points that write each element. It is arbitrary if none does."""

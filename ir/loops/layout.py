@@ -15,6 +15,7 @@ from functools import cached_property
 from typing import Final, NamedTuple
 
 from loopwright.ir.algebra.index import ZERO, Index, Var
+from loopwright.ir.algebra.unknowns import largest, possibly
 from loopwright.support.integers import ceil_div, round_up
 
 SWIZZLE_BYTES: Final = (32, 64, 128)
@@ -48,6 +49,11 @@ class Digit(NamedTuple):
     stride: int = 1
     """How far one step moves along the axis. With 0, every value of the digit holds the same elements."""
     owner: Owner = Owner.SERIAL
+
+    @property
+    def is_long(self) -> bool:
+        """Whether it may have more than one value."""
+        return possibly(self.extent > 1)
 
     def var(self, scope: str) -> Var:
         return Var(self.name, self.extent, scope)
@@ -113,8 +119,8 @@ class Layout:
         """Return each digit's value for an element: the inverse of `coordinates`. A digit with a stride of 0 gets 0."""
         values = dict.fromkeys((digit.name for digit in self.digits), ZERO)
         for axis, rest in coordinates.items():
-            for digit in sorted(self.along(axis), key=lambda digit: -digit.stride):
-                if digit.extent > 1:
+            for digit in sorted(self.along(axis), key=lambda digit: -largest(digit.stride)):
+                if digit.is_long:
                     values[digit.name], rest = rest // digit.stride, rest % digit.stride
         return values
 

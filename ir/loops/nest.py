@@ -10,6 +10,8 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from loopwright.ir.algebra.expr import Expr, Load
 from loopwright.ir.algebra.index import ZERO, Guard, Index, Var, below, flatten, within
+from loopwright.ir.algebra.sizes import lesser
+from loopwright.ir.algebra.unknowns import largest, possibly
 from loopwright.ir.hardware.instructions import MatrixUnit
 from loopwright.ir.loops.layout import Digit, Layout, reach
 from loopwright.ir.pipeline.stage import Stage
@@ -306,9 +308,9 @@ class Nest:
             rest = Var(axis.name, reach(staying))
             axes += [rest] if staying else []
             values[axis] = Index.sum([(rest.index, 1), *leaving])
-            if values[axis].high >= axis.extent:
+            if possibly(values[axis].high >= axis.extent):
                 limits.append(Limit(values[axis], axis.extent, axis.name in self.reduced))
-            if values[axis].low < 0:
+            if possibly(values[axis].low < 0):
                 limits.append(Limit(values[axis] * -1, 1, axis.name in self.reduced))
         return replace(
             self,
@@ -351,10 +353,10 @@ def bounding_box(
         tangled = any(inner.variables & fixed for inner in inners)
         if len(outers) > 1 or tangled or any(access[dimension].lookups for access in accesses):
             base[axis.name] = ZERO
-            box.append(axis)
+            box.append(axis._replace(extent=largest(axis.extent)))
         else:
-            low = min(inner.low for inner in inners)
+            low = lesser(*(inner.low for inner in inners))
             base[axis.name] = start = outers.pop() + low
-            length = max(inner.high for inner in inners) - low + 1
-            box.append(Var(axis.name, max(1, min(length, axis.extent - start.low)) if clamp else length))
+            length = max(largest(inner.high - low) for inner in inners) + 1
+            box.append(Var(axis.name, max(1, min(length, largest(axis.extent - start.low))) if clamp else length))
     return base, box

@@ -19,6 +19,7 @@ from loopwright.ir.algebra.expr import (
 )
 from loopwright.ir.algebra.index import Index, Lookup, Var, axes_at
 from loopwright.ir.algebra.reducers import simple
+from loopwright.ir.algebra.unknowns import largest
 from loopwright.ir.hardware.target import WARP_LANES
 from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.pipeline.stage import Sink, Stage
@@ -35,9 +36,9 @@ class RadixSort:
 
     def __init__(self, nests: LoopForest, prefix: str, term: Var, dropped: int) -> None:
         self._nests, self._prefix, self._term, self.dropped = nests, prefix, term, dropped
-        self._shift = (term.extent - 1).bit_length()
-        highest = (dropped + 1 << self._shift) - 1
-        if highest > extremes(INT64)[1] or term.extent > extremes(INT32)[1]:
+        self._shift = int(largest(term.extent) - 1).bit_length()
+        highest = (largest(dropped) + 1 << self._shift) - 1
+        if highest > extremes(INT64)[1] or largest(term.extent) > extremes(INT32)[1]:
             raise ScheduleError("a term's number must fit in 32 bits, and with its destination in 64")
         self.dtype: DType = INT32 if highest <= extremes(INT32)[1] else INT64
         self.stages: list[Stage] = []
@@ -49,15 +50,15 @@ class RadixSort:
         term = self._term
         packed = Op(INT64, "add", (self._apply("left_shift", key, self._shift), IndexValue(INT64, term.index)))
         self._packed = self.add("keys", (term,), (convert(packed, self.dtype),)).tensor
-        if term.extent <= MOST_RANKED_AT_ONCE:
+        if largest(term.extent) <= MOST_RANKED_AT_ONCE:
             other = Var("other", term.extent)
             rank = self._count(
                 "ranks", (term,), other, Op(BOOL, "less", (self._read(other.index), self._read(term.index)))
             )
             self._move("order", (term,), term.index, rank)
             return
-        passes = ceil_div(self.dropped.bit_length(), bits)
-        bits = ceil_div(self.dropped.bit_length(), passes)
+        passes = ceil_div(largest(self.dropped).bit_length(), bits)
+        bits = ceil_div(largest(self.dropped).bit_length(), passes)
         for number in range(passes):
             self._pass(number + 1, self._shift + number * bits, 1 << bits)
 

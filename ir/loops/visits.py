@@ -13,6 +13,7 @@ from loopwright.ir.algebra.expr import TRUE, Expr, index_value, loads
 from loopwright.ir.algebra.index import Guard, Index, Var
 from loopwright.ir.algebra.intervals import Tile
 from loopwright.ir.algebra.loop_ranges import Range, solve
+from loopwright.ir.algebra.sizes import typical
 from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.loops.layout import Digit, Owner
 from loopwright.ir.loops.nest import Nest
@@ -127,13 +128,14 @@ class Visits:
         condition, loops = self._for_any_data, [self._root.var(loop) for loop in self._outer]
         own = sorted(condition.variables - {self.var})
         used = {var for each in own for var in self._stand_ins.get(each, each.index).variables}
-        sizes = [math.prod(var.extent for var in each) for each in (own, used)]
+        sizes = [math.prod(typical(var.extent) for var in each) for each in (own, used)]
+        extent = typical(self.var.extent)
         if max(sizes) > MOST_COUNTED:
-            return np.full([1] * len(loops), self.var.extent * f.sampled_share(condition, self.masks.arrays))
+            return np.full([1] * len(loops), extent * f.sampled_share(condition, self.masks.arrays))
         values = f.grid([*own, self.var])
-        values[self.var] = values[self.var][..., :: 1 + sizes[0] * self.var.extent // MOST_COUNTED]
+        values[self.var] = values[self.var][..., :: 1 + sizes[0] * extent // MOST_COUNTED]
         shape = np.broadcast_shapes(*(each.shape for each in values.values()))
-        counts = np.broadcast_to(f.evaluate(condition, values, self.masks.arrays), shape).mean(-1) * self.var.extent
+        counts = np.broadcast_to(f.evaluate(condition, values, self.masks.arrays), shape).mean(-1) * extent
         around = dict(zip(loops, f.grid(x if x in used else x._replace(extent=1) for x in loops).values(), strict=True))
         at = tuple(f.evaluate(index_value(self._stand_ins.get(var, var.index)), around, {}) for var in own)
         return counts[at] + np.zeros([1] * len(loops))
@@ -141,7 +143,7 @@ class Visits:
     @property
     def share(self) -> float:
         """The share of all iterations that are visited, if data masks none."""
-        return float(self.trips.mean()) / self.var.extent
+        return float(self.trips.mean()) / int(typical(self.var.extent))
 
     def share_with(self, condition: Expr) -> float:
         """Estimate the share of the visited iterations in which a condition on the loops holds."""

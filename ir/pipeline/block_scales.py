@@ -71,7 +71,7 @@ def as_block_scaled(stage: Stage, maps: Mapping[str, Stage]) -> BlockScaled | No
             casts.update(_outer_casts(node))
         else:
             return None
-    summed = {axis for axis in stage.reduce_axes if axis.extent > 1}
+    summed = {axis for axis in stage.reduce_axes if axis.is_long}
     if len(factors) != 2 or not is_matrix_product(factors) or not all(summed <= x.variables for x in factors):
         return None
     one: Expr = constant(1, FLOAT32)

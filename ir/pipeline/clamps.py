@@ -14,6 +14,8 @@ from dataclasses import replace
 from loopwright.ir.algebra.dtypes import INT32, extremes
 from loopwright.ir.algebra.expr import Const, Expr, IndexValue, Load, Op, constant, rewrite
 from loopwright.ir.algebra.index import ZERO, Index, Lookup
+from loopwright.ir.algebra.sizes import as_whole
+from loopwright.ir.algebra.unknowns import largest
 from loopwright.ir.pipeline.pipeline import Pipeline
 
 
@@ -28,7 +30,7 @@ def with_clamps(pipeline: Pipeline) -> Pipeline:
                 name="where",
                 operands=(Op(name="less", operands=(IndexValue(index=index), Const(value=limit))), earlier, later),
             ):
-                return _at_a_clamp(index - int(limit), earlier, later, shapes) or node
+                return _at_a_clamp(index - as_whole(limit), earlier, later, shapes) or node
         return node
 
     stages = tuple(replace(stage, body=rewrite(stage.body, clamping)) for stage in pipeline.stages)
@@ -63,7 +65,7 @@ def _at_a_clamp(past: Index, earlier: Expr, later: Expr, shapes: Mapping[str, Se
     def clamp(index: Index) -> Index:
         return Index({Lookup(Op(INT32, "maximum", (IndexValue(INT32, index), constant(0, INT32))), extent): 1})
 
-    if past.reach + extent > extremes(INT32)[1]:
+    if past.reach + largest(extent) > extremes(INT32)[1]:
         return None
     # The inner piece may already be clamped at its other edge. No value from beyond an edge is used in any case.
     if earlier.at[d] == ZERO and later.at[d] in (past, clamp(past)):

@@ -13,6 +13,7 @@ from collections.abc import Mapping, Set
 from typing import Final
 
 from loopwright.ir.algebra.expr import Const, Expr, Load, Op, is_sensitive, walk
+from loopwright.ir.algebra.unknowns import magnitude
 from loopwright.ir.pipeline.products import product_axes
 from loopwright.ir.pipeline.stage import Stage
 
@@ -48,4 +49,4 @@ def compared_products(stages: tuple[Stage, ...]) -> Mapping[str, Set[str]]:
 def _last_bits_matter(node: Expr) -> bool:
     if not (isinstance(node, Op) and is_sensitive(node)) or node.name in _NON_FINITE_TESTS:
         return False
-    return not any(isinstance(operand, Const) and math.isinf(operand.value) for operand in node.operands)
+    return not any(isinstance(operand, Const) and math.isinf(magnitude(operand.value)) for operand in node.operands)

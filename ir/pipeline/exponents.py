@@ -13,6 +13,7 @@ from typing import Final, NamedTuple
 from loopwright.ir.algebra.dtypes import BFLOAT16, BOOL, FLOAT32, DType, promote
 from loopwright.ir.algebra.expr import Const, Expr, Op, Param, convert, unconverted
 from loopwright.ir.algebra.ops import ROUNDED
+from loopwright.ir.algebra.reals import Real
 from loopwright.ir.pipeline.centred_terms import Scale, is_normal, op
 from loopwright.ir.pipeline.rows import Row
 from loopwright.ir.pipeline.scaled_extremes import as_scaled, rounded_once
@@ -44,7 +45,7 @@ class Exponential:
         """The natural logarithm of the base."""
         base = unconverted(self.call.operands[0])
         if self.call.name == "power" and isinstance(base, Const):
-            return math.log(base.value)
+            return Real.of("log", base.value)
         return math.log(2) if self.call.name == "exp2" else 1.0
 
     @property

@@ -9,6 +9,7 @@ from typing import Final
 
 from loopwright.ir.algebra.expr import Expr, Load, walk
 from loopwright.ir.algebra.index import Var
+from loopwright.ir.algebra.sizes import typical
 from loopwright.ir.pipeline.stage import Stage
 from loopwright.support.errors import ScheduleError
 
@@ -36,7 +37,7 @@ def _alike_axes(value: Expr) -> dict[tuple[int | None, ...], list[Var]]:
     """Group a value's axes by their extent and their stride in each index. Only those of one group can match."""
     groups: dict[tuple[int | None, ...], list[Var]] = {}
     indices = [index for node in walk([value]) for index in node.indices]
-    for var in sorted(value.variables, key=lambda var: (var.extent, var.name)):
+    for var in sorted(value.variables, key=lambda var: (typical(var.extent), var.name)):
         groups.setdefault((var.extent, *(index.stride(var) for index in indices)), []).append(var)
     return groups
 
@@ -66,15 +67,15 @@ def find_frame(consumer: Stage, members: Sequence[tuple[Stage, Mapping[str, str]
                 var, along = index.as_var, parent_axis_of[axis.name]
                 if var is None or var.extent != axis.extent or frame.setdefault(along, var.name) != var.name:
                     raise ScheduleError(f"it reads {load}, which is not the element that {parent.name!r} has just made")
-    long_axes = {axis.name for axis in consumer.axes + consumer.reduce_axes if axis.extent > 1}
-    lacks_an_axis = len(frame) < sum(axis.extent > 1 for axis in parent.axes)
+    long_axes = {axis.name for axis in consumer.axes + consumer.reduce_axes if axis.is_long}
+    lacks_an_axis = len(frame) < sum(axis.is_long for axis in parent.axes)
     if len(set(frame.values())) < len(frame) or (lacks_an_axis and long_axes != set(frame.values())):
         raise ScheduleError(f"it has no axis of its own along each axis of {parent.name!r}")
     return frame
 
 
 def _sibling_frame(sibling: Stage, parent: Stage) -> dict[str, str]:
-    axes = [axis for axis in parent.axes if axis.extent > 1]
+    axes = [axis for axis in parent.axes if axis.is_long]
     for ours, theirs in itertools.product(sorted(parent.loads, key=lambda load: -len(load.variables)), sibling.loads):
         names = same_elements(ours, theirs)
         if names and all(axis in names for axis in axes):

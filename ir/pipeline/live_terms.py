@@ -37,6 +37,7 @@ from loopwright.ir.algebra.kinds import (
     union,
 )
 from loopwright.ir.algebra.reducers import OPERATION_OF
+from loopwright.ir.algebra.unknowns import surely
 from loopwright.ir.pipeline.mask_conditions import has_shared_data, has_values, is_map, is_positional, spelt_out
 from loopwright.ir.pipeline.stage import Stage, Table
 from loopwright.support.integers import ceil_div
@@ -299,6 +300,6 @@ def _witnesses(stage: Stage, condition: Expr) -> Iterator[dict[Var, Index]]:
     positions = frozenset().union(*(node.variables for node in nodes))
     for summed in (axis for axis in first if axis in positions):
         for axis in stage.axes:
-            if axis in positions and axis.extent <= summed.extent:
+            if axis in positions and surely(axis.extent <= summed.extent):
                 yield first | {summed: axis.index}
                 yield first | {summed: axis.index + (summed.extent - axis.extent)}

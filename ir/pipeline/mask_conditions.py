@@ -23,6 +23,7 @@ from loopwright.ir.algebra.expr import (
     is_bounds_check,
     loads,
     rewrite,
+    run_time_numbers,
     select,
     walk,
 )
@@ -134,6 +135,8 @@ def _folded(node: Op) -> Expr:
             outcomes = constant(1, moving[0].dtype), constant(0, moving[0].dtype)
         case _:
             return node
+    if run_time_numbers([*outcomes, *(x for x in node.operands if x is not moving[0])]):
+        return node
     variants = (
         node.with_children({x: outcome if x is moving[0] else x for x in node.operands}) for outcome in outcomes
     )

@@ -11,6 +11,7 @@ import numpy as np
 from loopwright.ir.algebra.dtypes import BOOL
 from loopwright.ir.algebra.expr import Const, Expr, Op, Param, apply, constant, unconverted
 from loopwright.ir.algebra.ops import ROUNDED
+from loopwright.ir.algebra.reals import Real
 from loopwright.ir.algebra.reducers import Batch, Monoid, Pass
 from loopwright.ir.pipeline.centred_terms import as_gap, fieldwise, op, operands_of, parameters
 from loopwright.ir.pipeline.stage import Stage
@@ -80,7 +81,7 @@ def moments(first: Stage, squared: Expr, squares: Monoid) -> Stage | None:
     if square is None or total is None:
         return None
     # Scaling each deviation, and not the final sum, keeps the squares in range wherever the user's are.
-    scale, limits = math.sqrt(abs(square.coefficient)), np.finfo(dtype.numpy)
+    scale, limits = Real.of("sqrt", abs(square.coefficient)), np.finfo(dtype.numpy)
     if not float(limits.smallest_normal) <= scale <= float(limits.max):
         return None
     params, zero = parameters(dtype, 14), constant(0, dtype)
@@ -120,7 +121,7 @@ def _is_mean(centre: Expr, count: int) -> bool:
     """Whether `centre` is a sum's state divided by its number of terms."""
     match operands_of(centre, "divide"), operands_of(centre, "multiply"):
         case [Param(), Const(value=divisor)], _:
-            return divisor == count
+            return divisor == Real.of("float", count)
         case _, [Param(), Const(value=share)] | [Const(value=share), Param()]:
             return share == 1 / count
     return False

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from loopwright.ir.algebra.expr import Const, Expr, IndexValue, Load, Op, constant, loads
 from loopwright.ir.algebra.index import Div, Guard, Index, Var
+from loopwright.ir.algebra.sizes import as_whole
 
 
 class PaddedLoad(NamedTuple):
@@ -44,7 +45,7 @@ def _as_guards(condition: Expr) -> list[Guard] | None:
         case Op(name="less" | "greater_equal" as name, operands=(IndexValue(index=index), Const(value=limit))) if (
             not index.lookups
         ):
-            return [Guard(index, int(limit)) if name == "less" else Guard(index * -1, 1 - int(limit))]
+            return [Guard(index, as_whole(limit)) if name == "less" else Guard(index * -1, 1 - as_whole(limit))]
     return None
 
 

@@ -14,6 +14,7 @@ from loopwright.ir.algebra import reducers
 from loopwright.ir.algebra.dtypes import BOOL, INT32, INT64, extremes
 from loopwright.ir.algebra.expr import IndexValue, Load, Op, constant, convert, element_at, select, unconverted
 from loopwright.ir.algebra.index import ZERO, Index, Lookup, Var, flatten
+from loopwright.ir.algebra.unknowns import possibly
 from loopwright.ir.pipeline.stage import Stage, Table, axes_of, reduce_axes_of
 from loopwright.support.names import fresh
 
@@ -100,7 +101,7 @@ def masked_sum(load: Load, at: Sequence[Index], shape: Sequence[int], name: str)
     for dimension, (index, extent) in enumerate(zip(at, shape, strict=True)):
         if (var := index.as_var) and var.extent == extent:
             rows.setdefault(var, dimension)
-    picked = [d for d, extent in enumerate(shape) if d not in rows.values() and extent > 1]
+    picked = [d for d, extent in enumerate(shape) if d not in rows.values() and possibly(extent > 1)]
     if len(picked) != 1 or not at[picked[0]].variables <= rows.keys() or not load.dtype.is_float:
         return None
     axes, (along,) = axes_of([var.extent for var in rows]), reduce_axes_of([shape[picked[0]]])

@@ -14,6 +14,8 @@ from typing import Final
 from loopwright.ir.algebra.dtypes import BOOL
 from loopwright.ir.algebra.expr import Const, Expr, IndexValue, Load, Op, all_of, constant, select, walk
 from loopwright.ir.algebra.index import Guard, below
+from loopwright.ir.algebra.sizes import as_whole, typical
+from loopwright.ir.algebra.unknowns import surely
 
 THIN_SHARE: Final = 1 / 32
 """A piece is thin, like a border, if its condition holds for no more than this share of an index's range."""
@@ -25,7 +27,9 @@ def index_guards(condition: Expr, *, holds: bool) -> tuple[Guard, ...] | None:
         case Op(name="less" | "greater_equal" as name, operands=(IndexValue(index=index), Const(value=limit))) if (
             not index.lookups
         ):
-            return below(index, int(limit)) if holds == (name == "less") else below(index * -1, 1 - int(limit))
+            return (
+                below(index, as_whole(limit)) if holds == (name == "less") else below(index * -1, 1 - as_whole(limit))
+            )
     return None
 
 
@@ -33,8 +37,8 @@ def decided(node: Expr) -> Expr:
     """Drop a test of an index that has only one outcome, as after a slice of a join, and the branch that it leaves."""
     match node:
         case Op(name="less" | "greater_equal", operands=(IndexValue(index=index), Const(value=limit))):
-            if index.high < limit or index.low >= limit:
-                return constant((index.high < limit) == (node.name == "less"), BOOL)
+            if (is_below := surely(index.high < limit)) or surely(index.low >= limit):
+                return constant(is_below == (node.name == "less"), BOOL)
         case Op(name="bitwise_and") if node.dtype is BOOL:
             return all_of(node.operands)
         case Op(name="where", operands=(Const(), _, _)):
@@ -50,7 +54,7 @@ def _implied(condition: Expr, *, holds: bool) -> Sequence[Guard]:
 
 def _is_thin(guard: Guard) -> bool:
     low, high = guard.value.span
-    return guard.limit - low <= THIN_SHARE * (high - low + 1)
+    return bool(typical(guard.limit - low) <= THIN_SHARE * typical(high - low + 1))
 
 
 @functools.lru_cache(maxsize=1024)

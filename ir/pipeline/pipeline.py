@@ -14,6 +14,7 @@ from loopwright.ir.algebra.expr import Const, describe
 from loopwright.ir.algebra.selection import Selection
 from loopwright.ir.pipeline.reference import Evaluator, Value, widen
 from loopwright.ir.pipeline.serialization import decode_graph, encode_pipeline, parsed_part
+from loopwright.ir.pipeline.size_sources import check_sizes, sizes_in
 from loopwright.ir.pipeline.stage import Stage
 from loopwright.ir.pipeline.stage_graph import StageGraph
 from loopwright.support.errors import ArgumentError
@@ -46,6 +47,12 @@ class Pipeline(StageGraph):
             graph.add_edges_from((source, stage.name) for source in stage.sources)
         return graph
 
+    def at(self, /, **sizes: Any) -> Pipeline:
+        """Return the pipeline with some of its sizes fixed, as in `pipeline.at(rows=512)`, or narrowed to a `Size`."""
+        check_sizes(self, sizes)
+        given = {name: int(x) if isinstance(x, np.integer) else x for name, x in sizes.items()}
+        return decode_graph(Pipeline, encode_pipeline(self), given) if sizes else self
+
     def reference(self, *arrays: Any) -> Any:
         """The values that every kernel is held to: the function with floats in float64 and integers exact.
 
@@ -54,6 +61,8 @@ class Pipeline(StageGraph):
         the function writes into follow the results, in one tuple.
         """
         self.check_count(arrays)
+        if self.sizes:
+            return self.at(**sizes_in(self, [np.shape(array) for array in arrays])).reference(*arrays)
         xp: Any = np
         if any(type(array).__module__.startswith("cupy") for array in arrays):
             import cupy
@@ -92,7 +101,8 @@ class Pipeline(StageGraph):
         inputs = ", ".join(f"{name}: {spec}" for name, spec in self.inputs.items())
         outputs = ", ".join(f"{o.stage}: {spec}" for o, spec in zip(self.outputs, self.returned_specs, strict=False))
         changes = f", and changes {', '.join(self.updates)}" if self.updates else ""
-        return f"pipeline {self.name}({inputs}) -> {outputs or None}{changes}"
+        ranges = "".join(f", where {size.name} is {size.words}" for size in self.sizes.values())
+        return f"pipeline {self.name}({inputs}) -> {outputs or None}{changes}{ranges}"
 
     def __str__(self) -> str:
         lines = [repr(self)]

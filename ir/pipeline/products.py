@@ -14,6 +14,7 @@ from loopwright.ir.algebra.expr import Expr, Op, constant, convert, is_bounds_ch
 from loopwright.ir.algebra.formulas import AND, parts
 from loopwright.ir.algebra.index import Var
 from loopwright.ir.algebra.ops import ROUNDED, SCALED
+from loopwright.ir.algebra.sizes import typical
 from loopwright.ir.hardware.instructions import INTEGER_TYPES, types_fit
 from loopwright.ir.pipeline.padded_loads import as_padded_load
 from loopwright.ir.pipeline.stage import Stage
@@ -70,12 +71,12 @@ def as_contraction(stage: Stage) -> Contraction | None:
     sides = [factor.variables for pair in pairs for factor in pair] or walked
     left = frozenset().union(*(used for used in sides if row in used and column not in used))
     right = frozenset().union(*(used for used in sides if column in used and row not in used))
-    long_axes = [axis for axis in stage.axes if axis.extent > 1]
+    long_axes = [axis for axis in stage.axes if axis.is_long]
     return Contraction(
         batch=tuple(axis for axis in long_axes if (axis in left) == (axis in right)),
         rows=tuple(axis for axis in long_axes if axis in left - right),
         columns=tuple(axis for axis in long_axes if axis in right - left),
-        depth=tuple(axis for axis in stage.reduce_axes if axis.extent > 1),
+        depth=tuple(axis for axis in stage.reduce_axes if axis.is_long),
         row_axis=row,
         column_axis=column,
         depth_axis=_depth_axis(stage.reduce_axes, keeps_order=not stage.reducer.commutative),
@@ -85,18 +86,20 @@ def as_contraction(stage: Stage) -> Contraction | None:
 
 def _tiled_axes(stage: Stage, walked: Sequence[frozenset[Var]]) -> tuple[Var, Var] | None:
     """Find the two axes with the largest tile, such that for each, some load in `walked` has it and lacks the other."""
-    candidates = [axis for axis in stage.axes if axis.extent >= SHORTEST_REUSED_AXIS]
+    candidates = [axis for axis in stage.axes if typical(axis.extent) >= SHORTEST_REUSED_AXIS]
     pairs = [
         (rows, columns)
         for rows, columns in itertools.combinations(candidates, 2)
         if any(rows in used and columns not in used for used in walked)
         and any(columns in used and rows not in used for used in walked)
     ]
-    return max(reversed(pairs), key=lambda x: math.prod(min(a.extent, LONGEST_TILE_SIDE) for a in x), default=None)
+    return max(
+        reversed(pairs), key=lambda x: math.prod(min(typical(a.extent), LONGEST_TILE_SIDE) for a in x), default=None
+    )
 
 
 def _depth_axis(axes: Sequence[Var], *, keeps_order: bool) -> Var:
-    return axes[-1] if keeps_order else max(reversed(axes), key=lambda axis: axis.extent)
+    return axes[-1] if keeps_order else max(reversed(axes), key=lambda axis: typical(axis.extent))
 
 
 def product_axes(stage: Stage) -> tuple[Var, Var] | None:
@@ -124,7 +127,7 @@ def products(stage: Stage) -> tuple[tuple[Expr, Expr], ...]:
     if not all(_is(term, "multiply") and (term.dtype.is_float or _multiplies_bytes(term)) for term in terms):
         return ()
     pairs = tuple(map(_narrowest, terms))
-    summed = {axis for axis in stage.reduce_axes if axis.extent > 1}
+    summed = {axis for axis in stage.reduce_axes if axis.is_long}
     return pairs if all(summed <= factor.variables for pair in pairs for factor in pair) else ()
 
 
@@ -219,7 +222,7 @@ def contracted_operands(stage: Stage) -> tuple[Expr, ...] | None:
         term = term.children[0]
     if stage.scan_axis or not (stage.reducer and stage.reducer.kind == "sum" and _is(term, "multiply")):
         return None
-    sums_all = term.variables.issuperset(axis for axis in stage.reduce_axes if axis.extent > 1)
+    sums_all = term.variables.issuperset(axis for axis in stage.reduce_axes if axis.is_long)
     return term.children if term.dtype.is_float and is_matrix_product(term.children) and sums_all else None
 
 

@@ -68,7 +68,7 @@ def rolled_up(coarse: Stage, fine: Stage) -> tuple[Stage, Stage] | None:
 
 
 def _long_axes(stage: Stage) -> set[Var]:
-    return {axis for axis in stage.axes + stage.reduce_axes if axis.extent > 1}
+    return {axis for axis in stage.axes + stage.reduce_axes if axis.is_long}
 
 
 def second_passes(stages: Sequence[Stage]) -> set[str]:

@@ -11,7 +11,7 @@ from loopwright.ir.pipeline.stage import Stage
 
 def sole_axis(stage: Stage) -> Var | None:
     """Return the axis that a stage reduces, if exactly one is longer than 1."""
-    long_axes = [axis for axis in stage.reduce_axes if axis.extent > 1]
+    long_axes = [axis for axis in stage.reduce_axes if axis.is_long]
     return long_axes[0] if len(long_axes) == 1 else None
 
 

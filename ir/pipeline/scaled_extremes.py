@@ -11,6 +11,7 @@ from dataclasses import replace
 from loopwright.ir.algebra.expr import Const, Expr, Load, Op, apply, constant, convert, select, unconverted
 from loopwright.ir.algebra.ops import ROUNDED
 from loopwright.ir.algebra.reducers import simple
+from loopwright.ir.algebra.unknowns import surely
 from loopwright.ir.pipeline.centred_terms import Scale, is_normal, op, operands_of
 from loopwright.ir.pipeline.row_factors import as_masked
 from loopwright.ir.pipeline.stage import Stage
@@ -30,7 +31,7 @@ def as_scaled(value: Expr) -> tuple[Expr, Scale] | None:
     pair = operands_of(value, "multiply")
     for operation, operands in ("multiply", pair), ("multiply", pair[::-1]), ("divide", operands_of(value, "divide")):
         match operands:
-            case [rest, Const(value=number) as scale] if rest.dtype.is_float and number > 0:
+            case [rest, Const(value=number) as scale] if rest.dtype.is_float and surely(number > 0):
                 if not is_normal(number, scale.dtype):
                     return None
                 for condition, fill in masks:

@@ -10,6 +10,7 @@ import numpy as np
 
 from loopwright.ir.algebra.index import row_major_strides
 from loopwright.ir.algebra.reducers import OPERATION_OF
+from loopwright.ir.algebra.unknowns import possibly
 from loopwright.ir.pipeline.stage import Stage
 from loopwright.ir.pipeline.values import Value, wide_type
 
@@ -108,7 +109,7 @@ class Update:
         shape = [1 if (mask & is_unsure).any() else n for mask, n in zip(may_move, self._shape, strict=True)]
         reached, positions = xp.zeros(math.prod(shape), bool), xp.zeros(int(is_unsure.sum()), np.int64)
         for at, extent, stride in zip(coordinates, shape, row_major_strides(shape), strict=True):
-            positions = positions + at.data[is_unsure] * (stride if extent > 1 else 0)
+            positions = positions + at.data[is_unsure] * (stride if possibly(extent > 1) else 0)
         reached[positions] = True
         marks = xp.broadcast_to(reached.reshape(shape), self._shape).reshape(-1)
         self._is_unsure = marks if self._is_unsure is None else self._is_unsure | marks

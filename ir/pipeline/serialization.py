@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import base64
+import functools
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import msgspec
 
 from loopwright.ir.algebra.dtypes import as_dtype
 from loopwright.ir.algebra.expr import Const, Expr, IndexValue, Load, Op, Param, constant, walk
+from loopwright.ir.algebra.formula_text import parsed
 from loopwright.ir.algebra.index import Atom, Div, Index, Lookup, Var
 from loopwright.ir.algebra.ops import OPERATIONS
+from loopwright.ir.algebra.reals import ARGUMENT, Real
 from loopwright.ir.algebra.reducers import ARG_KINDS, Monoid, arg_extreme
+from loopwright.ir.algebra.sizes import Size
+from loopwright.ir.algebra.unknowns import is_fixed
 from loopwright.ir.pipeline.stage import Output, Sink, Spec, Stage, Table, as_shape, spec
 from loopwright.ir.pipeline.stage_graph import StageGraph, as_allowances
 from loopwright.support.errors import Error, FormatError, LimitError
@@ -24,14 +29,39 @@ from loopwright.support.schemas import Mismatch, converted
 Graph = TypeVar("Graph", bound=StageGraph)
 
 
+_Number: TypeAlias = int | str
+"""A whole number, or a formula of the sizes."""
+
+
+class StoredSize(msgspec.Struct):
+    name: str
+    least: int
+    most: int
+    multiple: int = 1
+
+    def decoded(self) -> Size:
+        return Size(self.name, self.least, self.most, multiple=self.multiple)
+
+
+def encode_size(size: Size) -> dict[str, Any]:
+    data = {"name": size.name, "least": size.least, "most": size.most}
+    return {**data, "multiple": size.multiple} if size.multiple > 1 else data
+
+
+class _StoredFloat(msgspec.Struct):
+    name: str
+    least: float
+    most: float
+
+
 class _StoredArray(msgspec.Struct):
     name: str
-    shape: list[int]
+    shape: list[_Number]
     dtype: str
 
 
 class _StoredInput(_StoredArray):
-    strides: list[int] | None = None
+    strides: list[_Number] | None = None
 
 
 class _StoredTable(_StoredArray):
@@ -41,7 +71,7 @@ class _StoredTable(_StoredArray):
 class _StoredOutput(msgspec.Struct):
     stage: str
     field: int
-    shape: list[int]
+    shape: list[_Number]
     unrounded: bool = False
 
 
@@ -54,8 +84,8 @@ class _StoredStage(msgspec.Struct):
     """`body`, `identity`, `combine` and `finish` are positions in `nodes`. Only a reducer has the last three."""
 
     name: str
-    axes: list[tuple[str, int]]
-    reduce_axes: list[tuple[str, int]]
+    axes: list[tuple[str, _Number]]
+    reduce_axes: list[tuple[str, _Number]]
     scan_axis: str | None
     reducer: _StoredReducer | None
     nodes: list[list[Any]]
@@ -77,6 +107,8 @@ class _StoredPipeline(msgspec.Struct):
     allow: list[str]
     intermediates: tuple[str, ...] = ()
     cached: tuple[str, ...] = ()
+    sizes: tuple[StoredSize, ...] = ()
+    floats: tuple[_StoredFloat, ...] = ()
 
 
 def compact_json(value: Any) -> str:
@@ -105,11 +137,11 @@ def _digest(data: Mapping[str, Any]) -> str:
 
 def encode_pipeline(pipeline: StageGraph) -> dict[str, Any]:
     def array(name: str, spec: Spec) -> dict[str, Any]:
-        data = {"name": name, "shape": list(spec.shape), "dtype": spec.dtype.name}
-        return {**data, "strides": list(spec.strides)} if spec.strides else data
+        data = {"name": name, "shape": _encoded(spec.shape), "dtype": spec.dtype.name}
+        return {**data, "strides": _encoded(spec.strides)} if spec.strides else data
 
     def output(each: Output) -> dict[str, Any]:
-        data = {"stage": each.stage, "field": each.field, "shape": list(each.shape)}
+        data = {"stage": each.stage, "field": each.field, "shape": _encoded(each.shape)}
         return {**data, "unrounded": True} if each.unrounded else data
 
     data = {
@@ -125,22 +157,48 @@ def encode_pipeline(pipeline: StageGraph) -> dict[str, Any]:
         "allow": sorted(pipeline.allow),
         **{key: sorted(names) for key in ("intermediates", "cached") if (names := getattr(pipeline, key))},
     }
+    if pipeline.sizes:
+        data["sizes"] = list(map(encode_size, pipeline.sizes.values()))
+    if pipeline.floats:
+        data["floats"] = [{"name": x.name, "least": x.bounds[0], "most": x.bounds[1]} for x in pipeline.floats.values()]
     return {**data, "digest": _digest(data)}
 
 
-def decode_graph(kind: type[Graph], data: Mapping[str, Any]) -> Graph:
-    """Return a stored pipeline as an instance of `kind`, after checking its digest and the types of its fields."""
+def _number(value: int) -> _Number:
+    return value if is_fixed(value) else str(value)
+
+
+def _encoded(numbers: Sequence[int]) -> list[_Number]:
+    return list(map(_number, numbers))
+
+
+def decode_graph(kind: type[Graph], data: Mapping[str, Any], given: Mapping[str, Any] | None = None) -> Graph:
+    """Return a stored pipeline as an instance of `kind`, after checking its digest and the types of its fields.
+
+    `given` has other values for some of its sizes and floats.
+    """
     try:
         if data.get("digest") != _digest(data):
             raise FormatError("the pipeline is damaged or was edited: it does not match its digest; trace it again")
         stored = converted(data, _StoredPipeline)
-        inputs = {array.name: spec(array.shape, array.dtype, array.strides) for array in stored.inputs}
+        values: dict[str, Any] = {size.name: size.decoded() for size in stored.sizes}
+        values |= {x.name: Real(ARGUMENT, x.name, x.least, x.most) for x in stored.floats} | dict(given or {})
+        values |= {name: value.extent for name, value in values.items() if isinstance(value, Size)}
+
+        @functools.cache
+        def number(entry: _Number) -> Any:
+            return parsed(entry, values) if isinstance(entry, str) else int(entry)
+
+        def array(each: _StoredArray, strides: Sequence[_Number] | None = None) -> Spec:
+            return spec([*map(number, each.shape)], each.dtype, [*map(number, strides)] if strides else None)
+
+        inputs = {each.name: array(each, each.strides) for each in stored.inputs}
         return kind(
             stored.name,
             inputs,
-            {table.name: Table(spec(table.shape, table.dtype), table.data) for table in stored.tables},
-            tuple(_decode_stage(stage, inputs) for stage in stored.stages),
-            tuple(Output(x.stage, x.field, as_shape(x.shape), x.unrounded) for x in stored.outputs),
+            {table.name: Table(array(table), table.data) for table in stored.tables},
+            tuple(_decode_stage(stage, inputs, number) for stage in stored.stages),
+            tuple(Output(x.stage, x.field, as_shape([*map(number, x.shape)]), x.unrounded) for x in stored.outputs),
             stored.returns_tuple,
             as_allowances(stored.allow),
             frozenset(stored.intermediates),
@@ -162,8 +220,8 @@ def _encode_stage(stage: Stage) -> dict[str, Any]:
     numbers = {node: n for n, node in enumerate(walk(root for group in roots.values() for root in group))}
     return {
         "name": stage.name,
-        "axes": [[axis.name, axis.extent] for axis in stage.axes],
-        "reduce_axes": [[axis.name, axis.extent] for axis in stage.reduce_axes],
+        "axes": [[axis.name, _number(axis.extent)] for axis in stage.axes],
+        "reduce_axes": [[axis.name, _number(axis.extent)] for axis in stage.reduce_axes],
         "scan_axis": stage.scan_axis.name if stage.scan_axis else None,
         "reducer": {"kind": reducer.kind, "commutative": reducer.commutative} if reducer else None,
         "nodes": [_encode_node(node, numbers) for node in numbers],
@@ -177,13 +235,15 @@ def _encode_node(node: Expr, numbers: Mapping[Expr, int]) -> list[Any]:
         if isinstance(value, Var):
             return value.name
         if isinstance(value, Lookup):
-            return ["lookup", numbers[value.value], value.extent]
-        return ["div" if isinstance(value, Div) else "mod", index(value.operand), value.divisor]
+            return ["lookup", numbers[value.value], _number(value.extent)]
+        return ["div" if isinstance(value, Div) else "mod", index(value.operand), _number(value.divisor)]
 
     def index(value: Index) -> list[Any]:
-        return [value.constant, *([coefficient, atom(term)] for term, coefficient in value.ordered_terms())]
+        return [_number(value.constant), *([_number(factor), atom(term)] for term, factor in value.ordered_terms())]
 
     match node:
+        case Const() if not is_fixed(node.value):
+            return ["formula", node.dtype.name, str(node.value)]
         case Const():
             # As text, because JSON has no infinities and other readers lose the low bits of an int64.
             return ["const", node.dtype.name, repr(node.value if node.dtype.is_float else int(node.value))]
@@ -197,12 +257,14 @@ def _encode_node(node: Expr, numbers: Mapping[Expr, int]) -> list[Any]:
     return ["op", node.dtype.name, node.name, [numbers[operand] for operand in node.operands]]
 
 
-def _decode_stage(stored: _StoredStage, inputs: Mapping[str, Spec]) -> Stage:
-    axes, reduce_axes = (tuple(Var(*axis) for axis in group) for group in (stored.axes, stored.reduce_axes))
+def _decode_stage(stored: _StoredStage, inputs: Mapping[str, Spec], number: Callable[[_Number], Any]) -> Stage:
+    axes, reduce_axes = (
+        tuple(Var(name, number(extent)) for name, extent in group) for group in (stored.axes, stored.reduce_axes)
+    )
     by_name = {axis.name: axis for axis in axes + reduce_axes}
     nodes: list[Expr] = []
     for entry in stored.nodes:
-        nodes.append(_decode_node(entry, nodes, by_name))
+        nodes.append(_decode_node(entry, nodes, by_name, number))
 
     def roots(positions: Sequence[int]) -> tuple[Any, ...]:
         return tuple(nodes[position] for position in positions)
@@ -220,22 +282,27 @@ def _decode_stage(stored: _StoredStage, inputs: Mapping[str, Spec]) -> Stage:
     return Stage(stored.name, axes, roots(stored.body), reduce_axes, reducer, scan_axis, sink)
 
 
-def _decode_node(entry: Sequence[Any], nodes: Sequence[Expr], axes: Mapping[str, Var]) -> Expr:
+def _decode_node(
+    entry: Sequence[Any], nodes: Sequence[Expr], axes: Mapping[str, Var], number: Callable[[_Number], Any]
+) -> Expr:
     def atom(value: Any) -> Index:
         if isinstance(value, str):
             return axes[value].index
-        kind, operand, number = value
+        kind, operand, amount = value
         if kind == "lookup":
-            return Index({Lookup(nodes[operand], int(number)): 1})
-        return index(operand) // int(number) if kind == "div" else index(operand) % int(number)
+            return Index({Lookup(nodes[operand], number(amount)): 1})
+        divisor: int = number(amount)
+        return index(operand) // divisor if kind == "div" else index(operand) % divisor
 
     def index(value: Sequence[Any]) -> Index:
-        return Index.sum(((atom(term), int(coefficient)) for coefficient, term in value[1:]), int(value[0]))
+        return Index.sum(((atom(term), number(coefficient)) for coefficient, term in value[1:]), number(value[0]))
 
     dtype = as_dtype(entry[1])
     match [entry[0], *entry[2:]]:
         case ["const", text]:
             return constant(float(text) if dtype.is_float else int(text), dtype)
+        case ["formula", str(text)]:
+            return constant(number(text), dtype)
         case ["param", int(position)]:
             return Param(dtype, position)
         case ["index", value]:
@@ -243,5 +310,5 @@ def _decode_node(entry: Sequence[Any], nodes: Sequence[Expr], axes: Mapping[str,
         case ["load", str(tensor), int(field), at]:
             return Load(dtype, tensor, field, tuple(index(value) for value in at))
         case ["op", name, operands] if name in OPERATIONS:
-            return Op(dtype, name, tuple(nodes[number] for number in operands))
+            return Op(dtype, name, tuple(nodes[position] for position in operands))
     raise ValueError(f"unknown expression {entry!r}")

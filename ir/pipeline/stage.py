@@ -22,10 +22,13 @@ from loopwright.ir.algebra.expr import (
     index_operations,
     loads,
     rewrite,
+    run_time_numbers,
     walk,
 )
 from loopwright.ir.algebra.index import Index, Var, row_major_strides
 from loopwright.ir.algebra.reducers import Monoid
+from loopwright.ir.algebra.sizes import Size, Symbolic, typical, whole
+from loopwright.ir.algebra.unknowns import is_fixed, largest, possibly, smallest
 from loopwright.support import limits
 from loopwright.support.errors import ArgumentError
 
@@ -63,7 +66,11 @@ class Spec:
     def _dense_order(self) -> list[int] | None:
         """The dimensions from the largest stride to the smallest, if the array is a transposed row-major one."""
         strides = self.strides or row_major_strides(self.shape)
-        order = sorted(range(len(self.shape)), key=lambda d: -strides[d]) if self.strides else [*range(len(self.shape))]
+        order = (
+            sorted(range(len(self.shape)), key=lambda d: -largest(strides[d]))
+            if self.strides
+            else [*range(len(self.shape))]
+        )
         dense = zip(order, row_major_strides([self.shape[d] for d in order]), strict=True)
         return order if all(self.shape[d] == 1 or strides[d] == stride for d, stride in dense) else None
 
@@ -71,7 +78,7 @@ class Spec:
     def offset(self) -> int:
         """How many elements of `storage` come before the array's first. Only negative strides put any there."""
         return -sum(
-            min(0, stride * (extent - 1)) for stride, extent in zip(self.strides or (), self.shape, strict=False)
+            stride * (extent - 1) for stride, extent in zip(self.strides or (), self.shape, strict=False) if stride < 0
         )
 
     @property
@@ -96,8 +103,10 @@ class Spec:
     def may_overlap_itself(self) -> bool:
         """Whether two elements may share memory, as in a broadcast. It errs towards True."""
         reach = 0
-        for stride, extent in sorted(zip(map(abs, self.strides or ()), self.shape, strict=False)):
-            if extent > 1 and stride <= reach:
+        for stride, extent in sorted(
+            zip(map(abs, self.strides or ()), self.shape, strict=False), key=lambda x: largest(x[0])
+        ):
+            if possibly(extent > 1) and possibly(stride <= reach):
                 return True
             reach += stride * (extent - 1)
         return False
@@ -109,9 +118,10 @@ class Spec:
 
 def as_shape(shape: int | Sequence[int]) -> tuple[int, ...]:
     extents = tuple(shape) if isinstance(shape, tuple | list) else (shape,)
-    if not all(isinstance(e, int | np.integer) and not isinstance(e, bool) and e >= 0 for e in extents):
-        raise ArgumentError(f"a shape is a tuple of whole numbers, none negative, not {shape!r}")
-    return tuple(int(str(extent)) for extent in extents)
+    are_whole = all(isinstance(e, int | np.integer | Symbolic) and not isinstance(e, bool) for e in extents)
+    if not are_whole or any(smallest(e) < (0 if is_fixed(e) else 1) for e in extents):
+        raise ArgumentError(f"a shape is a tuple of sizes and whole numbers, none negative, not {shape!r}")
+    return tuple(e.extent if isinstance(e, Size) else whole(e) for e in extents)
 
 
 def axes_of(shape: Sequence[int]) -> tuple[Var, ...]:
@@ -136,11 +146,13 @@ def spec(shape: int | Sequence[int], dtype: Any = "float32", strides: Sequence[i
 
 def _as_strides(strides: Sequence[int], shape: Sequence[int]) -> tuple[int, ...] | None:
     """Return None for a row-major layout. The stride of a dimension of length 1 means nothing, and becomes 0."""
-    is_whole = isinstance(strides, tuple | list) and all(isinstance(stride, int | np.integer) for stride in strides)
+    is_whole = isinstance(strides, tuple | list) and all(
+        isinstance(stride, int | np.integer | Symbolic) for stride in strides
+    )
     if not is_whole or len(strides) != len(shape):
         raise ArgumentError(f"strides are {len(shape)} whole numbers for the shape {shape}, not {strides!r}")
     given, row_major = (
-        tuple(int(stride) if extent > 1 else 0 for stride, extent in zip(each, shape, strict=True))
+        tuple(whole(stride) if possibly(extent > 1) else 0 for stride, extent in zip(each, shape, strict=True))
         for each in (strides, row_major_strides(shape))
     )
     return None if given == row_major or not math.prod(shape) else given
@@ -221,7 +233,7 @@ class Stage:
     @property
     def summed_axis(self) -> Var:
         """The longest of the axes that it reduces over."""
-        return max(self.reduce_axes, key=lambda axis: axis.extent)
+        return max(self.reduce_axes, key=lambda axis: typical(axis.extent))
 
     @property
     def terms(self) -> int:
@@ -259,6 +271,12 @@ class Stage:
     def fields_read(self) -> dict[tuple[str, int], Load]:
         """One load of each field of a tensor that it reads."""
         return {(load.tensor, load.field): load for load in self.loads}
+
+    @cached_property
+    def run_time_numbers(self) -> list[Any]:
+        """Its extents, coefficients and constants that are known only at run time."""
+        extents = [axis.extent for axis in self.axes + self.reduce_axes if not is_fixed(axis.extent)]
+        return extents + run_time_numbers([*self.body, *((*x.combine, *x.finish) if (x := self.reducer) else ())])
 
     @cached_property
     def nodes(self) -> int:

@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Final, Self
+from typing import Any, Final, Self
 
 from loopwright.ir.algebra.dtypes import INT64
 from loopwright.ir.algebra.expr import Expr, IndexValue, Load, rewrite
+from loopwright.ir.algebra.reals import Real
+from loopwright.ir.algebra.sizes import Size, typical
+from loopwright.ir.algebra.unknowns import is_fixed
 from loopwright.ir.pipeline.stage import Output, Spec, Stage, Table
 from loopwright.support import limits
 from loopwright.support.errors import ArgumentError, unknown
@@ -54,6 +57,33 @@ class StageGraph:
             stage.check_size()
             if stage.name in returned:  # any other stage may be inlined or fused, and so need not fit in memory
                 limits.ELEMENTS.check(f"stage {stage.name!r}", stage.size)
+
+    @cached_property
+    def _run_time_numbers(self) -> list[Any]:
+        """Every size and float argument that it depends on. Those of the inputs' shapes come first."""
+        numbers: list[Any] = [
+            number for spec in self.inputs.values() for number in (*spec.shape, *(spec.strides or ()))
+        ]
+        numbers += [number for stage in self.stages for number in stage.run_time_numbers]
+        return list(dict.fromkeys(leaf for number in numbers if not is_fixed(number) for leaf in number.leaves))
+
+    @cached_property
+    def sizes(self) -> dict[str, Size]:
+        """The sizes that are known only at run time, by name. It is empty if all shapes are fixed."""
+        return {x.name: x for x in self._run_time_numbers if isinstance(x, Size)}
+
+    @cached_property
+    def floats(self) -> dict[str, Real]:
+        """The float arguments that are known only at run time, by name. Only `jit` makes them."""
+        return dict(sorted((x.name, x) for x in self._run_time_numbers if isinstance(x, Real)))
+
+    @property
+    def run_time_names(self) -> tuple[str, ...]:
+        return *self.sizes, *self.floats
+
+    @property
+    def is_ranged(self) -> bool:
+        return bool(self._run_time_numbers)
 
     @cached_property
     def arguments(self) -> dict[str, Spec]:
@@ -110,15 +140,15 @@ class StageGraph:
     @cached_property
     def largest_array(self) -> int:
         """The most elements that an input, a table or an output has."""
-        return max((spec.size for spec in (*self.arrays.values(), *self.output_specs)), default=0)
+        return max((typical(spec.size) for spec in (*self.arrays.values(), *self.output_specs)), default=0)
 
     @cached_property
     def _largest_needed(self) -> int:
-        return max([self.largest_array] + [stage.size for stage in self.stages if stage.reducer])
+        return max([self.largest_array] + [typical(stage.size) for stage in self.stages if stage.reducer])
 
     def is_oversized(self, stage: Stage) -> bool:
         """Whether a stage dwarfs everything that has to be in memory, as the M×N×K terms of a product do."""
-        return stage.size > OVERSIZED_FACTOR * self._largest_needed
+        return bool(typical(stage.size) > OVERSIZED_FACTOR * self._largest_needed)
 
 
 def _as_stored(stage: Stage, strided: Mapping[str, Spec]) -> Stage:

@@ -72,7 +72,7 @@ def _order(nodes: Sequence[Node], aliases: Mapping[Buffer, Buffer]) -> tuple[tup
             pending = _Effects()
         elif not isinstance(node, Assign) and effects.conflicts(effects):
             body, left = _order(node.body, aliases)
-            repeats = isinstance(node, Loop) and not node.owner.is_parallel and node.var.extent > 1
+            repeats = isinstance(node, Loop) and not node.owner.is_parallel and node.var.is_long
             if repeats and left.conflicts(effects):
                 body, left = (*body, Barrier()), _Effects()
             # The body reads what it writes, so it holds a barrier; but one under a guard may not be reached.

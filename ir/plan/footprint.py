@@ -230,7 +230,7 @@ def _scratch(nests: LoopForest, members: Sequence[Nest], threads: ThreadMap) -> 
 
 
 def _is_folded_across(nest: Nest, owner: Owner) -> bool:
-    return any(loop.owner is owner and loop.extent > 1 and nest.folds(loop) for loop in nest.loops)
+    return any(loop.owner is owner and loop.is_long and nest.folds(loop) for loop in nest.loops)
 
 
 def _posted_states(nest: Nest, threads: ThreadMap) -> int:

@@ -20,6 +20,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from loopwright.ir.algebra.index import ZERO, Guard, Var, position_of
+from loopwright.ir.algebra.unknowns import largest
 from loopwright.ir.hardware.instructions import Primitive
 from loopwright.ir.loops.layout import Owner
 from loopwright.ir.loops.nest import Engine, Nest
@@ -62,7 +63,7 @@ def _lead(nest: Nest, depth: int, tiles: Sequence[Nest]) -> int:
     """
     loop, rings = nest.loops[depth - 1], {tile.ring for tile in tiles}
     ring = rings.pop() if len(rings) == 1 else None
-    if not (ring and ring.engine is Engine.ASYNC and 2 <= ring.slots < loop.extent):
+    if not (ring and ring.engine is Engine.ASYNC and 2 <= ring.slots < largest(loop.extent)):
         raise ScheduleError(
             f"to prefetch the fragments of {nest.name!r}, all stages in its innermost serial loop must be asynchronous "
             "copies with equally many slots, and fewer of those than it has steps"

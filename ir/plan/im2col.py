@@ -6,12 +6,12 @@ adds the same shift, which is the filter's tap, and it reads zeros where the sum
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Final, NamedTuple
 
 from loopwright.ir.algebra.digits import Digits
 from loopwright.ir.algebra.index import ZERO, Atom, Div, Guard, Index, Mod, Var, axes_at
+from loopwright.ir.algebra.sizes import gcd
 from loopwright.ir.hardware.target import VECTOR_BYTES
 from loopwright.ir.plan.map_dimensions import UNEVEN, Addressing, Dimension, Obstacle, bounded_dimensions, digits_in
 from loopwright.ir.plan.nodes import PixelWalk
@@ -50,7 +50,7 @@ class _Spatial(NamedTuple):
 
     def with_tap(self, atom: Atom, coefficient: int) -> _Spatial:
         """Return the dimension, made longer and perhaps finer, with one more term of the address in its shift."""
-        stride = math.gcd(self.dimension.stride, coefficient)
+        stride = gcd(self.dimension.stride, coefficient)
         coordinate = self.dimension.coordinate * (self.dimension.stride // stride) + Index(
             {atom: coefficient // stride}
         )
@@ -144,7 +144,7 @@ def _with_digits(
 
 def _images(images: _Spatial | None, across: Index, spatial: Sequence[_Spatial]) -> Dimension:
     """Return the outermost dimension, along which the walk takes steps of one."""
-    stride = images.dimension.stride if images else math.gcd(*across.terms.values())
+    stride = images.dimension.stride if images else gcd(*across.terms.values())
     if not stride:
         return Dimension(ZERO, 1, max(each.dimension.extent * each.dimension.stride for each in spatial))
     if any(coefficient % stride for coefficient in across.terms.values()):

@@ -14,6 +14,7 @@ from typing import Final
 
 from loopwright.ir.algebra.expr import Expr, Load, loads
 from loopwright.ir.algebra.index import Index, Var, flatten
+from loopwright.ir.algebra.sizes import alignment
 from loopwright.ir.hardware.target import VECTOR_BYTES, WARP_LANES
 from loopwright.ir.loops import steps
 from loopwright.ir.loops.forest import LoopForest
@@ -86,7 +87,7 @@ def _reads_what_is_written(nests: LoopForest, reader: Nest, writer: Nest, *, alo
 
 def _outline(address: Index) -> tuple[int, list[tuple[int, int]]]:
     """Return an address without the names of its axes."""
-    return address.constant, sorted((stride, atom.span[1]) for atom, stride in address.terms.items())
+    return address.constant, sorted(((stride, atom.span[1]) for atom, stride in address.terms.items()), key=repr)
 
 
 def _by_thread(address: Index, launch: Launch, common: frozenset[Var]) -> Index:
@@ -138,7 +139,7 @@ def _spread(nests: LoopForest, stage: Stage) -> LoopForest:
     name, loop = stage.name, stage.axes[0].name
     if len(stage.axes) > 1:
         nests, loop = steps.Fuse(name, [axis.name for axis in stage.axes], "element").apply(nests), "element"
-    width = math.gcd(VECTOR_BYTES // stage.dtypes[0].held.bytes, stage.shape[-1])
+    width = math.gcd(VECTOR_BYTES // stage.dtypes[0].held.bytes, alignment(stage.shape[-1]))
     for inner, extent in (("vector", width), ("lane", WARP_LANES), ("warp", _COPYING_WARPS)):
         nests = steps.Split(name, loop, extent, inner=inner).apply(nests)
     for each, owner in ((loop, "block"), ("warp", "warp"), ("lane", "lane")):

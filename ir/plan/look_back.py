@@ -16,6 +16,7 @@ from loopwright.ir.algebra.dtypes import BOOL, INT32, INT64
 from loopwright.ir.algebra.expr import Expr, Op, constant
 from loopwright.ir.algebra.index import Guard, Index, Lookup, below, flatten
 from loopwright.ir.algebra.ops import SEAL, UNSEAL
+from loopwright.ir.algebra.unknowns import largest
 from loopwright.ir.hardware.target import WORD_BYTES
 from loopwright.ir.loops.layout import Digit, Owner
 from loopwright.ir.plan.nodes import Access, Action, Assign, Buffer, Launch, Memory, Mode, Node, assigns
@@ -44,7 +45,7 @@ class LookBack:
         self._radix = max(lanes, SMALLEST_RADIX)
         self._each = scan.counter("each_block", self._radix // lanes)
         self._counts = [block.extent]
-        while self._counts[-1] > self._radix:
+        while largest(self._counts[-1]) > self._radix:
             self._counts.append(ceil_div(self._counts[-1], self._radix))
         self._pieces = [
             (n, p) for n, f in enumerate(scan.reducer.identity) for p in range(ceil_div(f.dtype.bytes, WORD_BYTES))

@@ -8,6 +8,8 @@ from typing import Final, NamedTuple
 
 from loopwright.ir.algebra.digits import Digits
 from loopwright.ir.algebra.index import Atom, Guard, Index, Var
+from loopwright.ir.algebra.sizes import greater, lesser
+from loopwright.ir.algebra.unknowns import possibly
 from loopwright.ir.plan.nodes import PixelWalk
 from loopwright.support.errors import ScheduleError
 
@@ -66,14 +68,14 @@ def digits_in(axis: Var, indices: Iterable[Index]) -> Digits:
 def bounded_dimensions(address: Index, guards: Sequence[Guard]) -> tuple[list[Dimension], Index]:
     """Return a dimension for each index that guards bound, with those bounds as edges, and the address's rest."""
     ranges: dict[Index, tuple[int, int]] = {}
-    for value, limit in (guard for guard in guards if guard.value.high >= guard.limit):
+    for value, limit in (guard for guard in guards if possibly(guard.value.high >= guard.limit)):
         unit, most = math.gcd(*value.terms.values()), limit - value.constant - 1
         direction = next((address.terms.get(atom, 0) * step for atom, step in value.terms.items()), 0)
         if not direction:
             raise Obstacle("its border does not lie at an edge of what it reads")
         form = Index({atom: step // unit for atom, step in value.terms.items()}) * (1 if direction > 0 else -1)
         low, high = ranges.get(form, form.span)
-        ranges[form] = (low, min(high, most // unit)) if direction > 0 else (max(low, -(most // unit)), high)
+        ranges[form] = (low, lesser(high, most // unit)) if direction > 0 else (greater(low, -(most // unit)), high)
     found = []
     for form, (low, high) in ranges.items():
         atom, step = next(iter(form.terms.items()))

@@ -95,7 +95,7 @@ class MatrixProduct(Reduction):
             raise ScheduleError(f"the loops that tensorize made in {nest.name!r} must stay innermost, as they are")
         if factored := [x.name for x in self._matrix.loops if x.name in nest.factored]:
             raise ScheduleError(f"one instruction sums all of loop {factored[0]!r}, so it can have no partial states")
-        if any(loop.owner is Owner.SERIAL and loop.extent > 1 for loop in self._held):
+        if any(loop.owner is Owner.SERIAL and loop.is_long for loop in self._held):
             raise ScheduleError(
                 f"the results of {nest.name!r} stay in registers, so unroll the output loops in its sum"
             )
@@ -272,7 +272,7 @@ class MatrixProduct(Reduction):
             as_word([term.substitute(place) for place in places], factor.dtype)
             for factor, term in zip(nest.stage.body, masked, strict=True)
         )
-        note = "round the left factor, in pairs" if packed.extent > 1 else "compute the left factor"
+        note = "round the left factor, in pairs" if packed.is_long else "compute the left factor"
         fill = Assign(nest.name, Action.MAP, words.current, values, note=note)
         firsts = words.at(words.slot.substitute({nest.var(loop): ZERO for loop in layout}))
         chain = self._chain(loops, self._partial, None, dict(zip(nest.stage.body, firsts, strict=True)))

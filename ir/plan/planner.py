@@ -262,7 +262,7 @@ def _check_order(nest: Nest) -> None:
     if nest.stage.reducer is None or nest.stage.reducer.commutative or nest.stage.scan_axis:
         return
     ranks = {Owner.CLUSTER: 0, Owner.WARP: 1, Owner.LANE: 2, Owner.REGISTER: 3}
-    loops = [loop for loop in nest.loops if nest.reduces(loop) and loop.extent > 1]
+    loops = [loop for loop in nest.loops if nest.reduces(loop) and loop.is_long]
     loops.sort(key=lambda loop: ranks[loop.owner] if loop.name in nest.factored else len(ranks))
     position = nest.term_position()
     strides = [position.stride(nest.var(loop)) or 0 for loop in loops]

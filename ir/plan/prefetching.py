@@ -16,7 +16,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from loopwright.ir.algebra.index import ZERO, Guard, Index, Var
+from loopwright.ir.algebra.index import ZERO, Guard, Index, Var, below
+from loopwright.ir.algebra.unknowns import largest
 from loopwright.ir.hardware.instructions import Primitive
 from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.loops.nest import Engine, Nest
@@ -152,7 +153,7 @@ class Prefetching:
         if own.lead:
             # A group is committed even where it is empty, so that each wait counts back the same number.
             commit = issue(parent.name, Primitive.COMMIT_COPIES)
-            firsts = [self._early(var, n, own.first_copies) for n in range(min(own.lead, var.extent))]
+            firsts = [self._early(var, n, own.first_copies) for n in range(min(own.lead, largest(var.extent)))]
             groups: list[Node] = []
             for n in range(own.lead):
                 groups += [*firsts[n : n + 1], commit]
@@ -187,4 +188,5 @@ class Prefetching:
         """Return `body` for the loop's iteration with this `number`, counted from its first, to run before the loop."""
         skipping = self._skipping.get(var)
         iteration: Index = (skipping.first if skipping else ZERO) + number
-        return Ahead({var: iteration}, skipping.exists(iteration) if skipping else (), self._if_live(var, body))
+        exists = skipping.exists(iteration) if skipping else below(iteration, var.extent)
+        return Ahead({var: iteration}, exists, self._if_live(var, body))

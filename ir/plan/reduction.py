@@ -44,7 +44,7 @@ class Reduction(Folding):
     def _factored(self, owner: Owner) -> list[Digit]:
         """Return the loops of `owner` whose iterations each keep a partial state."""
         nest = self.nest
-        return [loop for loop in nest.loops if loop.name in nest.factored and loop.owner is owner and loop.extent > 1]
+        return [loop for loop in nest.loops if loop.name in nest.factored and loop.owner is owner and loop.is_long]
 
     @property
     def partial_states(self) -> ThreadTile:
@@ -190,4 +190,4 @@ class Reduction(Folding):
         nest, place = self.nest, self.nest.place
         around = self.nests.around(place.parent, place.depth) if place else []
         around += [(nest.var(loop), loop.owner) for loop in nest.loops[: self.start_depth]]
-        return any(not owner.is_parallel and var.extent > 1 for var, owner in around)
+        return any(not owner.is_parallel and var.is_long for var, owner in around)

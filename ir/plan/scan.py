@@ -165,7 +165,7 @@ class Scan(Folding):
 
 def _by_significance(nest: Nest) -> list[Digit]:
     """Return a scan's loops from the longest stride to the shortest, and check that they keep the terms' order."""
-    position, loops = nest.term_position(), [loop for loop in nest.loops if nest.folds(loop) and loop.extent > 1]
+    position, loops = nest.term_position(), [loop for loop in nest.loops if nest.folds(loop) and loop.is_long]
     strides = {loop: position.stride(nest.var(loop)) or 0 for loop in loops}
     ordered = sorted(loops, key=lambda loop: -strides[loop])
     owners = [loop.owner for loop in ordered if loop.owner.is_parallel]

@@ -33,6 +33,7 @@ from loopwright.ir.algebra.ops import (
     ROUNDED,
     TIMES_RECIPROCAL,
 )
+from loopwright.ir.algebra.unknowns import is_fixed, magnitude, surely
 from loopwright.ir.hardware.instructions import Instruction, MatrixInstruction, Primitive
 from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.loops.layout import Digit
@@ -106,7 +107,7 @@ class Statements:
     def terms(self) -> tuple[Expr, ...]:
         """Return the stage's body at the current iteration, with its loads as accesses and its divisions chosen."""
         nest = self.nest
-        repeated = [nest.var(loop) for loop in nest.loops if not loop.owner.is_parallel and loop.extent > 1][-1:]
+        repeated = [nest.var(loop) for loop in nest.loops if not loop.owner.is_parallel and loop.is_long][-1:]
 
         pieces = self._piece_guards()
         is_between_products = bool(self.nests.host(nest) or (nest.matrix and self.nests.chained(nest.name)))
@@ -207,7 +208,7 @@ def zero_where_any_fails(guards: Sequence[Guard], value: Expr) -> Expr:
 
 def _as_exact_product(dividend: Expr, divisor: Expr) -> Expr | None:
     """Return a quotient by a constant power of two as a product, which has the same bits."""
-    if not isinstance(divisor, Const) or dividend.dtype is not FLOAT32:
+    if not isinstance(divisor, Const) or not is_fixed(divisor.value) or dividend.dtype is not FLOAT32:
         return None
     fraction, exponent = math.frexp(divisor.value)
     if abs(fraction) != 0.5 or abs(exponent) > _LARGEST_EXACT_EXPONENT:
@@ -219,7 +220,9 @@ def _as_power_of_two(call: Op) -> Expr:
     """Return a narrow exponential as the hardware's, with a constant scale folded into the change of base."""
     exponent, scale = unconverted(call.operands[0]), _BINARY_LOGARITHMS[call.name]
     match exponent:
-        case Op(name="multiply", operands=(inner, Const(value=by)) | (Const(value=by), inner)) if 0 < abs(by) <= 1:
+        case Op(name="multiply", operands=(inner, Const(value=by)) | (Const(value=by), inner)) if (
+            surely(by > 0) or surely(by < 0)
+        ) and magnitude(by) <= 1:
             exponent, scale = inner, scale * by
     exponent = convert(exponent, FLOAT32)
     scaled = exponent if scale == 1 else Op(FLOAT32, "multiply", (exponent, constant(scale, FLOAT32)))

@@ -12,6 +12,8 @@ from typing import Final
 from loopwright.ir.algebra.dtypes import DType
 from loopwright.ir.algebra.expr import Expr, Load, Op, unchecked
 from loopwright.ir.algebra.index import ZERO, Guard, Index, Var, flatten, position_of, within
+from loopwright.ir.algebra.sizes import alignment
+from loopwright.ir.algebra.unknowns import largest, possibly, surely
 from loopwright.ir.hardware.target import VECTOR_BYTES
 from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.loops.layout import Digit, Layout, Owner
@@ -104,7 +106,7 @@ class ThreadTile:
 
     @staticmethod
     def of(nest: Nest, loops: Sequence[Digit], dtypes: Iterable[DType], role: str = "") -> ThreadTile:
-        size = math.prod(loop.extent for loop in loops)
+        size = int(math.prod(loop.extent for loop in loops))
         buffers = (Buffer(nest.name, Memory.REGISTER, dtype, size, field, role) for field, dtype in enumerate(dtypes))
         return ThreadTile(nest, tuple(loops), tuple(buffers))
 
@@ -181,7 +183,9 @@ def narrowed(read: Access, vector: Var | None, guards: Sequence[Guard] = ()) -> 
         if vector and vector in value.variables:
             if value.stride(vector) == -1:  # a lower bound, whose negation changes at the same element
                 value, limit = value * -1, 1 - limit
-            width = math.gcd(width, limit, (value - vector.index).alignment) if value.stride(vector) == 1 else 1
+            width = (
+                math.gcd(width, alignment(limit), (value - vector.index).alignment) if value.stride(vector) == 1 else 1
+            )
     return Access(read.dtype, read.buffer, read.address, guards, width, read.mode)
 
 
@@ -308,7 +312,7 @@ def _slot(
 
     def verified(guess: dict[Var, Index]) -> Index | None:
         for var, value in guess.items():
-            if value.low < 0 or value.high >= var.extent or value.lookups:
+            if possibly(value.low < 0) or possibly(value.high >= var.extent) or value.lookups:
                 return None
             if any(leaf.scope == HARDWARE for leaf in value.variables):
                 return None
@@ -324,7 +328,7 @@ def _slot(
         return slot
     origin, guess = dict.fromkeys(own, ZERO), dict.fromkeys(own, ZERO)
     for made, wanted in indices:
-        digits = [Digit(v.name, "", v.extent, made.terms[v]) for v in own if made.terms.get(v, 0) > 0]
+        digits = [Digit(v.name, "", v.extent, made.terms[v]) for v in own if surely(made.terms.get(v, 0) > 0)]
         offset = wanted.substitute(hardware) - made.substitute(origin).substitute(hardware)
         values = Layout((), tuple(digits)).decompose({"": offset})
         guess.update({var: values[var.name] for var in own if var.name in values})
@@ -400,8 +404,8 @@ def _is_always_zero(index: Index) -> bool:
 
     Equal remainders can simplify to different forms, so their difference need not simplify to 0.
     """
-    short = min(index.variables, key=lambda var: (var.extent, var), default=None)
-    if short is None or short.extent > LONGEST_TRIED or index.lookups:
+    short = min(index.variables, key=lambda var: (largest(var.extent), var.name, var.scope), default=None)
+    if short is None or possibly(short.extent > LONGEST_TRIED) or index.lookups:
         return index == ZERO
     return all(_is_always_zero(index.substitute({short: ZERO + value})) for value in range(short.extent))
 

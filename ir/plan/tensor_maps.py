@@ -9,6 +9,8 @@ from typing import Final
 
 from loopwright.ir.algebra.digits import Digits
 from loopwright.ir.algebra.index import Guard, Index, Var
+from loopwright.ir.algebra.sizes import typical
+from loopwright.ir.algebra.unknowns import largest, possibly, surely
 from loopwright.ir.hardware.target import VECTOR_BYTES
 from loopwright.ir.plan.im2col import pixel_addressing
 from loopwright.ir.plan.map_dimensions import (
@@ -42,7 +44,7 @@ def addressing(address: Index, axes: Sequence[Var], element_bytes: int, guards: 
 def _addressing(address: Index, axes: tuple[Var, ...], element_bytes: int, guards: tuple[Guard, ...]) -> Addressing:
     *outer, columns = axes
     if address.stride(columns) != 1 or any(columns in guard.value.variables for guard in guards):
-        is_even = (address.stride(columns) or 0) > 1
+        is_even = possibly((address.stride(columns) or 0) > 1)
         raise Obstacle(f"axis {columns.name!r} is not contiguous" if is_even else UNEVEN)
     rows = outer[-1] if outer else columns
     is_walked = address.stride(rows) is None or any(rows in guard.value.variables for guard in guards)
@@ -50,13 +52,13 @@ def _addressing(address: Index, axes: tuple[Var, ...], element_bytes: int, guard
         found = pixel_addressing(address, guards, rows, columns, element_bytes)
     else:
         found = _tiled_addressing(address, axes, guards)
-    if found.offset < 0:
+    if possibly(found.offset < 0):
         raise Obstacle("it starts outside the array")
     first, *others = found.dimensions
     starts = found.offset, (first.coordinate - columns.index).alignment, *(each.stride for each in others)
     if any(start * element_bytes % VECTOR_BYTES for start in starts):
         raise Obstacle(f"each row must start at a multiple of {VECTOR_BYTES} bytes")
-    if len(found.dimensions) > MAX_RANK or max(each.extent for each in found.dimensions) > _MAX_EXTENT:
+    if len(found.dimensions) > MAX_RANK or max(largest(each.extent) for each in found.dimensions) > _MAX_EXTENT:
         raise Obstacle(f"it takes at most {MAX_RANK} axes, each shorter than 2³¹")
     return found
 
@@ -73,11 +75,15 @@ def _tiled_addressing(address: Index, axes: Sequence[Var], guards: Sequence[Guar
     bounded, rest = bounded_dimensions(pages.apart(address), guards)
     derived = [atom for atom in rest.terms if not isinstance(atom, Var)]
     plain = [axis for axis in (*axes[:-2], *pages.parts) if axis in rest.terms and axis != columns]
-    is_even = row in rest.terms and all(row not in atom.variables for atom in derived) and min(rest.terms.values()) > 0
+    is_even = (
+        row in rest.terms
+        and all(row not in atom.variables for atom in derived)
+        and all(surely(c > 0) for c in rest.terms.values())
+    )
     if not is_even or any(rows in guard.value.variables for guard in guards):
         raise Obstacle(UNEVEN)
     others = [*bounded, *(Dimension.of(atom, rest.terms[atom]) for atom in (*derived, *plain))]
-    others.sort(key=lambda each: each.stride)
+    others.sort(key=lambda each: typical(each.stride))
     dimensions = [Dimension.of(columns, 1), *(_joined(others, row) if len(others) >= MAX_RANK else others)]
     located = tuple(each._replace(coordinate=pages.together(each.coordinate)) for each in dimensions)
     closed = {each.coordinate.as_var for each in located if each.coordinate.high + 1 == each.extent}
@@ -110,7 +116,7 @@ def addressing_in(buffer: Buffer, address: Index, axes: Sequence[Var], guards: S
     """Return how the TMA finds these elements of a buffer, or refuse."""
     try:
         found = addressing(address, axes, buffer.dtype.bytes, guards)
-        if found.reach > buffer.size:
+        if possibly(found.reach > buffer.size):
             raise Obstacle("it ends outside the array")
         if buffer.memory is Memory.TABLE:
             raise Obstacle("it is a constant")

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 
 from loopwright.ir.algebra.index import Guard, Index, Var, below
+from loopwright.ir.algebra.unknowns import largest
 from loopwright.ir.hardware.target import MAX_BLOCK_THREADS, MAX_GRID_BLOCKS, WARP_LANES
 from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.loops.layout import Digit, Owner
@@ -32,7 +33,7 @@ class ThreadMap:
             raise ScheduleError(f"its loops take {lanes} lanes, but a warp has {WARP_LANES}; bind some to warps")
         if self.warps * WARP_LANES > MAX_BLOCK_THREADS:
             raise ScheduleError(f"a block would have {self.warps * WARP_LANES} threads, over {MAX_BLOCK_THREADS}")
-        if self.blocks > MAX_GRID_BLOCKS:
+        if largest(self.blocks) > MAX_GRID_BLOCKS:
             raise ScheduleError(f"the grid would have {self.blocks} blocks, over {MAX_GRID_BLOCKS}")
         counts[Owner.LANE] = WARP_LANES
         self.hardware = {owner: Var(owner.value, count, HARDWARE) for owner, count in counts.items()}

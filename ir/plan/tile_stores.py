@@ -61,7 +61,7 @@ def through_tiles(
     outer, inner, cut, base, box = _largest_box(nest, threads.distinct(nest, Owner.LANE), loops, target.dtype.bytes)
     at = [nest.point[axis].substitute(cut) for axis in stage.axes]
     moving = {*threads.distinct(nest, Owner.LANE), *map(nest.var, inner), *cut}
-    rows, columns = (axis for axis in box if axis.extent > 1)
+    rows, columns = (axis for axis in box if axis.is_long)
     inside = set(bounds(nest, stage.axes))
     others = [guard for guard in nest.guards(reduces=False) if guard not in inside]
     if any(guard.value.variables & moving for guard in others):
@@ -80,7 +80,7 @@ def through_tiles(
     targets[store.targets.index(target)] = staged
     gather = replace(store, targets=tuple(targets), values=substitute(store.values, cut))
 
-    axes = [axis for axis in stage.axes if axis.extent > 1]
+    axes = [axis for axis in stage.axes if axis.is_long]
     if axes[-1].name != columns.name:
         raise ScheduleError(f"to be stored in tiles, {nest.name!r} must have its last axis along the rows of a box")
     order = sorted(axes, key=lambda axis: (axis.name == columns.name, axis.name == rows.name))
@@ -136,7 +136,7 @@ def _cuts(nest: Nest, loops: Sequence[Digit]) -> Iterator[tuple[list[Digit], lis
 
 
 def _is_one_box(box: Sequence[Var], moving: frozenset[Var], element_bytes: int) -> bool:
-    sides, elements = [axis.extent for axis in box if axis.extent > 1], math.prod(var.extent for var in moving)
+    sides, elements = [axis.extent for axis in box if axis.is_long], math.prod(var.extent for var in moving)
     if len(sides) != 2 or math.prod(sides) != elements or elements * element_bytes > MAX_BOX_BYTES:
         return False
     return sides[0] % SWIZZLE_ROWS == 0 and sides[1] * element_bytes in SWIZZLE_BYTES

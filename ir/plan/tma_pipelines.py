@@ -147,7 +147,7 @@ class TileRing:
         if any(loop.owner.is_parallel for loop in tile.loops) or self._nests.children(tile.name):
             raise ScheduleError(f"the TMA runs the loops of {tile.name!r}, so leave them as they are")
         *outer, panels, rows, columns = shared.region.memory.digits
-        if any(digit.extent > 1 for digit in outer):
+        if any(digit.is_long for digit in outer):
             raise ScheduleError(f"the TMA brings tiles of two axes, and {tile.name!r} has more")
         base = {axis: shared.region.base[axis.name] for axis in tile.stage.axes}
         row_axis, column_axis = (next(a for a in base if a.name == digit.axis) for digit in (rows, columns))

@@ -13,6 +13,7 @@ from dataclasses import replace
 
 from loopwright.ir.algebra import reducers
 from loopwright.ir.algebra.expr import Expr, Load, Op, apply
+from loopwright.ir.algebra.unknowns import surely
 from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.loops.nest import Engine, Nest
 from loopwright.ir.pipeline.centred_terms import unrounded
@@ -58,7 +59,7 @@ def _sums_exactly(total: Stage, pipeline: Pipeline) -> bool:
     if array is None or not array.dtype.is_narrow:
         return False
     spare_bits: int = total.body[0].dtype.limits.nmant - array.dtype.limits.nmant - 1
-    return total.depth <= 1 << max(0, spare_bits)
+    return surely(total.depth <= 1 << max(0, spare_bits))
 
 
 def _squares_signed_deviations(first: Stage, second: Stage) -> bool:

@@ -44,13 +44,13 @@ def _first_copy(nests: LoopForest, summed: Sequence[Var], value: Expr) -> tuple[
     found = None
     while isinstance(value, Load) and (copy := nests.by_name.get(value.tensor)):
         place, stage = copy.place, copy.stage
-        own = {index.as_var: axis for index, axis in zip(value.at, stage.axes, strict=True) if axis.extent > 1}
+        own = {index.as_var: axis for index, axis in zip(value.at, stage.axes, strict=True) if axis.is_long}
         # Two products may share a swizzled tile, each under its own names for the axes.
         is_tile = copy.is_swizzled
         is_whole = all(var == axis or (is_tile and var and var.extent == axis.extent) for var, axis in own.items())
         if not place or place.frame is not None or stage.reducer or not is_whole:
             break
-        if len(own) < sum(axis.extent > 1 for axis in stage.axes) or any(x.extent > 1 and x not in own for x in summed):
+        if len(own) < sum(axis.is_long for axis in stage.axes) or any(x.is_long and x not in own for x in summed):
             break
         summed = [own[axis] for axis in summed if axis in own]
         found, value = (copy, summed), stage.body[value.field]

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Concatenate, NamedTuple, ParamSpec
 
+from loopwright.ir.algebra.sizes import Size
 from loopwright.ir.hardware.target import DEFAULT_TARGET, Target, as_target
 from loopwright.ir.loops import steps as step
 from loopwright.ir.loops.forest import LoopForest
@@ -18,7 +20,13 @@ from loopwright.ir.pipeline.stage import Stage
 from loopwright.ir.plan.nodes import Plan
 from loopwright.ir.plan.planner import make_plan
 from loopwright.ir.plan.text import describe_plan
-from loopwright.ir.schedule.serialization import decode_step, decode_target, parse_schedule, schedule_to_json
+from loopwright.ir.schedule.serialization import (
+    StoredSchedule,
+    decode_step,
+    decode_target,
+    parse_schedule,
+    schedule_to_json,
+)
 from loopwright.support import limits
 from loopwright.support.errors import ArgumentError, Error, FormatError, ScheduleError
 
@@ -49,6 +57,16 @@ class Change(NamedTuple):
     nests: tuple[Nest, ...]
 
 
+class Case(NamedTuple):
+    """A part of a pipeline's ranges, and the schedule of the kernel that runs there, whose own ranges may be wider."""
+
+    sizes: tuple[Size, ...]
+    schedule: Schedule
+
+    def __str__(self) -> str:
+        return ", ".join(f"{size.name} {size.words}" for size in self.sizes)
+
+
 @dataclass(frozen=True, init=False, repr=False)
 class Schedule:
     """How a pipeline runs on a target, as an immutable list of steps.
@@ -56,17 +74,56 @@ class Schedule:
     Each step's method returns a new schedule, or raises an error that says why the step is not legal. With no steps,
     one thread runs each stage, in a launch of its own. What depends on all the steps together, such as the size of a
     block, is checked when the schedule is built.
+
+    A schedule that `tune` found for a range of sizes has no steps of its own, but `cases`. A call takes the first that
+    has its sizes.
     """
 
     pipeline: Pipeline
     target: Target
     steps: tuple[step.Step, ...]
     nests: LoopForest = field(compare=False)
+    cases: tuple[Case, ...] = ()
 
     def __init__(self, pipeline: Pipeline, target: str | Target = DEFAULT_TARGET) -> None:
         if not isinstance(pipeline, Pipeline):
             raise ArgumentError(f"expected a pipeline made by trace, not {type(pipeline).__name__}")
         vars(self).update(pipeline=pipeline, target=as_target(target), steps=(), nests=LoopForest.of(pipeline))
+
+    def choosing(self, cases: Iterable[Case]) -> Schedule:
+        """Return the schedule that chooses among these cases at run time. This method is internal."""
+        chooser = Schedule(self.pipeline, self.target)
+        vars(chooser)["cases"] = tuple(cases)
+        return chooser
+
+    @property
+    def kernels(self) -> tuple[Schedule, ...]:
+        """The distinct schedules of its cases or, if it has none, itself."""
+        return tuple(dict.fromkeys(case.schedule for case in self.cases)) or (self,)
+
+    @property
+    def all_cases(self) -> tuple[Case, ...]:
+        """Its cases or, if it has none, one for all its sizes. This property is internal."""
+        return self.cases or (Case(tuple(self.pipeline.sizes.values()), self),)
+
+    def on(self, pipeline: Pipeline) -> Schedule:
+        """Apply the same steps to the same computation at other sizes, or over a range of them."""
+        self._require_steps()
+        return functools.reduce(Schedule.then, self.steps, Schedule(pipeline, self.target))
+
+    def at(self, /, **sizes: int) -> Schedule:
+        """Return the steps that run at these sizes, as a schedule of fixed shapes."""
+        pipeline = self.pipeline.at(**sizes)
+        for name in pipeline.sizes:
+            raise ArgumentError(f"give the size {name!r} too")
+        for case in self.all_cases:
+            if all(size.has(sizes[size.name]) for size in case.sizes):
+                return case.schedule.on(pipeline)
+        raise ArgumentError(f"the schedule has no kernel for {sizes}")
+
+    def _require_steps(self) -> None:
+        if self.cases:
+            raise ArgumentError("this schedule chooses among kernels at run time; take one of its `kernels`")
 
     def stage(self, name: str) -> Stage:
         """Return the stage of this name, as the steps so far have left it."""
@@ -74,6 +131,7 @@ class Schedule:
 
     def then(self, new: step.Step) -> Schedule:
         """Apply a step that is given as an object. This method is internal."""
+        self._require_steps()
         return self._after((new,), new.apply(self.nests))
 
     def since(self, earlier: Schedule) -> Change:
@@ -151,6 +209,7 @@ class Schedule:
     @cached_property
     def plan(self) -> Plan:
         """The launches that run the schedule, with their loops, buffers and barriers."""
+        self._require_steps()
         return make_plan(self.nests, self.target)
 
     def graph(self) -> nx.DiGraph[str]:
@@ -164,20 +223,34 @@ class Schedule:
 
     def to_json(self) -> str:
         """Return the pipeline, the target and the steps as JSON, which `from_json` reads."""
-        return schedule_to_json(self.pipeline, self.target, self.steps)
+        kernels = self.kernels if self.cases else ()
+        stored = [(self._ranges_of(each), each.steps) for each in kernels]
+        cases = [(case.sizes, kernels.index(case.schedule)) for case in self.cases]
+        return schedule_to_json(self.pipeline, self.target, self.steps, stored, cases)
+
+    def _ranges_of(self, kernel: Schedule) -> list[Size]:
+        """A size that a kernel has fixed is no longer in its pipeline, but it is in each of its cases."""
+        case = next(case for case in self.cases if case.schedule == kernel)
+        return [kernel.pipeline.sizes.get(size.name, size) for size in case.sizes]
 
     @staticmethod
     def from_json(text: str | bytes) -> Schedule:
         """Read a stored schedule. Its steps are applied again, so each is checked again."""
-        return _replayed(*parse_schedule(text))
+        pipeline, stored = parse_schedule(text)
+        schedule = _replayed(pipeline, stored.target, stored.steps)
+        return schedule.choosing(_stored_cases(pipeline, stored)) if stored.cases else schedule
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Schedule.from_json, (self.to_json(),)
 
     def __repr__(self) -> str:
-        return f"<schedule of {self.pipeline.name} for {self.target.name}: {len(self.steps)} steps>"
+        parts = f"{len(self.kernels)} kernel(s) for a range" if self.cases else f"{len(self.steps)} steps"
+        return f"<schedule of {self.pipeline.name} for {self.target.name}: {parts}>"
 
     def __str__(self) -> str:
+        if self.cases:
+            choices = (f"{case}: choice {self.kernels.index(case.schedule) + 1}" for case in self.cases)
+            return "\n\n".join(["\n".join(choices), *(f"choice {n}:\n{x}" for n, x in enumerate(self.kernels, 1))])
         try:
             return describe_plan(self.plan, self.nests)
         except ScheduleError as error:
@@ -198,6 +271,25 @@ def schedule_from_parts(pipeline: str, target: str, steps: str) -> Schedule:
     return _replayed(
         pipeline_from_json(pipeline), parsed_part("target", target, dict), parsed_part("steps", steps, list)
     )
+
+
+def _stored_cases(pipeline: Pipeline, stored: StoredSchedule) -> list[Case]:
+    try:
+        ranges = [{size.name: size.decoded() for size in kernel.sizes} for kernel in stored.kernels]
+        kernels = [
+            _replayed(pipeline.at(**own), stored.target, x.steps) for own, x in zip(ranges, stored.kernels, strict=True)
+        ]
+        cases = []
+        for number, case in enumerate(stored.cases, 1):
+            sizes = tuple(size.decoded() for size in case.sizes)
+            if case.kernel >= len(kernels) or [size.name for size in sizes] != [*pipeline.sizes]:
+                raise FormatError(f"case {number} must name one of the kernels, and each size in order")
+            if not all(ranges[case.kernel].get(size.name, pipeline.sizes[size.name]).holds(size) for size in sizes):
+                raise FormatError(f"case {number} has sizes for which its kernel is not compiled")
+            cases.append(Case(sizes, kernels[case.kernel]))
+    except Error as error:
+        raise FormatError(f"the schedule's kernels or cases are damaged: {error}") from None
+    return cases
 
 
 def _replayed(pipeline: Pipeline, target: Mapping[str, Any], steps: Sequence[Any]) -> Schedule:

@@ -4,45 +4,81 @@ from __future__ import annotations
 
 import functools
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from typing import Annotated, Any, Final, Literal, get_type_hints
 
 import msgspec
 
+from loopwright.ir.algebra.sizes import Size
 from loopwright.ir.hardware.target import ShaderTarget, SmallClusterTarget, Target
 from loopwright.ir.loops.steps import STEPS, Step
 from loopwright.ir.pipeline.pipeline import Pipeline, decode_pipeline
-from loopwright.ir.pipeline.serialization import encode_pipeline
+from loopwright.ir.pipeline.serialization import StoredSize, encode_pipeline, encode_size
 from loopwright.support import limits
 from loopwright.support.errors import FormatError, unknown
 from loopwright.support.formats import check_version, header
 from loopwright.support.schemas import Mismatch, converted, struct_of
 
 SCHEDULE_FORMAT: Final = "loopwright.schedule"
-SCHEDULE_VERSION: Final = 1
+SCHEDULE_VERSION: Final = 2
+_WITH_FIXED_SHAPES: Final = 1
+"""A schedule with no run-time sizes is written as this version, which every release reads."""
 _POSITIVE: Final = Annotated[int, msgspec.Meta(ge=1)]
 _TARGET_FIELD_TYPES: Final = {"language": Literal["wgsl", "hlsl"], "subgroup_lanes": Annotated[int, msgspec.Meta(ge=0)]}
 """The fields of a target that have rules of their own. Every other integer is a count, and must be positive."""
 
 
-class _StoredSchedule(msgspec.Struct):
-    pipeline: dict[str, Any]
-    target: dict[str, Any]
+class StoredKernel(msgspec.Struct):
+    sizes: list[StoredSize]
+    """The ranges for which it is compiled."""
     steps: list[Any]
 
 
-def schedule_to_json(pipeline: Pipeline, target: Target, steps: Sequence[Step]) -> str:
+class StoredCase(msgspec.Struct):
+    sizes: list[StoredSize]
+    kernel: Annotated[int, msgspec.Meta(ge=0)]
+
+
+class StoredSchedule(msgspec.Struct):
+    pipeline: dict[str, Any]
+    target: dict[str, Any]
+    steps: list[Any]
+    kernels: tuple[StoredKernel, ...] = ()
+    cases: tuple[StoredCase, ...] = ()
+
+
+def _lines(items: Iterable[str], indent: str = "  ") -> str:
+    return "[" + ",".join(f"\n{indent}  {item}" for item in items) + f"\n{indent}]"
+
+
+def schedule_to_json(
+    pipeline: Pipeline,
+    target: Target,
+    steps: Sequence[Step],
+    kernels: Sequence[tuple[Sequence[Size], Sequence[Step]]] = (),
+    cases: Sequence[tuple[Sequence[Size], int]] = (),
+) -> str:
     """Write a schedule with one step on each line, so that two schedules diff well and a person can edit one."""
-    head = header(SCHEDULE_FORMAT, SCHEDULE_VERSION)
+
+    def listed(own: Sequence[Step], indent: str) -> str:
+        return _lines((json.dumps(step.as_dict()) for step in own), indent)
+
+    def ranges(sizes: Sequence[Size]) -> str:
+        return json.dumps(list(map(encode_size, sizes)))
+
+    head = header(SCHEDULE_FORMAT, SCHEDULE_VERSION if pipeline.is_ranged else _WITH_FIXED_SHAPES)
     entries = {key: json.dumps(value) for key, value in {**head, "target": asdict(target)}.items()}
-    entries["steps"] = "[" + ",".join(f"\n    {json.dumps(step.as_dict())}" for step in steps) + "\n  ]"
+    entries["steps"] = listed(steps, "  ")
+    if cases:
+        entries["cases"] = _lines(f'{{"sizes": {ranges(sizes)}, "kernel": {number}}}' for sizes, number in cases)
+        entries["kernels"] = _lines(f'{{"sizes": {ranges(x)}, "steps": {listed(own, "    ")}}}' for x, own in kernels)
     entries["pipeline"] = json.dumps(encode_pipeline(pipeline))
     return "{\n" + ",\n".join(f'  "{key}": {text}' for key, text in entries.items()) + "\n}\n"
 
 
-def parse_schedule(text: str | bytes) -> tuple[Pipeline, Mapping[str, Any], Sequence[Any]]:
-    """Return the pipeline, and the target and the steps as they are stored."""
+def parse_schedule(text: str | bytes) -> tuple[Pipeline, StoredSchedule]:
+    """Return the pipeline, and all else as it is stored."""
     if not isinstance(text, str | bytes):
         raise FormatError(f"expected the text of a schedule, not {type(text).__name__}")
     limits.SCHEDULE_BYTES.check("the schedule", len(text))
@@ -54,12 +90,13 @@ def parse_schedule(text: str | bytes) -> tuple[Pipeline, Mapping[str, Any], Sequ
         raise FormatError(f"the schedule is not valid JSON, and may be cut short: {error}") from None
     if not isinstance(data, dict) or data.get("format") != SCHEDULE_FORMAT:
         raise FormatError(f'this is not a schedule: it lacks "format": "{SCHEDULE_FORMAT}"')
-    check_version(data.get("version"), SCHEDULE_VERSION, "the schedule")
+    if data.get("version") != _WITH_FIXED_SHAPES:
+        check_version(data.get("version"), SCHEDULE_VERSION, "the schedule")
     try:
-        stored = converted(data, _StoredSchedule)
+        stored = converted(data, StoredSchedule)
     except Mismatch as error:
         raise FormatError(f"the schedule is damaged: its {error}") from None
-    return decode_pipeline(stored.pipeline), stored.target, stored.steps
+    return decode_pipeline(stored.pipeline), stored
 
 
 def decode_step(entry: Any) -> Step:

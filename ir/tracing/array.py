@@ -14,9 +14,11 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.lib.stride_tricks import sliding_window_view
 
-from loopwright.ir.algebra.dtypes import DType
+from loopwright.ir.algebra.dtypes import FLOAT64, INT64, DType
 from loopwright.ir.algebra.expr import Expr, constant, element_at
 from loopwright.ir.algebra.index import ZERO, Index
+from loopwright.ir.algebra.sizes import Symbolic
+from loopwright.ir.algebra.unknowns import RunTimeNumber, possibly
 from loopwright.ir.pipeline.pipeline import check_unmasked
 from loopwright.ir.pipeline.stage import axes_of
 from loopwright.ir.tracing import layouts
@@ -26,6 +28,7 @@ from loopwright.ir.tracing.memory import Memory
 from loopwright.ir.tracing.recording import Recording, current
 from loopwright.ir.tracing.refusals import way_round
 from loopwright.ir.tracing.regions import points
+from loopwright.ir.tracing.shapes import checked_shape
 from loopwright.support.errors import TraceError
 
 Handler = TypeVar("Handler", bound=Callable[..., Any])
@@ -117,6 +120,11 @@ def leaves(value: Any) -> Iterator[Any]:
             yield from leaves(item)
     else:
         yield value
+
+
+def has_no_values(value: Any) -> bool:
+    """Return whether a value, or anything in its lists and tuples, is known only when a kernel runs."""
+    return any(isinstance(leaf, Traced | RunTimeNumber) for leaf in leaves(value))
 
 
 def operand(value: Any) -> Any:
@@ -240,7 +248,7 @@ class Traced(NDArrayOperatorsMixin):
 
     def __init__(self, shape: Sequence[int], element: Expr, order: Sequence[int] | None = None) -> None:
         """Make a new array, with its dimensions laid out in `order`. With neither dimensions nor order, a scalar."""
-        shape, element = tuple(map(int, shape)), element if math.prod(shape) else constant(0, element.dtype)
+        shape, element = checked_shape(shape), element if math.prod(shape) else constant(0, element.dtype)
         memory, is_scalar = Memory(shape, element, order), not shape and order is None
         place, strides = points(shape), layouts.dense_strides(shape, memory.order)
         vars(self).update(
@@ -267,7 +275,7 @@ class Traced(NDArrayOperatorsMixin):
     def copied(self, order: Sequence[int] | None = None, *, is_order_known: bool = True) -> Traced:
         """Return a new array with the present values. That costs a kernel nothing."""
         new = Traced(self.shape, self.element, range(self.ndim) if order is None else order)
-        new.memory.is_order_known = is_order_known or sum(extent > 1 for extent in self.shape) < 2
+        new.memory.is_order_known = is_order_known or sum(possibly(extent > 1) for extent in self.shape) < 2
         return new
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -506,7 +514,9 @@ def as_traced(value: Any) -> Traced:
     """Take an operand as an array; anything not yet traced is a constant."""
     if not isinstance(value, Traced):
         value = operand(value)
-    if isinstance(value, list | tuple) and any(isinstance(leaf, Traced) for leaf in leaves(value)):
+    if isinstance(value, RunTimeNumber):
+        return Traced((), constant(value, INT64 if isinstance(value, Symbolic) else FLOAT64))  # type: ignore[arg-type]
+    if isinstance(value, list | tuple) and has_no_values(value):
         value = HANDLERS[np.array](value)
     if not isinstance(value, Traced):
         check_unmasked("a constant", type(value))

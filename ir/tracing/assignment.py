@@ -9,12 +9,13 @@ import numpy as np
 from loopwright.ir.algebra.dtypes import BOOL, DType, promote_scalar
 from loopwright.ir.algebra.expr import all_of, index_value, select
 from loopwright.ir.pipeline.pipeline import check_unmasked
-from loopwright.ir.tracing.array import HANDLERS, Traced, as_target, as_traced, handles, leaves, operand
+from loopwright.ir.tracing.array import HANDLERS, Traced, as_target, as_traced, handles, has_no_values, operand
 from loopwright.ir.tracing.bounds_checks import in_bounds
 from loopwright.ir.tracing.elementwise import astype, is_scalar
 from loopwright.ir.tracing.formulas import index_formula
 from loopwright.ir.tracing.memory import as_element
 from loopwright.ir.tracing.regions import Piece, Region, as_block, only_if, window
+from loopwright.ir.tracing.shapes import broadcast_shapes
 from loopwright.ir.tracing.views import broadcast_to, reshape
 from loopwright.support import limits
 from loopwright.support.errors import TraceError
@@ -44,7 +45,7 @@ def as_constant(values: np.ndarray[Any, Any]) -> Traced:
 def converted(value: Any, dtype: DType) -> Traced:
     """Return a value as assignment stores it in an array of this type."""
     value = operand(value)
-    if any(isinstance(leaf, Traced) for leaf in leaves(value)):
+    if has_no_values(value):
         array = as_traced(value)
         return array if array.element_type is dtype else astype(array, dtype)
     check_unmasked("a constant", type(value))
@@ -131,7 +132,7 @@ def into_out(key: object, result: Any, out: Any, where: Any, casting: str | None
             returned.append(value.copied())
             continue
         target = as_target(given)
-        if (np.broadcast_shapes(value.shape, target.shape) if is_elementwise else value.shape) != target.shape:
+        if (broadcast_shapes(value.shape, target.shape) if is_elementwise else value.shape) != target.shape:
             raise ValueError(f"the result has shape {value.shape}, and does not fit into the shape {target.shape}")
         check_cast(value.element_type, target.element_type, "no" if key is np.dot else casting)
         assign(target, value, None if where is True else as_mask(where, target.shape))

@@ -7,11 +7,12 @@ import math
 from loopwright.ir.algebra.dtypes import BOOL, INT64, extremes
 from loopwright.ir.algebra.expr import Expr, Op, constant, convert
 from loopwright.ir.algebra.ops import IN_BOUNDS
+from loopwright.ir.algebra.unknowns import largest
 
 
 def in_bounds(index: Expr, extent: int) -> Expr:
     """Return the test that `index` can index an axis. A kernel reports it if that fails."""
-    index = convert(index, INT64) if extent > extremes(index.dtype)[1] else index
+    index = convert(index, INT64) if largest(extent) > extremes(index.dtype)[1] else index
     return Op(BOOL, IN_BOUNDS, (index, constant(extent, index.dtype)))
 
 

@@ -22,6 +22,7 @@ import numpy as np
 
 from loopwright.ir.algebra.dtypes import DTYPES, INT64
 from loopwright.ir.algebra.index import Index
+from loopwright.ir.algebra.unknowns import RunTimeNumber
 from loopwright.ir.pipeline.stage import Spec
 from loopwright.ir.tracing import layouts
 from loopwright.ir.tracing.array import (
@@ -40,6 +41,7 @@ from loopwright.ir.tracing.array import (
 from loopwright.ir.tracing.assignment import as_constant
 from loopwright.ir.tracing.recording import Recording, current, is_tracing
 from loopwright.ir.tracing.regions import points
+from loopwright.ir.tracing.shapes import broadcast_shapes
 from loopwright.ir.tracing.views import alias
 from loopwright.support import limits
 from loopwright.support.errors import Error, TraceError
@@ -296,7 +298,9 @@ def is_traced(value: Any) -> bool:
     """Return whether an operand, or an end of a slice, has no values while tracing."""
     if isinstance(value, slice):
         return is_traced(value.start) or is_traced(value.stop)
-    return isinstance(value, Traced | Overriding) or (isinstance(value, Constant) and value._traced is not None)
+    return isinstance(value, Traced | Overriding | RunTimeNumber) or (
+        isinstance(value, Constant) and value._traced is not None
+    )
 
 
 def _operate(call: _Call, written: Any = None, *, broadcasts: bool = False, constants: Constants | None = None) -> Any:
@@ -332,7 +336,7 @@ def _restored(result: Any, own: Sequence[Constant], plain: Mapping[int, Any]) ->
 
 def _broadcast_size(operands: Sequence[Any]) -> int:
     with suppress(ValueError):
-        return math.prod(np.broadcast_shapes(*(each.shape for each in operands if isinstance(each, np.ndarray))))
+        return math.prod(broadcast_shapes(*(each.shape for each in operands if isinstance(each, np.ndarray))))
     return 0
 
 

@@ -9,15 +9,18 @@ import numpy as np
 
 from loopwright.ir.algebra.dtypes import FLOAT64, INT64, as_dtype, promote
 from loopwright.ir.algebra.expr import constant
+from loopwright.ir.algebra.sizes import whole
+from loopwright.ir.algebra.unknowns import RunTimeNumber
 from loopwright.ir.tracing import layouts
-from loopwright.ir.tracing.array import HANDLERS, Traced, as_traced, handles, lays_out, leaves
+from loopwright.ir.tracing.array import HANDLERS, Traced, as_traced, handles, has_no_values, lays_out
 from loopwright.ir.tracing.assignment import as_constant, assign, converted, fitted
+from loopwright.ir.tracing.shapes import as_extents
 from loopwright.ir.tracing.views import arange, broadcast_to, getitem, grid, memory_order, reshape
 from loopwright.support import limits
 
 
 def _shape(shape: Any) -> tuple[int, ...]:
-    extents = tuple(map(operator.index, shape if np.ndim(shape) else [shape]))
+    extents = as_extents(shape)
     limits.RANK.check("the array", len(extents))
     if any(extent < 0 for extent in extents):
         raise ValueError("negative dimensions are not allowed")
@@ -66,7 +69,7 @@ _filling(1, np.ones, np.ones_like)
 
 def _band(keeps: Any, rows: int, columns: int | None, k: int, dtype: Any) -> Any:
     shape = _shape((rows, rows if columns is None else columns))
-    return broadcast_to(keeps(grid(shape, 1) - grid(shape, 0), operator.index(k)), shape).astype(dtype or FLOAT64)
+    return broadcast_to(keeps(grid(shape, 1) - grid(shape, 0), whole(k)), shape).astype(dtype or FLOAT64)
 
 
 @lays_out(np.eye)
@@ -95,7 +98,7 @@ def _mesh(key: Any, *, is_dense: bool) -> Any:
     if not isinstance(key, tuple):
         return axis(key)
     axes = [axis(part) for part in key]
-    dtype, shape = np.result_type(*(each.dtype for each in axes)), [len(each) for each in axes]
+    dtype, shape = np.result_type(*(each.dtype for each in axes)), [each.shape[0] for each in axes]
     grids = [reshape(each.astype(dtype), grid(shape, d).shape) for d, each in enumerate(axes)]
     return array([broadcast_to(each, shape) for each in grids]) if is_dense else tuple(grids)
 
@@ -114,9 +117,9 @@ def copy(a: Any, order: str = "K", subok: bool = False) -> Traced:
 def array(
     object: Any, dtype: Any = None, *, copy: bool | None = True, order: Any = "K", subok: bool = False, ndmin: int = 0
 ) -> Traced:
-    if isinstance(object, Traced):
+    if isinstance(object, Traced | RunTimeNumber):
         result = as_traced(object)
-    elif any(isinstance(leaf, Traced) for leaf in leaves(object)):
+    elif has_no_values(object):
         result = _stacked(object, dtype)
     else:
         result = as_constant(np.asarray(object, dtype)).copied()

@@ -30,11 +30,15 @@ from loopwright.ir.algebra.dtypes import (
 from loopwright.ir.algebra.expr import Const, Expr, IndexValue, Load, Op, constant, convert, index_value, unchecked
 from loopwright.ir.algebra.index import Index
 from loopwright.ir.algebra.ops import BITCAST, COMPARISONS, OPERATIONS
+from loopwright.ir.algebra.reals import Real
+from loopwright.ir.algebra.sizes import whole
+from loopwright.ir.algebra.unknowns import RunTimeNumber, is_fixed, magnitude, surely
 from loopwright.ir.pipeline.stage import MOST_FOLDED_OPERATIONS, Stage, axes_of
 from loopwright.ir.tracing.array import Traced, as_traced, handles
 from loopwright.ir.tracing.formulas import index_formula
 from loopwright.ir.tracing.recording import current
 from loopwright.ir.tracing.refusals import way_round
+from loopwright.ir.tracing.shapes import broadcast_shapes
 from loopwright.support.errors import TraceError
 
 _LARGEST_INDEX: Final = 1 << 48
@@ -45,7 +49,7 @@ _BOOLS_AS_INT8: Final = ("floor_divide", "remainder", "fmod", "power", "left_shi
 
 def is_scalar(value: object) -> bool:
     """Whether this is a Python number, which takes its type from the other operand. `np.float64` does not."""
-    return type(value) in (bool, int, float)
+    return type(value) in (bool, int, float) or isinstance(value, RunTimeNumber)
 
 
 def common_type(operands: Sequence[Any]) -> DType:
@@ -61,7 +65,7 @@ def mapped(label: str, operands: Sequence[Any], dtypes: Sequence[DType], build: 
         for operand, dtype in zip(operands, dtypes, strict=True)
     ]
     try:
-        shape = np.broadcast_shapes(*(array.shape for array in arrays))
+        shape = broadcast_shapes(*(array.shape for array in arrays))
     except ValueError:
         shapes = " and ".join(str(array.shape) for array in arrays)
         raise TraceError(f"{label}: shapes {shapes} cannot be broadcast together") from None
@@ -76,8 +80,8 @@ def scalar(value: float, dtype: DType) -> Expr:
     """A Python number as an operand of this type."""
     if dtype.kind == "int" and not extremes(dtype)[0] <= value <= extremes(dtype)[1]:
         raise TraceError(f"the Python number {value} is out of range for {dtype}")
-    if dtype is FLOAT16 and not float(dtype.limits.tiny) <= abs(value) <= float(dtype.limits.max):
-        value = round_number(value, dtype)  # held in float32, it would differ by more than a rounding error
+    if dtype is FLOAT16 and not (is_fixed(value) and float(dtype.limits.tiny) <= abs(value) <= float(dtype.limits.max)):
+        value = _rounded(value, dtype)  # held in float32, it would differ by more than a rounding error
     return constant(value, dtype)
 
 
@@ -142,12 +146,14 @@ def _integers_compared(name: str, *operands: Any) -> Traced | None:
 
 def _rounded(value: Any, dtype: DType) -> Any:
     """A number that is compared or selected is rounded as NumPy rounds it, so that it equals itself later."""
-    return round_number(value, dtype) if is_scalar(value) and dtype.is_float else value
+    if not (is_scalar(value) and dtype.is_float):
+        return value
+    return round_number(value, dtype) if is_fixed(value) else Real.of(f"as_{dtype}", value)
 
 
 def as_index(value: Expr) -> Index | None:
     if isinstance(value, Const) and value.dtype.kind == "int":
-        return Index({}, int(value.value))
+        return Index({}, whole(value.value))
     return value.index if isinstance(value, IndexValue) else None
 
 
@@ -163,13 +169,13 @@ def _index_arithmetic(name: str, values: Sequence[Expr]) -> Expr | None:
             result = a * -1
         case "multiply", [a, b] if not (a.terms and b.terms):
             result = a * b.constant if a.terms else b * a.constant
-        case "floor_divide", [a, b] if not b.terms and b.constant > 0:
+        case "floor_divide", [a, b] if not b.terms and surely(b.constant > 0):
             result = a // b.constant
-        case "remainder", [a, b] if not b.terms and b.constant > 0:
+        case "remainder", [a, b] if not b.terms and surely(b.constant > 0):
             result = a % b.constant
         case _:
             return None
-    is_small = max(map(abs, result.span)) < _LARGEST_INDEX and result.operations <= MOST_FOLDED_OPERATIONS
+    is_small = max(map(magnitude, result.span)) < _LARGEST_INDEX and result.operations <= MOST_FOLDED_OPERATIONS
     return index_value(result) if is_small else None
 
 
@@ -208,13 +214,13 @@ def reinterpreted(array: Any, dtype: Any = None) -> Traced:
 
 
 def _truth(value: Any) -> Any:
-    return bool(value) if is_scalar(value) else astype(value, BOOL)
+    return bool(value) if is_scalar(value) and is_fixed(value) else astype(value, BOOL)
 
 
 def _power(base: Any, exponent: Any) -> Any:
     if is_scalar(exponent):
         dtype = common_type([base, exponent])
-        if exponent < 0 and not dtype.is_float:
+        if not dtype.is_float and exponent < 0:
             raise TraceError("integers to negative integer powers are not allowed")
         if exponent in (1, 2, 3, 4) and dtype is not BOOL:
             return mapped("power", [base], [dtype], lambda x: _product(x, int(exponent)))
@@ -407,7 +413,7 @@ def full_like(a: Any, fill_value: Any, dtype: Any = None) -> Traced:
         if is_scalar(fill_value)
         else astype(fill_value, wanted)
     )
-    if np.broadcast_shapes(fill.shape, a.shape) != a.shape:
+    if broadcast_shapes(fill.shape, a.shape) != a.shape:
         raise ValueError(f"a fill value of shape {fill.shape} does not fit the shape {a.shape}")
     return Traced(a.shape, fill.broadcast_at([axis.index for axis in axes_of(a.shape)]))
 

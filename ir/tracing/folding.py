@@ -28,6 +28,7 @@ from loopwright.ir.algebra.expr import (
     walk,
 )
 from loopwright.ir.algebra.index import Index, flatten
+from loopwright.ir.algebra.sizes import typical
 from loopwright.ir.pipeline.pieces import decided
 from loopwright.ir.pipeline.pipeline import Pipeline
 from loopwright.ir.pipeline.scatters import as_scatter, useful_points
@@ -202,5 +203,5 @@ def _folds(recording: Recording, stage: Stage, uses: Uses) -> bool:
     if len(uses) > 1:
         return False
     (((root, _), allowed),) = uses.items()
-    points = useful_points(recording.stages[root])
-    return points <= stage.size * allowed or (allowed > 1 and points <= _MOST_POINTS_OF_A_SMALL_JOIN)
+    points = typical(useful_points(recording.stages[root]))
+    return points <= typical(stage.size) * allowed or (allowed > 1 and points <= _MOST_POINTS_OF_A_SMALL_JOIN)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from loopwright.ir.algebra.dtypes import INT32, INT64
 from loopwright.ir.algebra.index import Var
+from loopwright.ir.algebra.unknowns import surely
 from loopwright.ir.tracing.array import Traced
 from loopwright.ir.tracing.elementwise import as_index, astype
 from loopwright.ir.tracing.known import known_values
@@ -31,7 +32,7 @@ def _known_span(indices: Traced, extent: int) -> tuple[int, int] | None:
     """Bounds on the indices, if no input decides them. They are tight if they lie outside the axis."""
     if (index := as_index(indices.element)) is not None:
         is_tight = all(isinstance(atom, Var) for atom in index.terms)
-        if is_tight or (-extent <= index.low and index.high < extent):
+        if is_tight or (surely(-extent <= index.low) and surely(index.high < extent)):
             return index.span
     values = known_values(indices.shape, indices.element)
     return None if values is None else (int(values.min()), int(values.max()))

@@ -10,13 +10,16 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from loopwright.ir.algebra.dtypes import BOOL
-from loopwright.ir.tracing.array import Traced, as_target, as_traced, handles, leaves, operand
+from loopwright.ir.algebra.sizes import Symbolic, lesser
+from loopwright.ir.algebra.unknowns import possibly
+from loopwright.ir.tracing.array import Traced, as_target, as_traced, handles, has_no_values, operand
 from loopwright.ir.tracing.assignment import as_formula, assign, converted, fitted
 from loopwright.ir.tracing.elementwise import is_scalar, where
 from loopwright.ir.tracing.gathers import as_indices
 from loopwright.ir.tracing.masks import Selected, refuse, required
 from loopwright.ir.tracing.moving_slices import is_moving, moved
 from loopwright.ir.tracing.placing import Places, accumulate, place
+from loopwright.ir.tracing.shapes import broadcast_shapes
 from loopwright.ir.tracing.views import (
     alias,
     are_integers,
@@ -39,7 +42,7 @@ def _parts(key: Any) -> list[Any]:
             return as_traced(given)
         if not isinstance(given, list | tuple | range):
             return given
-        if any(isinstance(leaf, Traced) for leaf in leaves(given)):
+        if has_no_values(given):
             return as_traced(given)
         return np.asarray(given, None if np.size(given) else np.int64)
 
@@ -98,7 +101,9 @@ class _Key:
         self.view = moveaxis(sliced, indexed, range(len(indexed)))
         self.extents, self.rest = self.view.shape[: len(indexed)], self.view.shape[len(indexed) :]
         # As in NumPy: the indexed dimensions stand where the arrays did if those are adjacent, and else first.
-        advanced = [n for n, part in enumerate(parts) if _is_array(part) or isinstance(part, int | np.integer)]
+        advanced = [
+            n for n, part in enumerate(parts) if _is_array(part) or isinstance(part, int | np.integer | Symbolic)
+        ]
         self.position = indexed[0] if indexed and advanced[-1] - advanced[0] == len(advanced) - 1 else 0
         extents = iter(self.extents)
         for array in self.arrays:
@@ -153,7 +158,7 @@ def read(a: Traced, key: Any) -> Any:
     if isinstance(taken.mask, Traced):
         return taken.selected(taken.view)
     arrays, selection = taken.indices()
-    rank = len(np.broadcast_shapes(*(array.shape for array in arrays)))
+    rank = len(broadcast_shapes(*(array.shape for array in arrays)))
     rows = moveaxis(getitem(taken.view, tuple(arrays)), range(rank), range(taken.position, taken.position + rank))
     if selection is None:
         return rows.copied(is_order_known=False)
@@ -235,7 +240,7 @@ def ufunc_at(ufunc: np.ufunc, a: Any, key: Any, value: Any = None) -> None:
 def _repeated(values: Any, target: Traced, positions: Any) -> Traced:
     """Return the flattened `values` at `positions`, starting again whenever they run out."""
     flat = reshape(converted(values, target.element_type), -1)
-    return take(flat, positions, mode="wrap") if flat.size > 1 else broadcast_to(flat[0], positions.shape)
+    return take(flat, positions, mode="wrap") if possibly(flat.size > 1) else broadcast_to(flat[0], positions.shape)
 
 
 @handles(np.put)
@@ -290,7 +295,7 @@ def fill_diagonal(a: Any, val: Any, wrap: bool = False) -> None:
     if wrap and target.ndim == 2:
         _Flat(target)[:: target.shape[1] + 1] = val
     elif as_traced(val).size:
-        diagonal = alias(target, [min(target.shape)], lambda at: at * target.ndim)
+        diagonal = alias(target, [lesser(*target.shape)], lambda at: at * target.ndim)
         assign(diagonal, _repeated(val, target, grid(diagonal.shape, 0)))
 
 

@@ -19,8 +19,9 @@ from numpy.lib.array_utils import normalize_axis_index
 from loopwright.ir.algebra.dtypes import BOOL, INT64, DType, as_dtype
 from loopwright.ir.algebra.expr import Expr, IndexValue, Load, Op, constant, convert, select
 from loopwright.ir.algebra.index import Index
+from loopwright.ir.algebra.unknowns import RunTimeNumber, surely
 from loopwright.ir.pipeline.stage import Stage, axes_of
-from loopwright.ir.tracing.array import Traced, as_traced, handles
+from loopwright.ir.tracing.array import Traced, as_traced, each_leaf, handles, leaves
 from loopwright.ir.tracing.elementwise import astype, common_type
 from loopwright.ir.tracing.recording import current
 from loopwright.ir.tracing.views import broadcast_to, moveaxis, reshape, view
@@ -46,7 +47,12 @@ def with_rank(value: Any, rank: int) -> Traced:
 
 
 def known(value: Any, what: str) -> np.ndarray[Any, Any]:
-    """Return the values of an argument that decides a shape."""
+    """Return the values of an argument that decides a shape. If some are sizes, all are held as objects."""
+    if any(isinstance(leaf, RunTimeNumber) for leaf in leaves(value)):
+        held = np.empty(np.shape(each_leaf(lambda _: 0, value)), object)
+        for position, leaf in zip(np.ndindex(held.shape), leaves(value), strict=True):
+            held[position] = leaf
+        return held
     try:
         return np.asarray(value)
     except TraceError:
@@ -58,10 +64,10 @@ def chosen_by(index: Index, starts: Sequence[int], values: Sequence[Expr]) -> Ex
     if len(values) == 1:
         return values[0]
     middle = len(values) // 2
-    if index.high < starts[middle]:
+    if surely(index.high < starts[middle]):
         return chosen_by(index, starts[:middle], values[:middle])
     later = chosen_by(index, starts[middle:], values[middle:])
-    if index.low >= starts[middle]:
+    if surely(index.low >= starts[middle]):
         return later
     is_earlier = Op(BOOL, "less", (IndexValue(INT64, index), constant(starts[middle], INT64)))
     return select(is_earlier, chosen_by(index, starts[:middle], values[:middle]), later)
@@ -161,17 +167,17 @@ def append(arr: Any, values: Any, axis: int | None = None) -> Traced:
 
 @handles(np.block)
 def block(arrays: Any) -> Traced:
-    def leaves(item: Any, depth: int) -> list[tuple[int, Traced]]:
+    def blocks_in(item: Any, depth: int) -> list[tuple[int, Traced]]:
         if isinstance(item, tuple) or (isinstance(item, list) and not item):
             raise ValueError("blocks are arranged in lists, none of them empty")
         if isinstance(item, list):
-            return [leaf for part in item for leaf in leaves(part, depth + 1)]
+            return [leaf for part in item for leaf in blocks_in(part, depth + 1)]
         return [(depth, as_traced(item))]
 
     def joined(item: Any, axis: int) -> Traced:
         return concatenate([joined(part, axis + 1) for part in item], axis) if axis else with_rank(item, rank)
 
-    depths, blocks = zip(*leaves(arrays, 0), strict=True)
+    depths, blocks = zip(*blocks_in(arrays, 0), strict=True)
     if len(set(depths)) > 1:
         raise ValueError("all blocks must be nested equally deep")
     rank = max(depths[0], *(each.ndim for each in blocks))

@@ -31,6 +31,8 @@ def known_values(shape: Sequence[int], element: Expr) -> np.ndarray[Any, Any] | 
         elif name not in stages:
             stages[name] = recording.stages[name]
             pending += stages[name].sources
+    if any(x.run_time_numbers for x in (own, *stages.values())):
+        return None
     if own.size + sum(map(useful_points, stages.values())) > MOST_POINTS_EVALUATED:
         return None
     ordered = [stage for name, stage in recording.stages.items() if name in stages] if stages else []

@@ -15,6 +15,7 @@ import numpy as np
 
 from loopwright.ir.algebra.expr import Const, Expr, Load, Op, element_at, index_operations, select, unchecked
 from loopwright.ir.algebra.index import Index, flatten, unflatten
+from loopwright.ir.algebra.unknowns import largest, smallest
 from loopwright.ir.pipeline.stage import MOST_FOLDED_OPERATIONS, Stage, axes_of
 from loopwright.ir.tracing import boxes
 from loopwright.ir.tracing.boxes import Box
@@ -129,7 +130,7 @@ class Memory:
             return
         if self._bounds is None or count == len(self._bounds):
             self._bounds = np.resize([0] if self._bounds is None else self._bounds, (2 * count + 4, 2 * len(box)))
-        own = [*(each[0] for each in box), *(-each[-1] for each in box)]
+        own = [*(smallest(each.start) for each in box), *(-largest(boxes.last(each)) for each in box)]
         for number in np.flatnonzero((self._bounds[:count] >= own).all(1) if piece.region.is_block else ())[::-1]:
             if boxes.contains(box, self._pieces[number].region.box):
                 del self._pieces[number]
@@ -142,7 +143,7 @@ class Memory:
         """Return the pieces whose bounds overlap a box's, newest first."""
         if self._bounds is None or not self._pieces:
             return []
-        limits = [*(each[-1] for each in box), *(-each[0] for each in box)]
+        limits = [*(largest(boxes.last(each)) for each in box), *(-smallest(each.start) for each in box)]
         numbers = np.flatnonzero((self._bounds[: len(self._pieces)] <= limits).all(1))
         return [self._pieces[number] for number in numbers[::-1].tolist()]
 
@@ -150,7 +151,7 @@ class Memory:
         """Return whether a piece is a block that no later one overlaps."""
         box = piece.region.box
         overlapping = (other for other in self._near(box) if boxes.intersection(other.region.box, box) is not None)
-        return piece.region.is_block and piece is next(overlapping)
+        return piece.region.is_block and boxes.is_plain(box) and piece is next(overlapping)
 
     def _visible(self, box: Box) -> tuple[list[Piece], bool]:
         """Return the pieces that may show in a box, oldest first, and whether they cover it."""

@@ -10,6 +10,7 @@ import numpy as np
 
 from loopwright.ir.algebra.expr import Const, Expr, Load, Op
 from loopwright.ir.algebra.index import ZERO, Index, Lookup
+from loopwright.ir.algebra.sizes import as_whole
 from loopwright.ir.tracing.array import Traced, as_traced
 from loopwright.ir.tracing.recording import current
 from loopwright.ir.tracing.views import alias
@@ -60,7 +61,7 @@ def _terms(value: Expr, depth: int) -> Counter[Expr | None]:
     """Return an integer as a sum of multiples of other values. The key None stands for 1."""
     stage = current().stages.get(value.tensor) if isinstance(value, Load) else None
     if isinstance(value, Const):
-        return Counter({None: int(value.value)})
+        return Counter({None: as_whole(value.value)})
     if stage and not stage.axes and not stage.reducer and depth < _DEEPEST:
         return _terms(stage.body[0], depth + 1)
     if not isinstance(value, Op) or value.name not in ("add", "subtract", "multiply", "convert"):

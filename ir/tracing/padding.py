@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Sequence
 from typing import Any, Final, NamedTuple
 
@@ -13,6 +12,8 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from loopwright.ir.algebra.dtypes import FLOAT64
 from loopwright.ir.algebra.expr import Expr, all_of, index_value, is_inside, select
 from loopwright.ir.algebra.index import ZERO, Index, Lookup
+from loopwright.ir.algebra.sizes import whole
+from loopwright.ir.algebra.unknowns import is_fixed, possibly, surely
 from loopwright.ir.tracing.array import Traced, as_traced, handles, leaves
 from loopwright.ir.tracing.elementwise import astype
 from loopwright.ir.tracing.joins import chosen_by, computed, concatenate, known, sliced, with_extent
@@ -39,7 +40,7 @@ class _Runs(NamedTuple):
     def of(index: Index, starts: Sequence[int], sources: Sequence[Index]) -> _Runs:
         """Return the runs that `index` reaches."""
         ends = [*starts[1:], index.high + 1]
-        reached = [n for n, end in enumerate(ends) if max(starts[n], index.low) < end]
+        reached = [n for n, end in enumerate(ends) if possibly(starts[n] < end) and possibly(index.low < end)]
         return _Runs(index, [starts[n] for n in reached], [sources[n] for n in reached])
 
 
@@ -74,7 +75,7 @@ def _extended(mode: str, index: Index, extent: int) -> _Runs:
         before, after = index + period, index - period
     else:
         before, after = index * -1 + mirror, index * -1 + (period + mirror)
-    if mode == "edge" or (index.low >= 1 - extent and index.high < 2 * extent - 1):
+    if mode == "edge" or (surely(index.low >= 1 - extent) and surely(index.high < 2 * extent - 1)):
         return _Runs.of(index, [index.low, 0, extent], [before, index, after])
     phase = index % period
     return _Runs.of(phase, [0, extent], [phase, phase * -1 + (period + mirror)])
@@ -88,11 +89,11 @@ def roll(a: Any, shift: Any, axis: Any = None) -> Any:
     axes = normalize_axis_tuple(axis, a.ndim, allow_duplicate=True)
     if isinstance(shift, Traced):
         return _rolled_by_data(a, shift, axes)
-    if np.ndim(shift) > 1:
+    if (given := known(shift, "the shifts")).ndim > 1:
         raise ValueError("shift and axis must be numbers or sequences of them")
     shifts = [0] * a.ndim
-    for step, dimension in np.broadcast(shift, axes):
-        shifts[dimension] += int(step)
+    for step, dimension in np.broadcast(given, axes):
+        shifts[dimension] += int(step) if is_fixed(step) else step
 
     def element(at: list[Index]) -> Expr:
         moved = [index - step % extent for index, step, extent in zip(at, shifts, a.shape, strict=True)]
@@ -144,9 +145,9 @@ def _widths(pad_width: Any, rank: int) -> list[list[int]]:
         by_axis = dict(zip(normalize_axis_tuple(list(pad_width), rank), pad_width.values(), strict=True))
         pad_width = [np.broadcast_to(by_axis.get(axis, 0), 2) for axis in range(rank)]
     given = known(pad_width, "the widths")
-    if given.dtype.kind != "i" or (given < 0).any():
+    if given.dtype.kind not in "iO" or any(width < 0 for width in given.flat):
         raise ValueError(f"the widths must be whole numbers, none negative, not {pad_width!r}")
-    return [[*map(operator.index, pair)] for pair in np.broadcast_to(given, (rank, 2))]
+    return [[*map(whole, pair)] for pair in np.broadcast_to(given, (rank, 2))]
 
 
 def _fills(values: Any, a: Traced) -> list[list[Expr]]:

@@ -29,6 +29,8 @@ from loopwright.ir.algebra.expr import (
     select,
 )
 from loopwright.ir.algebra.index import ZERO, Index, Lookup, Var, flatten, unflatten
+from loopwright.ir.algebra.sizes import typical
+from loopwright.ir.algebra.unknowns import possibly
 from loopwright.ir.pipeline.stage import axes_of
 from loopwright.ir.tracing import boxes
 from loopwright.ir.tracing.array import Traced, as_traced
@@ -41,6 +43,7 @@ from loopwright.ir.tracing.memory import as_element
 from loopwright.ir.tracing.reductions import KIND_OF_UFUNC, LOGICAL_KINDS, fold
 from loopwright.ir.tracing.regions import Found, Piece, Region, as_block, points, steps_to
 from loopwright.ir.tracing.scatters import scattered
+from loopwright.ir.tracing.shapes import broadcast_shapes
 from loopwright.ir.tracing.views import broadcast_to, reshape, view
 from loopwright.support import limits
 from loopwright.support.errors import TraceError
@@ -56,7 +59,7 @@ class Places:
 
     def __init__(self, arrays: Sequence[Traced], extents: Sequence[int], mask: Traced | None = None) -> None:
         """An index counts only where `mask` is true, and only if it is in bounds."""
-        self.shape, self.extents = np.broadcast_shapes(*(array.shape for array in arrays)), tuple(extents)
+        self.shape, self.extents = broadcast_shapes(*(array.shape for array in arrays)), tuple(extents)
         self.size, self.count, at = math.prod(self.shape), math.prod(extents), points(self.shape)
         self.at: list[Index] = []
         tests = [mask.broadcast_at(at)] if mask is not None else []
@@ -75,7 +78,7 @@ class Places:
             ):
                 self.at.append(index if index.low >= 0 else index + extent)
             else:
-                self.at.append(Index({Lookup(value, extent): 1}) if extent > 1 else ZERO)
+                self.at.append(Index({Lookup(value, extent): 1}) if possibly(extent > 1) else ZERO)
         self.counts = all_of(tests)
 
     def unravelled(self, shape: Sequence[int]) -> Places:
@@ -88,7 +91,7 @@ class Places:
     def _solved(self) -> dict[Var, int] | None:
         """For each axis of the indices, a dimension whose index tells the position along it, if all have one."""
         sole = {next(iter(index.terms)): d for d, index in enumerate(self.at) if len(index.terms) == 1}
-        axes = [axis for axis in axes_of(self.shape) if axis.extent > 1]
+        axes = [axis for axis in axes_of(self.shape) if axis.is_long]
         return {axis: sole[axis] for axis in axes} if all(axis in sole for axis in axes) else None
 
     @cached_property
@@ -220,7 +223,7 @@ def _scatter(combine: Callable[..., Any], kind: str, target: Traced, places: Pla
     old = target.element
     is_fresh = isinstance(old, Const) and repr(old.value) == repr(identity.value) and combine is not np.subtract
     new = totals if is_fresh else combine(target, totals)
-    if target.memory.changes is None or places.size >= places.count:
+    if target.memory.changes is None or typical(places.size) >= typical(places.count):
         assign(target, new)
         return
     # For an argument, the terms are combined in one slot for each index, and not for each element.

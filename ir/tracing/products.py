@@ -16,6 +16,7 @@ from loopwright.ir.algebra.dtypes import FLOAT16, FLOAT32, as_dtype, promote
 from loopwright.ir.tracing.array import Traced, as_traced, handles
 from loopwright.ir.tracing.elementwise import astype, common_type, operation, promoted, same_kind
 from loopwright.ir.tracing.reductions import fold
+from loopwright.ir.tracing.shapes import hollow
 from loopwright.ir.tracing.views import alias, moveaxis, reshape
 from loopwright.support.errors import TraceError
 
@@ -106,8 +107,8 @@ def einsum(subscripts: Any, *arrays: Any, optimize: Any = False, dtype: Any = No
             if promote(array.element.dtype, wanted_type) is not wanted_type:
                 raise TraceError(f"np.einsum cannot safely cast {array.element.dtype} to dtype={wanted_type}")
         traced = [astype(array, wanted_type) for array in traced]
-    hollow = [np.broadcast_to(np.False_, array.shape) for array in traced]
-    path = np.einsum_path(subscripts, *hollow, optimize=optimize)[0][1:]  # also checks the subscripts
+    examples = [hollow(array.shape) for array in traced]
+    path = np.einsum_path(subscripts, *examples, optimize=optimize)[0][1:]  # also checks the subscripts
     given, arrow, wanted = subscripts.replace(" ", "").partition("->")
     operands: list[Operand] = [(a, _labels(text, a.ndim)) for a, text in zip(traced, given.split(","), strict=True)]
     counts = Counter(label for _, labels in operands for label in labels)
@@ -155,7 +156,7 @@ def _contract_group(operands: Sequence[Operand], result: Sequence[Hashable]) -> 
     numbers = {label: number for number, label in enumerate(_extents("einsum", operands))}
     lists: list[Any] = []
     for array, labels in operands:
-        lists += [np.broadcast_to(np.False_, array.shape), [numbers[label] for label in labels]]
+        lists += [hollow(array.shape), [numbers[label] for label in labels]]
     path = np.einsum_path(*lists, [numbers[label] for label in result], optimize=("greedy", 2**62))[0][1:]
     pending = [(promoted(array, dtype), labels) for array, labels in operands]
     for group in path:

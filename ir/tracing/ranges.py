@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -11,8 +10,10 @@ import numpy as np
 
 from loopwright.ir.algebra.dtypes import FLOAT64, INT64, as_dtype
 from loopwright.ir.algebra.index import row_major_strides
+from loopwright.ir.algebra.sizes import whole
 from loopwright.ir.tracing.array import Traced, as_traced, handles, lays_out
 from loopwright.ir.tracing.elementwise import astype, common_type, is_scalar, where
+from loopwright.ir.tracing.shapes import broadcast_shapes
 from loopwright.ir.tracing.views import broadcast_to, grid, moveaxis, reshape
 
 
@@ -20,7 +21,7 @@ from loopwright.ir.tracing.views import broadcast_to, grid, moveaxis, reshape
 def linspace(
     start: Any, stop: Any, num: int = 50, endpoint: bool = True, retstep: bool = False, dtype: Any = None, axis: int = 0
 ) -> Any:
-    count, given = operator.index(num), common_type([start, stop])
+    count, given = whole(num), common_type([start, stop])
     if count < 0:
         raise ValueError(f"the number of samples cannot be {count}")
     working = given if given.is_float else FLOAT64
@@ -59,7 +60,7 @@ def meshgrid(*xi: Any, copy: bool = True, sparse: bool = False, indexing: str = 
     if indexing == "xy":
         places[:2] = places[:2][::-1]
     axes = [reshape(x, [-1 if d == place else 1 for d in range(len(xi))]) for x, place in zip(xi, places, strict=True)]
-    shape = np.broadcast_shapes(*(axis.shape for axis in axes))
+    shape = broadcast_shapes(*(axis.shape for axis in axes))
     grids = [axis if sparse else broadcast_to(axis, shape) for axis in axes]
     return tuple(each.copied() if copy else each for each in grids)
 
@@ -94,7 +95,7 @@ def positions_in(indices: Any, extent: int, mode: str) -> Any:
 
 @handles(np.unravel_index)
 def unravel_index(indices: Any, shape: Any, order: str = "C") -> tuple[Any, ...]:
-    extents = np.broadcast_shapes(shape)
+    extents = broadcast_shapes(shape)
     if order not in ("C", "F"):
         raise ValueError(f"order must be 'C' or 'F', not {order!r}")
     if order == "F":
@@ -105,7 +106,7 @@ def unravel_index(indices: Any, shape: Any, order: str = "C") -> tuple[Any, ...]
 
 @handles(np.ravel_multi_index)
 def ravel_multi_index(multi_index: Any, dims: Any, mode: Any = "raise", order: str = "C") -> Any:
-    extents = np.broadcast_shapes(dims)
+    extents = broadcast_shapes(dims)
     if order not in ("C", "F"):
         raise ValueError(f"order must be 'C' or 'F', not {order!r}")
     strides = row_major_strides(extents) if order == "C" else row_major_strides(extents[::-1])[::-1]

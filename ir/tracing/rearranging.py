@@ -12,9 +12,11 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from loopwright.ir.algebra.expr import constant
+from loopwright.ir.algebra.sizes import lesser
 from loopwright.ir.tracing.array import Traced, as_traced, handles
 from loopwright.ir.tracing.elementwise import where
 from loopwright.ir.tracing.joins import along_axis, computed, known, picked, sliced, with_extent, with_rank
+from loopwright.ir.tracing.shapes import broadcast_shapes
 from loopwright.ir.tracing.views import broadcast_to, grid, moveaxis, reshape
 
 
@@ -25,7 +27,7 @@ def array_split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Trace
         cuts = given.tolist()
     elif int(given) > 0:
         length, longer = divmod(a.shape[normalize_axis_index(axis, a.ndim)], int(given))
-        cuts = [number * length + min(number, longer) for number in range(1, int(given))]
+        cuts = [number * length + lesser(number, longer) for number in range(1, int(given))]
     else:
         raise ValueError("the number of sections must be above 0")
     return [sliced(a, axis, start, stop) for start, stop in itertools.pairwise([0, *cuts, None])]
@@ -64,7 +66,7 @@ handles(np.atleast_3d)(_at_least(lambda a: with_rank(a, 2)[..., None] if np.ndim
 
 @handles(np.broadcast_arrays)
 def broadcast_arrays(*arrays: Any) -> tuple[Traced, ...]:
-    shape = np.broadcast_shapes(*map(np.shape, arrays))
+    shape = broadcast_shapes(*map(np.shape, arrays))
     return tuple(a if a.shape == shape else broadcast_to(a, shape) for a in map(as_traced, arrays))
 
 
@@ -87,7 +89,7 @@ def repeat(a: Any, repeats: Any, axis: int | None = None) -> Any:
     (array, along), counts = along_axis(a, axis), known(repeats, "the numbers of repeats")
     if counts.size != 1:
         return picked([array], np.repeat(np.arange(array.shape[along]), counts), along)
-    count = len(np.repeat(False, counts))
+    count = counts.item() if counts.dtype == object else len(np.repeat(False, counts))
     shape = with_extent(array.shape, along, array.shape[along] * count)
     return computed(
         "repeat", shape, array.element.dtype, lambda at: array.at([*at[:along], at[along] // count, *at[along + 1 :]])
@@ -96,7 +98,7 @@ def repeat(a: Any, repeats: Any, axis: int | None = None) -> Any:
 
 @handles(np.tile)
 def tile(A: Any, reps: Any) -> Traced:
-    counts = np.broadcast_shapes(known(reps, "the numbers of repeats").tolist())
+    counts = broadcast_shapes(known(reps, "the numbers of repeats").tolist())
     a = with_rank(A, len(counts))
     shape = [*map(operator.mul, a.shape, (1,) * (a.ndim - len(counts)) + counts)]
     return computed("tile", shape, a.element.dtype, lambda at: a.at([*map(operator.mod, at, a.shape)]))
@@ -104,7 +106,7 @@ def tile(A: Any, reps: Any) -> Traced:
 
 @handles(np.resize)
 def resize(a: Any, new_shape: Any) -> Traced:
-    flat, shape = reshape(a, -1), np.broadcast_shapes(new_shape)
+    flat, shape = reshape(a, -1), broadcast_shapes(new_shape)
     if not flat.size:
         return Traced(shape, constant(0, flat.element.dtype))
     cycled = computed("resize", [math.prod(shape)], flat.element.dtype, lambda at: flat.at([at[0] % flat.size]))

@@ -16,10 +16,13 @@ from loopwright.ir.algebra.dtypes import BOOL, FLOAT64, INT32, INT64, UINT64, DT
 from loopwright.ir.algebra.expr import Expr, IndexValue, Op, Param, apply, constant, convert
 from loopwright.ir.algebra.index import flatten
 from loopwright.ir.algebra.reducers import Monoid
+from loopwright.ir.algebra.sizes import Symbolic, greater
+from loopwright.ir.algebra.unknowns import largest
 from loopwright.ir.pipeline.stage import Stage, axes_of, reduce_axes_of
 from loopwright.ir.tracing.array import Traced, as_traced, handles
 from loopwright.ir.tracing.elementwise import astype, call, float_type, is_scalar, operation, promoted, scalar
 from loopwright.ir.tracing.recording import current
+from loopwright.ir.tracing.shapes import broadcast_shapes
 from loopwright.ir.tracing.views import broadcast_to, diagonal, reshape
 from loopwright.support.errors import TraceError
 
@@ -37,7 +40,7 @@ def fold(
     """Record the reduction of `terms`, one array for each field of the state. `numbered` adds each term's position."""
     if current().scalar_mode:
         raise TraceError("a reducer's functions work on scalars, and cannot reduce")
-    shape = np.broadcast_shapes(*(term.shape for term in terms))
+    shape = broadcast_shapes(*(term.shape for term in terms))
     gone = reduced_axes(len(shape), axis)
     kept = [extent for d, extent in enumerate(shape) if d not in gone]
     axes, reduce_axes = axes_of(kept), reduce_axes_of([shape[d] for d in gone])
@@ -136,7 +139,7 @@ def _position_of(kind: str) -> Callable[..., Any]:
     def handler(a: Any, axis: Any = None, *, keepdims: bool = False) -> Traced:
         a = as_traced(a)
         _require_terms(kind, a, axis)
-        reducer = reducers.arg_extreme(kind, a.element.dtype, INT32 if _count(a, axis) < 1 << 30 else INT64)
+        reducer = reducers.arg_extreme(kind, a.element.dtype, INT32 if largest(_count(a, axis)) < 1 << 30 else INT64)
         return fold(kind, reducer, [a], axis, keepdims, numbered=True)[0]
 
     return handler
@@ -154,7 +157,7 @@ def _sum_where(terms: Any, mask: Any, axis: Any, dtype: DType, keepdims: bool) -
 
 
 def _count_where(a: Traced, mask: Any, axis: Any, dtype: DType, keepdims: bool) -> Any:
-    whole = INT32 if _count(a, axis) <= extremes(INT32)[1] else INT64
+    whole = INT32 if largest(_count(a, axis)) <= extremes(INT32)[1] else INT64
     return astype(repeated("sum", broadcast_to(mask, a.shape), axis, whole, keepdims), dtype.held)
 
 
@@ -196,12 +199,16 @@ def var(
         squares = deviations**2
     dtype = squares.element.dtype if squares.element.dtype.is_float else result
     if where is True:
-        return _averaged("var", squares, axis, dtype, keepdims, max(_count(a, axis) - lost, 0))
+        return _averaged("var", squares, axis, dtype, keepdims, _at_least_zero(_count(a, axis) - lost))
     total, count = _sum_where(squares, where, axis, dtype, keepdims), _count_where(a, where, axis, dtype, keepdims)
     if mean is None:  # the sum of the deviations corrects for the rounding of the mean
         drift = _sum_where(deviations, where, axis, dtype, keepdims)
         total = np.maximum(total - drift * (drift / count), 0)
     return promoted(total / np.maximum(count - lost, 0), dtype)
+
+
+def _at_least_zero(count: Any) -> Any:
+    return greater(count, 0) if isinstance(count, Symbolic) else max(count, 0)
 
 
 @handles(np.std)

@@ -12,6 +12,7 @@ from typing import NamedTuple, TypeAlias
 
 from loopwright.ir.algebra.expr import TRUE, Expr, all_of, element_at, is_inside
 from loopwright.ir.algebra.index import ZERO, Index, Var
+from loopwright.ir.algebra.unknowns import magnitude, possibly
 from loopwright.ir.pipeline.stage import axes_of
 from loopwright.ir.tracing import boxes
 from loopwright.ir.tracing.boxes import Box
@@ -67,7 +68,9 @@ def steps_to(offset: Index, step: int, count: int) -> tuple[Expr, Index]:
 
 def block(box: Box) -> Region:
     def find(at: Sequence[Index]) -> Found:
-        found = [steps_to(index - each.start, each.step, len(each)) for index, each in zip(at, box, strict=True)]
+        found = [
+            steps_to(index - each.start, each.step, boxes.length(each)) for index, each in zip(at, box, strict=True)
+        ]
         return all_of(test for test, _ in found), [own for _, own in found]
 
     shape = boxes.shape_of(box)
@@ -85,14 +88,14 @@ def window(
     axes, box = axes_of(shape), boxes.around(at)
     moving = [[atom for atom in index.terms if atom.variables] for index in at]
     used = [atom for atoms in moving for atom in atoms]
-    is_slice = all(len(atoms) < 2 for atoms in moving) and len(used) == sum(extent > 1 for extent in shape)
-    if is_slice and set(used) == {axis for axis in axes if axis.extent > 1}:
+    is_slice = all(len(atoms) < 2 for atoms in moving) and len(used) == sum(possibly(extent > 1) for extent in shape)
+    if is_slice and set(used) == {axis for axis in axes if axis.is_long}:
         return Region(tuple(shape), tuple(at), box, lambda indices: _find_in_slice(axes, at, indices))
 
-    strides = {axis: address.stride(axis) or 0 for axis in axes if axis.extent > 1}
-    ascending, reach = sorted(strides, key=lambda axis: abs(strides[axis])), 0
+    strides = {axis: address.stride(axis) or 0 for axis in axes if axis.is_long}
+    ascending, reach = sorted(strides, key=lambda axis: magnitude(strides[axis])), 0
     for axis in ascending:
-        if abs(strides[axis]) <= reach:
+        if possibly(abs(strides[axis]) <= reach):
             return None
         reach += abs(strides[axis]) * (axis.extent - 1)
     lowest = address.substitute({axis: ZERO + (axis.extent - 1) * (stride < 0) for axis, stride in strides.items()})

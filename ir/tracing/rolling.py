@@ -21,6 +21,7 @@ import numpy as np
 from loopwright.ir.algebra.dtypes import INT64
 from loopwright.ir.algebra.expr import Const, Expr, IndexValue, Load, Op, is_bounds_check, substitute
 from loopwright.ir.algebra.index import Index, Lookup, Var
+from loopwright.ir.algebra.unknowns import is_fixed
 from loopwright.ir.pipeline.scatters import as_scatter
 from loopwright.ir.pipeline.stage import axes_of
 from loopwright.ir.tracing import boxes
@@ -126,6 +127,8 @@ class _Loop:
 
     def _constants(self, nodes: Sequence[Const]) -> Expr:
         dtype = nodes[0].dtype
+        if not is_fixed(*(node.value for node in nodes)):
+            raise _Unlike
         steps = {later.value - node.value for node, later in itertools.pairwise(nodes)}
         if dtype is INT64 and len(steps) == 1 and max(abs(node.value) for node in nodes) < limits.ELEMENTS.most:
             return IndexValue(INT64, self.turn.index * int(steps.pop()) + int(nodes[0].value))

@@ -29,7 +29,9 @@ from loopwright.ir.algebra.expr import (
     walk,
 )
 from loopwright.ir.algebra.ops import OPERATIONS, ROUNDED
+from loopwright.ir.algebra.reals import Real
 from loopwright.ir.algebra.reducers import ARG_KINDS, CUSTOM
+from loopwright.ir.algebra.unknowns import is_fixed
 from loopwright.ir.pipeline.stage import Output, Stage
 
 _SELECTING_REDUCERS: Final = ("max", "min", "fmax", "fmin")
@@ -102,7 +104,12 @@ def _passed_on(value: Expr) -> list[Load]:
 
 def _with_rounded_constant(node: Expr) -> Expr:
     if isinstance(node, Const) and node.dtype.is_float:
-        return constant(round_number(node.value, node.dtype), node.dtype)
+        return constant(
+            Real.of(f"as_{node.dtype}", node.value)
+            if not is_fixed(node.value)
+            else round_number(node.value, node.dtype),
+            node.dtype,
+        )
     return node
 
 

@@ -27,6 +27,7 @@ from loopwright.ir.tracing.reductions import (
     require_bool_result,
     ufunc_reducer,
 )
+from loopwright.ir.tracing.shapes import broadcast_shapes
 from loopwright.ir.tracing.views import reshape
 from loopwright.support.errors import TraceError
 
@@ -35,7 +36,7 @@ def scan(label: str, reducer: Monoid, terms: Sequence[Traced], axis: int) -> lis
     """Record the running fold of `terms`, one array for each field of the state."""
     if current().scalar_mode:
         raise TraceError("a reducer's functions work on scalars, and cannot scan")
-    shape = np.broadcast_shapes(*(term.shape for term in terms))
+    shape = broadcast_shapes(*(term.shape for term in terms))
     axes = axes_of(shape)
     along, at = axes[normalize_axis_index(axis, len(shape))], [each.index for each in axes]
     body = tuple(convert(t.broadcast_at(at), field.dtype) for t, field in zip(terms, reducer.identity, strict=True))

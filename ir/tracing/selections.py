@@ -19,6 +19,8 @@ from loopwright.ir.algebra.dtypes import INT32, INT64
 from loopwright.ir.algebra.expr import Const, Expr, IndexValue, Load, Op, convert, rewrite, walk
 from loopwright.ir.algebra.index import Index, Lookup
 from loopwright.ir.algebra.selection import MOST_SELECTED, Selection
+from loopwright.ir.algebra.sizes import greater, lesser
+from loopwright.ir.algebra.unknowns import is_fixed, largest, possibly
 from loopwright.ir.pipeline.stage import Output, Stage, Table, axes_of, reduce_axes_of
 from loopwright.ir.tracing.array import Traced
 from loopwright.ir.tracing.joins import chosen_by
@@ -78,7 +80,7 @@ def _without_whole_readers(sort: Stage, later: Sequence[Stage], returned: Collec
     kept, inlined = [], dict[str, Stage]()
     for stage in (each.inlining(inlined) for each in later):
         ranks = [load.at[sort.axes.index(along)] for load in stage.loads if load.tensor == sort.name]
-        is_whole = along.extent > MOST_SELECTED and any(rank.span == along.span for rank in ranks)
+        is_whole = possibly(along.extent > MOST_SELECTED) and any(rank.span == along.span for rank in ranks)
         if is_whole and not (stage.reducer or stage.name in returned):
             inlined[stage.name] = stage
         else:
@@ -94,7 +96,7 @@ def _selected(sort: Stage, readers: Sequence[Stage], recording: Recording) -> li
     for reader in readers:
         for load, (low, high) in _ranks_read(reader, sort.name, axis, length, recording.tables):
             known_low, known_high = spans.get(load, (low, high))
-            spans[load] = min(low, known_low), max(high, known_high)
+            spans[load] = lesser(low, known_low), greater(high, known_high)
     stages, replacements = [], dict[Expr, Expr]()
     for kind, group in _by_end(spans, length).items():
         count = _count(kind, [*group.values()], length)
@@ -109,7 +111,7 @@ def _selected(sort: Stage, readers: Sequence[Stage], recording: Recording) -> li
         stages.append(stage := _selection_stage(sort, axis, selection))
         recording.labels[stage.name] = kind
         for load, (low, high) in group.items():
-            row, ranks = load.at[:axis] + load.at[axis + 1 :], range(low, high + 1)
+            row, ranks = load.at[:axis] + load.at[axis + 1 :], [low + n for n in range(high - low + 1)]
             fields = [load.field * count + (rank if kind == "smallest" else length - 1 - rank) for rank in ranks]
             replacements[load] = chosen_by(load.at[axis], ranks, [Load(load.dtype, stage.name, f, row) for f in fields])
     return stages + [_replacing(reader, replacements) if sort.name in reader.sources else reader for reader in readers]
@@ -135,7 +137,7 @@ def _selection_stage(sort: Stage, axis: int, selection: Selection) -> Stage:
 
 def _count(kind: str, spans: Sequence[Span], length: int) -> int:
     """Return how many terms a selection must keep to hold these ranks."""
-    return max((high + 1 if kind == "smallest" else length - low for low, high in spans), default=0)
+    return int(max((largest(high + 1 if kind == "smallest" else length - low) for low, high in spans), default=0))
 
 
 def _by_end(spans: dict[Load, Span], length: int) -> dict[str, dict[Load, Span]]:
@@ -170,8 +172,8 @@ def _ranks_read(
             bounds[child] = {i: (min(old[i][0], new[i][0]), max(old[i][1], new[i][1])) for i in old.keys() & new.keys()}
         if isinstance(node, Load) and node.tensor == sort:
             low, high = _span_within(node.at[axis], own, tables)
-            low = min(max(low, 0), length - 1)
-            found.append((node, (low, max(low, min(high, length - 1)))))
+            low = lesser(greater(low, 0), length - 1)
+            found.append((node, (low, greater(low, lesser(high, length - 1)))))
     return found
 
 
@@ -180,7 +182,9 @@ def _assuming(bounds: Bounds, test: Expr, holds: bool) -> Bounds:
     match test:
         case Op(name="bitwise_and", operands=(first, second)) if holds:
             return _assuming(_assuming(bounds, first, holds), second, holds)
-        case Op(name="less" | "greater_equal", operands=(IndexValue(index=index), Const(value=value))):
+        case Op(name="less" | "greater_equal", operands=(IndexValue(index=index), Const(value=value))) if is_fixed(
+            value, index.constant
+        ):
             terms, limit = Index(index.terms), value - index.constant
             low, high = bounds.get(terms, (-math.inf, math.inf))
             is_below = (test.name == "less") == holds
@@ -196,7 +200,10 @@ def _span_within(index: Index, bounds: Bounds, tables: Mapping[str, Table]) -> S
         if isinstance(term, Lookup) and isinstance(term.value, Load) and term.value.tensor in tables:
             places = tables[term.value.tensor].array().astype(int) % term.extent
             span = int(places.min()), int(places.max())
-        low, high = low + min(end * coefficient for end in span), high + max(end * coefficient for end in span)
+        low, high = (
+            low + lesser(*(end * coefficient for end in span)),
+            high + greater(*(end * coefficient for end in span)),
+        )
     for terms, ends in bounds.items():
         atom = next(iter(terms.terms), None)
         factor = index.terms.get(atom, 0) // terms.terms[atom] if atom else 0

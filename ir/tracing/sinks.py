@@ -13,6 +13,7 @@ from typing import Final
 from loopwright.ir.algebra.dtypes import BOOL, INT64
 from loopwright.ir.algebra.expr import TRUE, Expr, IndexValue, constant, index_value
 from loopwright.ir.algebra.index import ZERO, Index, Lookup, flatten, unflatten
+from loopwright.ir.algebra.sizes import typical
 from loopwright.ir.pipeline.stage import Sink, Stage, axes_of
 from loopwright.ir.tracing import boxes
 from loopwright.ir.tracing.array import Traced
@@ -45,7 +46,7 @@ def _update(memory: Memory, changes: Sequence[Piece]) -> Piece:
     whole = block(boxes.hull([region.box for region in regions]))
     if len(regions) == 1:
         whole = regions[0]
-    elif _SPARSE_FACTOR * sum(region.size for region in regions) <= whole.size:
+    elif _SPARSE_FACTOR * sum(typical(region.size) for region in regions) <= typical(whole.size):
         return _listed(memory, regions)
     else:
         touched = Memory(memory.shape, constant(False, BOOL))
@@ -62,7 +63,7 @@ def _listed(memory: Memory, regions: Sequence[Region]) -> Piece:
     def joined(elements: Sequence[Expr]) -> Expr:
         flat, start = Memory([size], constant(0, elements[0].dtype)), 0
         for region, element in zip(regions, elements, strict=True):
-            part = block((range(start, start + region.size),))
+            part = block((boxes.stretch(start, start + region.size - 1),))
             flat.write(Piece(part, reshape(Traced(region.shape, element), -1).element))
             start += region.size
         return flat.read([size], points([size]))

@@ -16,6 +16,7 @@ from loopwright.ir.tracing import reductions, scans, views
 from loopwright.ir.tracing.array import Traced, as_traced, operand
 from loopwright.ir.tracing.elementwise import astype, is_scalar, operation
 from loopwright.ir.tracing.recording import current, is_tracing
+from loopwright.ir.tracing.shapes import broadcast_shapes
 from loopwright.support.errors import TraceError, unknown
 
 
@@ -120,7 +121,7 @@ class Reducer:
 
     def _record(self, arrays: Sequence[Any], fold: Callable[[Monoid, list[Traced]], list[Traced]]) -> Any:
         identity, traced = _as_tuple(self.identity), [as_traced(array) for array in arrays]
-        shape = np.broadcast_shapes(*(array.shape for array in traced))
+        shape = broadcast_shapes(*(array.shape for array in traced))
         lifted = _as_tuple(self.lift(*traced)) if self.lift else tuple(traced)
         if len(lifted) != len(identity):
             raise TraceError(f"the reducer's identity has {len(identity)} field(s), but a term has {len(lifted)}")

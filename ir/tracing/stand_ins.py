@@ -20,7 +20,7 @@ from typing import Any, Final, cast
 
 import numpy as np
 
-from loopwright.ir.tracing import unseen_calls
+from loopwright.ir.tracing import run_time_numbers, unseen_calls
 from loopwright.ir.tracing.array import handles
 from loopwright.ir.tracing.call_sites import is_reading_a_callee, is_reading_an_attribute
 from loopwright.ir.tracing.constants import Constants
@@ -48,9 +48,9 @@ _SESSION: Final[ContextVar[_Session | None]] = ContextVar("stand-ins", default=N
 
 
 @contextmanager
-def standing_in(recording: Recording) -> Iterator[None]:
+def standing_in(recording: Recording, *, is_ranged: bool = False) -> Iterator[None]:
     """Make `stand_in` give stand-ins for the length of a trace."""
-    session = _Session(recording)
+    session = _Session(recording, is_ranged)
     token = _SESSION.set(session)
     try:
         yield
@@ -234,8 +234,8 @@ class _Globals(dict[str, Any]):
     def __getitem__(self, name: str) -> Any:
         self._session.pass_on_assignments()
         reader = sys._getframe(1)
-        if name in _WHEN_CALLED and name not in self.original and is_reading_a_callee(reader):
-            return _WHEN_CALLED[name]
+        if name in self._session.builtins and name not in self.original and is_reading_a_callee(reader):
+            return self._session.builtins[name]
         return _stand_in_for(reader, self.original[name])
 
     def expect(self, names: frozenset[str]) -> None:
@@ -253,12 +253,14 @@ class _Globals(dict[str, Any]):
 
 
 class _Session:
-    def __init__(self, recording: Recording) -> None:
+    def __init__(self, recording: Recording, is_ranged: bool) -> None:
+        self.builtins = _WHEN_CALLED | run_time_numbers.BUILTINS if is_ranged else _WHEN_CALLED
+        """Those that have a stand-in where they are called."""
         self.originals: dict[int, Any] = {}
         """By the identity of a stand-in."""
-        self._stand_ins: dict[int, Any] = {}
+        self._stand_ins: dict[int, Any] = dict(run_time_numbers.STAND_INS) if is_ranged else {}
         self._globals: dict[int, _Globals] = {}
-        self.constants, self._reaches_numpy = Constants(recording), Reach()
+        self.constants, self._reaches_numpy = Constants(recording), Reach(from_all_code=is_ranged)
         self._endings: list[Callable[[], None]] = []
 
     def close(self) -> None:
@@ -341,7 +343,9 @@ class _Session:
         return copy
 
     def _needs_stand_in(self, value: Any) -> bool:
-        return self._reaches_numpy(value) or (issubclass(type(value), ModuleType) and not is_library(value.__name__))
+        is_users_module = issubclass(type(value), ModuleType) and not is_library(value.__name__)
+        has_one = id(value) in run_time_numbers.STAND_INS and id(value) in self._stand_ins
+        return is_users_module or has_one or self._reaches_numpy(value)
 
     def _container(self, value: Any) -> Any:
         if isinstance(value, tuple | frozenset):

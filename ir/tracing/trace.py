@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import traceback
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,11 +13,14 @@ import numpy as np
 from loopwright.ir.algebra.dtypes import FLOAT64
 from loopwright.ir.algebra.expr import Load, walk
 from loopwright.ir.algebra.index import row_major_strides
+from loopwright.ir.algebra.sizes import Size, Symbolic
+from loopwright.ir.algebra.unknowns import RangeError, in_users_code
 from loopwright.ir.pipeline.pipeline import Pipeline
+from loopwright.ir.pipeline.size_sources import size_sources
 from loopwright.ir.pipeline.stage import Spec, spec
 from loopwright.ir.pipeline.stage_graph import as_allowances
 from loopwright.ir.tracing import creation, indexing  # noqa: F401  (they register their handlers)
-from loopwright.ir.tracing.array import Traced, as_traced
+from loopwright.ir.tracing.array import Traced, as_traced, dispatch_ufunc
 from loopwright.ir.tracing.folding import to_pipeline
 from loopwright.ir.tracing.layouts import order_of
 from loopwright.ir.tracing.masks import Selected, refuse
@@ -37,13 +40,21 @@ def trace(function: Callable[..., Any], *inputs: Any, allow: Iterable[str] = ())
     An example gives its layout too. A tuple returned is several outputs, and an argument that the function writes into
     is changed in place. `allow` names the looser arithmetic that kernels may use.
     """
+    return traced(function, inputs, allow)
+
+
+def traced(
+    function: Callable[..., Any], inputs: Sequence[Any], allow: Iterable[str], has_floats: bool = False
+) -> Pipeline:
+    """Do the work of `trace`. `has_floats` says that the function holds floats that are known only at run time."""
     if not callable(function):
         raise ArgumentError(f"expected a function to trace, not {type(function).__name__}")
     name, allowed = getattr(function, "__name__", "pipeline").strip("<>"), as_allowances(allow)
     limits.INPUTS.check(name, len(inputs))
     specs = {key: _as_spec(key, value) for key, value in zip(_names(function, name, inputs), inputs, strict=True)}
     recording = Recording(specs)
-    with recording.active(), standing_in(recording):
+    is_ranged = _check_sizes(specs) or has_floats
+    with recording.active(), standing_in(recording, is_ranged=is_ranged), in_users_code(dispatch_ufunc):
         arguments = {key: _argument(key, specs[key], given) for key, given in zip(specs, inputs, strict=True)}
         try:
             returned = stand_in(function)(*arguments.values())
@@ -68,9 +79,23 @@ def trace(function: Callable[..., Any], *inputs: Any, allow: Iterable[str] = ())
                 f"{name} must return an array or a tuple of arrays, or write into an argument, "
                 f"but returned {returned!r}"
             )
-    pipeline = to_pipeline(name, recording, results, several, allowed, sinks)
+    try:
+        pipeline = to_pipeline(name, recording, results, several, allowed, sinks)
+    except RangeError as error:
+        raise TraceError(f"{name} cannot be traced for the whole range: {error}") from error
+    size_sources(pipeline)
     _warn_of_float64(pipeline)
     return pipeline
+
+
+def _check_sizes(specs: Mapping[str, Spec]) -> bool:
+    """Refuse two ranges for one name, and return whether there are any sizes."""
+    numbers = (number for each in specs.values() for number in (*each.shape, *(each.strides or ())))
+    sizes: dict[str, Size] = {}
+    for size in (leaf for number in numbers if isinstance(number, Symbolic) for leaf in number.leaves):
+        if sizes.setdefault(size.name, size) != size:
+            raise ArgumentError(f"the size {size.name!r} cannot be both {sizes[size.name].words} and {size.words}")
+    return bool(sizes)
 
 
 def _argument(name: str, described: Spec, given: Any) -> Traced:
@@ -133,6 +158,6 @@ def _warn_of_float64(pipeline: Pipeline) -> None:
                 f"stage {stage.name!r} computes in float64, which is slow on a GPU, though no input is float64. "
                 "NumPy scalars and arrays such as np.sqrt(2) widen floats, and so do integers; "
                 "use Python numbers, or astype",
-                stacklevel=3,
+                stacklevel=4,
             )
             return

@@ -11,12 +11,14 @@ from collections.abc import Iterator
 
 from loopwright.ir.algebra.expr import Const, Expr, IndexValue, Op, loads
 from loopwright.ir.algebra.index import Var
+from loopwright.ir.algebra.sizes import as_whole
+from loopwright.ir.algebra.unknowns import is_fixed
 
 
 def with_one_unpacked_load(node: Expr) -> Expr:
     """Return a join of pieces of one length so that they share their loads, if all read the same integers."""
     axis = _joined_axis(node)
-    if axis is None:
+    if axis is None or not is_fixed(axis.extent):
         return node
     pieces = list(_pieces(node, axis, 0))
     length, rest = divmod(axis.extent, len(pieces))
@@ -45,7 +47,7 @@ def _pieces(node: Expr, axis: Var, start: int) -> Iterator[tuple[int, Expr]]:
     middle = test.children[1]
     assert isinstance(middle, Const)
     yield from _pieces(earlier, axis, start)
-    yield from _pieces(later, axis, int(middle.value))
+    yield from _pieces(later, axis, as_whole(middle.value))
 
 
 def _with_pieces(node: Expr, axis: Var, pieces: Iterator[Expr]) -> Expr:

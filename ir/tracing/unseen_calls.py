@@ -7,12 +7,15 @@ for a type or compare. `stand_ins` puts these in the place of the originals.
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, Final
 
 import numpy as np
 
+from loopwright.ir.algebra.sizes import Symbolic
+from loopwright.ir.algebra.unknowns import is_fixed
 from loopwright.ir.tracing.array import WRITE_INTO_FIRST, Overriding, Traceable, Traced, as_traced, leaves, operand
 from loopwright.ir.tracing.constants import Constants, is_traced
 from loopwright.ir.tracing.creation import asarray
@@ -60,6 +63,8 @@ class Callee:
         function = self.__value
         if function is np.isscalar:
             return function(*map(_example, arguments), **options)
+        if function is np.prod and not options and len(arguments) == 1 and _are_sizes(arguments[0]):
+            return math.prod(arguments[0])
         if function is np.fromfunction:
             return _from_function(self.__constants, *arguments, **options)
         if is_scalar_type(function) and len(arguments) == 1 and _holds_traced(arguments):
@@ -82,6 +87,12 @@ def _from_function(
 ) -> Any:
     """`np.fromfunction`, on indices that are constants, so that the result may be of any size."""
     return function(*constants.create(np.indices, np.indices, shape, dtype, like=like), **options)
+
+
+def _are_sizes(value: Any) -> bool:
+    return (
+        isinstance(value, tuple | list) and all(isinstance(x, Symbolic | int) for x in value) and not is_fixed(*value)
+    )
 
 
 def _holds_traced(value: Any) -> bool:

@@ -134,7 +134,9 @@ def contents(cell: CellType) -> list[Any]:
 class Reach:
     """Tells, and remembers, from which values NumPy or one of its `CREATORS` can be reached."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, from_all_code: bool = False) -> None:
+        """With `from_all_code`, any function of the user's counts as reaching it."""
+        self._from_all_code = from_all_code
         self._known: dict[int, tuple[Any, bool]] = {}
 
     def __call__(self, value: Any) -> bool:
@@ -143,7 +145,8 @@ class Reach:
         while pending:
             item = pending.popleft()
             _, reaches = self._known.get(id(item), (item, None))
-            if reaches or id(item) in _TARGETS:
+            counts = self._from_all_code and type(item) is FunctionType and is_users_function(item)
+            if reaches or counts or id(item) in _TARGETS:
                 self._known[id(value)] = value, True
                 return True
             has_room = len(seen) < _MOST_VISITS * (2 if type(item) in _CODE else 1)

@@ -14,6 +14,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from loopwright.ir.algebra.dtypes import BOOL, FLOAT64, INT64, as_dtype
 from loopwright.ir.algebra.expr import Expr, constant, index_operations, index_value
 from loopwright.ir.algebra.index import ZERO, Div, Index, Lookup, Mod, flatten, unflatten
+from loopwright.ir.algebra.sizes import Symbolic, greater, lesser, typical, whole
+from loopwright.ir.algebra.unknowns import possibly, surely
 from loopwright.ir.pipeline.stage import MOST_FOLDED_OPERATIONS, Stage, axes_of
 from loopwright.ir.tracing import layouts
 from loopwright.ir.tracing.array import Traced, as_traced, handles, operand
@@ -23,6 +25,16 @@ from loopwright.ir.tracing.formulas import index_formula
 from loopwright.ir.tracing.gathers import as_indices, needs_checking
 from loopwright.ir.tracing.recording import current
 from loopwright.ir.tracing.regions import points
+from loopwright.ir.tracing.shapes import (
+    Run,
+    as_extents,
+    broadcast_shape,
+    broadcast_shapes,
+    checked_shape,
+    hollow,
+    reshaped,
+    sliced,
+)
 from loopwright.support import limits
 from loopwright.support.errors import TraceError
 
@@ -42,7 +54,7 @@ def alias(a: Traced, shape: Sequence[int], source: Callable[[list[Index]], Seque
     `changes` are other attributes of the view. Unless they give its position and strides, `source` must be affine.
     """
     limits.RANK.check("the array", len(shape))
-    shape, memory = tuple(map(int, shape)), a.memory
+    shape, memory = checked_shape(shape), a.memory
     if a.is_scalar or not math.prod(shape):
         return Traced(shape, a.element if math.prod(shape) else constant(0, a.element_type), range(len(shape)))
     at = source([*points(shape)])
@@ -60,11 +72,6 @@ def _strides_in(position: Index, shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(position.terms.get(axis, 0) for axis in axes_of(shape))
 
 
-def _hollow(a: Traced) -> np.ndarray[Any, Any]:
-    """An array of the same shape that takes no memory, on which NumPy works out shapes and checks arguments."""
-    return np.broadcast_to(np.False_, a.shape)
-
-
 def grid(shape: Sequence[int], dimension: int) -> Traced:
     """The positions along one dimension, with length 1 in the others."""
     own = [extent if d == dimension else 1 for d, extent in enumerate(shape)]
@@ -76,8 +83,9 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> An
     start, stop = (0, start) if stop is None else (start, stop)
     if not step:
         raise TraceError("arange: the step cannot be zero")
-    positions = grid([max(0, math.ceil((stop - start) / step))], 0)
-    if all(isinstance(number, int | np.integer) for number in (start, stop, step)):
+    start, stop, step = (int(x) if isinstance(x, np.integer) else x for x in (start, stop, step))
+    positions = grid([greater(0, math.ceil((stop - start) / step))], 0)
+    if all(isinstance(number, int | Symbolic) for number in (start, stop, step)):
         values = positions * step + start
         return values if dtype is None else astype(values, dtype)
     # NumPy finds the first two values in the result's type, and goes on by their difference.
@@ -88,9 +96,9 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> An
 @handles(np.transpose)
 def transpose(a: Any, axes: Sequence[int] | None = None) -> Traced:
     a = as_traced(a)
-    shape = _hollow(a).transpose(axes).shape
+    hollow(a.shape).transpose(axes)
     order = normalize_axis_tuple(range(a.ndim)[::-1] if axes is None else axes, a.ndim)
-    return alias(a, shape, lambda at: [at[order.index(d)] for d in range(a.ndim)])
+    return alias(a, [a.shape[d] for d in order], lambda at: [at[order.index(d)] for d in range(a.ndim)])
 
 
 @handles(np.swapaxes)
@@ -108,7 +116,7 @@ def moveaxis(a: Traced, source: Any, destination: Any) -> Traced:
 @handles(np.reshape)
 def reshape(a: Any, shape: Any, order: str = "C", *, copy: bool | None = None) -> Traced:
     a = as_traced(a)
-    new = _hollow(a).reshape(shape).shape
+    new = reshaped(a.shape, shape)
     if order not in ("C", "F", "A"):
         raise ValueError(f"order must be 'C', 'F' or 'A', not {order!r}")
     if order == "F" or (order == "A" and _flags(a).fnc):
@@ -166,7 +174,7 @@ def memory_order(a: Traced, order: str | None) -> list[int]:
 @handles(np.broadcast_to)
 def broadcast_to(array: Any, shape: Any) -> Traced:
     array = as_traced(array)
-    return alias(array, np.broadcast_to(_hollow(array), shape).shape, array.broadcast_indices, is_writeable=False)
+    return alias(array, broadcast_shape(array.shape, shape), array.broadcast_indices, is_writeable=False)
 
 
 @handles(np.flip)
@@ -177,16 +185,21 @@ def flip(m: Traced, axis: Any = None) -> Any:
 
 @handles(np.diagonal)
 def diagonal(a: Traced, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Traced:
-    shape = _hollow(a).diagonal(offset, axis1, axis2).shape
+    hollow(a.shape).diagonal(offset, axis1, axis2)
     last = moveaxis(a, (axis1, axis2), (-2, -1))
-    row, column = max(-offset, 0), max(offset, 0)
+    row, column = max(-whole(offset), 0), max(whole(offset), 0)
+    shape = (*last.shape[:-2], greater(0, lesser(last.shape[-2] - row, last.shape[-1] - column)))
     return alias(last, shape, lambda at: [*at[:-1], at[-1] + row, at[-1] + column], is_writeable=False)
 
 
 @handles(sliding_window_view)
 def sliding_windows(x: Traced, window_shape: Any, axis: Any = None) -> Traced:
-    shape = sliding_window_view(_hollow(x), window_shape, axis).shape
+    window = as_extents(window_shape)
+    sliding_window_view(hollow(x.shape), tuple(map(typical, window)), axis)
     slid = range(x.ndim) if axis is None else normalize_axis_tuple(axis, x.ndim, allow_duplicate=True)
+    shape = [*x.shape, *window]
+    for dimension, length in zip(slid, window, strict=True):
+        shape[dimension] -= length - 1
 
     def indices(at: list[Index]) -> list[Index]:
         source = at[: x.ndim]
@@ -200,7 +213,7 @@ def sliding_windows(x: Traced, window_shape: Any, axis: Any = None) -> Traced:
 def _triangle(m: Any, k: int, keep: Any) -> Traced:
     m = as_traced(m)
     shape = m.shape[-2:] if m.ndim > 1 else m.shape * 2
-    return where(keep(grid(shape, 1) - grid(shape, 0), operator.index(k)), m, False)
+    return where(keep(grid(shape, 1) - grid(shape, 0), whole(k)), m, False)
 
 
 def getitem(a: Traced, key: Any, *, are_in_bounds: bool = False) -> Traced:
@@ -210,19 +223,21 @@ def getitem(a: Traced, key: Any, *, are_in_bounds: bool = False) -> Traced:
     """
     key = key if isinstance(key, tuple) else (key,)
     parts = [key_part(part) for part in key]
-    is_scalar = len(parts) == a.ndim and all(isinstance(part, int) or getattr(part, "shape", 1) == () for part in parts)
+    is_scalar = len(parts) == a.ndim and all(
+        isinstance(part, int | Symbolic) or getattr(part, "shape", 1) == () for part in parts
+    )
     given = sum(part is not None and part is not Ellipsis for part in parts)
     if given > a.ndim or sum(part is Ellipsis for part in parts) > 1:
         raise IndexError(f"too many indices for an array of shape {a.shape}")
     parts += [] if any(part is Ellipsis for part in parts) else [Ellipsis]
     arrays = [part for part in parts if isinstance(part, Traced)]
-    gathered = np.broadcast_shapes(*(array.shape for array in arrays))
+    gathered = broadcast_shapes(*(array.shape for array in arrays))
     # As in NumPy: the gathered dimensions stand where the arrays did if those are adjacent, and else first.
-    fancy = [n for n, part in enumerate(parts) if arrays and isinstance(part, Traced | int)]
+    fancy = [n for n, part in enumerate(parts) if arrays and isinstance(part, Traced | int | Symbolic)]
     gather_part = fancy[0] if fancy and fancy[-1] - fancy[0] == len(fancy) - 1 else 0
 
     shape: list[int] = []
-    sources: list[tuple[int, range] | Traced | int] = []
+    sources: list[tuple[int, Run] | Traced | int] = []
     gather_at = 0
     for number, part in enumerate(parts):
         if number == gather_part:
@@ -233,12 +248,14 @@ def getitem(a: Traced, key: Any, *, are_in_bounds: bool = False) -> Traced:
                 continue
             extent = a.shape[len(sources)]
             if isinstance(piece, slice):
-                sources.append((len(shape), range(extent)[piece]))
-                shape.append(len(range(extent)[piece]))
-            elif isinstance(piece, int) and not -extent <= piece < extent:
+                sources.append((len(shape), run := sliced(extent, piece)))
+                shape.append(run.length)
+            elif isinstance(piece, Traced):
+                sources.append(piece)
+            elif not -extent <= piece < extent:
                 raise IndexError(f"index {piece} is out of bounds for axis {len(sources)} with size {extent}")
             else:
-                sources.append(piece % extent if isinstance(piece, int) else piece)
+                sources.append(piece + extent if piece < 0 else piece)
     if not math.prod(shape):
         return Traced(shape, constant(0, a.element_type))
     if not a.size:
@@ -253,16 +270,16 @@ def getitem(a: Traced, key: Any, *, are_in_bounds: bool = False) -> Traced:
     def index_at(source: Traced, at: list[Index]) -> Expr:
         return source.broadcast_at(at[gather_at : gather_at + len(gathered)])
 
-    def position(source: tuple[int, range] | Traced | int, extent: int, at: list[Index]) -> Index:
-        if isinstance(source, int):
+    def position(source: tuple[int, Run] | Traced | int, extent: int, at: list[Index]) -> Index:
+        if isinstance(source, int | Symbolic):
             return ZERO + source
         if isinstance(source, tuple):
             return at[source[0]] * source[1].step + source[1].start
         value = index_at(source, at)
         index = as_index(value)
-        if index is not None and index.low >= 0 and index.high < extent:
+        if index is not None and surely(index.low >= 0) and surely(index.high < extent):
             return index
-        return Index({Lookup(value, extent): 1}) if extent > 1 else ZERO
+        return Index({Lookup(value, extent): 1}) if possibly(extent > 1) else ZERO
 
     def indices(at: list[Index]) -> list[Index]:
         return [position(source, extent, at) for source, extent in zip(sources, a.shape, strict=True)]
@@ -290,7 +307,7 @@ def are_integers(parts: Sequence[Any]) -> bool:
     return all(
         (part.is_scalar and part.element_type is not BOOL)
         if isinstance(part, Traced)
-        else part is None or part is Ellipsis or isinstance(part, slice | int | np.integer)
+        else part is None or part is Ellipsis or isinstance(part, slice | int | np.integer | Symbolic)
         for part in parts
     )
 
@@ -299,8 +316,8 @@ def key_part(part: Any) -> Any:
     """Return one part of a key as None, an ellipsis, a slice, a Python integer or a traced array of indices."""
     if part is None or part is Ellipsis or isinstance(part, slice):
         return part
-    if isinstance(part, int | np.integer) and not isinstance(part, bool):
-        return operator.index(part)
+    if isinstance(part, int | np.integer | Symbolic) and not isinstance(part, bool):
+        return whole(part)
     if isinstance(values := operand(part), np.ndarray) and (formula := index_formula(values)) is not None:
         return Traced(values.shape, index_value(formula))
     array = as_traced(np.zeros(0, np.int64) if isinstance(part, list) and not part else part)
@@ -334,11 +351,24 @@ def take(a: Any, indices: Any, axis: int | None = None, *, mode: str = "raise") 
     return getitem(a, (slice(None),) * along + (indices,), are_in_bounds=mode != "raise")
 
 
+@handles(np.expand_dims)
+def expand_dims(a: Traced, axis: Any) -> Traced:
+    numbered = np.expand_dims(hollow([2] * a.ndim), axis).shape
+    extents = iter(a.shape)
+    return reshape(a, [1 if extent == 1 else next(extents) for extent in numbered])
+
+
+@handles(np.squeeze)
+def squeeze(a: Traced, axis: Any = None) -> Traced:
+    hollow(a.shape).squeeze(axis)
+    if axis is None:
+        return reshape(a, [extent for extent in a.shape if extent > 1 or not extent])
+    return reshape(a, [extent for d, extent in enumerate(a.shape) if d not in normalize_axis_tuple(axis, a.ndim)])
+
+
 handles(np.tril)(lambda m, k=0: _triangle(m, k, operator.le))
 handles(np.triu)(lambda m, k=0: _triangle(m, k, operator.ge))
 handles(np.matrix_transpose)(lambda x: swapaxes(x, -1, -2))
-handles(np.expand_dims)(lambda a, axis: reshape(a, np.expand_dims(_hollow(a), axis).shape))
-handles(np.squeeze)(lambda a, axis=None: reshape(a, _hollow(a).squeeze(axis).shape))
 handles(np.shape)(lambda a: a.shape)
 handles(np.ndim)(lambda a: a.ndim)
-handles(np.size)(lambda a, axis=None: np.size(_hollow(a), axis))
+handles(np.size)(lambda a, axis=None: np.size(hollow(a.shape), axis))

@@ -5,9 +5,10 @@ from __future__ import annotations
 import importlib
 import logging
 import os
+import threading
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Final
 
 from loopwright import plugins
@@ -15,30 +16,35 @@ from loopwright.api.kernel import Kernel, build
 from loopwright.api.options import check_count, check_progress, check_seed, deadline_after
 from loopwright.cost_model.models.decisions import DecisionModel
 from loopwright.cost_model.models.named import ModelLike
+from loopwright.cost_model.models.protocol import CostModel
 from loopwright.datasets.records.record import Choice
 from loopwright.datasets.records.store import Store
 from loopwright.exports.formats import as_format
 from loopwright.ir.hardware.target import Target
 from loopwright.ir.pipeline.pipeline import Pipeline
+from loopwright.ir.pipeline.size_sources import example_of
 from loopwright.ir.schedule.schedule import Schedule
-from loopwright.measure.runtime.device import answers_to, is_shader_target, require_card
+from loopwright.measure.runtime.device import answers_to, is_shader_target, require_card, resolve_target
 from loopwright.measure.workers.compilers import CompilerPool, Value
 from loopwright.measure.workers.dask_cluster import dask_resources
 from loopwright.measure.workers.processes import leaving_the_cores_to_workers
-from loopwright.measure.workers.resources import Resources, local_resources
+from loopwright.measure.workers.resources import Cores, Resources, local_resources
+from loopwright.search.ranges.choices import Subject
+from loopwright.search.ranges.range_search import SizeTime, search_range
 from loopwright.search.rule_sets.named import RulesLike
 from loopwright.search.scoring import Scorer
 from loopwright.search.space import Space
-from loopwright.search.strategies import DEFAULT_STRATEGY, StrategyFactory
+from loopwright.search.strategies import DEFAULT_STRATEGY, Recipe, StrategyFactory
 from loopwright.search.strategies.default_first import DefaultFirst
 from loopwright.search.tree.trial import Trial, time_label
 from loopwright.search.tuning.kernel_runner import KernelRunner, kernels_to_time
 from loopwright.search.tuning.recording import Recorder
 from loopwright.search.tuning.runners import FINALISTS, DeviceRunner, ModelRunner, TrialRunner
-from loopwright.search.tuning.tuner import search
+from loopwright.search.tuning.tuner import Search, search
 from loopwright.support.errors import ArgumentError, DeviceError
 
 DEFAULT_BUDGET: Final = 64
+RANGE_BUDGET: Final = 32
 _UNBOUNDED: Final = 1 << 62
 
 
@@ -61,6 +67,11 @@ class Result:
     """Why the search ended before its limits, if it did."""
     composed: bool = False
     """Whether `time_us` is the sum of the kernels' times, because Ctrl-C came before whole pipelines were timed."""
+    by_size: tuple[SizeTime, ...] = field(default=(), repr=False)
+    """For a range of sizes: the `sizes`, `time_us` and `choice` of kernel at each size that was timed.
+
+    `time_us` and `decisions` are then those at the largest.
+    """
 
     @property
     def label(self) -> str:
@@ -91,10 +102,13 @@ def tune(
     With no GPU, with a `target` that is not the GPU present, or with `budget=0`, nothing is run, and the result's time
     is the cost model's prediction.
 
+    For a pipeline with an `lw.Size`, it searches at several sizes, and keeps a few kernels that cover the range.
+
     Args:
         pipeline: What to compute, from `lw.trace`.
         strategy: The search method: a name, `"FILE.py:NAME"`, or a function of a scorer and a seed.
-        budget: The most candidates to try. With neither this nor `seconds`, it is 64.
+        budget: The most candidates to try. With neither this nor `seconds`, it is 64. For a range it is the
+            most at each size that is searched, and by default 32.
         seconds: The time after which the search ends, once one candidate has a time.
         early_stop: Whether to end before those limits when the roofline is reached or no gain is likely.
         seed: Fixes the search, given the same measured times.
@@ -128,40 +142,96 @@ def tune(
     rules = plugins.rules(recipe.rules if rules is None else rules)
     with leaving_the_cores_to_workers(), ExitStack() as stack:
         resources = None if budget == 0 else open_resources(stack, scheduler, target, deadline)
-        space = Space(pipeline, resources.card.target if resources else target, pin=pin, rules=rules, like=answers)
-        if answers and space.default.decisions and not any(each.name in answers for each in space.default.decisions):
-            logging.getLogger("loopwright").warning(
-                "warning: `like` has none of the decisions of %s, so the space's default takes its place", pipeline.name
-            )
         if resources is None and isinstance(cost_model, DecisionModel):
             raise ArgumentError(
                 "the model 'decisions' knows only what a search measures, and nothing would be measured"
             )
+        stands_in, usual = bool(answers) and budget == 0, RANGE_BUDGET if pipeline.is_ranged else DEFAULT_BUDGET
+        searcher = _Searcher(
+            recipe, cost_model, seed, deadline, progress, early_stop, store, resources,
+            cores=resources.cores if resources else stack.enter_context(closing(CompilerPool(1 if stands_in else None))),
+            limit=1 if stands_in else budget or (_UNBOUNDED if resources and seconds is not None else usual),
+            by_kernel=recipe.by_kernel if by_kernel is None else by_kernel,
+            starts_with_the_default=bool(answers),
+        )  # fmt: skip
+        card, chosen = resources.card.name if resources else None, resources.card.target if resources else target
+        if pipeline.is_ranged:
+            floats = {name: value for name, value in example_of(pipeline).items() if name in pipeline.floats}
+            return _tuned_range(Subject(pipeline, resolve_target(chosen), floats, pin, rules), answers, searcher, card)
+        space = Space(pipeline, chosen, pin=pin, rules=rules, like=answers)
+        if answers and space.default.decisions and not any(each.name in answers for each in space.default.decisions):
+            logging.getLogger("loopwright").warning(
+                "warning: `like` has none of the decisions of %s, so the space's default takes its place", pipeline.name
+            )
         if not space.target.is_cuda:
             build(space.default.schedule)  # a type that shaders lack is refused before the search
-        stands_in = bool(answers) and budget == 0
-        cores = resources.cores if resources else stack.enter_context(closing(CompilerPool(1 if stands_in else None)))
-        limit = budget or (_UNBOUNDED if resources and seconds is not None else DEFAULT_BUDGET)
-        by_kernel = (recipe.by_kernel if by_kernel is None else by_kernel) and _can_cut(space, resources, limit)
-        scorer = Scorer(space, cost_model, cores, deadline, by_kernel=by_kernel)
-        runner: TrialRunner = ModelRunner(scorer)
-        if resources:
-            gpu, records = resources.gpus[0], stack.enter_context(closing(Store(store)))
-            runner = whole = DeviceRunner(stack.enter_context(closing(Recorder(pipeline, gpu, records))), cores)
-            if by_kernel:
-                runner = stack.enter_context(closing(KernelRunner(space, whole, gpu, records, cores, deadline)))
-            gpu.prepare(pipeline)
-            stack.enter_context(scorer.warming_up())
-            importlib.import_module("scipy.spatial")  # models adapt with it; later, the GPU would wait for it
-        proposer = recipe.strategy(scorer, seed)
-        if answers:
-            proposer, limit = DefaultFirst(space, proposer), 1 if stands_in else limit
-        found = search(scorer, proposer, runner, limit, deadline, progress, early_stop=early_stop)
-    best, card = found.best, resources.card.name if resources else None
+        found = searcher.run(space)
+    best = found.best
     assert best.time_us is not None
     return Result(
         best.schedule, build(best.schedule), best.time_us, best.measured, best.decisions, found.trials, card,
         found.interrupted, found.stopped_early, best.composed,
+    )  # fmt: skip
+
+
+@dataclass(frozen=True)
+class _Searcher:
+    """The options of a search, with the cores and the GPU that it runs on."""
+
+    recipe: Recipe
+    model: CostModel
+    seed: int
+    deadline: float
+    progress: Callable[[Trial], None] | None
+    early_stop: bool
+    store: str | os.PathLike[str] | None
+    resources: Resources | None
+    cores: Cores
+    limit: int
+    by_kernel: bool
+    starts_with_the_default: bool
+
+    def run(self, space: Space) -> Search:
+        cores, deadline = self.cores, self.deadline
+        by_kernel = self.by_kernel and _can_cut(space, self.resources, self.limit)
+        scorer = Scorer(space, self.model, cores, deadline, by_kernel=by_kernel)
+        runner: TrialRunner = ModelRunner(scorer)
+        with ExitStack() as stack:
+            if self.resources:
+                gpu, records = self.resources.gpus[0], stack.enter_context(closing(Store(self.store)))
+                recorder = stack.enter_context(closing(Recorder(space.pipeline, gpu, records)))
+                runner = whole = DeviceRunner(recorder, cores)
+                if by_kernel:
+                    runner = stack.enter_context(closing(KernelRunner(space, whole, gpu, records, cores, deadline)))
+                gpu.prepare(space.pipeline)
+                stack.enter_context(scorer.warming_up())
+                importlib.import_module("scipy.spatial")  # models adapt with it; later, the GPU would wait for it
+            proposer = self.recipe.strategy(scorer, self.seed)
+            proposer = DefaultFirst(space, proposer) if self.starts_with_the_default else proposer
+            return search(scorer, proposer, runner, self.limit, deadline, self.progress, early_stop=self.early_stop)
+
+
+def _tuned_range(subject: Subject, like: Mapping[str, Choice] | None, searcher: _Searcher, card: str | None) -> Result:
+    if not subject.target.is_cuda:
+        raise ArgumentError("shaders have fixed shapes, so choose the sizes with pipeline.at, or a CUDA target")
+    lock, progress = threading.Lock(), searcher.progress
+
+    def one_at_a_time(trial: Trial) -> None:
+        if progress:
+            with lock:
+                progress(trial)
+
+    if subject.pin:  # raises if no size could have these pins
+        largest = subject.at(tuple(size.most for size in subject.pipeline.sizes.values()))
+        Space(largest, subject.target, pin=subject.pin, rules=subject.rules)
+    gpu = searcher.resources.gpus[0] if searcher.resources else None
+    searcher = replace(searcher, progress=one_at_a_time)
+    found = search_range(
+        subject, lambda point: searcher.run(subject.space(point, like)), searcher.cores, gpu, searcher.model
+    )
+    return Result(
+        found.schedule, build(found.schedule), found.by_size[-1].time_us, gpu is not None, found.decisions, found.trials,
+        card, interrupted=False, stopped_early=None, by_size=found.by_size,
     )  # fmt: skip
 
 

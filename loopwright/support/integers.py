@@ -4,7 +4,7 @@ from __future__ import annotations
 
 
 def ceil_div(count: int, divisor: int) -> int:
-    return -(-count // divisor)
+    return (count + divisor - 1) // divisor
 
 
 def round_up(count: int, multiple: int) -> int:

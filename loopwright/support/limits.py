@@ -16,6 +16,7 @@ class Ceiling(NamedTuple):
     advice: str
 
     def check(self, subject: str, count: int, error: type[Error] = LimitError) -> None:
+        count = getattr(count, "bounds", (count,))[-1]  # a size that is known only at run time counts at its most
         if count > self.most:
             raise error(f"{subject} has {count:,} {self.counted}, over the limit of {self.most:,}; {self.advice}")
 

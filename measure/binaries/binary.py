@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Final, TypeAlias
+from typing import TYPE_CHECKING, Any, Final, TypeAlias
 
 from loopwright.codegen.cuda.nvrtc import Compiled, compile_cuda
 from loopwright.codegen.cuda.printer import print_cuda
@@ -26,6 +27,10 @@ class Binary:
     def code_hash(self) -> str:
         """A digest that is equal for schedules that run the same instructions on the same grids."""
         return digest(self.compiled.cubin, repr(self.interface.calls))
+
+    def at(self, values: Mapping[str, Any]) -> Binary:
+        """Return the same machine code, with the interface of the call that has these sizes and floats."""
+        return Binary(self.compiled, self.interface.at(values))
 
     @property
     def registers(self) -> int:
@@ -61,10 +66,19 @@ def emit(schedule: Schedule) -> tuple[str, Interface]:
     return print_cuda(program), program.interface
 
 
+def joined_source(schedule: Schedule) -> tuple[str, list[Interface]]:
+    """Return one CUDA source with all the kernels of a schedule, and the interface of each."""
+    programs = [
+        lower(kernel.plan, reports_bad_indices=True, suffix=str(number) if schedule.cases else "")
+        for number, kernel in enumerate(schedule.kernels, 1)
+    ]
+    return print_cuda(*programs), [program.interface for program in programs]
+
+
 def source_of(schedule: Schedule) -> str:
     """Return the source of a schedule in its target's language."""
     if schedule.target.is_cuda:
-        return emit(schedule)[0]
+        return joined_source(schedule)[0]
     from loopwright.measure.binaries.shader_binary import in_own_language
 
     return in_own_language(schedule).source

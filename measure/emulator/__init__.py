@@ -8,7 +8,7 @@ import shutil
 import subprocess
 import tempfile
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Final
 
@@ -18,6 +18,8 @@ from loopwright.codegen.common.identifiers import identifier
 from loopwright.codegen.cuda.helpers import INDEX_REPORT, INDEX_REPORT_DEFINITION
 from loopwright.codegen.cuda.scalars import storage_type
 from loopwright.codegen.kernel_ir import Interface
+from loopwright.ir.algebra.polynomials import Spelling
+from loopwright.ir.algebra.sizes import Symbolic
 from loopwright.ir.plan.nodes import Memory, TensorMap
 from loopwright.support.errors import BadIndexError, CompileError, EmulationError
 from loopwright.support.file_cache import cached, digest
@@ -27,6 +29,7 @@ _FLAGS: Final = (
     "-std=c++17",
     "-Og",  # which compiles sooner than -O1, and runs as fast
     "-w",
+    "-Wno-narrowing",
     "-fno-exceptions",
     "-U_FORTIFY_SOURCE",  # which forbids a jump to another stack
     "-fno-strict-aliasing",
@@ -78,7 +81,7 @@ class Emulator:
         (self._folder / "runtime.o").write_bytes(compiled)
         if INDEX_REPORT_DEFINITION in source:
             source += f"static const auto lw_connected = {INDEX_REPORT}[0] = (unsigned long long)&lw_overrun_extent;\n"
-        launcher = _launcher(self._interface, self._written)
+        launcher = _Launcher(self._interface).text(self._written)
         (self._folder / "kernel.cpp").write_text(f'#include "cuda.h"\n{source}\n{launcher}')
         self._compile("kernel.o", *_FLAGS, *_CHECKS, "-c", "kernel.cpp")
         return self._compile("runner", "kernel.o", "runtime.o", *_linking())
@@ -98,21 +101,26 @@ class Emulator:
         seconds: float = DEFAULT_SECONDS,
         with_workspace: bool = False,
         allows_bad_indices: bool = False,
+        values: Mapping[str, Any] | None = None,
     ) -> list[np.ndarray[Any, Any]]:
         """Return the outputs, then the written inputs, then the buffers of the workspace if `with_workspace` is set.
 
         All are flat. Each of `inputs` has the bytes of an input's storage, and is not changed.
         `reverse` runs blocks, warps and lanes from the last to the first. A bad index raises an error, unless
-        `allows_bad_indices` is set: the results are then what a GPU would leave.
+        `allows_bad_indices` is set: the results are then what a GPU would leave. `values` has any sizes and floats.
         """
-        buffers = self._interface.buffers
+        interface = self._interface.at(values) if values else self._interface
+        buffers = interface.buffers
+        passed = {f"LW_SCALAR{n}": float(x.value).hex() for n, x in enumerate(interface.scalars)}
         wanted = [*(n for n, buffer in enumerate(buffers) if buffer.memory is Memory.OUTPUT), *self._written]
         if with_workspace:
             wanted += [n for n, buffer in enumerate(buffers) if buffer.memory is Memory.WORKSPACE]
         command = [str(self._runner), "reverse" if reverse else "forward", *map(str, wanted)]
         data = b"".join(array.tobytes() for array in inputs)
         try:
-            result = subprocess.run(command, input=data, capture_output=True, timeout=seconds, check=False)
+            result = subprocess.run(
+                command, input=data, capture_output=True, timeout=seconds, check=False, env=os.environ | passed
+            )
         except subprocess.TimeoutExpired:
             raise EmulationError(f"hang: the kernel did not end within {seconds:g} s on the emulator") from None
         if result.returncode:
@@ -128,28 +136,44 @@ class Emulator:
         return outputs
 
 
-def _encoding(described: TensorMap, buffer: int) -> str:
-    """Return the C++ expression that builds a tensor map for the buffer with this number."""
-    size = described.dtype.bytes
-    tiling = described.extents, described.box, described.strides, *(described.walk or ())
-    lists = (f"{{{', '.join(map(str, numbers))}}}" for numbers in tiling)
-    fields = f"(char*)at[{buffer}] + {described.offset * size}, {len(described.box)}, {size}, {int(described.rounds)}"
-    return f"lw_encode<lw_tensor_map>({{{fields}, {', '.join(lists)}}})"
+class _Launcher:
+    """Writes the C++ tables of launches and of buffers that `runtime.cpp` reads.
 
+    Scalars come from the environment, so one program serves all sizes.
+    """
 
-def _launcher(interface: Interface, written: Sequence[int]) -> str:
-    """Return C++ for the tables of launches and of buffers that `runtime.cpp` reads."""
-    calls, buffers = [], []
-    for call in interface.calls:
-        pointers = (f"({storage_type(interface.buffers[n].dtype)}*)at[{n}]" for n in call.arguments)
-        arguments = ", ".join([*pointers, *(_encoding(x, interface.buffers.index(x.buffer)) for x in call.maps)])
-        run = f"[](void** at) {{ {call.name}({arguments}); }}"
-        sizes = f"{call.blocks}, {call.threads}, {call.shared_bytes}, {call.cluster_blocks}, {int(call.overlaps)}"
-        calls.append(f'{{{run}, "{call.name}", {sizes}}},')
-    for n, (buffer, alignment) in enumerate(zip(interface.buffers, interface.alignments, strict=True)):
-        is_input = buffer.memory is Memory.INPUT
-        roles = f"{int(is_input)}, {int(not is_input or n in written)}"
-        buffers.append(f'{{"{buffer.memory} {identifier(buffer.label)}", {buffer.bytes}, {alignment}, {roles}}},')
-    return "\n".join(
-        ["const lw_call lw_calls[] = {", *calls, "{}};", "const lw_buffer lw_buffers[] = {", *buffers, "{}};"]
-    )
+    def __init__(self, interface: Interface) -> None:
+        self._interface = interface
+        names = [
+            getattr(scalar.value, "name", None) if not scalar.dtype.is_float else None for scalar in interface.scalars
+        ]
+        self._spelling = Spelling(lambda name: f"(long long)lw_scalar({names.index(name)})", "/", "lw_least")
+
+    def _number(self, number: int) -> str:
+        return number.text(self._spelling) if isinstance(number, Symbolic) else str(number)
+
+    def _encoding(self, described: TensorMap) -> str:
+        size, buffer = described.dtype.bytes, self._interface.buffers.index(described.buffer)
+        tiling = described.extents, described.box, described.strides, *(described.walk or ())
+        lists = (f"{{{', '.join(map(self._number, numbers))}}}" for numbers in tiling)
+        start = f"(char*)at[{buffer}] + ({self._number(described.offset * size)})"
+        fields = f"{start}, {len(described.box)}, {size}, {int(described.rounds)}"
+        return f"lw_encode<lw_tensor_map>({{{fields}, {', '.join(lists)}}})"
+
+    def text(self, written: Sequence[int]) -> str:
+        interface, calls, buffers = self._interface, [], []
+        scalars = [f"lw_scalar({n})" for n in range(len(interface.scalars))]
+        for call in interface.calls:
+            pointers = (f"({storage_type(interface.buffers[n].dtype)}*)at[{n}]" for n in call.arguments)
+            run = (
+                f"[](void** at) {{ {call.name}({', '.join([*pointers, *map(self._encoding, call.maps), *scalars])}); }}"
+            )
+            sizes = call.blocks, call.threads, call.shared_bytes, call.cluster_blocks, int(call.overlaps)
+            calls.append(f'{{{run}, "{call.name}", {", ".join(map(self._number, sizes))}}},')
+        for n, (buffer, alignment) in enumerate(zip(interface.buffers, interface.alignments, strict=True)):
+            is_input = buffer.memory is Memory.INPUT
+            fields = f"{self._number(buffer.bytes)}, {alignment}, {int(is_input)}, {int(not is_input or n in written)}"
+            buffers.append(f'{{"{buffer.memory} {identifier(buffer.label)}", {fields}}},')
+        return "\n".join([
+            "const lw_call lw_calls[] = {", *calls, "{}};", "const lw_buffer lw_buffers[] = {", *buffers, "{}};",
+        ])  # fmt: skip

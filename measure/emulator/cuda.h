@@ -23,10 +23,12 @@ struct lw_call {
   int threads, shared_bytes, cluster_blocks;
   bool overlaps;
 };
+inline long long lw_least(long long a, long long b) { return a < b ? a : b; }
 struct lw_buffer { const char* name; long long bytes; int alignment; bool is_input, is_written; };
 
 extern "C" {
 extern lw_position threadIdx, blockIdx;
+double lw_scalar(int number);  // a size or a float of this run
 extern const lw_call lw_calls[];      // ends with one that has no name
 extern const lw_buffer lw_buffers[];  // likewise
 void __syncthreads();

@@ -173,6 +173,12 @@ long long lw_await(const long long* at) {
 }
 }
 
+double lw_scalar(int number) {
+  char name[32];
+  snprintf(name, sizeof name, "LW_SCALAR%d", number);
+  return strtod(getenv(name), nullptr);
+}
+
 int main(int count, char** arguments) {
   prctl(PR_SET_PDEATHSIG, SIGKILL);  // a kernel that hangs must not outlive a caller that is killed
   reverse = !strcmp(arguments[1], "reverse");

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from typing import Any, Final
 
 import numpy as np
@@ -43,6 +44,18 @@ def check_argument(name: str, spec: Spec, array: Any, *, on_gpu: bool) -> None:
         )
     if is_on_gpu and not on_gpu:
         raise ArgumentError(f"argument {name!r} must be on the CPU to be emulated, but is a {kind} on the GPU")
+
+
+def shape_of(name: str, spec: Spec, array: Any) -> tuple[int, ...]:
+    """Return the shape of an array of any library, even one that tells it only through DLPack."""
+    if hasattr(array, "shape"):
+        return tuple(array.shape)
+    if hasattr(array, "__cuda_array_interface__"):
+        return tuple(array.__cuda_array_interface__["shape"])
+    if not hasattr(array, "__dlpack_device__"):
+        raise ArgumentError(f"argument {name!r} must be an array, {spec}, but is a {type(array).__name__}")
+    library = importlib.import_module("cupy") if _IS_GPU.get(array.__dlpack_device__()[0]) else np
+    return tuple(library.from_dlpack(array).shape)
 
 
 def host_array(name: str, spec: Spec, array: Any, *, is_written: bool = False) -> np.ndarray[Any, Any]:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import cupy
 
 from loopwright.ir.algebra.dtypes import BOOL
+from loopwright.ir.algebra.formula_text import compiled
 from loopwright.ir.pipeline.pipeline import Pipeline
 from loopwright.ir.pipeline.stage import Spec
 from loopwright.measure.binaries.binary import Binary
@@ -19,6 +20,7 @@ from loopwright.measure.runtime.device import require_card
 from loopwright.measure.runtime.graphs import keep_if_captured
 from loopwright.measure.runtime.launch import Launcher
 from loopwright.measure.runtime.layouts import CopyWarnings, copy_back, has_layout, stored_copy
+from loopwright.measure.runtime.sizing import Instance
 from loopwright.measure.runtime.writes import Writes, bump_versions, is_exported_read_only, read_only_error
 from loopwright.support.errors import ArgumentError
 
@@ -46,32 +48,38 @@ class Caller:
 
     def __init__(self, pipeline: Pipeline, binary: Binary) -> None:
         self._pipeline, self._binary = pipeline, binary
-        self._specs, self._returned = [*pipeline.inputs.values()], pipeline.returned_specs
+        self._fixed = Instance([*pipeline.inputs.values()], pipeline.returned_specs)
+        self._workspace = compiled(binary.interface.joined_workspace, pipeline.run_time_names)
         self._writes, self._copies = Writes(pipeline), CopyWarnings(pipeline.name)
         self._launchers: dict[int, Launcher] = {}
+        self.together: Sequence[Caller] = (self,)
+        """Those that are loaded on a device when this one is: the other kernels of a range."""
 
-    def __call__(self, arrays: Sequence[Any]) -> list[Any]:
-        inputs = [_borrow(*named, array) for named, array in zip(self._pipeline.inputs.items(), arrays, strict=True)]
+    def __call__(self, arrays: Sequence[Any], instance: Instance | None = None) -> list[Any]:
+        instance = instance or self._fixed
+        inputs = list(map(_borrow, self._pipeline.inputs, instance.inputs, arrays))
         device = inputs[0].device if inputs else cupy.cuda.runtime.getDevice()
-        misplaced = self._misplaced(inputs, device)
+        misplaced = self._misplaced(inputs, instance.inputs, device)
         if self._writes.positions:
             self._check_writes(arrays, inputs)
         if device not in self._launchers:
             require_card(device)
-            self._launchers.setdefault(device, Launcher(self._binary, Context(device), self._pipeline.name))
+            for each in self.together:
+                launcher = Launcher(each._binary, Context(device), self._pipeline.name, self._pipeline.run_time_names)
+                each._launchers.setdefault(device, launcher)
         if tensor := next((given for given in inputs if given.library == "torch"), None):
             stream = sys.modules["torch"].cuda.current_stream(device).cuda_stream
             allocate = functools.partial(_empty_tensor, tensor.array)
             if misplaced:
-                return self._launch_on_copies(inputs, misplaced, "torch", device, stream, allocate)
-            return self._launch(inputs, "torch", device, stream, allocate)
+                return self._launch_on_copies(inputs, instance, misplaced, "torch", device, stream, allocate)
+            return self._launch(inputs, instance, "torch", device, stream, allocate)
         with cupy.cuda.Device(device):
             stream = cupy.cuda.get_current_stream(device).ptr
             if misplaced:
-                return self._launch_on_copies(inputs, misplaced, "cupy", device, stream, _empty_array)
-            return self._launch(inputs, "cupy", device, stream, _empty_array)
+                return self._launch_on_copies(inputs, instance, misplaced, "cupy", device, stream, _empty_array)
+            return self._launch(inputs, instance, "cupy", device, stream, _empty_array)
 
-    def _misplaced(self, inputs: Sequence[_Borrowed], device: int) -> list[int]:
+    def _misplaced(self, inputs: Sequence[_Borrowed], specs: Sequence[Spec], device: int) -> list[int]:
         """Return the positions of the arguments that must be copied, and warn of each once."""
         found = []
         described = zip(self._pipeline.inputs, inputs, self._binary.interface.alignments, strict=False)
@@ -79,7 +87,7 @@ class Caller:
             if given.device != device:
                 raise ArgumentError(f"argument {name!r} is on GPU {given.device}, but the first is on GPU {device}")
             if not given.has_layout:
-                self._copies.of_layout(name, self._specs[n], given.array)
+                self._copies.of_layout(name, specs[n], given.array)
                 found.append(n)
             elif given.address % alignment:
                 self._copies.of_alignment(name, given.address, alignment)
@@ -96,6 +104,7 @@ class Caller:
     def _launch_on_copies(
         self,
         inputs: Sequence[_Borrowed],
+        instance: Instance,
         misplaced: Sequence[int],
         library: str,
         device: int,
@@ -110,12 +119,12 @@ class Caller:
                         f"argument {[*self._pipeline.inputs][n]!r} needs a copy, which PyTorch's graph would not "
                         "capture, because it is not a tensor; pass it as one"
                     )
-                storage = stored_copy(inputs[n].array, self._specs[n])
+                storage = stored_copy(inputs[n].array, instance.inputs[n])
                 own = "torch" if inputs[n].library == "torch" else "cupy"
                 staged[n] = _Borrowed(storage, own, device, _address(storage), has_layout=True)
-            outputs = self._launch(staged, library, device, stream, allocate)
+            outputs = self._launch(staged, instance, library, device, stream, allocate)
             for n in set(misplaced).intersection(self._writes.positions):
-                copy_back(inputs[n].array, staged[n].array, self._specs[n])
+                copy_back(inputs[n].array, staged[n].array, instance.inputs[n])
                 bump_versions([inputs[n].array])
             originals, own_stream = [inputs[n] for n in misplaced], cupy.cuda.get_current_stream(device).ptr
             if context.is_capturing(stream):
@@ -126,19 +135,25 @@ class Caller:
         return outputs
 
     def _launch(
-        self, inputs: Sequence[_Borrowed], library: str, device: int, stream: int, allocate: Callable[[Spec], Any]
+        self,
+        inputs: Sequence[_Borrowed],
+        instance: Instance,
+        library: str,
+        device: int,
+        stream: int,
+        allocate: Callable[[Spec], Any],
     ) -> list[Any]:
-        launcher, workspace = self._launchers[device], self._binary.interface.joined_workspace
+        launcher, (offsets, workspace_bytes) = self._launchers[device], self._workspace(*instance.values)
         is_captured = launcher.context.is_capturing(stream)
         lent = [] if is_captured else [given.array for given in inputs if given.library != library]
         if lent and library != "cupy":  # they are ready on CuPy's stream
             launcher.context.order(cupy.cuda.get_current_stream(device).ptr, stream)
-        outputs = [allocate(spec) for spec in self._returned]
+        outputs = [allocate(spec) for spec in instance.returned]
         addresses = [*(given.address for given in inputs), *map(_address, outputs)]
         # Each call has its own workspace. Both libraries' allocators reuse it only later on the same stream.
-        room = allocate(Spec((workspace.bytes,), BOOL)) if workspace.offsets else None
-        addresses += [_address(room) + offset for offset in workspace.offsets]
-        launcher.launch(addresses, stream)
+        room = allocate(Spec((workspace_bytes,), BOOL)) if offsets else None
+        addresses += [_address(room) + offset for offset in offsets]
+        launcher.launch(addresses, stream, instance.values)
         if written := self._writes.positions:
             bump_versions(inputs[n].array for n in written)
             if lent and library != "cupy":  # CuPy's later work must see the writes, and not spoil the reads
@@ -150,6 +165,13 @@ class Caller:
             if library == "cupy":
                 keep_if_captured(launcher.context, stream, (*inputs, *outputs, room))
         return outputs
+
+
+def callers_loaded_together(pipeline: Pipeline, binaries: Sequence[Binary]) -> list[Caller]:
+    callers = [Caller(pipeline, binary) for binary in binaries]
+    for caller in callers:
+        caller.together, caller._copies = callers, callers[0]._copies
+    return callers
 
 
 def _empty_tensor(like: Any, spec: Spec) -> Any:

@@ -18,6 +18,9 @@ from cuda.bindings import driver
 
 from loopwright.codegen.cuda.helpers import INDEX_REPORT
 from loopwright.codegen.kernel_ir import Interface
+from loopwright.ir.algebra.dtypes import FLOAT32, FLOAT64, INT32, INT64
+from loopwright.ir.algebra.formula_text import compiled
+from loopwright.ir.algebra.reals import Real
 from loopwright.measure.binaries.binary import Binary
 from loopwright.measure.runtime.bad_indices import REPORTS
 from loopwright.measure.runtime.context import LEGACY_STREAM, Context, checked
@@ -27,17 +30,27 @@ from loopwright.support.errors import DeviceError
 DEFAULT_SHARED_BYTES: Final = 48 * 1024
 """A kernel must opt in before it launches with more shared memory than this."""
 _ADDRESS_BYTES: Final = 8
+_SCALAR_FORMATS: Final = {INT32: "i4x", INT64: "q", FLOAT32: "f4x", FLOAT64: "d"}
 
 
 class Launcher:
     """A loaded kernel, which is unloaded when this object is dropped. Several threads may launch it at once."""
 
-    def __init__(self, binary: Binary, context: Context, reports_as: str | None = None) -> None:
-        """Load a binary. If `reports_as` names a user's pipeline, a bad index makes a later call raise an error."""
+    def __init__(
+        self, binary: Binary, context: Context, reports_as: str | None = None, names: Sequence[str] = ()
+    ) -> None:
+        """Load a binary. If `reports_as` names a user's pipeline, a bad index makes a later call raise an error.
+
+        `names` are the sizes and floats whose values each launch is given.
+        """
         interface, self._raises = binary.interface, reports_as is not None
         self.context, self._own_context, self._lock = context, int(context.handle), threading.Lock()
         self._addresses = (ctypes.c_uint64 * len(interface.buffers))()
         self._fill = functools.partial(struct.Struct(f"{len(interface.buffers)}Q").pack_into, self._addresses, 0)
+        self._scalars = (ctypes.c_uint64 * len(interface.scalars))()
+        self._pack = struct.Struct("".join(_SCALAR_FORMATS[x.dtype] for x in interface.scalars)).pack_into
+        self._values: tuple[Any, ...] | None = None
+        self._measures = compiled(_run_time_parts(interface), names)
         self._maps: list[EncodedMap] = []
         self._parameters: list[object] = []
         """Keeps alive the lists that the driver is given by address."""
@@ -60,21 +73,25 @@ class Launcher:
             checked(action, driver.cuFuncSetAttribute(function, shared, call.shared_bytes))
         maps = [EncodedMap(described, interface.buffers.index(described.buffer)) for described in call.maps]
         places = [ctypes.addressof(self._addresses) + _ADDRESS_BYTES * number for number in call.arguments]
-        parameters = (ctypes.c_uint64 * (len(places) + len(maps)))(*places, *(x.place for x in maps))
+        places += [x.place for x in maps]
+        places += [ctypes.addressof(self._scalars) + _ADDRESS_BYTES * n for n in range(len(interface.scalars))]
+        parameters = (ctypes.c_uint64 * len(places))(*places)
         self._maps += maps
         self._parameters.append(parameters)
         config = _launch_config(call)
         return ctypes.c_uint64.from_address(config.hStream.getPtr()), config, function, ctypes.addressof(parameters)
 
-    def launch(self, addresses: Sequence[int], stream: int) -> None:
+    def launch(self, addresses: Sequence[int], stream: int, values: tuple[Any, ...] = ()) -> None:
         """Launch everything on `stream`, given the device address of each buffer of the interface."""
         if int(driver.cuCtxGetCurrent()[1] or 0) != self._own_context:  # a new thread has no context
             with self.context.current():
-                return self.launch(addresses, stream)
+                return self.launch(addresses, stream, values)
         if REPORTS.word.value and self._raises:
             raise REPORTS.error()
         with self._lock:  # the driver has copied the parameters by the time that it returns
             self._fill(*addresses)
+            if values != self._values:
+                self._resize(values)
             for tensor_map in self._maps:
                 if tensor_map.address != addresses[tensor_map.buffer]:
                     tensor_map.point_at(addresses[tensor_map.buffer])
@@ -85,16 +102,33 @@ class Launcher:
                     raise DeviceError(f"the launch failed: {status.name}")
         return None
 
+    def _resize(self, values: tuple[Any, ...]) -> None:
+        self._values = None
+        scalars, grids, maps = self._measures(*values)
+        self._pack(self._scalars, 0, *scalars)
+        for (_, config, _, _), blocks in zip(self._launches, grids, strict=True):
+            config.gridDimX = blocks
+        for tensor_map, layout in zip(self._maps, maps, strict=True):
+            tensor_map.lay_out(*layout)
+        self._values = values
+
     def stay_loaded(self) -> None:
         """Never unload the kernel, because a CUDA graph refers to its machine code."""
         self._unloading.detach()
+
+
+def _run_time_parts(interface: Interface) -> Any:
+    """Return the scalars, the grids, and each tensor map's offset, extents and strides in bytes."""
+    scalars = [Real.of("as_float32", x.value) if x.dtype is FLOAT32 else x.value for x in interface.scalars]
+    maps = [(x.offset_bytes, x.extents, x.stride_bytes) for call in interface.calls for x in call.maps]
+    return scalars, [call.blocks for call in interface.calls], maps
 
 
 def _launch_config(call: Interface.Call) -> Any:
     overlap, config = driver.CUlaunchAttribute(), driver.CUlaunchConfig()
     overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
     overlap.value.programmaticStreamSerializationAllowed = int(call.overlaps)
-    config.gridDimX, config.blockDimX, config.sharedMemBytes = call.blocks, call.threads, call.shared_bytes
+    config.blockDimX, config.sharedMemBytes = call.threads, call.shared_bytes
     config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
     config.attrs, config.numAttrs = [overlap], int(call.overlaps)  # GPUs before Hopper get no attribute
     return config

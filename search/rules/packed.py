@@ -72,7 +72,10 @@ def packed_rule(schedule: Schedule, name: str, choose: Choose) -> Schedule | Non
     may_share_rows = not any(map(keeps_order, members))
     lanes = choose("lanes", powers(min(8, stage.depth) if may_share_rows else 1), max(1, stage.depth // 16))
     warp_bytes = WARP_LANES // lanes * row_bytes
-    warps = choose("warps", [n for n in powers(16) if _fits(target, n, warp_bytes)], max(4, lanes))
+    most_warps = [axis.extent for axis in stage.axes if axis.is_long][-1] * lanes // WARP_LANES
+    warps = choose(
+        "warps", [n for n in powers(16) if n <= max(1, most_warps) and _fits(target, n, warp_bytes)], max(4, lanes)
+    )
     team = _Team(lanes, warps)
 
     schedule = schedule.cache_output(root.name) if writer else schedule

@@ -90,7 +90,7 @@ def test_the_composed_spaces_are_whole():
         composition, kernels = replay.compositions["default"], replay.kernels("default")
         assert measured_groupings(composition, kernels) == composition.groupings
         assert len({tuple(sorted(each.places)) for each in composition.groupings}) >= 100
-        assert len({record.code_hash for record in replay.records}) <= 5000
+        assert len({record.code_hash for record in replay.records if '"rules"' not in record.pins}) <= 5000
         assert replay.workloads.isdisjoint(as_model("learned").seen)
         job = jobs_of(composition)[0]
         measured = kernels[fingerprint(job.pipeline), pins_text(job.pin, "default")]

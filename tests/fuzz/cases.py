@@ -14,7 +14,8 @@ import loopwright as lw
 from fuzz.extremes import expectation_type
 from fuzz.families import FAMILIES
 from fuzz.machines import MACHINES, Misbehaved, SlowToCompile
-from fuzz.programs import Program, pipeline_of
+from fuzz.programs import Program, pipeline_of, ranged_pipeline_of
+from fuzz.ranged_programs import sizes_to_try
 from fuzz.schedules import random_answers, replayed
 from fuzz.values import input_sets
 from loopwright.codegen.cuda.nvrtc import compile_cuda
@@ -29,6 +30,7 @@ from loopwright.measure.runtime.layouts import elements_in
 from loopwright.support.errors import CompileError, DeviceError, EmulationError, ScheduleError
 
 RIGHT, REFUSED, BLUNT, MISBEHAVES, SLOW = "right", "refused", "blunt", "misbehaves", "slow to compile"
+NOT_FOR_THE_RANGE = "not for the whole range"
 PLANS, COMPILES, SPILLS = "plans", "compiles", "spills"
 """The verdicts on kernels that are not run."""
 OF_THE_SPACE = ("default", "space")
@@ -95,7 +97,7 @@ class Verdict(NamedTuple):
 
     @property
     def is_fault(self):
-        return not self.has_passed and self.kind not in (REFUSED, BLUNT, SLOW)
+        return not self.has_passed and self.kind not in (REFUSED, BLUNT, SLOW, NOT_FOR_THE_RANGE)
 
 
 def first_case(seed, family="general"):
@@ -149,7 +151,7 @@ def _against_numpy(case):
 
     NumPy has no gradients, so a program that is differentiated is judged by its function alone.
     """
-    unrounded = case.program._replace(allow=(*case.program.allow, "extra_precision"), gradients="")
+    unrounded = case.program._replace(allow=(*case.program.allow, "extra_precision"), gradients="", ranges=())
     pipeline, sets = pipeline_of(unrounded), input_sets(unrounded, case.seed, expectation_type(()))
     for name, expectation in sets.items():
         raws = dict(zip(pipeline.inputs, expectation.inputs, strict=True))
@@ -186,11 +188,15 @@ def _changed(raw, values, dtype):
 
 
 def _against_the_reference(case, machine):
-    pipeline = pipeline_of(case.program)
+    program, pipeline = case.program, ranged_pipeline_of(case.program)
     try:
         source, interface = emit(schedule := case.schedule())
     except ScheduleError as error:
         return Verdict("the space's schedule is refused" if case.origin in OF_THE_SPACE else REFUSED, str(error))
+    try:
+        source, interface = emit(schedule.on(pipeline)) if program.ranges else (source, interface)
+    except ScheduleError as error:
+        return Verdict(NOT_FOR_THE_RANGE, str(error))
     if machine == "planner":
         return Verdict(PLANS, source_hash(source, interface))
     if machine == "compiler":
@@ -198,13 +204,14 @@ def _against_the_reference(case, machine):
         return Verdict(SPILLS if compiled.spill_bytes else COMPILES, source_hash(source, interface))
     loaded = MACHINES[machine](pipeline, source, interface)
     kind = expectation_type(schedule.steps, case.program.has_lengths)
-    for name, expectation in input_sets(case.program, case.seed, kind).items():
-        outputs = loaded.run(expectation.inputs, second=False)
-        if fault := expectation.fault(outputs):
-            return Verdict("wrong", f"on the inputs {name!r}, {fault}")
-        is_repeatable = "atomics" not in pipeline.allow
-        if name == "dense" and is_repeatable and _bits(outputs) != _bits(loaded.run(expectation.inputs, second=True)):
-            return Verdict(MISBEHAVES, "two runs gave different bits")
+    for sizes in sizes_to_try(program, case.seed):  # each against a trace of its own, with fixed shapes
+        for name, expectation in input_sets(program.at(sizes), case.seed, kind).items():
+            outputs = loaded.run(expectation.inputs, False, sizes)
+            if fault := expectation.fault(outputs):
+                return Verdict("wrong", f"on the inputs {name!r}{f' at {sizes}' * bool(sizes)}, {fault}")
+            is_repeatable = name == "dense" and "atomics" not in pipeline.allow
+            if is_repeatable and _bits(outputs) != _bits(loaded.run(expectation.inputs, True, sizes)):
+                return Verdict(MISBEHAVES, "two runs gave different bits")
     return Verdict(RIGHT, source_hash(source, interface))
 
 

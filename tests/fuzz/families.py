@@ -8,6 +8,7 @@ from fuzz import chained_schedules, image_programs, schedules
 from fuzz.chained_programs import LARGE, random_chain
 from fuzz.contracted_programs import random_contraction
 from fuzz.drawing import random_program
+from fuzz.ranged_programs import random_ranged_program
 
 
 class Family(NamedTuple):
@@ -30,5 +31,6 @@ FAMILIES = {
         functools.partial(random_chain, extents=LARGE), _WITH_TENSOR_CORES, chained_schedules.SOURCES
     ),
     "contractions": Family(random_contraction, _WITH_TENSOR_CORES, schedules.SOURCES, (None, None, 2, 2, 2, 4)),
+    "ranges": Family(random_ranged_program, _WITH_TENSOR_CORES, schedules.SOURCES, (None, None, 2, 4)),
     "images": Family(image_programs.random_image_program, ["h100"], image_programs.SOURCES, (None, 2, 2, 4)),
 }

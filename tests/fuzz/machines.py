@@ -32,8 +32,8 @@ class Emulated:
     def __init__(self, pipeline, source, interface):
         self._emulator, self._specs = Emulator(source, interface, written_inputs(pipeline)), pipeline.output_specs
 
-    def run(self, inputs, second):
-        outputs = self._emulator.run(inputs, reverse=second, seconds=EMULATOR_SECONDS)
+    def run(self, inputs, second, sizes=None):
+        outputs = self._emulator.run(inputs, reverse=second, seconds=EMULATOR_SECONDS, values=sizes)
         return [flat.view(raw_type(spec.dtype)) for flat, spec in zip(outputs, self._specs, strict=True)]
 
 
@@ -46,10 +46,11 @@ class OnGpu:
             compiled = compiling.result(COMPILER_SECONDS)
         except TimeoutError:
             raise SlowToCompile from None
-        self._launcher, self._specs = (
-            Launcher(Binary(compiled, interface), Context(0), pipeline.name),
-            pipeline.output_specs,
-        )
+        self._launcher = Launcher(Binary(compiled, interface), Context(0), pipeline.name, pipeline.run_time_names)
+        self._pipeline, self._specs, self._interface = pipeline, pipeline.output_specs, interface
+
+    def _lay_out(self, sizes):
+        pipeline, interface = self._pipeline, self._interface.at(sizes)
         self._places, self._bytes = [], MARGIN_BYTES
         for buffer, alignment in zip(interface.buffers, interface.alignments, strict=True):
             start = self._bytes + (alignment if len(self._places) < len(pipeline.inputs) else 0)  # no more than asked
@@ -58,14 +59,16 @@ class OnGpu:
         returned = self._places[len(pipeline.inputs) :][: len(pipeline.returned_specs)]
         self._outputs = [*returned, *(self._places[position] for position in written_inputs(pipeline))]
 
-    def run(self, inputs, second):
+    def run(self, inputs, second, sizes=None):
         import cupy
 
+        self._lay_out(sizes or {})
+        values = tuple(sizes[name] for name in self._pipeline.run_time_names)
         before = np.full(self._bytes, POISONS[second], np.uint8)
         for place, array in zip(self._places, inputs, strict=False):
             before[place] = array.view(np.uint8)
         block = cupy.asarray(before)
-        self._launcher.launch([block.data.ptr + place.start for place in self._places], stream=0)
+        self._launcher.launch([block.data.ptr + place.start for place in self._places], 0, values)
         self._launcher.context.wait_for(stream=0)
         if REPORTS.word.value:
             raise Misbehaved(str(REPORTS.error()))

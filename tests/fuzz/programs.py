@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import re
 import warnings
 from typing import NamedTuple
 
@@ -67,14 +68,28 @@ class Program(NamedTuple):
     """The lines that write into an argument, and so count though nothing may read them."""
     gradients: str = ""
     """"only" or "too" if the pipeline is the function's `lw.vjp`, without or with its results."""
+    ranges: tuple = ()
+    """The name, least, most and multiple of each size. It takes the place of its most, wherever that number stands."""
 
     @staticmethod
-    def from_lists(lines, returned, allow, effects, gradients):
+    def from_lists(lines, returned, allow, effects, gradients, ranges=()):
         lines = (
             Line(name, tuple(shape), dtype, text, tuple(used), strides and tuple(strides))
             for name, shape, dtype, text, used, strides in lines
         )
-        return Program(tuple(lines), tuple(returned), tuple(allow), tuple(effects), gradients)
+        return Program(
+            tuple(lines), tuple(returned), tuple(allow), tuple(effects), gradients, tuple(map(tuple, ranges))
+        )
+
+    def at(self, sizes):
+        """The program with these numbers, or `lw.Size`s, for its sizes."""
+        values = {most: sizes[name] for name, _, most, _ in self.ranges}
+
+        def changed(line):
+            text = re.sub(r"(?<![\w.{])\d+(?![\w.}])", lambda x: str(values.get(int(x[0]), x[0])), line.text)
+            return line._replace(text=text, shape=tuple(values.get(extent, extent) for extent in line.shape))
+
+        return self._replace(lines=tuple(map(changed, self.lines)), ranges=())
 
     @property
     def inputs(self):
@@ -99,7 +114,11 @@ class Program(NamedTuple):
         return self._replace(lines=tuple(line for line in self.lines if line.name in needed))
 
     def traced(self):
-        forward = quietly_traced(_function(self.source, _TRACED), *(x.spec for x in self.inputs), allow=self.allow)
+        sizes = {name: lw.Size(name, least, most, multiple=multiple) for name, least, most, multiple in self.ranges}
+        own = self.at(sizes) if sizes else self
+        forward = quietly_traced(
+            _function(own.source, _TRACED | sizes), *(x.spec for x in own.inputs), allow=self.allow
+        )
         return lw.vjp(forward, results=self.gradients == "too") if self.gradients else forward
 
     def by_numpy(self, *arrays):
@@ -109,7 +128,7 @@ class Program(NamedTuple):
 
     def __str__(self):
         inputs = ", ".join(f"{line.name}: {line.spec}" for line in self.inputs)
-        return f"{self.source}\n# {inputs}; allow={self.allow}" + (
+        return f"{self.source}\n# {inputs}; allow={self.allow}{f'; ranges {self.ranges}' * bool(self.ranges)}" + (
             f"; gradients {self.gradients}" if self.gradients else ""
         )
 
@@ -188,5 +207,11 @@ _PLAIN = {
 
 
 @functools.lru_cache(maxsize=8)
-def pipeline_of(program):
+def ranged_pipeline_of(program):
     return program.traced()
+
+
+@functools.lru_cache(maxsize=8)
+def pipeline_of(program):
+    """With each size at its most."""
+    return ranged_pipeline_of(program).at(**{name: most for name, _, most, _ in program.ranges})

@@ -39,7 +39,7 @@ def _strewn(raw, dtype, random):
     return values.view(raw_type(dtype))
 
 
-@functools.lru_cache(maxsize=4)
+@functools.lru_cache(maxsize=8)
 def input_sets(program, seed, kind):
     pipeline, random = pipeline_of(program), np.random.default_rng(seed)
     found = dict(

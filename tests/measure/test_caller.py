@@ -12,8 +12,8 @@ GOOD = _Borrowed(np.zeros((4, 8), np.float32), "cupy", 0, 4096, has_layout=True)
 
 
 def misplaced(given):
-    binary = SimpleNamespace(interface=SimpleNamespace(alignments=[16]))
-    return Caller(lw.trace(lambda x: x + 1, GOOD.array), binary)._misplaced([given], 0)
+    binary = SimpleNamespace(interface=SimpleNamespace(alignments=[16], joined_workspace=([], 0)))
+    return Caller(lw.trace(lambda x: x + 1, GOOD.array), binary)._misplaced([given], [lw.spec((4, 8))], 0)
 
 
 def test_an_argument_on_another_gpu_is_named():

@@ -48,6 +48,7 @@ def check_tensor_maps():
         variable("driver_version").value = driver_version
         (described,) = emit(through_the_tma("h100", rows))[1].calls[0].maps
         encoded, found = EncodedMap(described, 0), []
+        encoded.lay_out(described.offset_bytes, described.extents, described.stride_bytes)
         for address in (4096, 8192):
             encoded.point_at(address)
             bits = int.from_bytes(ctypes.string_at(encoded.place, 128), "little")

@@ -107,3 +107,9 @@ def test_a_stencils_producer_that_stays_out_of_its_reader_can_still_be_tiled(mac
 
     pin = {"exp.inline": False, "exp.in_reader": False, "exp.tiled": True}
     machine.check(lw.Space(lw.trace(function, lw.spec((40, 70))), pin=pin).default.schedule)
+
+
+def test_a_tile_of_packed_rows_is_never_taller_than_the_array():
+    pipeline = lw.trace(lambda x: x / x.sum(1, keepdims=True), lw.spec((300, 5)))
+    candidate = lw.Space(pipeline, "h100").complete({"sum.packed": True, "sum.lanes": 1, "sum.warps": 16})
+    assert candidate.answers["sum.warps"] == 8

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from loopwright.ir.algebra.expr import Expr, Load, Op, apply, convert, rewrite
 from loopwright.ir.algebra.index import Index, Var
+from loopwright.ir.algebra.unknowns import largest, possibly
 from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.loops.nest import Correction, Limit, Nest, Placement
 from loopwright.ir.loops.steps.base import Step, require_no_sink, require_untouched
@@ -54,7 +55,7 @@ class Chain(Step):
         place = Placement(host.name, host.depth_inside(self.loop), is_chained=True)
         tile = boxed(nests, stage, place, [[index.substitute(host.point) for index in at]], clamp=False)
         tails = (Limit(tile.coordinates[axis], axis.extent, reduces=False) for axis in stage.axes)
-        return nests.updated(replace(tile, limits=tuple(x for x in tails if x.value.high >= x.extent)))
+        return nests.updated(replace(tile, limits=tuple(x for x in tails if possibly(x.value.high >= x.extent))))
 
 
 def chained_read(nests: LoopForest, stage: Stage, reader: Stage) -> tuple[Index, ...] | None:
@@ -63,7 +64,7 @@ def chained_read(nests: LoopForest, stage: Stage, reader: Stage) -> tuple[Index,
     if len(reads) != 1:
         return None
     at = reads.pop()
-    along = [(index.as_var, axis) for index, axis in zip(at, stage.axes, strict=True) if axis.extent > 1]
+    along = [(index.as_var, axis) for index, axis in zip(at, stage.axes, strict=True) if axis.is_long]
     is_whole = all(var is not None and var.extent == axis.extent for var, axis in along)
     return at if is_whole and len({var for var, _ in along}) == len(along) else None
 
@@ -133,7 +134,7 @@ class Partition(Step):
             require_untouched(nests, member)
             if member.stage.depth != nest.stage.depth:
                 raise ScheduleError(f"{member.name!r} no longer runs over the same terms")
-        if not 0 < self.length < nest.stage.depth:
+        if not 0 < self.length < largest(nest.stage.depth):
             raise ScheduleError(f"a run must have at least one term, and fewer than the sum's {nest.stage.depth}")
         count, along = ceil_div(nest.stage.depth, self.length), _axes_of_terms(nests, extreme.name, sums)
         partial, final = in_parts(nests, extreme.stage, count)

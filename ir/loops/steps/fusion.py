@@ -215,7 +215,7 @@ def _spanning(nests: LoopForest, parent: Nest, depth: int, consumer: Nest, spann
     latest = depth if place.parent == parent.name else depth - 1
     start = min((parent.loops.index(loop) for loop in spanned if not loop.owner.is_parallel), default=latest)
     for loop in parent.loops[start:depth]:
-        if loop not in spanned and loop.extent > 1 and not loop.owner.is_parallel:
+        if loop not in spanned and loop.is_long and not loop.owner.is_parallel:
             raise ScheduleError(f"it keeps loop {loop.name!r}, which must then lie outside those that it reduces over")
     consumer = replace(consumer, place=replace(place, starts_at=start))
     blocks: list[Var] = [parent.var(loop) for loop in spanned if loop.owner is Owner.BLOCK]

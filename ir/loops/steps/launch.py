@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, replace
 
+from loopwright.ir.algebra.unknowns import largest
 from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.loops.layout import Digit, Owner
 from loopwright.ir.loops.nest import Nest
@@ -68,7 +69,7 @@ class Persist(Step):
         taken = {loop.name for loop in nest.loops[len(loops) :]}
         nest = merged(nest, loops, fresh("tile", taken))
         tiles = nest.loops[0]
-        blocks = min(self.blocks, tiles.extent)
+        blocks = min(self.blocks, largest(tiles.extent))
         own = Digit(fresh("worker", taken), tiles.axis, blocks, 1, Owner.BLOCK)
         rounds = tiles._replace(extent=ceil_div(tiles.extent, blocks), stride=blocks)
         return nests.updated(replace(nest, layout=nest.layout.replacing(tiles, own, rounds), persistent=(own, rounds)))

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 
 from loopwright.ir.algebra.index import ZERO, Index, flatten, unflatten
+from loopwright.ir.algebra.unknowns import is_fixed, largest, possibly
 from loopwright.ir.hardware.target import WARP_LANES
 from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.loops.layout import Digit, Owner
@@ -29,6 +30,11 @@ def merged(nest: Nest, loops: Sequence[Digit], name: str) -> Nest:
 def owned(nest: Nest, loop: Digit, owner: Owner) -> Nest:
     """Return the nest with a serial loop handed to `owner`, if that owner can take it."""
     require_serial(loop)
+    if owner is not Owner.BLOCK and not is_fixed(loop.extent):  # threads and registers are counted for the longest
+        nest = merged(nest, [loop], loop.name) if _has_higher_digits(nest, loop) else nest
+        own = nest.loop(loop.name)
+        loop = own._replace(extent=largest(own.extent))
+        nest = replace(nest, layout=nest.layout.replacing(own, loop))
     if owner is Owner.LANE and WARP_LANES % loop.extent:
         raise ScheduleError(
             f"loop {loop.name!r} has extent {loop.extent}, which does not divide a warp's {WARP_LANES} lanes; "
@@ -37,6 +43,10 @@ def owned(nest: Nest, loop: Digit, owner: Owner) -> Nest:
     if owner is Owner.BLOCK and nest.place:
         raise ScheduleError(f"the stage runs inside the blocks of {nest.place.parent!r}")
     return replace(nest, layout=nest.layout.replacing(loop, loop._replace(owner=owner)))
+
+
+def _has_higher_digits(nest: Nest, loop: Digit) -> bool:
+    return any(other != loop and possibly(other.stride >= loop.stride) for other in nest.layout.along(loop.axis))
 
 
 def as_owner(name: str, allowed: Sequence[Owner]) -> Owner:
@@ -84,8 +94,7 @@ class Split(Step):
         require_no_children(nests, nest, [loop])
         taken = {other.name for other in nest.loops}
         name = _free_loop_name(fresh(f"{loop.name}_inner", taken) if self.inner is None else self.inner, taken)
-        higher = [other for other in nest.layout.along(loop.axis) if other != loop and other.stride >= loop.stride]
-        if loop.extent % self.factor and higher:
+        if loop.extent % self.factor and _has_higher_digits(nest, loop):
             # Only the end of an axis can be masked, so an inner loop that splits unevenly becomes an axis itself.
             nest = merged(nest, [loop], loop.name)
             loop = nest.loop(loop.name)
@@ -171,7 +180,7 @@ class Peel(Step):
             raise ScheduleError(f"loop {loop.name!r} does not run along contiguous elements of {self.tensor!r}")
         positive = {atom: c % self.multiple for atom, c in start.terms.items() if c % self.multiple}
         # A loop of one iteration gets no shift: it moves no address, so its shift would depend on the loops inside it.
-        own_shift = Index(positive, start.constant) % self.multiple if old.extent > 1 else ZERO
+        own_shift = Index(positive, start.constant) % self.multiple if old.is_long else ZERO
         shift = own_shift.substitute(nest.coordinates)
         moves = any(var in nest.spanned if var.scope else var.name in nest.reduced for var in shift.variables)
         if moves and not nest.folds(loop):

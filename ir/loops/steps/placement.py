@@ -2,14 +2,27 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Final, get_args
 
-from loopwright.ir.algebra.expr import Expr, Load, Op, apply, is_float_product, rewrite, substitute
+from loopwright.ir.algebra.expr import (
+    Expr,
+    Load,
+    Op,
+    all_of,
+    apply,
+    element_at,
+    is_float_product,
+    is_inside,
+    rewrite,
+    select,
+)
 from loopwright.ir.algebra.index import ZERO, Index, Var, flatten
 from loopwright.ir.algebra.ops import ROUNDED
+from loopwright.ir.algebra.unknowns import largest, magnitude, possibly
 from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.loops.layout import SWIZZLE_BYTES, Digit, Layout
 from loopwright.ir.loops.nest import Engine, Nest, OnChip, Placement, Region, Ring, bounding_box
@@ -48,7 +61,7 @@ class Inline(Step):
 
     def change(self, nests: LoopForest, nest: Nest) -> LoopForest:
         require_no_sink(nest)
-        if nest.stage.scan_axis or nest.stage.depth > MAX_INLINED_TERMS:
+        if nest.stage.scan_axis or possibly(nest.stage.depth > MAX_INLINED_TERMS):
             raise ScheduleError(
                 f"a scan, or a reduction of over {MAX_INLINED_TERMS} terms, needs loops of its own; "
                 "use compute_at or consume_at"
@@ -295,7 +308,7 @@ class Reuse(Step):
 
         load = chosen_read(nest.stage, held.tensor, self.read)
         names = same_elements(held, load)
-        if names is None or any(axis.extent > 1 and axis not in names for axis in copy.stage.axes):
+        if names is None or any(axis.is_long and axis not in names for axis in copy.stage.axes):
             raise ScheduleError(f"it reads {load}, and {copy.name!r} holds {held}")
         cached = Load(load.dtype, copy.name, 0, tuple(names.get(axis, axis).index for axis in copy.stage.axes))
         if copy.place.region and not _holds(nests, copy, nest, cached):
@@ -356,7 +369,7 @@ def axes_by_stride(stage: Stage, load: Load, shape: Sequence[int]) -> tuple[Var,
 
     def distance(axis: Var) -> float:
         stride = address.stride(axis)
-        return abs(stride) if stride else 1.5  # an irregular stride is worse than 1, but usually short
+        return magnitude(stride) if stride else 1.5  # an irregular stride is worse than 1, but usually short
 
     return tuple(sorted((a for a in stage.axes + stage.reduce_axes if a in load.variables), key=distance, reverse=True))
 
@@ -374,13 +387,15 @@ def _as_expression(stage: Stage) -> Stage:
     """
     body = stage.body
     if stage.reducer:
-        points = itertools.product(*([ZERO + n for n in range(axis.extent)] for axis in stage.reduce_axes))
-        terms = [substitute(body, dict(zip(stage.reduce_axes, at, strict=True))) for at in points]
+        axes = stage.reduce_axes
+        points = list(itertools.product(*([ZERO + n for n in range(largest(axis.extent))] for axis in axes)))
+        terms = [(tuple(element_at(value, axes, at) for value in body), at) for at in points]
         # A sum starts at +0, which makes the sum of negative zeros positive. Other identities change nothing.
         adds_floats = any(field.dtype.is_float and field.value == 0 for field in stage.reducer.identity)
-        state: tuple[Expr, ...] = stage.reducer.identity if adds_floats else terms.pop(0)
-        for term in terms:
-            state = apply(stage.reducer.combine, state + term)
+        state: tuple[Expr, ...] = stage.reducer.identity if adds_floats else terms.pop(0)[0]
+        for term, at in terms:
+            exists = all_of(is_inside(index, axis.extent) for index, axis in zip(at, axes, strict=True))
+            state = tuple(map(functools.partial(select, exists), apply(stage.reducer.combine, state + term), state))
         body = apply(stage.reducer.finish, state)
     return Stage(stage.name, stage.axes, tuple(Op(v.dtype, ROUNDED, (v,)) if is_float_product(v) else v for v in body))
 
@@ -433,7 +448,7 @@ def inheriting(model: Nest, stage: Stage, coordinates: Mapping[Var, Index], kept
     Inside those, it has a fresh loop for each axis of `stage` that `coordinates` does not give.
     """
     digits: list[Digit] = []
-    has_own_axes = any(axis.extent > 1 and axis not in coordinates for axis in stage.axes + stage.reduce_axes)
+    has_own_axes = any(axis.is_long and axis not in coordinates for axis in stage.axes + stage.reduce_axes)
     for digit in model.loops:
         if digit.axis in kept:
             digits.append(digit)

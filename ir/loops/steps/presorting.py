@@ -13,6 +13,8 @@ from loopwright.ir.algebra.expr import (
 )
 from loopwright.ir.algebra.index import Var, axes_at
 from loopwright.ir.algebra.selection import MOST_SELECTED, Selection
+from loopwright.ir.algebra.sizes import typical
+from loopwright.ir.algebra.unknowns import possibly
 from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.loops.nest import Nest
 from loopwright.ir.loops.steps.base import Step, require_untouched
@@ -47,12 +49,13 @@ class Presort(Step):
         if not 1 < self.terms <= MOST_SELECTED:
             raise ScheduleError(f"it sorts from 2 to {MOST_SELECTED} terms at once")
         old, length = Var("\0term", stage.depth), ceil_div(stage.depth, self.terms)
-        length = round_up(length, _RUN_ALIGNMENT) if length >= self.terms * _RUN_ALIGNMENT else length
+        length = round_up(length, _RUN_ALIGNMENT) if typical(length) >= self.terms * _RUN_ALIGNMENT else length
         new, entry = (
             Var(stage.reduce_axes[-1].name, length),
             substitute(entries[0], axes_at(stage.reduce_axes, old.index)),
         )
-        places = [new.index + start for start in range(0, old.extent, length)]
+        starts = (n * length for n in range(self.terms) if possibly(n * length < old.extent))
+        places = [new.index + start for start in starts]
         terms = [
             tuple(
                 select(is_inside(at, old.extent), element_at(x, [old], [at]), worst)

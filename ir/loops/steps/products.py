@@ -130,7 +130,7 @@ class Lengthen(Step):
 
     def change(self, nests: LoopForest, nest: Nest) -> LoopForest:
         require_untouched(nests, nest)
-        stage, summed = nest.stage, {axis.name: axis for axis in nest.stage.reduce_axes if axis.extent > 1}
+        stage, summed = nest.stage, {axis.name: axis for axis in nest.stage.reduce_axes if axis.is_long}
         if not factors(stage) or nest.correction or any(block_scales(stage)):
             raise ScheduleError("it is not a plain sum of products whose two factors move with every summed axis")
         if self.axis not in summed:

@@ -92,7 +92,7 @@ def can_flatten(stage: Stage, axes: Sequence[Var]) -> bool:
         return False
     if set(axes) <= set(stage.reduce_axes) and stage.reducer and stage.reducer.commutative:
         return True
-    rows = ([axis for axis in group if axis.extent > 1 or axis in axes] for group in (stage.axes, stage.reduce_axes))
+    rows = ([axis for axis in group if axis.is_long or axis in axes] for group in (stage.axes, stage.reduce_axes))
     return any(row[n : n + len(axes)] == list(axes) for row in rows for n in range(len(row)))
 
 

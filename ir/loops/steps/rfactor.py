@@ -62,7 +62,7 @@ class Rfactor(Step):
         if not reducer.commutative:
             position = nest.term_position()
             strides = [position.stride(nest.var(other)) for other in nest.loops if nest.reduces(other)]
-            if loop.extent > 1 and (None in strides or position.stride(nest.var(loop)) != max(filter(None, strides))):
+            if loop.is_long and (None in strides or position.stride(nest.var(loop)) != max(filter(None, strides))):
                 raise ScheduleError("the reducer does not commute, so each block must take one unbroken run of terms")
 
         partial_stage, final = in_parts(nests, stage, loop.extent, self.name)

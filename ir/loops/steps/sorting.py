@@ -25,6 +25,8 @@ from loopwright.ir.algebra.expr import (
 )
 from loopwright.ir.algebra.index import Index, Lookup, Var, axes_at, position_of
 from loopwright.ir.algebra.reducers import CUSTOM, Monoid
+from loopwright.ir.algebra.sizes import greater, lesser
+from loopwright.ir.algebra.unknowns import largest
 from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.loops.nest import Nest
 from loopwright.ir.loops.radix_sort import RadixSort, index_or_past_the_end
@@ -79,12 +81,12 @@ def key_count(stage: Stage, scatter: scatters.Scatter) -> int:
 
 def chunk_length(keys: int) -> int:
     """Return the length of the chunks that are combined first. Near the root of the keys, no loop is long."""
-    return 1 << max(1, (keys.bit_length() - 2) // 2)
+    return 1 << max(1, (int(largest(keys)).bit_length() - 2) // 2)
 
 
 def longest_loop(keys: int) -> int:
     """Return the most that a destination's loop takes: single terms, then whole chunks, then single terms again."""
-    return min(keys, 2 * (chunk_length(keys) - 1) + keys // chunk_length(keys))
+    return lesser(keys, 2 * (chunk_length(keys) - 1) + keys // chunk_length(keys))
 
 
 class _SortedTerms:
@@ -144,10 +146,10 @@ class _SortedTerms:
     def _chunks(self) -> Stage:
         """Return the stage that combines each aligned chunk of terms, if they all have one destination."""
         length = chunk_length(self._term.extent)
-        chunk, item = self._new_axis("chunk", max(1, self._term.extent // length)), self._new_axis("item", length)
+        chunk, item = self._new_axis("chunk", greater(1, self._term.extent // length)), self._new_axis("item", length)
         first, last = (self.sorter.key(chunk.index * length + offset) for offset in (0, length - 1))
         count = select(
-            Op(BOOL, "equal", (first, last)), constant(min(length, self._term.extent), INT32), constant(0, INT32)
+            Op(BOOL, "equal", (first, last)), constant(lesser(length, self._term.extent), INT32), constant(0, INT32)
         )
         exists = Op(BOOL, "less", (IndexValue(INT32, item.index), count))
         term = select(exists, self._value_at(chunk.index * length + item.index), self._reducer.identity[0])
@@ -191,7 +193,7 @@ class _SortedTerms:
 
 def _whole(operation: str, left: Expr, right: Expr | int) -> Expr:
     """Return an operation on 32-bit integers."""
-    return Op(INT32, operation, (left, constant(right, INT32) if isinstance(right, int) else right))
+    return Op(INT32, operation, (left, right if isinstance(right, Expr) else constant(right, INT32)))
 
 
 def _segmented(reducer: Monoid) -> Monoid:

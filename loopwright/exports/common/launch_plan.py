@@ -159,4 +159,9 @@ def _width(spec: Spec, period: int) -> int:
 def _map(described: TensorMap, start: Location, target: Target) -> Map:
     place = start._replace(offset=start.offset + described.offset_bytes)
     tiling = described.extents, described.stride_bytes, described.box, described.swizzle_bytes, described.walk
-    return Map(place, described.element_type, *tiling, target.capability > HOPPER and is_small(described))
+    return Map(
+        place,
+        described.element_type,
+        *tiling,
+        target.capability > HOPPER and is_small(described.extents, described.stride_bytes, described.dtype.bytes),
+    )

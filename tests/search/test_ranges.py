@@ -1,0 +1,144 @@
+"""Tuning a range of sizes."""
+
+import itertools
+import logging
+from contextlib import nullcontext
+
+import numpy as np
+import pytest
+
+import loopwright as lw
+from loopwright.api import tuning
+from loopwright.measure.outcome import Outcome, Status
+from loopwright.measure.workers.resources import Resources
+from loopwright.search.ranges.cells import cells_of, vector_multiples
+from loopwright.search.ranges.widening import widened
+from support.benches import InProcess, ToyGpu
+from support.ranged_programs import rms_norm, softmax
+
+ROWS, COLUMNS = lw.Size("rows", 1, 300), lw.Size("columns", 5, 70)
+SOFTMAX = lw.trace(softmax, lw.spec((ROWS, COLUMNS)))
+NORM = lw.trace(rms_norm, lw.spec((lw.Size("rows", 1, 5000), 256)), lw.spec(256))
+
+
+@pytest.mark.parametrize("most", [2, 10, 200])
+@pytest.mark.parametrize("multiple", [1, 2, 4])
+def test_every_size_is_in_a_cell_and_each_cell_is_timed_within_it(most, multiple):
+    pipeline = lw.trace(softmax, lw.spec((ROWS, columns := lw.Size("columns", 5, 70, multiple=multiple))))
+    cells = cells_of(pipeline, ["columns"], most)
+    assert len(cells) <= most
+    for point in itertools.product(range(1, 301), filter(columns.has, range(71))):
+        assert any(all(map(lw.Size.has, cell.ranges, point)) for cell in cells)
+    assert all(all(map(lw.Size.has, cell.ranges, cell.point)) for cell in cells)
+
+
+def test_only_a_size_that_moves_the_starts_of_rows_has_two_kinds_of_cell():
+    assert (vector_multiples(SOFTMAX), vector_multiples(NORM)) == ({"columns": 4}, {})
+    assert {cell.point[1] % 4 == 0 for cell in cells_of(SOFTMAX, [], 40) if not cell.is_aligned} == {False}
+
+
+def test_a_kernel_widens_along_its_rows_but_not_past_the_row_that_it_holds():
+    pipeline = lw.trace(softmax, lw.spec((lw.Size("rows", 1, 9000), lw.Size("columns", 4, 9000, multiple=4))))
+    schedule = lw.Space(pipeline.at(rows=2000, columns=1024), "h100").default.schedule
+    cell = [size.between(900, top) for size, top in zip(pipeline.sizes.values(), (2000, 1024), strict=True)]
+    assert [(size.least, size.most) for size in widened(schedule, pipeline, cell).ranges] == [(1, 9000), (4, 1024)]
+
+
+class SizedBench:
+    """Small arrays are fastest with few threads, and large ones with many. `fault` says where a kernel is wrong."""
+
+    fault = staticmethod(lambda rows, threads: False)
+    seen = None
+
+    def __init__(self, pipeline):
+        self.rows = next(iter(pipeline.inputs.values())).shape[0]
+
+    def measure(self, binary, slow_us):
+        (call, *_), is_ranged = binary.interface.calls, bool(binary.interface.scalars)
+        if is_ranged:
+            assert [scalar.value for scalar in binary.interface.scalars] == [self.rows]
+            self.seen.add((binary.compiled.cubin, self.rows))
+            if self.fault(self.rows, call.threads):
+                return Outcome(Status.WRONG, message="1 of 8 elements is wrong")
+        return Outcome(Status.OK, (10 + abs(np.log2(call.threads / (32 if self.rows < 100 else 256))),) * 3)
+
+    def race(self, binaries):
+        return [self.measure(binary, 0) for binary in binaries]
+
+
+@pytest.fixture
+def bench(monkeypatch):
+    own = type("Bench", (SizedBench,), {"seen": set()})
+    monkeypatch.setattr(tuning, "open_resources", lambda *_: Resources(InProcess(), [ToyGpu(own)]))
+    monkeypatch.setattr("loopwright.search.ranges.range_search.MEASURED", (14, 2))
+    return own
+
+
+def threads_at(result, rows):
+    return result.schedule.at(rows=rows).plan.launches[0].threads
+
+
+def test_a_range_is_split_where_the_best_kernel_changes_and_each_part_is_checked_at_its_ends(bench, tmp_path):
+    result = lw.tune(NORM, budget=16, store=tmp_path / "records")
+    assert result.measured
+    assert threads_at(result, 33) < threads_at(result, 3001)
+    assert len(result.schedule.kernels) <= 3
+    assert result.time_us == result.by_size[-1].time_us
+    assert [each.sizes["rows"] for each in result.by_size] == sorted(each.sizes["rows"] for each in result.by_size)
+    for kernel in result.schedule.kernels:
+        served = [case.sizes[0] for case in result.schedule.cases if case.schedule == kernel]
+        cubin = lw.build(kernel).cubin
+        assert {(cubin, served[0].least), (cubin, served[-1].most)} <= bench.seen
+
+
+def test_a_kernel_that_is_wrong_at_the_end_of_its_range_is_dropped(bench, tmp_path, caplog):
+    right = lw.tune(NORM, budget=16, store=tmp_path / "records")
+    (last,) = right.schedule.cases[-1].sizes
+    assert last.least not in [each.sizes["rows"] for each in right.by_size]
+    bench.fault = staticmethod(lambda rows, threads: (rows, threads) == (last.least, threads_at(right, 5000)))
+    with caplog.at_level(logging.ERROR):
+        result = lw.tune(NORM, budget=16, store=tmp_path / "records")
+    assert "WRONG RESULT" in caplog.text
+    assert right.schedule.cases[-1].schedule not in result.schedule.kernels
+
+
+def test_a_range_with_no_right_kernel_is_an_error(bench, tmp_path):
+    bench.fault = staticmethod(lambda rows, threads: True)
+    with pytest.raises(lw.Error, match=r"no kernel works at .*rows.*wrong"):
+        lw.tune(NORM, budget=2, store=tmp_path / "records")
+
+
+@pytest.fixture(scope="module")
+def predicted():
+    return lw.tune(SOFTMAX, budget=0, target="h100")
+
+
+def test_with_no_gpu_a_range_gets_kernels_from_predictions(predicted):
+    assert predicted.label == "predicted"
+    for shape in (1, 5), (300, 70), (7, 32), (7, 33):
+        x = np.random.default_rng(0).normal(size=shape).astype(np.float32)
+        np.testing.assert_allclose(predicted.kernel.emulate(x), softmax(x), rtol=1e-5)
+
+
+def test_a_range_is_saved_and_read_back(predicted):
+    again = lw.Schedule.from_json(predicted.schedule.to_json())
+    assert again == predicted.schedule
+    assert lw.build(again).source == predicted.kernel.source
+
+
+@pytest.mark.parametrize("expected", [nullcontext(), pytest.raises(lw.Error, match="cannot pin")])
+def test_pins_hold_in_every_kernel_of_a_range(expected):
+    name = "mean.vector" if isinstance(expected, nullcontext) else "mean.vectors"
+    with expected:
+        result = lw.tune(NORM, budget=0, target="h100", pin={name: 2})
+        assert all("loads of 2" in str(kernel) for kernel in result.schedule.kernels)
+
+
+@pytest.mark.gpu
+def test_a_tuned_range_is_right_on_a_gpu(tmp_path):
+    import cupy
+
+    kernel = lw.tune(SOFTMAX, budget=4, store=tmp_path / "records").kernel
+    for shape in itertools.product((1, 2, 33, 300), range(5, 71)):
+        x = np.random.default_rng(0).normal(size=shape).astype(np.float32)
+        np.testing.assert_allclose(kernel(cupy.asarray(x)).get(), softmax(x), rtol=1e-5)
