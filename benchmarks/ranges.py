@@ -16,15 +16,15 @@ import datetime
 import functools
 import itertools
 import json
-import multiprocessing
 import os
 import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor, as_completed
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 from table import captioned
@@ -35,6 +35,7 @@ from loopwright.datasets.workloads.attention import causal_attention
 from loopwright.datasets.workloads.layers import softmax
 from loopwright.measure.runtime.device import require_card
 from loopwright.measure.timing.turns import rotations
+from loopwright.measure.workers.resources import local_resources
 
 ROUNDS, BATCH_US, MOST_ERROR = 5, 2000.0, 0.02
 
@@ -110,18 +111,19 @@ def _tuned(pipeline: lw.Pipeline) -> tuple[lw.Result, float]:
         return lw.tune(pipeline, store=Path(folder, "records")), round(time.monotonic() - began, 1)
 
 
-def _decisions(name: str, number: int) -> dict:
-    return dict(_tuned(RANGES[name].fixed(RANGES[name].points[number]))[0].decisions)
-
-
 def fixed(cases: dict[str, dict], arguments: argparse.Namespace) -> Iterator[str]:
-    wanted = [(name, n) for n in range(12) for name in cases if str(n) not in cases[name].setdefault("fixed", {})]
-    with ProcessPoolExecutor(arguments.jobs, multiprocessing.get_context("spawn")) as pool:
-        runs = {pool.submit(_decisions, *pair): pair for pair in wanted}
+    """The searches share one set of compilers, and take turns on the card."""
+    wanted = [(name, n) for name in cases for n in range(12) if str(n) not in cases[name].setdefault("fixed", {})]
+    with (
+        local_resources([require_card()]) as shared,
+        mock.patch("loopwright.api.tuning.open_resources", return_value=shared),
+        ThreadPoolExecutor(arguments.jobs) as pool,
+    ):
+        runs = {pool.submit(_tuned, RANGES[name].fixed(RANGES[name].points[n])): (name, n) for name, n in wanted}
         for run in as_completed(runs):
-            name, number = runs[run]
-            cases[name]["fixed"][str(number)] = run.result()
-            yield f"{name} {number}"
+            (name, number), (result, seconds) = runs[run], run.result()
+            cases[name]["fixed"][str(number)] = dict(result.decisions)
+            yield f"{name} {number}: {seconds} s"
 
 
 def _schedule_file(name: str, arguments: argparse.Namespace) -> Path:
@@ -200,10 +202,9 @@ def markdown(report: dict) -> str:
     head = ["range", "tuning, s", "kernels", "host µs at a new size", "share of fixed kernels' speed", "the worst"]
     setting = f"{report['card']}, {report['compiler']}, {report['cpus']} CPU cores, {report['date']}."
     columns = ["size", "range's kernel", "tuned for the size", "PyTorch's best", "share", "speed over PyTorch"]
-    return "\n".join([
-        captioned(f"{setting} Geometric means of twelve sizes.", [[*head, "speed over PyTorch's best", "the worst"], *summary]),
-        captioned("Median microseconds.", [columns, *details]),
-    ])  # fmt: skip
+    head += ["speed over PyTorch's best", "the worst"]
+    overview = captioned(f"{setting} Geometric means of twelve sizes.", [head, *summary])
+    return "\n".join([overview, captioned("Median microseconds.", [columns, *details])])
 
 
 STEPS = {"fixed": fixed, "range": tune_range, "race": race}

@@ -310,7 +310,8 @@ class _Printer:
                 case For(var, unrolled, body, guards):
                     name, rest = self._var(var), f" && {self._condition(guards)}" if guards else ""
                     yield "#pragma unroll" if unrolled else "#pragma unroll 1"
-                    yield f"for ({self._var_type(var)} {name} = 0; {name} < {self._number(var.extent)}{rest}; ++{name}) {{"
+                    end = self._number(var.extent)
+                    yield f"for ({self._var_type(var)} {name} = 0; {name} < {end}{rest}; ++{name}) {{"
                     yield from self._indented(body)
                     yield "}"
                 case If(guards, body, otherwise):

@@ -11,11 +11,12 @@ from collections import ChainMap, Counter
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from typing import Final
+from typing import Final, TypeAlias
 
 from loopwright.codegen.common import negations
 from loopwright.codegen.common.identifiers import Identifiers
 from loopwright.codegen.common.spelling import grouped
+from loopwright.codegen.kernel_ir import Scalar
 from loopwright.codegen.passes.arithmetic import with_fused_products, with_plain_bounds_tests
 from loopwright.codegen.triton import scalars
 from loopwright.codegen.triton.descriptors import Box, Descriptor
@@ -23,11 +24,14 @@ from loopwright.ir.algebra.dtypes import BOOL, INT32, INT64, DType, extremes
 from loopwright.ir.algebra.expr import Const, Expr, IndexValue, Op, is_float_product, walk
 from loopwright.ir.algebra.index import Atom, Div, Guard, Index, Lookup, Var
 from loopwright.ir.algebra.ops import BITCAST, ROUNDED
+from loopwright.ir.algebra.sizes import lesser
+from loopwright.ir.algebra.unknowns import is_fixed, largest
 from loopwright.ir.plan.nodes import Access, Buffer, Mode
 
 RESERVED: Final = (*keyword.kwlist, "tl", "triton", "torch", "libdevice", "float", "range", "interpreter_semantic")
 _LONGEST_UNNAMED: Final = 64
 _INT32_MAX: Final = extremes(INT32)[1]
+Parameter: TypeAlias = Buffer | Descriptor | Scalar
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -61,7 +65,7 @@ class Body:
     def __init__(self, dims: Sequence[Var], shields_negations: bool) -> None:
         self._shields_negations = shields_negations
         self.lines: list[str] = []
-        self.parameters: dict[Buffer | Descriptor, str] = {}
+        self.parameters: dict[Parameter, str] = {}
         self._order, self._names = tuple(dims), Identifiers(RESERVED)
         self._loops: list[Var] = []
         self._depth = 0
@@ -73,6 +77,18 @@ class Body:
 
     def fresh(self, hint: str) -> str:
         return self._names.of(object(), hint)
+
+    def number(self, value: float, dtype: DType = INT64) -> str:
+        """Return a number as an operand. The host computes each that depends on sizes, so Triton sees its alignment."""
+        if is_fixed(value):
+            return str(value)
+        scalar = Scalar(dtype if dtype.is_float else INT64, value)
+        self.parameters[scalar] = self._names.of(scalar, "real" if dtype.is_float else "number")
+        return self.parameters[scalar]
+
+    def count(self, extent: int) -> str:
+        """Return a number as the bound of a loop."""
+        return str(extent) if is_fixed(extent) else f"_bound({self.number(extent)})"
 
     def named(self, value: Tile, hint: str, key: Hashable = None) -> Tile:
         if not value.text.isidentifier():
@@ -134,6 +150,9 @@ class Body:
         return [done[root] for root in roots]
 
     def _value(self, node: Expr, done: Mapping[Expr, Tile]) -> Tile:
+        if isinstance(node, Const) and not is_fixed(node.value):
+            held = node.dtype.held
+            return Tile(node.dtype, f"tl.full((), {self.number(node.value, held)}, {scalars.type_name(held)})", ())
         if isinstance(node, Const):
             return Tile(node.dtype, scalars.filled(node), ())
         if isinstance(node, Access):
@@ -158,7 +177,8 @@ class Body:
             text, field = value.along(dims), f"{{{position}}}"
             is_argument = len(re.findall(rf"(?:\(|, ){re.escape(field)}(?=[,)])", template)) == template.count(field)
             text = value.text if is_argument and text == value.operand else text
-            texts.append(scalars.literal(operand, node) if isinstance(operand, Const) else text)
+            is_literal = isinstance(operand, Const) and is_fixed(operand.value)
+            texts.append(scalars.literal(operand, node) if isinstance(operand, Const) and is_literal else text)
         return Tile(node.dtype, template.format(*texts), dims)
 
     def index(self, index: Index) -> Tile:
@@ -168,9 +188,10 @@ class Body:
         atoms = [self._atom(atom) for atom, _ in terms]
         atoms = [_cast(atom, INT64) if dtype is INT64 and atom.dtype is INT32 else atom for atom in atoms]
         dims = self.dims_of(atoms)
-        parts = [atom.along(dims) + ("" if c == 1 else f" * {c}") for atom, (_, c) in zip(atoms, terms, strict=True)]
+        factors = ("" if c == 1 else f" * {self.number(c)}" for _, c in terms)
+        parts = [atom.along(dims) + factor for atom, factor in zip(atoms, factors, strict=True)]
         if index.constant or not parts:
-            parts.append(str(index.constant))
+            parts.append(self.number(index.constant))
         text = " + ".join(parts)
         text = atoms[0].text if atoms and text == atoms[0].operand else text
         return Tile(INT64 if any(atom.dtype is INT64 for atom in atoms) else dtype, text, dims)
@@ -180,18 +201,18 @@ class Body:
             return self._known[atom]
         if isinstance(atom, Lookup):
             return self.known(atom) or self._looked_up(atom)
-        inner = self.index(atom.operand)
-        return Tile(inner.dtype, f"{inner.operand} {'//' if isinstance(atom, Div) else '%'} {atom.divisor}", inner.dims)
+        inner, sign = self.index(atom.operand), "//" if isinstance(atom, Div) else "%"
+        return Tile(inner.dtype, f"{inner.operand} {sign} {self.number(atom.divisor)}", inner.dims)
 
     def _looked_up(self, lookup: Lookup) -> Tile:
-        (value,), dtype = self.values([lookup.value]), INT64 if lookup.extent > _INT32_MAX else INT32
-        clamped = Tile(INT64, f"_gather_index({value.text}, {lookup.extent})", value.dims)
+        (value,), dtype = self.values([lookup.value]), INT64 if largest(lookup.extent) > _INT32_MAX else INT32
+        clamped = Tile(INT64, f"_gather_index({value.text}, {self.number(lookup.extent)})", value.dims)
         return self.named(clamped if dtype is INT64 else _cast(clamped, dtype), "at", lookup)
 
     def mask(self, guards: Iterable[Guard]) -> Tile | None:
         tightest: dict[Index, int] = {}
         for value, limit in guards:
-            tightest[value] = min(limit, tightest.get(value, limit))
+            tightest[value] = lesser(limit, tightest.get(value, limit))
         tests = [self._test(Guard(*pair)) for pair in tightest.items()]
         dims = self.dims_of(tests)
         return Tile(BOOL, " & ".join(test.along(dims) for test in tests), dims) if tests else None
@@ -200,7 +221,7 @@ class Body:
         if found := self.known(guard):
             return found
         value = self.index(guard.value)
-        return self.named(Tile(BOOL, f"{value.text} < {guard.limit}", value.dims), "inside", guard)
+        return self.named(Tile(BOOL, f"{value.text} < {self.number(guard.limit)}", value.dims), "inside", guard)
 
     def _place(self, access: Access, more: Collection[Var] = ()) -> tuple[Tile, str]:
         """Return an access's pointers, broadcast along `more` dimensions too, and its mask as an argument."""

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from loopwright.ir.algebra.index import Guard, Index, Var, below
+from loopwright.ir.algebra.unknowns import largest
 from loopwright.ir.hardware.target import VECTOR_BYTES
 from loopwright.ir.plan.map_dimensions import MAX_RANK
 from loopwright.ir.plan.nodes import Buffer
@@ -36,7 +37,7 @@ def as_box(
 
     `address` is in terms of the axes of `point`. The edges of the descriptor's view must be able to stand for `guards`.
     """
-    axes = sorted((axis for axis in point if axis.is_long), key=lambda axis: -(address.stride(axis) or 0))
+    axes = sorted((axis for axis in point if axis.is_long), key=lambda axis: -largest(address.stride(axis) or 0))
     if not 2 <= len(axes) <= MAX_RANK or obstacle(address, axes, buffer.dtype.bytes):
         return None
     along = {axis: dim for axis in axes for dim in dims if dim in point[axis].variables}

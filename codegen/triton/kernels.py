@@ -7,10 +7,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Final, NamedTuple
 
-from loopwright.codegen.common import negations
 from loopwright.codegen.passes.arithmetic import as_stored
-from loopwright.codegen.triton.body import Body, Tile, rounded
-from loopwright.codegen.triton.descriptors import Descriptor, as_box
+from loopwright.codegen.triton.body import Body, Parameter, Tile, rounded
+from loopwright.codegen.triton.descriptors import as_box
 from loopwright.codegen.triton.folds import Combiners, Fold, Product, Scan
 from loopwright.codegen.triton.limits import Inexpressible, require_steps
 from loopwright.codegen.triton.masks import live_factors, skipping_loop
@@ -38,20 +37,21 @@ _BEFORE: Final = "before"
 
 class Kernel(NamedTuple):
     stage: str
-    parameters: dict[Buffer | Descriptor, str]
+    parameters: dict[Parameter, str]
     lines: list[str]
     blocks: int
     warps: int
     stages: int
 
 
-def kernels(schedule: Schedule) -> tuple[list[Kernel], Combiners]:
+def kernels(schedule: Schedule, combiners: Combiners) -> list[Kernel]:
+    """Write a schedule's kernels, and add to `combiners` the functions that they call."""
     require_steps(schedule)
     nests = with_dead_operands_zeroed(schedule.nests)
-    buffers, combiners = GlobalBuffers(nests), Combiners(negations.is_at_risk(schedule.pipeline))
+    buffers = GlobalBuffers(nests)
     try:
         writers = (_Writer(nests, schedule.target, launch, buffers, combiners) for launch in schedule.plan.launches)
-        return [writer.kernel() for writer in writers], combiners
+        return [writer.kernel() for writer in writers]
     except Inexpressible as error:
         raise error.blamed(schedule) from None
 
@@ -132,13 +132,14 @@ class _Writer:
     def _loop(self, tiled: Tiled, depth: int) -> AbstractContextManager[None]:
         """Open a loop. The launch's `num_stages` reaches only loops that feed `tl.dot`, so others get their own."""
         var = tiled.loops[depth]
+        count = self._body.count(var.extent)
         if var in map(self._root.nest.var, self._root.nest.persistent) and self._root.dot:
-            return self._body.loop(var, f"tl.range({var.extent}, flatten=True)")
+            return self._body.loop(var, f"tl.range({count}, flatten=True)")
         has_own_stages = var in self._slots and not product_axes(self._root.nest.stage)
         options = f"num_stages={self._slots[var]}" if has_own_stages else ""
         if visits := self._visits(tiled, var):
             return skipping_loop(self._body, visits, lambda x: self._resolved(tiled.nest, [x])[0], options)
-        return self._body.loop(var, f"tl.range({var.extent}, {options})" if options else f"range({var.extent})")
+        return self._body.loop(var, f"tl.range({count}, {options})" if options else f"range({count})")
 
     def _visits(self, tiled: Tiled, var: Var) -> Visits | None:
         """Return the iterations that a loop visits, if it skips by a test that has one value in a whole program."""

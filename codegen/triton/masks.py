@@ -29,7 +29,7 @@ def skipping_loop(body: Body, visits: Visits, resolved: Callable[[Expr], Expr], 
 
     def bound(value: Expr, hint: str) -> str:
         if isinstance(value, Const):
-            return str(value.value)
+            return body.count(value.value)  # type: ignore[arg-type]
         if isinstance(value, IndexValue) and not value.children:
             found = body.index(value.index)
         else:

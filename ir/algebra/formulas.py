@@ -174,7 +174,7 @@ def can_evaluate(node: Expr) -> bool:
 def evaluate(root: Expr, values: Mapping[Var, Any], arrays: Mapping[str, Any]) -> Any:
     """Return an expression's values, where each variable is an array and they broadcast together.
 
-    A load outside its array gives the nearest element. Run-time sizes are at their most, so with those it is an estimate.
+    A load outside its array gives the nearest element. Run-time sizes are at their most, as an estimate.
     """
     found: dict[Expr, Any] = {}
 

@@ -5,6 +5,7 @@ Division and remainder round down, and their operand is never negative, so C's t
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -316,10 +317,10 @@ class Index:
         def part(number: int, spell: Callable[[int], str]) -> tuple[int, str]:
             return (-1, spell(-number)) if surely(number < 0) else (1, spell(number))
 
-        parts = [
-            part(c, lambda size, text=atom_text(atom): text if size == 1 else f"{text} * {number_text(size)}")  # type: ignore[misc]
-            for atom, c in self.ordered_terms()
-        ]
+        def term(atom: Atom, size: int) -> str:
+            return atom_text(atom) if size == 1 else f"{atom_text(atom)} * {number_text(size)}"
+
+        parts = [part(c, functools.partial(term, atom)) for atom, c in self.ordered_terms()]
         if self.constant or not parts:
             parts.append(part(self.constant, number_text))
         text = "".join((" - " if sign < 0 else " + ") + part for sign, part in parts)

@@ -133,7 +133,7 @@ def _is_mean(builder: Builder, centre: Expr, value: Expr, over: frozenset[Var]) 
 
 
 def _is_one(number: Any) -> bool:
-    """Whether a product of constants is 1 but for rounding. With sizes in it, that must hold at several of their values."""
+    """Whether a product of constants is 1 but for rounding. With sizes in it, at several of their values."""
     leaves = [] if is_fixed(number) else number.leaves
     ends = itertools.product(*((x.bounds[0], x.bounds[1], x.bounds[1] - getattr(x, "multiple", 0)) for x in leaves))
     values = (at(number, {x.name: end for x, end in zip(leaves, each, strict=True)}) for each in ends)

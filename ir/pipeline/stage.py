@@ -27,7 +27,7 @@ from loopwright.ir.algebra.expr import (
 )
 from loopwright.ir.algebra.index import Index, Var, row_major_strides
 from loopwright.ir.algebra.reducers import Monoid
-from loopwright.ir.algebra.sizes import Size, Symbolic, typical, whole
+from loopwright.ir.algebra.sizes import Size, Symbolic, at, typical, whole
 from loopwright.ir.algebra.unknowns import is_fixed, largest, possibly, smallest
 from loopwright.support import limits
 from loopwright.support.errors import ArgumentError
@@ -115,6 +115,11 @@ class Spec:
         layout = f" with strides {self.strides}" if self.strides else ""
         return f"{self.dtype}[{', '.join(map(str, self.shape))}]{layout}"
 
+    def at(self, values: Mapping[str, Any]) -> Spec:
+        """Return the spec with these values for its sizes."""
+        shape = [at(extent, values) for extent in self.shape]
+        return spec(shape, self.dtype, [at(stride, values) for stride in self.strides] if self.strides else None)
+
 
 def as_shape(shape: int | Sequence[int]) -> tuple[int, ...]:
     extents = tuple(shape) if isinstance(shape, tuple | list) else (shape,)
@@ -137,10 +142,10 @@ def spec(shape: int | Sequence[int], dtype: Any = "float32", strides: Sequence[i
     """Describe an input by its shape, its element type and, if it is not row-major, its strides in elements."""
     described = Spec(as_shape(shape), as_input_dtype(dtype))
     limits.RANK.check("the array", len(described.shape))
-    limits.ELEMENTS.check("the array", described.size)
+    limits.ELEMENTS.check("the array", smallest(described.size))
     if strides is not None:
         described = replace(described, strides=_as_strides(strides, described.shape))
-        limits.ELEMENTS.check("the memory that the array spans", described.storage.size)
+        limits.ELEMENTS.check("the memory that the array spans", smallest(described.storage.size))
     return described
 
 
@@ -302,7 +307,7 @@ class Stage:
     def check_size(self) -> None:
         subject = f"stage {self.name!r}"
         limits.RANK.check(subject, len(self.axes + self.reduce_axes))
-        limits.POINTS.check(subject, self.points)
+        limits.POINTS.check(subject, smallest(self.points))
 
     def inlining(self, producers: Mapping[str, Stage]) -> Stage:
         """Return this stage with the expressions of elementwise `producers` in the place of their loads."""

@@ -11,7 +11,7 @@ from loopwright.ir.algebra.dtypes import INT64
 from loopwright.ir.algebra.expr import Expr, IndexValue, Load, rewrite
 from loopwright.ir.algebra.reals import Real
 from loopwright.ir.algebra.sizes import Size, typical
-from loopwright.ir.algebra.unknowns import is_fixed
+from loopwright.ir.algebra.unknowns import is_fixed, smallest
 from loopwright.ir.pipeline.stage import Output, Spec, Stage, Table
 from loopwright.support import limits
 from loopwright.support.errors import ArgumentError, unknown
@@ -56,7 +56,12 @@ class StageGraph:
         for stage in self.stages:
             stage.check_size()
             if stage.name in returned:  # any other stage may be inlined or fused, and so need not fit in memory
-                limits.ELEMENTS.check(f"stage {stage.name!r}", stage.size)
+                limits.ELEMENTS.check(f"stage {stage.name!r}", smallest(stage.size))
+
+    def check_at_most(self) -> None:
+        """Raise if it would be too large with each size at its most. Only `jit` holds such a pipeline, to narrow it."""
+        for spec in (*self.inputs.values(), *self.output_specs) if self.is_ranged else ():
+            limits.ELEMENTS.check(f"the array {spec}", spec.storage.size)
 
     @cached_property
     def _run_time_numbers(self) -> list[Any]:

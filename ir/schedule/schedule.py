@@ -88,6 +88,7 @@ class Schedule:
     def __init__(self, pipeline: Pipeline, target: str | Target = DEFAULT_TARGET) -> None:
         if not isinstance(pipeline, Pipeline):
             raise ArgumentError(f"expected a pipeline made by trace, not {type(pipeline).__name__}")
+        pipeline.check_at_most()
         vars(self).update(pipeline=pipeline, target=as_target(target), steps=(), nests=LoopForest.of(pipeline))
 
     def choosing(self, cases: Iterable[Case]) -> Schedule:

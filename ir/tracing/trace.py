@@ -40,7 +40,9 @@ def trace(function: Callable[..., Any], *inputs: Any, allow: Iterable[str] = ())
     An example gives its layout too. A tuple returned is several outputs, and an argument that the function writes into
     is changed in place. `allow` names the looser arithmetic that kernels may use.
     """
-    return traced(function, inputs, allow)
+    pipeline = traced(function, inputs, allow)
+    pipeline.check_at_most()
+    return pipeline
 
 
 def traced(

@@ -129,7 +129,7 @@ class ShaderKernel(Kernel):
 
 
 class RangeKernel(Kernel):
-    """The kernels of a pipeline with run-time sizes. Each call reads its sizes from its arrays, and takes one of them."""
+    """The kernels of a pipeline with run-time sizes. Each call takes the one for its arrays' sizes."""
 
     def __init__(self, schedule: Schedule) -> None:
         self.schedule, pipeline, cases = schedule, schedule.pipeline, schedule.all_cases

@@ -137,6 +137,7 @@ def tune(
     recipe = plugins.strategy(strategy)
     cost_model = plugins.model(recipe.model if model is None else model)
     if for_format is not None:
+        as_format(for_format).check_sizes(pipeline)
         rules, target = as_format(for_format).narrowed(recipe.rules if rules is None else rules, target)
     answers = like.decisions if isinstance(like, Result) else like
     rules = plugins.rules(recipe.rules if rules is None else rules)
@@ -147,9 +148,10 @@ def tune(
                 "the model 'decisions' knows only what a search measures, and nothing would be measured"
             )
         stands_in, usual = bool(answers) and budget == 0, RANGE_BUDGET if pipeline.is_ranged else DEFAULT_BUDGET
+        compilers = 1 if stands_in else None
         searcher = _Searcher(
             recipe, cost_model, seed, deadline, progress, early_stop, store, resources,
-            cores=resources.cores if resources else stack.enter_context(closing(CompilerPool(1 if stands_in else None))),
+            cores=resources.cores if resources else stack.enter_context(closing(CompilerPool(compilers))),
             limit=1 if stands_in else budget or (_UNBOUNDED if resources and seconds is not None else usual),
             by_kernel=recipe.by_kernel if by_kernel is None else by_kernel,
             starts_with_the_default=bool(answers),
@@ -230,8 +232,8 @@ def _tuned_range(subject: Subject, like: Mapping[str, Choice] | None, searcher: 
         subject, lambda point: searcher.run(subject.space(point, like)), searcher.cores, gpu, searcher.model
     )
     return Result(
-        found.schedule, build(found.schedule), found.by_size[-1].time_us, gpu is not None, found.decisions, found.trials,
-        card, interrupted=False, stopped_early=None, by_size=found.by_size,
+        found.schedule, build(found.schedule), found.by_size[-1].time_us, gpu is not None, found.decisions,
+        found.trials, card, interrupted=False, stopped_early=None, by_size=found.by_size,
     )  # fmt: skip
 
 

@@ -8,8 +8,9 @@ from typing import Final
 
 from loopwright.exports.common.request import Request
 from loopwright.ir.hardware.target import TARGETS, ShaderTarget, Target, plain_name
+from loopwright.ir.pipeline.pipeline import Pipeline
 from loopwright.search.rule_sets.named import DEFAULT_RULES, RulesLike
-from loopwright.support.errors import ArgumentError, unknown
+from loopwright.support.errors import ArgumentError, ExportError, unknown
 
 
 @dataclass(frozen=True)
@@ -20,9 +21,19 @@ class Format:
     target: str | None = None
     """The default target of a search for this format. None stands for any CUDA card."""
     takes_any_target: bool = False
+    takes_ranges: bool = False
+
+    def check_sizes(self, pipeline: Pipeline) -> None:
+        if pipeline.is_ranged and not self.takes_ranges:
+            others = ", ".join(name for name, each in FORMATS.items() if each.takes_ranges)
+            raise ExportError(
+                f"the {self.folder.replace('_', '-')} format has fixed shapes, and {pipeline.name} has a range of "
+                f"sizes; choose them with schedule.at or pipeline.at, or take one of the formats {others}"
+            )
 
     def files(self, request: Request) -> dict[str, str]:
         """Return each file's text by its name. Nothing is written, and the format's consumer need not be installed."""
+        self.check_sizes(request.schedule.pipeline)
         files: dict[str, str] = importlib.import_module(f"loopwright.exports.{self.folder}.files").files(request)
         return files
 
@@ -42,10 +53,10 @@ def _language(target: str | Target | None) -> str:
 
 
 FORMATS: Final = {
-    "cuda": Format("CUDA with a C header, a CMake file and a self-check", "cuda"),
-    "torch": Format("a module that needs only PyTorch and NVRTC", "torch"),
+    "cuda": Format("CUDA with a C header, a CMake file and a self-check", "cuda", takes_ranges=True),
+    "torch": Format("a module that needs only PyTorch and NVRTC", "torch", takes_ranges=True),
     "halide": Format("the algorithm and its schedule, in Python and as a C++ generator", "halide", rules="halide"),
-    "triton": Format("a Triton kernel", "triton", rules="triton"),
+    "triton": Format("a Triton kernel", "triton", rules="triton", takes_ranges=True),
     "kernel-tuner": Format(
         "a Kernel Tuner script, and the records as its cache and as T4", "kernel_tuner", takes_any_target=True
     ),

@@ -5,6 +5,9 @@
 (`schedules`), which is loaded (`launchers`) and given arrays (`runner`) of the caller's library (`places`). A call that
 PyTorch must see, as under autograd (`autograd`, `derived`) or `torch.compile` (`compiling`, `dynamo_guards`), goes
 through `operators`.
+
+Once extents or floats have changed (`families`), or if PyTorch's are `symbolic`, it is traced for the widest ranges
+that work (`widening`), and tuned for a part of them at a time (`windows`).
 """
 
 from loopwright.jitted.function import Jitted, jit

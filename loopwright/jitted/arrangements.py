@@ -10,6 +10,9 @@ import math
 from collections.abc import Sequence
 from typing import Any, Final, TypeAlias
 
+from loopwright.ir.algebra.index import row_major_strides
+from loopwright.ir.algebra.sizes import greater
+from loopwright.ir.algebra.unknowns import is_fixed
 from loopwright.ir.pipeline.stage import Spec
 
 Arrangement: TypeAlias = tuple[tuple[int, str, bool], ...]
@@ -39,10 +42,27 @@ def typical_strides(shape: Sequence[int], arranged: Arrangement) -> tuple[int, .
     """Return strides that have this arrangement, with small gaps."""
     strides, stride, dense, span = [0] * len(shape), 1, 1, 0
     for dimension, spacing, is_reversed in arranged:
-        stride = {_OVERLAPPING: stride, _DENSE: dense, _APART: max(dense, span) + 1}[spacing]
+        stride = {_OVERLAPPING: stride, _DENSE: dense, _APART: greater(dense, span) + 1}[spacing]
         strides[dimension] = -stride if is_reversed else stride
         dense, span = stride * shape[dimension], span + stride * (shape[dimension] - 1)
     return tuple(strides)
+
+
+def stride_formulas(
+    shape: Sequence[int], strides: Sequence[int], extents: Sequence[int], *, has_fixed_gaps: bool
+) -> tuple[int, ...]:
+    """Return the strides that an array would have with other extents, which may be formulas.
+
+    Where a gap follows rows whose length changes, either the gap stays as it is, or the stride does.
+    """
+    if all(n == 1 or ours == usual for n, ours, usual in zip(shape, strides, row_major_strides(shape), strict=True)):
+        return tuple(row_major_strides(extents))
+    found, dense, formula = [0] * len(shape), 1, 1
+    for d in sorted(range(len(shape)), key=lambda d: (abs(strides[d]), shape[d] > 1, -d)):
+        if (stride := abs(strides[d])) and (shape[d] > 1 or not is_fixed(extents[d]) or extents[d] > 1):
+            own = formula + stride - dense if stride == dense or (has_fixed_gaps and stride > dense) else stride
+            found[d], dense, formula = own if strides[d] > 0 else -own, stride * shape[d], own * extents[d]
+    return tuple(found)
 
 
 def has_gaps(spec: Spec) -> bool:

@@ -57,6 +57,9 @@ class _Deriver:
     def operator(self, wanted: tuple[int, ...]) -> Operator:
         return (self._recorders.get(wanted) or self._derive(wanted)).operator(wanted)
 
+    def has_backward(self, wanted: tuple[int, ...]) -> bool:
+        return (self._recorders.get(wanted) or hidden_from_dynamo(self._derive)(wanted)).has_backward(wanted)
+
     def _derive(self, wanted: tuple[int, ...]) -> _Recorder:
         pipeline, options = self._pipeline, self._options
         try:
@@ -88,6 +91,7 @@ class _Recorder:
         self._returned_count, self._result_count = len(pipeline.returned_specs), len(forward.returned_specs)
         self._saved = [n - self._output_count for n in gradients.reads if n >= self._output_count] if gradients else []
         """Positions among the forward's outputs and inputs, taken as one list."""
+        self._has_sizes = bool(forward.sizes)
         self._backward = _Backward(name, gradients) if gradients else None
         self._direct, self._dispatched = self._function(self._forward.run), self._function(self._forward)
 
@@ -99,6 +103,9 @@ class _Recorder:
 
     def operator(self, wanted: tuple[int, ...]) -> Operator:
         return _operators[self._name]
+
+    def has_backward(self, wanted: tuple[int, ...]) -> bool:
+        return self._gradients is not None
 
     def record(self, tensors: Sequence[Any], wanted: tuple[int, ...], dispatches: bool) -> tuple[Any, ...]:
         function = self._dispatched if dispatches else self._direct
@@ -127,7 +134,8 @@ class _Recorder:
         else:
             outputs = tuple(run(tensors))
         known = (*outputs, *tensors)
-        ctx.save_for_backward(*[known[n] for n in self._saved])
+        told = [tensors[0].new_empty((*self._forward.sizes(tensors), 0), dtype=torch.bool)] if self._has_sizes else []
+        ctx.save_for_backward(*[known[n] for n in self._saved], *told, *tensors[len(self._pipeline.inputs) :])
         if isinstance(self._gradients, Derived):
             ctx.set_materialize_grads(False)
             ctx.mark_non_differentiable(*[outputs[n] for n in self._gradients.constants])
@@ -148,7 +156,7 @@ class _Recorder:
                 )
         read = [incoming[n] for n in gradients.reads if n < self._output_count]
         found = self._backward(read, lambda: ctx.saved_tensors)
-        return tuple([found.get(position) for position in range(len(self._pipeline.inputs))])
+        return tuple([found.get(position) for position in range(len(ctx.needs_input_grad))])
 
 
 class _Backward:
@@ -163,7 +171,8 @@ class _Backward:
 
     def _register(self, name: str) -> Any:
         """Register one operator for all the shorter ones, since a graph from the disk may name it with no tracing."""
-        parameters = ", ".join(f"Tensor? input{n}" for n in range(len(self._gradients.reads)))
+        count = len(self._gradients.pipeline.inputs) + self._gradients.options.takes_floats
+        parameters = ", ".join(f"Tensor? input{n}" for n in range(count))
         LIBRARY.define(f"{name}({parameters}) -> Tensor[]", tags=TAGS)
         LIBRARY.impl(name, lambda *given: self._on_shorter(Operator.run, given), "CompositeExplicitAutograd")
         overload = getattr(torch.ops.loopwright, name).default
@@ -191,8 +200,8 @@ class _Backward:
         return tuple(self._on_shorter(Operator.run, given))
 
     def _on_shorter(self, method: Callable[[Operator, Sequence[Any]], Sequence[Any]], given: Sequence[Any]) -> Any:
-        operator, partial = self._shorter_for(given)
-        return list(method(operator, [given[n] for n in partial.inputs]))
+        (operator, partial), floats = self._shorter_for(given), given[len(self._gradients.pipeline.inputs) :]
+        return list(method(operator, [*(given[n] for n in partial.inputs), *floats]))
 
     def _shorter_for(self, given: Sequence[Any]) -> tuple[Operator, Partial]:
         absent = tuple([n for n, x in enumerate(given) if x is None])

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import copy
+import sys
 import weakref
 from collections.abc import Callable, Sequence
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any, Final, Protocol
 
+import numpy as np
+
 from loopwright.jitted.guards import ALWAYS, Guard, Variants
+from loopwright.jitted.keys import is_arranged_as
 from loopwright.jitted.layouts import Runners
 from loopwright.jitted.runner import Runner
 from loopwright.jitted.signature import (
@@ -16,6 +20,9 @@ from loopwright.jitted.signature import (
     Signature,
     hidden_from_dynamo,
 )
+from loopwright.jitted.windows import FLOAT_PREFIX, Windows
+from loopwright.measure.runtime.sizing import Sizing
+from loopwright.support.errors import Error
 
 if TYPE_CHECKING:
     from loopwright.jitted.operators import Operator
@@ -23,6 +30,8 @@ if TYPE_CHECKING:
 
 class Case:
     """A trace of a function, for one set of strides. Its operator and its kernel are each made when first needed."""
+
+    is_ranged = False
 
     def __init__(self, signature: Signature, backward: Backward | None) -> None:
         self.signature, self._backward = signature, backward
@@ -62,10 +71,60 @@ class Case:
         return self.runner
 
 
+class RangedCase(Case):
+    """A trace in which some extents or floats are known only at run time."""
+
+    is_ranged = True
+
+    def __init__(self, signature: Signature, backward: Backward | None, described: Sequence[Any]) -> None:
+        super().__init__(signature, backward)
+        pipeline = signature.pipeline
+        self._read = Sizing(pipeline).read
+        self._floats = [[*signature.floats][int(name.removeprefix(FLOAT_PREFIX))] for name in pipeline.floats]
+        self._arrangements = [described[position].arrangement for position in signature.positions]
+        self._bounds = {position: each.real.bounds for position, each in signature.floats.items()}
+        self._fixed_floats = {n: repr(x) for n, x in enumerate(described) if isinstance(x, float | np.floating)}
+        self.windows = Windows(pipeline, signature.options)
+
+    def serves(self, values: Sequence[Any]) -> bool:
+        """Return whether the trace holds for the shapes, layouts and floats of a call of its family."""
+        arrays = self.arrays_among(values)
+        if self._read([*[x.shape for x in arrays], *[float(values[n]) for n in self._floats]]) is None:
+            return False
+        for position, (least, most) in self._bounds.items():
+            if not least <= float(values[position]) <= most:
+                return False
+        if any(repr(values[position]) != text for position, text in self._fixed_floats.items()):
+            return False
+        return all(map(is_arranged_as, arrays, self._arrangements)) and self.differentiates(values, arrays)
+
+    def differentiates(self, values: Sequence[Any], arrays: Sequence[Any]) -> bool:
+        """Return whether the gradients that a call needs, if any, can be had over the whole range."""
+        if not (self.needs_operator and self.needs_operator(arrays)):
+            return True
+        from loopwright.jitted.operators import needing_gradients
+
+        try:
+            autograd = self.operator(values).autograd
+        except Error:
+            return False
+        return not (wanted := needing_gradients(arrays)) or autograd.has_backward(wanted)
+
+    def call(self, values: Sequence[Any]) -> tuple[Any, ...]:
+        arrays, floats = self.arrays_among(values), [float(values[n]) for n in self.signature.floats]
+        if self.needs_operator and self.needs_operator(arrays):
+            torch = sys.modules["torch"]
+            packed = [torch.tensor(floats, dtype=torch.float64, device="cpu")] if floats else []
+            return self.operator(values)([*arrays, *packed])
+        return self.windows.run(arrays, floats)
+
+
 class Traceable(Protocol):
     def __call__(self, /, *values: Any, **keywords: Any) -> Any: ...
 
     def _case(self, values: Sequence[Any], keywords: Sequence[str]) -> Case: ...
+
+    def _symbolic_case(self, values: Sequence[Any], keywords: Sequence[str]) -> RangedCase | None: ...
 
 
 JITTED: Final[weakref.WeakValueDictionary[str, Traceable]] = weakref.WeakValueDictionary()

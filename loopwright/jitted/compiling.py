@@ -5,24 +5,29 @@ Dynamo traces this module's code, so it keeps to what Dynamo can follow.
 
 from __future__ import annotations
 
+import math
 from enum import Enum
 from typing import Any, Final
 
 import numpy as np
 import torch
+from torch._dynamo.comptime import comptime
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from loopwright.jitted import dynamo_guards
 from loopwright.jitted.arrangements import arrangement
 from loopwright.jitted.case import JITTED, Case
 from loopwright.jitted.guards import Guard
-from loopwright.jitted.operators import Operator
+from loopwright.jitted.operators import Operator, needing_gradients
 from loopwright.jitted.signature import Array, split
+from loopwright.jitted.symbolic import hint
 from loopwright.support.errors import TraceError
 from loopwright.support.libraries import is_library
 
 _SEQUENCES: Final = (tuple, list, torch.Size)
 _CONSTANTS: Final = (type(None), bool, int, float, str, type, Enum, torch.dtype, np.dtype, np.ufunc)
+_traced_values: Final[list[Any]] = []
+"""Fake tensors and symbolic floats on their way to `_register`, whose arguments can only be constants."""
 
 
 def call_compiled(token: str, values: tuple[Any, ...], keywords: tuple[str, ...]) -> Any:
@@ -31,18 +36,33 @@ def call_compiled(token: str, values: tuple[Any, ...], keywords: tuple[str, ...]
     for value in others:
         if not (isinstance(value, torch.Tensor) or _is_guarded(value)):
             return _call_outside_the_graph(token, values, keywords)
-    described = [_described(value) if isinstance(value, torch.Tensor) else (None, _fixed(value)) for value in others]
-    name, positions, needs_tuple, holds = _register(token, id(values[0]) if has_self else 0, tuple(described), keywords)
+    described = [_described(value) for value in others]
+    name, positions, floats, needs_tuple, holds = _register(
+        token, id(values[0]) if has_self else 0, tuple(described), keywords
+    )
     if not name or not getattr(dynamo_guards, holds):
         return _call_outside_the_graph(token, values, keywords)
-    results = getattr(torch.ops.loopwright, name).default(*[values[position] for position in positions])
+    tensors = [values[position] for position in positions]
+    if floats:  # An operator's float would be specialised. One that multiplies a tensor stays symbolic.
+        tensors.append(torch.stack([torch.ones((), dtype=torch.float64, device="cpu") * values[n] for n in floats]))
+    results = getattr(torch.ops.loopwright, name).default(*tensors)
     return (results,) if needs_tuple else results
 
 
-def _described(tensor: Any) -> tuple[Any, ...]:
-    """Return a tensor's shape, type and arrangement, and whether it needs a gradient."""
-    shape = _fixed(tuple(tensor.shape))
-    return shape, tensor.dtype, arrangement(shape, tensor.stride()), tensor.requires_grad and torch.is_grad_enabled()
+def _described(value: Any) -> tuple[Any, ...]:
+    """Return a tensor's arrangement, or else None and the value. Tensors and floats are left in `_traced_values`."""
+    if isinstance(value, torch.Tensor):
+        comptime(_leave_value)
+        return (arrangement(value.shape, value.stride()),)
+    if type(value) is float:
+        comptime(_leave_value)
+        return ()
+    return None, _fixed(value)
+
+
+def _leave_value(context: Any) -> None:
+    variable = context.get_local("value")
+    _traced_values.append(variable.as_python_constant() if variable.is_python_constant() else variable.as_fake())
 
 
 def _is_guarded(value: Any) -> bool:
@@ -76,20 +96,22 @@ def _fixed(value: Any) -> Any:
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _register(
     token: str, self_id: int, described: Any, keywords: tuple[str, ...]
-) -> tuple[str, tuple[int, ...], bool, str]:
+) -> tuple[str, tuple[int, ...], tuple[int, ...], bool, str]:
     """Trace the call, and return its operator's name, which is empty if the call must leave the graph.
 
-    Also return the positions of the arrays, whether the result needs a tuple, and its guard's name in `dynamo_guards`.
+    Also return the positions of the arrays and of the run-time floats, whether the result needs a tuple, and its
+    guard's name in `dynamo_guards`.
     """
-    outside = "", (), False, ""
-    values = [each[1] if each[0] is None else Array(n, *each[:3]) for n, each in enumerate(described)]
+    outside = "", (), (), False, ""
+    values = [each[1] if len(each) == 2 else _traced_values.pop() for each in reversed(described)][::-1]
+    _traced_values.clear()
     instance = dynamo_guards.existing_object(self_id) if self_id else None
     if self_id:
         if instance is None:
             return outside
         values[0] = instance
     try:
-        case, operator, guards = _traced(token, values, keywords)
+        case, operator, guards = _traced(token, values, described, keywords)
     except TraceError as error:
         # The trace may have missed a write that Dynamo has put off. If not, the eager call raises the same error.
         if error.__cause__ is not None and dynamo_guards.has_pending_writes():
@@ -100,7 +122,7 @@ def _register(
         # Trace again: a function that only filled a cache gives the same operator. Any other must be refused, since
         # tracing it uses up values, such as an iterator's, that were meant for calls.
         first = operator
-        case, operator, guards = _traced(token, values, keywords)
+        case, operator, guards = _traced(token, values, described, keywords)
         if operator is not first:
             raise TraceError(
                 f"{pipeline.name} {reason} and differs from call to call, so torch.compile cannot take it; "
@@ -109,12 +131,32 @@ def _register(
     if any(guard.volatile or dynamo_guards.is_changed_by_the_graph(guard) for guard in guards):
         return outside
     needs_tuple, positions = pipeline.returns_tuple and len(pipeline.returned_specs) == 1, case.signature.positions
-    if wanted := tuple(n for n, position in enumerate(positions) if described[position][3]):
+    if wanted := needing_gradients([values[position] for position in positions]):
         operator = operator.autograd.operator(wanted)
-    return operator.name, positions, needs_tuple, dynamo_guards.publish(guards, values, instance)
+    holds = dynamo_guards.publish(guards, _statics(values), instance)
+    return operator.name, positions, tuple(case.signature.floats), needs_tuple, holds
 
 
-def _traced(token: str, values: list[Any], keywords: tuple[str, ...]) -> tuple[Case, Operator, tuple[Guard, Guard]]:
-    case = JITTED[token]._case(values, keywords)
-    operator, backwards_guard = case.trace_operator(values)
+def _statics(values: list[Any]) -> list[Any]:
+    """Return the values that a guard may look at."""
+    return [None if isinstance(value, torch.Tensor) else hint(value) for value in values]
+
+
+def _traced(
+    token: str, values: list[Any], described: Any, keywords: tuple[str, ...]
+) -> tuple[Case, Operator, tuple[Guard, Guard]]:
+    case: Case | None = JITTED[token]._symbolic_case(values, keywords)
+    for position, value in enumerate(values):
+        if case and position in case.signature.floats:
+            least, most = case.signature.floats[position].real.bounds
+            bool(math.isinf(least) or least <= value <= most)  # which guards on it
+        elif isinstance(value, torch.SymFloat):
+            guard_scalar(value)
+    if case is None:
+        fixed = [
+            Array(n, tuple(map(int, x.shape)), x.dtype, described[n][0]) if isinstance(x, torch.Tensor) else hint(x)
+            for n, x in enumerate(values)
+        ]
+        case = JITTED[token]._case(fixed, keywords)
+    operator, backwards_guard = case.trace_operator(_statics(values))
     return case, operator, (case.signature.guard, backwards_guard)

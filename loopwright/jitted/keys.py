@@ -11,7 +11,7 @@ import numpy as np
 
 from loopwright.ir.algebra.index import row_major_strides
 from loopwright.ir.pipeline.pipeline import check_unmasked
-from loopwright.jitted.arrangements import Arrangement, arrangement
+from loopwright.jitted.arrangements import Arrangement, arrangement, typical_strides
 from loopwright.jitted.guards.values import compares_by_attributes
 from loopwright.measure.runtime.layouts import element_strides, library_of
 from loopwright.support.errors import ArgumentError
@@ -24,11 +24,24 @@ _OF_ARRAYS: Final[dict[str, Callable[[Any], Hashable]]] = {
 """An array's key is a tuple that ends with its layout."""
 
 
-def arrangement_of(array: Any) -> Arrangement:
-    """Return an array's arrangement. Strides that are not whole elements count as row-major, as its copy's will be."""
-    shape = tuple(map(int, array.shape))
+def strides_of(array: Any) -> tuple[int, ...]:
+    """Return an array's strides in elements. Those that are not whole count as row-major, as its copy's will be."""
     strides = array.stride() if library_of(type(array)) == "torch" else element_strides(array)
-    return arrangement(shape, row_major_strides(shape) if strides is None else strides)
+    return tuple(row_major_strides(array.shape) if strides is None else strides)
+
+
+def arrangement_of(array: Any) -> Arrangement:
+    return arrangement(tuple(map(int, array.shape)), strides_of(array))
+
+
+def is_arranged_as(array: Any, arranged: Arrangement) -> bool:
+    """Return whether an array has an arrangement, but for its axes of length 1."""
+    own, shape = arrangement_of(array), array.shape
+    return own == arranged or own == arrangement(shape, typical_strides(shape, arranged))
+
+
+def has_symbolic_shape(value: Any) -> bool:
+    return library_of(type(value)) == "torch" and value._has_symbolic_sizes_strides
 
 
 def key_of_trace(values: Sequence[Any], keywords: Sequence[str]) -> tuple[object, ...]:
@@ -40,9 +53,13 @@ def key_of_trace(values: Sequence[Any], keywords: Sequence[str]) -> tuple[object
     )
 
 
-def _of_symbolic_tensor(tensor: Any) -> Hashable:
-    """Return the key of a tensor subclass. A fake tensor's extents may be symbolic, and `int` specialises them."""
-    return tuple(map(int, tensor.shape)), tensor.dtype, tensor.device, arrangement_of(tensor)
+def _of_subclass(tensor: Any) -> Hashable:
+    """Return the key of a tensor subclass. One with a symbolic shape equals no other, so it is not specialised."""
+    return (
+        (tensor.shape, tensor.dtype, tensor.device, arrangement_of(tensor))
+        if not has_symbolic_shape(tensor)
+        else (object(), ())
+    )
 
 
 def _of_sequence(items: Any) -> tuple[object, ...]:
@@ -77,7 +94,7 @@ class _Keys(dict[type, Callable[[Any], Hashable]]):
     def _choose(kind: type) -> Callable[[Any], Hashable]:
         if library := library_of(kind):
             if library == "torch" and not is_plain_tensor(kind):
-                return _of_symbolic_tensor
+                return _of_subclass
             return _OF_ARRAYS[library]
         if issubclass(kind, float | np.floating):  # as text, -0.0 is not 0.0, and a NaN equals itself
             return float.hex if kind is float else repr

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Final
 
@@ -33,8 +34,10 @@ from loopwright.support.errors import ArgumentError, DeviceError
 class Loaded:
     schedule: Schedule
     interface: Interface
-    launch: Callable[[Sequence[int], int], None]
-    """Takes the address of each buffer of the interface, and a stream."""
+    launch: Callable[..., None]
+    """Takes the address of each buffer of the interface, a stream, and the values of any sizes and floats."""
+    choices: tuple[Loaded, ...] = ()
+    """For a range, each of the schedule's `kernels`. The interface and the launch are then those of the first."""
 
     @functools.cached_property
     def kernel(self) -> Kernel:
@@ -67,9 +70,15 @@ def _on_gpu(pipeline: Pipeline, options: Options, place: Place) -> Loaded:
         )
     context.wait_for(place.stream())  # the caller's own work would spoil the times
     schedule = tuned_schedule(pipeline, card, options)
-    source, interface = emit(schedule)
-    binary = Binary(compile_cuda(source, card.target.architecture), interface)
-    return Loaded(schedule, interface, Launcher(binary, context, pipeline.name).launch)
+    sources, interfaces = zip(*map(emit, schedule.kernels), strict=True)
+    with ThreadPoolExecutor() as threads:
+        codes = list(threads.map(lambda source: compile_cuda(source, card.target.architecture), sources))
+    names, binaries = pipeline.run_time_names, map(Binary, codes, interfaces)
+    return _together(schedule, interfaces, [Launcher(x, context, pipeline.name, names).launch for x in binaries])
+
+
+def _together(schedule: Schedule, interfaces: Sequence[Interface], launches: Sequence[Callable[..., None]]) -> Loaded:
+    return Loaded(schedule, interfaces[0], launches[0], tuple(map(Loaded, schedule.kernels, interfaces, launches)))
 
 
 def _emulated(pipeline: Pipeline, options: Options) -> Loaded:
@@ -79,21 +88,26 @@ def _emulated(pipeline: Pipeline, options: Options) -> Loaded:
             "cupy.asarray, or for a small test, use jit(emulate=True)"
         )
     schedule = default_schedule(pipeline, options)
-    source, interface = emit(schedule)
+    sources, interfaces = zip(*map(emit, schedule.kernels), strict=True)
+    return _together(schedule, interfaces, list(map(functools.partial(_emulation, pipeline), sources, interfaces)))
+
+
+def _emulation(pipeline: Pipeline, source: str, interface: Interface) -> Callable[..., None]:
     written, count = written_inputs(pipeline), len(pipeline.inputs)
     emulator, returned = Emulator(source, interface, written), len(pipeline.returned_specs)
 
-    def launch(addresses: Sequence[int], stream: int) -> None:
+    def launch(addresses: Sequence[int], stream: int, values: Sequence[Any] = ()) -> None:
+        named = dict(zip(pipeline.run_time_names, values, strict=True))
         given = zip(addresses[:count], pipeline.inputs.values(), strict=True)
-        inputs = [_memory_at(address, spec.storage.bytes) for address, spec in given]
-        before, after = [inputs[n].copy() for n in written], emulator.run(inputs)
+        inputs = [_memory_at(address, spec.at(named).storage.bytes) for address, spec in given]
+        before, after = [inputs[n].copy() for n in written], emulator.run(inputs, values=named)
         for address, output in zip(addresses[count:], after[:returned], strict=False):  # the workspace is not used
             ctypes.memmove(address, output.ctypes.data, output.nbytes)
         for n, old, new in zip(written, before, after[returned:], strict=True):
             # Only what has changed is copied, since the gaps of one input may hold another that is written.
             np.copyto(inputs[n], new.view(np.uint8), where=new.view(np.uint8) != old)
 
-    return Loaded(schedule, interface, launch)
+    return launch
 
 
 def _memory_at(address: int, size: int) -> np.ndarray[Any, Any]:

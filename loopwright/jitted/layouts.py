@@ -27,6 +27,10 @@ Tuning allocates the whole span several times over, which may not fit on the GPU
 """
 
 
+def is_too_sparse(own: Spec) -> bool:
+    return own.storage.size > max(_LONG_SPAN, _SPARSE_FACTOR * own.size)
+
+
 class Runners:
     """The runners of one pipeline: one for each place and layout of its arrays."""
 
@@ -62,7 +66,7 @@ class Runners:
     def _cause_to_copy(self, own: Spec, specs: tuple[Spec, ...]) -> str | None:
         if not has_gaps(own):
             return None
-        if own.storage.size > max(_LONG_SPAN, _SPARSE_FACTOR * own.size):
+        if is_too_sparse(own):
             return f"has strides {own.strides}, which span {own.storage.size:,} elements, too many to tune with"
         if specs not in self._with_gaps:
             return f"has strides {own.strides}, after calls with {MOST_LAYOUTS_WITH_GAPS} other layouts of slices"

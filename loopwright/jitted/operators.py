@@ -1,6 +1,7 @@
 """Pipelines as `torch.library` operators.
 
-An operator is one pipeline, so its shapes are fixed. It takes any strides, and runs a kernel that is made for them.
+An operator is one pipeline, whose shapes are fixed or have run-time sizes. It takes any strides, and runs a
+kernel that is made for them.
 """
 
 from __future__ import annotations
@@ -18,6 +19,8 @@ from loopwright.jitted.layouts import Runners
 from loopwright.jitted.options import Options
 from loopwright.jitted.runner import Runner
 from loopwright.jitted.signature import hidden_from_dynamo
+from loopwright.jitted.symbolic import SymbolicShapes
+from loopwright.jitted.windows import Windows
 from loopwright.measure.runtime.writes import Writes, bump_versions, view_distance
 from loopwright.support.errors import ArgumentError
 
@@ -58,6 +61,8 @@ class Autograd(Protocol):
     def operator(self, wanted: tuple[int, ...]) -> Operator:
         """Return an operator for such calls whose name covers their backward, with all that they run registered."""
 
+    def has_backward(self, wanted: tuple[int, ...]) -> bool: ...
+
 
 class Operator:
     """A registered operator. Its methods return a tuple of results, however many there are."""
@@ -65,12 +70,13 @@ class Operator:
     def __init__(self, name: str, pipeline: Pipeline, options: Options, autograd: Autograd) -> None:
         self.name, self._pipeline, self.autograd = name, pipeline, autograd
         self._count, self._writes = len(pipeline.returned_specs), Writes(pipeline)
-        self._expected = [(spec.shape, getattr(torch, spec.dtype.name)) for spec in pipeline.inputs.values()]
-        self._runners = Runners(pipeline, options)
+        self._options, self._shapes, self._runners = options, SymbolicShapes(pipeline), Runners(pipeline, options)
+        self.sizes = self._shapes.sizes
         self._by_key: dict[object, Runner] = {}
+        self._windows: dict[object, Windows] = {}
         parameters = ", ".join(
             f"Tensor(written{n}!) input{n}" if n in self._writes.positions else f"Tensor input{n}"
-            for n in range(len(pipeline.inputs))
+            for n in range(len(pipeline.inputs) + options.takes_floats)
         )
         results = "Tensor" if self._count == 1 else f"({', '.join(['Tensor'] * self._count)})"
         LIBRARY.define(f"{name}({parameters}) -> {results}", tags=TAGS)
@@ -101,17 +107,29 @@ class Operator:
 
     def run(self, tensors: Sequence[Any]) -> tuple[Any, ...]:
         """Launch the kernel on plain tensors, unseen by PyTorch."""
+        floats: Sequence[float] = ()
+        if self._options.takes_floats:
+            tensors, floats = tensors[:-1], tensors[-1].tolist()
+        if self._pipeline.is_ranged:
+            return self._windows_for(tensors).run(tensors, floats)
         key = tuple([(x.shape, x.dtype, x.device, x.stride()) for x in tensors])
         if (runner := self._by_key.get(key)) is None:
             self._check(tensors)
             runner = self._by_key[key] = hidden_from_dynamo(self._runners.of)(tensors)
         return runner.run(tensors)
 
+    def _windows_for(self, tensors: Sequence[Any]) -> Windows:
+        key = tuple([(x.dtype, x.device) for x in tensors])
+        if key not in self._windows:
+            self._check(tensors)
+            self._windows.setdefault(key, Windows(self._pipeline, self._options))
+        return self._windows[key]
+
     def fake(self, tensors: Sequence[Any]) -> tuple[Any, ...]:
-        self._check(tensors)
+        self._check(tensors := tensors[: len(self._pipeline.inputs)])
         self.check_views(tensors)
-        specs = self._pipeline.returned_specs
-        return tuple(tensors[0].new_empty(spec.shape, dtype=getattr(torch, spec.dtype.name)) for spec in specs)
+        results = zip(self._shapes.results(*self.sizes(tensors)), self._pipeline.returned_specs, strict=True)
+        return tuple(tensors[0].new_empty(shape, dtype=getattr(torch, spec.dtype.name)) for shape, spec in results)
 
     def check_views(self, tensors: Sequence[Any]) -> None:
         """Raise if a tensor that is written overlaps another view of its storage. This needs no addresses.
@@ -128,8 +146,14 @@ class Operator:
             guard_overlaps(tensors, self._writes.positions)
 
     def _check(self, tensors: Sequence[Any]) -> None:
-        for (name, spec), (shape, dtype), x in zip(self._pipeline.inputs.items(), self._expected, tensors, strict=True):
-            if tuple(x.shape) != shape or x.dtype != dtype:
+        specs = self._pipeline.inputs
+        shapes: Sequence[Any] = [spec.shape for spec in specs.values()]
+        if all(x.ndim == len(shape) for x, shape in zip(tensors, shapes, strict=True)):
+            shapes = self._shapes.inputs(*(sizes := self.sizes(tensors)))
+            if not self._shapes.are_in_range(sizes):
+                raise ArgumentError(f"the operator {self.name} is {self._pipeline!r}, but has the sizes {sizes}")
+        for (name, spec), shape, x in zip(specs.items(), shapes, tensors, strict=True):
+            if x.ndim != len(shape) or tuple(x.shape) != shape or x.dtype != getattr(torch, spec.dtype.name):
                 raise ArgumentError(
                     f"argument {name!r} of the operator {self.name} must be {spec}, but is {x.dtype}{list(x.shape)}"
                 )

@@ -19,7 +19,7 @@ from loopwright.support.content_keys import content_key
 from loopwright.support.errors import ArgumentError, unknown
 from loopwright.support.file_cache import digest
 
-_OWN: Final = ("allow", "emulate", "resize_budget")
+_OWN: Final = ("allow", "emulate", "resize_budget", "widen")
 _OF_TUNE: Final = tuple(name for name in inspect.signature(tune).parameters if name not in ("pipeline", "target"))
 _LEAVING_THE_SEARCH_ALONE: Final = ("progress", "scheduler", "store")
 _NAMING_STAGES: Final = ("like", "pin")
@@ -39,6 +39,11 @@ class Options:
     """The options that are passed on to `tune`."""
     plug_ins: Mapping[str, object]
     """The strategy, the model and the rules among those options, loaded."""
+    widens: bool
+    waits: bool = False
+    """Whether a run-time size is tuned as a fixed one until it has changed."""
+    takes_floats: bool = False
+    """Whether each operator takes, after its arrays, a tensor on the CPU with the call's run-time floats."""
 
     @staticmethod
     def of(given: Mapping[str, Any]) -> Options:
@@ -61,7 +66,8 @@ class Options:
         _check_search(search)
         loaded = {name: load(search[name]) for name, load in _PLUG_INS.items() if name in search}
         allow = as_allowances(given.get("allow", ()))
-        return Options(allow, bool(given.get("emulate")), given.get("resize_budget"), search, loaded)
+        widens = bool(given.get("widen", given.get("resize_budget") is None))
+        return Options(allow, bool(given.get("emulate")), given.get("resize_budget"), search, loaded, widens)
 
     @property
     def search_key(self) -> str:
@@ -87,7 +93,7 @@ class Options:
 
     @property
     def key(self) -> str:
-        return f"{self.search_key} {self.resize_budget} {self.emulate}"
+        return f"{self.search_key} {self.resize_budget} {self.emulate} {self.waits} {self.takes_floats}"
 
 
 def inherited(options: Mapping[str, Any]) -> dict[str, Any]:

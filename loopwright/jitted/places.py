@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
+from loopwright.ir.algebra.dtypes import DType
 from loopwright.ir.pipeline.stage import Spec
 from loopwright.measure.runtime.layouts import library_of as library_of
 from loopwright.support.errors import ArgumentError
@@ -27,6 +28,9 @@ class Place(Protocol):
 
     def allocator(self, spec: Spec) -> Callable[[], Any]:
         """Return a function that allocates such an array on the current device."""
+
+    def sized_allocator(self, dtype: DType) -> Callable[[tuple[int, ...], tuple[int, ...]], Any]:
+        """Return a function that allocates an array, given its shape and its row-major strides."""
 
 
 class _Torch:
@@ -50,6 +54,10 @@ class _Torch:
     def allocator(self, spec: Spec) -> Callable[[], Any]:
         strides = tuple(math.prod(max(extent, 1) for extent in spec.shape[n + 1 :]) for n in range(len(spec.shape)))
         return functools.partial(self._empty, spec.shape, strides, getattr(self._torch, spec.dtype.name))
+
+    def sized_allocator(self, dtype: DType) -> Callable[[tuple[int, ...], tuple[int, ...]], Any]:
+        empty, kind = self._empty, getattr(self._torch, dtype.name)
+        return lambda shape, strides: empty(shape, strides, kind)
 
 
 class _CuPy:
@@ -75,6 +83,10 @@ class _CuPy:
         shape, dtype, size = spec.shape, spec.dtype.numpy, spec.bytes
         return lambda: ndarray(shape, dtype, alloc(size))
 
+    def sized_allocator(self, dtype: DType) -> Callable[[tuple[int, ...], tuple[int, ...]], Any]:
+        ndarray, alloc, kind, size = self._cupy.ndarray, self._cupy.cuda.alloc, dtype.numpy, dtype.bytes
+        return lambda shape, _: ndarray(shape, kind, alloc(size * math.prod(shape)))
+
 
 class _NumPy:
     ADDRESS: ClassVar[str] = "{0}.ctypes.data"
@@ -87,6 +99,9 @@ class _NumPy:
 
     def allocator(self, spec: Spec) -> Callable[[], Any]:
         return functools.partial(np.empty, spec.shape, spec.dtype.numpy)
+
+    def sized_allocator(self, dtype: DType) -> Callable[[tuple[int, ...], tuple[int, ...]], Any]:
+        return lambda shape, _: np.empty(shape, dtype.numpy)
 
 
 def whereabouts(array: Any) -> str:

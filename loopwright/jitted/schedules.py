@@ -20,9 +20,11 @@ import filelock
 from loopwright import plugins
 from loopwright.api.tuning import Result, tune
 from loopwright.codegen.cuda.nvrtc import compiler_version
+from loopwright.ir.algebra.unknowns import largest
 from loopwright.ir.hardware.target import VECTOR_BYTES
 from loopwright.ir.pipeline.pipeline import Pipeline
 from loopwright.ir.pipeline.serialization import fingerprint
+from loopwright.ir.pipeline.size_sources import example_of
 from loopwright.ir.pipeline.stage import Spec
 from loopwright.ir.schedule.schedule import Schedule
 from loopwright.jitted.arrangements import Arrangement, arrangement, has_gaps
@@ -52,7 +54,7 @@ def default_schedule(pipeline: Pipeline, options: Options) -> Schedule:
 def tuned_schedule(pipeline: Pipeline, card: Card, options: Options) -> Schedule:
     """Return the cached schedule, or search for one, starting from the decisions of the nearest size that is cached."""
     setting = (card.name, repr(card.target), compiler_version(), VERSION, options.search_key)
-    family = home() / "jit" / digest(_outline(pipeline), *setting)
+    family = home() / "jit" / digest(_outline(_example(pipeline)), *setting)
     searched = family / f"{fingerprint(pipeline)}.json"
     resized, respaced = (family / kind / searched.name for kind in (f"resized_{options.resize_budget}", "respaced"))
     with _search_lock(searched.with_suffix(".lock")):
@@ -71,6 +73,11 @@ def tuned_schedule(pipeline: Pipeline, card: Card, options: Options) -> Schedule
                 )
         first = None if options.search.get("budget") == 0 else seed  # with no budget, a seed would be the whole search
         return _search(searched, pipeline, card, {"like": first, **options.search})
+
+
+def _example(pipeline: Pipeline) -> Pipeline:
+    """Return a pipeline, or for a range one of its largest sizes."""
+    return pipeline.at(**example_of(pipeline))
 
 
 def _outline(pipeline: Pipeline) -> str:
@@ -97,11 +104,12 @@ def _layout(spec: Spec) -> tuple[Arrangement, int]:
 
 def _differs_only_in_gaps(entry: Mapping[str, Any], pipeline: Pipeline) -> bool:
     """Return whether an entry of the pipeline's family is for slices of the same shapes, from other arrays."""
-    return entry["extents"] == _extents(pipeline) and any(map(has_gaps, pipeline.inputs.values()))
+    is_sliced = not pipeline.is_ranged and any(map(has_gaps, pipeline.inputs.values()))
+    return is_sliced and entry["extents"] == _extents(pipeline)
 
 
 def _extents(pipeline: Pipeline) -> list[int]:
-    return [extent for spec in (*pipeline.inputs.values(), *pipeline.output_specs) for extent in spec.shape]
+    return [largest(extent) for spec in (*pipeline.inputs.values(), *pipeline.output_specs) for extent in spec.shape]
 
 
 def _nearest(family: Path, pipeline: Pipeline) -> Mapping[str, Any] | None:

@@ -9,10 +9,14 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Final, NamedTuple
 
+import numpy as np
+
+from loopwright.ir.algebra.dtypes import BOOL
+from loopwright.ir.algebra.reals import Real
 from loopwright.ir.pipeline.pipeline import Pipeline
 from loopwright.ir.pipeline.stage import Spec, spec
-from loopwright.ir.tracing import trace
 from loopwright.ir.tracing.stand_ins import call_with_stand_ins
+from loopwright.ir.tracing.trace import traced
 from loopwright.jitted.arrangements import Arrangement, typical_strides
 from loopwright.jitted.guards import Guard, Watch, guarded
 from loopwright.jitted.options import Options
@@ -38,6 +42,18 @@ class Array(NamedTuple):
     arrangement: Arrangement
 
 
+class Float(NamedTuple):
+    """Stands for a float among the arguments that is known only at run time."""
+
+    real: Real
+    kind: type
+
+    @property
+    def traced(self) -> Any:
+        """A NumPy scalar keeps its say in the type of a result, and a Python float still has none."""
+        return self.real if self.kind is float else np.multiply(self.real, self.kind(1))
+
+
 class Backward(NamedTuple):
     function: Callable[..., Any]
     takes_outputs: bool
@@ -53,9 +69,20 @@ class Gradients:
     pipeline: Pipeline
     options: Options
     reads: tuple[int, ...]
-    """Its inputs, as positions in the forward's output gradients, outputs and inputs, taken as one list."""
+    """Its inputs, as positions in the forward's output gradients, outputs and inputs, taken as one list.
+
+    If the forward has run-time sizes, it has one more: see `told_the_sizes`.
+    """
     of_inputs: tuple[int, ...]
     """For each of its outputs, the forward's input whose gradient that is."""
+
+
+def told_the_sizes(backward: Pipeline, forward: Pipeline) -> Pipeline:
+    """Give a backward an empty array whose shape has the forward's sizes, which those that it reads may not show."""
+    told = {
+        fresh("sizes", {*backward.inputs, *(x.name for x in backward.stages)}): Spec((*forward.sizes.values(), 0), BOOL)
+    }
+    return replace(backward, inputs={**backward.inputs, **told}) if forward.sizes else backward
 
 
 def name_of(function: Callable[..., Any]) -> str:
@@ -95,7 +122,7 @@ class Signature:
     def __init__(
         self, function: Callable[..., Any], values: Sequence[Any], keywords: Sequence[str], options: Options
     ) -> None:
-        """Each of `values` is an `Array`, or is static. The last ones belong to `keywords`."""
+        """Each of `values` is an `Array` or a `Float`, or is static. The last ones belong to `keywords`."""
         self._function, self._keywords, self.options = function, keywords, options
         arguments, by_name = split(values, keywords)
         arrays: dict[str, Array] = {}
@@ -106,6 +133,7 @@ class Signature:
             raise ArgumentError(f"{name_of(function)} needs a PyTorch or CuPy array among its arguments, and got none")
         self.positions = tuple(array.position for array in arrays.values())
         """Where each of the pipeline's inputs is among the values."""
+        self.floats = {position: x for position, x in enumerate(values) if isinstance(x, Float)}
         specs = {name: _spec(name, array) for name, array in arrays.items()}
 
         def forward(inputs: Sequence[Any], watch: Watch) -> Any:
@@ -113,12 +141,12 @@ class Signature:
             with watch():
                 return call_with_stand_ins(function, *arguments, **by_name)
 
-        traced, self.guard = _traced([function], forward, specs, values, options)
-        self.pipeline = replace(traced, inputs={name: replace(x, strides=None) for name, x in traced.inputs.items()})
+        made, self.guard = _traced([function], forward, specs, values, options)
+        self.pipeline = replace(made, inputs={name: replace(x, strides=None) for name, x in made.inputs.items()})
         """It has no strides, since each layout that it is called with gets a kernel of its own."""
 
     def _arguments(self, values: Sequence[Any], inputs: Sequence[Any]) -> tuple[Sequence[Any], dict[str, Any]]:
-        given = dict(zip(self.positions, inputs, strict=True))
+        given = dict(zip(self.positions, inputs, strict=True)) | {n: x.traced for n, x in self.floats.items()}
         return split([given.get(position, value) for position, value in enumerate(values)], self._keywords)
 
     def gradients(self, backward: Backward, values: Sequence[Any]) -> tuple[Gradients, Guard]:
@@ -146,12 +174,13 @@ class Signature:
             found.update(_checked_gradients(backward, returned, inputs))
             return tuple(found.values())
 
-        pipeline, guard = _traced([backward.function, self._function], differentiate, specs, values, backward.options)
+        options = replace(backward.options, waits=self.options.waits, takes_floats=self.options.takes_floats)
+        pipeline, guard = _traced([backward.function, self._function], differentiate, specs, values, options)
         # Autograd then saves only what is read. One input must stay, to tell the device.
         read = [name for name in specs if any(name in stage.sources for stage in pipeline.stages)] or [*inputs][:1]
-        pipeline = replace(pipeline, inputs={name: specs[name] for name in read})
+        pipeline = told_the_sizes(replace(pipeline, inputs={name: specs[name] for name in read}), self.pipeline)
         reads = tuple(map([*specs].index, read))
-        return Gradients(self.pipeline, pipeline, backward.options, reads, tuple(found)), guard
+        return Gradients(self.pipeline, pipeline, options, reads, tuple(found)), guard
 
 
 def _share_self(forward: Callable[..., Any], backward: Callable[..., Any]) -> bool:
@@ -184,10 +213,12 @@ def _traced(
 
         parameters = [inspect.Parameter(key, inspect.Parameter.POSITIONAL_ONLY) for key in specs]
         function.__name__, vars(function)["__signature__"] = name_of(functions[0]), inspect.Signature(parameters)
-        return trace(function, *specs.values(), allow=options.allow)
+        return traced(function, [*specs.values()], options.allow, has_floats=options.takes_floats)
 
     with FIRST_CALL:
-        return guarded(trace_under, functions, [None if isinstance(value, Array) else value for value in values])
+        return guarded(
+            trace_under, functions, [None if isinstance(value, Array | Float) else value for value in values]
+        )
 
 
 def _checked_gradients(backward: Backward, returned: Any, inputs: Mapping[str, Spec]) -> dict[int, Any]:

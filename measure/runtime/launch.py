@@ -90,7 +90,7 @@ class Launcher:
             raise REPORTS.error()
         with self._lock:  # the driver has copied the parameters by the time that it returns
             self._fill(*addresses)
-            if values != self._values:
+            if values != self._values or 0 in values:  # -0.0 equals 0.0
                 self._resize(values)
             for tensor_map in self._maps:
                 if tensor_map.address != addresses[tensor_map.buffer]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
-from loopwright.ir.algebra.formula_text import compiled, numbered, parameters, spelt
+from loopwright.ir.algebra.formula_text import NAMES, compiled, numbered, parameters, spelt
 from loopwright.ir.algebra.sizes import Size, at
 from loopwright.ir.pipeline.size_sources import check_sizes, size_sources, sizes_in
 from loopwright.ir.pipeline.stage import Spec, spec
@@ -36,7 +36,7 @@ class Sizing:
 
     def values(self, shapes: Sequence[Any]) -> Values:
         """Return what `read` does, or raise an error that names the cause."""
-        return self.read(shapes) or self._refuse(shapes)
+        return self._refuse(shapes) if (values := self.read(shapes)) is None else values
 
     def _refuse(self, shapes: Sequence[Any]) -> NoReturn:
         pipeline = self._pipeline
@@ -92,7 +92,7 @@ def chooser(cases: Sequence[Sequence[Size]], names: Sequence[str]) -> Callable[.
 
 
 def _function(arguments: str, lines: Sequence[str]) -> Callable[..., Any]:
-    names: dict[str, Any] = {}
+    names: dict[str, Any] = dict(NAMES)
     exec("\n    ".join([f"def function({arguments}):", *lines]), names)
     function: Callable[..., Any] = names["function"]
     return function

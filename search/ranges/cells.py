@@ -15,13 +15,13 @@ Point = tuple[int, ...]
 """A value for each of a pipeline's sizes."""
 
 _LADDERS: Final = ((2, (4, 5, 6, 7)), (2, (2, 3)), (2, (1,)), (4, (1,)), (8, (1,)), (32, (1,)), (1 << 40, (1,)))
-"""From the finest to the coarsest: the tops of the cells are powers of two that are a base apart, each times some fractions."""
+"""From the finest to the coarsest. The cells' tops are powers of two that are a base apart, times some fractions."""
 HELD_WEIGHT: Final = 6
-"""A size along which a kernel holds its data gets this many times the cells, since each needs a kernel of its own."""
+"""A size along which a kernel holds its data gets this many times the cells, as each needs a kernel."""
 MOST_TIMED_ELEMENTS: Final = 5 << 25
 """More elements would only take longer to check, and would rank the kernels alike."""
 UNALIGNED_DISTANCE: Final = 3.0
-"""In choosing where to search, rows that are not whole vectors count as this many doublings away from those that are."""
+"""In choosing where to search, rows that are not whole vectors are this many doublings away from those that are."""
 
 
 class Cell(NamedTuple):

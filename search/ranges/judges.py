@@ -55,8 +55,9 @@ class MeasuringJudge:
                 found.append(self._gpu.measure(pipeline, binary.at(values), SLOW_RATIO * best_us + SLOW_MARGIN_US))
                 if found[-1].status is Status.WRONG:
                     logging.getLogger("loopwright").error(
-                        "WRONG RESULT: this is a fault in Loopwright's compiler, not in your function. At %s, the kernel "
-                        "with the decisions %s will not be used. %s", values, dict(kernel.decisions), found[-1].message,
+                        "WRONG RESULT: this is a fault in Loopwright's compiler, not in your function. At %s, the "
+                        "kernel with the decisions %s will not be used. %s",
+                        values, dict(kernel.decisions), found[-1].message,
                     )  # fmt: skip
         finally:
             self._gpu.release(pipeline)

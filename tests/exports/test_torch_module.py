@@ -1,27 +1,24 @@
 """The format `torch`. With no GPU, its operator runs on CPU tensors against a stand-in for the driver."""
 
 import ctypes
-import functools
 import importlib
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import loopwright as lw
 from loopwright.exports.common.library_names import python_name
-from loopwright.exports.torch import files as torch_module
 from loopwright.measure.runtime.writes import written_inputs
-from loopwright.support.file_cache import digest
-from support import stand_in
-from support.consumers import AWKWARD_NAMES, imported, need_module
+from support import stand_in, torch_exports
+from support.consumers import AWKWARD_NAMES, need_module
 from support.launch_cases import LAUNCH_CASES, awkwardly_named, through_the_tma
 from support.random_pipelines import random_pipeline
 from support.running import SEEDS, Machine, as_tuple
 from support.tensors import as_array, laid_out
+from support.torch_exports import module_of
 
 need_module("torch")
 
@@ -50,32 +47,7 @@ def torch():
     return importlib.import_module("torch")
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    return request.param
-
-
-def module_of(schedule, folder, name="exported"):
-    (path,) = lw.export(schedule, "torch", folder, name=name)
-    return imported(path)
-
-
-@pytest.fixture
-def load(torch, device, tmp_path_factory, monkeypatch):
-    def load(schedule, name="exported"):
-        folder = tmp_path_factory.mktemp("module")
-        module = module_of(schedule, folder, name)
-        if device == "cpu":
-            ctypes.CDLL(stand_in.built(f"namespace lw {{\n{module._SOURCE}}}", folder))
-            module._driver, module._device_of = stand_in.library, lambda tensors: torch.device("cpu")
-        return module
-
-    if device == "cpu":
-        # An operator lasts as long as the process, so the stand-in's must not be taken for the GPU's.
-        monkeypatch.setattr(torch_module, "digest", functools.partial(digest, "stand-in"))
-        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: (9, 0))
-        monkeypatch.setattr(torch.cuda, "current_stream", lambda device: SimpleNamespace(cuda_stream=1 << 40))
-    return load
+device, load = torch_exports.device, torch_exports.load
 
 
 def row_sum(columns, factor=1):
@@ -232,7 +204,7 @@ def test_a_small_tensor_map_is_corrected_on_blackwell(tmp_path, monkeypatch):
     module._driver = stand_in.library
     monkeypatch.setattr(stand_in.variable("capability"), "value", 120)
     monkeypatch.setattr(stand_in.variable("contexts"), "value", 1)
-    ((_, *tiling, is_small),) = module._LAUNCHES[0]["maps"]
+    ((_, *tiling, is_small),) = module._launches()[1][0]["maps"]
     corrected, faulty = (module._tensor_map(4096, *tiling, flag).raw for flag in (is_small, False))
     assert int.from_bytes(corrected, "little") ^ int.from_bytes(faulty, "little") == 1 << 85
 

@@ -16,8 +16,9 @@ SIZES_TRIED = 4
 def random_ranged_program(seed):
     """Programs that do not hold over the range that was drawn are refused by `trace`, and drawn again."""
     generator = random.Random(seed)
-    for attempt in itertools.count():
-        program = generator.choice(SOURCES)(seed * 100 + attempt)
+    attempts = itertools.count()
+    while True:
+        program = generator.choice(SOURCES)(seed * 100 + next(attempts))
         extents = sorted({extent for line in program.inputs if not line.strides for extent in line.shape if extent > 4})
         strided = {extent for line in program.inputs if line.strides for extent in line.shape}
         free = [extent for extent in extents if extent not in strided]

@@ -30,12 +30,12 @@ def untuned_backward(monkeypatch):
 @pytest.fixture
 def traces(monkeypatch):
     """The name of each function that `jit` traces. A call on NumPy arrays then runs the reference, and no kernel."""
-    names, trace = [], signature.trace
+    names, trace = [], signature.traced
 
     def reference_runner(pipeline, *_):
         (spec,) = pipeline.output_specs
         return SimpleNamespace(run=lambda arrays: (pipeline.reference(*arrays).astype(spec.dtype.numpy),))
 
-    monkeypatch.setattr(signature, "trace", lambda f, *x, **given: names.append(f.__name__) or trace(f, *x, **given))
+    monkeypatch.setattr(signature, "traced", lambda f, *x, **given: names.append(f.__name__) or trace(f, *x, **given))
     monkeypatch.setattr(layouts, "Runner", reference_runner)
     return names

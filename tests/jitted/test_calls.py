@@ -38,7 +38,7 @@ def test_keywords_defaults_and_static_values_reach_the_function():
 
 
 def test_a_signature_is_traced_once_and_tells_apart_what_python_holds_equal():
-    identity, traces = counting(lambda x, static: x)
+    identity, traces = counting(lambda x, static: x, widen=False)
     statics = [1, 1.0, True, 0.0, -0.0, float("nan"), (1,), (1.0,), [1], np.float32(1), None, slice(1), np.exp]
     for static in [*statics, *statics, float("nan")]:
         identity(W, static=static)

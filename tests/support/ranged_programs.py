@@ -7,6 +7,8 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 import loopwright as lw
+from loopwright.ir.schedule.schedule import Case
+from support.running import as_tuple
 
 BF16 = ml_dtypes.bfloat16
 
@@ -162,6 +164,32 @@ def specs_of(name, n, m):
 def arrays_of(name, n, m):
     generator = np.random.default_rng(n * 1000 + m)
     return [
-        (generator.normal(size=x.shape) if x.dtype.is_float else generator.integers(0, 3, x.shape)).astype(x.dtype.numpy)
+        (generator.normal(size=x.shape) if x.dtype.is_float else generator.integers(0, 3, x.shape)).astype(
+            x.dtype.numpy
+        )
         for x in specs_of(name, n, m)
     ]
+
+
+def traced(name, n=(3, 200), m=(3, 150)):
+    return lw.trace(PROGRAMS[name][0], *specs_of(name, lw.Size("n", *n), lw.Size("m", *m)))
+
+
+def in_two_parts(name, target="h100", **options):
+    """A schedule that has the default kernel for n up to 64, and another above that."""
+    pipeline, cases = traced(name), []
+    for part in (lw.Size("n", 3, 64), lw.Size("n", 65, 200)):
+        schedule = lw.Space(pipeline.at(n=part), target, **options).default.schedule
+        cases.append(Case(tuple(schedule.pipeline.sizes.values()), schedule))
+    return lw.Schedule(pipeline, target).choosing(cases)
+
+
+def hold_to_the_reference(run, name, pipeline, points=((3, 3), (64, 33), (65, 150), (200, 7))):
+    """`run` takes the pipeline at one size and its arrays. It returns the results, and then the written inputs."""
+    for n, m in points:
+        fixed = pipeline.at(**{size: {"n": n, "m": m}[size] for size in pipeline.sizes})
+        arrays = arrays_of(name, n, m)
+        tolerance = 3e-2 if arrays[0].itemsize == 2 else 1e-4
+        for result, wanted in zip(as_tuple(run(fixed, arrays)), as_tuple(fixed.reference(*arrays)), strict=True):
+            assert result.shape == wanted.shape
+            assert np.abs(result.astype(float) - wanted).max() <= tolerance * (1 + np.abs(wanted).max()), (n, m)

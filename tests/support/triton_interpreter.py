@@ -64,7 +64,9 @@ def mended():
 
     def watch(*arguments):
         tensors = [getattr(argument, "base", argument) for argument in arguments]
-        spans[:] = [(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes) for tensor in tensors]
+        spans[:] = [
+            (tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes) for tensor in tensors if hasattr(tensor, "nbytes")
+        ]
 
     def guarded(access, mask_position):
         def checked(self, pointers, *others, **options):

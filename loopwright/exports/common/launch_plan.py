@@ -8,14 +8,16 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from loopwright.codegen.cuda.helpers import INDEX_REPORT_DEFINITION
-from loopwright.codegen.kernel_ir import Interface
+from loopwright.codegen.kernel_ir import Interface, Scalar
+from loopwright.ir.algebra.sizes import divides
+from loopwright.ir.algebra.unknowns import is_fixed, largest, possibly
 from loopwright.ir.hardware.target import HOPPER, Target
 from loopwright.ir.pipeline.stage import Spec
 from loopwright.ir.plan.nodes import PixelWalk, TensorMap
 from loopwright.ir.schedule.schedule import Schedule
-from loopwright.measure.binaries.binary import emit
+from loopwright.measure.binaries.binary import joined_source
 from loopwright.measure.runtime.layouts import strides_in
-from loopwright.measure.runtime.tensor_map_fault import LAST_FAULTY_DRIVER, is_small
+from loopwright.measure.runtime.tensor_map_fault import LAST_FAULTY_DRIVER, SMALL_TENSOR_BYTES, span_bytes
 from loopwright.measure.runtime.writes import written_inputs
 from loopwright.support.errors import ExportError
 
@@ -61,6 +63,8 @@ class Map(NamedTuple):
     walk: PixelWalk | None
     """If set, the map is for im2col mode."""
     clears_bit_85: bool
+    """Whether it may need it. It does where `span_bytes` is under `SMALL_TENSOR_BYTES`."""
+    span_bytes: int
 
 
 class Launch(NamedTuple):
@@ -69,17 +73,36 @@ class Launch(NamedTuple):
     maps: tuple[Map, ...]
 
 
+class Choice(NamedTuple):
+    """The launches of one of a schedule's `kernels`."""
+
+    workspace_bytes: int
+    launches: tuple[Launch, ...]
+    scalars: tuple[Scalar, ...]
+    """Each launch takes them last."""
+
+
 @dataclass(frozen=True)
 class LaunchPlan:
+    """Its numbers may be formulas of the pipeline's sizes."""
+
     source: str
     inputs: tuple[Array, ...]
     outputs: tuple[Array, ...]
     """Those that are returned. An input that is changed in place has none."""
     written: tuple[int, ...]
     """The positions of the inputs that are changed in place, in the order of the pipeline's updates."""
-    workspace_bytes: int
-    launches: tuple[Launch, ...]
+    choices: tuple[Choice, ...]
     target: Target
+
+    @property
+    def workspace_bytes(self) -> int:
+        """The most that any call needs."""
+        return max(int(largest(choice.workspace_bytes)) for choice in self.choices)
+
+    @property
+    def launches(self) -> list[Launch]:
+        return [launch for choice in self.choices for launch in choice.launches]
 
     @property
     def checks_indices(self) -> bool:
@@ -118,50 +141,53 @@ def launch_plan(schedule: Schedule, format_name: str) -> LaunchPlan:
             f"{format_name} needs a schedule for an NVIDIA card, and this one is for the target "
             f"{schedule.target.name!r}; make one with `tune --for {format_name}`, or export this one to wgsl or hlsl"
         )
-    source, interface = emit(schedule)
+    source, interfaces = joined_source(schedule)
     pipeline = schedule.pipeline
     count, written = len(pipeline.inputs), written_inputs(pipeline)
     labels = [*pipeline.inputs, *(output.stage for output in pipeline.outputs)]
     specs = [*pipeline.inputs.values(), *pipeline.returned_specs]
     arrays = tuple(
-        Array(labels[n], spec, interface.alignments[n], is_written=n >= count or n in written)
+        Array(labels[n], spec, max(x.alignments[n] for x in interfaces), is_written=n >= count or n in written)
         for n, spec in enumerate(specs)
     )
+    choices = tuple(_choice(interface, len(arrays), schedule.target) for interface in interfaces)
+    return LaunchPlan(source, arrays[:count], arrays[count:], written, choices, schedule.target)
+
+
+def _choice(interface: Interface, array_count: int, target: Target) -> Choice:
     offsets, workspace_bytes = interface.joined_workspace
-    places = [Location(number, 0) for number in range(len(arrays))] + [Location(len(arrays), at) for at in offsets]
+    places = [Location(number, 0) for number in range(array_count)] + [Location(array_count, at) for at in offsets]
     launches = tuple(
         Launch(
             call,
             tuple(places[number] for number in call.arguments),
-            tuple(_map(each, places[interface.buffers.index(each.buffer)], schedule.target) for each in call.maps),
+            tuple(_map(each, places[interface.buffers.index(each.buffer)], target) for each in call.maps),
         )
         for call in interface.calls
     )
-    return LaunchPlan(source, arrays[:count], arrays[count:], written, workspace_bytes, launches, schedule.target)
+    return Choice(workspace_bytes, launches, interface.scalars)
 
 
 def _interleavings(inputs: Sequence[Array]) -> Iterator[Interleaving]:
     for (first, a), (second, b) in itertools.combinations(enumerate(inputs), 2):
         if a.is_written or b.is_written:
             periods = {abs(stride) * x.spec.dtype.bytes for x in (a, b) for stride in x.spec.strides or () if stride}
-            for period in sorted(periods):
+            for period in sorted(filter(is_fixed, periods)):
                 widths = _width(a.spec, period), _width(b.spec, period)
-                if sum(widths) <= period:
+                if is_fixed(*widths) and sum(widths) <= period:
                     yield Interleaving(first, second, period, *widths)
 
 
 def _width(spec: Spec, period: int) -> int:
     """Return the bytes that an array spans along the dimensions whose strides are no multiples of `period` bytes."""
     steps = zip((abs(stride) * spec.dtype.bytes for stride in strides_in(spec)), spec.shape, strict=True)
-    return spec.dtype.bytes + sum(step * (extent - 1) for step, extent in steps if step % period)
+    return spec.dtype.bytes + sum(step * (extent - 1) for step, extent in steps if not divides(period, step))
 
 
 def _map(described: TensorMap, start: Location, target: Target) -> Map:
     place = start._replace(offset=start.offset + described.offset_bytes)
     tiling = described.extents, described.stride_bytes, described.box, described.swizzle_bytes, described.walk
+    span = span_bytes(described.extents, described.stride_bytes, described.dtype.bytes)
     return Map(
-        place,
-        described.element_type,
-        *tiling,
-        target.capability > HOPPER and is_small(described.extents, described.stride_bytes, described.dtype.bytes),
+        place, described.element_type, *tiling, target.capability > HOPPER and possibly(span < SMALL_TENSOR_BYTES), span
     )

@@ -40,4 +40,5 @@ class Request:
         """
         if self.measurement is None:
             return f"Scheduled for {self.schedule.target.name}. No measurement of it is known."
-        return f"In Loopwright, this schedule took {self.measurement.time_us:.1f} us on {self.measurement.card}."
+        where = " at the largest sizes that were timed" if self.schedule.pipeline.is_ranged else ""
+        return f"In Loopwright, this schedule took {self.measurement.time_us:.1f} us on {self.measurement.card}{where}."

@@ -22,13 +22,17 @@ def comment(text: object) -> str:
 
 
 def needs(schedule: Schedule) -> list[str]:
-    """Return a line for each array that gives its type, shape and strides in elements, and is safe in a comment."""
+    """Return a line for each array that gives its type, shape and strides, and then one for each run-time size.
+
+    Each is safe in a comment.
+    """
     pipeline = schedule.pipeline
     inputs = [
         f"input {comment(name)}: {_layout(spec)}" + (", changed in place" if name in pipeline.updates else "")
         for name, spec in pipeline.inputs.items()
     ]
-    return inputs + [f"output {number}: {_layout(spec)}" for number, spec in enumerate(pipeline.returned_specs)]
+    outputs = [f"output {number}: {_layout(spec)}" for number, spec in enumerate(pipeline.returned_specs)]
+    return [*inputs, *outputs, *(f"size {size.name}: {size.words}" for size in pipeline.sizes.values())]
 
 
 def _layout(spec: Spec) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from loopwright.codegen.common.identifiers import Identifiers
+from loopwright.exports.common.formulas import PYTHON, Formulas
 from loopwright.exports.common.launch_plan import launch_plan
 from loopwright.exports.common.library_names import python_name
 from loopwright.exports.common.request import Request
@@ -24,8 +25,10 @@ def files(request: Request) -> dict[str, str]:
         "torch/module.py.jinja",
         name=name,
         # So two exports of one name are two operators, and PyTorch's caches never take one for the other.
-        namespace=f"loopwright_{digest(repr(plan), str(returns_tuple))[:12]}",
+        namespace=f"loopwright_{digest(repr(plan), str(returns_tuple), *map(str, request.schedule.all_cases))[:12]}",
         plan=plan,
+        schedule=request.schedule,
+        f=Formulas(request.schedule.pipeline, PYTHON),
         arguments=[names.of(number, "in", array.label) for number, array in enumerate(plan.inputs)],
         returns_tuple=returns_tuple,
         needs=needs(request.schedule),

@@ -6,33 +6,63 @@ import base64
 import builtins
 import re
 import textwrap
-from typing import Final
+from collections.abc import Sequence
+from typing import Final, NamedTuple
 
 from loopwright.codegen.common.identifiers import Identifiers, identifier
-from loopwright.codegen.triton.body import RESERVED
+from loopwright.codegen.common.negations import is_at_risk
+from loopwright.codegen.kernel_ir import Scalar
+from loopwright.codegen.triton.body import RESERVED, Parameter
 from loopwright.codegen.triton.descriptors import Descriptor
-from loopwright.codegen.triton.kernels import kernels
+from loopwright.codegen.triton.folds import Combiners
+from loopwright.codegen.triton.kernels import Kernel, kernels
 from loopwright.codegen.triton.limits import least_capability
 from loopwright.codegen.triton.scalars import LIBDEVICE
+from loopwright.exports.common.formulas import PYTHON, Formulas
 from loopwright.exports.common.request import Request
 from loopwright.exports.common.text import needs, render
 from loopwright.ir.hardware.target import HOPPER
 from loopwright.ir.plan.nodes import Buffer, Memory
+from loopwright.ir.schedule.schedule import Schedule
 from loopwright.support.names import fresh
 
-_GLOBALS: Final = (*RESERVED, *dir(builtins), "base64", "functools", "types", "numpy", "device", "TensorDescriptor")
+_GLOBALS: Final = (
+    *RESERVED,
+    *dir(builtins),
+    "base64",
+    "functools",
+    "types",
+    "numpy",
+    "device",
+    "math",
+    "choice",
+    "TensorDescriptor",
+)
+
+
+class _Choice(NamedTuple):
+    """The kernels of one of a schedule's `kernels`, by name, and what the host makes for them."""
+
+    kernels: dict[str, Kernel]
+    arguments: dict[Parameter, str]
+    workspaces: list[Buffer]
+    tables: list[Buffer]
+    descriptors: list[Descriptor]
 
 
 def files(request: Request) -> dict[str, str]:
     request.require_rounded_arrays("triton")
     schedule, function = request.schedule, _function_name(request.name)
-    pipeline, plan, (launches, combiners) = schedule.pipeline, schedule.plan, kernels(schedule)
-    names = Identifiers([*RESERVED, "device", function])
-    parameters = dict.fromkeys(parameter for kernel in launches for parameter in kernel.parameters)
-    descriptors = [parameter for parameter in parameters if isinstance(parameter, Descriptor)]
-    used = dict.fromkeys(x.buffer if isinstance(x, Descriptor) else x for x in parameters)
-    tensors: dict[Buffer | Descriptor, str] = {x: names.of(x, x.label) for x in (*plan.inputs, *plan.outputs, *used)}
-    tensors |= {descriptor: names.of(descriptor, descriptor.buffer.label, "tiles") for descriptor in descriptors}
+    pipeline, formulas = schedule.pipeline, Formulas(schedule.pipeline, PYTHON)
+    names, first = (
+        Identifiers([*RESERVED, "device", "choice", "math", function, *formulas.names]),
+        schedule.kernels[0].plan,
+    )
+    arrays = [names.of(x, x.label) for x in (*first.inputs, *first.outputs)]
+    combiners = Combiners(is_at_risk(pipeline))
+    choices = [_choice(each, kernels(each, combiners), arrays, names, formulas) for each in schedule.kernels]
+    launches = [kernel for choice in choices for kernel in choice.kernels.values()]
+    descriptors, tables = any(x.descriptors for x in choices), [*dict.fromkeys(x for y in choices for x in y.tables)]
     lines = [line for kernel in launches for line in kernel.lines]
     lines += [line for combiner in combiners.functions.values() for line in combiner.lines]
     helpers = _helpers("\n".join(lines))
@@ -47,15 +77,29 @@ def files(request: Request) -> dict[str, str]:
         has_computed_bounds=any(re.search(r"\b_bound\(", line) for line in lines),
         libdevice={name: numpys for numpys, name in LIBDEVICE.items() if name in called},
         combiners=combiners.functions.values(),
-        kernels={names.of(kernel.stage, kernel.stage, "kernel"): kernel for kernel in launches},
-        tensors=tensors,
+        choices=choices,
+        f=formulas,
         descriptors=descriptors,
-        inputs=list(zip(plan.inputs, pipeline.inputs.values(), strict=True)),
-        outputs=list(zip(plan.outputs, pipeline.output_specs, strict=True)),
-        workspaces=[buffer for buffer in used if buffer.memory is Memory.WORKSPACE],
-        tables={buffer: _encoded(request, buffer) for buffer in used if buffer.memory is Memory.TABLE},
+        inputs=list(zip(arrays, pipeline.inputs.values(), strict=False)),
+        outputs=list(zip(arrays[len(pipeline.inputs) :], pipeline.output_specs, strict=True)),
+        tables={buffer: _encoded(request, buffer) for buffer in tables},
     )
     return {f"{function}_triton.py": text}
+
+
+def _choice(
+    schedule: Schedule, launches: Sequence[Kernel], arrays: Sequence[str], names: Identifiers, formulas: Formulas
+) -> _Choice:
+    parameters = dict.fromkeys(parameter for kernel in launches for parameter in kernel.parameters)
+    descriptors = [x for x in parameters if isinstance(x, Descriptor)]
+    used = dict.fromkeys(x.buffer if isinstance(x, Descriptor) else x for x in parameters if not isinstance(x, Scalar))
+    arguments = dict[Parameter, str](zip((*schedule.plan.inputs, *schedule.plan.outputs), arrays, strict=True))
+    arguments |= {x: names.of(x, x.label) for x in used if x not in arguments}
+    arguments |= {x: names.of(x, x.buffer.label, "tiles") for x in descriptors}
+    arguments |= {x: formulas(x.value) for x in parameters if isinstance(x, Scalar)}
+    named = {names.of((schedule, kernel.stage), kernel.stage, "kernel"): kernel for kernel in launches}
+    workspaces, tables = ([x for x in used if x.memory is memory] for memory in (Memory.WORKSPACE, Memory.TABLE))
+    return _Choice(named, arguments, workspaces, tables, descriptors)
 
 
 def _function_name(wanted: str) -> str:

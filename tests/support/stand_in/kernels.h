@@ -5,6 +5,12 @@
 #include "cuda_runtime.h"
 #include "emulator/cuda.h"
 
+// CUDA's header brings <math.h>, which the emulator's own functions would clash with.
+#define INFINITY __builtin_inf()
+#define NAN __builtin_nan("")
+#define frexp __builtin_frexp
+#define ldexp __builtin_ldexp
+
 namespace lw {
 extern "C" unsigned char (*lw_own_shared)[];
 }

@@ -1,0 +1,232 @@
+"""Running a pipeline whose sizes have no end. It is tuned for a window of them at a time, as calls come to need it."""
+
+from __future__ import annotations
+
+import bisect
+import functools
+import itertools
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Final
+
+from loopwright.ir.algebra.formula_text import compiled
+from loopwright.ir.algebra.reals import ARGUMENT, Real
+from loopwright.ir.algebra.sizes import Size, at
+from loopwright.ir.algebra.unknowns import largest, smallest
+from loopwright.ir.pipeline.pipeline import Pipeline
+from loopwright.ir.pipeline.stage import Spec, spec
+from loopwright.jitted.arrangements import has_gaps, stride_formulas
+from loopwright.jitted.launchers import Loaded, load
+from loopwright.jitted.layouts import Runners, is_too_sparse
+from loopwright.jitted.options import Options
+from loopwright.jitted.places import place_of
+from loopwright.jitted.runner import Runner
+from loopwright.jitted.signature import FIRST_CALL, hidden_from_dynamo
+from loopwright.jitted.widening import OPEN_END, float_classes
+from loopwright.measure.runtime.layouts import CopyWarnings, byte_strides, element_strides, strides_in
+from loopwright.measure.runtime.sizing import Sizing, Values, chooser
+from loopwright.support.errors import LimitError, ScheduleError, TuningError
+
+FLOAT_PREFIX: Final = "float"
+"""A float's name is this, and its position among the floats of a call."""
+HEADROOM, LEAST_TOP, TOP_BITS = 4, 4096, 4
+"""A window reaches this many times past the largest call, and at least this far. Its top is a power of 16, so that
+other processes find it in the cache."""
+MOST_ELEMENTS, MOST_POINTS = 1 << 28, 1 << 38
+"""Past an array of this many elements, or a stage of this many terms, a window reaches only a power of two."""
+MOST_LAYOUTS_WITH_GAPS: Final = 4
+_TRIMMED_ROWS: Final = 8
+"""A gap of up to this many rows is taken to stay, as in `x[:, :-1]`. Otherwise the stride is, as in `cache[:, :n]`."""
+
+
+class _Window:
+    """The loaded kernels of a narrowed pipeline, for one layout of its arrays."""
+
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        options: Options,
+        arrays: Sequence[Any],
+        now: Mapping[str, Any],
+        narrowed: Mapping[str, Any],
+    ) -> None:
+        """`now` has this call's value of each size and float of the whole pipeline, and `narrowed` what it became."""
+        names, specs = [*now], pipeline.inputs.values()
+        self.loaded = load(pipeline, options, place_of(dict(zip(pipeline.inputs, arrays, strict=True))))
+        schedule, own = self.loaded.schedule, tuple(now[name] for name in pipeline.run_time_names)
+        runs = [Runner(pipeline, options, arrays, each, own).run for each in self.loaded.choices]
+        self._runs = [runs[schedule.kernels.index(case.schedule)] for case in schedule.all_cases]
+        self._choose = chooser([case.sizes for case in schedule.all_cases], names)
+        self._own = [names.index(name) for name in pipeline.run_time_names]
+        self._ends = [(smallest(narrowed[name]), largest(narrowed[name])) for name in names]
+        self._strides = compiled([[stride * x.dtype.bytes for stride in strides_in(x)] for x in specs], names)
+        self._layouts = self._matches(arrays, tuple(now.values()))
+
+    def _matches(self, arrays: Sequence[Any], values: Values) -> list[bool]:
+        """Return whether each array lies as the kernels expect. Those that did not at first are always copied."""
+        found = []
+        for array, wanted in zip(arrays, self._strides(*values), strict=True):
+            given = byte_strides(array)
+            found.append(
+                given == wanted
+                or 0 in array.shape
+                or all(n == 1 or a == b for n, a, b in zip(array.shape, given, wanted, strict=True))
+            )
+        return found
+
+    def find(self, arrays: Sequence[Any], values: Values) -> tuple[Callable[..., Any], Values] | None:
+        for (least, most), value in zip(self._ends, values, strict=True):
+            if not least <= value <= most:
+                return None
+        if (number := self._choose(*values)) is None or self._matches(arrays, values) != self._layouts:
+            return None
+        return self._runs[number], tuple([values[n] for n in self._own])
+
+
+class Windows:
+    """The kernels of a pipeline with run-time numbers, for arrays of its types in one place."""
+
+    def __init__(self, pipeline: Pipeline, options: Options) -> None:
+        self._pipeline, self._options, self._sizing = pipeline, options, Sizing(pipeline)
+        self._floats = [int(name.removeprefix(FLOAT_PREFIX)) for name in pipeline.floats]
+        self._windows: tuple[_Window, ...] = ()
+        self._fixed: dict[object, Runner] = {}
+        self._runners: dict[str, Runners] = {}
+        self._seen: list[Values] = []
+        self._strides_with_gaps: dict[str, list[str]] = {}
+        self._has_no_kernel_for_a_range, self._warnings = False, CopyWarnings(pipeline.name)
+
+    def values(self, arrays: Sequence[Any], floats: Sequence[float]) -> Values:
+        return self._sizing.values([*[array.shape for array in arrays], *[floats[n] for n in self._floats]])
+
+    def run(self, arrays: Sequence[Any], floats: Sequence[float] = ()) -> tuple[Any, ...]:
+        values = self.values(arrays, floats)
+        run, own = self._find(arrays, values) or hidden_from_dynamo(self._add)(arrays, values)
+        results: tuple[Any, ...] = run(arrays, own)
+        return results
+
+    def loaded(self, arrays: Sequence[Any]) -> Loaded:
+        """Return the kernels that a call on these arrays would choose from."""
+        self._add(arrays, values := self.values(arrays, ()))
+        fixed = self._fixed.get(_exact_key(arrays, values))
+        return (fixed or next(window for window in self._windows if window.find(arrays, values))).loaded
+
+    def _find(self, arrays: Sequence[Any], values: Values) -> tuple[Callable[..., Any], Values] | None:
+        if self._fixed and (runner := self._fixed.get(_exact_key(arrays, values))):
+            return runner.run, ()
+        for window in self._windows:
+            if found := window.find(arrays, values):
+                return found
+        return None
+
+    def _add(self, arrays: Sequence[Any], values: Values) -> tuple[Callable[..., Any], Values]:
+        with FIRST_CALL:
+            if found := self._find(arrays, values):  # another thread has tuned it meanwhile
+                return found
+            self._seen.append(values)
+            if not self._has_no_kernel_for_a_range:
+                self._add_window(arrays, values)
+            if found := self._find(arrays, values):
+                return found
+            if repr(values) not in self._runners:
+                fixed = self._pipeline.at(**dict(zip(self._pipeline.run_time_names, values, strict=True)))
+                self._runners[repr(values)] = Runners(fixed, self._options)
+            runner = self._fixed[_exact_key(arrays, values)] = self._runners[repr(values)].of(arrays)
+            return runner.run, ()
+
+    def _add_window(self, arrays: Sequence[Any], values: Values) -> None:
+        whole = self._pipeline
+        seen = dict(zip(whole.run_time_names, zip(*self._seen, strict=True), strict=True))
+        now = dict(zip(whole.run_time_names, values, strict=True))
+        staying = {name: now[name] for name in whole.sizes if self._options.waits and len(set(seen[name])) == 1}
+        floats = {name: _float_window(real, seen[name]) for name, real in whole.floats.items()}
+        if not (moving := whole.at(**staying, **floats)).is_ranged:
+            return
+        moving = replace(moving, inputs=self._specs(moving, arrays, now))
+        refusal: Exception | None = None
+        for tops in dict.fromkeys(_tops(moving, now, is_modest=modest) for modest in (False, True)):
+            sizes = {size.name: size for size in tops}
+            try:
+                narrowed = moving.at(**sizes)
+                if narrowed.is_ranged:
+                    window = _Window(narrowed, self._options, arrays, now, {**staying, **floats, **sizes})
+                    self._windows = (*self._windows, window)
+                return
+            except (ScheduleError, TuningError, LimitError) as error:
+                refusal = error
+        self._has_no_kernel_for_a_range = True
+        logging.getLogger("loopwright").warning("note: %s is tuned for each size: %s", whole.name, refusal)
+
+    def _specs(self, pipeline: Pipeline, arrays: Sequence[Any], now: Mapping[str, Any]) -> dict[str, Spec]:
+        """Return each array's layout as formulas of the sizes, or else row-major, for a copy."""
+        given = list(zip(pipeline.inputs.items(), arrays, strict=True))
+        return {name: self._spec(name, traced, array, now) for (name, traced), array in given}
+
+    def _spec(self, name: str, traced: Spec, array: Any, now: Mapping[str, Any]) -> Spec:
+        guesses, earlier = _layouts(traced, array), self._strides_with_gaps.setdefault(name, [])
+        if not has_gaps(fixed := guesses[0].at(now)):
+            return guesses[0]
+        if known := [guess for guess in guesses if str(guess.strides) in earlier]:
+            return known[0]
+        if len(earlier) < MOST_LAYOUTS_WITH_GAPS and not is_too_sparse(fixed):
+            chosen = guesses[len(earlier) % 2]  # the guess before this one was wrong
+            earlier.append(str(chosen.strides))
+            return chosen
+        cause = f"has strides {fixed.strides}, which span too much or do not follow from its shape"
+        self._warnings.warn(name, cause, "pass the whole array and slice it inside the function")
+        return traced
+
+
+def _exact_key(arrays: Sequence[Any], values: Values) -> object:
+    return repr(values), *map(byte_strides, arrays)
+
+
+def _layouts(traced: Spec, array: Any) -> list[Spec]:
+    """Return two guesses at how an array's strides follow from its shape, the likelier first."""
+    if (strides := element_strides(array)) is None or 0 in array.shape:
+        return [traced, traced]
+    steps = sorted((abs(stride), n) for stride, n in zip(strides, array.shape, strict=True) if n > 1 and stride)
+    is_trimmed = all(outer <= inner * (n + _TRIMMED_ROWS) for (inner, n), (outer, _) in itertools.pairwise(steps))
+    return [
+        spec(traced.shape, traced.dtype, stride_formulas(array.shape, strides, traced.shape, has_fixed_gaps=guess))
+        for guess in (is_trimmed, not is_trimmed)
+    ]
+
+
+def _float_window(real: Real, seen: Sequence[float]) -> float:
+    """Return a float narrowed to the sign of its values, from which the compiler can prove more."""
+    least, most = float_classes(seen)[0]
+    return (
+        seen[-1] if least == most else Real(ARGUMENT, real.name, max(least, real.bounds[0]), min(most, real.bounds[1]))
+    )
+
+
+def _tops(pipeline: Pipeline, now: Mapping[str, Any], *, is_modest: bool) -> tuple[Size, ...]:
+    """Return the part of each size's range to tune. They double in turn, for as long as tuning stays affordable."""
+    arrays = [x.storage.size for x in (*pipeline.inputs.values(), *pipeline.output_specs)]
+    points = [stage.points for stage in pipeline.stages]
+    tops = {name: now[name] for name in pipeline.sizes}
+    apart = [x for x in pipeline.inputs.values() if not x.at(now).may_overlap_itself]
+
+    def overlaps(name: str, value: int) -> bool:
+        """A slice's rows cannot grow past its stride."""
+        value -= value % pipeline.sizes[name].multiple
+        return any(x.at({**now, name: value}).may_overlap_itself for x in apart)
+
+    def is_affordable(values: Mapping[str, int]) -> bool:
+        limits = ((arrays, MOST_ELEMENTS), (points, MOST_POINTS))
+        return all(at(count, values) <= max(most, at(count, now)) for counts, most in limits for count in counts)
+
+    ends = {}
+    for name, size in pipeline.sizes.items():
+        bits = -(-(max(HEADROOM * now[name], LEAST_TOP) - 1).bit_length() // TOP_BITS) * TOP_BITS
+        values = range(now[name], (min(size.most, 1 << bits) if size.most >= OPEN_END - 1 else size.most) + 1)
+        ends[name] = values[bisect.bisect(values, False, key=functools.partial(overlaps, name)) - 1]
+    tops = {name: min(ends[name], 1 << (top + top // 4).bit_length()) for name, top in tops.items()}
+    while not is_modest and (
+        growing := [name for name, top in tops.items() if top < ends[name] and is_affordable({**tops, name: 2 * top})]
+    ):
+        name = min(growing, key=lambda name: tops[name] / now[name])
+        tops[name] = min(ends[name], 2 * tops[name])
+    return tuple(size.between(1, tops[name]) for name, size in pipeline.sizes.items())
