@@ -47,6 +47,12 @@ class Pipeline(StageGraph):
             graph.add_edges_from((source, stage.name) for source in stage.sources)
         return graph
 
+    def require_fixed(self, user: str) -> None:
+        if self.is_ranged:
+            raise ArgumentError(
+                f"{user} needs fixed shapes, and {self.name} has a range of sizes; choose one, as with pipeline.at"
+            )
+
     def at(self, /, **sizes: Any) -> Pipeline:
         """Return the pipeline with some of its sizes fixed, as in `pipeline.at(rows=512)`, or narrowed to a `Size`."""
         check_sizes(self, sizes)

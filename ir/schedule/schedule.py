@@ -107,6 +107,11 @@ class Schedule:
         """Its cases or, if it has none, one for all its sizes. This property is internal."""
         return self.cases or (Case(tuple(self.pipeline.sizes.values()), self),)
 
+    @property
+    def choices(self) -> list[str]:
+        """A line for each case, that says which of its kernels runs there. This property is internal."""
+        return [f"{case}: choice {self.kernels.index(case.schedule) + 1}" for case in self.cases]
+
     def on(self, pipeline: Pipeline) -> Schedule:
         """Apply the same steps to the same computation at other sizes, or over a range of them."""
         self._require_steps()
@@ -117,9 +122,13 @@ class Schedule:
         pipeline = self.pipeline.at(**sizes)
         for name in pipeline.sizes:
             raise ArgumentError(f"give the size {name!r} too")
+        return self.kernel_for(sizes).on(pipeline)
+
+    def kernel_for(self, sizes: Mapping[str, int]) -> Schedule:
+        """Return the one of its kernels that runs at these sizes. This method is internal."""
         for case in self.all_cases:
             if all(size.has(sizes[size.name]) for size in case.sizes):
-                return case.schedule.on(pipeline)
+                return case.schedule
         raise ArgumentError(f"the schedule has no kernel for {sizes}")
 
     def _require_steps(self) -> None:
@@ -250,8 +259,8 @@ class Schedule:
 
     def __str__(self) -> str:
         if self.cases:
-            choices = (f"{case}: choice {self.kernels.index(case.schedule) + 1}" for case in self.cases)
-            return "\n\n".join(["\n".join(choices), *(f"choice {n}:\n{x}" for n, x in enumerate(self.kernels, 1))])
+            kernels = (f"choice {number}:\n{kernel}" for number, kernel in enumerate(self.kernels, 1))
+            return "\n\n".join(["\n".join(self.choices), *kernels])
         try:
             return describe_plan(self.plan, self.nests)
         except ScheduleError as error:

@@ -140,6 +140,7 @@ def _distinct(pipelines: Iterable[object]) -> Iterator[Pipeline]:
     for pipeline in pipelines:
         if not isinstance(pipeline, Pipeline):
             raise ArgumentError(f"expected a pipeline made by trace, not {type(pipeline).__name__}")
+        pipeline.require_fixed("collect")
         if pipeline not in seen:
             seen.add(pipeline)
             yield pipeline

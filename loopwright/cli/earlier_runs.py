@@ -21,7 +21,7 @@ def load_schedule(file: Path) -> Schedule:
     file = file / "schedule.json" if file.is_dir() else file
     try:
         schedule = Schedule.from_json(limits.SCHEDULE_BYTES.read(file))
-        _ = schedule.plan  # some steps are refused only together
+        _ = [kernel.plan for kernel in schedule.kernels]  # some steps are refused only together
     except OSError as error:
         raise FormatError(f"cannot read {file}: {error.strerror}") from None
     except Error as error:

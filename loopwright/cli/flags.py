@@ -22,7 +22,10 @@ def path_argument(about: str) -> Any:
     return typer.Argument(help=about, callback=_expanded)
 
 
-_INPUT_HELP = "One for each argument: 8192x8192:float32, or with strides in elements, 8192x64:float32:1,8192."
+_INPUT_HELP = (
+    "One for each argument: 8192x8192:float32; with strides in elements, 8192x64:float32:1,8192; "
+    "or with a range, rows=1..8192x64:float32."
+)
 Inputs = Annotated[list[str] | None, typer.Option("--input", help=_INPUT_HELP)]
 Allow = Annotated[list[str] | None, typer.Option(help="Looser arithmetic: tf32, fast_fp8, extra_precision, atomics.")]
 Pin = Annotated[list[str] | None, typer.Option(help="Fix a decision: sum.vector=4.")]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import closing
+from typing import Annotated
 
 import typer
 
@@ -11,9 +12,14 @@ from loopwright.cli.output import JsonFlag, print_json
 from loopwright.support.errors import ArgumentError, CompileError
 
 
-def profile(file: flags.ScheduleFile, as_json: JsonFlag = False) -> None:
+def profile(
+    file: flags.ScheduleFile,
+    size: Annotated[list[str] | None, typer.Option(help="For a range, the size to run: rows=512.")] = None,
+    as_json: JsonFlag = False,
+) -> None:
     """Check and time a schedule, and then launch it once in the NVTX range `loopwright`, for Nsight."""
     from loopwright.cli.earlier_runs import load_schedule
+    from loopwright.cli.parsing import parse_sizes
     from loopwright.measure.binaries.binary import Binary, compile_schedule
     from loopwright.measure.runtime.device import require_card
 
@@ -23,14 +29,18 @@ def profile(file: flags.ScheduleFile, as_json: JsonFlag = False) -> None:
             f"profile runs CUDA, and this schedule is a shader for {schedule.target.name}; "
             "the page of `export --to wgsl` checks and times one"
         )
-    card, built = require_card(), compile_schedule(schedule)
+    sizes = parse_sizes(size or ())
+    if missing := [name for name in schedule.pipeline.sizes if name not in sizes]:
+        raise ArgumentError(f"this schedule is for a range of sizes; choose one with --size {missing[0]}=VALUE")
+    pipeline, kernel = schedule.pipeline.at(**sizes), schedule.kernel_for(sizes)
+    card, built = require_card(), compile_schedule(kernel)
     if not isinstance(built.binary, Binary):
         raise CompileError(built.error)
     from loopwright.measure.timing.gpu_bench import GpuBench
 
-    with closing(GpuBench(schedule.pipeline)) as bench:
-        (outcome,) = bench.race([built.binary])
-        bench.launch_for_profiler(built.binary)
+    with closing(GpuBench(pipeline)) as bench:
+        (outcome,) = bench.race([binary := built.binary.at(sizes)])
+        bench.launch_for_profiler(binary)
     if as_json:
         print_json(
             {"status": outcome.status, "time_us": outcome.time_us, "message": outcome.message, "card": card.name}

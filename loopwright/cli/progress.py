@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
 
 from loopwright.cost_model.roofline.bounds import roofline_us
+from loopwright.ir.pipeline.pipeline import Pipeline
 from loopwright.ir.schedule.schedule import Schedule
 from loopwright.measure.outcome import Status
 from loopwright.plugins import keeping_output_for_the_result
@@ -48,16 +49,21 @@ def _bar(name: str, total: int | None) -> Iterator[tuple[Progress, TaskID]]:
 
 
 @contextmanager
-def tuning_progress(name: str, budget: int | None) -> Iterator[Callable[[Trial], None]]:
-    """Show a search's progress: as a bar on a terminal, and elsewhere as a line for each new best time."""
+def tuning_progress(pipeline: Pipeline, budget: int | None) -> Iterator[Callable[[Trial], None]]:
+    """Show a search's progress: as a bar on a terminal, and elsewhere as a line for each new best time.
+
+    The trials of a range are at several sizes, so none is the best.
+    """
     best_us, best, count = math.inf, "", 0
-    with _bar(name, budget) as (bar, task):
+    with _bar(pipeline.name, budget) as (bar, task):
 
         def report(trial: Trial) -> None:
             nonlocal best_us, best, count
             count += 1
             bar.advance(task)
-            if trial.time_us and trial.time_us < best_us:
+            if pipeline.is_ranged:
+                bar.update(task, note="trials at several sizes")
+            elif trial.time_us and trial.time_us < best_us:
                 best_us, shown = trial.time_us, best
                 roofline = known_roofline_us(trial.schedule)
                 best = f"best {describe_time(best_us, trial.label, roofline)}"

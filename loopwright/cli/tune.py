@@ -71,7 +71,8 @@ def tune(
     destination = Destination(out, "search", overwrite) if out else None
     if destination:
         destination.check(["run.json", "schedule.json", _source_file(_asked_target(target, for_format))])
-    with tuning_progress(pipeline.name, budget or (None if seconds else tuning.DEFAULT_BUDGET)) as progress:
+    trials = None if pipeline.is_ranged else budget or (None if seconds else tuning.DEFAULT_BUDGET)
+    with tuning_progress(pipeline, trials) as progress:
         result = tuning.tune(
             pipeline, strategy=_kept_in(study, strategy), budget=budget, seconds=seconds, early_stop=early_stop,
             seed=seed, model=model, rules=rules, target=target, store=store, pin=pins,
@@ -93,15 +94,17 @@ def tune(
 
 def _summary(result: Result, strategy: str, seed: int, seconds: float) -> dict[str, Any]:
     from loopwright.cli.progress import known_roofline_us
+    from loopwright.reports.documents import by_size
 
+    largest = result.schedule.at(**result.by_size[-1].sizes) if result.by_size else result.schedule
     return {
         "workload": result.schedule.pipeline.name, "time_us": result.time_us, "measured": result.measured,
         "composed": result.composed, "trials": len(result.trials),
         "reused": sum(trial.reused for trial in result.trials),
         "failures": Counter(str(trial.status) for trial in result.trials if trial.time_us is None),
-        "roofline_us": known_roofline_us(result.schedule), "target": result.schedule.target.name, "card": result.card,
+        "roofline_us": known_roofline_us(largest), "target": result.schedule.target.name, "card": result.card,
         "strategy": strategy, "seed": seed, "seconds": seconds, "interrupted": result.interrupted,
-        "stopped_early": result.stopped_early, "decisions": dict(result.decisions),
+        "stopped_early": result.stopped_early, "decisions": dict(result.decisions), **by_size(result),
     }  # fmt: skip
 
 
@@ -113,8 +116,15 @@ def _print(result: Result, summary: dict[str, Any]) -> None:
     if result.interrupted or result.stopped_early:
         notes.append("interrupted" if result.interrupted else f"stopped early: {result.stopped_early}")
     where = f"on {result.card}" if result.card else f"for {summary['target']} (nothing was run on a GPU)"
-    print(f"{result.schedule}\n")
-    print("decisions:", *(f"{name}={value}" for name, value in result.decisions.items()))
+    if result.by_size:
+        print(*result.schedule.choices, "", sep="\n")
+        for sizes, time_us, choice in result.by_size:
+            at = ", ".join(f"{name} = {value}" for name, value in sizes.items())
+            print(f"{at}: {time_us:.1f} µs {result.label}, choice {choice + 1}")
+        where += f", at {at}"
+    else:
+        print(f"{result.schedule}\n")
+        print("decisions:", *(f"{name}={value}" for name, value in result.decisions.items()))
     print(f"{summary['trials']} trials in {summary['seconds']:.1f} s", *notes, sep=", ")
     print(f"{summary['workload']}: {describe_time(result.time_us, result.label, summary['roofline_us'])}, {where}")
 

@@ -38,6 +38,8 @@ def open_environments(
 ) -> list[Environment]:
     found = [each for space in spaces for each in _opened(space)]
     live = [each for each in found if isinstance(each, Pipeline)]
+    for pipeline in live:
+        pipeline.require_fixed("compare")
     if not live and (pin or target or scheduler):
         raise ArgumentError("pin, target and scheduler are for live spaces; a replayed one is as it was measured")
     resources = open_resources(stack, scheduler, target, math.inf) if live else None

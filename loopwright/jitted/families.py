@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, Final, NamedTuple
+from typing import Any, Final
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from loopwright.jitted.case import RangedCase
 from loopwright.jitted.guards import Variants
 from loopwright.jitted.keys import KEYS, strides_of
 from loopwright.jitted.places import library_of
-from loopwright.jitted.signature import Array, Float
+from loopwright.jitted.signature import Array, Float, Given
 from loopwright.jitted.widening import Choice, Extent, widest
 from loopwright.jitted.windows import FLOAT_PREFIX
 from loopwright.support.errors import Error
@@ -37,14 +37,6 @@ def key_of_family(values: Sequence[Any], keywords: Sequence[str]) -> Hashable:
         else:
             key.append((kind, KEYS[kind](value)))
     return tuple(key)
-
-
-class Given(NamedTuple):
-    """An array of a call, in plain numbers."""
-
-    shape: tuple[int, ...]
-    dtype: Any
-    strides: tuple[int, ...]
 
 
 class Family:

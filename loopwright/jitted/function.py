@@ -16,7 +16,7 @@ from loopwright.ir.tracing.recording import is_tracing
 from loopwright.ir.tracing.stand_ins import call_with_stand_ins
 from loopwright.jitted.arrangements import arrangement
 from loopwright.jitted.case import JITTED, Case, RangedCase
-from loopwright.jitted.families import Family, Given, key_of_family, plainly, widened
+from loopwright.jitted.families import Family, key_of_family, plainly, widened
 from loopwright.jitted.guards import Variants
 from loopwright.jitted.keys import KEYS, arrangement_of, check_value, has_symbolic_shape, is_plain_tensor, key_of_trace
 from loopwright.jitted.options import Options, inherited
@@ -26,6 +26,7 @@ from loopwright.jitted.signature import (
     Array,
     Backward,
     Float,
+    Given,
     Signature,
     bind,
     hidden_from_dynamo,

@@ -42,6 +42,14 @@ class Array(NamedTuple):
     arrangement: Arrangement
 
 
+class Given(NamedTuple):
+    """An array of a call, in plain numbers."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+    strides: tuple[int, ...]
+
+
 class Float(NamedTuple):
     """Stands for a float among the arguments that is known only at run time."""
 

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from loopwright.ir.algebra.formula_text import compiled
 from loopwright.ir.pipeline.pipeline import Pipeline
 from loopwright.ir.pipeline.size_sources import size_sources
-from loopwright.jitted.families import Given
+from loopwright.jitted.signature import Given
 from loopwright.jitted.widening import OPEN_END, Extent
 
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Final
 
+from loopwright.ir.pipeline.size_sources import sizes_in
 from loopwright.search.tree.trial import Trial, time_label
 from loopwright.support.errors import FormatError
 from loopwright.support.formats import check_version, header
@@ -24,15 +25,21 @@ def headed(kind: str, **content: Any) -> dict[str, Any]:
 
 
 def of_result(result: Result) -> dict[str, Any]:
+    ranged = result.schedule.pipeline
     trials = [
         {"decisions": dict(t.decisions), "status": t.status.value, "time_us": t.time_us, "predicted_us": t.predicted_us}
         | _if_composed(t)
+        | ({"sizes": sizes_in(ranged, [x.shape for x in t.schedule.pipeline.inputs.values()])} if ranged.sizes else {})
         for t in result.trials
     ]
-    facts = {key: getattr(result, key) for key in ("time_us", "measured", "card", "stopped_early")}
-    facts |= _if_composed(result)
+    facts: dict[str, Any] = {key: getattr(result, key) for key in ("time_us", "measured", "card", "stopped_early")}
+    facts |= _if_composed(result) | by_size(result)
     schedule = json.loads(result.schedule.to_json())
     return headed(RUN, **facts, decisions=dict(result.decisions), trials=trials, schedule=schedule)
+
+
+def by_size(result: Result) -> dict[str, Any]:
+    return {"by_size": [each._asdict() for each in result.by_size]} if result.by_size else {}
 
 
 def _if_composed(timed: Result | Trial) -> dict[str, bool]:

@@ -86,6 +86,25 @@ def convergence(times_us: Sequence[float | None], label: str) -> Figure:
     return figure
 
 
+def time_against_size(timed: Sequence[Mapping[str, Any]], name: str, label: str) -> Figure:
+    """Plot a range's times along one size. A line joins those with equal other sizes, and a mark shows the kernel."""
+    figure, axes = _panel(literal(name), f"{label} µs")
+    lines: dict[tuple[int, ...], list[tuple[int, float]]] = {}
+    for each in timed:
+        others = tuple(value for other, value in each["sizes"].items() if other != name)
+        lines.setdefault(others, []).append((each["sizes"][name], each["time_us"]))
+    for points in lines.values():
+        axes.plot(*zip(*sorted(points), strict=True), color="#bbbbbb", linewidth=1, zorder=1)
+    styles = method_styles([str(choice) for choice in sorted({each["choice"] for each in timed})])
+    for choice, style in styles.items():
+        across, up = zip(*((x["sizes"][name], x["time_us"]) for x in timed if str(x["choice"]) == choice), strict=True)
+        axes.scatter(across, up, 16, style["color"], marker=style["marker"], label=f"choice {int(choice) + 1}")
+    logarithmic(axes, "xy")
+    if len(styles) <= MOST_DECISIONS:
+        axes.legend(fontsize="small")
+    return figure
+
+
 def predictions(
     pairs: Mapping[str, Sequence[Sequence[float]]], labels: Sequence[str] = (), times: str = "measured"
 ) -> Figure:

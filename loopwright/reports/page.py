@@ -64,6 +64,8 @@ def _page(document: Document) -> str:
         loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=jinja2.StrictUndefined,
         trim_blocks=True, lstrip_blocks=True,
     )  # fmt: skip
+    if document["format"] == documents.RUN and "by_size" in document:
+        return pages.get_template("range.html").render(run=document, **_range(document))
     if document["format"] == documents.RUN:
         return pages.get_template("run.html").render(run=document, **_run(document))
     spaces, repeat = [_space(document, space) for space in document["spaces"]], tomli_w.dumps(document["experiment"])
@@ -88,6 +90,20 @@ def _run(run: Document) -> dict[str, Any]:
         mattered: figures.importance(shares) if shares else None,
     }
     return {"kernel": kernel, "figures": _images(shown) | kernel["figures"], "trials": tables.trials_table(run)}
+
+
+def _range(run: Document) -> dict[str, Any]:
+    schedule, label = Schedule.from_json(json.dumps(run["schedule"])), documents.label_of(run)
+    shown = {
+        f"Time against {name}": figures.time_against_size(run["by_size"], name, label)
+        for name in schedule.pipeline.sizes
+    }
+    return {
+        "schedule": schedule,
+        "source": source_of(schedule),
+        "figures": _images(shown),
+        "times": tables.sizes_table(run, label),
+    }
 
 
 def _space(comparison: Document, space: Document) -> dict[str, Any]:

@@ -85,6 +85,11 @@ def tests_table(comparison: Mapping[str, Any], space: Mapping[str, Any], *, firs
     return Table("paired tests of the share", headers, list(rows.values())) if rows else None
 
 
+def sizes_table(run: Mapping[str, Any], label: str) -> Table:
+    rows = [[*map(str, x["sizes"].values()), f"{x['time_us']:,.1f}", str(x["choice"] + 1)] for x in run["by_size"]]
+    return Table("", [*run["by_size"][0]["sizes"], f"{label} µs", "choice"], rows)
+
+
 def trials_table(run: Mapping[str, Any]) -> Table:
     rows, label = [], label_of_trials(run)
     was_run = label != "predicted"

@@ -113,6 +113,7 @@ MEANINGS = {
     "scaled_product": lambda a, scale, b: (a * scale) @ b,
     "several": _several,
     "stencil": lambda x: np.diff(np.diff(x * x, axis=1), axis=0),
+    "centred": lambda x: (x - x.mean(0)) * len(x) ** -0.5,
     "running": lambda x: (x * x + 1).cumsum(),
 }
 
@@ -121,10 +122,11 @@ MEANINGS = {
 def test_a_schedule_keeps_its_content_and_its_values(path):
     stored, schedule = json.loads(path.read_text()), lw.Schedule.from_json(path.read_bytes())
     assert holds(json.loads(schedule.to_json()), {key: stored[key] for key in ("target", "steps", "pipeline")})
-    generator = np.random.default_rng(0)
+    assert holds(json.loads(schedule.to_json()), {key: stored[key] for key in ("cases", "kernels") if key in stored})
+    generator, sizes = np.random.default_rng(0), dict.fromkeys(schedule.pipeline.sizes, 37)
     arrays = [
         generator.integers(-4, 5, spec.shape).astype(spec.dtype.numpy, order="F" if spec.strides else "C")
-        for spec in schedule.pipeline.inputs.values()
+        for spec in schedule.pipeline.at(**sizes).inputs.values()
     ]
     expected = as_tuple(MEANINGS[path.stem](*(x.astype(float) if x.dtype.kind == "f" else x for x in arrays)))
     for results in (schedule.pipeline.reference(*arrays), lw.build(schedule).emulate(*arrays)):

@@ -65,7 +65,7 @@ def test_every_frozen_name_keeps_its_signature():
 
 
 def test_jit_keeps_its_options():
-    own = {"allow": (), "emulate": True, "resize_budget": 1}
+    own = {"allow": (), "emulate": True, "resize_budget": 1, "widen": False}
     of_tune = {each.name: each.default for each in parameters("lw.tune")[1:] if each.name != "target"}
     assert lw.jit(lambda x: x, **own, **of_tune).__name__ == "<lambda>"
 

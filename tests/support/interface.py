@@ -16,6 +16,7 @@ from loopwright.cost_model.training.metrics import Scores
 from loopwright.exports.common.request import Request
 from loopwright.measure.runtime.device import Card
 from loopwright.search.collection.tally import Collection
+from loopwright.search.ranges.range_search import SizeTime
 
 DOCS = Path(__file__).parents[2] / "docs"
 PROGRAM = typer.main.get_command(app)
@@ -44,6 +45,7 @@ def owners():
     launch, program = schedule.plan.launches[0], lw.printing.lower(schedule)
     return {
         "lw": lw, "Pipeline": pipeline, "Spec": pipeline.inputs["x"], "DType": pipeline.inputs["x"].dtype,
+        "Size": lw.Size("n", 1, 2), "SizeTime": SizeTime({}, 1.0, 0),
         "Stage": stage, "Var": stage.axes[0], "Monoid": stage.reducer, "Reducer": lw.Reducer(0.0, max),
         "Schedule": schedule, "Step": schedule.steps[0], "Target": schedule.target, "Card": Card, "Plan": schedule.plan,
         "Launch": launch, "Statement": launch.statements[0], "Kernel": result.kernel,
