@@ -178,10 +178,11 @@ def race(cases: dict[str, dict], arguments: argparse.Namespace) -> Iterator[str]
     for name, case in cases.items():
         own, peers = RANGES[name], peers_of(name)
         kernel = lw.build(lw.Schedule.from_json(_schedule_file(name, arguments).read_text()))
-        case["times"] = []
-        for number, pipeline in enumerate(map(own.fixed, own.points)):
-            tuned = lw.build(lw.Space(pipeline).complete(case["fixed"][str(number)]).schedule)
-            case["times"].append(_raced({"range": kernel, "fixed": tuned, **peers}, pipeline))
+        case["times"] = {}
+        for number, decisions in sorted(case.get("fixed", {}).items(), key=lambda item: int(item[0])):
+            pipeline = own.fixed(own.points[int(number)])
+            tuned = lw.build(lw.Space(pipeline).complete(decisions).schedule)
+            case["times"][number] = _raced({"range": kernel, "fixed": tuned, **peers}, pipeline)
         case["host_us"] = _host_us(kernel)
         yield name
 
@@ -190,7 +191,8 @@ def markdown(report: dict) -> str:
     summary, details = [], []
     for name, case in report["cases"].items():
         shares, speeds = [], []
-        for point, times in zip(RANGES[name].points, case.get("times", ()), strict=False):
+        for number, times in case.get("times", {}).items():
+            point = RANGES[name].points[int(number)]
             peer = min(times.keys() - {"range", "fixed"}, key=times.get)
             shares.append(times["fixed"] / times["range"])
             speeds.append(times[peer] / times["range"])
@@ -198,12 +200,21 @@ def markdown(report: dict) -> str:
             details.append([f"{name}, {' × '.join(map(str, np.atleast_1d(point)))}", *cells])
         if shares:
             ratios = statistics.geometric_mean(shares), min(shares), statistics.geometric_mean(speeds), min(speeds)
-            summary.append([name, case["seconds"], case["kernels"], case["host_us"], *(f"{x:.3f}" for x in ratios)])
-    head = ["range", "tuning, s", "kernels", "host µs at a new size", "share of fixed kernels' speed", "the worst"]
+            facts = case["seconds"], case["kernels"], case["host_us"], len(shares)
+            summary.append([name, *facts, *(f"{x:.3f}" for x in ratios)])
+    head = [
+        "range",
+        "tuning, s",
+        "kernels",
+        "host µs at a new size",
+        "sizes",
+        "share of fixed kernels' speed",
+        "the worst",
+    ]
     setting = f"{report['card']}, {report['compiler']}, {report['cpus']} CPU cores, {report['date']}."
     columns = ["size", "range's kernel", "tuned for the size", "PyTorch's best", "share", "speed over PyTorch"]
     head += ["speed over PyTorch's best", "the worst"]
-    overview = captioned(f"{setting} Geometric means of twelve sizes.", [head, *summary])
+    overview = captioned(f"{setting} Geometric means over the sizes.", [head, *summary])
     return "\n".join([overview, captioned("Median microseconds.", [columns, *details])])
 
 

@@ -14,7 +14,7 @@ from support.tables import cache_text
 DAMAGE = {
     "not (whole|valid) JSON": lambda text: text[: len(text) // 2],
     "empty|not whole JSON": lambda text: "",
-    "version 2.*upgrade": lambda text: json.dumps(json.loads(text) | {"version": 2}),
+    "version 99.*upgrade": lambda text: json.dumps(json.loads(text) | {"version": 99}),
 }
 
 

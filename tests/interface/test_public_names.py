@@ -126,6 +126,7 @@ def without_the_slow_parts(monkeypatch):
     """Stub out the slow work. The commands choose their JSON keys themselves, whatever the stubs return."""
     scores = {"all": {"model": Scores(1.0, 1.0, None, None)}}
     model = SimpleNamespace(seen=(), save=lambda path: None)
+    assert all(map(callable, (lw.collect, lw.train, lw.evaluate, lw.report)))  # or `lw` would keep the stubs
     monkeypatch.setattr("loopwright.api.collecting.collect", lambda *_, **__: Collection("a card"))
     monkeypatch.setattr("loopwright.api.training.train", lambda *_, **__: model)
     monkeypatch.setattr("loopwright.api.training.evaluate", lambda *_, **__: Evaluation("all", False, {}, {}, scores))

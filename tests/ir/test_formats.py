@@ -59,7 +59,8 @@ DAMAGE = {
     "unknown loop 'z'": edited(steps=[{"step": "unroll", "stage": "argmax", "loop": "z"}]),
     "target's 'sms' must be a whole number >= 1, not 0": edited(target={**json.loads(TEXT)["target"], "sms": 0}),
     "'loops' must be a list, not 'i'": edited(steps=[{"step": "reorder", "stage": "argmax", "loops": "i"}]),
-    r"its 'stages\[0\].axes\[0\]\[1\]' must be a whole number, not '3'": with_first_stage(axes=[["i", "3"]]),
+    r"its 'stages\[0\].axes\[0\]\[1\]' must be a whole number.*, not 3.5": with_first_stage(axes=[["i", 3.5]]),
+    "the formula 'n' cannot have": with_first_stage(axes=[["i", "n"]]),
     "lacks its identity": with_first_stage(identity=[]),
     "does not match its digest": TEXT.replace("[50, 3]", "[51, 3]"),
 }

@@ -23,7 +23,8 @@ int cuGetProcAddress_v2(const char* name, void** function, int version, uint64_t
     *function = dlsym(dlopen("libcuda.so.1", RTLD_NOW), name);
     return 0;
 }
-int cuDriverGetVersion(int* version) { return *version = 13020, 0; }
+int driver_version = 13000;
+int cuDriverGetVersion(int* version) { return *version = driver_version, 0; }
 int cuDeviceGet(int* device, int ordinal) { return *device = ordinal, 0; }
 int cuDevicePrimaryCtxRetain(uintptr_t* context, int device) { return *context = CONTEXT + device, 0; }
 int cuCtxGetCurrent(uintptr_t* context) { return *context = contexts[depth], 0; }

@@ -5,10 +5,9 @@
 #undef cuTensorMapEncodeTiled
 #undef cuTensorMapReplaceAddress
 
-int driver_version = 13000, sms = 132, largest_cluster = 8, cluster_questions, releases, capture = 1;
+int sms = 132, largest_cluster = 8, cluster_questions, releases, capture = 1;
 
 int cuInit(unsigned flags) { return 0; }
-int cuDriverGetVersion(int* version) { return *version = driver_version, 0; }
 int cuDeviceGetCount(int* count) { return *count = 1, 0; }
 int cuDeviceGetName(char* name, int length, int device) { return strcpy(name, "NVIDIA H100 80GB HBM3"), 0; }
 int cuDeviceTotalMem(size_t* bytes, int device) { return *bytes = 80ull << 30, 0; }

@@ -9,8 +9,8 @@ import textwrap
 from collections.abc import Sequence
 from typing import Final, NamedTuple
 
+from loopwright.codegen.common import negations
 from loopwright.codegen.common.identifiers import Identifiers, identifier
-from loopwright.codegen.common.negations import is_at_risk
 from loopwright.codegen.kernel_ir import Scalar
 from loopwright.codegen.triton.body import RESERVED, Parameter
 from loopwright.codegen.triton.descriptors import Descriptor
@@ -59,7 +59,7 @@ def files(request: Request) -> dict[str, str]:
         schedule.kernels[0].plan,
     )
     arrays = [names.of(x, x.label) for x in (*first.inputs, *first.outputs)]
-    combiners = Combiners(is_at_risk(pipeline))
+    combiners = Combiners(negations.is_at_risk(pipeline))
     choices = [_choice(each, kernels(each, combiners), arrays, names, formulas) for each in schedule.kernels]
     launches = [kernel for choice in choices for kernel in choice.kernels.values()]
     descriptors, tables = any(x.descriptors for x in choices), [*dict.fromkeys(x for y in choices for x in y.tables)]

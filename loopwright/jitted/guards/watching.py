@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import datetime
+import gc
 import os
 import random
 import sys
@@ -110,7 +111,8 @@ class _Watcher:
         earlier: Any = sys.getprofile()
         # A profiler that is written in C cannot be put back through `setprofile`. cProfile puts itself back.
         can_restore = earlier is None or callable(earlier) or hasattr(earlier, "enable")
-        hook = self._on_event
+        hook, collects = self._on_event, gc.isenabled()
+        gc.disable()  # A collection would run other code's finalisers, which would seem to be the function's.
         if can_restore:
             sys.setprofile(hook)
         try:
@@ -122,6 +124,8 @@ class _Watcher:
                 earlier.enable()
             elif can_restore:
                 sys.setprofile(earlier)
+            if collects:
+                gc.enable()
 
     def _on_event(self, frame: FrameType, event: str, argument: Any) -> None:
         self._has_run = True
