@@ -121,9 +121,10 @@ def fixed(cases: dict[str, dict], arguments: argparse.Namespace) -> Iterator[str
     ):
         runs = {pool.submit(_tuned, RANGES[name].fixed(RANGES[name].points[n])): (name, n) for name, n in wanted}
         for run in as_completed(runs):
-            (name, number), (result, seconds) = runs[run], run.result()
-            cases[name]["fixed"][str(number)] = dict(result.decisions)
-            yield f"{name} {number}: {seconds} s"
+            name, number = runs[run]
+            if not (error := run.exception()):
+                cases[name]["fixed"][str(number)] = dict(run.result()[0].decisions)
+            yield f"{name} {number}: {error or 'done'}"
 
 
 def _schedule_file(name: str, arguments: argparse.Namespace) -> Path:

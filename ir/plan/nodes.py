@@ -13,6 +13,7 @@ from typing import Any, Final, NamedTuple, TypeAlias
 from loopwright.ir.algebra.dtypes import INT32, DType
 from loopwright.ir.algebra.expr import Expr, walk
 from loopwright.ir.algebra.index import ZERO, Guard, Index, Var
+from loopwright.ir.algebra.unknowns import largest
 from loopwright.ir.hardware.instructions import Instruction, Primitive
 from loopwright.ir.hardware.target import VECTOR_BYTES, WARP_LANES, Target
 from loopwright.ir.loops.layout import Owner, Swizzle
@@ -59,7 +60,8 @@ class Buffer(NamedTuple):
 
     @property
     def aligned_bytes(self) -> int:
-        return round_up(self.bytes, VECTOR_BYTES)
+        """The room that it takes in shared or constant memory. That is fixed, so a range's is for its largest sizes."""
+        return round_up(int(largest(self.bytes)), VECTOR_BYTES)
 
     @property
     def label(self) -> str:

@@ -11,9 +11,9 @@ from typing import Final
 
 from loopwright.ir.algebra.dtypes import DType
 from loopwright.ir.algebra.expr import Expr, Load, Op, unchecked
-from loopwright.ir.algebra.index import ZERO, Guard, Index, Var, flatten, position_of, within
+from loopwright.ir.algebra.index import ZERO, Guard, Index, Mod, Var, flatten, position_of, within
 from loopwright.ir.algebra.sizes import alignment
-from loopwright.ir.algebra.unknowns import largest, possibly, surely
+from loopwright.ir.algebra.unknowns import is_fixed, largest, possibly, surely
 from loopwright.ir.hardware.target import VECTOR_BYTES
 from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.loops.layout import Digit, Layout, Owner
@@ -309,6 +309,9 @@ def _slot(
     It is cached because the tiles that a search tries have most of these questions in common.
     """
     hardware, own = dict(threads), [var for var, _ in namesakes]
+    # Loops of several stages that the same threads take get one name.
+    first = {value: var for var, value in reversed(threads)}
+    alike = {var: first[value].index for var, value in threads if first[value].extent == var.extent}
 
     def verified(guess: dict[Var, Index]) -> Index | None:
         for var, value in guess.items():
@@ -319,7 +322,7 @@ def _slot(
         for made, wanted in indices:
             made = made.substitute(guess)
             is_same = made == wanted or made.substitute(hardware) == wanted.substitute(hardware)
-            if not (is_same or (must_stay and _is_always_zero(made - wanted))):
+            if not (is_same or (must_stay and _is_always_zero((made - wanted).substitute(alike)))):
                 return None
         return position_of(own).substitute(guess)
 
@@ -400,14 +403,25 @@ class Storage:
 
 
 def _is_always_zero(index: Index) -> bool:
-    """Return whether an index is 0 for all values of its variables, by trying those of its short loops.
+    """Return whether an index is 0 for all values of its variables, by trying a short loop's, or one period's.
 
     Equal remainders can simplify to different forms, so their difference need not simplify to 0.
     """
     short = min(index.variables, key=lambda var: (largest(var.extent), var.name, var.scope), default=None)
-    if short is None or possibly(short.extent > LONGEST_TRIED) or index.lookups:
+    if short is None or index.lookups:
         return index == ZERO
-    return all(_is_always_zero(index.substitute({short: ZERO + value})) for value in range(short.extent))
+    count = min(largest(short.extent), _period(index) + 1)
+    if count > LONGEST_TRIED:
+        return index == ZERO
+    return all(_is_always_zero(index.substitute({short: ZERO + value})) for value in range(int(count)))
+
+
+def _period(index: Index) -> float:
+    """Return a step of any variable by which an index always changes alike, or infinity if none is known."""
+    remainders = [atom for atom in index.terms if not isinstance(atom, Var)]
+    if all(isinstance(x, Mod) and is_fixed(x.divisor) and x.operand.operations == 0 for x in remainders):
+        return math.lcm(*(x.divisor for x in remainders if isinstance(x, Mod)))
+    return math.inf
 
 
 def access_mode(nest: Nest, buffer: Buffer) -> Mode:

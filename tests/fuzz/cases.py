@@ -26,6 +26,7 @@ from loopwright.ir.pipeline.values import wide_type
 from loopwright.measure.binaries.binary import emit, source_hash
 from loopwright.measure.check.arrays import decode, raw_type
 from loopwright.measure.check.input_sets import LEAST_SHARPNESS
+from loopwright.measure.outcome import UncheckedError
 from loopwright.measure.runtime.layouts import elements_in
 from loopwright.support.errors import CompileError, DeviceError, EmulationError, ScheduleError
 
@@ -152,7 +153,7 @@ def _against_numpy(case):
     NumPy has no gradients, so a program that is differentiated is judged by its function alone.
     """
     unrounded = case.program._replace(allow=(*case.program.allow, "extra_precision"), gradients="", ranges=())
-    pipeline, sets = pipeline_of(unrounded), input_sets(unrounded, case.seed, expectation_type(()))
+    sets = input_sets(pipeline := pipeline_of(unrounded), case.seed, expectation_type(()))
     for name, expectation in sets.items():
         raws = dict(zip(pipeline.inputs, expectation.inputs, strict=True))
         wide = {x: decode(np, raws[x], spec.dtype).copy() for x, spec in pipeline.inputs.items()}
@@ -204,8 +205,8 @@ def _against_the_reference(case, machine):
         return Verdict(SPILLS if compiled.spill_bytes else COMPILES, source_hash(source, interface))
     loaded = MACHINES[machine](pipeline, source, interface)
     kind = expectation_type(schedule.steps, case.program.has_lengths)
-    for sizes in sizes_to_try(program, case.seed):  # each against a trace of its own, with fixed shapes
-        for name, expectation in input_sets(program.at(sizes), case.seed, kind).items():
+    for sizes in sizes_to_try(program, case.seed):
+        for name, expectation in _input_sets_at(program, sizes, case.seed, kind).items():
             outputs = loaded.run(expectation.inputs, False, sizes)
             if fault := expectation.fault(outputs):
                 return Verdict("wrong", f"on the inputs {name!r}{f' at {sizes}' * bool(sizes)}, {fault}")
@@ -213,6 +214,20 @@ def _against_the_reference(case, machine):
             if is_repeatable and _bits(outputs) != _bits(loaded.run(expectation.inputs, True, sizes)):
                 return Verdict(MISBEHAVES, "two runs gave different bits")
     return Verdict(RIGHT, source_hash(source, interface))
+
+
+def _input_sets_at(program, sizes, seed, kind):
+    """A range is held to a trace of its own at each size, except for gradients.
+
+    Where those round, and what they make of a row that is all masked, depends on the shapes that they were derived for.
+    """
+    fixed = ranged_pipeline_of(program).at(**sizes) if program.gradients else pipeline_of(program.at(sizes))
+    try:
+        return input_sets(fixed, seed, kind)
+    except UncheckedError:  # as when the program's own indices are out of range at this size
+        if fixed == pipeline_of(program):
+            raise
+        return {}
 
 
 def _bits(arrays):

@@ -4,7 +4,6 @@ import functools
 
 import numpy as np
 
-from fuzz.programs import pipeline_of
 from loopwright.ir.algebra.dtypes import extremes
 from loopwright.measure.check.arrays import raw_type
 from loopwright.measure.check.input_sets import expectations
@@ -40,8 +39,8 @@ def _strewn(raw, dtype, random):
 
 
 @functools.lru_cache(maxsize=8)
-def input_sets(program, seed, kind):
-    pipeline, random = pipeline_of(program), np.random.default_rng(seed)
+def input_sets(pipeline, seed, kind):
+    random = np.random.default_rng(seed)
     found = dict(
         zip(["dense", "second", "third", "fourth"], expectations(pipeline, seed=seed, kind=kind), strict=False)
     )

@@ -108,6 +108,19 @@ def test_one_kernel_is_right_at_sizes_across_its_range(name):
     hold_to_the_reference(run, name, pipeline, [(3, 3), (65, 150), (200, 7)])
 
 
+def test_bins_in_shared_memory_get_the_room_of_the_largest_size():
+    def counts(x, ids):
+        np.add.at(totals := np.zeros(len(x), np.int32), ids, 1)
+        return totals
+
+    pipeline = lw.trace(counts, lw.spec(N), lw.spec(5000, "int32"))
+    space = lw.Space(pipeline, "h100")
+    schedule = next(x for x in map(space.sample, range(50)) if any(step.kind == "privatize" for step in x.steps))
+    assert {type(launch.shared_bytes) for launch in schedule.plan.launches} == {int}
+    ids = np.arange(5000, dtype=np.int32) % 7
+    assert lw.build(schedule).emulate(np.ones(7, np.float32), ids).tolist() == np.bincount(ids).tolist()
+
+
 def branching(x):
     return x if x.shape[0] > 8 else -x
 

@@ -79,3 +79,10 @@ def test_early_loads_of_all_fused_stages_fit_in_a_thread():
     taken = [space.complete(answers | {"sum_2.unroll": unroll}) for unroll in (8, 16)]
     assert [each.answers["sum_2.loads"] for each in taken] == ["prefetched", "staged"]
     assert all(each.schedule.plan.launches for each in taken)
+
+
+@pytest.mark.parametrize("hold", ["register", "parked"])
+def test_a_peeled_row_is_held_however_its_remainder_simplifies(machine, hold):
+    answers = {"exp.inline": True, "sum.one_pass": False, "max.peel": 32, "max.vector": 2, "max.fuse": True}
+    answers |= {"max.hold": hold, "max.lanes": 32, "max.row_warps": 2, "max.rows": 2, "max.loads": "staged"}
+    machine.check(lw.Space(lw.trace(softmax, lw.spec((40, 333))), "h200", pin=answers).default.schedule)
