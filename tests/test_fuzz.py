@@ -49,6 +49,7 @@ def test_a_short_campaign_finds_no_fault(machine):
     [
         ("chains", "chain"),
         pytest.param("contractions", "tensorize", marks=pytest.mark.slow),
+        pytest.param("ranges", "bind", marks=pytest.mark.slow),
         pytest.param("images", "compute_at", marks=pytest.mark.slow),
     ],
 )

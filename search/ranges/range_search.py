@@ -9,18 +9,20 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Final, NamedTuple, cast
 
-from loopwright.cost_model.models.protocol import CostModel
+from loopwright.cost_model.models.protocol import CostModel, reads_decisions
 from loopwright.ir.algebra.sizes import Size
 from loopwright.ir.schedule.schedule import Case, Schedule
 from loopwright.measure.outcome import UncheckedError
 from loopwright.measure.workers.resources import Cores, Gpu
 from loopwright.search.ranges import choices
-from loopwright.search.ranges.cells import Cell, Point, affordable, cells_of, distance, elements_at, spread_out
+from loopwright.search.ranges.cells import Cell, Point, affordable, cells_of, elements_at, spread_out
 from loopwright.search.ranges.choices import Answers, RangedKernel, Subject
 from loopwright.search.ranges.covering import Covering
 from loopwright.search.ranges.judges import Judge, MeasuringJudge, PredictingJudge
+from loopwright.search.ranges.proposals import borrowed, with_descent
 from loopwright.search.ranges.widening import widened
-from loopwright.search.tree.trial import Trial, fastest_first
+from loopwright.search.scoring import Scorer
+from loopwright.search.tree.trial import Trial
 from loopwright.search.tuning.kernel_runner import BENCH_BYTES_AN_ELEMENT
 from loopwright.search.tuning.tuner import Search
 from loopwright.support.errors import ScheduleError, TuningError
@@ -29,14 +31,13 @@ from loopwright.support.errors import ScheduleError, TuningError
 class Effort(NamedTuple):
     cells: int
     searches: int
+    rounds: int
+    """Of the descent in each cell."""
 
 
-MEASURED, PREDICTED = Effort(56, 6), Effort(16, 3)
-"""For a pipeline with one size. With more, there are twice as many cells and searches."""
-NEAREST_SEARCHES: Final = 2
-"""How many of the searched sizes lend their winners' decisions to a cell."""
-LEADERS: Final = 3
-"""How many of a search's best schedules are tried in its own cell. One may suffer more than another from a range."""
+MEASURED, PREDICTED = Effort(56, 6, 3), Effort(16, 3, 0)
+"""For a pipeline with one size. With more, there are three times as many cells, and twice as many searches."""
+_DESCENTS_AT_ONCE: Final = 4
 MOST_SEARCHED_ELEMENTS: Final = 1 << 26
 SMALL_ELEMENTS: Final = 1 << 20
 """Below this, a kernel's time is mostly that of its launch, so searches are spread more thinly."""
@@ -64,10 +65,18 @@ def search_range(
     subject: Subject, search_at: Callable[[Point], Search], cores: Cores, gpu: Gpu | None, model: CostModel
 ) -> RangeSearch:
     pipeline, held = subject.pipeline, _held_sizes(subject)
-    most_cells, most_searches = (count * min(2, len(pipeline.sizes)) or 1 for count in (MEASURED if gpu else PREDICTED))
-    cells = cells_of(pipeline, held, most_cells)
-    searches = _searched(subject, cells, held, most_searches, search_at)
-    tasks = [(cell, _proposals(cell, searches)) for cell in cells]
+    (most_cells, most_searches, rounds), count = MEASURED if gpu else PREDICTED, min(2, len(pipeline.sizes))
+    cells = cells_of(pipeline, held, most_cells * (3 if count > 1 else 1))
+    searches = _searched(subject, cells, held, most_searches * count or 1, search_at)
+
+    def proposals(cell: Cell) -> list[Answers]:
+        starts = borrowed(cell, searches)
+        if not rounds or reads_decisions(model):  # such a model knows nothing outside a search
+            return starts
+        return with_descent(Scorer(subject.space(cell.point), model, cores), starts, rounds)
+
+    with ThreadPoolExecutor(_DESCENTS_AT_ONCE) as threads:
+        tasks = list(zip(cells, threads.map(proposals, cells), strict=True))
     lost = cast("list[RangedKernel] | str", "the compiler crashed")
     found = cores.map(functools.partial(choices.kernels_for, choices.shipped(subject)), tasks, lost)
     proposed = dict(zip(cells, found, strict=True))
@@ -119,13 +128,6 @@ def _searched(
     finally:
         threads.shutdown(wait=False)  # Ctrl-C does not wait for them
     return found
-
-
-def _proposals(cell: Cell, searches: dict[Cell, Search]) -> list[Answers]:
-    """Return the decisions of the winners at the nearest searched sizes, and the rules' defaults."""
-    nearest = sorted(searches, key=lambda other: distance(cell, other))[:NEAREST_SEARCHES]
-    leaders = fastest_first(searches[nearest[0]].trials)[: LEADERS if nearest[0].point == cell.point else 0]
-    return [*(searches[other].best.decisions for other in nearest), *(trial.decisions for trial in leaders), {}]
 
 
 def _own_times(subject: Subject, covering: Covering) -> list[tuple[Point, RangedKernel, float]]:

@@ -28,7 +28,7 @@ from loopwright.measure.check.arrays import decode, raw_type
 from loopwright.measure.check.input_sets import LEAST_SHARPNESS
 from loopwright.measure.outcome import UncheckedError
 from loopwright.measure.runtime.layouts import elements_in
-from loopwright.support.errors import CompileError, DeviceError, EmulationError, ScheduleError
+from loopwright.support.errors import BadIndexError, CompileError, DeviceError, EmulationError, ScheduleError
 
 RIGHT, REFUSED, BLUNT, MISBEHAVES, SLOW = "right", "refused", "blunt", "misbehaves", "slow to compile"
 NOT_FOR_THE_RANGE = "not for the whole range"
@@ -224,7 +224,7 @@ def _input_sets_at(program, sizes, seed, kind):
     fixed = ranged_pipeline_of(program).at(**sizes) if program.gradients else pipeline_of(program.at(sizes))
     try:
         return input_sets(fixed, seed, kind)
-    except UncheckedError:  # as when the program's own indices are out of range at this size
+    except (BadIndexError, UncheckedError):  # the program's own indices are out of range at this size
         if fixed == pipeline_of(program):
             raise
         return {}

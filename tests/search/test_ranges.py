@@ -9,10 +9,13 @@ import pytest
 
 import loopwright as lw
 from loopwright.api import tuning
+from loopwright.cost_model.models.named import as_model
 from loopwright.measure.outcome import Outcome, Status
 from loopwright.measure.workers.resources import Resources
 from loopwright.search.ranges.cells import cells_of, vector_multiples
+from loopwright.search.ranges.proposals import with_descent
 from loopwright.search.ranges.widening import widened
+from loopwright.search.scoring import Scorer
 from support.benches import InProcess, ToyGpu
 from support.ranged_programs import rms_norm, softmax
 
@@ -70,7 +73,7 @@ class SizedBench:
 def bench(monkeypatch):
     own = type("Bench", (SizedBench,), {"seen": set()})
     monkeypatch.setattr(tuning, "open_resources", lambda *_: Resources(InProcess(), [ToyGpu(own)]))
-    monkeypatch.setattr("loopwright.search.ranges.range_search.MEASURED", (14, 2))
+    monkeypatch.setattr("loopwright.search.ranges.range_search.MEASURED", (14, 2, 1))
     return own
 
 
@@ -142,3 +145,11 @@ def test_a_tuned_range_is_right_on_a_gpu(tmp_path):
     for shape in itertools.product((1, 2, 33, 300), range(5, 71)):
         x = np.random.default_rng(0).normal(size=shape).astype(np.float32)
         np.testing.assert_allclose(kernel(cupy.asarray(x)).get(), softmax(x), rtol=1e-5)
+
+
+def test_the_model_mends_decisions_that_were_borrowed_from_another_size():
+    pipeline = lw.trace(lambda x: x / x.sum(axis=1, keepdims=True), lw.spec((4096, 256)))
+    scorer = Scorer(lw.Space(pipeline, "h200"), as_model("learned"))
+    starts = [{"sum.lanes": 32, "sum.reduce_warps": 2, "sum.row_warps": 1, "sum.vector": 1}]
+    before, *after = scorer.predict(scorer.complete(with_descent(scorer, starts, 2)))
+    assert after and max(after) < 0.98 * before
