@@ -51,7 +51,7 @@ def _may_be_an_extreme(value: Expr) -> bool:
 
 def _may_be_a_negation(value: Expr) -> bool:
     if isinstance(value, IndexValue):
-        return value.index.low < 0
+        return possibly(value.index.low < 0)
     if not (isinstance(value, Op) and value.dtype.kind == "int"):
         return False
     is_mask = value.name == "where" and all(isinstance(side, Const) for side in value.operands[1:])  # as -1 or 0

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from loopwright.ir.algebra.expr import Expr, walk
 from loopwright.ir.algebra.index import Div, Index, Mod, Var, axes_at, position_of
+from loopwright.ir.algebra.unknowns import largest
 
 
 class Digits(NamedTuple):
@@ -18,7 +19,8 @@ class Digits(NamedTuple):
     @staticmethod
     def of(axis: Var, indices: Iterable[Index]) -> Digits | None:
         """Cut an axis wherever the indices divide it. Return None unless each divisor divides the next."""
-        cuts = sorted({1, axis.extent, *(cut for index in indices for cut in _cuts(axis, index))}, reverse=True)
+        found = {1, axis.extent, *(cut for index in indices for cut in _cuts(axis, index))}
+        cuts = sorted(found, key=largest, reverse=True)
         if cuts[0] != axis.extent or any(high % low for high, low in itertools.pairwise(cuts)):
             return None
         extents = (high // low for high, low in itertools.pairwise(cuts))

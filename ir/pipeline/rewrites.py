@@ -15,6 +15,7 @@ from dataclasses import replace
 
 from loopwright.ir.algebra.expr import Load, substitute
 from loopwright.ir.algebra.index import ZERO, Var
+from loopwright.ir.algebra.unknowns import surely
 from loopwright.ir.pipeline.centred_terms import unrounded
 from loopwright.ir.pipeline.frames import same_elements
 from loopwright.ir.pipeline.moments import moments
@@ -50,7 +51,7 @@ def rolled_up(coarse: Stage, fine: Stage) -> tuple[Stage, Stage] | None:
     ours, theirs = coarse.reducer, fine.reducer
     if not (ours and theirs and ours.commutative and coarse.reduce_axes and fine.reduce_axes):
         return None
-    if (ours.identity, ours.combine) != (theirs.identity, theirs.combine) or coarse.depth <= fine.depth:
+    if (ours.identity, ours.combine) != (theirs.identity, theirs.combine) or surely(coarse.depth <= fine.depth):
         return None
     for pair in itertools.product(fine.loads, coarse.loads):
         names = same_elements(*pair) or {}

@@ -142,9 +142,12 @@ def _relaxed(groups: Sequence[_Group], attempt: Callable[[Choice], Traced | None
         starts = [(least, most, common)] if least < most else [(least, least + 1, 1), (least, 2 * least, common)]
         if not any(accepts(number, *start) for start in starts if start[1] <= end):
             continue
-        ends = dict.fromkeys([end, min(end, OPEN_END - 1), min(end, 1 << 15)])
-        any(accepts(number, least, x, sizes[number].multiple) for x in ends if x > sizes[number].most)
-        most, multiple = sizes[number].most, sizes[number].multiple
+        multiple, refused = sizes[number].multiple, min(end, OPEN_END - 1)
+        if not any(accepts(number, least, x, multiple) for x in dict.fromkeys([end, refused])):
+            while (most := sizes[number].most) + multiple < refused:  # as the length of a table that it slices
+                between = min(max((most + refused) // 2, most + multiple), 8 * most)
+                refused = refused if accepts(number, least, between, multiple) else between
+        most = sizes[number].most
         divisors = [x for x in range(1, min(multiple, 1025)) if not multiple % x][:_MOST_MULTIPLES_TRIED]
         any(accepts(number, least, most, x) for x in divisors)
         lower = (1 << bits for bits in range((least - 1).bit_length()))

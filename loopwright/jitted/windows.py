@@ -23,7 +23,7 @@ from loopwright.jitted.options import Options
 from loopwright.jitted.places import place_of
 from loopwright.jitted.runner import Runner
 from loopwright.jitted.signature import FIRST_CALL, hidden_from_dynamo
-from loopwright.jitted.widening import OPEN_END, float_classes
+from loopwright.jitted.widening import float_classes
 from loopwright.measure.runtime.layouts import CopyWarnings, byte_strides, element_strides, strides_in
 from loopwright.measure.runtime.sizing import Sizing, Values, chooser
 from loopwright.support.errors import LimitError, ScheduleError, TuningError
@@ -35,6 +35,8 @@ HEADROOM, LEAST_TOP, TOP_BITS = 4, 4096, 4
 other processes find it in the cache."""
 MOST_ELEMENTS, MOST_POINTS = 1 << 28, 1 << 38
 """Past an array of this many elements, or a stage of this many terms, a window reaches only a power of two."""
+_MOST_DECLARED: Final = 1 << 20
+"""A size that ends by here is tuned whole, if that is affordable."""
 MOST_LAYOUTS_WITH_GAPS: Final = 4
 _TRIMMED_ROWS: Final = 8
 """A gap of up to this many rows is taken to stay, as in `x[:, :-1]`. Otherwise the stride is, as in `cache[:, :n]`."""
@@ -221,7 +223,7 @@ def _tops(pipeline: Pipeline, now: Mapping[str, Any], *, is_modest: bool) -> tup
     ends = {}
     for name, size in pipeline.sizes.items():
         bits = -(-(max(HEADROOM * now[name], LEAST_TOP) - 1).bit_length() // TOP_BITS) * TOP_BITS
-        values = range(now[name], (min(size.most, 1 << bits) if size.most >= OPEN_END - 1 else size.most) + 1)
+        values = range(now[name], (size.most if size.most <= _MOST_DECLARED else min(size.most, 1 << bits)) + 1)
         ends[name] = values[bisect.bisect(values, False, key=functools.partial(overlaps, name)) - 1]
     tops = {name: min(ends[name], 1 << (top + top // 4).bit_length()) for name, top in tops.items()}
     while not is_modest and (

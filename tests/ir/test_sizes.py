@@ -12,6 +12,7 @@ import loopwright as lw
 from loopwright.ir.algebra.formula_text import compiled, parsed
 from loopwright.ir.algebra.sizes import at, lesser
 from loopwright.ir.algebra.unknowns import RangeError, largest, smallest, surely
+from loopwright.ir.pipeline.size_sources import example_of
 from loopwright.support.errors import FormatError, LimitError, TraceError
 from support.ranged_programs import PROGRAMS, arrays_of, hold_to_the_reference, in_two_parts, specs_of, traced
 from support.running import SEEDS, as_tuple
@@ -106,6 +107,13 @@ def test_one_kernel_is_right_at_sizes_across_its_range(name):
         return *as_tuple(kernel.emulate(*copies.values())), *(copies[name] for name in fixed.updates)
 
     hold_to_the_reference(run, name, pipeline, [(3, 3), (65, 150), (200, 7)])
+
+
+@pytest.mark.parametrize("name", ["sums", "at most five", "diagonal", "batched convolution"])
+def test_a_range_may_start_at_one(name):
+    pipeline = traced(name, (1, 200), (1, 150))
+    kernel = lw.build(lw.Space(pipeline.at(**example_of(pipeline)), "h100").default.schedule.on(pipeline))
+    hold_to_the_reference(lambda _, arrays: kernel.emulate(*arrays), name, pipeline, [(1, 1), (2, 9), (9, 1)])
 
 
 def test_bins_in_shared_memory_get_the_room_of_the_largest_size():

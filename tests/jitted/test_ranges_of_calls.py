@@ -81,6 +81,8 @@ NARROWER = {
     "needs a multiple": (lambda x: x.reshape(-1, 4).sum(1), lambda n: [(n,)], (16, 32, 4, 44), 2),
     "in step": (lambda x, y: x[1:] + y, lambda n: [(n + 1,), (n,)], (5, 9, 1, 40), 2),
     "a multiple of another": (lambda x, y: x.reshape(-1, 2).sum(1) + y, lambda n: [(2 * n,), (n,)], (5, 9, 1, 7), 2),
+    "slices a table": (lambda x, table: x + table[: len(x)], lambda n: [(n,), (777,)], (5, 9, 1, 777), 2),
+    "masks a square": (lambda x: np.tril(x) @ x, lambda n: [(n, n)], (5, 9, 1, 40), 2),
     "squeezed": (lambda x: x.squeeze() + 1, lambda n: [(n, 3)], (5, 9, 7, 1), 3),
     "branches": (by_length, lambda n: [(n,)], (6, 9, 20, 3, 2), 4),
     "has a Python loop": (lambda x: sum(x[n] for n in range(len(x))), lambda n: [(n, 3)], (2, 3, 4), 3),
