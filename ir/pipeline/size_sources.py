@@ -37,18 +37,6 @@ class Source(NamedTuple):
 
 def size_sources(pipeline: StageGraph) -> list[Source]:
     """Return a source for each size, or raise if one has none."""
-    found = _sources(pipeline)
-    for name in pipeline.sizes.keys() - found.keys():
-        raise ArgumentError(f"no input of {pipeline.name} has an axis from whose length the size {name!r} follows")
-    return list(found.values())
-
-
-def unreadable_sizes(pipeline: StageGraph) -> list[Size]:
-    found = _sources(pipeline)
-    return [size for name, size in pipeline.sizes.items() if name not in found]
-
-
-def _sources(pipeline: StageGraph) -> dict[str, Source]:
     extents = [
         (number, dimension, extent)
         for number, spec in enumerate(pipeline.inputs.values())
@@ -64,7 +52,9 @@ def _sources(pipeline: StageGraph) -> dict[str, Source]:
             step = extent.at({size.name: size.multiple}) - start
             if surely(step > 0) and extent == start + step * (size // size.multiple):
                 found[size.name] = Source(size, number, dimension, start, step)
-    return found
+    for name in pipeline.sizes.keys() - found.keys():
+        raise ArgumentError(f"no input of {pipeline.name} has an axis from whose length the size {name!r} follows")
+    return list(found.values())
 
 
 def sizes_in(pipeline: StageGraph, shapes: Sequence[Sequence[int]]) -> dict[str, int]:

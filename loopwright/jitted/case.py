@@ -20,8 +20,7 @@ from loopwright.jitted.signature import (
     Signature,
     hidden_from_dynamo,
 )
-from loopwright.jitted.windows import FLOAT_PREFIX, Windows
-from loopwright.measure.runtime.sizing import Sizing
+from loopwright.jitted.windows import Windows
 from loopwright.support.errors import Error
 
 if TYPE_CHECKING:
@@ -30,8 +29,6 @@ if TYPE_CHECKING:
 
 class Case:
     """A trace of a function, for one set of strides. Its operator and its kernel are each made when first needed."""
-
-    is_ranged = False
 
     def __init__(self, signature: Signature, backward: Backward | None) -> None:
         self.signature, self._backward = signature, backward
@@ -74,25 +71,23 @@ class Case:
 class RangedCase(Case):
     """A trace in which some extents or floats are known only at run time."""
 
-    is_ranged = True
-
     def __init__(self, signature: Signature, backward: Backward | None, described: Sequence[Any]) -> None:
         super().__init__(signature, backward)
-        pipeline = signature.pipeline
-        self._read = Sizing(pipeline).read
-        self._floats = [[*signature.floats][int(name.removeprefix(FLOAT_PREFIX))] for name in pipeline.floats]
         self._arrangements = [described[position].arrangement for position in signature.positions]
-        self._bounds = {position: each.real.bounds for position, each in signature.floats.items()}
+        self._bounds = [each.real.bounds for each in signature.floats.values()]
         self._fixed_floats = {n: repr(x) for n, x in enumerate(described) if isinstance(x, float | np.floating)}
-        self.windows = Windows(pipeline, signature.options)
+        self.windows = Windows(signature.pipeline, signature.options)
+
+    def _floats_among(self, values: Sequence[Any]) -> list[float]:
+        return [float(values[position]) for position in self.signature.floats]
 
     def serves(self, values: Sequence[Any]) -> bool:
         """Return whether the trace holds for the shapes, layouts and floats of a call of its family."""
-        arrays = self.arrays_among(values)
-        if self._read([*[x.shape for x in arrays], *[float(values[n]) for n in self._floats]]) is None:
+        arrays, floats = self.arrays_among(values), self._floats_among(values)
+        if not self.windows.is_in_range(arrays, floats):
             return False
-        for position, (least, most) in self._bounds.items():
-            if not least <= float(values[position]) <= most:
+        for value, (least, most) in zip(floats, self._bounds, strict=True):  # with those that only a backward reads
+            if not least <= value <= most:
                 return False
         if any(repr(values[position]) != text for position, text in self._fixed_floats.items()):
             return False
@@ -111,7 +106,7 @@ class RangedCase(Case):
         return not (wanted := needing_gradients(arrays)) or autograd.has_backward(wanted)
 
     def call(self, values: Sequence[Any]) -> tuple[Any, ...]:
-        arrays, floats = self.arrays_among(values), [float(values[n]) for n in self.signature.floats]
+        arrays, floats = self.arrays_among(values), self._floats_among(values)
         if self.needs_operator and self.needs_operator(arrays):
             torch = sys.modules["torch"]
             packed = [torch.tensor(floats, dtype=torch.float64, device="cpu")] if floats else []

@@ -49,15 +49,15 @@ def call_compiled(token: str, values: tuple[Any, ...], keywords: tuple[str, ...]
     return (results,) if needs_tuple else results
 
 
-def _described(value: Any) -> tuple[Any, ...]:
-    """Return a tensor's arrangement, or else None and the value. Tensors and floats are left in `_traced_values`."""
+def _described(value: Any) -> tuple[bool, Any]:
+    """Return whether a value has been left in `_traced_values`, and then a tensor's arrangement or a static value."""
     if isinstance(value, torch.Tensor):
         comptime(_leave_value)
-        return (arrangement(value.shape, value.stride()),)
+        return True, arrangement(value.shape, value.stride())
     if type(value) is float:
         comptime(_leave_value)
-        return ()
-    return None, _fixed(value)
+        return True, None
+    return False, _fixed(value)
 
 
 def _leave_value(context: Any) -> None:
@@ -103,7 +103,7 @@ def _register(
     guard's name in `dynamo_guards`.
     """
     outside = "", (), (), False, ""
-    values = [each[1] if len(each) == 2 else _traced_values.pop() for each in reversed(described)][::-1]
+    values = [_traced_values.pop() if is_left else static for is_left, static in reversed(described)][::-1]
     _traced_values.clear()
     instance = dynamo_guards.existing_object(self_id) if self_id else None
     if self_id:
@@ -154,7 +154,7 @@ def _traced(
             guard_scalar(value)
     if case is None:
         fixed = [
-            Array(n, tuple(map(int, x.shape)), x.dtype, described[n][0]) if isinstance(x, torch.Tensor) else hint(x)
+            Array(n, tuple(map(int, x.shape)), x.dtype, described[n][1]) if isinstance(x, torch.Tensor) else hint(x)
             for n, x in enumerate(values)
         ]
         case = JITTED[token]._case(fixed, keywords)

@@ -80,8 +80,8 @@ class Jitted:
             return call_with_stand_ins(self._function, *arguments, **keywords)
         case = self._find(values, keywords)
         arrays = case.arrays_among(values)
-        if case.is_ranged:
-            outputs = case.call(values)  # type: ignore[attr-defined]
+        if isinstance(case, RangedCase):
+            outputs = case.call(values)
         elif case.needs_operator and case.needs_operator(arrays):
             outputs = case.operator(values)(arrays)
         else:
@@ -91,7 +91,10 @@ class Jitted:
         return outputs[0] if outputs else None
 
     def _find(self, values: Sequence[Any], keywords: dict[str, Any], *, is_call: bool = True) -> Case:
-        """Unless `is_call`, widen nothing, and return a case that takes only arrays."""
+        """Return the case for these arguments.
+
+        `kernel` and `operator` turn `is_call` off. They then start no range, and get none with run-time floats.
+        """
         key: tuple[object, ...] = (*keywords,) if keywords else ()
         try:
             for value in values:

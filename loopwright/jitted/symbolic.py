@@ -49,7 +49,7 @@ def symbolic_extents(values: Sequence[Any]) -> Iterator[Extent]:
 
 
 def outside_the_graph() -> Any:
-    """Return a context without PyTorch's fake and tracing modes, under which a guard could not read a real tensor."""
+    """Return a context that suspends PyTorch's fake and tracing modes, so that a guard can read real tensors."""
     return _disable_current_modes()
 
 

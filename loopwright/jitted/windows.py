@@ -1,4 +1,7 @@
-"""Running a pipeline whose sizes have no end. It is tuned for a window of them at a time, as calls come to need it."""
+"""Running a pipeline whose ranges are too wide to tune whole.
+
+A *window* is a part of those ranges with kernels of its own. One is tuned when a call falls outside all the others.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +27,7 @@ from loopwright.jitted.places import place_of
 from loopwright.jitted.runner import Runner
 from loopwright.jitted.signature import FIRST_CALL, hidden_from_dynamo
 from loopwright.jitted.widening import float_classes
-from loopwright.measure.runtime.layouts import CopyWarnings, byte_strides, element_strides, strides_in
+from loopwright.measure.runtime.layouts import CopyWarnings, byte_strides, element_strides, has_byte_strides, strides_in
 from loopwright.measure.runtime.sizing import Sizing, Values, chooser
 from loopwright.support.errors import LimitError, ScheduleError, TuningError
 
@@ -53,7 +56,7 @@ class _Window:
         now: Mapping[str, Any],
         narrowed: Mapping[str, Any],
     ) -> None:
-        """`now` has this call's value of each size and float of the whole pipeline, and `narrowed` what it became."""
+        """By each size's and float's name, `now` has this call's value, and `narrowed` the window's range or value."""
         names, specs = [*now], pipeline.inputs.values()
         self.loaded = load(pipeline, options, place_of(dict(zip(pipeline.inputs, arrays, strict=True))))
         schedule, own = self.loaded.schedule, tuple(now[name] for name in pipeline.run_time_names)
@@ -67,15 +70,7 @@ class _Window:
 
     def _matches(self, arrays: Sequence[Any], values: Values) -> list[bool]:
         """Return whether each array lies as the kernels expect. Those that did not at first are always copied."""
-        found = []
-        for array, wanted in zip(arrays, self._strides(*values), strict=True):
-            given = byte_strides(array)
-            found.append(
-                given == wanted
-                or 0 in array.shape
-                or all(n == 1 or a == b for n, a, b in zip(array.shape, given, wanted, strict=True))
-            )
-        return found
+        return list(map(has_byte_strides, arrays, self._strides(*values)))
 
     def find(self, arrays: Sequence[Any], values: Values) -> tuple[Callable[..., Any], Values] | None:
         for (least, most), value in zip(self._ends, values, strict=True):
@@ -99,18 +94,23 @@ class Windows:
         self._strides_with_gaps: dict[str, list[str]] = {}
         self._has_no_kernel_for_a_range, self._warnings = False, CopyWarnings(pipeline.name)
 
-    def values(self, arrays: Sequence[Any], floats: Sequence[float]) -> Values:
-        return self._sizing.values([*[array.shape for array in arrays], *[floats[n] for n in self._floats]])
+    def _given(self, arrays: Sequence[Any], floats: Sequence[float]) -> list[Any]:
+        """Return the arrays' shapes, and those of a call's floats that the pipeline reads."""
+        return [*[array.shape for array in arrays], *[floats[n] for n in self._floats]]
+
+    def is_in_range(self, arrays: Sequence[Any], floats: Sequence[float]) -> bool:
+        """Return whether the pipeline takes these shapes and floats, whether or not they have been tuned."""
+        return self._sizing.read(self._given(arrays, floats)) is not None
 
     def run(self, arrays: Sequence[Any], floats: Sequence[float] = ()) -> tuple[Any, ...]:
-        values = self.values(arrays, floats)
+        values = self._sizing.values(self._given(arrays, floats))
         run, own = self._find(arrays, values) or hidden_from_dynamo(self._add)(arrays, values)
         results: tuple[Any, ...] = run(arrays, own)
         return results
 
     def loaded(self, arrays: Sequence[Any]) -> Loaded:
         """Return the kernels that a call on these arrays would choose from."""
-        self._add(arrays, values := self.values(arrays, ()))
+        self._add(arrays, values := self._sizing.values(self._given(arrays, ())))
         fixed = self._fixed.get(_exact_key(arrays, values))
         return (fixed or next(window for window in self._windows if window.find(arrays, values))).loaded
 

@@ -55,8 +55,14 @@ def strides_in(spec: Spec) -> tuple[int, ...]:
 
 def has_layout(array: Any, spec: Spec) -> bool:
     """Return whether the elements of an array of the spec's shape and type lie as the spec says."""
-    strides = zip(spec.shape, byte_strides(array), strides_in(spec), strict=True)
-    return not spec.size or all(extent == 1 or given == wanted * spec.dtype.bytes for extent, given, wanted in strides)
+    return has_byte_strides(array, tuple([stride * spec.dtype.bytes for stride in strides_in(spec)]))
+
+
+def has_byte_strides(array: Any, wanted: tuple[int, ...]) -> bool:
+    """Return whether an array has these strides. Those of an empty array, or of an axis of length 1, do not count."""
+    if (given := byte_strides(array)) == wanted or 0 in array.shape:
+        return True
+    return all(extent == 1 or ours == theirs for extent, ours, theirs in zip(array.shape, given, wanted, strict=True))
 
 
 def elements_in(storage: np.ndarray[Any, Any], spec: Spec) -> np.ndarray[Any, Any]:
