@@ -6,13 +6,26 @@ from collections.abc import Mapping, Sequence
 
 from loopwright.codegen.kernel_ir import For, If, Statement
 from loopwright.ir.algebra.index import ZERO, Guard, Index, Var, below
-from loopwright.ir.algebra.unknowns import surely
+from loopwright.ir.algebra.unknowns import is_fixed, surely
 
 
 def at_values(guards: Sequence[Guard], values: Mapping[Var, Index]) -> tuple[Guard, ...]:
     """Return the guards at other values of their variables, without those that then cannot fail."""
     simple = (new for guard in guards for new in below(guard.value.substitute(values), guard.limit))
-    return tuple(dict.fromkeys(simple))
+    kept = list(dict.fromkeys(simple))
+    for guard in [guard for guard in kept if not is_fixed(guard.limit)]:  # the compiler sees it for fixed limits
+        if any(other is not guard and _implies(other, guard) for other in kept):
+            kept.remove(guard)
+    return tuple(kept)
+
+
+def _implies(first: Guard, second: Guard) -> bool:
+    """Return whether `second` holds wherever `first` does, as the test of a vector's number does with its elements'."""
+    for atom, theirs in second.value.terms.items():
+        ours = first.value.terms.get(atom, 0)
+        if is_fixed(ours, theirs) and (scale := ours // theirs) > 0:
+            return surely(first.limit + (second.value * scale - first.value).high <= second.limit * scale)
+    return False
 
 
 def every_element(guards: Sequence[Guard], var: Var) -> tuple[Guard, ...]:

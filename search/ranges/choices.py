@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import random
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Final
 
@@ -79,7 +79,9 @@ def shipped(subject: Subject) -> bytes:
     return bytes(cloudpickle.dumps(subject))
 
 
-def kernels_for(pickled: bytes, task: tuple[Cell, Sequence[Answers]]) -> list[RangedKernel] | str:
+def kernels_for(
+    pickled: bytes, held: Collection[str], task: tuple[Cell, Sequence[Answers]]
+) -> list[RangedKernel] | str:
     """Return a cell's kernel for each set of answers that is legal at all its sizes, or else why there is none."""
     subject: Subject = unshipped(pickled)
     (cell, proposals), found, refusals = task, dict[RangedKernel, None](), list[str]()
@@ -91,7 +93,7 @@ def kernels_for(pickled: bytes, task: tuple[Cell, Sequence[Answers]]) -> list[Ra
 
     def attempt(candidate: Candidate) -> None:
         try:
-            wider, schedule = widened(candidate.schedule, subject.pipeline, ranges)
+            wider, schedule = widened(candidate.schedule, subject.pipeline, ranges, held)
         except ScheduleError as error:
             refusals.append(str(error))
         else:

@@ -78,7 +78,7 @@ def search_range(
     with ThreadPoolExecutor(_DESCENTS_AT_ONCE) as threads:
         tasks = list(zip(cells, threads.map(proposals, cells), strict=True))
     lost = cast("list[RangedKernel] | str", "the compiler crashed")
-    found = cores.map(functools.partial(choices.kernels_for, choices.shipped(subject)), tasks, lost)
+    found = cores.map(functools.partial(choices.kernels_for, choices.shipped(subject), held), tasks, lost)
     proposed = dict(zip(cells, found, strict=True))
     for cell, refusal in proposed.items():
         if isinstance(refusal, str):

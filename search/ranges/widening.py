@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from loopwright.ir.algebra.sizes import Size
@@ -17,15 +17,16 @@ class Widened(NamedTuple):
     schedule: Schedule
 
 
-def widened(schedule: Schedule, pipeline: Pipeline, ranges: Sequence[Size]) -> Widened:
+def widened(schedule: Schedule, pipeline: Pipeline, ranges: Sequence[Size], held: Collection[str] = ()) -> Widened:
     """Apply a schedule's steps over `ranges`, and widen each as far as that takes no more threads or memory.
 
     A row that is held in registers stops at the length that it was tuned for. The number of rows does not stop.
+    Such a `held` length is not widened downwards either, since each register that may then be empty needs a test.
     """
     found = _over(schedule, pipeline, ranges)
     for number, size in enumerate(ranges):
         whole = pipeline.sizes[size.name]
-        for most in dict.fromkeys((whole.most, size.most)):
+        for most in [whole.most] if size.name in held else dict.fromkeys((whole.most, size.most)):
             wider = whole.between(1, most, size.multiple)
             try:
                 other = _over(schedule, pipeline, (*found.ranges[:number], wider, *found.ranges[number + 1 :]))
