@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import importlib
 import logging
+import math
 import os
 import threading
+import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
@@ -45,6 +47,8 @@ from loopwright.support.errors import ArgumentError, DeviceError
 
 DEFAULT_BUDGET: Final = 64
 RANGE_BUDGET: Final = 32
+RANGE_SECONDS_A_TRIAL: Final = 1.8
+"""Without `seconds`, a range's cells are searched until this time for each trial of its budget has passed."""
 _UNBOUNDED: Final = 1 << 62
 
 
@@ -227,9 +231,12 @@ def _tuned_range(subject: Subject, like: Mapping[str, Choice] | None, searcher: 
         largest = subject.at(tuple(size.most for size in subject.pipeline.sizes.values()))
         Space(largest, subject.target, pin=subject.pin, rules=subject.rules)
     gpu = searcher.resources.gpus[0] if searcher.resources else None
-    searcher = replace(searcher, progress=one_at_a_time)
+    began, deadline = time.monotonic(), searcher.deadline
+    searcher = replace(searcher, progress=one_at_a_time, deadline=began + (deadline - began) / 3)
+    if gpu and math.isinf(deadline):
+        deadline = began + RANGE_SECONDS_A_TRIAL * searcher.limit
     found = search_range(
-        subject, lambda point: searcher.run(subject.space(point, like)), searcher.cores, gpu, searcher.model
+        subject, lambda point: searcher.run(subject.space(point, like)), searcher.cores, gpu, searcher.model, deadline
     )
     return Result(
         found.schedule, build(found.schedule), found.by_size[-1].time_us, gpu is not None, found.decisions,

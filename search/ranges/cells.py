@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Collection, Sequence
@@ -13,10 +14,18 @@ from loopwright.ir.pipeline.pipeline import Pipeline
 
 Point = tuple[int, ...]
 """A value for each of a pipeline's sizes."""
+Box = tuple[Size, ...]
+"""A part of the range of each size."""
 
-_LADDERS: Final = ((2, (4, 5, 6, 7)), (2, (2, 3)), (2, (1,)), (4, (1,)), (8, (1,)), (32, (1,)), (1 << 40, (1,)))
-"""From the finest to the coarsest. The cells' tops are powers of two that are a base apart, times some fractions."""
-HELD_WEIGHT: Final = 6
+SHORT_EXTENT: Final = 4
+"""Widths and distances are measured with this added to the sizes, since the shortest extents all fit in one tile."""
+NARROWEST: Final = 0.2
+"""A cell that spans fewer doublings than this is not cut."""
+SHORTEST_ROW: Final = 8
+"""No cell ends at a shorter row, whose result may be a constant that no check can test."""
+SMALL_ELEMENTS: Final = 1 << 20
+"""Below this, a kernel's time is mostly that of its launch, so cells and searches are spread more thinly."""
+HELD_WEIGHT: Final = 9
 """A size along which a kernel holds its data gets this many times the cells, as each needs a kernel."""
 MOST_TIMED_ELEMENTS: Final = 5 << 25
 """More elements would only take longer to check, and would rank the kernels alike."""
@@ -25,7 +34,7 @@ UNALIGNED_DISTANCE: Final = 3.0
 
 
 class Cell(NamedTuple):
-    ranges: tuple[Size, ...]
+    ranges: Box
     point: Point
     """Where its kernels are timed: at its top, or for very large arrays at smaller sizes."""
     is_aligned: bool
@@ -46,34 +55,24 @@ def elements_at(pipeline: Pipeline, point: Point) -> int:
     return int(at(total, dict(zip(pipeline.sizes, point, strict=True))))
 
 
+def weight_of(pipeline: Pipeline, point: Point) -> float:
+    """Return how much the choice of a kernel matters at a point, from 0 to 1."""
+    return float(min(1, elements_at(pipeline, point) / SMALL_ELEMENTS) ** (1 / 3))
+
+
 def cells_of(pipeline: Pipeline, held: Collection[str], most: int) -> list[Cell]:
-    """Return about `most` cells, those with aligned rows first, and each kind from the largest to the smallest.
+    """Return at most `most` cells, those with aligned rows first, and each kind from the largest to the smallest.
 
     `held` names the sizes past whose tuned value a kernel cannot go.
     """
-    sizes, multiples = list(pipeline.sizes.values()), vector_multiples(pipeline)
+    sizes, multiples = tuple(pipeline.sizes.values()), vector_multiples(pipeline)
     multiples = multiples if all(_has_multiples(pipeline.sizes[name], x) for name, x in multiples.items()) else {}
-    choices = [[_tops(size, *ladder) for ladder in _LADDERS] for size in sizes]
-
-    def coarseness(tops: Sequence[Sequence[int]]) -> float:
-        """Return the doublings that a cell spans, summed over the sizes."""
-        spans = (math.log2(size.most / size.least) * (HELD_WEIGHT if size.name in held else 1) for size in sizes)
-        return sum(span / len(own) for span, own in zip(spans, tops, strict=True))
-
-    room = max(1, most // (2 if multiples else 1))
-    tops = [own[-1] for own in choices]
-    while finer := [
-        [*tops[:n], other, *tops[n + 1 :]]
-        for n, own in enumerate(choices)
-        for other in [x for x in own if len(x) > len(tops[n])][-1:]
-        if math.prod(map(len, tops)) // len(tops[n]) * len(other) <= room
-    ]:
-        tops = min(finer, key=coarseness)
-    cells = []
-    for is_aligned in (True, False) if multiples else (True,):
-        parts = [_parts(x, own, multiples.get(x.name, 1), is_aligned) for x, own in zip(sizes, tops, strict=True)]
-        for each in itertools.product(*parts):
-            ranges, top = tuple(part for part, _ in each), tuple(value for _, value in each)
+    kinds = (True, False) if multiples else (True,)
+    boxes, cells = _bisected(pipeline, held, {*held, *multiples}, most // len(kinds)), []
+    for is_aligned, box in itertools.product(kinds, sorted(boxes, key=_top, reverse=True)):
+        parts = [_part(x, own, multiples.get(x.name, 1), is_aligned) for x, own in zip(sizes, box, strict=True)]
+        if all(parts):
+            ranges, top = zip(*filter(None, parts), strict=True)
             cells.append(Cell(ranges, affordable(pipeline, top, held, MOST_TIMED_ELEMENTS), is_aligned))
     return cells
 
@@ -82,28 +81,61 @@ def _has_multiples(size: Size, multiple: int) -> bool:
     return size.most // multiple * multiple >= size.least
 
 
-def _tops(size: Size, base: int, starts: Sequence[int]) -> list[int]:
-    """Return the tops of a ladder's cells. One that would have little but the range's least is left out."""
-    highest = 1 << (size.most - 1).bit_length()
-    powers = (highest // base**power for power in range(highest.bit_length()))
-    values = {start * power // starts[0] for power in powers for start in starts}
-    return sorted({size.most, *(x for x in values if size.has(x) and x >= size.least * math.isqrt(base))})
+def _top(box: Box) -> Point:
+    return tuple(size.most for size in box)
 
 
-def _parts(size: Size, tops: Sequence[int], multiple: int, is_aligned: bool) -> list[tuple[Size, int]]:
-    """Return the ranges between some tops, highest first, each with the value at which it is timed.
+def _bisected(pipeline: Pipeline, held: Collection[str], rows: Collection[str], most: int) -> list[Box]:
+    """Cut the widest side of any box in two, until there are enough boxes or none is wide."""
+
+    @functools.cache
+    def widest_cut(box: Box) -> tuple[float, int, int]:
+        weight, cuts = weight_of(pipeline, top := _top(box)), [(0.0, 0, 0)]
+        for number, size in enumerate(box):
+            width = weight * math.log2((size.most + SHORT_EXTENT) / (size.least - 1 + SHORT_EXTENT))
+            middle = _middle(size)
+            lower = (*top[:number], middle, *top[number + 1 :])
+            is_seen = size.name in held or elements_at(pipeline, lower) <= MOST_TIMED_ELEMENTS or width > 2
+            if width > NARROWEST and middle >= (SHORTEST_ROW if size.name in rows else 1) and is_seen:
+                cuts.append((width * (HELD_WEIGHT if size.name in held else 1), number, middle))
+        return max(cuts)
+
+    boxes = [tuple(pipeline.sizes.values())]
+    while len(boxes) < most and widest_cut(box := max(boxes, key=widest_cut))[0]:
+        _, number, middle = widest_cut(box)
+        halves = box[number].between(1, middle), box[number].between(middle + 1, box[number].most)
+        boxes.remove(box)
+        boxes += [(*box[:number], half, *box[number + 1 :]) for half in halves]
+    return boxes
+
+
+def _middle(size: Size) -> int:
+    """Return the roundest value near the middle of a range on a log scale, or 0 if it has only one value.
+
+    Tiles and waves end at round sizes, so that is where the best kernel changes.
+    """
+    low, high = size.least - 1 + SHORT_EXTENT, size.most + SHORT_EXTENT
+    first, last = ((low * (high / low) ** share - SHORT_EXTENT) / size.multiple for share in (0.3, 0.7))
+    steps = (1 << power for power in reversed(range(size.most.bit_length())))
+    value = next((x for step in steps if (x := int(last) // step * step) >= first), int(last)) * size.multiple
+    return max(value, size.least) if size.least < size.most else 0
+
+
+def _part(whole: Size, side: Size, multiple: int, is_aligned: bool) -> tuple[Size, int] | None:
+    """Return a box's side as the range of a cell, with the value at which it is timed, or None if that is empty.
 
     An unaligned row is read from the vector in which it starts. So its cells end a vector short of the aligned ones.
     """
     if is_aligned or multiple == 1:
-        ends = values = sorted(filter(size.has, {top // multiple * multiple for top in tops}))
-    else:
-        highest = size.most if size.most // size.multiple % 2 else size.most - size.multiple
-        short = (top // multiple * multiple - multiple + size.multiple for top in tops[:-1])
-        values = sorted({highest, *(value for value in short if max(size.least, multiple) <= value < highest)})
-        ends = [*values[:-1], size.most]
-    starts, step = [size.least, *(end + 1 for end in ends)], multiple if is_aligned else 1
-    return [(size.between(low, high, step), x) for low, high, x in zip(starts, ends, values, strict=False)][::-1]
+        if not _has_multiples(side, multiple):
+            return None
+        own = side.between(1, side.most, multiple)
+        return own, own.most
+    low, high = (top // multiple * multiple - multiple + whole.multiple for top in (side.least - 1, side.most))
+    if side.most == whole.most:
+        own = whole.between(low + 1, whole.most)
+        return own, max(own.least, own.most - (0 if own.most // own.multiple % 2 else own.multiple))
+    return (whole.between(low + 1, high), high) if high >= max(low + 1, whole.least) else None
 
 
 def affordable(pipeline: Pipeline, point: Point, kept: Collection[str], most_elements: float) -> Point:
@@ -125,18 +157,17 @@ def _halved(value: int, multiple: int) -> int:
 
 
 def distance(first: Cell, second: Cell) -> float:
-    doublings = (math.log2(ours / theirs) for ours, theirs in zip(first.point, second.point, strict=True))
+    doublings = (
+        math.log2((a + SHORT_EXTENT) / (b + SHORT_EXTENT)) for a, b in zip(first.point, second.point, strict=True)
+    )
     return math.hypot(*doublings, UNALIGNED_DISTANCE * (first.is_aligned != second.is_aligned))
 
 
-def spread_out(cells: Sequence[Cell], weights: Sequence[float], count: int) -> list[Cell]:
-    """Return the first cell, and then each that lies furthest from those before it, by `weights` times its distance."""
-    chosen = [cells[0]]
-    while len(chosen) < count:
-        gaps = [
-            weight * min(distance(cell, other) for other in chosen) for cell, weight in zip(cells, weights, strict=True)
-        ]
-        if not max(gaps):
-            break
-        chosen.append(cells[gaps.index(max(gaps))])
-    return chosen
+def spread_out(pipeline: Pipeline, cells: Sequence[Cell]) -> list[Cell]:
+    """Return the first cell, and then each that lies furthest from those before it, with small arrays counting less."""
+    weights = {cell: weight_of(pipeline, cell.point) for cell in cells}
+    gaps, order = dict.fromkeys(cells, math.inf), []
+    while gaps:
+        order.append(last := max(gaps, key=gaps.__getitem__))
+        gaps = {cell: min(gap, weights[cell] * distance(cell, last)) for cell, gap in gaps.items() if cell != last}
+    return order

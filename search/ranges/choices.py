@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import itertools
+import functools
 import random
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Final
+from typing import Any
 
 import cloudpickle
 
@@ -21,11 +21,8 @@ from loopwright.search.ranges.widening import widened
 from loopwright.search.rule_sets.named import RulesLike
 from loopwright.search.scoring import unshipped
 from loopwright.search.space import Space
-from loopwright.search.tree.decision_tree import Candidate
 from loopwright.support.errors import ArgumentError, ScheduleError
 
-MOST_DRAWN: Final = 40
-"""How many random schedules are tried in a cell where none of the proposed ones is legal for every size."""
 Answers = Mapping[str, Choice]
 
 
@@ -79,32 +76,29 @@ def shipped(subject: Subject) -> bytes:
     return bytes(cloudpickle.dumps(subject))
 
 
-def kernels_for(
-    pickled: bytes, held: Collection[str], task: tuple[Cell, Sequence[Answers]]
-) -> list[RangedKernel] | str:
-    """Return a cell's kernel for each set of answers that is legal at all its sizes, or else why there is none."""
+def kernel_for(pickled: bytes, held: Collection[str], cell: Cell, request: Answers | int) -> RangedKernel | str:
+    """Return a cell's kernel for some answers or for the seed of random ones, or why that is not legal in the cell."""
     subject: Subject = unshipped(pickled)
-    (cell, proposals), found, refusals = task, dict[RangedKernel, None](), list[str]()
-    space, generator = subject.space(cell.point), random.Random(0)
+    space = _space(pickled, cell.point)
+    candidate = space.draw(random.Random(request)) if isinstance(request, int) else space.complete(request)
+    if candidate is None:
+        return "its decisions rule out the pinned ones"
     ranges = [
         subject.pipeline.sizes[part.name].between(min(part.least, value), part.most, part.multiple)
         for part, value in zip(cell.ranges, cell.point, strict=True)
     ]
+    try:
+        wider, schedule = widened(candidate.schedule, subject.pipeline, ranges, held)
+    except ScheduleError as error:
+        return str(error)
+    tiles = [sorted(set(_tiles(schedule, size))) for size in wider]
+    return RangedKernel(wider, steps_to_json(schedule), candidate.answers, schedule.to_json(), tiles)
 
-    def attempt(candidate: Candidate) -> None:
-        try:
-            wider, schedule = widened(candidate.schedule, subject.pipeline, ranges, held)
-        except ScheduleError as error:
-            refusals.append(str(error))
-        else:
-            tiles = [sorted(set(_tiles(schedule, size))) for size in wider]
-            found.setdefault(RangedKernel(wider, steps_to_json(schedule), candidate.answers, schedule.to_json(), tiles))
 
-    for candidate in {each.key: each for each in map(space.complete, proposals) if each}.values():
-        attempt(candidate)
-    for _ in itertools.takewhile(lambda _: not found, range(MOST_DRAWN)):
-        attempt(space.draw(generator))
-    return list(found) or refusals[0]
+@functools.lru_cache(maxsize=16)
+def _space(pickled: bytes, point: Point) -> Space:
+    subject: Subject = unshipped(pickled)
+    return subject.space(point)
 
 
 def _tiles(schedule: Schedule, size: Size) -> Iterator[int]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Final, NamedTuple
 
@@ -13,10 +14,8 @@ from loopwright.search.ranges.choices import RangedKernel, Subject
 from loopwright.search.ranges.judges import Judge
 from loopwright.support.errors import TuningError
 
-TOLERANCE, TOLERANCE_US = 0.015, 0.03
+TOLERANCE, TOLERANCE_US = 0.02, 0.03
 """A kernel serves a cell if it is no further than this share, plus this time, behind the fastest there."""
-MOST_NEIGHBOURS: Final = 4
-"""How many of the kernels that won in nearby cells are timed in a cell, beside its own."""
 _SAYS_NOTHING: Final = (Status.OK, Status.NOT_RUN, Status.UNCHECKED)
 """These outcomes belong to a size. Any other condemns the kernel at all sizes."""
 
@@ -29,21 +28,20 @@ class Part(NamedTuple):
 
 
 class Covering:
-    def __init__(self, subject: Subject, judge: Judge, proposed: Mapping[Cell, Sequence[RangedKernel]]) -> None:
-        self._subject, self._judge, self._proposed = subject, judge, proposed
-        self._outcomes: dict[Point, dict[RangedKernel, Outcome]] = {}
+    def __init__(self, subject: Subject, judge: Judge, cells: Sequence[Cell]) -> None:
+        self._subject, self._judge, self._cells = subject, judge, cells
+        self._outcomes: dict[Point, dict[RangedKernel, Outcome]] = defaultdict(dict)
         self._condemned: set[RangedKernel] = set()
+        self._winners: dict[Cell, RangedKernel] = {}
         self.chosen: dict[Cell, RangedKernel] = {}
 
     def time_us(self, point: Point, kernel: RangedKernel) -> float:
         outcome = self._outcomes[point].get(kernel)
         return (outcome and outcome.time_us) or 0.0
 
-    def _try(self, point: Point, kernels: Sequence[RangedKernel]) -> None:
-        known = self._outcomes.setdefault(point, {})
-        if new := [x for x in dict.fromkeys(kernels) if x not in known and x not in self._condemned]:
-            known |= zip(new, self._judge.outcomes(point, new), strict=True)
-            self._condemned.update(x for x in new if known[x].status not in _SAYS_NOTHING)
+    def _note(self, point: Point, outcomes: Mapping[RangedKernel, Outcome]) -> None:
+        self._outcomes[point].update(outcomes)
+        self._condemned.update(kernel for kernel, outcome in outcomes.items() if outcome.status not in _SAYS_NOTHING)
 
     def _good(self, cell: Cell) -> list[RangedKernel]:
         """Return the kernels that are about the fastest in a cell, fastest first."""
@@ -52,20 +50,20 @@ class Covering:
         limit = min(times.values(), default=0) * (1 + TOLERANCE) + TOLERANCE_US
         return sorted((kernel for kernel, time_us in times.items() if time_us <= limit), key=times.__getitem__)
 
-    def time_cells(self) -> None:
-        """Time each cell's own kernels, and those that won in the nearest cells before it."""
-        self._judge.expect(kernel for kernels in self._proposed.values() for kernel in kernels)
-        winners: dict[Cell, RangedKernel] = {}
-        for cell, own in self._proposed.items():
-            near = (winners[other] for other in sorted(winners, key=lambda other: distance(cell, other)))
-            neighbours = [kernel for kernel in dict.fromkeys(near) if kernel.serves(cell)][:MOST_NEIGHBOURS]
-            self._try(cell.point, [*neighbours, *own])
-            if good := self._good(cell):
-                winners[cell] = next((kernel for kernel in good if kernel in neighbours), good[0])
+    def add(self, cell: Cell, outcomes: Mapping[RangedKernel, Outcome]) -> None:
+        """Note what kernels did in a cell. Among the good ones, one that has won elsewhere wins here too."""
+        self._note(cell.point, outcomes)
+        if good := self._good(cell):
+            self._winners[cell] = next((kernel for kernel in good if kernel in self._winners.values()), good[0])
+
+    def winners_near(self, cell: Cell) -> list[RangedKernel]:
+        """Return the kernels that have won in any cell, from the nearest to the furthest."""
+        nearest = sorted(self._winners, key=lambda other: distance(cell, other))
+        return [x for x in dict.fromkeys(map(self._winners.__getitem__, nearest)) if x not in self._condemned]
 
     def choose(self) -> list[Part]:
         """Keep, one after another, the kernel that is good in the most cells that have none yet."""
-        good = {cell: self._good(cell) or self._borrowed(cell) for cell in self._proposed}
+        good = {cell: self._good(cell) or self._borrowed(cell) for cell in self._cells}
         kept: list[RangedKernel] = []
         while waiting := [kernels for kernels in good.values() if not any(kernel in kept for kernel in kernels)]:
             offered = [kernel for kernels in waiting for kernel in kernels]
@@ -75,12 +73,13 @@ class Covering:
         return [part for parts in kinds for part in _joined(parts)]
 
     def _borrowed(self, cell: Cell) -> list[RangedKernel]:
-        """Return, for a cell where nothing could be checked, the nearest kernel that was and that serves it.
+        """Return, for a cell where nothing was timed, the kernel of the nearest cell that was, and which serves it.
 
-        At the smallest sizes a result may be a constant, like the softmax of one value, and no check of it can fail.
+        A larger cell is preferred, since its time bounds this one's. A cell has no times if the time for tuning ran
+        out, or if its result is a constant, like the softmax of one value, so that no check of it can fail.
         """
         outcomes = list(self._outcomes[cell.point].values())
-        for other in sorted(self._proposed, key=lambda other: distance(cell, other)):
+        for other in sorted(self._cells, key=lambda x: (any(map(int.__lt__, x.point, cell.point)), distance(cell, x))):
             if found := [kernel for kernel in self._good(other) if kernel.serves(cell)]:
                 return found[:1]
         failure = next((outcome for outcome in outcomes if not outcome.time_us), Outcome(Status.WRONG))
@@ -100,7 +99,11 @@ class Covering:
                 if all(map(Size.has, kernel.ranges, point)):
                     wanted.setdefault(point, []).append(kernel)
         for point, kernels in wanted.items():
-            self._try(point, kernels)
+            if new := [
+                x for x in dict.fromkeys(kernels) if x not in self._outcomes[point] and x not in self._condemned
+            ]:
+                with self._judge.at(point) as timer:
+                    self._note(point, dict(zip(new, timer(new), strict=True)))
         return self._condemned.isdisjoint(part.kernel for part in parts)
 
     def _telling_points(

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Protocol, cast
 
 from loopwright.cost_model.models.protocol import CostModel, checked_predictions
@@ -16,13 +18,13 @@ from loopwright.search.ranges.choices import RangedKernel, Subject, compiled_ker
 from loopwright.search.tuning.recording import SLOW_MARGIN_US, SLOW_RATIO
 from loopwright.support.errors import ScheduleError
 
+Timer = Callable[[Sequence[RangedKernel]], list[Outcome]]
+"""Returns what each kernel does at one point."""
+
 
 class Judge(Protocol):
-    def expect(self, kernels: Iterable[RangedKernel]) -> None:
-        """Start to prepare kernels, in the order in which they will be asked for."""
-
-    def outcomes(self, point: Point, kernels: Sequence[RangedKernel]) -> list[Outcome]:
-        """Return what each kernel does at a point."""
+    def at(self, point: Point) -> AbstractContextManager[Timer]:
+        """Prepare a point for as many batches of kernels as the caller has. Several threads may do so at once."""
 
 
 class MeasuringJudge:
@@ -31,37 +33,38 @@ class MeasuringJudge:
     def __init__(self, subject: Subject, gpu: Gpu, cores: Cores) -> None:
         self._subject, self._gpu, self._cores = subject, gpu, cores
         self._binaries: dict[RangedKernel, Binary | str] = {}
-        self._coming: Iterator[tuple[RangedKernel, Binary | str]] = iter(())
 
-    def expect(self, kernels: Iterable[RangedKernel]) -> None:
-        new = list(dict.fromkeys(kernels))
+    def _compile(self, kernels: Sequence[RangedKernel]) -> None:
+        new = [kernel for kernel in kernels if kernel not in self._binaries]
         lost = cast("Binary | str", "the compiler crashed, or did not end")
-        self._coming = zip(new, self._cores.map(compiled_kernel, [x.text for x in new], lost), strict=True)
+        self._binaries.update(zip(new, self._cores.map(compiled_kernel, [x.text for x in new], lost), strict=True))
 
-    def _binary(self, kernel: RangedKernel) -> Binary | str:
-        while kernel not in self._binaries:
-            self._binaries.update([next(self._coming)])
-        return self._binaries[kernel]
+    @contextmanager
+    def at(self, point: Point) -> Iterator[Timer]:
+        pipeline, values, times_us = self._subject.at(point), self._subject.values(point), [math.inf]
 
-    def outcomes(self, point: Point, kernels: Sequence[RangedKernel]) -> list[Outcome]:
-        pipeline, values, found = self._subject.at(point), self._subject.values(point), list[Outcome]()
+        def outcome_of(kernel: RangedKernel) -> Outcome:
+            if isinstance(binary := self._binaries[kernel], str):
+                return Outcome(Status.COMPILE_ERROR, message=binary)
+            outcome = self._gpu.measure(pipeline, binary.at(values), SLOW_RATIO * min(times_us) + SLOW_MARGIN_US)
+            times_us.append(outcome.time_us or math.inf)
+            if outcome.status is Status.WRONG:
+                logging.getLogger("loopwright").error(
+                    "WRONG RESULT: this is a fault in Loopwright's compiler, not in your function. At %s, the "
+                    "kernel with the decisions %s will not be used. %s",
+                    values, dict(kernel.decisions), outcome.message,
+                )  # fmt: skip
+            return outcome
+
+        def outcomes(kernels: Sequence[RangedKernel]) -> list[Outcome]:
+            self._compile(kernels)
+            return list(map(outcome_of, kernels))
+
         self._gpu.prepare(pipeline)
         try:
-            for kernel in kernels:
-                best_us = min((outcome.time_us for outcome in found if outcome.time_us), default=math.inf)
-                if isinstance(binary := self._binary(kernel), str):
-                    found.append(Outcome(Status.COMPILE_ERROR, message=binary))
-                    continue
-                found.append(self._gpu.measure(pipeline, binary.at(values), SLOW_RATIO * best_us + SLOW_MARGIN_US))
-                if found[-1].status is Status.WRONG:
-                    logging.getLogger("loopwright").error(
-                        "WRONG RESULT: this is a fault in Loopwright's compiler, not in your function. At %s, the "
-                        "kernel with the decisions %s will not be used. %s",
-                        values, dict(kernel.decisions), found[-1].message,
-                    )  # fmt: skip
+            yield outcomes
         finally:
             self._gpu.release(pipeline)
-        return found
 
 
 class PredictingJudge:
@@ -70,10 +73,10 @@ class PredictingJudge:
     def __init__(self, subject: Subject, model: CostModel) -> None:
         self._subject, self._model = subject, model
 
-    def expect(self, kernels: Iterable[RangedKernel]) -> None:
-        """A prediction needs no machine code."""
+    def at(self, point: Point) -> AbstractContextManager[Timer]:
+        return nullcontext(functools.partial(self._outcomes, point))
 
-    def outcomes(self, point: Point, kernels: Sequence[RangedKernel]) -> list[Outcome]:
+    def _outcomes(self, point: Point, kernels: Sequence[RangedKernel]) -> list[Outcome]:
         pipeline, found = self._subject.at(point), []
         for kernel in kernels:
             try:

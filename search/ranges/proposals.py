@@ -1,4 +1,4 @@
-"""The decisions that are tried in a cell: those of the nearest searches, and what the model makes of them there."""
+"""The decisions that are tried in a cell: what the cost model makes of those that won nearby."""
 
 from __future__ import annotations
 
@@ -6,27 +6,16 @@ import random
 from collections.abc import Mapping
 from typing import Final
 
-from loopwright.search.ranges.cells import Cell, distance
 from loopwright.search.ranges.choices import Answers
 from loopwright.search.scoring import Point, Scorer
-from loopwright.search.tree.trial import fastest_first
-from loopwright.search.tuning.tuner import Search
+from loopwright.search.tree.decision_tree import Key
 
-NEAREST_SEARCHES: Final = 2
-"""How many of the searched sizes lend their winners' decisions to a cell."""
-LEADERS: Final = 3
-"""How many of a search's best schedules are tried in its own cell. One may suffer more than another from a range."""
 MOST_CHANGES: Final = 48
 """How many changes of one decision a round of the descent looks at."""
 MOST_DESCENDED, LEAST_GAIN = 2, 0.02
 """How many of the descent's schedules are compiled and timed, and by how much the model must favour them."""
-
-
-def borrowed(cell: Cell, searches: Mapping[Cell, Search]) -> list[Answers]:
-    """Return the decisions of the winners at the nearest searched sizes, and the rules' defaults."""
-    nearest = sorted(searches, key=lambda other: distance(cell, other))[:NEAREST_SEARCHES]
-    leaders = fastest_first(searches[nearest[0]].trials)[: LEADERS if nearest[0].point == cell.point else 0]
-    return [*(searches[other].best.decisions for other in nearest), *(trial.decisions for trial in leaders), {}]
+MOST_HOPEFUL: Final = 4
+"""How many schedules are timed in each round after the first."""
 
 
 def with_descent(scorer: Scorer, starts: list[Answers], rounds: int) -> list[Answers]:
@@ -44,6 +33,18 @@ def with_descent(scorer: Scorer, starts: list[Answers], rounds: int) -> list[Ans
             known |= {point.key: point for point in scorer.complete(_changes(best)) if point}
     leaders = scorer.ranked([*known.values()])[:MOST_DESCENDED]
     return starts + [dict(x.key) for x, us in zip(leaders, scorer.predict(leaders), strict=True) if us < limit_us]
+
+
+def hopeful(scorer: Scorer, times_us: Mapping[Key, float | None]) -> list[Answers]:
+    """Return the untried schedules that may well beat the fastest so far, by the model as adapted to these times."""
+    if not (timed := {key: us for key, us in times_us.items() if us}):
+        return []
+    best = min(timed, key=timed.__getitem__)
+    scorer.complete(_changes(scorer.points[best]))
+    scorer.adapt(timed)
+    leaders = scorer.ranked([x for x in scorer.points.values() if x.key not in times_us], optimism=1)[:MOST_HOPEFUL]
+    hopes = zip(leaders, scorer.predict(leaders, optimism=1), strict=True)
+    return [dict(point.key) for point, us in hopes if us < timed[best] * (1 - LEAST_GAIN)]
 
 
 def _changes(point: Point) -> list[Answers]:

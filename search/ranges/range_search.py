@@ -1,46 +1,44 @@
-"""Tuning a range: whole searches at a few sizes, whose winners' decisions are then tried at all the others."""
+"""Tuning a range: whole searches at a few sizes, and then a short one in each cell, from its neighbours' winners."""
 
 from __future__ import annotations
 
-import functools
 import math
+import time
+from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from typing import Final, NamedTuple, cast
+from typing import Final, NamedTuple
 
-from loopwright.cost_model.models.protocol import CostModel, reads_decisions
+from loopwright.cost_model.models.protocol import CostModel
 from loopwright.ir.algebra.sizes import Size
 from loopwright.ir.schedule.schedule import Case, Schedule
 from loopwright.measure.outcome import UncheckedError
 from loopwright.measure.workers.resources import Cores, Gpu
-from loopwright.search.ranges import choices
+from loopwright.search.ranges.cell_search import CellSearch, Outcomes
 from loopwright.search.ranges.cells import Cell, Point, affordable, cells_of, elements_at, spread_out
 from loopwright.search.ranges.choices import Answers, RangedKernel, Subject
 from loopwright.search.ranges.covering import Covering
 from loopwright.search.ranges.judges import Judge, MeasuringJudge, PredictingJudge
-from loopwright.search.ranges.proposals import borrowed, with_descent
 from loopwright.search.ranges.widening import widened
-from loopwright.search.scoring import Scorer
 from loopwright.search.tree.trial import Trial
 from loopwright.search.tuning.kernel_runner import BENCH_BYTES_AN_ELEMENT
 from loopwright.search.tuning.tuner import Search
-from loopwright.support.errors import ScheduleError, TuningError
+from loopwright.support.errors import ScheduleError
 
 
 class Effort(NamedTuple):
     cells: int
     searches: int
     rounds: int
-    """Of the descent in each cell."""
+    """In each cell: those of the model's descent, and as many of measurements after the first."""
 
 
-MEASURED, PREDICTED = Effort(56, 6, 3), Effort(16, 3, 0)
-"""For a pipeline with one size. With more, there are three times as many cells, and twice as many searches."""
-_DESCENTS_AT_ONCE: Final = 4
+MEASURED, PREDICTED = Effort(104, 8, 2), Effort(20, 3, 0)
+"""For a pipeline with one size. With more, there are half as many cells and searches again."""
+CELLS_AT_ONCE: Final = 10
+"""So many keep both the cores and the card busy. Each learns only from those that were ended before it began."""
 MOST_SEARCHED_ELEMENTS: Final = 1 << 26
-SMALL_ELEMENTS: Final = 1 << 20
-"""Below this, a kernel's time is mostly that of its launch, so searches are spread more thinly."""
 
 
 class SizeTime(NamedTuple):
@@ -62,30 +60,21 @@ class RangeSearch(NamedTuple):
 
 
 def search_range(
-    subject: Subject, search_at: Callable[[Point], Search], cores: Cores, gpu: Gpu | None, model: CostModel
+    subject: Subject,
+    search_at: Callable[[Point], Search],
+    cores: Cores,
+    gpu: Gpu | None,
+    model: CostModel,
+    deadline: float,
 ) -> RangeSearch:
+    """Past the `deadline`, a cell takes a neighbour's kernel if one serves it, and else tries only their decisions."""
     pipeline, held = subject.pipeline, _held_sizes(subject)
-    (most_cells, most_searches, rounds), count = MEASURED if gpu else PREDICTED, min(2, len(pipeline.sizes))
-    cells = cells_of(pipeline, held, most_cells * (3 if count > 1 else 1))
-    searches = _searched(subject, cells, held, most_searches * count or 1, search_at)
-
-    def proposals(cell: Cell) -> list[Answers]:
-        starts = borrowed(cell, searches)
-        if not rounds or reads_decisions(model):  # such a model knows nothing outside a search
-            return starts
-        return with_descent(Scorer(subject.space(cell.point), model, cores), starts, rounds)
-
-    with ThreadPoolExecutor(_DESCENTS_AT_ONCE) as threads:
-        tasks = list(zip(cells, threads.map(proposals, cells), strict=True))
-    lost = cast("list[RangedKernel] | str", "the compiler crashed")
-    found = cores.map(functools.partial(choices.kernels_for, choices.shipped(subject), held), tasks, lost)
-    proposed = dict(zip(cells, found, strict=True))
-    for cell, refusal in proposed.items():
-        if isinstance(refusal, str):
-            raise TuningError(f"no schedule is legal for all of {Case(cell.ranges, Schedule(pipeline))}: {refusal}")
+    (most_cells, most_searches, rounds), halves = MEASURED if gpu else PREDICTED, 3 if len(pipeline.sizes) > 1 else 2
+    cells = cells_of(pipeline, held, most_cells * halves // 2)
+    searches = _searched(subject, cells, held, most_searches * halves // 2, search_at)
     judge: Judge = MeasuringJudge(subject, gpu, cores) if gpu else PredictingJudge(subject, model)
-    covering = Covering(subject, judge, {cell: list(x) for cell, x in proposed.items() if not isinstance(x, str)})
-    covering.time_cells()
+    covering, in_cell = Covering(subject, judge, cells), CellSearch(subject, held, searches, judge, cores, model)
+    _search_cells(spread_out(pipeline, cells), in_cell, covering, rounds, deadline, len(searches))
     parts = covering.choose()
     while gpu and not covering.pass_their_checks(parts, gpu.card.memory_bytes / 2 / BENCH_BYTES_AN_ELEMENT):
         parts = covering.choose()
@@ -98,6 +87,29 @@ def search_range(
     )
     trials = tuple(trial for search in searches.values() for trial in search.trials)
     return RangeSearch(schedule, tuple(by_size), timed[-1][1].decisions, trials)
+
+
+def _search_cells(
+    cells: Sequence[Cell], in_cell: CellSearch, covering: Covering, rounds: int, deadline: float, fewest: int
+) -> None:
+    """Search the cells in order, several at a time. The first `fewest` are timed however late it is."""
+    running: deque[tuple[Cell, Future[Outcomes]]] = deque()
+    threads = ThreadPoolExecutor(CELLS_AT_ONCE)
+
+    def finish(left: int) -> None:
+        while len(running) > left:
+            cell, future = running.popleft()
+            covering.add(cell, future.result())
+
+    try:
+        for number, cell in enumerate(cells):
+            finish(0 if number == fewest else CELLS_AT_ONCE - 1)
+            near, is_late = covering.winners_near(cell), time.monotonic() > deadline
+            if not (is_late and number >= fewest and any(kernel.serves(cell) for kernel in near[:1])):
+                running.append((cell, threads.submit(in_cell.run, cell, near, 0 if is_late else rounds)))
+        finish(0)
+    finally:
+        threads.shutdown(wait=False, cancel_futures=True)  # Ctrl-C does not wait for them
 
 
 def _held_sizes(subject: Subject) -> list[str]:
@@ -119,10 +131,10 @@ def _searched(
     """Search at sizes that are far apart, all at once. They share the cores, and take turns on the card."""
     pipeline = subject.pipeline
     smaller = [cell._replace(point=affordable(pipeline, cell.point, held, MOST_SEARCHED_ELEMENTS)) for cell in cells]
-    weights = [min(1, elements_at(pipeline, cell.point) / SMALL_ELEMENTS) ** 0.25 for cell in smaller]
-    chosen, threads, found = spread_out(smaller, weights, count), ThreadPoolExecutor(count), dict[Cell, Search]()
+    chosen = {cell.point: cell for cell in reversed(spread_out(pipeline, smaller)[:count])}
+    threads, found = ThreadPoolExecutor(count), dict[Cell, Search]()
     try:
-        for cell, future in [(cell, threads.submit(search_at, cell.point)) for cell in chosen]:
+        for cell, future in [(cell, threads.submit(search_at, cell.point)) for cell in reversed(chosen.values())]:
             with suppress(*[UncheckedError] * bool(found)):  # as at a size so small that the result is a constant
                 found[cell] = future.result()
     finally:
