@@ -47,7 +47,7 @@ from loopwright.support.errors import ArgumentError, DeviceError
 
 DEFAULT_BUDGET: Final = 64
 RANGE_BUDGET: Final = 32
-RANGE_SECONDS_A_TRIAL: Final = 1.8
+RANGE_SECONDS_A_TRIAL: Final = 1.65
 """Without `seconds`, a range's cells are searched until this time for each trial of its budget has passed."""
 _UNBOUNDED: Final = 1 << 62
 

@@ -21,6 +21,8 @@ SHORT_EXTENT: Final = 4
 """Widths and distances are measured with this added to the sizes, since the shortest extents all fit in one tile."""
 NARROWEST: Final = 0.2
 """A cell that spans fewer doublings than this is not cut."""
+WIDE: Final = 2
+"""A cell that spans more doublings is timed in its middle. Any other is timed at its top, which bounds its times."""
 SHORTEST_ROW: Final = 8
 """No cell ends at a shorter row, whose result may be a constant that no check can test."""
 SMALL_ELEMENTS: Final = 1 << 20
@@ -36,7 +38,7 @@ UNALIGNED_DISTANCE: Final = 3.0
 class Cell(NamedTuple):
     ranges: Box
     point: Point
-    """Where its kernels are timed: at its top, or for very large arrays at smaller sizes."""
+    """Where its kernels are timed: within it, or for very large arrays at smaller sizes."""
     is_aligned: bool
 
 
@@ -70,7 +72,10 @@ def cells_of(pipeline: Pipeline, held: Collection[str], most: int) -> list[Cell]
     kinds = (True, False) if multiples else (True,)
     boxes, cells = _bisected(pipeline, held, {*held, *multiples}, most // len(kinds)), []
     for is_aligned, box in itertools.product(kinds, sorted(boxes, key=_top, reverse=True)):
-        parts = [_part(x, own, multiples.get(x.name, 1), is_aligned) for x, own in zip(sizes, box, strict=True)]
+        parts = [
+            _part(x, own, multiples.get(x.name, 1), is_aligned=is_aligned, is_held=x.name in held)
+            for x, own in zip(sizes, box, strict=True)
+        ]
         if all(parts):
             ranges, top = zip(*filter(None, parts), strict=True)
             cells.append(Cell(ranges, affordable(pipeline, top, held, MOST_TIMED_ELEMENTS), is_aligned))
@@ -92,10 +97,10 @@ def _bisected(pipeline: Pipeline, held: Collection[str], rows: Collection[str], 
     def widest_cut(box: Box) -> tuple[float, int, int]:
         weight, cuts = weight_of(pipeline, top := _top(box)), [(0.0, 0, 0)]
         for number, size in enumerate(box):
-            width = weight * math.log2((size.most + SHORT_EXTENT) / (size.least - 1 + SHORT_EXTENT))
+            width = weight * _width(size)
             middle = _middle(size)
             lower = (*top[:number], middle, *top[number + 1 :])
-            is_seen = size.name in held or elements_at(pipeline, lower) <= MOST_TIMED_ELEMENTS or width > 2
+            is_seen = size.name in held or elements_at(pipeline, lower) <= MOST_TIMED_ELEMENTS or width > WIDE
             if width > NARROWEST and middle >= (SHORTEST_ROW if size.name in rows else 1) and is_seen:
                 cuts.append((width * (HELD_WEIGHT if size.name in held else 1), number, middle))
         return max(cuts)
@@ -107,6 +112,10 @@ def _bisected(pipeline: Pipeline, held: Collection[str], rows: Collection[str], 
         boxes.remove(box)
         boxes += [(*box[:number], half, *box[number + 1 :]) for half in halves]
     return boxes
+
+
+def _width(size: Size) -> float:
+    return math.log2((size.most + SHORT_EXTENT) / (size.least - 1 + SHORT_EXTENT))
 
 
 def _middle(size: Size) -> int:
@@ -121,7 +130,7 @@ def _middle(size: Size) -> int:
     return max(value, size.least) if size.least < size.most else 0
 
 
-def _part(whole: Size, side: Size, multiple: int, is_aligned: bool) -> tuple[Size, int] | None:
+def _part(whole: Size, side: Size, multiple: int, *, is_aligned: bool, is_held: bool) -> tuple[Size, int] | None:
     """Return a box's side as the range of a cell, with the value at which it is timed, or None if that is empty.
 
     An unaligned row is read from the vector in which it starts. So its cells end a vector short of the aligned ones.
@@ -130,7 +139,7 @@ def _part(whole: Size, side: Size, multiple: int, is_aligned: bool) -> tuple[Siz
         if not _has_multiples(side, multiple):
             return None
         own = side.between(1, side.most, multiple)
-        return own, own.most
+        return own, _middle(own) if _width(own) > WIDE and not is_held else own.most
     low, high = (top // multiple * multiple - multiple + whole.multiple for top in (side.least - 1, side.most))
     if side.most == whole.most:
         own = whole.between(low + 1, whole.most)

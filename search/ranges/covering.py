@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import itertools
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from typing import Final, NamedTuple
 
 from loopwright.ir.algebra.sizes import Size
 from loopwright.measure.outcome import Outcome, Status, UncheckedError
-from loopwright.search.ranges.cells import Cell, Point, affordable, distance, elements_at
+from loopwright.search.ranges.cells import Box, Cell, Point, distance
 from loopwright.search.ranges.choices import RangedKernel, Subject
 from loopwright.search.ranges.judges import Judge
+from loopwright.search.ranges.telling_points import telling_points
 from loopwright.support.errors import TuningError
 
 TOLERANCE, TOLERANCE_US = 0.02, 0.03
@@ -23,7 +24,7 @@ _SAYS_NOTHING: Final = (Status.OK, Status.NOT_RUN, Status.UNCHECKED)
 class Part(NamedTuple):
     """Neighbouring cells that have one kernel."""
 
-    ranges: tuple[Size, ...]
+    ranges: Box
     kernel: RangedKernel
 
 
@@ -64,13 +65,16 @@ class Covering:
     def choose(self) -> list[Part]:
         """Keep, one after another, the kernel that is good in the most cells that have none yet."""
         good = {cell: self._good(cell) or self._borrowed(cell) for cell in self._cells}
-        kept: list[RangedKernel] = []
+        kept: dict[RangedKernel, None] = {}
         while waiting := [kernels for kernels in good.values() if not any(kernel in kept for kernel in kernels)]:
-            offered = [kernel for kernels in waiting for kernel in kernels]
-            kept.append(max(dict.fromkeys(offered), key=offered.count))
-        self.chosen = {cell: next(x for x in kept if x in kernels) for cell, kernels in good.items()}
-        kinds = ([Part(x.ranges, y) for x, y in self.chosen.items() if x.is_aligned is kind] for kind in (True, False))
-        return [part for parts in kinds for part in _joined(parts)]
+            offered = Counter(kernel for kernels in waiting for kernel in kernels)
+            kept[max(offered, key=offered.__getitem__)] = None
+        self.chosen = {cell: next(filter(set(kernels).__contains__, kept)) for cell, kernels in good.items()}
+        groups: dict[tuple[bool, RangedKernel], list[Box]] = defaultdict(list)
+        for cell, kernel in self.chosen.items():
+            groups[cell.is_aligned, kernel].append(cell.ranges)
+        parts = [(kind, Part(box, kernel)) for (kind, kernel), boxes in groups.items() for box in _joined(boxes)]
+        return [x for _, x in sorted(parts, key=lambda each: (not each[0], [size.least for size in each[1].ranges]))]
 
     def _borrowed(self, cell: Cell) -> list[RangedKernel]:
         """Return, for a cell where nothing was timed, the kernel of the nearest cell that was, and which serves it.
@@ -94,57 +98,29 @@ class Covering:
         """Check each kernel at the ends of the ranges that it serves, and beside the multiples of its tiles."""
         wanted: dict[Point, list[RangedKernel]] = {}
         for kernel in dict.fromkeys(part.kernel for part in parts):
-            own = [part.ranges for part in parts if part.kernel == kernel]
-            for point in self._telling_points(kernel, own, most_elements):
-                if all(map(Size.has, kernel.ranges, point)):
-                    wanted.setdefault(point, []).append(kernel)
+            checked = [point for point, own in self._outcomes.items() if kernel in own and own[kernel].time_us]
+            served = [part.ranges for part in parts if part.kernel == kernel]
+            for point in telling_points(self._subject.pipeline, kernel, served, checked, wanted, most_elements):
+                wanted.setdefault(point, []).append(kernel)
         for point, kernels in wanted.items():
-            if new := [
-                x for x in dict.fromkeys(kernels) if x not in self._outcomes[point] and x not in self._condemned
-            ]:
+            if new := [x for x in kernels if x not in self._outcomes[point] and x not in self._condemned]:
                 with self._judge.at(point) as timer:
                     self._note(point, dict(zip(new, timer(new), strict=True)))
         return self._condemned.isdisjoint(part.kernel for part in parts)
 
-    def _telling_points(
-        self, kernel: RangedKernel, served: Sequence[Sequence[Size]], most_elements: float
-    ) -> Iterator[Point]:
-        pipeline = self._subject.pipeline
-        low = tuple(min(size.least for size in sizes) for sizes in zip(*served, strict=True))
-        high = tuple(max(size.most for size in sizes) for sizes in zip(*served, strict=True))
-        yield low
-        tops = [affordable(pipeline, high, [name], most_elements) for name in pipeline.sizes]
-        yield from (top for top in tops if elements_at(pipeline, top) <= most_elements)
-        # Any size that it is compiled for tests the same code, so these are small, and shared with other kernels.
-        for side in (-1, 1):
-            for which in (0, -1):
-                yield tuple(
-                    _beside(x, tiles, which, side) for x, tiles in zip(kernel.ranges, kernel.tiles, strict=True)
-                )
 
-
-def _beside(size: Size, tiles: Sequence[int], which: int, side: int) -> int:
-    """Return the value on one side of the first multiple, within a range, of its shortest or its longest tile."""
-    inside = [tile for tile in tiles if tile < size.most] or [1]
-    border = (size.least // inside[which] + 1) * inside[which]
-    value = (border + side * size.multiple) // size.multiple * size.multiple
-    return min(max(value, size.least), size.most)
-
-
-def _joined(parts: Sequence[Part]) -> list[Part]:
-    """Join the parts that have one kernel and touch along one size, until none do. Return the smallest first."""
-    found = list(parts)
+def _joined(boxes: Sequence[Box]) -> list[Box]:
+    """Join the boxes that touch along one size, until none do."""
+    found = list(boxes)
     while True:
         for first, second in itertools.permutations(found, 2):
-            differing = [(n, a, b) for n, (a, b) in enumerate(zip(first.ranges, second.ranges, strict=True)) if a != b]
-            if first.kernel == second.kernel and len(differing) == 1:
+            differing = [(n, a, b) for n, (a, b) in enumerate(zip(first, second, strict=True)) if a != b]
+            if len(differing) == 1:
                 ((number, low, high),) = differing
                 if low.most + low.multiple == high.least:
                     both = Size(low.name, low.least, high.most, multiple=low.multiple)
-                    found[found.index(first)] = first._replace(
-                        ranges=(*first.ranges[:number], both, *first.ranges[number + 1 :])
-                    )
+                    found[found.index(first)] = (*first[:number], both, *first[number + 1 :])
                     found.remove(second)
                     break
         else:
-            return sorted(found, key=lambda part: [size.least for size in part.ranges])
+            return found

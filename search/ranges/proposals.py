@@ -14,8 +14,8 @@ MOST_CHANGES: Final = 48
 """How many changes of one decision a round of the descent looks at."""
 MOST_DESCENDED, LEAST_GAIN = 2, 0.02
 """How many of the descent's schedules are compiled and timed, and by how much the model must favour them."""
-MOST_HOPEFUL: Final = 4
-"""How many schedules are timed in each round after the first."""
+FEWEST_HOPEFUL, MOST_HOPEFUL = 2, 4
+"""How many schedules are timed in each round after the first. Those past the fewest must promise a gain."""
 
 
 def with_descent(scorer: Scorer, starts: list[Answers], rounds: int) -> list[Answers]:
@@ -43,8 +43,8 @@ def hopeful(scorer: Scorer, times_us: Mapping[Key, float | None]) -> list[Answer
     scorer.complete(_changes(scorer.points[best]))
     scorer.adapt(timed)
     leaders = scorer.ranked([x for x in scorer.points.values() if x.key not in times_us], optimism=1)[:MOST_HOPEFUL]
-    hopes = zip(leaders, scorer.predict(leaders, optimism=1), strict=True)
-    return [dict(point.key) for point, us in hopes if us < timed[best] * (1 - LEAST_GAIN)]
+    promising = sum(us < timed[best] * (1 - LEAST_GAIN) for us in scorer.predict(leaders, optimism=1))
+    return [dict(point.key) for point in leaders[: max(FEWEST_HOPEFUL, promising)]]
 
 
 def _changes(point: Point) -> list[Answers]:

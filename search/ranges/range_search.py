@@ -34,7 +34,7 @@ class Effort(NamedTuple):
     """In each cell: those of the model's descent, and as many of measurements after the first."""
 
 
-MEASURED, PREDICTED = Effort(104, 8, 2), Effort(20, 3, 0)
+MEASURED, PREDICTED = Effort(96, 8, 2), Effort(20, 3, 0)
 """For a pipeline with one size. With more, there are half as many cells and searches again."""
 CELLS_AT_ONCE: Final = 10
 """So many keep both the cores and the card busy. Each learns only from those that were ended before it began."""
@@ -92,9 +92,12 @@ def search_range(
 def _search_cells(
     cells: Sequence[Cell], in_cell: CellSearch, covering: Covering, rounds: int, deadline: float, fewest: int
 ) -> None:
-    """Search the cells in order, several at a time. The first `fewest` are timed however late it is."""
+    """Search the cells in order, several at a time. The first `fewest` are timed however late it is.
+
+    A cell that starts behind its share of the time gets a single round, so that the last are not left with none.
+    """
     running: deque[tuple[Cell, Future[Outcomes]]] = deque()
-    threads = ThreadPoolExecutor(CELLS_AT_ONCE)
+    threads, began = ThreadPoolExecutor(CELLS_AT_ONCE), time.monotonic()
 
     def finish(left: int) -> None:
         while len(running) > left:
@@ -104,9 +107,11 @@ def _search_cells(
     try:
         for number, cell in enumerate(cells):
             finish(0 if number == fewest else CELLS_AT_ONCE - 1)
-            near, is_late = covering.winners_near(cell), time.monotonic() > deadline
-            if not (is_late and number >= fewest and any(kernel.serves(cell) for kernel in near[:1])):
-                running.append((cell, threads.submit(in_cell.run, cell, near, 0 if is_late else rounds)))
+            near, now = covering.winners_near(cell), time.monotonic()
+            is_behind = now - began > (deadline - began) * (number + CELLS_AT_ONCE) / (len(cells) + CELLS_AT_ONCE)
+            own_rounds = 0 if now > deadline else min(rounds, 1) if is_behind else rounds
+            if now <= deadline or number < fewest or not any(kernel.serves(cell) for kernel in near[:1]):
+                running.append((cell, threads.submit(in_cell.run, cell, near, own_rounds)))
         finish(0)
     finally:
         threads.shutdown(wait=False, cancel_futures=True)  # Ctrl-C does not wait for them

@@ -13,7 +13,9 @@ from loopwright.cost_model.models.named import as_model
 from loopwright.measure.outcome import Outcome, Status
 from loopwright.measure.workers.resources import Resources
 from loopwright.search.ranges.cells import cells_of, vector_multiples
+from loopwright.search.ranges.choices import RangedKernel
 from loopwright.search.ranges.proposals import with_descent
+from loopwright.search.ranges.telling_points import telling_points
 from loopwright.search.ranges.widening import widened
 from loopwright.search.scoring import Scorer
 from support.benches import InProcess, ToyGpu
@@ -153,3 +155,34 @@ def test_the_model_mends_decisions_that_were_borrowed_from_another_size():
     starts = [{"sum.lanes": 32, "sum.reduce_warps": 2, "sum.row_warps": 1, "sum.vector": 1}]
     before, *after = scorer.predict(scorer.complete(with_descent(scorer, starts, 2)))
     assert after and max(after) < 0.98 * before
+
+
+@pytest.mark.parametrize("planned", [[], [(9, 1027), (33, 1281), (199, 1279), (7, 1500)]])
+def test_a_kernel_is_checked_at_its_ends_and_on_both_sides_of_its_shortest_and_longest_tiles(planned):
+    pipeline = lw.trace(softmax, lw.spec((ROWS, columns := lw.Size("columns", 5, 4000))))
+    ranges = ROWS, columns.between(1022, 1533)
+    kernel = RangedKernel(ranges, "", {}, "", [[8], [4, 256, 2048]])
+    points = telling_points(pipeline, kernel, [ranges], [], planned, 1e9)
+    assert {(1, 1022), (300, 1533)} <= set(points)
+    assert all(all(map(lw.Size.has, ranges, point)) for point in points)
+    for tile in 4, 256:
+        assert {(7, tile - 1), (1, 1)} <= {(rows % 8, length % tile) for rows, length in points}
+    assert set(planned[1:3]) <= set(points)
+
+
+def test_when_time_runs_out_the_other_cells_take_their_neighbours_kernels(bench, tmp_path):
+    result = lw.tune(NORM, seconds=1e-3, store=tmp_path / "records")
+    assert len(result.by_size) <= 4
+    assert all(result.schedule.at(rows=rows).plan for rows in (1, 2, 50, 700, 5000))
+
+
+def test_a_row_that_is_held_keeps_its_cells_range_and_tests_no_guard_twice():
+    pipeline = lw.trace(softmax, lw.spec((ROWS, columns := lw.Size("columns", 4, 9000))))
+    schedule = lw.Space(pipeline.at(rows=300, columns=4093), "h100", pin={"max.peel": 32}).default.schedule
+    ranges, held = widened(schedule, pipeline, [ROWS, columns.between(3070, 4093)], ["columns"])
+    assert (ranges[1].least, ranges[1].most) == (3070, 4093)
+    kernel = lw.build(held)
+    assert "+ 30) / 32" not in kernel.source
+    for length in 3070, 3071, 3585, 4093:
+        x = np.random.default_rng(0).normal(size=(5, length)).astype(np.float32)
+        np.testing.assert_allclose(kernel.emulate(x), softmax(x), rtol=1e-5)
