@@ -21,11 +21,11 @@ def at_values(guards: Sequence[Guard], values: Mapping[Var, Index]) -> tuple[Gua
 
 def _implies(first: Guard, second: Guard) -> bool:
     """Return whether `second` holds wherever `first` does, as the test of a vector's number does with its elements'."""
-    for atom, theirs in second.value.terms.items():
-        ours = first.value.terms.get(atom, 0)
-        if is_fixed(ours, theirs) and (scale := ours // theirs) > 0:
-            return surely(first.limit + (second.value * scale - first.value).high <= second.limit * scale)
-    return False
+    if not is_fixed(*first.value.terms.values(), *second.value.terms.values()):
+        return False
+    scales = (first.value.terms.get(atom, 0) // theirs for atom, theirs in second.value.terms.items())
+    scale = next((scale for scale in scales if scale > 0), 0)
+    return scale > 0 and surely(first.limit + (second.value * scale - first.value).high <= second.limit * scale)
 
 
 def every_element(guards: Sequence[Guard], var: Var) -> tuple[Guard, ...]:

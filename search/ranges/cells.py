@@ -143,7 +143,8 @@ def _part(whole: Size, side: Size, multiple: int, *, is_aligned: bool, is_held: 
     low, high = (top // multiple * multiple - multiple + whole.multiple for top in (side.least - 1, side.most))
     if side.most == whole.most:
         own = whole.between(low + 1, whole.most)
-        return own, max(own.least, own.most - (0 if own.most // own.multiple % 2 else own.multiple))
+        odd = own.most - (0 if own.most // own.multiple % 2 else own.multiple)
+        return own, odd if odd >= max(own.least, 2) else own.most
     return (whole.between(low + 1, high), high) if high >= max(low + 1, whole.least) else None
 
 

@@ -32,7 +32,7 @@ class Covering:
     def __init__(self, subject: Subject, judge: Judge, cells: Sequence[Cell]) -> None:
         self._subject, self._judge, self._cells = subject, judge, cells
         self._outcomes: dict[Point, dict[RangedKernel, Outcome]] = defaultdict(dict)
-        self._condemned: set[RangedKernel] = set()
+        self._condemned: dict[RangedKernel, tuple[Point, Outcome]] = {}
         self._winners: dict[Cell, RangedKernel] = {}
         self.chosen: dict[Cell, RangedKernel] = {}
 
@@ -42,7 +42,9 @@ class Covering:
 
     def _note(self, point: Point, outcomes: Mapping[RangedKernel, Outcome]) -> None:
         self._outcomes[point].update(outcomes)
-        self._condemned.update(kernel for kernel, outcome in outcomes.items() if outcome.status not in _SAYS_NOTHING)
+        self._condemned |= {
+            x: (point, outcome) for x, outcome in outcomes.items() if outcome.status not in _SAYS_NOTHING
+        }
 
     def _good(self, cell: Cell) -> list[RangedKernel]:
         """Return the kernels that are about the fastest in a cell, fastest first."""
@@ -82,15 +84,16 @@ class Covering:
         A larger cell is preferred, since its time bounds this one's. A cell has no times if the time for tuning ran
         out, or if its result is a constant, like the softmax of one value, so that no check of it can fail.
         """
-        outcomes = list(self._outcomes[cell.point].values())
         for other in sorted(self._cells, key=lambda x: (any(map(int.__lt__, x.point, cell.point)), distance(cell, x))):
             if found := [kernel for kernel in self._good(other) if kernel.serves(cell)]:
                 return found[:1]
-        failure = next((outcome for outcome in outcomes if not outcome.time_us), Outcome(Status.WRONG))
+        own = ((cell.point, outcome) for outcome in self._outcomes[cell.point].values() if not outcome.time_us)
+        elsewhere = (failure for kernel, failure in self._condemned.items() if kernel.serves(cell))
+        point, failure = next(itertools.chain(own, elsewhere))
         if failure.status is Status.UNCHECKED:
             raise UncheckedError(failure.message)
         raise TuningError(
-            f"no kernel works at {self._subject.values(cell.point)}; the first failure was: "
+            f"no kernel works at {self._subject.values(point)}; the first failure was: "
             f"{failure.status}: {failure.message}"
         )
 
@@ -106,7 +109,7 @@ class Covering:
             if new := [x for x in kernels if x not in self._outcomes[point] and x not in self._condemned]:
                 with self._judge.at(point) as timer:
                     self._note(point, dict(zip(new, timer(new), strict=True)))
-        return self._condemned.isdisjoint(part.kernel for part in parts)
+        return self._condemned.keys().isdisjoint(part.kernel for part in parts)
 
 
 def _joined(boxes: Sequence[Box]) -> list[Box]:

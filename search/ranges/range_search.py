@@ -24,7 +24,7 @@ from loopwright.search.ranges.widening import widened
 from loopwright.search.tree.trial import Trial
 from loopwright.search.tuning.kernel_runner import BENCH_BYTES_AN_ELEMENT
 from loopwright.search.tuning.tuner import Search
-from loopwright.support.errors import ScheduleError
+from loopwright.support.errors import ScheduleError, TuningError
 
 
 class Effort(NamedTuple):
@@ -39,6 +39,8 @@ MEASURED, PREDICTED = Effort(96, 8, 2), Effort(20, 3, 0)
 CELLS_AT_ONCE: Final = 10
 """So many keep both the cores and the card busy. Each learns only from those that were ended before it began."""
 MOST_SEARCHED_ELEMENTS: Final = 1 << 26
+_AT_A_LATER_SIZE: Final = (UncheckedError, TuningError)
+"""Only the first search must succeed. Another may be at a size so small that its result is a constant."""
 
 
 class SizeTime(NamedTuple):
@@ -140,7 +142,7 @@ def _searched(
     threads, found = ThreadPoolExecutor(count), dict[Cell, Search]()
     try:
         for cell, future in [(cell, threads.submit(search_at, cell.point)) for cell in reversed(chosen.values())]:
-            with suppress(*[UncheckedError] * bool(found)):  # as at a size so small that the result is a constant
+            with suppress(*_AT_A_LATER_SIZE if found else ()):
                 found[cell] = future.result()
     finally:
         threads.shutdown(wait=False)  # Ctrl-C does not wait for them

@@ -107,6 +107,17 @@ def test_a_kernel_that_is_wrong_at_the_end_of_its_range_is_dropped(bench, tmp_pa
     assert right.schedule.cases[-1].schedule not in result.schedule.kernels
 
 
+def test_the_error_names_the_size_at_which_the_last_kernel_was_wrong(bench, tmp_path):
+    bench.fault = staticmethod(lambda rows, threads: rows == 1)
+    with pytest.raises(lw.Error, match=r"no kernel works at \{'rows': 1\}.*1 of 8 elements is wrong"):
+        lw.tune(NORM, seconds=1e-3, store=tmp_path / "records")
+
+
+def test_no_cell_is_timed_at_a_row_of_one_element_if_it_has_a_longer():
+    pipeline = lw.trace(softmax, lw.spec((64, lw.Size("n", 1, 2)), "float64"))
+    assert {cell.point for cell in cells_of(pipeline, ["n"], 20)} == {(2,)}
+
+
 def test_a_range_with_no_right_kernel_is_an_error(bench, tmp_path):
     bench.fault = staticmethod(lambda rows, threads: True)
     with pytest.raises(lw.Error, match=r"no kernel works at .*rows.*wrong"):
