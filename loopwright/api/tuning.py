@@ -47,8 +47,10 @@ from loopwright.support.errors import ArgumentError, DeviceError
 
 DEFAULT_BUDGET: Final = 64
 RANGE_BUDGET: Final = 32
-RANGE_SECONDS_A_TRIAL: Final = 1.65
-"""Without `seconds`, a range's cells are searched until this time for each trial of its budget has passed."""
+RANGE_SECONDS_A_TRIAL: Final = 2.6
+"""Without `seconds`, a range aims to be tuned in this time for each trial of its budget."""
+RANGE_SEARCHES_SHARE: Final = 1 / 3
+"""The share of a range's time that its whole searches may take."""
 _UNBOUNDED: Final = 1 << 62
 
 
@@ -232,9 +234,9 @@ def _tuned_range(subject: Subject, like: Mapping[str, Choice] | None, searcher: 
         Space(largest, subject.target, pin=subject.pin, rules=subject.rules)
     gpu = searcher.resources.gpus[0] if searcher.resources else None
     began, deadline = time.monotonic(), searcher.deadline
-    searcher = replace(searcher, progress=one_at_a_time, deadline=began + (deadline - began) / 3)
     if gpu and math.isinf(deadline):
         deadline = began + RANGE_SECONDS_A_TRIAL * searcher.limit
+    searcher = replace(searcher, progress=one_at_a_time, deadline=began + (deadline - began) * RANGE_SEARCHES_SHARE)
     found = search_range(
         subject, lambda point: searcher.run(subject.space(point, like)), searcher.cores, gpu, searcher.model, deadline
     )

@@ -34,8 +34,10 @@ class Effort(NamedTuple):
     """In each cell: those of the model's descent, and as many of measurements after the first."""
 
 
-MEASURED, PREDICTED = Effort(96, 8, 2), Effort(20, 3, 0)
-"""For a pipeline with one size. With more, there are half as many cells and searches again."""
+MEASURED, PREDICTED = Effort(104, 8, 2), Effort(28, 4, 0)
+CELLS_SHARE, HELD_CELLS_SHARE = 0.72, 0.5
+"""How much of the time after the searches is for the cells. The rest is for checking the kernels that are kept, of
+which a held size has one in nearly every cell."""
 CELLS_AT_ONCE: Final = 10
 """So many keep both the cores and the card busy. Each learns only from those that were ended before it began."""
 MOST_SEARCHED_ELEMENTS: Final = 1 << 26
@@ -69,14 +71,15 @@ def search_range(
     model: CostModel,
     deadline: float,
 ) -> RangeSearch:
-    """Past the `deadline`, a cell takes a neighbour's kernel if one serves it, and else tries only their decisions."""
+    """Near the `deadline`, a cell takes a neighbour's kernel if one serves it, and else tries only their decisions."""
     pipeline, held = subject.pipeline, _held_sizes(subject)
-    (most_cells, most_searches, rounds), halves = MEASURED if gpu else PREDICTED, 3 if len(pipeline.sizes) > 1 else 2
-    cells = cells_of(pipeline, held, most_cells * halves // 2)
-    searches = _searched(subject, cells, held, most_searches * halves // 2, search_at)
+    most_cells, most_searches, rounds = MEASURED if gpu else PREDICTED
+    cells = cells_of(pipeline, held, most_cells)
+    searches, now = _searched(subject, cells, held, most_searches, search_at), time.monotonic()
+    cells_deadline = now + (deadline - now) * (HELD_CELLS_SHARE if held else CELLS_SHARE)
     judge: Judge = MeasuringJudge(subject, gpu, cores) if gpu else PredictingJudge(subject, model)
     covering, in_cell = Covering(subject, judge, cells), CellSearch(subject, held, searches, judge, cores, model)
-    _search_cells(spread_out(pipeline, cells), in_cell, covering, rounds, deadline, len(searches))
+    _search_cells(spread_out(pipeline, cells), in_cell, covering, rounds, cells_deadline, len(searches))
     parts = covering.choose()
     while gpu and not covering.pass_their_checks(parts, gpu.card.memory_bytes / 2 / BENCH_BYTES_AN_ELEMENT):
         parts = covering.choose()
