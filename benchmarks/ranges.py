@@ -21,21 +21,20 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import as_completed
 from pathlib import Path
 from typing import NamedTuple
-from unittest import mock
 
 import numpy as np
 from table import captioned
 
 import loopwright as lw
+from loopwright.api.tuning import side_by_side
 from loopwright.codegen.cuda.nvrtc import compiler_version
 from loopwright.datasets.workloads.attention import causal_attention
 from loopwright.datasets.workloads.layers import softmax
 from loopwright.measure.runtime.device import require_card
 from loopwright.measure.timing.turns import rotations
-from loopwright.measure.workers.resources import local_resources
 
 ROUNDS, BATCH_US, MOST_ERROR = 5, 2000.0, 0.02
 
@@ -112,13 +111,8 @@ def _tuned(pipeline: lw.Pipeline) -> tuple[lw.Result, float]:
 
 
 def fixed(cases: dict[str, dict], arguments: argparse.Namespace) -> Iterator[str]:
-    """The searches share one set of compilers, and take turns on the card."""
     wanted = [(name, n) for name in cases for n in range(12) if str(n) not in cases[name].setdefault("fixed", {})]
-    with (
-        local_resources([require_card()]) as shared,
-        mock.patch("loopwright.api.tuning.open_resources", return_value=shared),
-        ThreadPoolExecutor(arguments.jobs) as pool,
-    ):
+    with side_by_side(require_card(), arguments.jobs) as pool:
         runs = {pool.submit(_tuned, RANGES[name].fixed(RANGES[name].points[n])): (name, n) for name, n in wanted}
         for run in as_completed(runs):
             name, number = runs[run]

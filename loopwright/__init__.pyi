@@ -5,6 +5,7 @@ from . import printing as printing
 from . import workloads as workloads
 from .api.collecting import collect as collect
 from .api.exporting import export as export
+from .api.from_torch import from_torch as from_torch
 from .api.kernel import Kernel as Kernel
 from .api.kernel import build as build
 from .api.timing import time_calls as time_calls

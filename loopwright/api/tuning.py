@@ -8,8 +8,10 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Final
 
@@ -26,7 +28,7 @@ from loopwright.ir.hardware.target import Target
 from loopwright.ir.pipeline.pipeline import Pipeline
 from loopwright.ir.pipeline.size_sources import example_of
 from loopwright.ir.schedule.schedule import Schedule
-from loopwright.measure.runtime.device import answers_to, is_shader_target, require_card, resolve_target
+from loopwright.measure.runtime.device import Card, answers_to, is_shader_target, require_card, resolve_target
 from loopwright.measure.workers.compilers import CompilerPool, Value
 from loopwright.measure.workers.dask_cluster import dask_resources
 from loopwright.measure.workers.processes import leaving_the_cores_to_workers
@@ -48,10 +50,11 @@ from loopwright.support.errors import ArgumentError, DeviceError
 DEFAULT_BUDGET: Final = 64
 RANGE_BUDGET: Final = 32
 RANGE_SECONDS_A_TRIAL: Final = 2.6
-"""Without `seconds`, a range aims to be tuned in this time for each trial of its budget."""
+"""A range aims to be tuned in this time for each trial of its budget."""
 RANGE_SEARCHES_SHARE: Final = 1 / 3
 """The share of a range's time that its whole searches may take."""
 _UNBOUNDED: Final = 1 << 62
+_SHARED: Final[ContextVar[tuple[Resources | None, float]]] = ContextVar("shared", default=(None, math.inf))
 
 
 @dataclass(frozen=True)
@@ -139,7 +142,7 @@ def tune(
     """
     check_count("budget", budget, least=0)
     check_progress(progress)
-    seed, deadline = check_seed(seed), deadline_after(seconds)
+    seed, deadline = check_seed(seed), min(deadline_after(seconds), _SHARED.get()[1])
     recipe = plugins.strategy(strategy)
     cost_model = plugins.model(recipe.model if model is None else model)
     if for_format is not None:
@@ -234,8 +237,8 @@ def _tuned_range(subject: Subject, like: Mapping[str, Choice] | None, searcher: 
         Space(largest, subject.target, pin=subject.pin, rules=subject.rules)
     gpu = searcher.resources.gpus[0] if searcher.resources else None
     began, deadline = time.monotonic(), searcher.deadline
-    if gpu and math.isinf(deadline):
-        deadline = began + RANGE_SECONDS_A_TRIAL * searcher.limit
+    if gpu:
+        deadline = min(deadline, began + RANGE_SECONDS_A_TRIAL * searcher.limit)
     searcher = replace(searcher, progress=one_at_a_time, deadline=began + (deadline - began) * RANGE_SEARCHES_SHARE)
     found = search_range(
         subject, lambda point: searcher.run(subject.space(point, like)), searcher.cores, gpu, searcher.model, deadline
@@ -266,8 +269,24 @@ def open_resources(
         return _open_adapter(stack, target)
     if scheduler is not None:
         return stack.enter_context(dask_resources(scheduler, target, deadline))
+    if (shared := _SHARED.get()[0]) and answers_to(shared.card, target):
+        return shared
     card = _present(require_card)
     return stack.enter_context(local_resources([card])) if card and answers_to(card, target) else None
+
+
+@contextmanager
+def side_by_side(card: Card, jobs: int, deadline: float = math.inf) -> Iterator[Executor]:
+    """Yield threads whose calls of `tune` share one set of compilers, take turns on a card, and end by one deadline."""
+    with leaving_the_cores_to_workers(), local_resources([card]) as resources:
+        threads = ThreadPoolExecutor(jobs, initializer=_SHARED.set, initargs=((resources, deadline),))
+        try:
+            yield threads
+        except BaseException:  # such as Ctrl-C, which does not wait for the searches
+            threads.shutdown(wait=False, cancel_futures=True)
+            resources.stop_waiting()
+            raise
+        threads.shutdown()
 
 
 def _open_adapter(stack: ExitStack, target: str | Target) -> Resources | None:

@@ -147,7 +147,7 @@ class Windows:
             return
         moving = replace(moving, inputs=self._specs(moving, arrays, now))
         refusal: Exception | None = None
-        for tops in dict.fromkeys(_tops(moving, now, is_modest=modest) for modest in (False, True)):
+        for tops in dict.fromkeys(tops_of(moving, now, is_modest=modest) for modest in (False, True)):
             sizes = {size.name: size for size in tops}
             try:
                 narrowed = moving.at(**sizes)
@@ -204,7 +204,7 @@ def _float_window(real: Real, seen: Sequence[float]) -> float:
     )
 
 
-def _tops(pipeline: Pipeline, now: Mapping[str, Any], *, is_modest: bool) -> tuple[Size, ...]:
+def tops_of(pipeline: Pipeline, now: Mapping[str, Any], *, is_modest: bool = False) -> tuple[Size, ...]:
     """Return the part of each size's range to tune. They double in turn, for as long as tuning stays affordable."""
     arrays = [x.storage.size for x in (*pipeline.inputs.values(), *pipeline.output_specs)]
     points = [stage.points for stage in pipeline.stages]

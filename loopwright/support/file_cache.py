@@ -53,15 +53,24 @@ def cached(folder: str, key: str, make: Callable[[], bytes]) -> bytes:
 
     A cache that is damaged or read-only only costs time.
     """
-    path = home() / folder / key
+    if (content := recalled(path := home() / folder / key)) is None:
+        keep(folder, path, sealed(content := make()))
+    return content
+
+
+def sealed(content: bytes) -> bytes:
+    """Return an entry's bytes, with a digest by which `recalled` can tell that they are whole."""
+    return digest(content).encode() + b"\n" + content
+
+
+def recalled(path: Path) -> bytes | None:
+    """Return what was sealed and kept at `path`, or None if it is missing or damaged."""
     with contextlib.suppress(OSError):
         check, _, content = path.read_bytes().partition(b"\n")
         if check == digest(content).encode():
             mark_used(path)
             return content
-    content = make()
-    keep(folder, path, digest(content).encode() + b"\n" + content)
-    return content
+    return None
 
 
 def keep(cache: str, path: Path, content: bytes) -> None:
