@@ -3,7 +3,8 @@
     python benchmarks/shipped_dataset.py PART [NAME...] --store new.sqlite
     loopwright dataset shipped new.sqlite --split workloads --out datasets/hopper.parquet --overwrite
 
-The parts are `generated`, `kernels`, `small`, `large` and `composed`, and names choose among their workloads.
+The parts are `generated`, `kernels`, `models`, `small`, `large` and `composed`, and names choose among their
+workloads. `models` needs PyTorch and `transformers`.
 With `--rules` it measures a baseline's spaces, whose records go to `datasets/baselines.parquet`. `composed` also adds
 each application's groupings to `datasets/compositions.json.gz`, unless they are there. `--plan-only` does just that,
 with no GPU.
@@ -37,6 +38,7 @@ from loopwright.measure.workers.resources import local_resources, of_one_model
 from loopwright.search.collection.collector import Collector, Job
 from loopwright.search.collection.composing import composed, jobs_of
 from loopwright.search.collection.tally import Tally
+from loopwright.search.collection.weights import kernels_of_model
 
 WORKLOADS = 375
 TO_TRAIN, HELD_OUT, OF_A_KERNEL = 80, 208, 40
@@ -59,6 +61,18 @@ def kernel_jobs(kinds: list[str], rules: str) -> Iterator[Job]:
         with suppress(lw.Error):
             if len(parts := cut(lw.Space(pipeline, "h200", rules=rules).sample(seed))) > 1:
                 yield from (Job(part.schedule.pipeline, OF_A_KERNEL, rules=rules) for part in parts[-2:])
+
+
+def model_jobs(names: list[str], rules: str) -> Iterator[Job]:
+    """Yield the distinct kernels of the six real models."""
+    from real_models import MODELS
+
+    from loopwright.aten.graphs.models import regions_in
+
+    for case in (MODELS[name] for name in names or MODELS):
+        regions = regions_in(case.built("cuda"), [case.batch("cuda")], training=case.trains)
+        kernels = kernels_of_model(regions, as_target("h200"), as_model(DEFAULT_MODEL))
+        yield from (Job(kernel.pipeline, OF_A_KERNEL, rules=rules) for kernel in kernels)
 
 
 def listed_jobs(spaces: list, names: list[str], rules: str) -> Iterator[Job]:
@@ -88,6 +102,7 @@ def composed_jobs(names: list[str], rules: str) -> list[Job]:
 PARTS = {
     "generated": generated_jobs,
     "kernels": kernel_jobs,
+    "models": model_jobs,
     "small": lambda names, rules: listed_jobs(small_spaces(), names, rules),
     "large": lambda names, rules: listed_jobs(large_spaces(), names, rules),
     "composed": composed_jobs,

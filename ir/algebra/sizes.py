@@ -8,7 +8,7 @@ import math
 import numbers
 import operator
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Final
 
 import numpy as np
 
@@ -22,6 +22,11 @@ if TYPE_CHECKING:  # It goes wherever an `int` does. As a real subclass, it woul
     _Whole = int
 else:
     _Whole = object
+
+
+OPEN_END: Final = 1 << 31
+"""A size that reaches this far has no upper end in practice."""
+_MODEST: Final = 1000
 
 
 def _polynomial(value: Any) -> Polynomial:
@@ -210,6 +215,13 @@ def typical(number: Any) -> Any:
     return (
         number.at({size.name: size.most for size in number.leaves}) if isinstance(number, Symbolic) else largest(number)
     )
+
+
+def modest(number: Any) -> Any:
+    """Return the value when no size is far above its least. NumPy can then make a shape of it, to test a call."""
+    if not isinstance(number, Symbolic):
+        return largest(number)
+    return number.at({size.name: size.between(1, size.least + _MODEST * size.multiple).most for size in number.leaves})
 
 
 def lesser(first: int, *others: int) -> int:

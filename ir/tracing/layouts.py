@@ -9,13 +9,13 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from loopwright.ir.algebra.index import row_major_strides
-from loopwright.ir.algebra.sizes import divides, typical
+from loopwright.ir.algebra.sizes import divides, modest, typical
 from loopwright.ir.algebra.unknowns import is_fixed, possibly, surely
 
 
 def hollow(shape: Sequence[int], strides: Sequence[int]) -> np.ndarray[Any, Any]:
     """Return an array of bytes with this layout and no memory. Its elements must never be touched."""
-    return as_strided(np.zeros(1, np.uint8), [*map(typical, shape)], [*map(typical, strides)], writeable=False)
+    return as_strided(np.zeros(1, np.uint8), [*map(modest, shape)], [*map(modest, strides)], writeable=False)
 
 
 def dense_strides(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:
@@ -53,7 +53,7 @@ def elementwise_order(shape: Sequence[int], operands: Sequence[tuple[Sequence[in
 def reshaped_strides(shape: Sequence[int], strides: Sequence[int], new: Sequence[int]) -> tuple[int, ...] | None:
     """Return the strides of a reshape if it is a view, or None if NumPy makes a copy."""
     try:
-        found = np.reshape(hollow(shape, strides), [*map(typical, new)], copy=False).strides
+        found = np.reshape(hollow(shape, strides), [*map(modest, new)], copy=False).strides
     except ValueError:
         return None
     return found if is_fixed(*shape, *strides, *new) else _run_time_strides(shape, strides, new)

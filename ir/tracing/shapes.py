@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from loopwright.ir.algebra.sizes import divides, greater, lesser, typical, whole
+from loopwright.ir.algebra.sizes import divides, greater, lesser, modest, whole
 from loopwright.ir.algebra.unknowns import RangeError, is_fixed, ranges_of, smallest
 from loopwright.support.integers import ceil_div
 
@@ -28,7 +28,7 @@ def checked_shape(shape: Sequence[int]) -> tuple[int, ...]:
 
 def hollow(shape: Sequence[int]) -> np.ndarray[Any, Any]:
     """Return an array that takes no memory, on which NumPy checks arguments. Each size is at its most."""
-    return np.broadcast_to(np.False_, tuple(map(typical, shape)))
+    return np.broadcast_to(np.False_, tuple(map(modest, shape)))
 
 
 def broadcast_shapes(*given: Any) -> tuple[int, ...]:
@@ -47,7 +47,7 @@ def broadcast_shapes(*given: Any) -> tuple[int, ...]:
 def broadcast_shape(shape: Sequence[int], wanted: Any) -> tuple[int, ...]:
     """Return the shape of `np.broadcast_to`."""
     new = as_extents(wanted)
-    np.broadcast_to(hollow(shape), tuple(map(typical, new)))
+    np.broadcast_to(hollow(shape), tuple(map(modest, new)))
     if broadcast_shapes(shape, new) != new:
         raise ValueError(f"shape {tuple(shape)} does not broadcast to {new} at every size")
     return new

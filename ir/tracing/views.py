@@ -14,7 +14,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from loopwright.ir.algebra.dtypes import BOOL, FLOAT64, INT64, as_dtype
 from loopwright.ir.algebra.expr import Expr, constant, index_operations, index_value
 from loopwright.ir.algebra.index import ZERO, Div, Index, Lookup, Mod, flatten, unflatten
-from loopwright.ir.algebra.sizes import Symbolic, greater, lesser, typical, whole
+from loopwright.ir.algebra.sizes import Symbolic, greater, lesser, modest, whole
 from loopwright.ir.algebra.unknowns import possibly, surely
 from loopwright.ir.pipeline.stage import MOST_FOLDED_OPERATIONS, Stage, axes_of
 from loopwright.ir.tracing import layouts
@@ -195,7 +195,7 @@ def diagonal(a: Traced, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Trac
 @handles(sliding_window_view)
 def sliding_windows(x: Traced, window_shape: Any, axis: Any = None) -> Traced:
     window = as_extents(window_shape)
-    sliding_window_view(hollow(x.shape), tuple(map(typical, window)), axis)
+    sliding_window_view(hollow(x.shape), tuple(map(modest, window)), axis)
     slid = range(x.ndim) if axis is None else normalize_axis_tuple(axis, x.ndim, allow_duplicate=True)
     shape = [*x.shape, *window]
     for dimension, length in zip(slid, window, strict=True):

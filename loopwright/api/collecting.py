@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import numbers
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing
 from dataclasses import replace
-from typing import TYPE_CHECKING, Final
+from typing import TYPE_CHECKING, Any, Final
 
 from loopwright import plugins
+from loopwright.api.from_torch import require_torch
 from loopwright.api.options import check_count, check_progress, check_seed, deadline_after
 from loopwright.cost_model.models.named import DEFAULT_MODEL, ModelLike
 from loopwright.datasets.records.record import Choice, Record
@@ -21,7 +23,7 @@ from loopwright.ir.pipeline.pipeline import Pipeline
 from loopwright.measure.runtime.device import is_shader_target, local_cards
 from loopwright.measure.workers.dask_cluster import dask_resources
 from loopwright.measure.workers.resources import Resources, local_resources, of_one_model
-from loopwright.search.collection import renewal
+from loopwright.search.collection import renewal, weights
 from loopwright.search.collection.collector import Collector, Job
 from loopwright.search.collection.tally import Collection, Tally
 from loopwright.search.rule_sets.named import DEFAULT_RULES, as_rule_set
@@ -35,8 +37,11 @@ DEFAULT_EACH: Final = 100
 
 
 def collect(
-    pipelines: Pipeline | Iterable[Pipeline] | None = None,
+    pipelines: Pipeline | Iterable[Pipeline] | Callable[..., Any] | None = None,
     *,
+    examples: Sequence[Any] = (),
+    training: bool = False,
+    allow: Iterable[str] = (),
     store: str | os.PathLike[str] | None = None,
     records: int | None = None,
     seconds: float | None = None,
@@ -58,11 +63,16 @@ def collect(
     What the store already has of a pipeline counts towards the limits, so the same call resumes a run.
 
     Args:
-        pipelines: What to measure. By default they come from the seeded generator.
+        pipelines: What to measure. By default they come from the seeded generator. A PyTorch module or function is
+            a model, whose distinct kernels are measured.
+        examples: For a model, a tensor or a spec for each of its arguments.
+        training: For a model, whether its backward pass counts too.
+        allow: For a model, the looser arithmetic that its kernels may use.
         store: The SQLite file, by default the one that `tune` uses.
         records: The number of records at which to end.
         seconds: The time after which to end. The generator needs this or `records`.
         each: How many schedules of each pipeline: by default 100, or the given pipelines' even share of `records`.
+            A model's kernels share `records` by their predicted weights.
         exhaustive: Whether to measure every schedule that `pin` leaves.
         pin: Decisions to fix, by name.
         rules: The name of the set of rules whose space is measured.
@@ -89,16 +99,37 @@ def collect(
     if is_shader_target(target):
         name = getattr(target, "name", target)
         raise ArgumentError(f"collect measures CUDA, and {name} is a target of shaders; `tune` stores records of those")
+    jobs: Iterator[Job] = iter(())
+    if callable(pipelines):
+        if pin or exhaustive or kinds:
+            raise ArgumentError("pin, exhaustive and kinds cannot go with a model, whose kernels are of many kinds")
+        regions = _regions(pipelines, examples, training, allow)
+    elif len(examples) or training or allow:
+        raise ArgumentError("examples, training and allow describe a PyTorch model, and none was given")
+    else:
+        regions = {}
+        jobs = jobs if renew else _jobs(pipelines, records, seconds, each, exhaustive, pin or {}, kinds, seed)
     old = _read(renew) if renew else []
-    jobs = iter(()) if renew else _jobs(pipelines, records, seconds, each, exhaustive, pin or {}, kinds, seed)
-    jobs = (replace(job, rules=rules) for job in jobs)
     with _open_resources(devices, scheduler, target, deadline) as resources, closing(Store(store)) as kept:
         tally = Tally(resources.card.name, records or math.inf, deadline, progress)
-        return (
-            renewal.renew(old, resources, kept, tally)
-            if renew
-            else Collector(resources, kept, guide, tally, seed).run(jobs)
-        )
+        if renew:
+            return renewal.renew(old, resources, kept, tally)
+        kernels = weights.kernels_of_model(regions, resources.card.target, guide)
+        every = itertools.chain(jobs, weights.jobs_for(kernels, records, each or (None if records else DEFAULT_EACH)))
+        report = Collector(resources, kept, guide, tally, seed).run(replace(job, rules=rules) for job in every)
+        report.kernels = weights.weighed(kernels, kept, resources.card)
+        return report
+
+
+def _regions(model: Callable[..., Any], examples: Any, training: bool, allow: Iterable[str]) -> Mapping[Pipeline, int]:
+    require_torch("a model")
+    from loopwright.aten.graphs.models import regions_in
+
+    if not isinstance(examples, tuple | list):
+        raise ArgumentError(f"examples must be a tuple with one for each argument, not a {type(examples).__name__}")
+    if not (regions := regions_in(model, examples, training=training, allow=allow)):
+        raise ArgumentError("the model has no operator that Loopwright can take")
+    return regions
 
 
 def _read(datasets: Sequence[Source]) -> list[Record]:

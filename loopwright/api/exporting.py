@@ -34,8 +34,11 @@ def export(
         raise ArgumentError(f"export takes a schedule or a result of tune, not {type(source).__name__}")
     if isinstance(source, Schedule):
         return write(source, None, to, out, name, store, overwrite)
-    measurement = Measurement(source.card, source.time_us) if source.measured and source.card else None
-    return write(source.schedule, measurement, to, out, name, store, overwrite)
+    return write(source.schedule, measurement_of(source), to, out, name, store, overwrite)
+
+
+def measurement_of(result: Result) -> Measurement | None:
+    return Measurement(result.card, result.time_us) if result.measured and result.card else None
 
 
 def write(

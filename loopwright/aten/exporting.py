@@ -208,7 +208,7 @@ def from_torch(function: Callable[..., Any], examples: Sequence[Any], allow: Ite
 
 def _symbols(arguments: Sequence[Any], specs: Iterable[Spec]) -> dict[Any, Any]:
     """Return what each of the graph's symbols stands for: a size, divided by its multiple."""
-    found = {}
+    found: dict[Any, Any] = {}
     for node, described in zip(arguments, specs, strict=True):
         for theirs, ours in zip(node.meta["val"].shape, described.shape, strict=True):
             if isinstance(ours, Symbolic) and isinstance(theirs, torch.SymInt):

@@ -7,6 +7,8 @@ import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from loopwright.aten.alignment import aligned
+from loopwright.aten.narrowing import narrowed
 from loopwright.aten.operators import OPERATORS
 from loopwright.aten.operators.table import as_result
 from loopwright.aten.programs import Call, Program, refusal
@@ -36,7 +38,7 @@ def pipeline_of(
     function.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     try:
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # they advise on NumPy's types
-            return traced(function, list(program.inputs.values()), allow)
+            return narrowed(aligned(traced(function, list(program.inputs.values()), allow)))
     except TraceError as error:  # without the line of whoever called, since an operator's error has the user's
         raise TraceError(str(error.__cause__ if isinstance(error.__cause__, Error) else error)) from error
 

@@ -4,24 +4,27 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+import operator
+from collections.abc import Mapping, Sequence
 from typing import Any, Final
 
 import torch
 
 from loopwright.ir.algebra.dtypes import DType, as_input_dtype
-from loopwright.ir.algebra.sizes import Size, greater, lesser
+from loopwright.ir.algebra.sizes import OPEN_END, Size, greater, lesser
 from loopwright.ir.pipeline.stage import Spec, spec
 from loopwright.support.errors import ArgumentError, TraceError
 
-OPEN_END: Final = 1 << 31
-"""Where a symbol's range ends if PyTorch knows no end."""
-_FUNCTIONS: Final[Mapping[str, Callable[..., Any]]] = {
+_FUNCTIONS: Final[Mapping[str, Any]] = {
     "Add": lambda *terms: sum(terms),
     "Mul": lambda *factors: math.prod(factors),
     "Pow": lambda base, power: math.prod([base] * power) if power > 0 else _refuse(f"{base} ** {power}"),
-    **dict.fromkeys(("FloorDiv", "CleanDiv"), lambda a, b: a // b),
-    **dict.fromkeys(("Mod", "PythonMod"), lambda a, b: a % b),
+    **dict.fromkeys(("FloorDiv", "CleanDiv"), operator.floordiv),
+    **dict.fromkeys(("Mod", "PythonMod"), operator.mod),
+    **dict.fromkeys(("IntTrueDiv", "FloatTrueDiv"), operator.truediv),
+    "ToFloat": lambda value: value * 1.0,
+    "FloatPow": operator.pow,
+    "OpaqueUnaryFn_sqrt": lambda value: value**0.5,
     "Max": lambda *values: functools.reduce(greater, values),
     "Min": lambda *values: functools.reduce(lesser, values),
 }
@@ -38,8 +41,15 @@ def torch_type(dtype: DType) -> torch.dtype:
     return getattr(torch, dtype.name)
 
 
+def hint(number: Any) -> Any:
+    """Return the value that a symbolic number has in the call that is being traced, with no guard on it."""
+    if not isinstance(number, torch.SymInt | torch.SymFloat):
+        return number
+    return number.node.hint if number.node.has_hint() else int(number)
+
+
 def _refuse(expression: object) -> Any:
-    raise TraceError(f"the size {expression} is no polynomial of the inputs' lengths")
+    raise TraceError(f"the number {expression} is no simple formula of the inputs' lengths")
 
 
 class Sizes:
@@ -51,15 +61,17 @@ class Sizes:
         """Each size's value in the call that is being compiled."""
 
     def number(self, value: Any) -> Any:
-        """Return a `SymInt` as a formula of sizes. Any other value is returned as it is."""
-        if isinstance(value, torch.SymFloat | torch.SymBool):
-            _refuse(value)
-        return self._formula(value.node.expr, value.node.shape_env) if isinstance(value, torch.SymInt) else value
+        """Return a symbolic number as a formula of sizes. Any other value is returned as it is."""
+        if not isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
+            return value
+        return self._formula(value.node.expr, value.node.shape_env)
 
     def _formula(self, expression: Any, environment: Any) -> Any:
         if expression.is_Integer:
             return int(expression)
-        if expression.is_Symbol:
+        if expression.is_Number:
+            return float(expression)
+        if expression.is_Symbol and expression.is_integer:
             return self.of_symbols.get(expression) or self._new(expression, environment)
         function = _FUNCTIONS.get(type(expression).__name__) or _refuse(expression)
         return function(*(self._formula(each, environment) for each in expression.args))
@@ -69,7 +81,7 @@ class Sizes:
             raise TraceError("its shape depends on the data")
         bounds = environment.bound_sympy(symbol)
         size = Size(f"size{len(self.of_symbols)}", int(max(bounds.lower, 1)), int(min(bounds.upper, OPEN_END)))
-        self.of_symbols[symbol], self.hints[size.name] = size, int(environment.size_hint(symbol))
+        self.of_symbols[symbol], self.hints[size.name] = size, int(environment.backed_var_to_val[symbol])
         return size
 
     def spec(self, tensor: Any, strides: Sequence[Any] | None = None) -> Spec:

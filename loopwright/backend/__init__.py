@@ -1,7 +1,6 @@
 """`torch.compile(model, backend="loopwright")`: Inductor, with a pass that hands some regions of each graph to us.
 
-`regions` cuts a graph where Inductor would store its values anyway, and `layouts` gives each value at a cut an order.
-Equal regions make one of the `tasks`. `choosing` tunes those, and has each race Inductor's code for it (`racing`).
+`aten.graphs` cuts a graph into tasks. `choosing` tunes those, and has each race Inductor's code for it (`racing`).
 `rewriting` puts one `operator` in the place of each winner. Inductor keeps the rest, and the memory, the CUDA graphs
 and the cache of graphs. `explanations` say what was taken and why.
 """

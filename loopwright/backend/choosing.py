@@ -13,11 +13,11 @@ from typing import Any, Final
 import torch
 
 from loopwright.api.tuning import DEFAULT_BUDGET, side_by_side
+from loopwright.aten.graphs.tasks import Task
 from loopwright.backend.explanations import Verdict, showing_progress
 from loopwright.backend.operator import recipe_of
 from loopwright.backend.racing import Race, Racers
 from loopwright.backend.settings import Settings
-from loopwright.backend.tasks import Task
 from loopwright.codegen.cuda.nvrtc import compiler_version
 from loopwright.ir.pipeline.pipeline import Pipeline
 from loopwright.ir.pipeline.serialization import fingerprint

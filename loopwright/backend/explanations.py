@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+from loopwright.aten.graphs.regions import is_anchor
+from loopwright.aten.graphs.tasks import Task, Tasks
 from loopwright.aten.programs import users_line
-from loopwright.backend.regions import is_anchor
 from loopwright.backend.settings import Settings
-from loopwright.backend.tasks import Task, Tasks
 from loopwright.ir.pipeline.pipeline import Pipeline
 
 

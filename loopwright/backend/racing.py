@@ -17,12 +17,14 @@ from typing import Any, Final, NamedTuple
 import loky
 import numpy as np
 import torch
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.fx.node import map_aggregate
 
+from loopwright.aten.graphs.tasks import Task
 from loopwright.aten.programs import DEVICE, Blank, Call, Program
 from loopwright.aten.sizes import torch_type
 from loopwright.backend import operator
-from loopwright.backend.tasks import Task
 from loopwright.ir.algebra.sizes import at
 from loopwright.ir.pipeline.pipeline import Pipeline
 from loopwright.measure.check import inputs as recipes
@@ -56,7 +58,7 @@ class Race(NamedTuple):
     """The largest relative distance between an output of ours and of theirs."""
 
 
-class _Subject(NamedTuple):
+class Subject(NamedTuple):
     program: Program
     orders: Sequence[Sequence[int]]
     hints: Mapping[str, int]
@@ -64,12 +66,16 @@ class _Subject(NamedTuple):
     """With its sizes fixed."""
     patches: Mapping[str, Any]
 
+    @staticmethod
+    def of(task: Task, patches: Mapping[str, Any]) -> Subject:
+        return Subject(task.program, task.orders, task.hints, task.example, patches)
+
 
 class Rival(NamedTuple):
     """Inductor's code for a region, which one worker is compiling."""
 
     worker: int
-    subject: _Subject
+    subject: Subject
     compiling: Future[None]
 
 
@@ -82,7 +88,7 @@ class Racers:
 
     def compile(self, task: Task, patches: Mapping[str, Any]) -> Rival:
         """Start to compile a task's rival, which goes on while the task is tuned."""
-        subject = _Subject(task.program, task.orders, task.hints, task.example, patches)
+        subject = Subject.of(task, patches)
         number = next(self._turns) % WORKERS
         return Rival(number, subject, self._submit(number, _compile, subject))
 
@@ -109,7 +115,7 @@ class Racers:
             worker.kill()
 
 
-def graph_of(subject: _Subject, device: Any) -> torch.fx.GraphModule:
+def _graph_of(subject: Subject, device: Any) -> torch.fx.GraphModule:
     """Return a region as a graph of its own, whose outputs lie as ours do."""
     graph, aten = torch.fx.Graph(), torch.ops.aten
 
@@ -135,30 +141,33 @@ _rivals: Final[deque[tuple[str, Callable[..., Any]]]] = deque(maxlen=16)
 """What this worker has compiled, by the text of its subject."""
 
 
-def _compile(subject: _Subject) -> None:
-    key, device = repr(subject), torch.device("cuda", 0)
-    if key not in dict(_rivals):
-        specs = [*subject.pipeline.inputs.values()][: len(subject.program.inputs)]
-        with torch._subclasses.FakeTensorMode(shape_env=torch.fx.experimental.symbolic_shapes.ShapeEnv()):
-            fakes = [
-                torch.empty_strided(x.shape, strides_in(x), dtype=torch_type(x.dtype), device=device) for x in specs
-            ]
-        is_tf32 = "tf32" in subject.pipeline.allow
-        torch.backends.cuda.matmul.fp32_precision = torch.backends.cudnn.conv.fp32_precision = (
-            "tf32" if is_tf32 else "ieee"
+def compiled_rival(subject: Subject, device: Any) -> Callable[..., Any]:
+    """Compile a region with Inductor. That needs no memory on the device, and launches nothing."""
+    precision, specs = "tf32" if "tf32" in subject.pipeline.allow else "ieee", [*subject.pipeline.inputs.values()]
+    torch.backends.cuda.matmul.fp32_precision = torch.backends.cudnn.conv.fp32_precision = precision
+    with FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True):
+        fakes = [
+            torch.empty_strided(x.shape, strides_in(x), dtype=torch_type(x.dtype), device=device)
+            for x in specs[: len(subject.program.inputs)]
+        ]
+    with torch.no_grad():
+        compiled: Callable[..., Any] = torch._inductor.compile(
+            _graph_of(subject, device), fakes, {**subject.patches, **_FOR_ONE_REGION}
         )
-        with torch.no_grad():
-            _rivals.append(
-                (key, torch._inductor.compile(graph_of(subject, device), fakes, {**subject.patches, **_FOR_ONE_REGION}))
-            )
+    return compiled
 
 
-def _race(subject: _Subject, recipe: str) -> Race:
+def _compile(subject: Subject) -> None:
+    if repr(subject) not in dict(_rivals):
+        _rivals.append((repr(subject), compiled_rival(subject, torch.device("cuda", 0))))
+
+
+def _race(subject: Subject, recipe: str) -> Race:
     from loopwright.measure.timing.timer import time_in_turns
 
     _compile(subject)
     card, compiled, count = require_card(), dict(_rivals)[repr(subject)], len(subject.program.inputs)
-    rivals = (lambda tensors: operator.REGION(recipe, tensors)), (lambda tensors: compiled(*tensors[:count]))
+    rivals: list[Callable[[Any], Any]] = [functools.partial(operator.REGION, recipe), lambda x: compiled(*x[:count])]
     try:
         with CardLock(card).acquire(), torch.no_grad():
             copies = rotations(sum(spec.bytes for spec in subject.pipeline.inputs.values()), card.target.l2_bytes)

@@ -13,12 +13,12 @@ from torch._inductor.pattern_matcher import stable_topological_sort
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
+from loopwright.aten.graphs.tasks import Task, Tasks, Use
 from loopwright.aten.programs import is_blank
 from loopwright.backend.choosing import verdicts_on
 from loopwright.backend.explanations import explain
 from loopwright.backend.operator import REGION, recipe_of
 from loopwright.backend.settings import Settings
-from loopwright.backend.tasks import Task, Tasks, Use
 from loopwright.jitted.symbolic import outside_the_graph
 
 aten: Final = torch.ops.aten

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Annotated, Final
+from typing import TYPE_CHECKING, Annotated, Any, Final
 
 import typer
 
 from loopwright.cli import flags
 from loopwright.cli.interruption import INTERRUPTED
-from loopwright.cli.output import JsonFlag, print_json
+from loopwright.cli.output import JsonFlag, print_json, print_table
 from loopwright.support.errors import ArgumentError
 
 if TYPE_CHECKING:
@@ -20,9 +20,11 @@ NOTABLE_DRIFT: Final = 0.05
 
 def collect(
     workloads: Annotated[
-        list[str] | None, typer.Argument(help="Catalogue names, or FILE.py:FUNCTION. By default, generated ones.")
+        list[str] | None,
+        typer.Argument(help="Catalogue names, FILE.py:FUNCTION, or one FILE.py:MODULE. By default, generated ones."),
     ] = None,
     inputs: flags.Inputs = None,
+    training: Annotated[bool, typer.Option("--training", help="Also take a module's backward pass.")] = False,
     records: Annotated[int | None, typer.Option(help="Stop when the store has this many of these workloads.")] = None,
     seconds: flags.Seconds = None,
     each: Annotated[
@@ -46,18 +48,27 @@ def collect(
 ) -> None:
     """Measure many schedules into a store, for a dataset. The same command resumes a run."""
     from loopwright.api import collecting
-    from loopwright.cli.parsing import load_workload, parse_devices, parse_list, parse_pins
+    from loopwright.api.from_torch import is_of_torch
+    from loopwright.cli.parsing import as_workload, load_function, parse_devices, parse_inputs, parse_list, parse_pins
     from loopwright.cli.progress import collecting_progress
     from loopwright.datasets.records.store import default_store_path
 
     if (inputs or allow) and not workloads:
         raise ArgumentError("--input and --allow describe a workload of your own; name one, as FILE.py:FUNCTION")
-    pipelines = [load_workload(name, inputs or (), allow or ()) for name in workloads] if workloads else None
+    functions, of_model = {name: load_function(name) for name in workloads or ()}, dict[str, Any]()
+    pipelines: Any = next(filter(is_of_torch, functions.values()), None)
+    if pipelines is None:
+        pipelines = [as_workload(*each, inputs or (), allow or ()) for each in functions.items()] or None
+    elif len(functions) > 1:
+        raise ArgumentError("a PyTorch model's kernels are weighed against each other, so give it alone")
+    else:
+        of_model = {"examples": parse_inputs(inputs or ()), "allow": parse_list(allow)}
     with collecting_progress(records) as progress:
         report = collecting.collect(
             pipelines, store=store, records=records, seconds=seconds, each=each, exhaustive=exhaustive,
             pin=parse_pins(pin or ()), kinds=parse_list(kinds), renew=renew or (), seed=seed, model=model, rules=rules,
-            target=target, devices=parse_devices(devices), scheduler=scheduler, progress=progress,
+            target=target, devices=parse_devices(devices), scheduler=scheduler, progress=progress, training=training,
+            **of_model,
         )  # fmt: skip
     path = str(store or default_store_path())
     if as_json:
@@ -82,4 +93,16 @@ def _print(report: Collection, store: str) -> None:
     if report.drift:
         doubt = ": the card is shared, or throttling" if report.drift > NOTABLE_DRIFT else ""
         print(f"the anchor kernels' times moved by {report.drift:.1%}{doubt}")
+    if report.kernels:
+        head = "kernel", "in the region", "uses", "fastest µs, measured", "weight"
+        rows = [
+            (
+                x["digest"][:12],
+                x["region"],
+                str(x["uses"]),
+                *((f"{x['time_us']:.1f}", f"{x['weight']:.1%}") if x["time_us"] else ("", "")),
+            )
+            for x in report.kernels
+        ]
+        print_table("The model's kernels", head, rows)
     print(f"stored in {store}")

@@ -21,7 +21,7 @@ def compare(
         list[str],
         typer.Argument(
             help="To replay: `shipped`, a name from `loopwright list spaces`, a dataset, or a Kernel Tuner or T4 file. "
-            "To measure live, or with no GPU to predict: a workload, or FILE.py:FUNCTION. "
+            "To measure live, or with no GPU to predict: a workload, FILE.py:FUNCTION or FILE.py:MODULE. "
             "Or one experiment file in TOML."
         ),
     ],

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 def tune(
-    workload: Annotated[str, typer.Argument(help="A name from `loopwright list`, or FILE.py:FUNCTION.")],
+    workload: Annotated[str, typer.Argument(help="A name from `loopwright list`, FILE.py:FUNCTION or FILE.py:MODULE.")],
     inputs: flags.Inputs = None,
     strategy: Annotated[str, typer.Option(help="A name from `loopwright list`, or FILE.py:CLASS.")] = "beam",
     model: Annotated[str | None, typer.Option(help=f"{flags.MODEL_HELP} By default the strategy's own.")] = None,

@@ -16,7 +16,7 @@ from loopwright.codegen.common.identifiers import identifier
 from loopwright.ir.pipeline.pipeline import Pipeline
 from loopwright.ir.pipeline.serialization import fingerprint
 from loopwright.jitted.derived import Derived, Partial, derive
-from loopwright.jitted.operators import LIBRARY, TAGS, Operator, needing_gradients, needs_dispatcher
+from loopwright.jitted.operators import LIBRARY, TAGS, Operator, Run, needing_gradients, needs_dispatcher
 from loopwright.jitted.options import Options
 from loopwright.jitted.signature import FIRST_CALL, Gradients, hidden_from_dynamo
 from loopwright.measure.runtime.writes import written_inputs
@@ -50,9 +50,9 @@ class _Deriver:
         self._name, self._pipeline, self._options = name, pipeline, options
         self._recorders: dict[tuple[int, ...], _Recorder] = {}
 
-    def record(self, tensors: Sequence[Any], wanted: tuple[int, ...], dispatches: bool) -> tuple[Any, ...]:
+    def recording(self, wanted: tuple[int, ...], dispatches: bool) -> Run:
         recorder = self._recorders.get(wanted) or hidden_from_dynamo(self._derive)(wanted)
-        return recorder.record(tensors, wanted, dispatches)
+        return recorder.recording(wanted, dispatches)
 
     def operator(self, wanted: tuple[int, ...]) -> Operator:
         return (self._recorders.get(wanted) or self._derive(wanted)).operator(wanted)
@@ -93,7 +93,12 @@ class _Recorder:
         """Positions among the forward's outputs and inputs, taken as one list."""
         self._has_sizes = bool(forward.sizes)
         self._backward = _Backward(name, gradients) if gradients else None
-        self._direct, self._dispatched = self._function(self._forward.run), self._function(self._forward)
+        self._constants = gradients.constants if isinstance(gradients, Derived) else None
+        self._checked_needs: tuple[bool, ...] | None = None
+        """The last set of inputs that needed gradients, all of which the backward gives."""
+        # With no transform active, `Function.apply` only passes the call on to its base, which is in C++.
+        self._direct = super(torch.autograd.Function, self._function(self._forward.run)).apply  # type: ignore[misc]
+        self._dispatched = self._function(self._forward).apply
 
     def _function(self, run: _Run) -> Any:
         """Return an autograd function whose forward calls `run`."""
@@ -107,13 +112,16 @@ class _Recorder:
     def has_backward(self, wanted: tuple[int, ...]) -> bool:
         return self._gradients is not None
 
-    def record(self, tensors: Sequence[Any], wanted: tuple[int, ...], dispatches: bool) -> tuple[Any, ...]:
-        function = self._dispatched if dispatches else self._direct
-        if not self._written:
-            return tuple(function.apply(*tensors)[: self._returned_count])
+    def recording(self, wanted: tuple[int, ...], dispatches: bool) -> Run:
+        apply, count = self._dispatched if dispatches else self._direct, self._returned_count
+        if self._written:
+            return functools.partial(self._record_writes, apply)
+        return lambda tensors: apply(*tensors)[:count]
+
+    def _record_writes(self, apply: Callable[..., Any], tensors: Sequence[Any]) -> tuple[Any, ...]:
         self._check_writes(tensors)
         overwritten = [n for n in self._written if self._output_count + n in self._saved]
-        outputs = function.apply(*(x.clone() if n in overwritten else x for n, x in enumerate(tensors)))
+        outputs = apply(*(x.clone() if n in overwritten else x for n, x in enumerate(tensors)))
         for n, values in zip(self._written, outputs[self._result_count :], strict=True):
             tensors[n].copy_(values)
         return tuple(outputs[: self._returned_count])
@@ -136,12 +144,19 @@ class _Recorder:
         known = (*outputs, *tensors)
         told = [tensors[0].new_empty((*self._forward.sizes(tensors), 0), dtype=torch.bool)] if self._has_sizes else []
         ctx.save_for_backward(*[known[n] for n in self._saved], *told, *tensors[len(self._pipeline.inputs) :])
-        if isinstance(self._gradients, Derived):
+        if self._constants is not None:
             ctx.set_materialize_grads(False)
-            ctx.mark_non_differentiable(*[outputs[n] for n in self._gradients.constants])
+            if self._constants:
+                ctx.mark_non_differentiable(*[outputs[n] for n in self._constants])
         return outputs
 
     def _differentiate(self, ctx: Any, *incoming: Any) -> tuple[Any, ...]:
+        if (needs := ctx.needs_input_grad) != self._checked_needs:
+            self._check_needs(needs)
+        assert self._backward is not None
+        return tuple(map(self._backward(ctx, incoming).get, range(len(needs))))
+
+    def _check_needs(self, needs: tuple[bool, ...]) -> None:
         name, gradients = self._pipeline.name, self._gradients
         if gradients is None or self._backward is None:
             raise ArgumentError(
@@ -149,24 +164,22 @@ class _Recorder:
                 f"with @{name}.backward, or call it under torch.no_grad() or on detached tensors"
             )
         for position, argument in enumerate(self._pipeline.inputs):
-            if ctx.needs_input_grad[position] and position not in gradients.of_inputs:
+            if needs[position] and position not in gradients.of_inputs:
                 raise ArgumentError(
                     f"argument {argument!r} of {name} requires a gradient, but {gradients.pipeline.name} returns None "
                     "for it; return one, or detach the argument"
                 )
-        read = [incoming[n] for n in gradients.reads if n < self._output_count]
-        found = self._backward(read, lambda: ctx.saved_tensors)
-        return tuple([found.get(position) for position in range(len(ctx.needs_input_grad))])
+        self._checked_needs = needs
 
 
 class _Backward:
     """Runs a backward. Where some outputs have no gradient, it runs a shorter one that leaves their terms out."""
 
     def __init__(self, name: str, gradients: Gradients) -> None:
-        self._gradients = gradients
+        self._gradients, self._read = gradients, [n for n in gradients.reads if n < len(gradients.forward.outputs)]
         self._whole = operator_for(gradients.pipeline, gradients.options, None)
         self._shorter: dict[tuple[int, ...], tuple[Operator, Partial]] = {}
-        if isinstance(gradients, Derived) and sum(n < len(gradients.forward.outputs) for n in gradients.reads) > 1:
+        if isinstance(gradients, Derived) and len(self._read) > 1:
             self._any_shorter = self._register(f"{name}_backward")
 
     def _register(self, name: str) -> Any:
@@ -179,12 +192,12 @@ class _Backward:
         torch.library.register_fake(overload, lambda *given: self._on_shorter(Operator.fake, given), lib=LIBRARY)
         return overload
 
-    def __call__(self, incoming: Sequence[Any], saved: Callable[[], Sequence[Any]]) -> dict[int, Any]:
+    def __call__(self, ctx: Any, incoming: Sequence[Any]) -> dict[int, Any]:
         """Return the gradients that need not be zero, by the position of the forward's input."""
-        absent = [gradient is None for gradient in incoming]
+        absent = [incoming[n] is None for n in self._read]
         if absent and all(absent):  # An earlier pass may have freed what was saved.
             return {}
-        given, of_inputs = [*incoming, *saved()], self._gradients.of_inputs
+        given, of_inputs = [*map(incoming.__getitem__, self._read), *ctx.saved_tensors], self._gradients.of_inputs
         run: _Run = self._whole
         if any(absent):
             run, of_inputs = self._run_shorter, self._shorter_for(given)[1].of_inputs

@@ -14,13 +14,13 @@ import torch
 from torch._dynamo.comptime import comptime
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
+from loopwright.aten.sizes import hint
 from loopwright.jitted import dynamo_guards
 from loopwright.jitted.arrangements import arrangement
 from loopwright.jitted.case import JITTED, Case
 from loopwright.jitted.guards import Guard
 from loopwright.jitted.operators import Operator, needing_gradients
 from loopwright.jitted.signature import Array, split
-from loopwright.jitted.symbolic import hint
 from loopwright.support.errors import TraceError
 from loopwright.support.libraries import is_library
 

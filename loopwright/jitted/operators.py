@@ -6,8 +6,8 @@ kernel that is made for them.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, Final, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, Final, Protocol, TypeAlias
 
 import torch
 from torch._subclasses import FakeTensor
@@ -18,6 +18,7 @@ from loopwright.jitted.keys import is_plain_tensor
 from loopwright.jitted.layouts import Runners
 from loopwright.jitted.options import Options
 from loopwright.jitted.runner import Runner
+from loopwright.jitted.shortcuts import Shortcuts
 from loopwright.jitted.signature import hidden_from_dynamo
 from loopwright.jitted.symbolic import SymbolicShapes
 from loopwright.jitted.windows import Windows
@@ -26,6 +27,7 @@ from loopwright.support.errors import ArgumentError
 
 LIBRARY: Final = torch.library.Library("loopwright", "FRAGMENT")
 TAGS: Final = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
+Run: TypeAlias = Callable[[Sequence[Any]], tuple[Any, ...]]
 
 _dispatch_modes, _function_modes = torch._C._len_torch_dispatch_stack, torch._C._is_torch_function_mode_enabled
 _transforms, _jit_tracing = torch._C._are_functorch_transforms_active, torch._C._is_tracing
@@ -55,8 +57,8 @@ def needing_gradients(tensors: Sequence[Any]) -> tuple[int, ...]:
 class Autograd(Protocol):
     """How an operator's calls are differentiated. `wanted` is what `needing_gradients` returns."""
 
-    def record(self, tensors: Sequence[Any], wanted: tuple[int, ...], dispatches: bool) -> tuple[Any, ...]:
-        """Make a call that autograd records, and return its results. `dispatches` says that it needs the dispatcher."""
+    def recording(self, wanted: tuple[int, ...], dispatches: bool) -> Run:
+        """Return a function that makes a call which autograd records, through the dispatcher if it `dispatches`."""
 
     def operator(self, wanted: tuple[int, ...]) -> Operator:
         """Return an operator for such calls whose name covers their backward, with all that they run registered."""
@@ -71,8 +73,10 @@ class Operator:
         self.name, self._pipeline, self.autograd = name, pipeline, autograd
         self._count, self._writes = len(pipeline.returned_specs), Writes(pipeline)
         self._options, self._shapes, self._runners = options, SymbolicShapes(pipeline), Runners(pipeline, options)
-        self.sizes = self._shapes.sizes
+        self.sizes, self.is_ranged = self._shapes.sizes, pipeline.is_ranged
         self._by_key: dict[object, Runner] = {}
+        self._runs, self._calls = Shortcuts[Run](), {True: Shortcuts[Run](), False: Shortcuts[Run]()}
+        """For fixed shapes: what `run` does, and what a call does with gradients on and off."""
         self._windows: dict[object, Windows] = {}
         parameters = ", ".join(
             f"Tensor(written{n}!) input{n}" if n in self._writes.positions else f"Tensor input{n}"
@@ -86,13 +90,18 @@ class Operator:
         torch.library.register_fake(self.overload, lambda *tensors: self._as_in_schema(self.fake(tensors)), lib=LIBRARY)
 
     def __call__(self, tensors: Sequence[Any]) -> tuple[Any, ...]:
+        shortcuts = self._calls[torch.is_grad_enabled()]
+        is_plain = not (torch.compiler.is_compiling() or _function_modes() or forward_ad._current_level >= 0)
+        if is_plain and (known := shortcuts.find(tensors)):
+            return known(tensors)
         if forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(x).tangent is not None for x in tensors):
             raise ArgumentError("a jitted function has no forward-mode derivative, and was given a dual tensor")
         if needs_dispatcher(tensors):
             results = self.overload(*tensors)
             return (results,) if self._count == 1 else tuple(results or ())
         wanted = needing_gradients(tensors)
-        return self.autograd.record(tensors, wanted, False) if wanted else self.run(tensors)
+        call = self.autograd.recording(wanted, False) if wanted else self.run
+        return (shortcuts.add(tensors, call) if is_plain and not self.is_ranged else call)(tensors)
 
     def _as_in_schema(self, results: tuple[Any, ...]) -> Any:
         return results[0] if self._count == 1 else results or None
@@ -100,23 +109,25 @@ class Operator:
     def _under_autograd(self, keyset: Any, *tensors: Any) -> Any:
         """The dispatcher's kernel for autograd. `register_autograd` would refuse an operator that writes in place."""
         if wanted := needing_gradients(tensors):
-            return self._as_in_schema(self.autograd.record(tensors, wanted, True))
+            return self._as_in_schema(self.autograd.recording(wanted, True)(tensors))
         bump_versions(tensors[n] for n in self._writes.positions)
         with torch._C._AutoDispatchBelowAutograd():
             return self.overload.redispatch(keyset & torch._C._after_autograd_keyset, *tensors)
 
     def run(self, tensors: Sequence[Any]) -> tuple[Any, ...]:
         """Launch the kernel on plain tensors, unseen by PyTorch."""
+        if known := self._runs.find(tensors):
+            return known(tensors)
         floats: Sequence[float] = ()
         if self._options.takes_floats:
             tensors, floats = tensors[:-1], tensors[-1].tolist()
-        if self._pipeline.is_ranged:
+        if self.is_ranged:
             return self._windows_for(tensors).run(tensors, floats)
         key = tuple([(x.shape, x.dtype, x.device, x.stride()) for x in tensors])
         if (runner := self._by_key.get(key)) is None:
             self._check(tensors)
             runner = self._by_key[key] = hidden_from_dynamo(self._runners.of)(tensors)
-        return runner.run(tensors)
+        return self._runs.add(tensors, runner.run)(tensors)
 
     def _windows_for(self, tensors: Sequence[Any]) -> Windows:
         key = tuple([(x.dtype, x.device) for x in tensors])

@@ -8,18 +8,13 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
+from loopwright.aten.sizes import hint
 from loopwright.ir.algebra.formula_text import compiled
+from loopwright.ir.algebra.sizes import OPEN_END
 from loopwright.ir.pipeline.pipeline import Pipeline
 from loopwright.ir.pipeline.size_sources import size_sources
 from loopwright.jitted.signature import Given
-from loopwright.jitted.widening import OPEN_END, Extent
-
-
-def hint(number: Any) -> Any:
-    """Return the value that a symbolic number has in the call that is being traced, with no guard on it."""
-    if not isinstance(number, torch.SymInt | torch.SymFloat):
-        return number
-    return number.node.hint if number.node.has_hint() else int(number)
+from loopwright.jitted.widening import Extent
 
 
 def is_symbolic(number: Any) -> bool:

@@ -6,10 +6,8 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Final, NamedTuple, TypeAlias, TypeVar
 
-from loopwright.ir.algebra.sizes import Size
+from loopwright.ir.algebra.sizes import OPEN_END, Size
 
-OPEN_END: Final = 1 << 31
-"""A size that reaches this far has no upper end in practice."""
 _TINY, _HUGE = 1e-30, 1e30
 _MOST_MULTIPLES_TRIED: Final = 8
 

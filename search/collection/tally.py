@@ -8,6 +8,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 from loopwright.measure.outcome import Outcome
 
@@ -28,6 +29,8 @@ class Collection:
     """The largest share by which an anchor kernel's slowest timing exceeded its fastest."""
     kinds: dict[str, str] = field(default_factory=dict)
     """After a renewal: for each kind that had stale records, "renewed" or still "stale"."""
+    kernels: list[dict[str, Any]] = field(default_factory=list)
+    """For a model: each kernel's `digest`, `region`, `uses`, fastest `time_us` and `weight` in the model's time."""
     seconds: float = 0.0
     interrupted: bool = False
 

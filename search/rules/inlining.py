@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Final
 
-from loopwright.ir.algebra.expr import Load
+from loopwright.ir.algebra.expr import Load, Op
 from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.loops.steps.placement import MAX_INLINED_TERMS
 from loopwright.ir.pipeline.padded_loads import as_padded_load, overlapping_axes
@@ -87,7 +87,21 @@ def _is_better_stored(nests: LoopForest, stage: Stage, readers: list[Stage]) -> 
     """Whether a map that several stages read joins the layers of a chain, so that inlining it would compound."""
     has_several = len(readers) > 1 and stage.reducer is None
     ends_a_layer = has_several and _ends_a_layer(nests, stage, readers) and not _ends_in_a_loss(nests, stage, readers)
-    return ends_a_layer or (has_several and _is_residual(nests, stage))
+    return ends_a_layer or (has_several and _is_residual(nests, stage)) or _rounds_its_source(nests, stage)
+
+
+def _rounds_its_source(nests: LoopForest, stage: Stage) -> bool:
+    """Whether a map rounds a narrow product or filter that only it reads. As its epilogue, it halves the stores."""
+    (value, *_), made = stage.body, [nests[name].stage for name in stage.sources if name in nests.by_name]
+    if stage.reducer or not (isinstance(value, Op) and value.name == "cast") or nests.pipeline.is_oversized(stage):
+        return False
+    return any(
+        source.dtypes == (value.dtype,) and source.size == stage.size and len(nests.readers(source.name)) == 1
+        for source in made
+        if value.dtype.is_narrow
+        and source.reducer
+        and (product_axes(source) or any(map(overlapping_axes, source.loads)))
+    )
 
 
 def _ends_in_a_loss(nests: LoopForest, stage: Stage, readers: list[Stage]) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,14 +35,15 @@ class Window(NamedTuple):
         widths = [(0, 0)] * first + [(before, greater(before, reach - before - n)) for before, reach, n in ends]
         if any(after for _, after in widths):
             x = np.pad(x, widths + [(0, 0)] * (x.ndim - first - rank), constant_values=border)
-        windows = sliding_window_view(x, spans, axis=tuple(range(first, first + rank)))
+        windows: Any = sliding_window_view(x, spans, axis=tuple(range(first, first + rank)))
         starts = (
             slice(0, (count - 1) * stride + 1, stride) for count, stride in zip(places, self.strides, strict=True)
         )
         return windows[*[slice(None)] * first, *starts, ..., *(slice(None, None, step) for step in self.dilations)]
 
 
-class _Convolution(NamedTuple):
+@dataclass(frozen=True)
+class _Convolution:
     """Works with the channels last, where the tensor cores want them, whatever the layout of its arrays."""
 
     window: Window

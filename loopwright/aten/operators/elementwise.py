@@ -13,6 +13,7 @@ from loopwright.aten.operators.table import as_array, as_type, filled, lowers, w
 from loopwright.aten.sizes import our_type, torch_type
 from loopwright.ir.algebra.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType
 from loopwright.ir.algebra.sizes import Symbolic
+from loopwright.ir.algebra.unknowns import is_fixed
 from loopwright.ir.pipeline.stage import Spec
 from loopwright.ir.tracing import erf, views
 from loopwright.ir.tracing.elementwise import astype, is_scalar
@@ -51,7 +52,7 @@ def _in_float32(names: str, function: Callable[..., Any]) -> None:
 def _common_type(*values: Any) -> DType:
     def stand_in(value: Any) -> Any:
         if is_scalar(value):
-            return 1 if isinstance(value, Symbolic) else value
+            return value if is_fixed(value) else 1 if isinstance(value, Symbolic) else 1.0
         return torch.empty([1] * value.ndim, dtype=torch_type(value.element_type), device="meta")
 
     return our_type(torch.result_type(*map(stand_in, values)))
@@ -131,7 +132,8 @@ def _round(out: Spec, x: Any, *, decimals: int) -> Any:
 
 @lowers("clamp clamp.Tensor")
 def _clamp(out: Spec, x: Any, least: Any, most: Any) -> Any:
-    return np.clip(*(None if each is None else as_type(each, out.dtype) for each in (x, least, most)))
+    bounds = (None if each is None else as_type(each, out.dtype) for each in (least, most))
+    return as_type(x, out.dtype).clip(*bounds)
 
 
 lowers("clamp_min clamp_min.Tensor")(lambda out, x, least: _clamp(out, x, least, None))

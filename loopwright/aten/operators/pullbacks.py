@@ -15,7 +15,7 @@ from loopwright.ir.tracing.recording import current
 from loopwright.ir.tracing.trace import traced
 
 
-def pulled_back(function: Callable[..., Any], arrays: Sequence[Traced], position: int, gradient: Traced) -> Any:
+def pulled_back(function: Callable[..., Any], arrays: Sequence[Traced], position: int, gradient: Any) -> Any:
     """Return the gradient of one of a function's arrays, given that of its result."""
     forward = traced(function, [Spec(x.shape, x.element_type) for x in arrays], ())
     (found,) = _inlined(vjp(forward, wrt=position), [*arrays, gradient])

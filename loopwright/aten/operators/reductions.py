@@ -11,7 +11,6 @@ import numpy as np
 
 from loopwright.aten.operators.table import as_type, lowers, wide
 from loopwright.aten.operators.views import along
-from loopwright.ir.algebra.sizes import greater
 from loopwright.ir.pipeline.stage import Spec
 from loopwright.ir.tracing import views
 
@@ -69,7 +68,7 @@ def _variance(out: Spec, x: Any, dims: Any, *, correction: float | None, keepdim
     count, biased = math.prod(x.shape[axis] for axis in axes), np.var(wide(x), axes).reshape(out.shape)
     if not correction:
         return biased
-    return biased * (count / (count - correction) if greater(count - correction, 0) else math.inf)
+    return biased * (count / (count - correction) if count > correction else math.inf)
 
 
 @lowers("var_mean.correction")

@@ -11,11 +11,11 @@ from typing import Any, Final, NamedTuple
 import torch
 from torch.fx import Node
 
+from loopwright.aten.graphs.layouts import Layouts
+from loopwright.aten.graphs.regions import Region, is_anchor, is_view, regions_of
 from loopwright.aten.lowering import pipeline_of
 from loopwright.aten.programs import Program, is_blank, is_field, is_number, name_of, operands, program_of
 from loopwright.aten.sizes import Sizes
-from loopwright.backend.layouts import Layouts
-from loopwright.backend.regions import Region, is_anchor, is_view, regions_of
 from loopwright.cost_model.roofline.bounds import roofline_us
 from loopwright.ir.algebra.dtypes import BOOL
 from loopwright.ir.algebra.unknowns import is_fixed
@@ -180,7 +180,7 @@ def _tf32(region: Region) -> set[str]:
     """Allow TF32 where PyTorch's settings do so for each of a region's float32 products and convolutions."""
     backends, settings = torch.backends, []
     for node in region.nodes:
-        if is_anchor(node) and operands(node)[-1].meta["val"].dtype is torch.float32:
+        if is_anchor(node) and (x := operands(node)[-1].meta["val"]).dtype is torch.float32 and x.is_cuda:
             own = backends.cudnn.conv if "convolution" in name_of(node) else backends.cuda.matmul
             settings.append(own.fp32_precision == "tf32" and "attention" not in name_of(node))
     return {"tf32"} if settings and all(settings) else set()

@@ -23,12 +23,17 @@ from typing import Any, Final, NamedTuple
 import torch
 from networkx.utils import UnionFind
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from loopwright.aten.programs import is_blank, is_field, is_number, name_of, operands
-from loopwright.jitted.symbolic import hint
+from loopwright.aten.sizes import hint
 
 _ANCHORS: Final = re.compile(r"aten\.((add|badd|addb|b|_int_)?mm\b|convolution|_scaled_dot_product)")
 _RESHAPES: Final = ("aten._unsafe_view", "aten.reshape")
+_DEAR: Final = re.compile(
+    r"aten\.(sin|cos|exp|log|pow|erf|tanh|sigmoid|r?sqrt|cum|var|sum|mean|amax|embedding|sort|topk)"
+)
+"""The operators that are not computed again by each region that reads them."""
 MOST_RECOMPUTED: Final = 48
 """Several regions compute a value again only if that takes no more operators than this."""
 
@@ -82,7 +87,8 @@ def _levels(nodes: Sequence[Node], taken: Collection[Node]) -> dict[Node, int]:
 
 def _groups(nodes: Sequence[Node], taken: Collection[Node], levels: dict[Node, int], shared: Collection[Node]) -> Any:
     """Join each node with those of its level that it reads, directly or through what is shared."""
-    groups, behind = UnionFind(), dict[Node, set[Node]]()
+    groups: Any = UnionFind()
+    behind: dict[Node, set[Node]] = {}
     for node in (node for node in nodes if node in taken):
         sources = set().union(*(behind.get(source, ()) for source in operands(node)))
         behind[node] = sources if node in shared else {node}
@@ -106,16 +112,19 @@ def _shared(nodes: Sequence[Node], taken: Collection[Node], levels: dict[Node, i
 
 
 def _cheap_to_repeat(nodes: Sequence[Node], taken: Collection[Node], levels: dict[Node, int]) -> set[Node]:
-    """Return the nodes of level 0 that take few operators, and read no more bytes than they have."""
+    """Return the nodes of level 0 that take a few quick operators, and read no more bytes than they have."""
     behind, cheap = dict[Node, set[Node]](), set()
     for node in (node for node in nodes if node in taken and not levels[node]):
         own = {node}.union(*(behind.get(source, {source}) for source in operands(node)))
         behind[node] = own if len(own) <= MOST_RECOMPUTED else set(itertools.islice(own, MOST_RECOMPUTED + 1))
-        if len(own) <= MOST_RECOMPUTED and sum(_bytes(each) for each in own if each not in taken) <= _bytes(node):
+        is_quick = len(own) <= MOST_RECOMPUTED and not any(_DEAR.match(name_of(each)) for each in own)
+        if is_quick and sum(_bytes(each) for each in own if each not in taken) <= _bytes(node):
             cheap.add(node)
     return cheap
 
 
 def _bytes(node: Node) -> int:
     value = node.meta.get("val")
-    return int(math.prod(map(hint, value.shape)) * value.itemsize) if isinstance(value, torch.Tensor) else 0
+    if not isinstance(value, torch.Tensor) or has_free_unbacked_symbols(value):
+        return 0
+    return int(math.prod(map(hint, value.shape)) * value.itemsize)

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Final
 
 import torch
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.fx.node import map_arg
 
 from loopwright.aten.programs import is_field, is_number, name_of
+from loopwright.aten.sizes import hint
 from loopwright.ir.algebra.index import row_major_strides
-from loopwright.jitted.symbolic import hint
+
+_ANY_LENGTH: Final = 64
 
 
 class Layouts:
@@ -68,9 +71,14 @@ def _depends_on_strides(node: Node) -> bool:
 
 def _on_meta(value: Any) -> Any:
     if not isinstance(value, torch.Tensor):
-        return hint(value)
-    shape, strides = ([hint(number) for number in each] for each in (value.shape, value.stride()))
+        return _likely(value)
+    shape, strides = ([_likely(number) for number in each] for each in (value.shape, value.stride()))
     return torch.empty_strided(shape, strides, dtype=value.dtype, device="meta")
+
+
+def _likely(number: Any) -> Any:
+    """Return a number's value in this call. One that the data decides has none yet, and any will do."""
+    return _ANY_LENGTH if isinstance(number, torch.SymInt) and has_free_unbacked_symbols(number) else hint(number)
 
 
 def _channels_last(result: Any) -> Any:
