@@ -238,9 +238,10 @@ class MatrixProduct(Reduction):
         return (*waits, *super().finish())
 
     def _rounds_singly(self, consumer: Nest) -> bool:
-        """Return whether a consumer rounds the results one by one, as it must before it compares them."""
+        """Return whether a consumer rounds the results one by one, as it must before it compares or keeps them."""
         casts = (x for x in walk(consumer.stage.body) if isinstance(x, Op) and x.name == "cast" and x.dtype.is_narrow)
-        rounded = (unconverted(cast.operands[0]) for cast in casts if cast not in consumer.stage.body)
+        is_kept = consumer.name in self.storage.on_chip
+        rounded = (unconverted(cast.operands[0]) for cast in casts if is_kept or cast not in consumer.stage.body)
         return any(isinstance(value, Load) and value.tensor == self.nest.name for value in rounded)
 
     def _completion(self, results: ThreadTile, *, firmly: bool = False) -> tuple[Node, ...]:

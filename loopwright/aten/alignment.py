@@ -50,7 +50,8 @@ def aligned(pipeline: Pipeline) -> Pipeline:
                 moved[stage.name], stage = (stage, groups), _regrouped(stage, groups, summed)
         strides[stage.name] = row_major_strides(stage.array_shape)
         stages.append(stage)
-    return replace(pipeline, stages=tuple(stages))
+    # A stage can follow a product in its kernel only if all else that it reads was made before that product.
+    return replace(pipeline, stages=tuple(sorted(stages, key=lambda stage: stage.name in leading)))
 
 
 def _in_memory_order(stage: Stage, strides: Mapping[str, Sequence[int]]) -> tuple[Var, ...]:

@@ -42,7 +42,7 @@ def narrowed(pipeline: Pipeline) -> Pipeline:
         if is_free and not stage.reducer and (value := _narrow_value(stage.body[0], name in returned)):
             stage, stored[name] = replace(stage, body=(_rounded(value),)), (name, value.dtype)
         stages.append(stage)
-        is_shared = name in returned or not _has_one_epilogue(given, readers[name], products)
+        is_shared = name in returned or not all(_is_epilogue(given, each, products) for each in readers[name])
         if is_free and name in products and stage.dtypes[0].is_narrow and is_shared:
             result = Load(stage.dtypes[0], name, 0, tuple(axis.index for axis in stage.axes))
             taken.add(own := fresh("rounded", taken))
@@ -65,9 +65,9 @@ def _rounded(value: Expr) -> Expr:
     return value if isinstance(value, Op) and value.name == "cast" else Op(value.dtype, "cast", (value,))
 
 
-def _has_one_epilogue(product: Stage, readers: list[Stage], products: set[str]) -> bool:
-    """Return whether all that reads a product is one map, which can take each result where it is computed."""
-    if len(readers) != 1 or readers[0].reducer or readers[0].size != product.size:
+def _is_epilogue(product: Stage, reader: Stage, products: set[str]) -> bool:
+    """Return whether a reader is a map of this product alone, which can take each result where it is computed."""
+    if reader.reducer or reader.size != product.size:
         return False
-    loads = [load for load in readers[0].loads if load.tensor in products]
+    loads = [load for load in reader.loads if load.tensor in products]
     return len(loads) == 1 and all(index.as_var or not index.terms for index in loads[0].at)

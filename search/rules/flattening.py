@@ -54,7 +54,7 @@ def _with_axes_together(schedule: Schedule, stage: Stage, axes: Sequence[Var]) -
 def _followers(nests: LoopForest, stage: Stage, axes: Sequence[Var]) -> dict[str, list[str]]:
     """Return the stages that will line up with the flattened product, each with its own names for the axes."""
     found = dict[str, list[str]]()
-    for consumer in fusable_consumers(nests, stage, 1, crossing=True) if axes[0] in stage.axes else ():
+    for consumer in fusable_consumers(nests, stage, 1, crossing=True, is_early=True) if axes[0] in stage.axes else ():
         own = {axis.name: axis for axis in consumer.stage.axes + consumer.stage.reduce_axes}
         names = [consumer.frame.get(axis.name, "") for axis in axes]
         is_free = not any(reader.is_shaped or reader.place for reader in nests.readers(consumer.stage.name))

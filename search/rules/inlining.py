@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import Final
 
-from loopwright.ir.algebra.expr import Load, Op
+from loopwright.ir.algebra.expr import Load, Op, walk
+from loopwright.ir.algebra.ops import COSTS
 from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.loops.steps.placement import MAX_INLINED_TERMS
 from loopwright.ir.pipeline.padded_loads import as_padded_load, overlapping_axes
@@ -25,6 +27,9 @@ MAX_SHARED_NODES: Final = 64
 OPERATIONS_A_BYTE, OPERATIONS_A_LAUNCH = 8, 60_000_000
 """About how many operations a card's threads do in the time that it moves one byte, and in that of one launch."""
 LOAD_OPERATIONS: Final = 3
+DEAR_COST: Final = 8
+LARGE_PRODUCT, MANY_ROWS = 1 << 21, 64
+"""With so many results, and so many for each value of a small map, a launch for that map costs less than it saves."""
 MOST_STORED_FOR_REUSE: Final = 1 << 24
 """Up to this many elements, a stage that dwarfs the pipeline's arrays may be stored, if it is read repeatedly."""
 
@@ -49,6 +54,7 @@ def inlining_rule(schedule: Schedule, name: str, choose: Choose, *, is_better_in
         choices = [True, False] if copies * stage.depth * stage.nodes <= most else [False]
     # A product would evaluate it again for every tile.
     is_stored = is_better_in_tiles or _is_better_stored(nests, stage, readers) or _repeats_too_much(nests, stage)
+    is_stored = is_stored or _would_stall_an_epilogue(nests, stage, readers)
     default = not is_stored and all(
         not product_axes(reader)
         or _only_scales(stage, reader)
@@ -81,6 +87,21 @@ def _repeats_too_much(nests: LoopForest, stage: Stage) -> bool:
     repeated = (sum(counts) - stage.size) * stage.depth * (stage.nodes + LOAD_OPERATIONS * len(stage.loads))
     stored = 2 * stage.size * stage.dtypes[0].bytes * OPERATIONS_A_BYTE + OPERATIONS_A_LAUNCH
     return max(counts, default=0) > stage.size and repeated > stored
+
+
+def _would_stall_an_epilogue(nests: LoopForest, stage: Stage, readers: list[Stage]) -> bool:
+    """Whether a small, dear map of the inputs, such as a batch norm's scale, is read beside a later product's results.
+
+    Each thread of the epilogue would compute it for each of its columns, with too few warps to hide the latency.
+    """
+    is_dear = any(isinstance(node, Op) and COSTS[node.name] >= DEAR_COST for node in walk(stage.body))
+    if stage.reducer or not is_dear or not nests.by_name.keys().isdisjoint(stage.sources):
+        return False
+    later = itertools.dropwhile(stage.name.__ne__, nests.by_name)
+    sources = {source for reader in readers for source in reader.sources}
+    sources |= {source for name in sources & nests.by_name.keys() for source in nests[name].stage.sources}
+    made = (nests[name].stage for name in later if name in sources)
+    return any(product_axes(x) and x.size >= max(LARGE_PRODUCT, MANY_ROWS * stage.size) for x in made)
 
 
 def _is_better_stored(nests: LoopForest, stage: Stage, readers: list[Stage]) -> bool:
