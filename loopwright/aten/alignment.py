@@ -45,9 +45,10 @@ def aligned(pipeline: Pipeline) -> Pipeline:
             order = stage.axes if stage.name in outputs | factors else _in_memory_order(stage, strides)
             runs = _runs(stage, leading if stage.name in factors else stage.sources)
             groups, summed = _grouped(order, runs), _grouped(stage.reduce_axes, runs)
-            leading.update([stage.name] if leading.intersection(stage.sources) else [])
             if len(groups) + len(summed) < len(stage.axes + stage.reduce_axes) or order != stage.axes:
                 moved[stage.name], stage = (stage, groups), _regrouped(stage, groups, summed)
+        if leading.intersection(stage.sources):
+            leading.add(stage.name)
         strides[stage.name] = row_major_strides(stage.array_shape)
         stages.append(stage)
     # A stage can follow a product in its kernel only if all else that it reads was made before that product.

@@ -13,7 +13,7 @@ from typing import Any, Final
 import torch
 
 from loopwright.api.tuning import DEFAULT_BUDGET, side_by_side
-from loopwright.aten.graphs.tasks import Task
+from loopwright.aten.graphs.tasks import Task, as_own_fault
 from loopwright.backend.explanations import Verdict, showing_progress
 from loopwright.backend.operator import recipe_of
 from loopwright.backend.racing import Race, Racers
@@ -123,6 +123,8 @@ class _Chooser:
                 verdict = Verdict(True, "all is taken", options)
         except Error as error:  # it may be a lack of memory, so it is not remembered
             return Verdict(False, str(error).splitlines()[0])
+        except Exception as error:
+            return Verdict(False, as_own_fault(task.pipeline.name, error))
         keep("jit", self._path(task), sealed(json.dumps(verdict).encode()))
         return verdict
 

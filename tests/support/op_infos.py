@@ -63,3 +63,25 @@ def assert_close(found, expected):
         wanted, tolerance = theirs.detach().double().numpy(), TOLERANCES[theirs.dtype]
         scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
         np.testing.assert_allclose(ours.astype(np.float64), wanted, rtol=tolerance, atol=tolerance * min(scale, 30))
+
+
+def as_one(samples):
+    """Join samples into one function, which takes one compilation."""
+    samples = [(function, tensors) for function, tensors in samples if _is_accepted(function, tensors)]
+
+    def function(*tensors):
+        results, start = [], 0
+        for own, given in samples:
+            results += own(*tensors[start : start + len(given)])
+            start += len(given)
+        return tuple(results)
+
+    return function, [tensor for _, tensors in samples for tensor in tensors]
+
+
+def _is_accepted(function, tensors):
+    try:
+        eager(function, tensors)
+    except (RuntimeError, IndexError):
+        return False
+    return True

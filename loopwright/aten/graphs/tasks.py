@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import logging
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -130,6 +131,8 @@ class Tasks:
                 self._tasks[key] = Task(program, orders, device, sizes.hints, pipeline)
             except Error as error:
                 self._tasks[key] = _cause(error)
+            except Exception as error:
+                self._tasks[key] = as_own_fault(name, error)
         if isinstance(task := self._tasks[key], str):
             self.left[name, task] += 1
         else:
@@ -143,6 +146,13 @@ def _obstacle(calls: Sequence[Node]) -> str | None:
     if all(is_view(node) or name_of(node).endswith("copy_") for node in later):
         return None
     return "the graph changes a tensor in mid-course"
+
+
+def as_own_fault(name: str, error: Exception) -> str:
+    """Log an error that no input should cause, and return it as a cause. The model can still run without the region."""
+    message = "warning: a fault in Loopwright leaves the region %s to Inductor"
+    logging.getLogger("loopwright").warning(message, name, exc_info=error)
+    return f"a fault in Loopwright: {type(error).__name__}: {error}"
 
 
 def _cause(error: Error) -> str:

@@ -20,7 +20,7 @@ from loopwright.ir.tracing.elementwise import astype, is_scalar
 
 _AS_IN_NUMPY: Final = (
     "abs acos acosh asin asinh atan atanh ceil cos cosh exp exp2 expm1 floor log log10 log1p log2 sin sinh sqrt tan "
-    "tanh trunc round bitwise_not maximum minimum fmax fmin atan2 hypot nextafter logaddexp"
+    "tanh trunc round bitwise_not maximum minimum fmax fmin atan2 hypot nextafter logaddexp gcd lcm"
 )
 _WITH_SCALARS: Final = {
     "mul": np.multiply, "div": np.divide, "remainder": np.remainder, "fmod": np.fmod, "copysign": np.copysign,

@@ -13,6 +13,7 @@ from loopwright.aten.operators.table import as_type, lowers, wide
 from loopwright.aten.operators.views import along
 from loopwright.ir.pipeline.stage import Spec
 from loopwright.ir.tracing import views
+from loopwright.ir.tracing.array import as_traced
 
 
 def _axes(x: Any, dims: Any) -> tuple[int, ...]:
@@ -139,4 +140,5 @@ def _search(out: Spec, edges: Any, x: Any, *, out_int32: bool, right: bool, side
     return (~(edges > x[..., None] if right or side == "right" else edges >= x[..., None])).sum(-1)
 
 
+lowers("searchsorted.Scalar")(lambda out, edges, x, **options: _search(out, edges, as_traced(x), **options))
 lowers("bucketize.Tensor")(lambda out, x, edges, **options: _search(out, edges, x, side=None, sorter=None, **options))

@@ -19,10 +19,7 @@ from loopwright.ir.tracing.layouts import is_dense, order_of
 from loopwright.support.errors import TraceError
 
 
-@lowers(
-    "view reshape _unsafe_view squeeze squeeze.dim squeeze.dims unsqueeze alias detach clone lift_fresh_copy "
-    "prims.view_of prims.collapse_view prims.split_dim prims.squeeze"
-)
+@lowers("view reshape _unsafe_view squeeze squeeze.dim squeeze.dims unsqueeze alias detach clone lift_fresh_copy")
 def _reshaped(out: Spec, x: Any, *_: Any, **__: Any) -> Any:
     return x.reshape(out.shape)
 
@@ -35,12 +32,6 @@ lowers("flip prims.rev")(lambda out, x, dims: np.flip(x, tuple(dims)) if x.ndim 
 lowers("diagonal")(lambda out, x, offset, first, second: np.diagonal(x, offset, first, second))
 lowers("repeat")(lambda out, x, repeats: np.tile(x, tuple(repeats)))
 lowers("view.dtype")(lambda out, x, dtype: x.view(out.dtype.numpy))
-
-
-@lowers("prims.broadcast_in_dim")
-def _broadcast_in_dim(out: Spec, x: Any, shape: Any, dims: Sequence[int]) -> Any:
-    own = dict(zip(dims, x.shape, strict=True))
-    return np.broadcast_to(x.reshape([own.get(d, 1) for d in range(len(shape))]), out.shape)
 
 
 @lowers("as_strided")
