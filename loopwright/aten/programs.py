@@ -18,6 +18,8 @@ from loopwright.support.errors import TraceError
 
 _FRAME: Final = re.compile(r'File "(?P<path>.+)", line (?P<number>\d+), in .*\n(?: +(?!File ")(?P<text>.*))?')
 _OURS_OR_PYTORCHS: Final = re.compile(r"[/\\](torch|loopwright[/\\](aten|backend))[/\\]|^<")
+LINE: Final = "loopwright_line"
+"""The key of the user's line among a node's custom notes, which PyTorch passes on to what it decomposes into."""
 DEVICE: Final = "the device"
 """Stands for a device among a call's arguments. A program runs on whichever its arrays are on."""
 _FOR_PYTORCH_ALONE: Final = frozenset({
@@ -112,6 +114,8 @@ def name_of(node: Node) -> str:
 
 def users_line(node: Node) -> str:
     """Return the innermost line that made a node and is not PyTorch's own, or nothing if the graph does not tell."""
+    if line := node.meta.get("custom", {}).get(LINE):
+        return str(line)
     frames = _FRAME.finditer(node.meta.get("stack_trace") or "")
     for frame in reversed([frame for frame in frames if not _OURS_OR_PYTORCHS.search(frame["path"])]):
         return f"{frame['path']}, line {frame['number']}" + (f": {frame['text']}" if frame["text"] else "")

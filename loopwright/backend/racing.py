@@ -143,8 +143,9 @@ _rivals: Final[deque[tuple[str, Callable[..., Any]]]] = deque(maxlen=16)
 
 def compiled_rival(subject: Subject, device: Any) -> Callable[..., Any]:
     """Compile a region with Inductor. That needs no memory on the device, and launches nothing."""
-    precision, specs = "tf32" if "tf32" in subject.pipeline.allow else "ieee", [*subject.pipeline.inputs.values()]
-    torch.backends.cuda.matmul.fp32_precision = torch.backends.cudnn.conv.fp32_precision = precision
+    # These are PyTorch's older switches. Once a newer one is set, the parts of PyTorch that read these raise.
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = "tf32" in subject.pipeline.allow
+    specs = [*subject.pipeline.inputs.values()]
     with FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True):
         fakes = [
             torch.empty_strided(x.shape, strides_in(x), dtype=torch_type(x.dtype), device=device)

@@ -60,7 +60,8 @@ class _Editor:
     def replace(self, task: Task, use: Use, recipe: str) -> None:
         region = use.region
         with self._graph.inserting_before(region.outputs[0]):
-            inputs = list(region.inputs)
+            # Inductor fails on an operator that is not its own, if that reads one of the graph's constants directly.
+            inputs = [self._call(aten.lift_fresh_copy.default, x) if x.op == "get_attr" else x for x in region.inputs]
             if use.symbols:
                 lengths = [*map(self._number, use.symbols), 0]
                 inputs.append(self._call(aten.empty.memory_format, lengths, dtype=torch.bool, device=task.device))
