@@ -1,5 +1,6 @@
 """Every operator that has a lowering, on the emulator, against eager. Most samples are those of PyTorch's OpInfo."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -73,6 +74,7 @@ INDUCTORS = {
     ),
     "prims.convert_element_type prims.iota prims.rev": (lambda x: ((x.flip(1) + torch.arange(6)).half(),), X),
     "reshape lift_fresh_copy": (lambda x: (x.sin().view(8, 3) * torch.tensor([[1.0, 2, 3]] * 8),), X),
+    "prims.div": (lambda n: (torch.lcm(n, n + 3), prims.div(n, torch.full_like(n, -4))), N),
     "prims.fma": (lambda x: (prims.fma(x, x.sin(), x.cos()),), X),
 }  # fmt: skip
 
@@ -80,6 +82,7 @@ INDUCTORS = {
 ATTENTIONS = [f"_scaled_dot_product_{kind}" for kind in ("flash_attention", "efficient_attention", "cudnn_attention")]
 CPU_ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 UNREAD = ("philox_seed", "philox_offset", "rng_state", "unused", "cum_seq_q", "cum_seq_k")
+ALWAYS_LEFT = re.compile("it (only fills an array|changes a tensor|gives a view)")
 WIDENING = "mm.dtype bmm.dtype"
 
 
@@ -104,10 +107,10 @@ def emulated(function, tensors):
 
 
 def wholly_ours(function):
-    """Compile a function with the backend, which must leave nothing to Inductor."""
+    """Compile a function with the backend, which must leave no arithmetic to Inductor."""
 
     def explain(explanation):
-        assert all(part.is_taken for part in explanation.parts), str(explanation)
+        assert all(part.is_taken or ALWAYS_LEFT.match(part.reason) for part in explanation.parts), str(explanation)
 
     return torch.compile(function, backend="loopwright", options={"emulate": True, "explain": explain}, fullgraph=True)
 

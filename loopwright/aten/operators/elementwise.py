@@ -117,6 +117,20 @@ def _divide(out: Spec, first: Any, second: Any, *, rounding_mode: str | None) ->
     return np.trunc(first / second) if out.dtype.is_float else (first - np.fmod(first, second)) // second
 
 
+@lowers("prims.div")
+def _divide_as_in_c(out: Spec, first: Any, second: Any) -> Any:
+    return _divide(out, first, second, rounding_mode=None if out.dtype.is_float else "trunc")
+
+
+def _with_term(term: Callable[..., Any], out: Spec, *operands: Any, value: Any) -> Any:
+    start, first, second, value = _operands(out.dtype, *operands, value)
+    return start + value * term(first, second)
+
+
+lowers("addcmul")(functools.partial(_with_term, np.multiply))
+lowers("addcdiv")(functools.partial(_with_term, np.divide))
+
+
 @lowers("pow.Tensor_Tensor pow.Tensor_Scalar pow.Scalar")
 def _power(out: Spec, base: Any, exponent: Any) -> Any:
     base, exponent = _operands(out.dtype, base, exponent)

@@ -68,6 +68,11 @@ def _select(out: Spec, x: Any, dim: int, index: Any) -> Any:
     return x[along(x, dim, index)]
 
 
+@lowers("unbind.int")
+def _unbind(outs: Any, x: Any, dim: int) -> Any:
+    return [x[along(x, dim, index)] for index in range(len(outs))]
+
+
 @lowers("split_with_sizes")
 def _split_with_sizes(outs: Any, x: Any, lengths: Sequence[int], dim: int) -> Any:
     return [x[along(x, dim, slice(*ends))] for ends in itertools.pairwise(itertools.accumulate(lengths, initial=0))]
