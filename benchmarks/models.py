@@ -100,10 +100,10 @@ def race(name: str, compilers: list[str], options: dict) -> dict[str, dict]:
     import torch
     from real_models import MODELS
 
-    torch.backends.cudnn.conv.fp32_precision = "ieee"
+    torch.backends.cudnn.allow_tf32 = False
     model = MODELS[name].built("cuda")
     exact = _stepper(name, copy.deepcopy(model).float(), None)()
-    torch.backends.cudnn.conv.fp32_precision = "tf32"
+    torch.backends.cudnn.allow_tf32 = True
     steps = {"eager": _stepper(name, model, None), **{x: _stepper(name, model, x, options) for x in compilers}}
     found: dict[str, dict] = {}
     for label, step in steps.items():
