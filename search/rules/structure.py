@@ -51,10 +51,23 @@ def axes_as_read(nests: LoopForest, stage: Stage, value: Expr) -> list[Var]:
 
 def is_along_rows(nests: LoopForest, stage: Stage) -> bool:
     """Whether the terms of one result are the neighbours in memory, and not the results."""
+    if _is_shaped_by_a_reader(nests, stage):
+        return True
     lead = lead_load(nests, stage)
     moving = axes_by_stride(stage, lead, nests.shape(lead.tensor)) if lead else ()
     fastest = moving[-1:] or [axis for axis in stage.axes if axis.extent > 1][-1:]
     return stage.terms > 1 and (stage.points == stage.terms or any(a in stage.folded_axes for a in fastest))
+
+
+def _is_shaped_by_a_reader(nests: LoopForest, stage: Stage) -> bool:
+    """Whether a reduction loads nothing along its terms, and a map that reads it writes a row of as many.
+
+    The gradient of a cross entropy sums a one-hot row in this way. Only the map's loads and stores then matter.
+    """
+    if stage.depth == 1 or any(not load.variables.isdisjoint(stage.reduce_axes) for load in stage.loads):
+        return False
+    maps = (nest.stage for nest in nests.readers(stage.name) if nest.stage.reducer is None)
+    return any(each.size == stage.points and each.shape[-1:] == (stage.depth,) for each in maps)
 
 
 def in_memory_order(nests: LoopForest, stage: Stage, axes: Sequence[Var]) -> list[Var]:
