@@ -4,25 +4,22 @@ from __future__ import annotations
 
 import functools
 import inspect
-import itertools
 import keyword
 import re
-import sys
 import traceback
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from types import FrameType
 from typing import Any, Final, NamedTuple
 
 import numpy as np
 import torch
-from torch._subclasses import FakeTensorMode
+from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.export.graph_signature import InputKind, OutputKind
-from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
+from loopwright.aten.calling import Flat, line_among
 from loopwright.aten.lowering import pipeline_of
 from loopwright.aten.operators import OPERATORS
-from loopwright.aten.programs import LINE, is_number, program_of
+from loopwright.aten.programs import is_number, program_of
 from loopwright.aten.sizes import Sizes, our_type, torch_type
 from loopwright.ir.algebra.index import row_major_strides
 from loopwright.ir.algebra.sizes import Size, Symbolic, at
@@ -30,7 +27,6 @@ from loopwright.ir.algebra.unknowns import is_fixed
 from loopwright.ir.pipeline.pipeline import Pipeline
 from loopwright.ir.pipeline.stage import Spec, spec
 from loopwright.ir.tracing.array import as_traced
-from loopwright.ir.tracing.refusals import users_line
 from loopwright.support.errors import ArgumentError, TraceError
 from loopwright.support.names import fresh
 
@@ -49,43 +45,6 @@ class Exported(NamedTuple):
     """The positions of the module's parameters."""
 
 
-class _NotingLines(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
-    """Gives each new node the user's line. PyTorch itself notes only lines in a method that is named `forward`."""
-
-    def __torch_function__(self, function: Any, _: Any, arguments: Any = (), options: Any = None) -> Any:
-        result, mode = function(*arguments, **(options or {})), get_proxy_mode()
-        nodes = reversed(mode.tracer.graph.nodes) if mode else ()
-        for node in itertools.takewhile(lambda node: LINE not in node.meta.get("custom", ()), nodes):
-            line = _users_line(traceback.walk_stack(inspect.currentframe())).removeprefix("\n  at ")
-            node.meta["custom"] = {**node.meta.get("custom", {}), LINE: line}
-        return result
-
-
-class _Flat(torch.nn.Module):  # type: ignore[misc]
-    """Takes a module's parameters and buffers after its arguments, and returns its tensors in a flat tuple."""
-
-    def __init__(self, function: Callable[..., Any], state: Sequence[str]) -> None:
-        super().__init__()
-        self._call = functools.partial(_called, function, state)
-
-    def forward(self, *tensors: Any) -> Any:
-        with _NotingLines():
-            returned = self._call(tensors)
-        if isinstance(returned, torch.Tensor | None):
-            return returned
-        leaves = [leaf for leaf in torch.utils._pytree.tree_leaves(returned) if leaf is not None]
-        for leaf in (leaf for leaf in leaves if not isinstance(leaf, torch.Tensor)):
-            raise TraceError(f"it must return tensors, but returned a {type(leaf).__name__}")
-        return tuple(leaves)
-
-
-def _called(function: Callable[..., Any], state: Sequence[str], tensors: Sequence[Any]) -> Any:
-    if not isinstance(function, torch.nn.Module):
-        return function(*tensors)
-    count = len(tensors) - len(state)
-    return torch.func.functional_call(function, dict(zip(state, tensors[count:], strict=True)), tensors[:count])
-
-
 def exported(function: Callable[..., Any], examples: Sequence[Any]) -> Exported:
     """Export a function or a module for tensors like `examples`, which may be specs. No values are read."""
     if not callable(function) or isinstance(function, type):
@@ -102,17 +61,15 @@ def exported(function: Callable[..., Any], examples: Sequence[Any]) -> Exported:
     fakes, shapes = _fakes(inputs.values(), next(devices, torch.device("cpu")))
     try:
         with warnings.catch_warnings(action="ignore"):
-            program = torch.export.export(_Flat(function, [*state]), tuple(fakes), dynamic_shapes=shapes, strict=False)
+            flat = Flat(function, [*state.values()])
+            program = torch.export.export(flat, tuple(fakes), dynamic_shapes=shapes, strict=False)
     except Exception as error:
         cause = (str(error).strip() or type(error).__name__).split("\n\n")[0]
-        line = _users_line(reversed([*traceback.walk_tb(error.__traceback__)]))
+        line = line_among(reversed([*traceback.walk_tb(error.__traceback__)]))
         raise TraceError(f"PyTorch cannot export {name}: {cause}{line}") from error
+    if any(isinstance(constant, FakeTensor) for constant in program.constants.values()):  # PyTorch would crash on it
+        raise TraceError(f"{name} uses a tensor that PyTorch cannot follow back to the inputs")
     return Exported(name, program, inputs, fakes, range(len(examples), len(examples) + len(weights)))
-
-
-def _users_line(frames: Iterable[tuple[FrameType, int]]) -> str:
-    passed = {"torch", "sympy", *sys.stdlib_module_names}
-    return users_line(x for x in frames if x[0].f_globals.get("__name__", "torch").partition(".")[0] not in passed)
 
 
 def _argument_names(function: Callable[..., Any], name: str, count: int) -> list[str]:

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Final
 
 import torch
+from torch._dynamo.source import TensorPropertySource
 
 from loopwright.ir.algebra.dtypes import DType, as_input_dtype
 from loopwright.ir.algebra.sizes import OPEN_END, Size, greater, lesser
@@ -80,7 +81,10 @@ class Sizes:
         if environment.is_unbacked_symint(symbol):
             raise TraceError("its shape depends on the data")
         bounds = environment.bound_sympy(symbol)
-        size = Size(f"size{len(self.of_symbols)}", int(max(bounds.lower, 1)), int(min(bounds.upper, OPEN_END)))
+        is_length = any(isinstance(x, TensorPropertySource) for x in environment.var_to_sources.get(symbol, ()))
+        if bounds.lower < 1 or (bounds.upper > OPEN_END and not is_length):
+            raise TraceError("it reads an integer that changes, and that may lie outside the range of a length")
+        size = Size(f"size{len(self.of_symbols)}", int(bounds.lower), int(min(bounds.upper, OPEN_END)))
         self.of_symbols[symbol], self.hints[size.name] = size, int(environment.backed_var_to_val[symbol])
         return size
 

@@ -29,7 +29,9 @@ class _Pass(CustomGraphPass):  # type: ignore[misc]
     def __call__(self, graph: torch.fx.Graph) -> None:
         for other in self._earlier:
             other(graph)
-        rewrite(graph, self._settings, self._patches)
+        # Inductor also passes the bodies of cond, loops and FlexAttention, whose operators and strides it prescribes.
+        if "user_visible_output_idxs" in graph.output_node().meta:
+            rewrite(graph, self._settings, self._patches)
 
     def uuid(self) -> str | None:
         """Return the pass's part of the key of Inductor's cache. None makes it run, so that it can explain itself."""

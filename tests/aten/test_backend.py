@@ -108,6 +108,27 @@ def test_dynamic_shapes_share_one_graph(device, launched):
     assert len(explanations) == 1 and len(launched) == 3 and not left(explanations)
 
 
+def test_an_integer_that_changes_may_be_zero_negative_or_huge(device, launched):
+    def function(x, start, step):
+        return x[start : start + 2].cumsum(0), (x * x).sum() + step
+
+    run, x = compiled(function), torch.arange(9, device=device)
+    for start, step in [(1, 1), (2, 2), (0, 0), (4, -3), (3, 2**40)]:
+        torch.testing.assert_close(run(x, start, step), function(x, start, step))
+    assert len(launched) >= 5
+
+
+def test_the_body_of_a_branch_is_left_alone(device, launched):
+    def function(x, weights):
+        return torch.cond(x.sum() > 0, nn.functional.conv2d, lambda x, _: 2 * x, (x, weights))
+
+    run, x, weights = compiled(function), torch.randn(2, 2, 3, 3, device=device), torch.randn(2, 2, 1, 1, device=device)
+    for each in (x, -x):
+        wanted = nn.functional.conv2d(each, weights) if each.sum() > 0 else 2 * each
+        torch.testing.assert_close(run(each, weights), wanted)
+    assert launched == ["sum_gt"] * 2
+
+
 def test_what_cannot_be_taken_is_left_and_named(device, launched, capsys):
     def function(x):
         return torch.linalg.cholesky(x @ x.T + torch.eye(4, device=x.device)).tanh()

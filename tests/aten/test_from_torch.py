@@ -82,6 +82,47 @@ def test_a_change_of_an_argument_or_a_buffer_is_a_write():
     assert weights.tolist() == [1, 0, -1, -2]
 
 
+class Forgetful(nn.Module):
+    table = None
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("last", torch.zeros(3))
+        self.register_buffer("mean", torch.ones(3))
+        self.layers = nn.Sequential(layer := nn.Linear(3, 3), nn.Tanh(), layer)
+
+    def forward(self, x):
+        if self.table is None:
+            self.table = torch.arange(3.0).cos()
+        before = self.last
+        self.layers[0].bias.data.mul_(0.5)
+        self.last, self.mean = self.mean, 0.9 * self.mean + x
+        return before, self.layers(self.mean) * self.table
+
+
+def test_assignments_to_buffers_are_writes_and_the_module_is_left_as_it_was():
+    module, x = Forgetful(), torch.randn(3)
+    before = [*module.parameters(), *module.buffers()]
+    kernel, arrays = default_kernel(lw.from_torch(module, x)), [*map(as_numpy, (x, *before))]
+    assert module.table is None and [*map(id, before)] == [*map(id, (*module.parameters(), *module.buffers()))]
+    for _ in range(2):
+        assert_close([*kernel.emulate(*arrays), *arrays[1:]], [*module(x), *module.parameters(), *module.buffers()])
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda self, x: setattr(self.mean, "data", x), "use copy_"),
+        (lambda self, x: setattr(self, "mean", x[1:]), "assigns to mean, which must then keep its shape"),
+    ],
+)
+def test_an_assignment_that_cannot_be_a_write_is_refused(change, message):
+    module = type("Changing", (Forgetful,), {"forward": change})()
+    with pytest.raises(lw.Error, match=message):
+        lw.from_torch(module, torch.ones(3))
+    assert module.mean.tolist() == [1, 1, 1]
+
+
 def test_a_size_may_be_a_range():
     pipeline = lw.from_torch(lambda x: x.log_softmax(1) / x.shape[0], lw.spec((lw.Size("rows", 1, 300), 10)))
     kernel = default_kernel(pipeline)
