@@ -49,7 +49,7 @@ def _called(function: Callable[..., Any], state: Sequence[Any], tensors: Sequenc
     stand_ins = dict(zip(map(id, state), tensors[count:], strict=True))
     tables = [table for layer in layers for table in (layer._parameters, layer._buffers)]
     slots = [(table, key, stand_ins[id(x)]) for table in tables for key, x in table.items() if x is not None]
-    saved = [(table, dict(table)) for table in (*tables, *map(vars, layers))]
+    saved = [(table, dict(table)) for table in (*tables, *(layer.__dict__ for layer in layers))]
     try:
         for table, key, stand_in in slots:
             table[key] = stand_in
@@ -60,7 +60,7 @@ def _called(function: Callable[..., Any], state: Sequence[Any], tensors: Sequenc
             table.update(contents)
 
 
-def _with_assignments_written(returned: Any, slots: Sequence[tuple[dict[str, Any], str, Any]]) -> Any:
+def _with_assignments_written(returned: Any, slots: Sequence[tuple[Any, str, Any]]) -> Any:
     """Turn each `self.buffer = value` into a write. All values are copied first, since they may be the old buffers."""
     changes = [(key, old, table.get(key)) for table, key, old in slots if table.get(key) is not old]
     for key, old, new in changes:
