@@ -14,7 +14,7 @@ from loopwright.ir.pipeline.pipeline import pipeline_from_json
 from loopwright.ir.pipeline.serialization import compact_json, fingerprint
 from loopwright.ir.schedule.schedule import Schedule, schedule_from_parts
 from loopwright.measure.outcome import Outcome, Status
-from loopwright.measure.runtime.device import SHADER_COMPILER
+from loopwright.measure.runtime.device import SHADER_COMPILER, Card
 from loopwright.support.errors import Error, FormatError
 from loopwright.support.version import VERSION
 
@@ -48,6 +48,10 @@ class Setting(NamedTuple):
     driver: str
     compiler: str
     loopwright: str = VERSION
+
+    @staticmethod
+    def of(card: Card) -> Setting:
+        return Setting(card.name, card.clock_mhz, card.driver, card.compiler)
 
 
 class Record(NamedTuple):

@@ -27,7 +27,7 @@ def checked_shape(shape: Sequence[int]) -> tuple[int, ...]:
 
 
 def hollow(shape: Sequence[int]) -> np.ndarray[Any, Any]:
-    """Return an array that takes no memory, on which NumPy checks arguments. Each size is at its most."""
+    """Return an array that takes no memory, on which NumPy checks arguments. Each size has a `modest` value."""
     return np.broadcast_to(np.False_, tuple(map(modest, shape)))
 
 

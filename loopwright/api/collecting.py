@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import numbers
 import os
@@ -99,24 +98,25 @@ def collect(
     if is_shader_target(target):
         name = getattr(target, "name", target)
         raise ArgumentError(f"collect measures CUDA, and {name} is a target of shaders; `tune` stores records of those")
-    jobs: Iterator[Job] = iter(())
+    jobs: Iterable[Job] = ()
+    regions: Mapping[Pipeline, int] = {}
     if callable(pipelines):
         if pin or exhaustive or kinds:
             raise ArgumentError("pin, exhaustive and kinds cannot go with a model, whose kernels are of many kinds")
         regions = _regions(pipelines, examples, training, allow)
     elif len(examples) or training or allow:
         raise ArgumentError("examples, training and allow describe a PyTorch model, and none was given")
-    else:
-        regions = {}
-        jobs = jobs if renew else _jobs(pipelines, records, seconds, each, exhaustive, pin or {}, kinds, seed)
+    elif not renew:
+        jobs = _jobs(pipelines, records, seconds, each, exhaustive, pin or {}, kinds, seed)
     old = _read(renew) if renew else []
     with _open_resources(devices, scheduler, target, deadline) as resources, closing(Store(store)) as kept:
         tally = Tally(resources.card.name, records or math.inf, deadline, progress)
         if renew:
             return renewal.renew(old, resources, kept, tally)
         kernels = weights.kernels_of_model(regions, resources.card.target, guide)
-        every = itertools.chain(jobs, weights.jobs_for(kernels, records, each or (None if records else DEFAULT_EACH)))
-        report = Collector(resources, kept, guide, tally, seed).run(replace(job, rules=rules) for job in every)
+        if kernels:
+            jobs = weights.jobs_for(kernels, records, each or (None if records else DEFAULT_EACH))
+        report = Collector(resources, kept, guide, tally, seed).run(replace(job, rules=rules) for job in jobs)
         report.kernels = weights.weighed(kernels, kept, resources.card)
         return report
 

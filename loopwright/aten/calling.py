@@ -85,8 +85,9 @@ class _Watching(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         function = torch.Tensor.detach if function == torch.Tensor.data.__get__ else function
         result, mode = function(*arguments, **(options or {})), get_proxy_mode()
         nodes = reversed(mode.tracer.graph.nodes) if mode else ()
-        for node in itertools.takewhile(lambda node: LINE not in node.meta.get("custom", ()), nodes):
-            line = line_among(traceback.walk_stack(inspect.currentframe())).removeprefix("\n  at ")
+        new = list(itertools.takewhile(lambda node: LINE not in node.meta.get("custom", ()), nodes))
+        line = line_among(traceback.walk_stack(inspect.currentframe())).removeprefix("\n  at ") if new else ""
+        for node in new:
             node.meta["custom"] = {**node.meta.get("custom", {}), LINE: line}
         return result
 

@@ -45,7 +45,7 @@ class Explanation(NamedTuple):
 
     def __str__(self) -> str:
         regions = [part for part in self.parts if part.pipeline]
-        taken, total = (sum(x.count for x in regions if x.is_taken or counts_all) for counts_all in (False, True))
+        taken, total = sum(part.count for part in regions if part.is_taken), sum(part.count for part in regions)
         lines = [f"loopwright took {taken} of the {self.graph} graph's {total} regions"]
         for part in self.parts:
             lines.append(f"  {'took' if part.is_taken else 'left'} {part.count} × {_described(part)}")

@@ -54,14 +54,14 @@ def jobs_for(kernels: Sequence[ModelKernel], records: int | None, each: int | No
     if each is not None:
         return [Job(kernel.pipeline, each) for kernel in kernels]
     times = [kernel.uses * kernel.predicted_us for kernel in kernels]
-    fewest = max(1, min(FEWEST_RECORDS, (records or 0) // max(1, len(kernels))))
+    fewest = max(1, min(FEWEST_RECORDS, (records or 0) // len(kernels)))
     spare = max(0, (records or 0) - fewest * len(kernels))
     return [Job(x.pipeline, fewest + int(spare * us / sum(times))) for x, us in zip(kernels, times, strict=True)]
 
 
 def weighed(kernels: Sequence[ModelKernel], store: Store, card: Card) -> list[dict[str, Any]]:
     """Return each kernel's fastest stored time, and its share of those times' sum, heaviest first."""
-    setting, rows = Setting(card.name, card.clock_mhz, card.driver, card.compiler), list[dict[str, Any]]()
+    setting, rows = Setting.of(card), list[dict[str, Any]]()
     for kernel in kernels:
         records = store.records_of(digest := fingerprint(kernel.pipeline), setting)
         best_us = min((record.time_us for record in records if record.time_us), default=None)

@@ -8,6 +8,7 @@ from loopwright.ir.algebra.sizes import Size
 from loopwright.ir.pipeline.pipeline import Pipeline
 from loopwright.search.ranges.cells import Box, Point, affordable, elements_at
 from loopwright.search.ranges.choices import RangedKernel
+from loopwright.support.integers import ceil_div
 
 
 def telling_points(
@@ -50,6 +51,6 @@ def _cutting(size: Size, tiles: Sequence[int]) -> list[int]:
 
 def _beside(size: Size, tile: int, side: int) -> int:
     """Return the value on one side of the first multiple of a tile within a range."""
-    border = max(1, -(-(size.least - side * size.multiple) // tile)) * tile
+    border = max(1, ceil_div(size.least - side * size.multiple, tile)) * tile
     value = (border + side * size.multiple) // size.multiple * size.multiple
     return min(max(value, size.least), size.most)

@@ -70,7 +70,7 @@ class Recorder:
             )
         self._pipeline, self._gpu, self._store = pipeline, gpu, store
         self._room_bytes = card.memory_bytes - needed
-        self._setting = Setting(card.name, card.clock_mhz, card.driver, card.compiler)
+        self._setting = Setting.of(card)
         self._subject = fingerprint(pipeline), *subject_to_json(pipeline, card.target)
         self.earlier = store.records_of(self._subject[0], self._setting)
         """The records that the store had of this pipeline at the start."""

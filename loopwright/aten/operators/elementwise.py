@@ -9,7 +9,7 @@ from typing import Any, Final
 import numpy as np
 import torch
 
-from loopwright.aten.operators.table import as_array, as_type, filled, lowers, wide
+from loopwright.aten.operators.table import as_array, as_type, filled, lowers, truncated_quotient, wide
 from loopwright.aten.sizes import our_type, torch_type
 from loopwright.ir.algebra.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType
 from loopwright.ir.algebra.sizes import Symbolic
@@ -114,7 +114,7 @@ def _divide(out: Spec, first: Any, second: Any, *, rounding_mode: str | None) ->
         return first // second
     if rounding_mode is None:
         return first / second
-    return np.trunc(first / second) if out.dtype.is_float else (first - np.fmod(first, second)) // second
+    return np.trunc(first / second) if out.dtype.is_float else truncated_quotient(first, second)
 
 
 @lowers("prims.div")

@@ -11,7 +11,7 @@ import numpy as np
 
 from loopwright.aten.operators.convolutions import Window
 from loopwright.aten.operators.pullbacks import pulled_back
-from loopwright.aten.operators.table import as_type, filled, lowers, wide
+from loopwright.aten.operators.table import as_type, filled, lowers, truncated_quotient, wide
 from loopwright.ir.algebra.dtypes import INT32, INT64, DType, extremes
 from loopwright.ir.algebra.unknowns import largest
 from loopwright.ir.pipeline.stage import Spec
@@ -101,7 +101,7 @@ def _sums(window: Window, places: Sequence[int], x: Any) -> Any:
 def _average_pool(rank: int, out: Spec, x: Any, *options: Any) -> Any:
     window, places = Window.of(rank, *options[:3]), out.shape[-rank:]
     sums, divisors = wide(_sums(window, places, x)), _divisors(window, x.shape[-rank:], places, out.dtype, *options[3:])
-    return sums / divisors if out.dtype.is_float else (sums - np.fmod(sums, divisors)) // divisors
+    return sums / divisors if out.dtype.is_float else truncated_quotient(sums, divisors)
 
 
 def _average_pool_backward(rank: int, out: Spec, gradient: Any, x: Any, *options: Any) -> Any:

@@ -49,6 +49,11 @@ def wide(value: Any) -> Any:
     return astype(value, FLOAT32) if not is_scalar(value) and value.element_type.is_narrow else value
 
 
+def truncated_quotient(dividend: Any, divisor: Any) -> Any:
+    """Divide integers towards zero, as C does. NumPy's `//` rounds down."""
+    return (dividend - np.fmod(dividend, divisor)) // divisor
+
+
 def filled(shape: tuple[int, ...], value: Any, dtype: DType) -> Any:
     single = full_like(as_traced(np.zeros((), dtype.numpy)), as_type(value, dtype), dtype)
     return np.broadcast_to(single, shape)
