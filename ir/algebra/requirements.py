@@ -18,6 +18,7 @@ class Requirement(enum.IntEnum):
     WEIGHTS_WITH_A_SUM = 999_999_003
     NO_NEGATIVE_WEIGHT = 999_999_004
     NO_NEGATIVE_EXPONENT = 999_999_005
+    ORDERED_EDGES = 999_999_006
 
 
 CAUSES: Final[dict[int, str]] = {
@@ -26,5 +27,6 @@ CAUSES: Final[dict[int, str]] = {
     Requirement.WEIGHTS_WITH_A_SUM: "the weights of an average sum to zero",
     Requirement.NO_NEGATIVE_WEIGHT: "a weight of a covariance is negative",
     Requirement.NO_NEGATIVE_EXPONENT: "an integer is raised to a negative power",
+    Requirement.ORDERED_EDGES: "the edges of the bins are out of order",
 }
 """What has gone wrong, by the extent that is reported."""

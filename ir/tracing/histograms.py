@@ -17,7 +17,7 @@ from loopwright.ir.tracing.elementwise import astype, common_type, full_like, ma
 from loopwright.ir.tracing.gathers import needs_checking
 from loopwright.ir.tracing.handlers import handles
 from loopwright.ir.tracing.ranges import linspace
-from loopwright.ir.tracing.requirements import required
+from loopwright.ir.tracing.requirements import is_given_in_order, required
 from loopwright.ir.tracing.scatters import scattered
 from loopwright.ir.tracing.searching import entry, leading_count
 from loopwright.ir.tracing.views import reshape
@@ -143,7 +143,10 @@ def _bins(values: Any, bins: Any, limits_given: Any, dtype: DType | None) -> _Bi
         known = None if isinstance(bins, Traced) else np.histogram_bin_edges([], bins)
         if np.ndim(bins) > 1 or np.size(bins) < 2:
             raise ValueError("the edges of the bins must be a vector of two or more")
-        return _Bins(as_traced(bins), known, is_even=False)
+        edges: Any = as_traced(bins)
+        if not is_given_in_order(edges):
+            return _Bins(edges, known, is_even=False)
+        return _Bins(edges, known, is_even=False, tests=((~np.any(edges[:-1] > edges[1:]), Requirement.ORDERED_EDGES),))
     count = operator.index(bins)
     if not 0 < count < _MOST_BINS:
         raise ValueError(f"the number of bins must be from 1 to {_MOST_BINS - 1:,}, not {count}")

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from loopwright.ir.algebra.dtypes import INT32
-from loopwright.ir.algebra.expr import constant
+from loopwright.ir.algebra.expr import Load, constant, unconverted
 from loopwright.ir.algebra.requirements import CAUSES, Requirement
 from loopwright.ir.algebra.unknowns import surely
+from loopwright.ir.pipeline.stage import axes_of
 from loopwright.ir.tracing.array import Traced, as_traced
 from loopwright.ir.tracing.bounds_checks import checked
 from loopwright.ir.tracing.elementwise import as_index, where
@@ -39,6 +40,19 @@ def required_not_negative(result: Traced, values: Any, requirement: Requirement)
         return result
     # Inputs are drawn so as to keep an index in range, if integer arithmetic alone leads from them to it.
     return _checked(result, np.clip(x, -1, 0).astype(np.int32) * -int(requirement), int(requirement))
+
+
+def is_given_in_order(vector: Traced) -> bool:
+    """Whether a vector is part of an input, read forwards.
+
+    Only then is its order checked. A computed one, such as a running sum, may be out of order by a rounding error where
+    NumPy's is not.
+    """
+    load, (axis,) = unconverted(vector.element), axes_of(vector.shape)
+    if not (isinstance(load, Load) and load.tensor in current().inputs) or load.children:
+        return False
+    strides = *(index.stride(axis) for index in load.at), *(current().inputs[load.tensor].strides or ())
+    return all(stride is not None and surely(stride >= 0) for stride in strides)
 
 
 def _needs_checking(holds: Any, requirement: Requirement) -> bool:

@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 
 from loopwright.ir.algebra.dtypes import FLOAT64, INT64
+from loopwright.ir.algebra.requirements import Requirement
 from loopwright.ir.tracing.array import Traced, as_traced
 from loopwright.ir.tracing.elementwise import astype, common_type, full_like, promoted, where
 from loopwright.ir.tracing.gathers import position_type
 from loopwright.ir.tracing.handlers import handles
 from loopwright.ir.tracing.joins import concatenate
+from loopwright.ir.tracing.requirements import is_given_in_order, required
 from loopwright.ir.tracing.subscripts import getitem
 from loopwright.ir.tracing.views import reshape
 from loopwright.support.errors import TraceError
@@ -72,7 +74,11 @@ def digitize(x: Any, bins: Any, right: bool = False) -> Any:
         return searchsorted(edges, x, side)
     is_falling = edges[0] > edges[-1]
     place: Any = searchsorted(where(is_falling, edges[::-1], edges), x, side)
-    return where(is_falling, edges.size - place, place)
+    bin_of_each = where(is_falling, edges.size - place, place)
+    if not is_given_in_order(edges):
+        return bin_of_each
+    goes_both_ways = np.any(edges[:-1] < edges[1:]) & np.any(edges[:-1] > edges[1:])
+    return required(bin_of_each, ~goes_both_ways, Requirement.ORDERED_EDGES)
 
 
 @handles(np.interp)

@@ -12,11 +12,11 @@ import numpy as np
 from loopwright.ir.algebra.dtypes import INT32, INT64, DType, extremes
 from loopwright.ir.pipeline.pipeline import Pipeline
 from loopwright.ir.pipeline.stage import Spec
-from loopwright.measure.check.arrays import raw_type
+from loopwright.measure.check.arrays import decode, raw_type
 from loopwright.measure.check.dependence import normaliser_inputs
 from loopwright.measure.check.inputs import PLAIN_INTEGERS, Outliers, Recipe, Sorting, most_terms, weight_scales
 from loopwright.measure.check.lengths import length_inputs
-from loopwright.measure.check.valid_values import destination_inputs
+from loopwright.measure.check.valid_values import destination_inputs, edge_inputs
 
 POOL_SIZE: Final = 1 << 20
 """An input is filled with random picks from this many values, which are drawn on the host in the input's own type."""
@@ -63,6 +63,9 @@ class InputDrawer:
         self._set_lengths(raws, recipe, indices)
         if recipe.outliers:
             self._add_outliers(raws, recipe.outliers, indices)
+        for number, (name, spec) in enumerate(specs.items()):
+            if name in edge_inputs(self.pipeline):
+                raws[number] = raws[number][self.xp.argsort(decode(self.xp, raws[number], spec.dtype))]
         return raws
 
     def _filled(self, pool: _Array, size: int) -> Any:

@@ -13,8 +13,21 @@ from typing import Any, Final, NamedTuple, TypeAlias
 import numpy as np
 
 from loopwright.ir.algebra.dtypes import INT32, INT64, DType, extremes, round_to
-from loopwright.ir.algebra.expr import Const, Expr, IndexValue, Load, Op, Param, is_bounds_check, loads, rewrite, walk
+from loopwright.ir.algebra.expr import (
+    Const,
+    Expr,
+    IndexValue,
+    Load,
+    Op,
+    Param,
+    constant,
+    is_bounds_check,
+    loads,
+    rewrite,
+    walk,
+)
 from loopwright.ir.algebra.ops import BITCAST
+from loopwright.ir.algebra.requirements import Requirement
 from loopwright.ir.pipeline.pipeline import Pipeline
 from loopwright.ir.pipeline.reference import Evaluator, Value, widen
 from loopwright.ir.pipeline.scatters import as_scatter
@@ -83,6 +96,17 @@ def destination_inputs(pipeline: Pipeline) -> dict[str, Landing]:
         if use := next((use for use in uses if use.kind is _Kind.DESTINATION), None):
             found[name] = _landing(pipeline, name, use)
     return found
+
+
+@functools.lru_cache(maxsize=16)
+def edge_inputs(pipeline: Pipeline) -> frozenset[str]:
+    """Return the inputs that hold the edges of bins, and so must be in order."""
+    checks = (node for stage in pipeline.stages for node in walk(stage.body) if is_bounds_check(node))
+    tests = [x.children[0] for x in checks if x.children[1] is constant(Requirement.ORDERED_EDGES, x.children[1].dtype)]
+    names = {load.tensor for load in loads(tests)}
+    for stage in reversed(pipeline.stages):
+        names.update(stage.sources if stage.name in names else ())
+    return frozenset(names.intersection(pipeline.inputs))
 
 
 def _uses(pipeline: Pipeline) -> dict[str, list[_Use]]:

@@ -18,6 +18,10 @@ CASES = {
     "two axes": (lambda x, y: np.histogram2d(x, y, 2)[0], [X, X], [X, WITH_NAN], "not finite"),
     "reversed": (lambda x, y: np.histogram(x, 4, (0, y.max()))[0], [X, X], [X, -1 - X], "ends before it starts"),
     "narrow": (lambda x: np.histogram(x, 16)[0], [X], [X + 2**23], "too many bins"),
+    "edges": (lambda x, e: np.histogram(x, e)[0], [X, X[::2]], [X, WEIGHTS], "out of order"),
+    "edges of two axes": (lambda x, e: np.histogram2d(x, x / 2, e)[0], [X, X[::2]], [X, WEIGHTS], "out of order"),
+    "digitize": (lambda x, e: np.digitize(x, e[1:]), [X, -X[::2]], [X, WEIGHTS], "out of order"),
+    "whole edges": (lambda x, e: np.digitize(x, e), [X, np.sort(BASES)], [X, BASES], "out of order"),
     "average": (lambda x, w: np.average(x, 1, w), [ROWS, WEIGHTS], [ROWS, WEIGHTS - 1.5], "sum to zero"),
     "aweights": (lambda x, w: np.cov(x, aweights=w), [ROWS, WEIGHTS], [ROWS, WEIGHTS - 1], "negative"),
     "no weight": (lambda x, w: np.cov(x, aweights=w), [ROWS, WEIGHTS], [ROWS, WEIGHTS * 0], "sum to zero"),
@@ -53,6 +57,11 @@ def test_a_requirement_that_no_input_decides_is_tested_while_tracing():
     with pytest.raises(lw.Error, match="negative power"):
         lw.trace(lambda x: x ** np.int32([1, -1]), lw.spec(2, "int32"))
     assert "in_bounds" not in str(lw.trace(lambda x: x ** np.int32([1, 2]), lw.spec(2, "int32")))
+
+
+def test_edges_that_are_computed_are_not_held_to_their_order():
+    pipeline = lw.trace(lambda u, p: np.digitize(u, np.cumsum(p)), X, WEIGHTS)
+    assert "in_bounds" not in str(pipeline)
 
 
 def test_an_exponent_that_a_mask_leaves_out_may_be_negative(machine):
