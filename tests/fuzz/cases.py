@@ -220,13 +220,15 @@ def _against_the_reference(case, machine):
     loaded = MACHINES[machine](pipeline, source, interface)
     kind = expectation_type(schedule.steps, case.program.has_lengths)
     for sizes in sizes_to_try(program, case.seed):
-        for name, expectation in _input_sets_at(program, sizes, case.seed, kind).items():
-            outputs = loaded.run(expectation.inputs, False, sizes)
+        if not (sets := _input_sets_at(program, sizes, case.seed, kind)):
+            continue
+        runs = [(expectation.inputs, False) for expectation in sets.values()]
+        *results, again = loaded.run_each([*runs, (sets["dense"].inputs, True)], sizes)
+        for (name, expectation), outputs in zip(sets.items(), results, strict=True):
             if fault := expectation.fault(outputs):
                 return Verdict("wrong", f"on the inputs {name!r}{f' at {sizes}' * bool(sizes)}, {fault}")
-            is_repeatable = name == "dense" and "atomics" not in pipeline.allow
-            if is_repeatable and _bits(outputs) != _bits(loaded.run(expectation.inputs, True, sizes)):
-                return Verdict(MISBEHAVES, "two runs gave different bits")
+        if "atomics" not in pipeline.allow and _bits(results[0]) != _bits(again):
+            return Verdict(MISBEHAVES, "two runs gave different bits")
     return Verdict(RIGHT, source_hash(source, interface))
 
 

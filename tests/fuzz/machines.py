@@ -32,7 +32,10 @@ class Emulated:
     def __init__(self, pipeline, source, interface):
         self._emulator, self._specs = Emulator(source, interface, written_inputs(pipeline)), pipeline.output_specs
 
-    def run(self, inputs, second, sizes=None):
+    def run_each(self, runs, sizes):
+        return [self._run(inputs, second, sizes) for inputs, second in runs]
+
+    def _run(self, inputs, second, sizes):
         outputs = self._emulator.run(inputs, reverse=second, seconds=EMULATOR_SECONDS, values=sizes)
         return [flat.view(raw_type(spec.dtype)) for flat, spec in zip(outputs, self._specs, strict=True)]
 
@@ -59,25 +62,30 @@ class OnGpu:
         returned = self._places[len(pipeline.inputs) :][: len(pipeline.returned_specs)]
         self._outputs = [*returned, *(self._places[position] for position in written_inputs(pipeline))]
 
-    def run(self, inputs, second, sizes=None):
+    def run_each(self, runs, sizes):
+        """The runs share one wait for the card, which many processes take turns at."""
         import cupy
 
         self._lay_out(sizes or {})
         values = tuple(sizes[name] for name in self._pipeline.run_time_names)
-        before = np.full(self._bytes, POISONS[second], np.uint8)
-        for place, array in zip(self._places, inputs, strict=False):
-            before[place] = array.view(np.uint8)
-        block = cupy.asarray(before)
-        self._launcher.launch([block.data.ptr + place.start for place in self._places], 0, values)
+        before = np.empty((len(runs), self._bytes), np.uint8)
+        for block, (inputs, second) in zip(before, runs, strict=True):
+            block[:] = POISONS[second]
+            for place, array in zip(self._places, inputs, strict=False):
+                block[place] = array.view(np.uint8)
+        blocks = cupy.asarray(before)
+        for start in range(blocks.data.ptr, blocks.data.ptr + before.size, self._bytes):
+            self._launcher.launch([start + place.start for place in self._places], 0, values)
         self._launcher.context.wait_for(stream=0)
         if REPORTS.word.value:
             raise Misbehaved(str(REPORTS.error()))
-        after = block.get()
-        for place in (*self._places[len(inputs) :], *self._outputs):
-            before[place] = after[place]
+        after = blocks.get()
+        for place in (*self._places[len(self._pipeline.inputs) :], *self._outputs):
+            before[:, place] = after[:, place]
         if not np.array_equal(before, after):
             raise Misbehaved("it wrote outside its outputs and workspace")
-        return [after[place].view(raw_type(spec.dtype)) for place, spec in zip(self._outputs, self._specs, strict=True)]
+        pairs = list(zip(self._outputs, self._specs, strict=True))
+        return [[block[place].view(raw_type(spec.dtype)) for place, spec in pairs] for block in after]
 
 
 MACHINES = {"emulator": Emulated, "gpu": OnGpu}
