@@ -54,9 +54,17 @@ class Exponential:
         """The kind of reduction of `x` that finds the largest term, "max" or "min", if the scales are positive."""
         return "max" if self.slope * self.logarithm > 0 else "min"
 
-    def relative(self, x: Expr, extreme: Expr, *, fast: bool) -> Expr:
-        """Return `f(a*(x - extreme))`. The subtraction comes first, since `a*x` can overflow where a mask is huge."""
-        return self._of_gap(rounded_once(unconverted(x)), _finite(extreme), fast=fast)
+    def relative(self, x: Expr, extreme: Expr, *, fast: bool, headroom: int) -> Expr:
+        """Return `f(a*(x - extreme))`, divided by `2**headroom`.
+
+        The subtraction comes first, since `a*x` can overflow where a mask is huge.
+        """
+        call = self._of_gap(rounded_once(unconverted(x)), _finite(extreme), fast=fast)
+        if not headroom:
+            return call
+        assert call.name == "exp"
+        exponent = op("subtract", convert(unconverted(call.operands[0]), FLOAT32), headroom * math.log(2))
+        return Op(call.dtype, "exp", (convert(exponent, call.dtype),))
 
     def correction(self, dtype: DType, *, fast: bool) -> Expr:
         """Return the ratio by which `relative` changes when the extreme moves from parameter 0 to parameter 1."""
@@ -75,7 +83,7 @@ class Exponential:
                 value = rounded_once(Op(node.dtype, node.name, operands))
         return Op(self.call.dtype, self.call.name, (*self.call.operands[:-1], convert(value, self.call.dtype)))
 
-    def _of_gap(self, x: Expr, centre: Expr, *, fast: bool) -> Expr:
+    def _of_gap(self, x: Expr, centre: Expr, *, fast: bool) -> Op:
         dtype, name, base, slope = self.call.dtype, self.call.name, self.call.operands[:-1], self.slope
         wide = promote(centre.dtype, dtype.held)
         if fast and dtype.held is FLOAT32:

@@ -4,6 +4,9 @@
 
 The new sum still means the final `M`. But it depends on `M` only through one factor that all its terms share, so a
 kernel may use the maximum so far, and correct the sum whenever that moves.
+
+Without `L`, the weights of n terms add up to as much as n, so large values could overflow their sum. A fast exponential
+is therefore divided by a power of two of at least n, its *headroom*, which the finishing map multiplies back.
 """
 
 from __future__ import annotations
@@ -31,6 +34,7 @@ from loopwright.ir.algebra.index import ZERO
 from loopwright.ir.algebra.ops import ROUNDED
 from loopwright.ir.algebra.patterns import is_normal, op, operands_of
 from loopwright.ir.algebra.reducers import simple
+from loopwright.ir.algebra.unknowns import largest
 from loopwright.ir.pipeline.exponents import Exponential, readings
 from loopwright.ir.pipeline.frames import same_elements
 from loopwright.ir.pipeline.live_terms import Masks
@@ -80,7 +84,7 @@ class _Rewrite:
         if not (reducer and axis and stage.is_float_sum):
             raise ScheduleError("it is not a sum of floats over one axis")
         self.stage, self.reducer, self.taken, self.helpers = stage, reducer, taken, list[Stage]()
-        self.masks = Masks(stages, tables)
+        self.tables, self.masks = tables, Masks(stages, tables)
         rows = {weight: Row(stages, axis, weight) for weight in _weight_candidates(stage)}
 
         def promise(weight: Expr) -> tuple[bool, bool, bool]:
@@ -97,7 +101,7 @@ class _Rewrite:
         stage, found, followed = self.stage, self.factors, self._followed()
         if followed is None and not (found.fixed or found.fixed_gates):
             raise ScheduleError("its terms have no exponential to follow, and no factor that is the same for a row")
-        moving, fixed, correction = list(found.moving), list(found.fixed), None
+        moving, fixed, correction, headroom = list(found.moving), list(found.fixed), None, 0
         if followed:
             moving.remove(followed)
         self._require_one_pass([*(factor.value for factor in moving), *found.moving_gates, *self._untouched()])
@@ -105,7 +109,8 @@ class _Rewrite:
             exponential, x, extreme = self._with_extreme(followed)
             self._require_one_pass([x])
             kept = self._kept_for_float16(exponential)
-            moving = [Factor(exponential.relative(x, extreme, fast=fast)), *moving, *kept]
+            headroom = self._headroom() if fast and exponential.call.dtype.held is extreme.dtype.held is FLOAT32 else 0
+            moving = [Factor(exponential.relative(x, extreme, fast=fast, headroom=headroom)), *moving, *kept]
             fixed = [followed._replace(value=exponential.at(extreme)), *(f for f in fixed if f not in kept)]
             correction = extreme, convert(exponential.correction(extreme.dtype.held, fast=fast), stage.body[0].dtype)
         elif self.is_float16 and fixed:
@@ -114,7 +119,7 @@ class _Rewrite:
         inner = _product(moving, self.weight.dtype)
         inner = select(all_of(found.moving_gates), inner, constant(0, inner.dtype))
         running = replace(stage, name=name, body=(self._term_with(inner),), reducer=self.reducer.unfinished)
-        final = stage.finishing([self._finished(running.results[0], fixed)])
+        final = stage.finishing([self._finished(running.results[0], fixed, headroom)])
         return Rescaled(tuple(self.helpers), running, final, correction)
 
     def _followed(self) -> Factor | None:
@@ -133,7 +138,8 @@ class _Rewrite:
         choices = [choice for choice in every if not choice.scales]
         statistics = self.row.statistics(self.weight)
         conditions = self._unapplied_conditions(choices[-1])
-        if not (self.is_float16 and self._is_normalised_over(conditions, statistics)):
+        is_always_dropped = conditions and all(x.factors.moving_gates or x.factors.masks for x in self._siblings)
+        if not (is_always_dropped or (self.is_float16 and self._is_normalised_over(conditions, statistics))):
             for choice in every:
                 for load in statistics:
                     if self._can_follow(choice, load):
@@ -208,6 +214,23 @@ class _Rewrite:
             raise ScheduleError(_OUT_OF_RANGE)
         return numbers if size > 1 else []
 
+    def _headroom(self) -> int:
+        """Return the power of two by which the weights are lowered.
+
+        All sums over the same scores get the same, so that they can share their exponentials. It is 0 if the weights
+        that matter to one of them could then underflow: in float16, or if the largest may be dropped or scaled down.
+        """
+        if any(x.is_float16 or len(x.factors.moving) > 1 or x.factors.moving_gates for x in self._siblings):
+            return 0
+        return math.ceil(math.log2(largest(self.row.axis.extent)))
+
+    @functools.cached_property
+    def _siblings(self) -> list[_Rewrite]:
+        """This sum, and all that sum an exponential of the same scores."""
+        sums = [x for x in self.row.stages.values() if x.is_float_sum and sole_axis(x) and self.row.reads_scores(x)]
+        others = (_Rewrite(self.row.stages, self.tables, stage, set()) for stage in sums)
+        return [self, *(other for other in others if other.factors.exponentials)]
+
     def _untouched(self) -> list[Expr]:
         """Return the other operand of a product."""
         return [part for part in operands(self.stage) if part is not self.weight] if self.is_product else []
@@ -231,13 +254,22 @@ class _Rewrite:
         pair = tuple(convert(inner, x.dtype) if at == position else x for at, x in enumerate(product.children))
         return convert(Op(product.dtype, "multiply", pair), term.dtype)
 
-    def _finished(self, total: Expr, fixed: Sequence[Factor]) -> Expr:
-        """Apply the row's factors to its sum. They are combined first, since a large one may cancel a small one."""
+    def _finished(self, total: Expr, fixed: Sequence[Factor], headroom: int) -> Expr:
+        """Apply the row's factors to its sum. They are combined first, since a large one may cancel a small one.
+
+        The headroom joins them if they normalise the row, which saves a product for each result. Otherwise it comes
+        last in a product, whose sum may be large, and first in a plain sum, whose factor may be tiny.
+        """
+        is_normalised = any(factor.divides and self.row.statistics(factor.value) for factor in fixed)
         dtype, fixed = total.dtype, [self._gated(factor) for factor in fixed]
+        restoring = [Factor(constant(2.0**headroom, dtype))] if headroom else []
+        if is_normalised:
+            fixed, restoring = [*fixed, *restoring], []
         if len(fixed) > 1:
             fixed = [Factor(_product(fixed, dtype))]
         total = select(all_of(self.factors.fixed_gates), total, constant(0, dtype))
-        return convert(_product([Factor(total), *fixed], dtype), dtype)
+        factors = [*fixed, *restoring] if self.is_product else [*restoring, *fixed]
+        return convert(_product([Factor(total), *factors], dtype), dtype)
 
     def _gated(self, factor: Factor) -> Factor:
         """Make a factor 1 in a row where its gates never hold. The sum is 0 there, and the factor may be NaN."""

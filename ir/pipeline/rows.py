@@ -32,6 +32,9 @@ class Row:
         """Return whether a value changes from one term to the next."""
         return self.axis in value.variables
 
+    def reads_scores(self, stage: Stage) -> bool:
+        return not {load.tensor for load in self._scores}.isdisjoint(stage.sources)
+
     def terms(self, load: Load) -> tuple[Expr, ...]:
         """Return the terms that were folded into `load`, if it reads one result of a reduction as long as the row."""
         stage = self.stages.get(load.tensor)

@@ -79,8 +79,14 @@ def divided_exactly(value: Expr) -> Expr:
 
 
 def as_power_of_two(call: Op) -> Expr:
-    """Return a narrow exponential as the hardware's, with a constant scale folded into the change of base."""
-    exponent, scale = unconverted(call.operands[0]), BINARY_LOGARITHMS[call.name]
+    """Return a narrow exponential as the hardware's, with a constant scale folded into the change of base.
+
+    The headroom that `rescale` takes from an exponent is applied last, so that it joins that product.
+    """
+    exponent, scale, headroom = unconverted(call.operands[0]), BINARY_LOGARITHMS[call.name], 0.0
+    match exponent:
+        case Op(name="subtract", operands=(inner, Const(value=by))) if exponent.dtype is FLOAT32:
+            exponent, headroom = inner, by * scale
     match exponent:
         case Op(name="multiply", operands=(inner, Const(value=by)) | (Const(value=by), inner)) if (
             surely(by > 0) or surely(by < 0)
@@ -88,7 +94,8 @@ def as_power_of_two(call: Op) -> Expr:
             exponent, scale = inner, scale * by
     exponent = convert(exponent, FLOAT32)
     scaled = exponent if scale == 1 else Op(FLOAT32, "multiply", (exponent, constant(scale, FLOAT32)))
-    return convert(Op(FLOAT32, QUICK_EXP2, (scaled,)), call.dtype)
+    lowered = Op(FLOAT32, "add", (scaled, constant(-headroom, FLOAT32))) if headroom else scaled
+    return convert(Op(FLOAT32, QUICK_EXP2, (lowered,)), call.dtype)
 
 
 def simplified(roots: Sequence[Expr]) -> tuple[Expr, ...]:

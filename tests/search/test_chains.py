@@ -81,6 +81,22 @@ def test_heads_that_run_side_by_side_are_predicted_to_end_sooner():
     assert predicted() < 0.95 * predicted(abreast=1)
 
 
+def through_a_log_sum_exp(q, k, v):
+    scores = (q @ k.mT).astype(np.float32)
+    top = scores.max(-1, keepdims=True)
+    return np.exp(scores - (top + np.log(np.exp(scores - top).sum(-1, keepdims=True)))).astype(v.dtype) @ v
+
+
+@pytest.mark.parametrize("size", [3e38, 1e-36])
+@pytest.mark.parametrize(("function", "split"), [(attention, 1), (attention, 2), (through_a_log_sum_exp, 1)])
+def test_values_at_either_end_of_bfloat16_keep_their_weighted_mean(machine, function, split, size):
+    q, k = ((normal(rows, 16, seed=rows) / 4).astype(ml_dtypes.bfloat16) for rows in (24, 136))
+    v = (np.random.default_rng(0).uniform(0.5, 1, (136, 16)) * size).astype(q.dtype)
+    kernel = lw.build(chained(lw.trace(function, q, k, v), BK=16, split=split))
+    expected = function(*(x.astype(float) for x in (q, k, v)))
+    np.testing.assert_allclose(machine.run(kernel, q, k, v).astype(float), expected, rtol=0.01)
+
+
 @pytest.mark.parametrize("pins", [{"BK": 16}, {"BK": 16, "split": 2}])
 def test_masked_and_huge_scores_give_what_numpy_gives(machine, pins):
     q, k, v = (normal(1, 2, 72, 24, dtype=ml_dtypes.bfloat16, seed=seed) for seed in range(3))
@@ -181,13 +197,43 @@ def masked_after_the_exponential(q, k, v):
     return weights / np.where(total == 0, 1, total) @ v
 
 
+def test_weights_that_are_masked_afterwards_may_lie_far_below_the_maximum(machine):
+    q, k = np.zeros((24, 16), ml_dtypes.bfloat16), np.zeros((136, 16), ml_dtypes.bfloat16)
+    q[:, 0], k[-1, 0], v = 4, 85, normal(136, 16, dtype=q.dtype)
+    kernel = lw.build(chained(lw.trace(masked_after_the_exponential, q, k, v), BK=16))
+    expected = masked_after_the_exponential(*(x.astype(float) for x in (q, k, v)))
+    np.testing.assert_allclose(machine.run(kernel, q, k, v).astype(float), expected, atol=0.01)
+
+
+@pytest.mark.parametrize("hidden", [np.nan, np.inf])
+def test_a_score_that_is_masked_afterwards_does_not_spoil_a_guarded_maximum(machine, hidden):
+    def guarded(q, k, v):
+        scores = q @ k.mT / 4
+        top = scores.max(-1, keepdims=True)
+        weights = np.tril(np.exp(scores - np.where(np.isfinite(top), top, 0)))
+        return weights / weights.sum(-1, keepdims=True) @ v
+
+    q, k, v = (normal(rows, 16, dtype=ml_dtypes.bfloat16, seed=n) for n, rows in enumerate((24, 40, 40)))
+    k[-1, 0] = hidden
+    result = machine.run(lw.build(chained(lw.trace(guarded, q, k, v), BK=16)), q, k, v)
+    np.testing.assert_allclose(result.astype(float), guarded(*(x.astype(float) for x in (q, k, v))), atol=0.02)
+
+
+def under_two_masks(q, k, v):
+    scores = q @ k.mT / 4
+    weights = np.tril(np.exp(scores - scores.max(-1, keepdims=True)), 100)
+    return np.triu(weights / weights.sum(-1, keepdims=True), 20) @ v
+
+
 def beside_a_log_sum_exp(q, k, v):
     scores = q @ k.mT / 4
     top = scores.max(-1, keepdims=True)
     return np.tanh(scores) @ v, top + np.log(np.exp(scores - top).sum(-1, keepdims=True))
 
 
-@pytest.mark.parametrize(("function", "maxima"), [(masked_after_the_exponential, 2), (beside_a_log_sum_exp, 1)])
+@pytest.mark.parametrize(
+    ("function", "maxima"), [(masked_after_the_exponential, 1), (under_two_masks, 2), (beside_a_log_sum_exp, 1)]
+)
 def test_a_split_gives_each_part_its_own_copy_of_every_maximum(machine, function, maxima):
     pipeline = lw.trace(function, lw.spec((24, 16), "float16"), *[lw.spec((136, 16), "float16")] * 2)
     schedule = chained(pipeline, BK=16, split=2)
