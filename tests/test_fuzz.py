@@ -1,14 +1,17 @@
 """A short run of the fuzzer, and proof that it finds, shrinks and replays a fault."""
 
 import itertools
+import math
+import pickle
 
 import numpy as np
 import pytest
 
 from fuzz import cases
-from fuzz.campaign import Campaign
-from fuzz.cases import RIGHT, Case, examine, first_case
+from fuzz.campaign import Campaign, Worker
+from fuzz.cases import RIGHT, Case, Verdict, examine, first_case
 from fuzz.drawing import BINARY, UNARY, random_program
+from fuzz.packs import Packing, Unpacking
 from fuzz.programs import Line, Program, pipeline_of
 from fuzz.shrinking import shrunk
 from fuzz.torch_programs import TorchProgram
@@ -71,6 +74,27 @@ def test_a_short_campaign_of_pytorch_programs_finds_no_fault(machine):
     campaign = Campaign(machine, itertools.count(), lambda _, *found: faults.append(found), family="torch")
     campaign.run(kernels=SEEDS // 5, seconds=float("inf"), jobs=1)
     assert not faults, "\n\n".join(f"{case}\n{verdict}" for case, verdict in faults)
+
+
+def packed(folder, family):
+    campaign = Packing(folder / "pack.xz", [0, 1], lambda _, *found: pytest.fail(str(found)), family)
+    campaign.run(math.inf, math.inf, 1)
+    return campaign.kernels, Unpacking([folder / "pack.xz"], lambda _, *found: pytest.fail(str(found)))
+
+
+@pytest.mark.slow
+def test_a_pack_holds_every_kernel_that_compiled(tmp_path, monkeypatch):
+    count, unpacking = packed(tmp_path, "general")
+    monkeypatch.setattr(Worker, "call", lambda _, judge, kernel: Verdict(RIGHT, pickle.loads(kernel)[0].code))
+    unpacking.run(math.inf, math.inf, 2)
+    assert unpacking.kernels == count > 2
+
+
+@pytest.mark.gpu
+def test_the_kernels_of_a_pack_are_right(tmp_path):
+    count, unpacking = packed(tmp_path, "general")
+    unpacking.run(math.inf, math.inf, 1)
+    assert unpacking.kernels == count > 2
 
 
 @pytest.mark.slow

@@ -2,12 +2,15 @@
 
 PYTHONPATH=tests python -m fuzz --machine gpu --kernels 20000 --out found
 PYTHONPATH=tests python -m fuzz --again found/faults.jsonl --shrink 60
+PYTHONPATH=tests python -m fuzz --machine packer --kernels 20000 --out packed
+PYTHONPATH=tests python -m fuzz --machine gpu --packs packed/pack.xz --out found
 """
 
 import argparse
 import datetime
 import itertools
 import json
+import math
 import os
 import sys
 import time
@@ -16,6 +19,7 @@ from pathlib import Path
 from fuzz.campaign import ORIGINS, Campaign, Worker
 from fuzz.cases import Case
 from fuzz.families import FAMILIES
+from fuzz.packs import Packing, Unpacking
 from loopwright.codegen.cuda.nvrtc import compiler_version
 from loopwright.measure.runtime.device import require_card
 
@@ -31,8 +35,21 @@ def parse_arguments():
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     parser.add_argument("--shrink", type=float, default=60, metavar="SECONDS", help="the most for each fault")
     parser.add_argument("--again", type=Path, metavar="FILE", help="try only the cases of an earlier faults.jsonl")
+    parser.add_argument("--packs", type=Path, nargs="+", help="run all the kernels that `--machine packer` wrote")
     parser.add_argument("--out", type=Path, default=Path("fuzzed"), help="gets counts.json and faults.jsonl")
-    return parser.parse_args()
+    arguments = parser.parse_args()
+    if arguments.packs and arguments.machine != "gpu":
+        parser.error("packs hold machine code, so they need --machine gpu")
+    return arguments
+
+
+def campaign_of(arguments, on_fault):
+    seeds = itertools.count(arguments.seed)
+    if arguments.packs:
+        return Unpacking(arguments.packs, on_fault)
+    if arguments.machine == "packer":
+        return Packing(arguments.out / "pack.xz", seeds, on_fault, arguments.programs)
+    return Campaign(arguments.machine, seeds, on_fault, arguments.programs)
 
 
 def main():
@@ -57,12 +74,14 @@ def main():
         worker.close()
         print(f"{len(faults)} of {len(earlier)} still fail")
     else:
-        campaign = Campaign(arguments.machine, itertools.count(arguments.seed), on_fault, arguments.programs)
-        campaign.run(arguments.kernels, arguments.seconds, arguments.jobs, arguments.faults)
+        campaign = campaign_of(arguments, on_fault)
+        campaign.run(
+            math.inf if arguments.packs else arguments.kernels, arguments.seconds, arguments.jobs, arguments.faults
+        )
         report = {
             "machine": card or arguments.machine, "programs": arguments.programs, "date": str(datetime.date.today()),
-            "compiler": compiler_version() if arguments.machine in ("gpu", "compiler") else None,
-            "seeds": [arguments.seed, campaign.last_seed], "seconds": round(time.monotonic() - began),
+            "compiler": compiler_version() if arguments.machine in ("gpu", "compiler", "packer") else None,
+            "seeds": [min(campaign.seeds), max(campaign.seeds)], "seconds": round(time.monotonic() - began),
             "kernels": campaign.kernels, "faults": len(faults), "verdicts": dict(sorted(campaign.counts.items())),
             "kernels_with_step": dict(campaign.steps.most_common()),
         }  # fmt: skip

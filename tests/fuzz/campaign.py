@@ -7,15 +7,16 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 from fuzz.cases import RIGHT, SLOW, Verdict, crash, examine, first_case, with_steps
-from fuzz.machines import MACHINES
 from fuzz.shrinking import shrunk
 from loopwright.measure.workers.processes import Processes, Role
 
 HANGS, KILLS = "hangs", "kills its process"
-CASE_SECONDS = {"emulator": 600, "gpu": 30, "compiler": 60, "planner": 60}
+CASE_SECONDS = {"emulator": 600, "gpu": 60, "packer": 60, "compiler": 60, "planner": 60}
+_FOR_A_GPU = ["space", "by hand", "mutated", "space", "mutated"] * 2
 ORIGINS = {
     "emulator": ["space", "by hand", "mutated"],
-    "gpu": ["space", "by hand", "mutated", "space", "mutated"] * 2,
+    "gpu": _FOR_A_GPU,
+    "packer": _FOR_A_GPU,
     "compiler": ["default", "space", "space"],
     "planner": ["default", "space", "space", "space"],
 }
@@ -66,7 +67,7 @@ class Campaign:
 
     def __init__(self, machine, seeds, on_fault, family="general"):
         self.machine, self._seeds, self._on_fault, self._family = machine, iter(seeds), on_fault, family
-        self.counts, self.steps, self.last_seed = Counter(), Counter(), None
+        self.counts, self.steps, self.seeds = Counter(), Counter(), []
         self._codes, self._lock, self.faults = set(), threading.Lock(), 0
         self._deadline = math.inf
 
@@ -82,7 +83,9 @@ class Campaign:
             try:
                 while self.kernels < kernels and self.faults < most_faults and time.monotonic() < self._deadline:
                     with self._lock:
-                        self.last_seed = seed = next(self._seeds)
+                        if (seed := next(self._seeds, None)) is None:
+                            return
+                        self.seeds.append(seed)
                     self._try_seed(worker, seed)
             finally:
                 worker.close()
@@ -99,7 +102,10 @@ class Campaign:
         if isinstance(first, Verdict):
             self._report(worker, f"seed {seed}", first)
             return
-        if self.machine in MACHINES and self._note(worker, first, worker.examine(first)).kind != RIGHT:
+        if (
+            self.machine not in ("compiler", "planner")
+            and self._note(worker, first, worker.examine(first)).kind != RIGHT
+        ):
             return
         seen = set()
         for number, origin in enumerate(ORIGINS[self.machine]):

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import pickle
 import random
 import traceback
 from contextlib import suppress
@@ -13,7 +14,7 @@ import numpy as np
 import loopwright as lw
 from fuzz.extremes import expectation_type
 from fuzz.families import FAMILIES
-from fuzz.machines import MACHINES, Misbehaved, SlowToCompile
+from fuzz.machines import Emulated, Misbehaved, OnGpu, SlowToCompile, compiled_in_time
 from fuzz.programs import Program, pipeline_of, ranged_pipeline_of
 from fuzz.ranged_programs import sizes_to_try
 from fuzz.schedules import random_answers, replayed
@@ -28,6 +29,7 @@ from loopwright.measure.binaries.binary import emit, source_hash
 from loopwright.measure.check.arrays import decode, raw_type
 from loopwright.measure.check.input_sets import LEAST_SHARPNESS
 from loopwright.measure.outcome import UncheckedError
+from loopwright.measure.runtime.device import require_card
 from loopwright.measure.runtime.layouts import elements_in
 from loopwright.support.errors import BadIndexError, CompileError, DeviceError, EmulationError, ScheduleError
 
@@ -37,6 +39,9 @@ PLANS, COMPILES, SPILLS = "plans", "compiles", "spills"
 """The verdicts on kernels that are not run."""
 OF_THE_SPACE = ("default", "space")
 """The origins whose schedules must never be refused."""
+SECONDS_FOR_THE_SPACE, SECONDS_FOR_OTHERS = 20, 5
+"""How long NVRTC may take. Only for the space's schedules is a longer time a fault."""
+PACKED_FOR = TARGETS["h100"].architecture
 
 
 class Case(NamedTuple):
@@ -93,6 +98,8 @@ class Verdict(NamedTuple):
     kind: str
     detail: str = ""
     """For a kernel that passed, the hash of its code."""
+    packed: bytes | None = None
+    """From the machine `packer`, what `judge_packed` takes."""
 
     @property
     def has_passed(self):
@@ -217,33 +224,66 @@ def _against_the_reference(case, machine):
     if machine == "compiler":
         compiled = compile_cuda(source, schedule.target.architecture, reuse=False)
         return Verdict(SPILLS if compiled.spill_bytes else COMPILES, source_hash(source, interface))
-    loaded = MACHINES[machine](pipeline, source, interface)
-    kind = expectation_type(schedule.steps, case.program.has_lengths)
-    for sizes in sizes_to_try(program, case.seed):
-        if not (sets := _input_sets_at(program, sizes, case.seed, kind)):
+    trial = _Trial(
+        pipeline, _traces(case), schedule.steps, program.has_lengths, case.seed, source_hash(source, interface)
+    )
+    if machine == "emulator":
+        return _judge(trial, Emulated(pipeline, source, interface))
+    seconds = SECONDS_FOR_THE_SPACE if case.origin in OF_THE_SPACE else SECONDS_FOR_OTHERS
+    compiled = compiled_in_time(source, require_card().target.architecture if machine == "gpu" else PACKED_FOR, seconds)
+    if machine == "packer":
+        return Verdict(COMPILES, trial.code, pickle.dumps((trial, compiled, interface)))
+    return _judge(trial, OnGpu(pipeline, compiled, interface))
+
+
+class _Trial(NamedTuple):
+    """All that it takes to judge a kernel's results."""
+
+    pipeline: lw.Pipeline
+    traces: list
+    steps: tuple
+    has_lengths: bool
+    seed: int
+    code: str
+
+
+def judge_packed(packed):
+    trial, compiled, interface = pickle.loads(packed)
+    try:
+        return _judge(trial, OnGpu(trial.pipeline, compiled, interface))
+    except (Misbehaved, DeviceError) as error:
+        return Verdict(MISBEHAVES, str(error))
+
+
+def _judge(trial, loaded):
+    for sizes, fixed, is_as_drawn in trial.traces:
+        try:
+            sets = input_sets(fixed, trial.seed, expectation_type(trial.steps, trial.has_lengths))
+        except (BadIndexError, UncheckedError):  # the program's own indices are out of range at this size
+            if is_as_drawn:
+                raise
             continue
         runs = [(expectation.inputs, False) for expectation in sets.values()]
         *results, again = loaded.run_each([*runs, (sets["dense"].inputs, True)], sizes)
         for (name, expectation), outputs in zip(sets.items(), results, strict=True):
             if fault := expectation.fault(outputs):
                 return Verdict("wrong", f"on the inputs {name!r}{f' at {sizes}' * bool(sizes)}, {fault}")
-        if "atomics" not in pipeline.allow and _bits(results[0]) != _bits(again):
+        if "atomics" not in trial.pipeline.allow and _bits(results[0]) != _bits(again):
             return Verdict(MISBEHAVES, "two runs gave different bits")
-    return Verdict(RIGHT, source_hash(source, interface))
+    return Verdict(RIGHT, trial.code)
 
 
-def _input_sets_at(program, sizes, seed, kind):
-    """A range is held to a trace of its own at each size, except for gradients.
+def _traces(case):
+    """Return the sizes to run at, each with the pipeline to hold it to, and whether that is the one that was drawn.
 
-    Where those round, and what they make of a row that is all masked, depends on the shapes that they were derived for.
+    A range is held to a trace of its own at each size, except for gradients. Where those round, and what they make of a
+    row that is all masked, depends on the shapes that they were derived for.
     """
-    fixed = ranged_pipeline_of(program).at(**sizes) if program.gradients else pipeline_of(program.at(sizes))
-    try:
-        return input_sets(fixed, seed, kind)
-    except (BadIndexError, UncheckedError):  # the program's own indices are out of range at this size
-        if fixed == pipeline_of(program):
-            raise
-        return {}
+    program, found = case.program, []
+    for sizes in sizes_to_try(program, case.seed):
+        fixed = ranged_pipeline_of(program).at(**sizes) if program.gradients else pipeline_of(program.at(sizes))
+        found.append((sizes, fixed, fixed == pipeline_of(program)))
+    return found
 
 
 def _bits(arrays):

@@ -10,12 +10,11 @@ from loopwright.measure.check.arrays import POISONS, raw_type
 from loopwright.measure.emulator import Emulator
 from loopwright.measure.runtime.bad_indices import REPORTS
 from loopwright.measure.runtime.context import Context
-from loopwright.measure.runtime.device import require_card
 from loopwright.measure.runtime.launch import Launcher
 from loopwright.measure.runtime.writes import written_inputs
 from loopwright.measure.timing.bench import MARGIN_BYTES
 
-EMULATOR_SECONDS, COMPILER_SECONDS = 120, 20
+EMULATOR_SECONDS = 120
 
 
 class Misbehaved(Exception):
@@ -40,15 +39,18 @@ class Emulated:
         return [flat.view(raw_type(spec.dtype)) for flat, spec in zip(outputs, self._specs, strict=True)]
 
 
+def compiled_in_time(source, architecture, seconds):
+    compiling = ThreadPoolExecutor(1).submit(compile_cuda, source, architecture, reuse=False)
+    try:
+        return compiling.result(seconds)
+    except TimeoutError:
+        raise SlowToCompile from None
+
+
 class OnGpu:
     """All buffers lie in one poisoned block, with margins between them. The second run has another poison."""
 
-    def __init__(self, pipeline, source, interface):
-        compiling = ThreadPoolExecutor(1).submit(compile_cuda, source, require_card().target.architecture, reuse=False)
-        try:
-            compiled = compiling.result(COMPILER_SECONDS)
-        except TimeoutError:
-            raise SlowToCompile from None
+    def __init__(self, pipeline, compiled, interface):
         self._launcher = Launcher(Binary(compiled, interface), Context(0), pipeline.name, pipeline.run_time_names)
         self._pipeline, self._specs, self._interface = pipeline, pipeline.output_specs, interface
 
@@ -86,6 +88,3 @@ class OnGpu:
             raise Misbehaved("it wrote outside its outputs and workspace")
         pairs = list(zip(self._outputs, self._specs, strict=True))
         return [[block[place].view(raw_type(spec.dtype)) for place, spec in pairs] for block in after]
-
-
-MACHINES = {"emulator": Emulated, "gpu": OnGpu}
