@@ -64,7 +64,7 @@ class Case(NamedTuple):
     schedule: Schedule
 
     def __str__(self) -> str:
-        return ", ".join(f"{size.name} {size.words}" for size in self.sizes)
+        return ", ".join(f"{size.name} {size.words}" for size in self.sizes) or "always"
 
 
 @dataclass(frozen=True, init=False, repr=False)

@@ -77,7 +77,7 @@ def cells_of(pipeline: Pipeline, held: Collection[str], most: int) -> list[Cell]
             for x, own in zip(sizes, box, strict=True)
         ]
         if all(parts):
-            ranges, top = zip(*filter(None, parts), strict=True)
+            ranges, top = (tuple(part[field] for part in parts if part) for field in (0, 1))  # floats alone have none
             cells.append(Cell(ranges, affordable(pipeline, top, held, MOST_TIMED_ELEMENTS), is_aligned))
     return cells
 

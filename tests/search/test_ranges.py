@@ -13,6 +13,7 @@ import pytest
 import loopwright as lw
 from loopwright.api import tuning
 from loopwright.cost_model.models.named import as_model
+from loopwright.ir.algebra.reals import ARGUMENT, Real
 from loopwright.measure.outcome import Outcome, Status
 from loopwright.measure.workers.resources import Resources
 from loopwright.search.ranges.cells import Cell, cells_of, vector_multiples
@@ -139,6 +140,14 @@ def test_with_no_gpu_a_range_gets_kernels_from_predictions(predicted):
     for shape in (1, 5), (300, 70), (7, 32), (7, 33):
         x = np.random.default_rng(0).normal(size=shape).astype(np.float32)
         np.testing.assert_allclose(predicted.kernel.emulate(x), softmax(x), rtol=1e-5)
+
+
+@pytest.mark.parametrize("budget", [0, 8])
+def test_a_pipeline_in_which_only_a_float_varies_is_tuned(monkeypatch, tmp_path, budget):
+    monkeypatch.setattr(tuning, "open_resources", lambda *_: Resources(InProcess(), [ToyGpu()]))
+    pipeline = lw.trace(lambda x: x * Real(ARGUMENT, "factor", -10.0, 10.0), lw.spec(600))
+    result = lw.tune(pipeline, budget=budget, store=tmp_path / "records")
+    assert (result.measured, result.schedule.choices) == (budget > 0, ["always: choice 1"])
 
 
 def test_a_range_is_saved_and_read_back(predicted):
