@@ -116,6 +116,13 @@ def test_a_range_may_start_at_one(name):
     hold_to_the_reference(lambda _, arrays: kernel.emulate(*arrays), name, pipeline, [(1, 1), (2, 9), (9, 1)])
 
 
+def test_a_loop_of_varying_length_cannot_be_bound_once_a_stage_runs_inside_it():
+    pipeline = lw.trace(lambda x: x * 2, lw.spec((N, 32)))
+    cached = lw.Schedule(pipeline.at(n=40)).split("multiply", "i", 5).cache("multiply", "x", "i")
+    with pytest.raises(lw.Error, match="runs inside a loop of varying length"):
+        cached.bind("multiply", "i", "warp").on(pipeline)
+
+
 def test_bins_in_shared_memory_get_the_room_of_the_largest_size():
     def counts(x, ids):
         np.add.at(totals := np.zeros(len(x), np.int32), ids, 1)

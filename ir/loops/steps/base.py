@@ -13,6 +13,7 @@ import msgspec
 import numpy as np
 
 from loopwright.ir.algebra.expr import Load
+from loopwright.ir.algebra.unknowns import is_fixed
 from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.loops.layout import Digit, Owner
 from loopwright.ir.loops.nest import Nest
@@ -72,6 +73,7 @@ class Step(ABC):
             changed = self.change(nests, nest)
             if self.stage in changed.by_name:
                 _check_size(changed.by_name[self.stage])
+                _check_children(nest, changed)
             return changed
         except ScheduleError as error:
             raise ScheduleError(f"cannot {self}: {error}") from None
@@ -110,6 +112,17 @@ def _as_names(names: Any) -> tuple[Any, ...]:
     if not isinstance(names, Iterable):
         raise ScheduleError(f"expected a list of names, not {names!r}")
     return (names,) if isinstance(names, str) else tuple(names)
+
+
+def _check_children(before: Nest, nests: LoopForest) -> None:
+    """Refuse to fix the length of a loop whose length was given at run time, if a stage already runs inside it."""
+    if not nests.pipeline.is_ranged:
+        return
+    after = nests[before.name]
+    lost = {before.var(loop) for loop in before.loops if not is_fixed(loop.extent)} - set(map(after.var, after.loops))
+    for child in nests.children(before.name) if lost else ():
+        if any(not lost.isdisjoint(index.variables) for index in child.coordinates.values()):
+            raise ScheduleError(f"stage {child.name!r} runs inside a loop of varying length; shape that loop first")
 
 
 def _check_size(nest: Nest) -> None:
