@@ -148,11 +148,16 @@ class MatrixProduct(Reduction):
         """Zero the accumulators, unless `wgmma` can be told to overwrite them the first time, which costs nothing.
 
         They are zeroed all the same if the first iteration may be skipped, or if a consumer reduces them. In that case
-        the assembler would take the previous tile's results to be live, and the reduction would spill.
+        the assembler would take the previous tile's results to be live, and the reduction would spill. Integer zeros
+        are pinned, or the assembler may move them in among the instructions and then serialise those.
         """
         is_reduced = any(consumer.stage.reducer for consumer in self.nests.consumers(self.nest.name))
         is_reduced = is_reduced and not self.nests.host(self.nest)
-        return () if self.is_in_flight and not is_reduced and not self.nest.skipping else super().start()
+        if not self.is_in_flight:
+            return super().start()
+        if not is_reduced and not self.nest.skipping:
+            return ()
+        return *super().start(), *(() if self._partial.buffers[0].dtype.is_float else self._pins(self._partial))
 
     def core(self, deepest_child: int) -> tuple[int, tuple[Node, ...]]:
         nest, outer = self.nest, self._outer

@@ -223,3 +223,13 @@ def test_a_step_that_does_not_fit_names_the_cause(step, arguments, cause):
     schedule = lw.Schedule(lw.trace(lambda a, b: a @ b, lw.spec((8, 16)), lw.spec((16, 8))), "h100")
     with pytest.raises(lw.Error, match=cause):
         getattr(schedule, step)("matmul", *arguments)
+
+
+def test_one_step_of_an_integer_product_whose_rows_are_summed_compiles():
+    def summed(a, b):
+        return (a.astype(np.float16) @ b.T.astype(np.float16)).sum(-1)
+
+    pipeline = lw.trace(summed, lw.spec((4, 128), "int8"), lw.spec((24, 128), "uint8"))
+    kernel = lw.build(lw.Space(pipeline, "h100", pin={"matmul_integers.instruction": "wgmma"}).default.schedule)
+    assert "lw_wgmma" in kernel.source
+    assert kernel.cubin
