@@ -6,7 +6,7 @@ The new sum still means the final `M`. But it depends on `M` only through one fa
 kernel may use the maximum so far, and correct the sum whenever that moves.
 
 Without `L`, the weights of n terms add up to as much as n, so large values could overflow their sum. A fast exponential
-is therefore divided by a power of two of at least n, its *headroom*, which the finishing map multiplies back.
+can therefore be divided by a power of two of at least n, its *headroom*, which the finishing map multiplies back.
 """
 
 from __future__ import annotations
@@ -61,13 +61,20 @@ class Rescaled(NamedTuple):
 
 
 def rescaled(
-    stages: Mapping[str, Stage], tables: Mapping[str, Table], stage: Stage, name: str, taken: Set[str], *, fast: bool
+    stages: Mapping[str, Stage],
+    tables: Mapping[str, Table],
+    stage: Stage,
+    name: str,
+    taken: Set[str],
+    *,
+    fast: bool,
+    lowers: bool,
 ) -> Rescaled:
     """Split a sum into the running sum `name` and a map that finishes it, or raise a `ScheduleError` with the reason.
 
-    Other new stages get names that are not `taken`.
+    Other new stages get names that are not `taken`. If it `lowers` the weights, they get headroom.
     """
-    return _Rewrite(stages, tables, stage, {name, *taken}).result(name, fast=fast)
+    return _Rewrite(stages, tables, stage, {name, *taken}).result(name, fast=fast, lowers=lowers)
 
 
 def _weight_candidates(stage: Stage) -> list[Expr]:
@@ -97,7 +104,7 @@ class _Rewrite:
         self.factors = factors_of(self.weight, self.row)
         self.is_float16 = self.factors.is_float16 or (self.is_product and self.weight.dtype is FLOAT16)
 
-    def result(self, name: str, *, fast: bool) -> Rescaled:
+    def result(self, name: str, *, fast: bool, lowers: bool) -> Rescaled:
         stage, found, followed = self.stage, self.factors, self._followed()
         if followed is None and not (found.fixed or found.fixed_gates):
             raise ScheduleError("its terms have no exponential to follow, and no factor that is the same for a row")
@@ -109,7 +116,9 @@ class _Rewrite:
             exponential, x, extreme = self._with_extreme(followed)
             self._require_one_pass([x])
             kept = self._kept_for_float16(exponential)
-            headroom = self._headroom() if fast and exponential.call.dtype.held is extreme.dtype.held is FLOAT32 else 0
+            headroom = (
+                self._headroom() if lowers and exponential.call.dtype.held is extreme.dtype.held is FLOAT32 else 0
+            )
             moving = [Factor(exponential.relative(x, extreme, fast=fast, headroom=headroom)), *moving, *kept]
             fixed = [followed._replace(value=exponential.at(extreme)), *(f for f in fixed if f not in kept)]
             correction = extreme, convert(exponential.correction(extreme.dtype.held, fast=fast), stage.body[0].dtype)

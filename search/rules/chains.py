@@ -19,6 +19,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Final
 
+from loopwright.ir.algebra.dtypes import BFLOAT16
 from loopwright.ir.algebra.expr import Load
 from loopwright.ir.hardware.instructions import MATRIX_UNITS, MatrixUnit
 from loopwright.ir.loops.forest import LoopForest
@@ -223,9 +224,12 @@ def _with_statistics(schedule: Schedule, chain: ProductChain, taken: Collection[
         return [x for x in row_statistics(nests, nests[root].stage, chain.sides, chain.firsts) if x not in left_out]
 
     left_out = set(taken)
+    has_wide_range = any(factor.dtype is BFLOAT16 for factor in factors(schedule.stage(chain.root)) or ())
     while found := statistics(schedule.nests, chain.root, left_out):
         waiting = {name for name in (*found, chain.root) if any(schedule.nests.reads_from(name, x) for x in found)}
-        new, origins = _rescaled(schedule, [*(found if waiting else ()), *(waiting & {chain.root})])
+        new, origins = _rescaled(
+            schedule, [*(found if waiting else ()), *(waiting & {chain.root})], headroom=has_wide_range
+        )
         root = next((name for name, origin in origins.items() if origin == chain.root), chain.root)
         inside = statistics(new.nests, root, left_out)
         stuck = [origins.get(name, name) for name in (*inside, root) if _waits(new.nests, name, inside)]
@@ -235,13 +239,13 @@ def _with_statistics(schedule: Schedule, chain: ProductChain, taken: Collection[
     return schedule, chain
 
 
-def _rescaled(schedule: Schedule, names: Sequence[str]) -> tuple[Schedule, dict[str, str]]:
+def _rescaled(schedule: Schedule, names: Sequence[str], *, headroom: bool) -> tuple[Schedule, dict[str, str]]:
     """Rescale those of the stages that allow it. Also return the name that each running sum had before."""
     origins = {}
     for name in names:
         running = schedule.nests.new_name(None, f"{name}_running")
         with suppress(ScheduleError):
-            schedule = schedule.rescale(name, fast=True)
+            schedule = schedule.rescale(name, fast=True, headroom=headroom)
             origins[running] = name
     return schedule, origins
 

@@ -31,6 +31,9 @@ class Rescale(Step):
     With `fast`, the exponential is the hardware's approximation, as it always is for 16-bit types. That suits terms
     which are rounded to 16 bits anyway. If `x` is a constant times `y`, the sum then follows `<m>_unscaled`, the
     maximum of `y`, which saves a product for each term.
+
+    With `headroom` too, the weights are lowered by a power of two, so that large values cannot overflow their sum. Give
+    it to every sum over the same scores or to none, or they cannot share their exponentials.
     """
 
     kind = "rescale"
@@ -38,6 +41,7 @@ class Rescale(Step):
     name: str | None = None
     _: KW_ONLY
     fast: bool = False
+    headroom: bool = False
 
     def change(self, nests: LoopForest, nest: Nest) -> LoopForest:
         new = self.rewritten(nests, nest)
@@ -54,8 +58,11 @@ class Rescale(Step):
         require_untouched(nests, nest)
         if nest.correction:
             raise ScheduleError(f"it already follows {nest.correction.extreme.tensor!r}")
+        if self.headroom and not self.fast:
+            raise ScheduleError("only the fast exponential can leave headroom")
         name, taken = nests.new_name(self.name, f"{nest.name}_running"), nests.taken_names
-        return rescaled(_stages(nests), nests.pipeline.tables, nest.stage, name, taken, fast=self.fast)
+        stages, tables = _stages(nests), nests.pipeline.tables
+        return rescaled(stages, tables, nest.stage, name, taken, fast=self.fast, lowers=self.headroom)
 
 
 def _with_unscaled(nests: LoopForest, extreme: str) -> LoopForest | None:
