@@ -249,6 +249,7 @@ class _Trial(NamedTuple):
 
 def judge_packed(packed):
     trial, compiled, interface = pickle.loads(packed)
+    require_card()
     try:
         return _judge(trial, OnGpu(trial.pipeline, compiled, interface))
     except (Misbehaved, DeviceError) as error:
