@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 import statistics
 
+from cases import SKEWED
+
 PEERS = {"eager": "PyTorch eager", "compile": "`torch.compile`", "tuned": "with max-autotune"}
 RIVALS = {
     "cudnn": "cuDNN",
@@ -64,13 +66,15 @@ def markdown(report: dict) -> str:
     columns["rivals"] = {name: cell for name, case in cases.items() if (cell := rivals_cell(case))}
     speeds = {name: speed_over_peers(case) for name, case in cases.items()}
     gaps = {name: times[name]["loopwright"] / us for name, us in floors.items()}
+    distinct = [speeds[name] for name in cases if name not in SKEWED.values()]
     if len(floors) > 1:
         mean = f"geometric mean of {len(floors)} with floors"
         columns["case"][mean], speeds[mean] = mean, statistics.geometric_mean(speeds[name] for name in floors)
         gaps[mean] = statistics.geometric_mean(gaps.values())
-    if 0 < len(floors) < len(cases):
-        mean = f"geometric mean of all {len(cases)}"
-        columns["case"][mean], speeds[mean] = mean, statistics.geometric_mean(speeds[name] for name in cases)
+    for word, average in (("geometric mean", statistics.geometric_mean), ("median", statistics.median)):
+        if len(distinct) > 1:
+            row = f"{word} of all {len(distinct)}"
+            columns["case"][row], speeds[row] = row, average(distinct)
     columns["speed over the best peer"] = {name: f"**{speed:.3f}**" for name, speed in speeds.items()}
     columns["floor"] = {name: f"{us:.1f}" for name, us in floors.items()}
     columns["time over the floor"] = {name: f"{gap:.3f}" for name, gap in gaps.items()}
