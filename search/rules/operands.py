@@ -15,6 +15,7 @@ from loopwright.ir.algebra.index import Var
 from loopwright.ir.hardware.instructions import types_fit
 from loopwright.ir.hardware.target import VECTOR_BYTES
 from loopwright.ir.loops.forest import LoopForest
+from loopwright.ir.pipeline.mask_conditions import is_map
 from loopwright.ir.pipeline.padded_loads import overlapping_axes
 from loopwright.ir.pipeline.products import (
     byte_factors,
@@ -153,6 +154,6 @@ def with_sources_inlined(schedule: Schedule, copy: str) -> Schedule:
     """Inline the elementwise stages that only a copy reads, so that they are not stored first."""
     for source in schedule.nests[copy].stage.sources:
         nests, made = schedule.nests, schedule.nests.by_name.get(source)
-        if made and not made.stage.reducer and not nests.is_output(source) and len(nests.readers(source)) == 1:
+        if made and is_map(made.stage) and not nests.is_output(source) and len(nests.readers(source)) == 1:
             schedule = schedule.inline(source)
     return schedule

@@ -104,3 +104,18 @@ def test_a_selection_orders_ties_and_nans_as_a_stable_sort_does(machine, count, 
     for results in machine.results(ends, x, pin={"largest.presort": presort, "smallest.presort": presort}, samples=0):
         for result, expected in zip(results, ends(x), strict=True):
             np.testing.assert_array_equal(result, expected)
+
+
+def test_a_sorted_scatter_may_be_a_packed_operand(machine):
+    def picked(x, w, at):
+        return np.take(((x // 3)[..., None] * w).sum(-2), at % 256, 0)
+
+    pipeline = lw.trace(picked, lw.spec((256, 16), "bfloat16"), lw.spec((16, 37), "bfloat16"), lw.spec((5, 3), "int64"))
+    wanted = {"method": "sorted", "runs": "scan", "pack0": True, "pack1": True}
+
+    def answer(name, choices, default):
+        return value if (value := wanted.get(name.split(".")[-1], default)) in choices else default
+
+    schedule = lw.Space(lw.vjp(pipeline, wrt=["w"]), "a100").walk(answer).schedule
+    assert {"sort", "pack"} <= {step.kind for step in schedule.steps}
+    machine.check(schedule)
