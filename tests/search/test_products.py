@@ -35,7 +35,7 @@ def test_a_flipped_operand_is_copied_asynchronously_in_whole_vectors(machine):
     flipped = np.zeros((136, 72), np.float16)[::-1]
     pipeline = lw.trace(lambda a, b: a @ b, lw.spec((64, 136), "float16"), flipped)
     machine.check(
-        lw.Space(pipeline, "a100", pin={"matmul.instruction": "mma", "matmul.engine": "async"}).default.schedule
+        lw.Space(pipeline, "h100", pin={"matmul.instruction": "mma", "matmul.engine": "async"}).default.schedule
     )
 
 

@@ -116,6 +116,6 @@ def test_a_sorted_scatter_may_be_a_packed_operand(machine):
     def answer(name, choices, default):
         return value if (value := wanted.get(name.split(".")[-1], default)) in choices else default
 
-    schedule = lw.Space(lw.vjp(pipeline, wrt=["w"]), "a100").walk(answer).schedule
+    schedule = lw.Space(lw.vjp(pipeline, wrt=["w"]), "h100").walk(answer).schedule
     assert {"sort", "pack"} <= {step.kind for step in schedule.steps}
     machine.check(schedule)
