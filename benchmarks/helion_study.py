@@ -17,17 +17,16 @@ import time
 from importlib.metadata import version
 from pathlib import Path
 
-from cases import pipeline_of
-from run import race
-from table import captioned
-
-import loopwright as lw
-from loopwright.measure.runtime.device import require_card
+# Helion's timing process imports this file again. The other imports are in the functions, so as not to cost it time.
 
 
 def raced(name: str) -> dict:
     import peers
+    from cases import pipeline_of
     from helion_kernels import KERNELS
+    from run import race
+
+    import loopwright as lw
 
     inputs, began = peers.draw(name), time.monotonic()
     config = KERNELS[name].autotune(inputs)
@@ -39,6 +38,8 @@ def raced(name: str) -> dict:
 
 
 def markdown(report: dict) -> str:
+    from table import captioned
+
     rows = [["case", "Loopwright", "Helion", "our speed over Helion's", "our tuning, s", "Helion's tuning, s"]]
     for name, case in report["cases"].items():
         ours, theirs = (case["rivals"][side]["time_us"] for side in ("loopwright", "helion"))
@@ -48,6 +49,8 @@ def markdown(report: dict) -> str:
 
 
 def main() -> None:
+    from loopwright.measure.runtime.device import require_card
+
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cases", nargs="*", help="by default all six")
     parser.add_argument("--effort", choices=("quick", "full"), default="full", help="Helion's")
