@@ -85,7 +85,7 @@ def packed(folder, family):
 @pytest.mark.slow
 def test_a_pack_holds_every_kernel_that_compiled(tmp_path, monkeypatch):
     count, unpacking = packed(tmp_path, "general")
-    monkeypatch.setattr(Worker, "call", lambda _, judge, kernel: Verdict(RIGHT, pickle.loads(kernel)[0].code))
+    monkeypatch.setattr(Worker, "call", lambda _, judge, kernel, origin: Verdict(RIGHT, pickle.loads(kernel)[0].code))
     unpacking.run(math.inf, math.inf, 2)
     assert unpacking.kernels == count > 2
 

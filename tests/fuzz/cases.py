@@ -22,8 +22,10 @@ from fuzz.torch_programs import TorchProgram
 from fuzz.values import input_sets
 from loopwright.codegen.cuda.nvrtc import compile_cuda
 from loopwright.ir.algebra.dtypes import as_dtype, round_to
+from loopwright.ir.algebra.unknowns import largest
 from loopwright.ir.hardware.target import TARGETS
 from loopwright.ir.loops.steps import STEPS
+from loopwright.ir.pipeline.scatters import useful_points
 from loopwright.ir.pipeline.values import wide_type
 from loopwright.measure.binaries.binary import emit, source_hash
 from loopwright.measure.check.arrays import decode, raw_type
@@ -34,13 +36,14 @@ from loopwright.measure.runtime.layouts import elements_in
 from loopwright.support.errors import BadIndexError, CompileError, DeviceError, EmulationError, ScheduleError
 
 RIGHT, REFUSED, BLUNT, MISBEHAVES, SLOW = "right", "refused", "blunt", "misbehaves", "slow to compile"
-NOT_FOR_THE_RANGE = "not for the whole range"
+NOT_FOR_THE_RANGE, LONG = "not for the whole range", "too long to run"
 PLANS, COMPILES, SPILLS = "plans", "compiles", "spills"
 """The verdicts on kernels that are not run."""
 OF_THE_SPACE = ("default", "space")
 """The origins whose schedules must never be refused."""
 SECONDS_FOR_THE_SPACE, SECONDS_FOR_OTHERS = 20, 5
 """How long NVRTC may take. Only for the space's schedules is a longer time a fault."""
+MOST_POINTS_A_THREAD = 50_000
 PACKED_FOR = TARGETS["h100"].architecture
 
 
@@ -107,7 +110,7 @@ class Verdict(NamedTuple):
 
     @property
     def is_fault(self):
-        return not self.has_passed and self.kind not in (REFUSED, BLUNT, SLOW, NOT_FOR_THE_RANGE)
+        return not self.has_passed and self.kind not in (REFUSED, BLUNT, SLOW, NOT_FOR_THE_RANGE, LONG)
 
 
 def first_case(seed, family="general"):
@@ -233,7 +236,7 @@ def _against_the_reference(case, machine):
     compiled = compiled_in_time(source, require_card().target.architecture if machine == "gpu" else PACKED_FOR, seconds)
     if machine == "packer":
         return Verdict(COMPILES, trial.code, pickle.dumps((trial, compiled, interface)))
-    return _judge(trial, OnGpu(pipeline, compiled, interface))
+    return _judge_on_gpu(trial, compiled, interface, case.origin)
 
 
 class _Trial(NamedTuple):
@@ -247,13 +250,23 @@ class _Trial(NamedTuple):
     code: str
 
 
-def judge_packed(packed):
+def judge_packed(packed, origin):
     trial, compiled, interface = pickle.loads(packed)
     require_card()
     try:
-        return _judge(trial, OnGpu(trial.pipeline, compiled, interface))
+        return _judge_on_gpu(trial, compiled, interface, origin)
     except (Misbehaved, DeviceError) as error:
         return Verdict(MISBEHAVES, str(error))
+
+
+def _judge_on_gpu(trial, compiled, interface, origin):
+    """A schedule by hand may leave a large stage to one thread, and hold up all the workers. It is then skipped."""
+    has_methods = any(step.kind in ("scatter", "privatize", "sort") for step in trial.steps)
+    points = sum(largest(useful_points(stage) if has_methods else stage.points) for stage in trial.pipeline.stages)
+    threads = min((largest(call.blocks) * call.threads for call in interface.calls), default=1)
+    if origin == "by hand" and points > MOST_POINTS_A_THREAD * threads:
+        return Verdict(LONG)
+    return _judge(trial, OnGpu(trial.pipeline, compiled, interface))
 
 
 def _judge(trial, loaded):

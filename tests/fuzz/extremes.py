@@ -5,6 +5,8 @@ import itertools
 
 import numpy as np
 
+from loopwright.ir.algebra.dtypes import FLOAT16
+from loopwright.ir.pipeline.products import tensor_factors
 from loopwright.ir.pipeline.reference import Value
 from loopwright.measure.check.expectation import Expectation
 from loopwright.measure.check.tensor_tolerance import as_tensor_cores_see
@@ -47,7 +49,7 @@ class _Evaluator(TolerantEvaluator):
         return [_unbounded(state[0], fold(stage, reducer, [_finite_part(terms[0])])[0].radius == np.inf)]
 
     def contract(self, stage, left, right, rank):
-        total = super().contract(stage, left, right, rank)
+        total = self._aligned(stage, super().contract(stage, left, right, rank), (left, right), rank)
         if np.isfinite(total.data).all():
             return total
         is_free = super().contract(stage, _finite_part(left), _finite_part(right), rank).radius == np.inf
@@ -56,6 +58,16 @@ class _Evaluator(TolerantEvaluator):
                 may_be_zero = (other.radius > 0) & (other.radius >= abs(other.data))
                 is_free |= self.sum_of_products(np.isinf(infinite.data) * 1.0, may_be_zero * 1.0, rank) > 0
         return _unbounded(total, is_free & np.isinf(total.data))
+
+    def _aligned(self, stage, total, values, rank):
+        """The tensor cores align terms by their exponent fields, so a subnormal factor counts as the least normal."""
+        found = tensor_factors(stage, self._pipeline.allow)
+        if not (found and all(factor.dtype is FLOAT16 for factor in found)):
+            return total
+        sizes = [abs(_finite_part(value).data) for value in values]
+        raised = [np.where(size > 0, np.maximum(size, float(FLOAT16.limits.tiny)), 0) for size in sizes]
+        lost = (self.sum_of_products(*raised, rank) - self.sum_of_products(*sizes, rank)) * 2.0**-23
+        return Value(*np.broadcast_arrays(total.data, lost if total.radius is None else total.radius + lost))
 
 
 class _Unscaling(_Evaluator):
@@ -122,6 +134,7 @@ def _expectation_type(licences):
 LICENCES = {
     "unscale": [_Unscaling],
     "sum_integers": [_Unscaling],
+    "scale_blocks": [_Unscaling],
     "merge": [_Merging],
     "rescale": [_Unscaling, _Rescaling, _Masking],
     "skip": [_Masking],

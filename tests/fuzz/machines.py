@@ -1,5 +1,6 @@
 """Running a schedule on raw inputs, so that a stray access, a missing write or a race shows."""
 
+import functools
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -47,6 +48,14 @@ def compiled_in_time(source, architecture, seconds):
         raise SlowToCompile from None
 
 
+@functools.cache
+def _stream(number):
+    """Work on such a stream waits for the default stream's, and the other way round."""
+    import cupy
+
+    return cupy.cuda.Stream(non_blocking=False)
+
+
 class OnGpu:
     """All buffers lie in one poisoned block, with margins between them. The second run has another poison."""
 
@@ -65,7 +74,7 @@ class OnGpu:
         self._outputs = [*returned, *(self._places[position] for position in written_inputs(pipeline))]
 
     def run_each(self, runs, sizes):
-        """The runs share one wait for the card, which many processes take turns at."""
+        """The runs share one wait for the card, which many processes take turns at, and each has its own stream."""
         import cupy
 
         self._lay_out(sizes or {})
@@ -76,9 +85,9 @@ class OnGpu:
             for place, array in zip(self._places, inputs, strict=False):
                 block[place] = array.view(np.uint8)
         blocks = cupy.asarray(before)
-        for start in range(blocks.data.ptr, blocks.data.ptr + before.size, self._bytes):
-            self._launcher.launch([start + place.start for place in self._places], 0, values)
-        self._launcher.context.wait_for(stream=0)
+        for number, start in enumerate(range(blocks.data.ptr, blocks.data.ptr + before.size, self._bytes)):
+            self._launcher.launch([start + place.start for place in self._places], _stream(number).ptr, values)
+        cupy.cuda.Device().synchronize()
         if REPORTS.word.value:
             raise Misbehaved(str(REPORTS.error()))
         after = blocks.get()

@@ -49,5 +49,5 @@ class Unpacking(Campaign):
 
     def _try_seed(self, worker, seed):
         for case, packed in self._kernels.pop(seed):
-            if self._note(worker, case, worker.call(judge_packed, packed)).is_fault:
+            if self._note(worker, case, worker.call(judge_packed, packed, case.origin)).is_fault:
                 return
