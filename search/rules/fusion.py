@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Container, Mapping
+from collections.abc import Container, Mapping, Sequence
 from typing import Final, NamedTuple
 
 from loopwright.ir.algebra.expr import Load
@@ -64,7 +64,7 @@ def fusable_consumers(
     """
     members: list[tuple[Stage, Mapping[str, str]]] = [(parent, {axis.name: axis.name for axis in parent.axes})]
     found: list[Consumer] = []
-    held = {parent.name}
+    held, roots = {parent.name}, [parent.name]  # every member is one of the roots, or reads from one
     streamed = [load for load in parent.loads if is_read_once(parent, load)]
     near = {reader.name for tensor in (parent.name, *(x.tensor for x in streamed)) for reader in nests.readers(tensor)}
     for nest in (nest for name, nest in nests.by_name.items() if name in near):
@@ -73,7 +73,7 @@ def fusable_consumers(
             break
         if nest.place or nest.is_shaped or stage is parent or not stage.size or is_long(stage) or is_long(parent):
             continue
-        if not all(source in held or _is_made_earlier(nests, source, parent, made_first) for source in stage.sources):
+        if not all(source in held or _is_made_earlier(nests, source, roots, made_first) for source in stage.sources):
             continue
         is_sibling = held.isdisjoint(stage.sources)
         if (stage.reducer and product_axes(stage)) or (is_sibling and nests.reads_from(parent.name, stage.name)):
@@ -95,6 +95,7 @@ def fusable_consumers(
         if target and not can_bind(nests, target, [parent, *(other.stage for other in found), stage]):
             continue
         found.append(consumer)
+        roots += [stage.name] if is_sibling else []
         is_complete = folds_whole or not consumer.reduces_across
         if is_complete and (not own or stage.reduce_axes or (keeps_rows and not stage.reducer)):
             held.add(stage.name)
@@ -121,8 +122,8 @@ def _can_reduce_across(consumer: Consumer, parent: Stage) -> bool:
     return folds_all and stage.size == parent.depth and parent.size > 1
 
 
-def _is_made_earlier(nests: LoopForest, tensor: str, parent: Stage, made_first: Container[str]) -> bool:
+def _is_made_earlier(nests: LoopForest, tensor: str, roots: Sequence[str], made_first: Container[str]) -> bool:
     if (nest := nests.by_name.get(tensor)) is None:
         return True
     comes_first = nest.place is not None or nest.is_shaped or tensor in made_first
-    return comes_first and not nests.reads_from(tensor, parent.name)
+    return comes_first and not any(nests.reads_from(tensor, root) for root in roots)

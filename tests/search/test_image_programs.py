@@ -129,3 +129,14 @@ def test_a_grid_of_bins_can_be_padded_however_it_is_filled(machine, method, bord
     arrays = normal(24, 20), np.random.default_rng(0).integers(0, 3, (24, 20), np.int32)
     space = lw.Space(lw.trace(padded_grid, *arrays, allow=["atomics"]), "h100", pin={"sum.method": method})
     assert_allclose(machine.run(lw.build(space.default.schedule), *arrays), padded_grid(*arrays), atol=1e-5)
+
+
+def test_a_table_of_a_tiles_own_results_is_looked_up_in_a_later_kernel(machine):
+    def equalised(x):
+        across = (x[..., :-2] + x[..., 1:-1] + x[..., 2:]) / 3
+        smooth = across[:, :-2] + across[:, 1:-1] - across[:, 2:]
+        levels = np.clip((smooth * 4).astype(np.int32), 0, 3)
+        return np.bincount(levels.ravel(), minlength=4).cumsum()[levels].astype(np.float32), smooth
+
+    pins = {"subtract.inline": True, "minimum.inline": False, "bincount.method": "private"}
+    machine.check(lw.Space(lw.trace(equalised, lw.spec((4, 22, 38))), "h100", pin=pins).default.schedule)
