@@ -134,8 +134,8 @@ class Program(NamedTuple):
 
 
 def _function(source, helpers):
-    names = {"np": np, "lw": lw, "windows": np.lib.stride_tricks.sliding_window_view, **helpers}
-    names |= {"written": _written, "combined": _combined}
+    names = {"np": np, "lw": lw, "windows": np.lib.stride_tricks.sliding_window_view}
+    names |= {"written": _written, "combined": _combined, **helpers}
     exec(source, names)
     return names["fuzzed"]
 
@@ -152,6 +152,14 @@ def _written(target, key, operator, value):
 
 def _combined(ufunc, target, key, values):
     ufunc.at(target, key, values)
+    return target
+
+
+def _combined_widely(ufunc, target, key, values):
+    """NumPy would round to a float64 target's last bit after each term, which errs more than a kernel may."""
+    if ufunc is not np.add or target.dtype != np.float64:
+        return _combined(ufunc, target, key, values)
+    target[...] = _combined(ufunc, target.astype(np.longdouble), key, values)
     return target
 
 
@@ -197,6 +205,7 @@ _TRACED = {
     "scan": lambda name, x, axis: REDUCERS[name].accumulate(x, axis=axis),
 }
 _PLAIN = {
+    "combined": _combined_widely,
     "np": _WithoutShortCuts(),
     "cast": _wide_cast,
     "bits": _wide_bits,
