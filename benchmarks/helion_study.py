@@ -3,7 +3,7 @@
     python benchmarks/helion_study.py --out benchmarks/results/helion
 
 It needs a GPU, PyTorch and Helion. Helion's own search has no time limit, so `--effort` and `--seconds` pass on its
-settings for a shorter one. The table says which were used.
+settings for a shorter one. The table says which were used. Cases that are not named keep their earlier results.
 """
 
 from __future__ import annotations
@@ -40,11 +40,21 @@ def raced(name: str) -> dict:
 def markdown(report: dict) -> str:
     from table import captioned
 
-    rows = [["case", "Loopwright", "Helion", "our speed over Helion's", "our tuning, s", "Helion's tuning, s"]]
+    rows = [
+        [
+            "case",
+            "Loopwright",
+            "Helion",
+            "our speed over Helion's",
+            "our tuning, s",
+            "Helion's tuning, s",
+            "its effort, and limit in s",
+        ]
+    ]
     for name, case in report["cases"].items():
         ours, theirs = (case["rivals"][side]["time_us"] for side in ("loopwright", "helion"))
         seconds = (f"{case['seconds'][side]:.0f}" for side in ("loopwright", "helion"))
-        rows.append([name, f"{ours:,.1f}", f"{theirs:,.1f}", f"**{theirs / ours:.3f}**", *seconds])
+        rows.append([name, f"{ours:,.1f}", f"{theirs:,.1f}", f"**{theirs / ours:.3f}**", *seconds, case["effort"]])
     return captioned(f"{report['setting']} Median microseconds.", rows)
 
 
@@ -57,12 +67,12 @@ def main() -> None:
     parser.add_argument("--seconds", type=int, help="the most for each of Helion's searches")
     parser.add_argument("--out", type=Path, default=Path("helion"), help="the files' path, with no suffix")
     arguments = parser.parse_args()
-    limit = f"at most {arguments.seconds} s a search" if arguments.seconds else "no time limit"
+    effort, results = f"`{arguments.effort}`, {arguments.seconds or 'none'}", Path(f"{arguments.out}.json")
     setting = (
-        f"{require_card().name}, {os.cpu_count()} CPU cores, PyTorch {version('torch')}, {datetime.date.today()}. "
-        f"Helion {version('helion')}, with the effort `{arguments.effort}` and {limit}."
+        f"{require_card().name}, {os.cpu_count()} CPU cores, PyTorch {version('torch')}, Helion {version('helion')}, "
+        f"{datetime.date.today()}."
     )
-    report = {"setting": setting, "cases": {}}
+    report = {"setting": setting, "cases": json.loads(results.read_text())["cases"] if results.exists() else {}}
     with tempfile.TemporaryDirectory() as scratch:
         caches = "LOOPWRIGHT_HOME", "HELION_CACHE_DIR", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"
         os.environ |= {name: f"{scratch}/{name}" for name in caches} | {"HELION_AUTOTUNE_EFFORT": arguments.effort}
@@ -70,8 +80,8 @@ def main() -> None:
         from helion_kernels import KERNELS  # which reads those settings
 
         for name in arguments.cases or KERNELS:
-            report["cases"][name] = raced(name)
-            Path(f"{arguments.out}.json").write_text(json.dumps(report) + "\n")
+            report["cases"][name] = raced(name) | {"effort": effort}
+            results.write_text(json.dumps(report) + "\n")
             Path(f"{arguments.out}.md").write_text(markdown(report))
     print(markdown(report))
 
