@@ -76,8 +76,8 @@ def cells_of(pipeline: Pipeline, held: Collection[str], most: int) -> list[Cell]
             _part(x, own, multiples.get(x.name, 1), is_aligned=is_aligned, is_held=x.name in held)
             for x, own in zip(sizes, box, strict=True)
         ]
-        if all(parts):
-            ranges, top = (tuple(part[field] for part in parts if part) for field in (0, 1))  # floats alone have none
+        if len(found := [part for part in parts if part]) == len(parts):
+            ranges, top = tuple(size for size, _ in found), tuple(value for _, value in found)
             cells.append(Cell(ranges, affordable(pipeline, top, held, MOST_TIMED_ELEMENTS), is_aligned))
     return cells
 
