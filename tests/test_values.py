@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import loopwright as lw
 from loopwright.codegen.cuda import nvrtc
+from loopwright.codegen.cuda.nvrtc import _run
 from loopwright.measure.check.expectation import Expectation
 from loopwright.measure.runtime.device import resolve_target
 from support.fused_cases import softmax
@@ -354,3 +355,15 @@ def test_the_reference_on_a_gpu_picks_the_first_of_several_nans(function):
     x = np.where(np.random.default_rng(0).random((512, 96)) < 0.1, np.nan, 1).astype(np.float32)
     found = lw.trace(lambda x: function(x, axis=1), x).reference(cupy.asarray(x))
     np.testing.assert_array_equal(found.get(), function(x, axis=1))
+
+
+def test_the_lowest_int16_wraps_when_it_is_negated_and_then_widened(machine):
+    def negated(x):
+        forms = -x, abs(x), 0 - x, x * -1, np.where(x < 0, -x, x)
+        return (*(each.astype(np.int32) for each in forms), abs(x) < 0)
+
+    x = np.int16([-32768, -32767, -1, 0, 5, 32767])
+    kernel = lw.build(lw.Space(lw.trace(negated, x), "h100").default.schedule)
+    np.testing.assert_array_equal(machine.run(kernel, x), negated(x))
+    ptx = _run(kernel.source, ["--gpu-architecture=compute_90a", "--std=c++17"], "PTX")[1].decode()
+    assert ptx.count("lop3") >= 2

@@ -9,8 +9,20 @@ from typing import Final
 import numpy as np
 
 from loopwright.codegen.common.spelling import INFIX, decoded, encoded
-from loopwright.ir.algebra.dtypes import BFLOAT16, BOOL, FLOAT32, FLOAT64, INT32, INT64, UINT32, UINT64, DType, extremes
-from loopwright.ir.algebra.expr import Op
+from loopwright.ir.algebra.dtypes import (
+    BFLOAT16,
+    BOOL,
+    FLOAT32,
+    FLOAT64,
+    INT16,
+    INT32,
+    INT64,
+    UINT32,
+    UINT64,
+    DType,
+    extremes,
+)
+from loopwright.ir.algebra.expr import Const, Op
 from loopwright.ir.algebra.ops import (
     BITCAST,
     DIVIDE_BY_INVARIANT,
@@ -141,10 +153,22 @@ def operation(node: Op, operands: Sequence[str]) -> str:
     )
     if template:
         unsigned = "unsigned long long" if dtype.bytes == 8 else "unsigned int"
-        return template.format(*operands, T=value_type(dtype), U=unsigned, BITS=8 * dtype.bytes)
+        text = template.format(*operands, T=value_type(dtype), U=unsigned, BITS=8 * dtype.bytes)
+        return f"(short)lw_{MASK_AND_FLIP}({text}, 0xffff, 0)" if dtype is INT16 and _negates(node) else text
     if node.name in INFIX:
         return f" {INFIX[node.name]} ".join(operands)
     return f"{_LIBRARY_NAMES.get(node.name, node.name)}{'' if dtype is FLOAT64 else 'f'}({', '.join(operands)})"
+
+
+def _negates(node: Op) -> bool:
+    """Whether an operation may become PTX's `neg` or `abs`.
+
+    In 16 bits, the assembler takes their results to need no wrapping, so -32768 would be widened to 32768. A mask that
+    the compiler cannot see through makes it wrap.
+    """
+    numbers = [operand.value if isinstance(operand, Const) else None for operand in node.operands]
+    is_spelt_out = (node.name == "subtract" and numbers[0] == 0) or (node.name == "multiply" and -1 in numbers)
+    return is_spelt_out or node.name in ("negative", "absolute")
 
 
 def _conversion(node: Op, operand: str) -> str:
