@@ -84,14 +84,13 @@ def _check_loops(nests: LoopForest, nest: Nest) -> None:
 
 
 def _check_sources(nests: LoopForest, nest: Nest, members: Sequence[Nest]) -> None:
-    """Check that a producer reads nothing that is computed further inside its parent, and so only after it."""
-    if nest.place is None or nest.place.frame is not None:
-        return
-    for source in (member for member in members if member.name in nest.stage.sources):
-        if nests.is_inside(source, nest.place.parent, nest.place.depth + 1):
+    """Check that a producer reads nothing that is computed further inside a stage around it, and so only after it."""
+    sources = [member for member in members if member.name in nest.stage.sources]
+    for place, source in itertools.product(nests.places(nest), sources):
+        if place.frame is None and nests.is_inside(source, place.parent, place.depth + 1):
             raise ScheduleError(
                 f"{nest.name!r} would read {source.name!r} before that is computed, in an inner loop of "
-                f"{nest.place.parent!r}; place it in that loop too"
+                f"{place.parent!r}; place it in that loop too"
             )
 
 

@@ -169,3 +169,13 @@ def test_a_copy_cannot_be_made_before_the_chained_values_that_it_copies():
     assert schedule.cache("matmul_2", "exp", "k", "register").plan
     with pytest.raises(ScheduleError, match="before that is computed"):
         lw.build(schedule.cache("matmul_2", "exp", "j", "register"))
+
+
+def test_a_stage_inside_an_outer_producer_cannot_read_a_chained_tile():
+    def normalised(x):
+        weights = np.exp(x)
+        return weights / (weights.sum(-1, keepdims=True) + 1)
+
+    schedule = lw.Schedule(lw.trace(normalised, lw.spec((2, 3, 8)))).compute_at("add", "divide", "i")
+    with pytest.raises(ScheduleError, match="'sum' would read 'exp' before that is computed"):
+        lw.build(schedule.compute_at("sum", "add", "j", memory="shared").chain("exp", "divide", "j"))
