@@ -12,6 +12,7 @@ from typing import Final, NamedTuple
 from loopwright.ir.algebra.digits import Digits
 from loopwright.ir.algebra.index import ZERO, Atom, Div, Guard, Index, Mod, Var, axes_at
 from loopwright.ir.algebra.sizes import gcd
+from loopwright.ir.algebra.unknowns import is_fixed
 from loopwright.ir.hardware.target import VECTOR_BYTES
 from loopwright.ir.plan.map_dimensions import UNEVEN, Addressing, Dimension, Obstacle, bounded_dimensions, digits_in
 from loopwright.ir.plan.nodes import PixelWalk
@@ -101,6 +102,8 @@ def _walking(
             within += Index({atom: coefficient})
         else:
             across += Index({atom: coefficient})
+    if not all(is_fixed(*each.corners) for each in spatial):
+        raise Obstacle("the last window's distance from the image's edge depends on a size")
     if not all(each.fits(bits) for each in spatial):
         raise Obstacle("its window is too large, or its stride too long")
 

@@ -6,6 +6,7 @@ import signal
 import threading
 import time
 from contextlib import nullcontext
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,6 +15,8 @@ import loopwright as lw
 from loopwright.api import tuning
 from loopwright.cost_model.models.named import as_model
 from loopwright.ir.algebra.reals import ARGUMENT, Real
+from loopwright.ir.hardware.target import TARGETS
+from loopwright.measure.binaries.binary import emit
 from loopwright.measure.outcome import Outcome, Status
 from loopwright.measure.workers.resources import Resources
 from loopwright.search.ranges.cells import Cell, cells_of, vector_multiples
@@ -247,3 +250,15 @@ def test_a_cell_that_was_not_timed_keeps_a_neighbours_winner_that_a_narrower_ker
 def test_a_malformed_like_is_refused_for_a_range():
     with pytest.raises(lw.Error, match="like must map"):
         lw.tune(NORM, budget=0, target="h100", like=[4])
+
+
+def test_a_strided_convolution_over_a_range_of_widths_has_no_tensor_map_whose_corners_vary():
+    def convolved(x, filters):
+        windows = np.lib.stride_tricks.sliding_window_view(np.pad(x, [(0, 0), (0, 1), (1, 1), (0, 0)]), (3, 3), (1, 2))
+        return np.einsum("nhwcrs,krsc->nhwk", windows[:, ::2, ::3], filters)
+
+    pipeline = lw.trace(convolved, lw.spec((3, 14, lw.Size("n", 3, 7), 64), "f16"), lw.spec((64, 3, 3, 64), "f16"))
+    target = replace(TARGETS["h100"], sms=4)
+    with pytest.raises(lw.Error, match="distance from the image's edge depends on a size"):
+        emit(lw.Space(pipeline.at(n=7), target).default.schedule.on(pipeline))
+    assert lw.tune(pipeline, budget=0, target=target).kernel.source
