@@ -15,6 +15,7 @@ from support.product_cases import PRODUCTS
 
 SCRIPT = """
 import sys, cupy, numpy as np, loopwright as lw
+from loopwright.measure.runtime.bad_indices import REPORTS
 from support.fused_cases import CASES
 from support.product_cases import PRODUCTS
 
@@ -23,11 +24,13 @@ seed = int(sys.argv[1])
 for case in (CASES | PRODUCTS).values():
     space = case.space(None)
     specs = space.pipeline.inputs.values()
-    # An index far out of range, which a gather must clamp.
+    # An index far out of range, which must touch nothing outside its array.
     inputs = [np.full(spec.shape, 1 if spec.dtype.is_float else 10**9, spec.dtype.numpy) for spec in specs]
     kernel = lw.build(space.sample(seed) if seed else space.default.schedule)
     kernel(*(cupy.ndarray(x.shape, x.dtype, cupy.asarray(x.view(np.uint8)).data) for x in inputs))
     cupy.cuda.Device().synchronize()
+    if REPORTS.word.value:
+        REPORTS.error()  # which clears the report, so that the next kernel runs
     print("ran")
 """
 

@@ -135,7 +135,7 @@ LICENCES = {
     "unscale": [_Unscaling],
     "sum_integers": [_Unscaling],
     "scale_blocks": [_Unscaling],
-    "join": [_Unscaling],
+    "join": [_Unscaling, _Rescaling],
     "merge": [_Merging],
     "rescale": [_Unscaling, _Rescaling, _Masking],
     "skip": [_Masking],
