@@ -233,3 +233,14 @@ def test_one_step_of_an_integer_product_whose_rows_are_summed_compiles():
     kernel = lw.build(lw.Space(pipeline, "h100", pin={"matmul_integers.instruction": "wgmma"}).default.schedule)
     assert "lw_wgmma" in kernel.source
     assert kernel.cubin
+
+
+def test_a_window_of_one_row_may_have_its_sum_split_unevenly(machine):
+    def convolved(x, filters):
+        windows = np.lib.stride_tricks.sliding_window_view(x, (1, 3), (1, 2))
+        return np.einsum("nhwcrs,krsc->nhwk", windows[:, :, ::2], filters.swapaxes(-1, -2))
+
+    pipeline = lw.trace(convolved, lw.spec((2, 9, 14, 24), "float16"), lw.spec((8, 1, 24, 3), "float16"))
+    pins = {"pack0": True, "instruction": "mma", "swap": True, "BK": 16, "split": 2}
+    space = lw.Space(pipeline, "h100", pin={f"einsum.{name}": value for name, value in pins.items()})
+    machine.check(space.default.schedule)
