@@ -7,7 +7,7 @@ from typing import Final, NamedTuple
 
 from loopwright.ir.algebra.dtypes import BFLOAT16, FLOAT16, FLOAT32
 from loopwright.ir.algebra.expr import Expr, Load, loads, walk
-from loopwright.ir.algebra.index import Var, flatten
+from loopwright.ir.algebra.index import Mod, Var, flatten
 from loopwright.ir.hardware.instructions import MATRIX_UNITS, MatrixUnit
 from loopwright.ir.loops.forest import LoopForest
 from loopwright.ir.loops.layout import SWIZZLE_BYTES, SWIZZLE_ROWS
@@ -89,8 +89,18 @@ class Tile(NamedTuple):
         return (coarsened if self.is_packed else Compacted.whole)(self.value, self.order)
 
     def length(self, position: int, terms: int) -> int:
-        """Return how many elements along one of its axes hold this many of the product's."""
-        return max(1, terms * self.copy.axes[position].extent // self.order[position].extent)
+        """Return how many elements along one of its axes hold this many of the product's.
+
+        Where the axis repeats, as in `w[k % half]`, a tile shrinks only once it spans a period. One that may straddle
+        two periods holds the whole axis.
+        """
+        axis, own, at = self.order[position], self.copy.axes[position], self.copy.at[position]
+        periods = [atom.divisor for atom in at.terms if isinstance(atom, Mod)]
+        if not periods:
+            return max(1, terms * own.extent // axis.extent)
+        if any(period % terms and terms % period for period in periods):
+            return own.extent
+        return at.substitute({axis: axis._replace(extent=terms).index}).high + 1
 
     def by_tma(self, nests: LoopForest) -> Addressing | None:
         """Return how the TMA can fetch it from where it lies, if it can."""

@@ -244,3 +244,15 @@ def test_a_window_of_one_row_may_have_its_sum_split_unevenly(machine):
     pins = {"pack0": True, "instruction": "mma", "swap": True, "BK": 16, "split": 2}
     space = lw.Space(pipeline, "h100", pin={f"einsum.{name}": value for name, value in pins.items()})
     machine.check(space.default.schedule)
+
+
+@pytest.mark.parametrize("depth", [384, 1152, 4096])
+def test_weights_whose_nibbles_hold_the_two_halves_of_a_row_fit_in_shared_memory(depth):
+    def linear(x, packed, scales):
+        levels = np.concatenate([packed & 15, packed >> 4], -1).astype(x.dtype)
+        return x @ (levels.reshape(len(packed), -1, 16) * scales).reshape(len(packed), -1).T
+
+    inputs = ((64, depth), "bf16"), ((4096, depth // 2), "uint8"), ((4096, depth // 16, 1), "bf16")
+    schedule = lw.Space(lw.trace(linear, *(lw.spec(*each) for each in inputs)), "h100").default.schedule
+    assert "tensorize" in {step.kind for step in schedule.steps}
+    assert schedule.plan.launches
