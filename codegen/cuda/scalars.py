@@ -161,14 +161,14 @@ def operation(node: Op, operands: Sequence[str]) -> str:
 
 
 def _negates(node: Op) -> bool:
-    """Whether an operation may become PTX's `neg` or `abs`.
+    """Whether an operation may become PTX's `neg`.
 
-    In 16 bits, the assembler takes their results to need no wrapping, so -32768 would be widened to 32768. A mask that
+    In 16 bits, the assembler takes its result to need no wrapping, so -32768 would be widened to 32768. A mask that
     the compiler cannot see through makes it wrap.
     """
     numbers = [operand.value if isinstance(operand, Const) else None for operand in node.operands]
     is_spelt_out = (node.name == "subtract" and numbers[0] == 0) or (node.name == "multiply" and -1 in numbers)
-    return is_spelt_out or node.name in ("negative", "absolute")
+    return is_spelt_out or node.name == "negative"
 
 
 def _conversion(node: Op, operand: str) -> str:
