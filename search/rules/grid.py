@@ -282,10 +282,10 @@ def deal(schedule: Schedule, tiles: Tiles, grid: Grid, inner: Sequence[str]) -> 
     if grid.sweeps:
         picking = [*picking, "swept" if grid.sweep_parts > 1 else columns]
     summing = [*(axis.name for axis in stage.reduce_axes if axis != tiles.depth), tiles.depth.name]
-    schedule = ordered(schedule, name, [*picking, *summing, *inner])
-    if grid.split > 1:  # fused with an axis of length 1, the split's tail would no longer be the sum's own
-        summing = [axis.name for axis in stage.reduce_axes if axis != tiles.depth and axis.is_long] + summing[-1:]
-    schedule, step = fused(schedule, name, summing, "k_outer")
+    # Fused with an axis of length 1, a split's tail would no longer be the sum's own.
+    apart = [axis.name for axis in stage.reduce_axes if grid.split > 1 and axis != tiles.depth and not axis.is_long]
+    summing = [loop for loop in summing if loop not in apart]
+    schedule, step = fused(ordered(schedule, name, [*picking, *apart, *summing, *inner]), name, summing, "k_outer")
     assert step is not None
     schedule = spread(schedule, name, [*((loop, "block") for loop in blocks), ("rank", "cluster")])
     if grid.split == 1:

@@ -246,6 +246,15 @@ def test_a_window_of_one_row_may_have_its_sum_split_unevenly(machine):
     machine.check(space.default.schedule)
 
 
+def test_a_sum_may_be_split_with_an_axis_of_length_one_between_its_others(machine):
+    def convolved(x, filters):
+        windows = np.lib.stride_tricks.sliding_window_view(x, (3, 1), (1, 2))
+        return np.einsum("nhwcrs,krsc->nhwk", windows, filters)
+
+    pipeline = lw.trace(convolved, lw.spec((2, 9, 8, 64)), lw.spec((16, 3, 1, 64)))
+    machine.check(lw.Space(pipeline, "h100", pin={"einsum.split": 2}).default.schedule)
+
+
 @pytest.mark.parametrize("depth", [384, 1152, 4096])
 def test_weights_whose_nibbles_hold_the_two_halves_of_a_row_fit_in_shared_memory(depth):
     def linear(x, packed, scales):
