@@ -5,8 +5,6 @@ from __future__ import annotations
 import math
 import statistics
 
-from cases import SKEWED
-
 PEERS = {"eager": "PyTorch eager", "compile": "`torch.compile`", "tuned": "with max-autotune"}
 RIVALS = {
     "cudnn": "cuDNN",
@@ -58,6 +56,8 @@ def error_over_peers(case: dict) -> str:
 
 
 def markdown(report: dict) -> str:
+    from cases import SKEWED  # which imports Loopwright, and models.py times that import
+
     cases, floors = report["cases"], floors_us(report["cases"])
     times = {name: times_of(case) for name, case in cases.items()}
     columns = {"case": {name: name for name in cases}}
@@ -71,8 +71,8 @@ def markdown(report: dict) -> str:
         mean = f"geometric mean of {len(floors)} with floors"
         columns["case"][mean], speeds[mean] = mean, statistics.geometric_mean(speeds[name] for name in floors)
         gaps[mean] = statistics.geometric_mean(gaps.values())
-    for word, average in (("geometric mean", statistics.geometric_mean), ("median", statistics.median)):
-        if len(distinct) > 1:
+    if len(distinct) > 1:
+        for word, average in (("geometric mean", statistics.geometric_mean), ("median", statistics.median)):
             row = f"{word} of all {len(distinct)}"
             columns["case"][row], speeds[row] = row, average(distinct)
     columns["speed over the best peer"] = {name: f"**{speed:.3f}**" for name, speed in speeds.items()}

@@ -269,10 +269,10 @@ class _Rewrite:
         The headroom joins them if they normalise the row, which saves a product for each result. Otherwise it comes
         last in a product, whose sum may be large, and first in a plain sum, whose factor may be tiny.
         """
-        is_normalised = any(factor.divides and self.row.statistics(factor.value) for factor in fixed)
+        joins_them = headroom and any(factor.divides and self.row.statistics(factor.value) for factor in fixed)
         dtype, fixed = total.dtype, [self._gated(factor) for factor in fixed]
         restoring = [Factor(constant(2.0**headroom, dtype))] if headroom else []
-        if is_normalised:
+        if joins_them:
             fixed, restoring = [*fixed, *restoring], []
         if len(fixed) > 1:
             fixed = [Factor(_product(fixed, dtype))]

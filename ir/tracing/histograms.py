@@ -17,7 +17,7 @@ from loopwright.ir.tracing.elementwise import astype, common_type, full_like, ma
 from loopwright.ir.tracing.gathers import needs_checking
 from loopwright.ir.tracing.handlers import handles
 from loopwright.ir.tracing.ranges import linspace
-from loopwright.ir.tracing.requirements import is_given_in_order, required
+from loopwright.ir.tracing.requirements import is_input_read_forwards, required
 from loopwright.ir.tracing.scatters import scattered
 from loopwright.ir.tracing.searching import entry, leading_count
 from loopwright.ir.tracing.views import reshape
@@ -144,7 +144,7 @@ def _bins(values: Any, bins: Any, limits_given: Any, dtype: DType | None) -> _Bi
         if np.ndim(bins) > 1 or np.size(bins) < 2:
             raise ValueError("the edges of the bins must be a vector of two or more")
         edges: Any = as_traced(bins)
-        if not is_given_in_order(edges):
+        if not is_input_read_forwards(edges):
             return _Bins(edges, known, is_even=False)
         return _Bins(edges, known, is_even=False, tests=((~np.any(edges[:-1] > edges[1:]), Requirement.ORDERED_EDGES),))
     count = operator.index(bins)

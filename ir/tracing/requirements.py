@@ -42,7 +42,7 @@ def required_not_negative(result: Traced, values: Any, requirement: Requirement)
     return _checked(result, np.clip(x, -1, 0).astype(np.int32) * -int(requirement), int(requirement))
 
 
-def is_given_in_order(vector: Traced) -> bool:
+def is_input_read_forwards(vector: Traced) -> bool:
     """Whether a vector is part of an input, read forwards.
 
     Only then is its order checked. A computed one, such as a running sum, may be out of order by a rounding error where

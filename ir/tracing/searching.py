@@ -14,7 +14,7 @@ from loopwright.ir.tracing.elementwise import astype, common_type, full_like, pr
 from loopwright.ir.tracing.gathers import position_type
 from loopwright.ir.tracing.handlers import handles
 from loopwright.ir.tracing.joins import concatenate
-from loopwright.ir.tracing.requirements import is_given_in_order, required
+from loopwright.ir.tracing.requirements import is_input_read_forwards, required
 from loopwright.ir.tracing.subscripts import getitem
 from loopwright.ir.tracing.views import reshape
 from loopwright.support.errors import TraceError
@@ -75,7 +75,7 @@ def digitize(x: Any, bins: Any, right: bool = False) -> Any:
     is_falling = edges[0] > edges[-1]
     place: Any = searchsorted(where(is_falling, edges[::-1], edges), x, side)
     bin_of_each = where(is_falling, edges.size - place, place)
-    if not is_given_in_order(edges):
+    if not is_input_read_forwards(edges):
         return bin_of_each
     goes_both_ways = np.any(edges[:-1] < edges[1:]) & np.any(edges[:-1] > edges[1:])
     return required(bin_of_each, ~goes_both_ways, Requirement.ORDERED_EDGES)

@@ -224,7 +224,7 @@ def _with_statistics(schedule: Schedule, chain: ProductChain, taken: Collection[
         return [x for x in row_statistics(nests, nests[root].stage, chain.sides, chain.firsts) if x not in left_out]
 
     left_out = set(taken)
-    has_wide_range = any(factor.dtype is BFLOAT16 for factor in factors(schedule.stage(chain.root)) or ())
+    has_wide_range = any(factor.dtype is BFLOAT16 for factor in factors(schedule.stage(chain.root)))
     while found := statistics(schedule.nests, chain.root, left_out):
         waiting = {name for name in (*found, chain.root) if any(schedule.nests.reads_from(name, x) for x in found)}
         new, origins = _rescaled(

@@ -94,7 +94,8 @@ class Tile(NamedTuple):
         Where the axis repeats, as in `w[k % half]`, a tile shrinks only once it spans a period. One that may straddle
         two periods holds the whole axis.
         """
-        axis, own, at = self.order[position], self.copy.axes[position], self.copy.at[position]
+        copy = self.copy
+        axis, own, at = self.order[position], copy.axes[position], copy.at[position]
         periods = [atom.divisor for atom in at.terms if isinstance(atom, Mod)]
         if not periods:
             return max(1, terms * own.extent // axis.extent)

@@ -1,6 +1,6 @@
 """Campaigns in two halves: one machine draws and compiles kernels into a pack, and another runs them on its GPU.
 
-Compiling takes nine tenths of a campaign's time, and needs no card. A pack is a pickle, so run only your own.
+Compiling takes most of a campaign's time, and needs no card. A pack is a pickle, so run only your own.
 """
 
 import lzma
